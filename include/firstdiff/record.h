@@ -1,0 +1,210 @@
+/* Writes one process's trace. It knows nothing of PyTorch: examples/c_api.c uses it alone.
+ *
+ * A recorder may be shared by threads; an fd_call belongs to one. Calls that return no status
+ * cannot take the job down: the first failure stops the recording, later calls do nothing, and
+ * fd_recorder_status and fd_recorder_close report it. Pointers are borrowed for the call. */
+#ifndef FIRSTDIFF_RECORD_H
+#define FIRSTDIFF_RECORD_H
+
+#include "firstdiff/fingerprint.h"
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Traces store the numbers of the enums below: add to the end, never renumber. */
+
+typedef enum fd_kind {
+    FD_COMPUTE = 0,
+    FD_VIEW = 1,       /* another look at the same bytes */
+    FD_ALLOCATE = 2,   /* memory that holds nothing yet */
+    FD_ENTRY = 3,      /* data that comes from outside */
+    FD_FIRST_SEEN = 4, /* an entry that the recorder adds for a storage that no op made */
+    FD_ESCAPE = 5,     /* values that leave for the host language */
+    FD_RESEED = 6,
+    FD_LAUNCH = 7, /* of a collective, a send or a receive */
+    FD_WAIT = 8,   /* the recorder adds it, with the results of a launch */
+    FD_MARK = 9,   /* no op: a named value, such as a parameter at the end of a step */
+    FD_REGION = 10 /* the start of code that we cannot see into, such as a compiled graph */
+} fd_kind;
+
+typedef enum fd_role {
+    FD_NO_ROLE = 0,
+    FD_LOSS = 1,
+    FD_GRADIENT = 2,
+    FD_PARAMETER = 3,
+    FD_BUFFER = 4,
+    FD_OPTIMIZER_STATE = 5,
+    FD_MODULE_OUTPUT = 6,
+    FD_MODEL_OUTPUT = 7,  /* of the outermost module; counts where there is no backward */
+    FD_LEAF_GRADIENT = 8, /* as autograd delivers it; counts where no optimizer steps */
+    FD_INITIAL_PARAMETER = 9,
+    FD_INITIAL_OPTIMIZER_STATE = 10,
+    FD_MODEL_INPUT = 11
+} fd_role;
+
+typedef enum fd_phase {
+    FD_SETUP = 0,
+    FD_DATA = 1,
+    FD_FORWARD = 2,
+    FD_BACKWARD = 3,
+    FD_OPTIMIZER = 4,
+    FD_OTHER = 5
+} fd_phase;
+
+typedef enum fd_pattern {
+    FD_EXCHANGE = 0,    /* any result may depend on any member's input */
+    FD_ELEMENTWISE = 1, /* a result's byte depends on the same byte of each member's input */
+    FD_BROADCAST = 2,   /* the same, from the root alone */
+    FD_SEND = 3,
+    FD_RECEIVE = 4,
+    FD_BARRIER = 5
+} fd_pattern;
+
+typedef enum fd_device { FD_CPU = 0, FD_CUDA = 1, FD_OTHER_DEVICE = 2 } fd_device;
+
+typedef struct fd_recorder fd_recorder;
+typedef struct fd_call fd_call;
+
+/* Names a string or a stack frame within one recorder. 0 is the empty string, and no stack. */
+typedef uint32_t fd_id;
+
+/* The host keeps one of these, zeroed at first, for as long as each allocation lives and
+ * `launches` is not 0. The recorder owns its fields. */
+typedef struct fd_storage {
+    uint64_t serial;
+    uint64_t written_step;  /* from 1; 0 if nothing has written it */
+    uint64_t previous_step; /* the same, before written_step */
+    uint32_t launches;      /* in flight */
+    bool has_data;          /* an op or an entry has filled some of it */
+} fd_storage;
+
+/* Optional help from the host. Without `pin`, memory must outlive the launches that use it. */
+typedef struct fd_host {
+    /* Keeps a storage alive until `unpin`, and gives its start and size. NULL if it is gone. */
+    const void *(*pin)(fd_storage *storage, size_t *bytes);
+    void (*unpin)(fd_storage *storage);
+    const fd_parallel *parallel;
+} fd_host;
+
+/* A tensor as an op sees it. With `tensor.data` NULL it is counted, and not fingerprinted. */
+typedef struct fd_operand {
+    fd_tensor tensor;
+    fd_storage *storage; /* NULL if it has none that we understand */
+    int64_t offset;      /* of `tensor.data` in the storage, in bytes */
+    uint32_t slot;       /* which of the op's parameters it is, or FD_RESULT_SLOT */
+    fd_device device;
+    uint32_t device_index;
+} fd_operand;
+
+enum {
+    FD_RESULT_SLOT = 126,
+    FD_HIDDEN_SLOT = 127 /* made inside the op and kept, though not returned */
+};
+
+enum { /* fd_place.traits */
+       FD_GRAD_ENABLED = 1 << 0,
+       FD_NONDETERMINISTIC = 1 << 1, /* its makers say that it may not repeat itself */
+       FD_COPIES = 1 << 2            /* it only moves values */
+};
+
+/* What is the same each time that an op runs at one place in a program. Zero what is unknown. */
+typedef struct fd_place {
+    fd_kind kind;
+    fd_role role; /* of a mark */
+    fd_phase phase;
+    fd_id name; /* of the op, or of the marked value */
+    fd_id overload;
+    fd_id parameters; /* the slots' names, joined by commas */
+    fd_id stack;
+    fd_id forward_stack;
+    fd_id node; /* the backward function that is running */
+    fd_id module;
+    fd_id module_class; /* for marked state, the class of the model that owns it */
+    fd_dtype autocast;
+    uint32_t traits;
+    uint32_t thread;
+    uint32_t stream;
+} fd_place;
+
+/* A random generator's part in an op. The states are hashes. */
+typedef struct fd_draw {
+    uint64_t generator; /* 0 for the CPU's default one */
+    uint64_t seed;
+    uint64_t state_before;
+    uint64_t state_after;
+} fd_draw;
+
+typedef struct fd_launch {
+    fd_pattern pattern;
+    fd_id group; /* a name that all its members use */
+    uint32_t group_size;
+    uint32_t group_rank;
+    int32_t peer; /* the root or the other end, as a rank in the group; -1 if there is none */
+    int32_t tag;
+    bool visible_wait; /* else the first use of a buffer counts as the wait */
+} fd_launch;
+
+/* Makes `folder` a run, or fails with FD_EXISTS if it holds anything. `command` ends with NULL. */
+FD_API fd_status fd_run_create(const char *folder, const char *const *command, fd_error *error);
+
+/* Adds a process to a run. Its file appears with its first op. `host` may be NULL. */
+FD_API fd_status fd_recorder_open(const char *folder, const fd_host *host, fd_recorder **out,
+                                  fd_error *error);
+/* `finished` says that the job came to its own end. Frees the recorder, even on failure. */
+FD_API fd_status fd_recorder_close(fd_recorder *recorder, bool finished, fd_error *error);
+/* Frees the recorder and removes its file: the process turned out to be no part of training. */
+FD_API void fd_recorder_discard(fd_recorder *recorder);
+FD_API fd_status fd_recorder_status(fd_recorder *recorder, fd_error *error);
+/* Stops the recording for a reason of the host's. */
+FD_API void fd_recorder_fail(fd_recorder *recorder, const char *reason);
+
+FD_API fd_id fd_recorder_string(fd_recorder *recorder, const char *text);
+/* Also keeps a copy of `file` in the run, if it can be read. */
+FD_API fd_id fd_recorder_frame(fd_recorder *recorder, fd_id caller, const char *file,
+                               const char *function, uint32_t line);
+/* Keeps source that is not on disk, such as a notebook's cell. */
+FD_API void fd_recorder_source(fd_recorder *recorder, const char *file, const char *text);
+/* docs/trace-format.md lists the keys. Secrets are left out, or masked. */
+FD_API void fd_recorder_fact(fd_recorder *recorder, const char *key, const char *value);
+/* Adds the variables of this process's environment that bear on numerics. */
+FD_API void fd_recorder_environment(fd_recorder *recorder);
+/* Ends the current step, and puts it on disk. */
+FD_API void fd_recorder_step(fd_recorder *recorder);
+
+/* A launch is over: fingerprints its results. Only the first wait for it counts. */
+FD_API void fd_recorder_wait(fd_recorder *recorder, uint64_t launch, const fd_place *place);
+/* The same, for each launch whose results go to `storage`. */
+FD_API void fd_recorder_wait_storage(fd_recorder *recorder, const fd_storage *storage,
+                                     const fd_place *place);
+/* The launch may now be waited for out of our sight. */
+FD_API void fd_recorder_lose_wait(fd_recorder *recorder, uint64_t launch);
+
+/* A reusable description of one op: begin, its arguments and reads, then its writes, then end.
+ * NULL if memory has run out. */
+FD_API fd_call *fd_call_new(void);
+FD_API void fd_call_free(fd_call *call);
+FD_API void fd_call_begin(fd_call *call, fd_recorder *recorder, const fd_place *place);
+/* A list is several arguments in one slot. None is no argument. */
+FD_API void fd_call_integer(fd_call *call, uint32_t slot, int64_t value);
+FD_API void fd_call_real(fd_call *call, uint32_t slot, double value);
+FD_API void fd_call_flag(fd_call *call, uint32_t slot, bool value);
+FD_API void fd_call_text(fd_call *call, uint32_t slot, fd_id value);
+/* Before the op runs. For a view it notes the base, and reads nothing. */
+FD_API void fd_call_read(fd_call *call, const fd_operand *operand);
+/* Before the op runs, for a destination that it does not read. */
+FD_API void fd_call_will_write(fd_call *call, const fd_operand *operand);
+/* After the op has run. A view, an allocation and a launch have nothing to fingerprint yet. */
+FD_API void fd_call_write(fd_call *call, const fd_operand *operand);
+FD_API void fd_call_draw(fd_call *call, const fd_draw *draw);
+FD_API void fd_call_launch(fd_call *call, const fd_launch *launch);
+/* Which call of a module and which data loader the op belongs to, and for a backward op the serial
+ * number of its forward op. Each is 0 if there is none. */
+FD_API void fd_call_belongs(fd_call *call, uint64_t module_call, uint64_t loader, uint64_t forward);
+/* Returns the op's serial number, from 1; 0 if it was not recorded. */
+FD_API uint64_t fd_call_end(fd_call *call, bool threw);
+
+#ifdef __cplusplus
+}
+#endif
+#endif

@@ -1,0 +1,149 @@
+#include "base/arena.h"
+
+#include <setjmp.h>
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* A request of OWN_BLOCK bytes or more gets a block to itself, so that a vector grows in place. */
+enum { ALIGNMENT = 16, OWN_BLOCK = 8 << 10, SHARED_BLOCK = 32 << 10 };
+
+typedef struct fd_block {
+    struct fd_block *previous;
+    struct fd_block *next;
+} fd_block;
+
+static _Thread_local jmp_buf *innermost_guard;
+
+static _Noreturn void give_up(void) { longjmp(*innermost_guard, 1); }
+
+fd_status fd_guard(fd_status (*body)(void *context, fd_error *error), void *context,
+                   fd_error *error) {
+    jmp_buf *const volatile outer = innermost_guard;
+    jmp_buf guard;
+    if (setjmp(guard)) {
+        innermost_guard = outer;
+        return FD_OUT_OF_MEMORY(error);
+    }
+    innermost_guard = &guard;
+    const fd_status status = body(context, error);
+    innermost_guard = outer;
+    return status;
+}
+
+static size_t total_size(size_t count, size_t size) {
+    size_t total = 0;
+    if (__builtin_mul_overflow(count, size, &total) || total > SIZE_MAX / 4) {
+        give_up();
+    }
+    return total;
+}
+
+static void *new_block(fd_arena *arena, size_t size) {
+    fd_block *block = malloc(sizeof *block + size);
+    if (!block) {
+        give_up();
+    }
+    *block = (fd_block){.next = arena->blocks};
+    if (block->next) {
+        block->next->previous = block;
+    }
+    arena->blocks = block;
+    arena->bytes += size;
+    return block + 1;
+}
+
+static void *resize_block(fd_arena *arena, void *items, size_t old_size, size_t size) {
+    fd_block *block = realloc((fd_block *)items - 1, sizeof *block + size);
+    if (!block) {
+        give_up();
+    }
+    *(block->previous ? &block->previous->next : &arena->blocks) = block;
+    if (block->next) {
+        block->next->previous = block;
+    }
+    arena->bytes += size - old_size;
+    return block + 1;
+}
+
+static void *take(fd_arena *arena, size_t size) {
+    if (size >= OWN_BLOCK) {
+        return new_block(arena, size);
+    }
+    size = (size + ALIGNMENT - 1) & ~(size_t)(ALIGNMENT - 1);
+    if (!arena->next || size > arena->room) {
+        arena->next = new_block(arena, SHARED_BLOCK);
+        arena->room = SHARED_BLOCK;
+    }
+    char *start = arena->next;
+    arena->next += size;
+    arena->room -= size;
+    return start;
+}
+
+void *fd_allocate(fd_arena *arena, size_t count, size_t size) {
+    const size_t total = total_size(count, size);
+    return memset(take(arena, total), 0, total);
+}
+
+void *fd_copy(fd_arena *arena, const void *bytes, size_t size) {
+    void *copy = take(arena, size);
+    return size ? memcpy(copy, bytes, size) : copy;
+}
+
+char *fd_copy_string(fd_arena *arena, const char *text, size_t length) {
+    char *copy = take(arena, length + 1);
+    if (length) {
+        memcpy(copy, text, length);
+    }
+    copy[length] = '\0';
+    return copy;
+}
+
+char *fd_vformat(fd_arena *arena, const char *format, va_list arguments) {
+    va_list again;
+    va_copy(again, arguments);
+    const int length = vsnprintf(NULL, 0, format, again);
+    va_end(again);
+    const size_t size = length > 0 ? (size_t)length + 1 : 1;
+    char *text = fd_allocate(arena, size, 1);
+    vsnprintf(text, size, format, arguments);
+    return text;
+}
+
+char *fd_format(fd_arena *arena, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    char *text = fd_vformat(arena, format, arguments);
+    va_end(arguments);
+    return text;
+}
+
+void *fd_grow(fd_arena *arena, void *items, size_t *capacity, size_t needed, size_t size) {
+    size_t grown = *capacity < 4 ? 8 : *capacity * 2;
+    grown = grown < needed ? needed : grown;
+    const size_t old_size = *capacity * size;
+    const size_t new_size = total_size(grown, size);
+    void *moved = NULL;
+    if (items && old_size >= OWN_BLOCK) {
+        moved = resize_block(arena, items, old_size, new_size);
+    } else {
+        moved = take(arena, new_size);
+        if (items) {
+            memcpy(moved, items, old_size);
+        }
+    }
+    *capacity = grown;
+    return moved;
+}
+
+void fd_arena_free(fd_arena *arena) {
+    fd_block *block = arena->blocks;
+    *arena = (fd_arena){0};
+    while (block) {
+        fd_block *next = block->next;
+        free(block);
+        block = next;
+    }
+}

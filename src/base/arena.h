@@ -1,0 +1,64 @@
+/* Memory that is freed all at once, and growable arrays inside it.
+ *
+ * An allocation never returns NULL. When memory runs out, it jumps back to the innermost fd_guard
+ * of its thread, which returns FD_NO_MEMORY. So every entry point runs under a guard, and keeps its
+ * arenas and open files where the guard's caller can release them. */
+#ifndef FD_BASE_ARENA_H
+#define FD_BASE_ARENA_H
+
+#include <stdarg.h>
+#include <stddef.h>
+
+#include "base/error.h"
+
+/* All zeros is an empty arena. It may be copied to move it. */
+typedef struct fd_arena {
+    struct fd_block *blocks;
+    char *next;
+    size_t room;
+    size_t bytes;
+} fd_arena;
+
+fd_status fd_guard(fd_status (*body)(void *context, fd_error *error), void *context,
+                   fd_error *error);
+
+/* Zeroed, and aligned for any type. */
+void *fd_allocate(fd_arena *arena, size_t count, size_t size) __attribute__((returns_nonnull));
+void *fd_copy(fd_arena *arena, const void *bytes, size_t size) __attribute__((returns_nonnull));
+char *fd_copy_string(fd_arena *arena, const char *text, size_t length)
+    __attribute__((returns_nonnull));
+char *fd_format(fd_arena *arena, const char *format, ...) FD_PRINTF(2);
+char *fd_vformat(fd_arena *arena, const char *format, va_list arguments);
+void fd_arena_free(fd_arena *arena);
+
+/* Returns `items` with room for `needed` of them. The added room is not zeroed. */
+void *fd_grow(fd_arena *arena, void *items, size_t *capacity, size_t needed, size_t size)
+    __attribute__((returns_nonnull));
+
+#define FD_NEW(arena, type, count) ((type *)fd_allocate(arena, count, sizeof(type)))
+#define FD_COUNT(array) (sizeof(array) / sizeof((array)[0]))
+
+/* All zeros is an empty vector. */
+#define FD_VECTOR(type)  \
+    struct {             \
+        type *items;     \
+        size_t count;    \
+        size_t capacity; \
+    }
+
+#define FD_RESERVE(arena, vector, needed)                                                       \
+    ((vector).items && (vector).capacity >= (needed)                                            \
+         ? (void)0                                                                              \
+         : (void)((vector).items = fd_grow(arena, (void *)(vector).items, &(vector).capacity,   \
+                                           needed, sizeof(__typeof__(*(vector).items)))))
+
+#define FD_PUSH(arena, vector, ...)                     \
+    do {                                                \
+        FD_RESERVE(arena, vector, (vector).count + 1);  \
+        (vector).items[(vector).count] = (__VA_ARGS__); \
+        (vector).count++;                               \
+    } while (0)
+
+typedef FD_VECTOR(const char *) fd_strings;
+
+#endif

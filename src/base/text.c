@@ -1,0 +1,52 @@
+#include "base/text.h"
+
+#include <stdio.h>
+
+void fd_append(fd_text *text, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    const int length = vsnprintf(NULL, 0, format, arguments);
+    va_end(arguments);
+    if (length <= 0) {
+        return;
+    }
+    FD_RESERVE(text->arena, text->chars, text->chars.count + (size_t)length + 1);
+    va_start(arguments, format);
+    vsnprintf(text->chars.items + text->chars.count, (size_t)length + 1, format, arguments);
+    va_end(arguments);
+    text->chars.count += (size_t)length;
+}
+
+void fd_append_bytes(fd_text *text, const char *bytes, size_t size) {
+    FD_RESERVE(text->arena, text->chars, text->chars.count + size + 1);
+    memcpy(text->chars.items + text->chars.count, bytes, size);
+    text->chars.count += size;
+    text->chars.items[text->chars.count] = '\0';
+}
+
+const char *fd_text_string(const fd_text *text) {
+    return text->chars.count ? text->chars.items : "";
+}
+
+bool fd_ends_with(const char *text, const char *suffix) {
+    const size_t length = strlen(text);
+    const size_t tail = strlen(suffix);
+    return length >= tail && fd_equal(text + length - tail, suffix);
+}
+
+bool fd_is_one_of(const char *word, const char *words) {
+    const size_t length = strlen(word);
+    while (*words) {
+        const size_t span = strcspn(words, " ");
+        if (span == length && memcmp(words, word, length) == 0) {
+            return true;
+        }
+        words += span + (words[span] == ' ');
+    }
+    return false;
+}
+
+const char *fd_base_name(const char *path) {
+    const char *slash = strrchr(path, '/');
+    return slash ? slash + 1 : path;
+}

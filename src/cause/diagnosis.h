@@ -1,0 +1,126 @@
+/* What an analysis concludes: the one model that every output format is written from.
+ * It owns all its memory. Strings are never NULL, and may hold any bytes from a trace. */
+#ifndef FD_CAUSE_DIAGNOSIS_H
+#define FD_CAUSE_DIAGNOSIS_H
+
+#include "base/arena.h"
+#include "firstdiff/diff.h"
+#include "firstdiff/record.h"
+
+/* Where several fit, the first is named. */
+typedef enum fd_cause {
+    FD_CAUSE_RACE,
+    FD_CAUSE_UNINITIALIZED,
+    FD_CAUSE_UNSEEN_WRITE,
+    FD_CAUSE_RANDOM,
+    FD_CAUSE_INPUT,
+    FD_CAUSE_ARGUMENT,
+    FD_CAUSE_CODE_PATH,
+    FD_CAUSE_COLLECTIVE,
+    FD_CAUSE_OPERATOR,
+    FD_CAUSE_UPSTREAM,
+    FD_CAUSE_NOT_FINITE /* only from fd_first_nan */
+} fd_cause;
+
+typedef enum fd_confidence { FD_HIGH, FD_MEDIUM, FD_LOW } fd_confidence;
+
+typedef enum fd_size { FD_SIZE_UNKNOWN, FD_ROUNDING, FD_BEYOND_ROUNDING } fd_size;
+
+typedef enum fd_question { FD_ASKED_DIFF, FD_ASKED_RACES, FD_ASKED_NAN } fd_question;
+
+/* Below this the sketch is blind: say "under 1e-6", unless the error is exact. */
+#define FD_ERROR_FLOOR 1e-6
+
+typedef struct fd_line {
+    const char *file;
+    const char *function;
+    const char *text; /* the recorded source, or "" */
+    uint32_t line;
+} fd_line;
+
+typedef FD_VECTOR(fd_line) fd_lines; /* innermost first */
+
+/* An op of one run. */
+typedef struct fd_spot {
+    int side; /* 0 for run A, 1 for run B */
+    int64_t rank;
+    int64_t step;
+    uint64_t serial;
+    fd_phase phase;
+    const char *host;
+    const char *op;
+    const char *node; /* the backward function, or "" */
+    const char *module;
+    const char *module_class;
+    fd_lines stack;
+    fd_lines forward_stack;
+    const fd_line *user;   /* the user's own line (a backward op's forward line), or NULL */
+    const fd_line *caller; /* a deeper line in a library other than PyTorch, or NULL */
+    fd_strings inputs;     /* "float32[8, 16]" */
+    fd_strings outputs;
+} fd_spot;
+
+typedef struct fd_related {
+    const char *label; /* "launch", "wait", "last good write", "reseed", "extra draw" */
+    const fd_spot *spot;
+} fd_related;
+
+/* A value on the way from an origin to training state. */
+typedef struct fd_hop {
+    const char *name; /* an op, or at the end "loss" or "parameter up.weight" */
+    const char *module;
+    int64_t rank;
+    int64_t step;
+    double relative_error; /* or NaN */
+} fd_hop;
+
+typedef struct fd_finding {
+    fd_cause cause;
+    fd_confidence confidence;
+    int64_t step;
+    int64_t rank;
+    fd_phase phase;
+    const char *module;
+    double relative_error; /* NaN where it has no meaning */
+    bool error_is_exact;
+    fd_size size;
+    const char *summary; /* one sentence, with both values */
+    const char *next;
+    const fd_spot *spots[2]; /* NULL on a side that has no such op */
+    fd_strings notes;        /* sentences: further evidence, and why confidence is not high */
+    FD_VECTOR(fd_related) related;
+    FD_VECTOR(fd_hop) chain; /* from the origin on; the middle of a long one is left out */
+    size_t chain_length;     /* before that cut */
+    uint64_t repeats;        /* further places, steps and ranks that this finding covers */
+} fd_finding;
+
+/* Something other than tensors that differs between the runs. */
+typedef struct fd_contrast {
+    const char *key;       /* "torch.version", "setting.threads", "env.X", "source.train.py" */
+    const char *values[2]; /* "" where it is absent */
+} fd_contrast;
+
+struct fd_report {
+    fd_arena arena;
+    fd_question question;
+    fd_verdict verdict;
+    const char *runs[2]; /* folders; the second is "" when one run was asked about */
+    uint64_t ranks;      /* these three count what was compared */
+    uint64_t steps;
+    uint64_t ops;
+    uint64_t unfingerprinted; /* tensors */
+    int64_t offset;           /* step s of B is step s + offset of A; findings use A's numbers */
+    double tolerance;         /* 0 if none was given */
+    double largest_error;     /* in training state, or NaN */
+    bool loss_differs;
+    int64_t loss_step; /* where it first does */
+    double losses[2];  /* there; NaN unless it is a single number */
+    FD_VECTOR(fd_finding) findings;
+    FD_VECTOR(fd_contrast) contrasts;
+    fd_strings lacking; /* sentences: what keeps `identical` from being claimed */
+    fd_strings warnings;
+};
+
+const char *fd_cause_name(fd_cause cause);
+
+#endif

@@ -1,0 +1,194 @@
+/* A run as the reader gives it. Strings are never NULL, and are untrusted bytes. */
+#ifndef FD_TRACE_MODEL_H
+#define FD_TRACE_MODEL_H
+
+#include "base/arena.h"
+#include "firstdiff/record.h"
+
+typedef struct fd_frame {
+    const struct fd_frame *caller;
+    const char *file;
+    const char *function;
+    uint32_t line;
+} fd_frame;
+
+/* An fd_place with its ids looked up. */
+typedef struct fd_site {
+    uint32_t index; /* among its process's sites */
+    fd_kind kind;
+    fd_role role;
+    fd_phase phase;
+    const char *name;
+    const char *overload;
+    const char *parameters;
+    const fd_frame *stack; /* the innermost frame, or NULL */
+    const fd_frame *forward_stack;
+    const char *node;
+    const char *module;
+    const char *module_class;
+    fd_dtype autocast;
+    uint32_t traits;
+    uint32_t thread;
+    uint32_t stream;
+} fd_site;
+
+typedef struct fd_layout {
+    fd_dtype dtype;
+    fd_device device;
+    uint32_t device_index;
+    int ndim;
+    const int64_t *shape;
+    const int64_t *strides;
+    const int64_t *global_shape; /* NULL unless it was fingerprinted as a shard */
+    const int64_t *global_offset;
+    int64_t elements;
+    uint64_t type_key; /* a hash of dtype and shape, and of the shard's place */
+} fd_layout;
+
+typedef enum fd_use {
+    FD_READS = 0,
+    FD_WRITES = 1,
+    FD_VIEW_BASE = 2,
+    FD_VIEW_RESULT = 3,
+    FD_WILL_RECEIVE = 4 /* a launch's destination; its wait has the write */
+} fd_use;
+
+typedef enum fd_evidence {
+    FD_NOT_READ = 0, /* on purpose: a view, an allocation, a huge entry */
+    FD_UNREADABLE = 1,
+    FD_DIGEST = 2,
+    FD_STATISTICS = 3,
+    FD_BYTES = 4
+} fd_evidence;
+
+typedef struct fd_access {
+    const fd_layout *layout;
+    uint64_t storage; /* 0 if it has none */
+    int64_t offset;
+    int64_t earlier_step; /* the last earlier step that wrote the storage; -1 if none did */
+    uint64_t digest;
+    const uint8_t *values; /* read with fd_access_fingerprint */
+    uint8_t slot;
+    uint8_t use;      /* fd_use */
+    uint8_t evidence; /* fd_evidence */
+} fd_access;
+
+typedef enum fd_value_type { FD_INTEGER = 0, FD_REAL = 1, FD_FLAG = 2, FD_TEXT = 3 } fd_value_type;
+
+typedef struct fd_argument {
+    uint32_t slot;
+    fd_value_type type;
+    union {
+        int64_t integer; /* and flags */
+        double real;
+        const char *text;
+    };
+} fd_argument;
+
+typedef struct fd_collective {
+    fd_pattern pattern;
+    const char *group;
+    uint32_t group_size;
+    uint32_t group_rank;
+    int32_t peer;
+    int32_t tag;
+    uint64_t sequence; /* among the group's collectives, or the messages with this peer and tag */
+    bool visible_wait;
+} fd_collective;
+
+typedef struct fd_op {
+    const fd_site *site;
+    uint64_t serial;
+    uint64_t link; /* the serial of a backward op's forward op, or of a wait's launch; or 0 */
+    uint64_t module_call;
+    uint64_t loader;
+    uint64_t microseconds; /* when it ended, since the recording began */
+    const fd_argument *arguments;
+    const fd_access *accesses;
+    uint32_t argument_count;
+    uint32_t access_count;
+    const fd_draw *draw;             /* or NULL */
+    const fd_collective *collective; /* of a launch, else NULL */
+    bool threw;
+    bool inferred; /* a wait that we did not see */
+} fd_op;
+
+typedef struct fd_step {
+    fd_arena arena;
+    int64_t number;
+    fd_op *ops; /* serials are consecutive */
+    size_t op_count;
+} fd_step;
+
+/* What a step holds, in figures that can be read without its ops. */
+typedef struct fd_summary {
+    uint64_t digest;           /* of all ops and values, in order */
+    uint64_t parameter_digest; /* of the parameters at its end; 0 if there are none */
+    uint64_t initial_digest;   /* the same for FD_INITIAL_PARAMETER */
+    uint64_t roles;            /* a bit for each fd_role that is marked */
+    uint64_t kinds;            /* a bit for each fd_kind that occurs */
+    uint64_t computed;         /* ops that are not views, allocations or marks */
+    uint64_t unreadable;       /* tensors that could not be fingerprinted */
+    uint64_t unreadable_roles; /* a bit for each role that has such a tensor */
+    uint64_t not_finite;       /* tensors with NaN or Inf */
+    uint64_t ending;           /* fd_ending */
+} fd_summary;
+
+typedef enum fd_ending {
+    FD_CUT = 0,     /* the step has no summary: its figures are 0 */
+    FD_STEPPED = 1, /* by an optimizer step */
+    FD_CLOSED = 2   /* by the end of the recording */
+} fd_ending;
+
+typedef struct fd_step_entry {
+    int64_t number;
+    uint64_t first_serial;
+    uint64_t op_count;
+    uint64_t start; /* in the file */
+    uint64_t end;
+    fd_summary summary;
+} fd_step_entry;
+
+typedef struct fd_fact {
+    const char *key;
+    const char *value;
+    int64_t step; /* from which it holds */
+} fd_fact;
+
+typedef FD_VECTOR(fd_fact) fd_facts;
+
+typedef enum fd_fate {
+    FD_KILLED = 0, /* the trace just stops: the process was killed or still runs, or a disk filled */
+    FD_FINISHED = 1,
+    FD_RAISED = 2, /* it closed its trace, after an uncaught error */
+    FD_CORRUPT = 3 /* what follows `steps` in the file cannot be used */
+} fd_fate;
+
+typedef struct fd_process {
+    struct fd_run *run;
+    const char *path;
+    uint64_t identity;
+    int64_t rank;
+    int64_t world_size;
+    int64_t attempt; /* from 0, among the processes that trained as this rank, by start time */
+    fd_fate fate;
+    fd_facts facts;
+    FD_VECTOR(fd_step_entry) steps; /* by rising number; those with no op are left out */
+    FD_VECTOR(const fd_site *) sites;
+    FD_VECTOR(const fd_layout *) layouts;
+    FD_VECTOR(const fd_frame *) frames;
+    fd_strings strings;
+    uint64_t roles; /* the union over its steps */
+} fd_process;
+
+typedef struct fd_run {
+    fd_arena arena;
+    const char *folder;
+    fd_facts facts; /* of the launch: launch.command, launch.directory, launch.status */
+    FD_VECTOR(fd_process *) processes; /* by attempt, then rank */
+    size_t bystanders;   /* processes left out because they ran ops and did not train */
+    fd_strings problems; /* sentences: damaged files, and why a process could not be recorded */
+    struct fd_source_cache *sources;
+} fd_run;
+
+#endif

@@ -1,0 +1,26 @@
+/* Opens runs and loads their steps. Call these under fd_guard. */
+#ifndef FD_TRACE_READER_H
+#define FD_TRACE_READER_H
+
+#include "trace/model.h"
+
+/* Fills a zeroed `run`, which then must not move. Close it even after a failure.
+ * A run that recorded nothing opens, with no processes. */
+fd_status fd_run_open(const char *folder, fd_run *run, fd_error *error);
+void fd_run_close(fd_run *run);
+
+/* NULL if the process has no ops in that step. */
+const fd_step_entry *fd_find_step(const fd_process *process, int64_t number);
+const fd_step_entry *fd_find_step_of(const fd_process *process, uint64_t serial);
+
+/* Fills a zeroed `step`. Free `step->arena` even after a failure. */
+fd_status fd_step_load(const fd_process *process, const fd_step_entry *entry, fd_step *step,
+                       fd_error *error);
+
+/* The value that held at `step` (INT64_MAX for the last), or NULL. */
+const char *fd_fact_at(const fd_facts *facts, const char *key, int64_t step);
+
+/* A line of the recorded source with no indentation, or "". It lives as long as the run. */
+const char *fd_source_line(const fd_process *process, const char *file, uint32_t line);
+
+#endif
