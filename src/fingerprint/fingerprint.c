@@ -1,0 +1,170 @@
+/* A large tensor is summed in pieces. They depend on its layout alone and are added in order, so
+ * that the rounding is the same with any number of threads. */
+#include "firstdiff/fingerprint.h"
+
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "fingerprint/dispatch.h"
+#include "fingerprint/walk.h"
+
+enum {
+    PIECE_BYTES = 1 << 20,
+    FEWEST_PIECES = 4, /* with less work, waking threads costs more than it saves */
+    MOST_PIECES = 64,
+    CUT_MULTIPLE = 128 /* cuts here leave vectors and tiles whole */
+};
+
+/* While the largest magnitude is in this range, the squares that matter fit a float. */
+static const float SMALLEST_ORDINARY = 0x1p-40F;
+static const float LARGEST_ORDINARY = 0x1p50F;
+/* Above this, whether a sum of floats overflows would depend on the order of its terms. */
+static const float LARGEST_SKETCHED = 0x1p112F;
+
+typedef struct split {
+    const fd_layout *layout;
+    fd_detail detail;
+    int axis;
+    size_t step;
+    fd_sums pieces[MOST_PIECES];
+} split;
+
+static void sum_piece(const fd_layout *layout, fd_detail detail, fd_sums *sums) {
+    static const fd_sums nothing;
+    const fd_kernels *kernels = fd_active_kernels();
+    *sums = nothing;
+    if (layout->bytes == 0) {
+        return;
+    }
+    fd_walk(layout, kernels, detail == FD_FULL ? FD_PASS_FULL : FD_PASS_DIGEST, sums);
+    if (sums->max_abs == 0 && isfinite(sums->squares)) {
+        sums->squares = 0; /* the vector kernels start their sums just above 0 */
+    } else if (!isfinite(sums->squares) || sums->max_abs < SMALLEST_ORDINARY ||
+               sums->max_abs > LARGEST_ORDINARY) {
+        sums->squares = 0;
+        sums->max_abs = 0;
+        fd_walk(layout, kernels, FD_PASS_EXTREMES, sums);
+    }
+}
+
+static void sum_numbered_piece(void *context, size_t number) {
+    split *job = context;
+    fd_layout piece = *job->layout;
+    fd_axis *axis = &piece.axes[job->axis];
+    const size_t start = number * job->step;
+    const size_t length = axis->length - start < job->step ? axis->length - start : job->step;
+    piece.data += (ptrdiff_t)start * axis->stride;
+    piece.index += start * axis->index_stride;
+    piece.bytes = piece.bytes / axis->length * length;
+    axis->length = length;
+    fd_sums sums; /* local, since neighbouring pieces share cache lines */
+    sum_piece(&piece, job->detail, &sums);
+    job->pieces[number] = sums;
+}
+
+/* Of the axes that are long enough, the one whose pieces lie furthest apart; else the longest. */
+static int axis_to_cut(const fd_layout *layout, size_t piece_count) {
+    int best = 0;
+    for (int i = 1; i < layout->axis_count; i++) {
+        const fd_axis *axis = &layout->axes[i];
+        const fd_axis *rival = &layout->axes[best];
+        const bool both_are_long = axis->length >= piece_count && rival->length >= piece_count;
+        if (both_are_long ? labs(axis->stride) >= labs(rival->stride) || axis->stride == 0
+                          : axis->length > rival->length) {
+            best = i;
+        }
+    }
+    return best;
+}
+
+static size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
+
+static void add_sums(fd_sums *sums, const fd_sums *piece) {
+    for (int lane = 0; lane < FD_SKETCH_LANES; lane++) {
+        sums->sketch[lane] += piece->sketch[lane];
+    }
+    sums->digest += piece->digest;
+    sums->squares += piece->squares;
+    sums->max_abs = fmaxf(sums->max_abs, piece->max_abs);
+    sums->flags |= piece->flags;
+}
+
+/* Not inlined, so that small tensors do not pay for its stack frame. */
+__attribute__((noinline)) static void sum_in_pieces(const fd_layout *layout, fd_detail detail,
+                                                    const fd_parallel *parallel, fd_sums *sums) {
+    const size_t by_size = layout->bytes / PIECE_BYTES;
+    const size_t wanted = by_size < MOST_PIECES ? by_size : MOST_PIECES;
+    split job = {.layout = layout, .detail = detail, .axis = axis_to_cut(layout, wanted)};
+    const size_t length = layout->axes[job.axis].length;
+    job.step = divide_up(length, wanted);
+    if (job.axis == 0 || job.step > CUT_MULTIPLE) {
+        job.step = divide_up(job.step, CUT_MULTIPLE) * CUT_MULTIPLE;
+    }
+    const size_t count = divide_up(length, job.step);
+    if (parallel != NULL) {
+        parallel->run(count, sum_numbered_piece, &job);
+    }
+    *sums = (fd_sums){0};
+    for (size_t i = 0; i < count; i++) {
+        if (parallel == NULL) {
+            sum_numbered_piece(&job, i);
+        }
+        add_sums(sums, &job.pieces[i]);
+    }
+}
+
+static void store_statistics(const fd_sums *sums, fd_fingerprint *out) {
+    const bool has_sketch = sums->flags == 0 && sums->max_abs <= LARGEST_SKETCHED;
+    for (int lane = 0; lane < FD_SKETCH_LANES; lane++) {
+        out->sketch[lane] = (float)sums->sketch[lane];
+    }
+    for (int lane = 0; !has_sketch && lane < FD_SKETCH_LANES; lane++) {
+        out->sketch[lane] = NAN;
+    }
+    out->norm = (float)sqrt(sums->squares);
+    out->max_abs = sums->max_abs;
+    out->flags = sums->flags | FD_HAS_STATISTICS;
+}
+
+fd_status fd_fingerprint_tensor(const fd_tensor *tensor, fd_detail detail,
+                                const fd_parallel *parallel, fd_fingerprint *out, fd_error *error) {
+    if (tensor == NULL || out == NULL) {
+        return FD_FAIL(error, FD_INVALID, "the tensor or the result is NULL; pass both");
+    }
+    if (detail != FD_DIGEST_ONLY && detail != FD_FULL) {
+        return FD_FAIL(error, FD_INVALID, "detail %d is unknown; pass FD_DIGEST_ONLY or FD_FULL",
+                       (int)detail);
+    }
+    if (parallel != NULL && parallel->run == NULL) {
+        return FD_FAIL(
+            error, FD_INVALID,
+            "`parallel` has no `run` function; give it one, or pass NULL for one thread");
+    }
+    fd_layout layout;
+    FD_TRY(fd_layout_of(tensor, &layout, error));
+
+    fd_sums sums;
+    /* A digest is exact, so without threads it has no use for pieces. */
+    if (layout.bytes / PIECE_BYTES >= FEWEST_PIECES && (detail == FD_FULL || parallel != NULL)) {
+        sum_in_pieces(&layout, detail, parallel, &sums);
+    } else {
+        sum_piece(&layout, detail, &sums);
+    }
+
+    static const fd_fingerprint blank;
+    memcpy(out, &blank, sizeof blank); /* the padding too, so that results compare as bytes */
+    out->digest = sums.digest;
+    if (detail == FD_FULL) {
+        store_statistics(&sums, out);
+    }
+    if (layout.is_whole && layout.bytes <= FD_EXACT_BYTES) {
+        out->flags |= FD_HAS_BYTES;
+        out->byte_count = (uint8_t)layout.bytes;
+        if (layout.bytes > 0) {
+            fd_layout_copy_out(&layout, out->bytes);
+        }
+    }
+    return FD_OK;
+}

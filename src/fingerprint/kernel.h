@@ -1,0 +1,61 @@
+/* What each instruction set provides. Kernels see only real dtypes: a complex tensor reaches them
+ * as pairs of numbers. */
+#ifndef FD_FINGERPRINT_KERNEL_H
+#define FD_FINGERPRINT_KERNEL_H
+
+#include "firstdiff/fingerprint.h"
+
+#if __BYTE_ORDER__ != __ORDER_LITTLE_ENDIAN__
+#error "the fingerprint needs a little-endian machine"
+#endif
+
+/* For functions whose constant arguments pick the code, so that each use is compiled apart. */
+#define FD_SPECIALISED static inline __attribute__((always_inline))
+
+typedef enum fd_pass {
+    FD_PASS_DIGEST,
+    /* Digest and sketch. The squares and the maximum may be spoilt by extreme values. */
+    FD_PASS_FULL,
+    /* The flags, and the squares and maximum of the finite values, whatever their range. */
+    FD_PASS_EXTREMES
+} fd_pass;
+
+typedef struct fd_sums {
+    double sketch[FD_SKETCH_LANES];
+    uint64_t digest;
+    double squares;
+    float max_abs;
+    uint8_t flags;
+} fd_sums;
+
+/* Evenly spaced runs, each of numbers that are adjacent both in memory and in logical index. */
+typedef struct fd_runs {
+    const uint8_t *data;
+    uint64_t index;
+    size_t length;
+    size_t count;
+    ptrdiff_t stride; /* in bytes, from one run to the next */
+    uint64_t index_stride;
+} fd_runs;
+
+/* A matrix whose rows are dense in memory. */
+typedef struct fd_matrix {
+    const uint8_t *data;
+    size_t rows;
+    size_t columns;
+    ptrdiff_t stride; /* in bytes, from one row to the next */
+} fd_matrix;
+
+typedef struct fd_kernels {
+    const char *name;
+    void (*add_runs)(fd_sums *sums, const fd_runs *runs, fd_dtype dtype, fd_pass pass);
+    /* Writes the columns, one after another, to `to`. Elements have 1, 2, 4 or 8 bytes. */
+    void (*transpose)(uint8_t *to, const fd_matrix *from, size_t size);
+} fd_kernels;
+
+extern const fd_kernels fd_portable_kernels;
+extern const fd_kernels fd_avx2_kernels;
+extern const fd_kernels fd_avx512_kernels;
+extern const fd_kernels fd_neon_kernels;
+
+#endif

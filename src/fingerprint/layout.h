@@ -1,0 +1,31 @@
+/* A checked tensor in its simplest form: where each number lies, and its logical index. */
+#ifndef FD_FINGERPRINT_LAYOUT_H
+#define FD_FINGERPRINT_LAYOUT_H
+
+#include "firstdiff/fingerprint.h"
+
+typedef struct fd_axis {
+    size_t length;
+    ptrdiff_t stride; /* in bytes */
+    uint64_t index_stride;
+} fd_axis;
+
+/* Axes run from the innermost outwards, and those that can be walked as one are merged. There is
+ * always a first axis, and its index stride is 1. */
+typedef struct fd_layout {
+    const uint8_t *data;
+    uint64_t index; /* of the number at `data` */
+    fd_dtype dtype; /* never complex: the two parts make one more axis */
+    size_t size;    /* of one number */
+    size_t bytes;   /* of all of them; when 0, the axes mean nothing */
+    bool is_whole;  /* not a part of a larger tensor */
+    int axis_count;
+    fd_axis axes[FD_MAX_DIMS + 1];
+} fd_layout;
+
+fd_status fd_layout_of(const fd_tensor *tensor, fd_layout *layout, fd_error *error);
+
+/* Copies all the numbers in logical order. Meant for tiny tensors. */
+void fd_layout_copy_out(const fd_layout *layout, uint8_t *to);
+
+#endif

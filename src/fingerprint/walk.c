@@ -1,0 +1,162 @@
+/* Turns any layout into the dense runs that the kernels read.
+ *
+ * A tensor is cut into planes of two axes: the innermost one, along which logical indices are
+ * consecutive, and one other. A plane is read in the first of these ways that suits it:
+ *   in place    its runs are dense in memory, and fill whole vectors;
+ *   transposed  the other axis is the dense one, so tiles are turned in a small buffer;
+ *   packed      its numbers are copied to that buffer in logical order. */
+#include "fingerprint/walk.h"
+
+#include <stdalign.h>
+#include <string.h>
+
+#include "fingerprint/keys.h"
+
+enum {
+    BUFFER_BYTES = 8192, /* shares the first-level cache with the key tables */
+    CACHE_LINE = 64,
+    LONG_RUN = 256,         /* from here on, a run's ragged ends cost less than copying it */
+    FEWEST_TILE_COLUMNS = 8 /* narrower tiles are no quicker than packing */
+};
+
+typedef struct walker {
+    const fd_layout *layout;
+    const fd_kernels *kernels;
+    fd_pass pass;
+    fd_sums *sums;
+    fd_axis inner;
+    fd_axis outer;
+    uint64_t packed_index; /* of the first number that waits in the buffer */
+    size_t packed_count;
+    alignas(CACHE_LINE) uint8_t buffer[BUFFER_BYTES];
+} walker;
+
+typedef void plane_reader(walker *walk, const uint8_t *data, uint64_t index);
+
+static size_t smaller(size_t a, size_t b) { return a < b ? a : b; }
+
+static void add_runs(const walker *walk, fd_runs runs) {
+    walk->kernels->add_runs(walk->sums, &runs, walk->layout->dtype, walk->pass);
+}
+
+static void read_in_place(walker *walk, const uint8_t *data, uint64_t index) {
+    add_runs(walk, (fd_runs){data, index, walk->inner.length, walk->outer.length,
+                             walk->outer.stride, walk->outer.index_stride});
+}
+
+static void read_tile(walker *walk, const fd_matrix *tile, uint64_t index) {
+    const size_t size = walk->layout->size;
+    walk->kernels->transpose(walk->buffer, tile, size);
+    fd_runs runs = {walk->buffer,
+                    index,
+                    tile->rows,
+                    tile->columns,
+                    (ptrdiff_t)(tile->rows * size),
+                    walk->outer.index_stride};
+    if (runs.index_stride == runs.length) {
+        runs.length *= runs.count;
+        runs.count = 1;
+    }
+    add_runs(walk, runs);
+}
+
+static void read_transposed(walker *walk, const uint8_t *data, uint64_t index) {
+    const size_t size = walk->layout->size;
+    const size_t rows = walk->inner.length;
+    const size_t columns = walk->outer.length;
+    const size_t tile_rows = smaller(rows, BUFFER_BYTES / CACHE_LINE);
+    const size_t tile_columns = BUFFER_BYTES / CACHE_LINE / tile_rows * (CACHE_LINE / size);
+    for (size_t row = 0; row < rows; row += tile_rows) {
+        for (size_t column = 0; column < columns; column += tile_columns) {
+            const fd_matrix tile = {data + (ptrdiff_t)row * walk->inner.stride + column * size,
+                                    smaller(tile_rows, rows - row),
+                                    smaller(tile_columns, columns - column), walk->inner.stride};
+            read_tile(walk, &tile, index + row + column * walk->outer.index_stride);
+        }
+    }
+}
+
+static void flush_packed(walker *walk) {
+    if (walk->packed_count > 0) {
+        add_runs(walk, (fd_runs){walk->buffer, walk->packed_index, walk->packed_count, 1, 0, 0});
+        walk->packed_count = 0;
+    }
+}
+
+static void read_packed(walker *walk, const uint8_t *data, uint64_t index) {
+    const size_t size = walk->layout->size;
+    for (size_t run = 0; run < walk->outer.length; run++) {
+        for (size_t i = 0; i < walk->inner.length; i++) {
+            const uint64_t at = index + run * walk->outer.index_stride + i;
+            if (walk->packed_count * size == BUFFER_BYTES ||
+                at != walk->packed_index + walk->packed_count) {
+                flush_packed(walk);
+                walk->packed_index = at;
+            }
+            memcpy(walk->buffer + walk->packed_count++ * size,
+                   data + (ptrdiff_t)run * walk->outer.stride + (ptrdiff_t)i * walk->inner.stride,
+                   size);
+        }
+    }
+}
+
+/* Also picks the plane's second axis. */
+static plane_reader *choose_reader(const fd_layout *layout, int *outer) {
+    const fd_axis *axes = layout->axes;
+    const ptrdiff_t dense = (ptrdiff_t)layout->size;
+    *outer = 1;
+    if (axes[0].stride == dense) {
+        const bool can_join_runs = axes[1].index_stride == axes[0].length;
+        const bool is_ragged = axes[0].length % FD_GROUP != 0 && axes[0].length < LONG_RUN;
+        return is_ragged && can_join_runs ? read_packed : read_in_place;
+    }
+    for (int i = 1; i < layout->axis_count && axes[0].stride != 0; i++) {
+        if (axes[i].stride == dense && axes[i].length >= FEWEST_TILE_COLUMNS &&
+            axes[0].length >= FEWEST_TILE_COLUMNS) {
+            *outer = i;
+            return read_transposed;
+        }
+    }
+    return read_packed;
+}
+
+/* Reads the planes that axes up to `axis` span. */
+static void read_planes(walker *walk, plane_reader *read, int outer, int axis, const uint8_t *data,
+                        uint64_t index) {
+    axis -= axis == outer;
+    if (axis == 0) {
+        read(walk, data, index);
+        return;
+    }
+    const fd_axis along = walk->layout->axes[axis];
+    for (size_t i = 0; i < along.length; i++) {
+        read_planes(walk, read, outer, axis - 1, data + (ptrdiff_t)i * along.stride,
+                    index + i * along.index_stride);
+    }
+}
+
+static void walk_strided(const fd_layout *layout, const fd_kernels *kernels, fd_pass pass,
+                         fd_sums *sums) {
+    int outer = 1;
+    plane_reader *read = layout->axis_count > 1 ? choose_reader(layout, &outer) : read_packed;
+    walker walk; /* no initialiser, which would clear the buffer */
+    walk.layout = layout;
+    walk.kernels = kernels;
+    walk.pass = pass;
+    walk.sums = sums;
+    walk.inner = layout->axes[0];
+    walk.outer = layout->axis_count > 1 ? layout->axes[outer] : (fd_axis){1, 0, 0};
+    walk.packed_index = layout->index;
+    walk.packed_count = 0;
+    read_planes(&walk, read, outer, layout->axis_count - 1, layout->data, layout->index);
+    flush_packed(&walk);
+}
+
+void fd_walk(const fd_layout *layout, const fd_kernels *kernels, fd_pass pass, fd_sums *sums) {
+    if (layout->axis_count == 1 && layout->axes[0].stride == (ptrdiff_t)layout->size) {
+        const fd_runs run = {layout->data, layout->index, layout->axes[0].length, 1, 0, 0};
+        kernels->add_runs(sums, &run, layout->dtype, pass);
+    } else {
+        walk_strided(layout, kernels, pass, sums);
+    }
+}
