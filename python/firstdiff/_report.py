@@ -1,0 +1,200 @@
+"""`firstdiff.diff`: the C library's comparison, with its report as Python objects."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import operator
+import os
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from . import _library
+
+Verdict = Literal["identical", "diverged", "inconclusive"]
+
+
+class Error(Exception):
+    """firstdiff could not do what was asked. The message names the cause and the remedy."""
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A line of the job's source."""
+
+    file: str
+    line: int
+    function: str
+    source: str
+
+
+@dataclass(frozen=True)
+class Place:
+    """An op of one run. Stacks list the innermost frame first."""
+
+    rank: int
+    step: int
+    op: str
+    module: str
+    user_line: Frame | None
+    stack: list[Frame] = field(repr=False)
+    forward_stack: list[Frame] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One independent origin of a difference. `a` or `b` is None where that run has no such op."""
+
+    cause: str
+    confidence: str
+    step: int
+    rank: int
+    phase: str
+    module: str
+    relative_error: float | None
+    summary: str
+    next: str
+    a: Place | None
+    b: Place | None
+    notes: list[str]
+    raw: dict[str, Any] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Compared:
+    """How much the verdict rests on, and how many tensors it could not look at."""
+
+    ranks: int
+    steps: int
+    ops: int
+    unfingerprinted: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """`str()` gives the text report, and `raw` the JSON report with all its fields."""
+
+    verdict: Verdict
+    compared: Compared
+    findings: list[Finding]
+    warnings: list[str]
+    raw: dict[str, Any] = field(repr=False)
+    text: str = field(repr=False)
+
+    def __str__(self) -> str:
+        return self.text
+
+
+def _frame(raw: dict[str, Any]) -> Frame:
+    return Frame(raw["file"], raw["line"], raw["function"], raw["source"])
+
+
+def _place(raw: dict[str, Any] | None) -> Place | None:
+    if raw is None:
+        return None
+    return Place(
+        **{key: raw[key] for key in ("rank", "step", "op", "module")},
+        user_line=_frame(raw["user_line"]) if raw["user_line"] else None,
+        stack=[_frame(frame) for frame in raw["stack"]],
+        forward_stack=[_frame(frame) for frame in raw["forward_stack"]],
+    )
+
+
+def _finding(raw: dict[str, Any]) -> Finding:
+    plain = ("cause", "confidence", "step", "rank", "phase", "module", "relative_error", "summary", "next", "notes")
+    return Finding(**{key: raw[key] for key in plain}, a=_place(raw["a"]), b=_place(raw["b"]), raw=raw)
+
+
+@functools.cache
+def _functions() -> ctypes.CDLL:
+    """The library, with prototypes. Looking up a name in it also finds those of libc, which it links."""
+    library = _library.load()
+    pointer, text, status = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int
+    prototypes: dict[str, tuple[Any, list[Any]]] = {
+        "fd_options_new": (pointer, []),
+        "fd_options_free": (None, [pointer]),
+        "fd_options_tolerance": (status, [pointer, ctypes.c_double, text]),
+        "fd_options_offset": (None, [pointer, ctypes.c_int64]),
+        "fd_options_ignore": (status, [pointer, text, text]),
+        "fd_diff": (status, [text, text, pointer, pointer, text]),
+        "fd_report_write_text": (status, [pointer, pointer, ctypes.c_bool, text]),
+        "fd_report_write_json": (status, [pointer, pointer, text]),
+        "fd_report_free": (None, [pointer]),
+        "open_memstream": (pointer, [pointer, pointer]),
+        "fclose": (status, [pointer]),
+        "free": (None, [pointer]),
+    }
+    for name, (result, parameters) in prototypes.items():
+        function = getattr(library, name)
+        function.restype, function.argtypes = result, parameters
+    return library
+
+
+def _call(function: Callable[..., int], *arguments: object) -> None:
+    error = ctypes.create_string_buffer(1024)  # an fd_error
+    if function(*arguments, error):
+        message = error.value.decode(errors="backslashreplace")
+        # It may quote a trace, and a traceback would print it as it is.
+        raise Error("".join(char if char.isprintable() else ascii(char)[1:-1] for char in message))
+
+
+def _written(writer: Callable[..., int], report: ctypes.c_void_p, *arguments: object) -> str:
+    library = _functions()
+    start, size = ctypes.c_void_p(), ctypes.c_size_t()
+    stream = library.open_memstream(ctypes.byref(start), ctypes.byref(size))
+    if not stream:
+        raise MemoryError
+    try:
+        _call(writer, report, stream, *arguments)
+        return ctypes.string_at(start, size.value).decode()
+    finally:
+        library.fclose(stream)
+        library.free(start)
+
+
+def _c_string(text: str | os.PathLike[str]) -> bytes:
+    encoded = os.fsencode(text)
+    if b"\0" in encoded:
+        raise Error(f"{text!r} holds a NUL character, which no path or pattern can; remove it")
+    return encoded
+
+
+def diff(
+    a: str | os.PathLike[str],
+    b: str | os.PathLike[str],
+    *,
+    tolerance: float | None = None,
+    offset: int | None = None,
+    ignore: Iterable[str] = (),
+) -> Report:
+    """Say where the runs in the folders `a` and `b` first differ, and why.
+
+    Training state within the relative error `tolerance` counts as the same. Step s of `b` is step s + `offset` of
+    `a`; without it, the offset is found from the parameters. `ignore` holds shell patterns for state, modules, ops
+    and `file:line` places to leave out. Raises `Error` if the runs cannot be compared.
+    """
+    library = _functions()
+    with ExitStack() as cleanup:
+        options = library.fd_options_new()
+        if not options:
+            raise MemoryError
+        cleanup.callback(library.fd_options_free, options)
+        if tolerance is not None:
+            _call(library.fd_options_tolerance, options, float(tolerance))
+        if offset is not None:
+            if abs(operator.index(offset)) >= 2**53:
+                raise Error(f"no run has {offset} steps; give as the offset the step at which run B was resumed")
+            library.fd_options_offset(options, offset)
+        for pattern in [ignore] if isinstance(ignore, str) else ignore:
+            _call(library.fd_options_ignore, options, _c_string(pattern))
+        report = ctypes.c_void_p()
+        _call(library.fd_diff, _c_string(a), _c_string(b), options, ctypes.byref(report))
+        cleanup.callback(library.fd_report_free, report)
+        raw = json.loads(_written(library.fd_report_write_json, report))
+        text = _written(library.fd_report_write_text, report, False)
+    compared = Compared(*(raw["compared"][key] for key in ("ranks", "steps", "ops", "unfingerprinted")))
+    findings = [_finding(finding) for finding in raw["findings"]]
+    return Report(raw["verdict"], compared, findings, raw["warnings"], raw, text.rstrip("\n"))
