@@ -7,17 +7,40 @@
 
 #include "fingerprint/keys.h"
 
-enum { MAX_PATHS = 3 };
+enum { MAX_PATHS = 4 };
 
 static const fd_kernels *usable[MAX_PATHS]; /* slowest first */
 static size_t usable_count;
 static _Atomic(const fd_kernels *) active;
 static pthread_once_t started = PTHREAD_ONCE_INIT;
 
-static void list_usable(void) { usable[usable_count++] = &fd_portable_kernels; }
+static void list_usable(void) {
+    usable[usable_count++] = &fd_portable_kernels;
+#if defined(FD_X86_KERNELS)
+    /* These also check that the operating system saves the wider registers. Every CPU with AVX2
+     * and FMA has F16C, which older compilers cannot ask about. */
+    __builtin_cpu_init();
+    if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) {
+        return;
+    }
+    usable[usable_count++] = &fd_avx2_kernels;
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+        __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+        usable[usable_count++] = &fd_avx512_kernels;
+#if defined(FD_AVX512_DOT_KERNELS)
+        if (__builtin_cpu_supports("avx512vnni") && __builtin_cpu_supports("avx512bf16")) {
+            usable[usable_count++] = fd_start_avx512_dot_kernels();
+        }
+#endif
+    }
+#elif defined(FD_NEON_KERNELS)
+    usable[usable_count++] = &fd_neon_kernels;
+#endif
+}
 
+/* The fastest path that users know by this name. */
 static const fd_kernels *find_usable(const char *name) {
-    for (size_t i = 0; name != NULL && i < usable_count; i++) {
+    for (size_t i = usable_count; name != NULL && i-- > 0;) {
         if (strcmp(usable[i]->name, name) == 0) {
             return usable[i];
         }
@@ -42,13 +65,12 @@ const fd_kernels *fd_active_kernels(void) {
     return kernels;
 }
 
-bool fd_fingerprint_force_path(const char *name) {
+bool fd_fingerprint_force_path(size_t number) {
     pthread_once(&started, start);
-    const fd_kernels *kernels = find_usable(name);
-    if (kernels != NULL) {
-        atomic_store(&active, kernels);
+    if (number < usable_count) {
+        atomic_store(&active, usable[number]);
     }
-    return kernels != NULL;
+    return number < usable_count;
 }
 
 const char *fd_fingerprint_path(void) { return fd_active_kernels()->name; }

@@ -6,8 +6,8 @@
 
 const fd_kernels *fd_active_kernels(void);
 
-/* For tests: makes every later call in the process use the named path. Returns false, and changes
- * nothing, if this build or this CPU lacks it. */
-bool fd_fingerprint_force_path(const char *name);
+/* For tests: makes later calls use one of the paths that this CPU can run, numbered from 0, the
+ * portable one, up to the fastest. Returns false, and changes nothing, past the last. */
+bool fd_fingerprint_force_path(size_t number);
 
 #endif

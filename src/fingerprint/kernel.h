@@ -11,6 +11,9 @@
 
 /* For functions whose constant arguments pick the code, so that each use is compiled apart. */
 #define FD_SPECIALISED static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 64")
+
+enum { FD_CACHE_LINE = 64 };
 
 typedef enum fd_pass {
     FD_PASS_DIGEST,
@@ -44,6 +47,7 @@ typedef struct fd_matrix {
     size_t rows;
     size_t columns;
     ptrdiff_t stride; /* in bytes, from one row to the next */
+    bool is_far;      /* probably not in the cache, so worth prefetching */
 } fd_matrix;
 
 typedef struct fd_kernels {
@@ -51,11 +55,19 @@ typedef struct fd_kernels {
     void (*add_runs)(fd_sums *sums, const fd_runs *runs, fd_dtype dtype, fd_pass pass);
     /* Writes the columns, one after another, to `to`. Elements have 1, 2, 4 or 8 bytes. */
     void (*transpose)(uint8_t *to, const fd_matrix *from, size_t size);
+    /* The digest of a matrix whose columns are runs, the first at `index`; NULL if not provided.
+     * Elements have 2 or 4 bytes and rows are whole cache lines. The number of rows, `index` and
+     * `index_stride` are multiples of FD_GROUP. */
+    uint64_t (*digest_columns)(const fd_matrix *matrix, uint64_t index, uint64_t index_stride,
+                               size_t size);
 } fd_kernels;
 
 extern const fd_kernels fd_portable_kernels;
 extern const fd_kernels fd_avx2_kernels;
 extern const fd_kernels fd_avx512_kernels;
 extern const fd_kernels fd_neon_kernels;
+
+/* Fills its tables, and so is called once. */
+const fd_kernels *fd_start_avx512_dot_kernels(void);
 
 #endif

@@ -8,7 +8,7 @@ void fd_fill_key_tables(void) {
     }
     for (uint32_t place = 0; place < FD_BLOCK; place++) {
         const uint32_t slot = place ^ fd_lane_shuffle(fd_random(place / FD_GROUP));
-        fd_tables.sources[slot] = place % FD_GROUP;
+        fd_tables.sources[slot] = place % FD_GROUP * 0x10001;
         fd_tables.signs[slot] = fd_random(place) >> 63 ? -1.0F : 1.0F;
     }
 }

@@ -30,7 +30,7 @@ static inline uint32_t fd_lane_shuffle(uint64_t bits) { return (bits >> 32) % FD
 /* Slot s of `sources` and `signs` describes the number that its group sends to lane s % 16. */
 typedef struct fd_key_tables {
     alignas(64) uint32_t keys[FD_KEYS];
-    uint32_t sources[FD_BLOCK]; /* its place in the group */
+    uint32_t sources[FD_BLOCK]; /* its place in the group, in both halves for 16-bit shuffles */
     float signs[FD_BLOCK];      /* 1 or -1 */
 } fd_key_tables;
 

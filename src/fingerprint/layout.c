@@ -6,6 +6,8 @@
 #include "base/error.h"
 #include "fingerprint/dtype.h"
 
+enum { LARGE_BYTES = 4 << 20 };
+
 static fd_status check_fields(const fd_tensor *tensor, fd_error *error) {
     if (!fd_dtype_is_known(tensor->dtype)) {
         return FD_FAIL(error, FD_INVALID, "dtype %d is unknown; pass one of the fd_dtype constants",
@@ -86,6 +88,7 @@ static bool add_axes(const fd_tensor *tensor, fd_layout *layout) {
         overflow |= __builtin_mul_overflow(index_stride, whole, &index_stride);
     }
     layout->bytes = (size_t)bytes;
+    layout->is_large = bytes >= LARGE_BYTES;
     return !overflow;
 }
 
@@ -104,6 +107,7 @@ fd_status fd_layout_of(const fd_tensor *tensor, fd_layout *layout, fd_error *err
     layout->size = fd_dtypes[layout->dtype].size;
     layout->bytes = 0;
     layout->is_whole = is_whole;
+    layout->is_large = false;
     layout->axis_count = 1;
     layout->axes[0] = (fd_axis){layout->dtype == tensor->dtype ? 1 : 2, (ptrdiff_t)layout->size, 1};
     if (is_empty) {

@@ -19,6 +19,7 @@ typedef struct fd_layout {
     size_t size;    /* of one number */
     size_t bytes;   /* of all of them; when 0, the axes mean nothing */
     bool is_whole;  /* not a part of a larger tensor */
+    bool is_large;  /* the tensor, of which this may be a piece, outgrows a core's own caches */
     int axis_count;
     fd_axis axes[FD_MAX_DIMS + 1];
 } fd_layout;

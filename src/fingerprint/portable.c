@@ -30,7 +30,7 @@ static uint64_t digest_in_block(const uint8_t *data, size_t place, size_t count,
 }
 
 static void add_to_sketch(fd_sums *sums, double value, size_t place, uint64_t block_bits) {
-    const size_t slot = place ^ fd_tables.sources[place - place % FD_GROUP];
+    const size_t slot = place ^ fd_tables.sources[place - place % FD_GROUP] % FD_GROUP;
     const size_t lane = slot % FD_GROUP ^ fd_lane_shuffle(block_bits);
     const double block_sign = 1 - 2.0 * (fd_block_signs(block_bits) >> lane & 1);
     sums->sketch[lane] += value * fd_tables.signs[slot] * block_sign;
@@ -102,4 +102,4 @@ static void transpose(uint8_t *to, const fd_matrix *from, size_t size) {
     }
 }
 
-const fd_kernels fd_portable_kernels = {"portable", add_runs, transpose};
+const fd_kernels fd_portable_kernels = {"portable", add_runs, transpose, NULL};

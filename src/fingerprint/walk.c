@@ -8,14 +8,14 @@
 #include "fingerprint/walk.h"
 
 #include <stdalign.h>
-#include <string.h>
 
 #include "fingerprint/keys.h"
+#include "fingerprint/pack.h"
 
 enum {
     BUFFER_BYTES = 8192, /* shares the first-level cache with the key tables */
-    CACHE_LINE = 64,
-    LONG_RUN = 256,         /* from here on, a run's ragged ends cost less than copying it */
+    LONG_RUN = 256,      /* from here on, a run's ragged ends cost less than copying it */
+    FEWEST_DIGEST_COLUMNS = 128,
     FEWEST_TILE_COLUMNS = 8 /* narrower tiles are no quicker than packing */
 };
 
@@ -28,7 +28,7 @@ typedef struct walker {
     fd_axis outer;
     uint64_t packed_index; /* of the first number that waits in the buffer */
     size_t packed_count;
-    alignas(CACHE_LINE) uint8_t buffer[BUFFER_BYTES];
+    alignas(FD_CACHE_LINE) uint8_t buffer[BUFFER_BYTES + FD_PACK_SLACK];
 } walker;
 
 typedef void plane_reader(walker *walk, const uint8_t *data, uint64_t index);
@@ -60,17 +60,37 @@ static void read_tile(walker *walk, const fd_matrix *tile, uint64_t index) {
     add_runs(walk, runs);
 }
 
+/* Digests what columns it can where they lie, and returns how many. */
+static size_t digest_columns(const walker *walk, const uint8_t *data, uint64_t index) {
+    const size_t size = walk->layout->size;
+    const size_t columns = walk->outer.length * size / FD_CACHE_LINE * FD_CACHE_LINE / size;
+    const bool has_whole_groups =
+        (index | walk->outer.index_stride | walk->inner.length) % FD_GROUP == 0;
+    if (walk->pass != FD_PASS_DIGEST || walk->kernels->digest_columns == NULL ||
+        (size != 2 && size != 4) || !has_whole_groups || columns < FEWEST_DIGEST_COLUMNS ||
+        walk->inner.length < FEWEST_DIGEST_COLUMNS) {
+        return 0;
+    }
+    const fd_matrix matrix = {data, walk->inner.length, columns, walk->inner.stride,
+                              walk->layout->is_large};
+    walk->sums->digest +=
+        walk->kernels->digest_columns(&matrix, index, walk->outer.index_stride, size);
+    return columns;
+}
+
 static void read_transposed(walker *walk, const uint8_t *data, uint64_t index) {
     const size_t size = walk->layout->size;
     const size_t rows = walk->inner.length;
     const size_t columns = walk->outer.length;
-    const size_t tile_rows = smaller(rows, BUFFER_BYTES / CACHE_LINE);
-    const size_t tile_columns = BUFFER_BYTES / CACHE_LINE / tile_rows * (CACHE_LINE / size);
+    const size_t tile_rows = smaller(rows, BUFFER_BYTES / FD_CACHE_LINE);
+    const size_t tile_columns = BUFFER_BYTES / FD_CACHE_LINE / tile_rows * (FD_CACHE_LINE / size);
+    const size_t digested = digest_columns(walk, data, index);
     for (size_t row = 0; row < rows; row += tile_rows) {
-        for (size_t column = 0; column < columns; column += tile_columns) {
+        for (size_t column = digested; column < columns; column += tile_columns) {
             const fd_matrix tile = {data + (ptrdiff_t)row * walk->inner.stride + column * size,
                                     smaller(tile_rows, rows - row),
-                                    smaller(tile_columns, columns - column), walk->inner.stride};
+                                    smaller(tile_columns, columns - column), walk->inner.stride,
+                                    walk->layout->is_large};
             read_tile(walk, &tile, index + row + column * walk->outer.index_stride);
         }
     }
@@ -83,19 +103,31 @@ static void flush_packed(walker *walk) {
     }
 }
 
-static void read_packed(walker *walk, const uint8_t *data, uint64_t index) {
+/* Appends runs that are consecutive in logical index and fit the buffer together. */
+static void pack(walker *walk, const uint8_t *data, uint64_t index, size_t length, size_t count) {
     const size_t size = walk->layout->size;
-    for (size_t run = 0; run < walk->outer.length; run++) {
-        for (size_t i = 0; i < walk->inner.length; i++) {
-            const uint64_t at = index + run * walk->outer.index_stride + i;
-            if (walk->packed_count * size == BUFFER_BYTES ||
-                at != walk->packed_index + walk->packed_count) {
-                flush_packed(walk);
-                walk->packed_index = at;
-            }
-            memcpy(walk->buffer + walk->packed_count++ * size,
-                   data + (ptrdiff_t)run * walk->outer.stride + (ptrdiff_t)i * walk->inner.stride,
-                   size);
+    if (index != walk->packed_index + walk->packed_count ||
+        (walk->packed_count + length * count) * size > BUFFER_BYTES) {
+        flush_packed(walk);
+        walk->packed_index = index;
+    }
+    const fd_axis inner = {.length = length, .stride = walk->inner.stride};
+    const fd_axis outer = {.length = count, .stride = walk->outer.stride};
+    fd_pack(walk->buffer + walk->packed_count * size, data, &inner, &outer, size);
+    walk->packed_count += length * count;
+}
+
+static void read_packed(walker *walk, const uint8_t *data, uint64_t index) {
+    const fd_axis inner = walk->inner;
+    const fd_axis outer = walk->outer;
+    const size_t capacity = BUFFER_BYTES / walk->layout->size;
+    const size_t length = smaller(inner.length, capacity);
+    const size_t count = outer.index_stride == inner.length ? capacity / length : 1;
+    for (size_t run = 0; run < outer.length; run += count) {
+        for (size_t i = 0; i < inner.length; i += length) {
+            pack(walk, data + (ptrdiff_t)run * outer.stride + (ptrdiff_t)i * inner.stride,
+                 index + run * outer.index_stride + i, smaller(length, inner.length - i),
+                 smaller(count, outer.length - run));
         }
     }
 }
