@@ -11,14 +11,14 @@ extern "C" {
 
 typedef enum fd_status {
     FD_OK = 0,
-    FD_INVALID = 1,      /* the caller's arguments */
+    FD_INVALID = 1, /* the caller's arguments */
     FD_NO_MEMORY = 2,
     FD_IO = 3,
     FD_MISSING = 4,      /* no such run */
     FD_FOREIGN = 5,      /* it exists, but firstdiff did not write it */
     FD_INCOMPATIBLE = 6, /* a newer firstdiff wrote it */
     FD_DAMAGED = 7,
-    FD_EXISTS = 8        /* going on would overwrite something */
+    FD_EXISTS = 8 /* going on would overwrite something */
 } fd_status;
 
 /* Every `fd_error *` parameter may be NULL. The message names the cause and the remedy. */

@@ -40,7 +40,8 @@ typedef enum fd_role {
     FD_LEAF_GRADIENT = 8, /* as autograd delivers it; counts where no optimizer steps */
     FD_INITIAL_PARAMETER = 9,
     FD_INITIAL_OPTIMIZER_STATE = 10,
-    FD_MODEL_INPUT = 11
+    FD_MODEL_INPUT = 11,
+    FD_HYPERPARAMETERS = 12 /* of one parameter group: arguments, and no tensor */
 } fd_role;
 
 typedef enum fd_phase {
@@ -192,6 +193,8 @@ FD_API void fd_call_flag(fd_call *call, uint32_t slot, bool value);
 FD_API void fd_call_text(fd_call *call, uint32_t slot, fd_id value);
 /* Before the op runs. For a view it notes the base, and reads nothing. */
 FD_API void fd_call_read(fd_call *call, const fd_operand *operand);
+/* For a tensor of which the op takes only the shape and dtype. */
+FD_API void fd_call_refer(fd_call *call, const fd_operand *operand);
 /* Before the op runs, for a destination that it does not read. */
 FD_API void fd_call_will_write(fd_call *call, const fd_operand *operand);
 /* After the op has run. A view, an allocation and a launch have nothing to fingerprint yet. */

@@ -46,10 +46,10 @@ void *fd_grow(fd_arena *arena, void *items, size_t *capacity, size_t needed, siz
         size_t capacity; \
     }
 
-#define FD_RESERVE(arena, vector, needed)                                                       \
-    ((vector).items && (vector).capacity >= (needed)                                            \
-         ? (void)0                                                                              \
-         : (void)((vector).items = fd_grow(arena, (void *)(vector).items, &(vector).capacity,   \
+#define FD_RESERVE(arena, vector, needed)                                                     \
+    ((vector).items && (vector).capacity >= (needed)                                          \
+         ? (void)0                                                                            \
+         : (void)((vector).items = fd_grow(arena, (void *)(vector).items, &(vector).capacity, \
                                            needed, sizeof(__typeof__(*(vector).items)))))
 
 #define FD_PUSH(arena, vector, ...)                     \

@@ -1,4 +1,5 @@
-/* 64-bit hashes for tables and keys. Traces store some of them: docs/trace-format.md fixes these. */
+/* 64-bit hashes for tables and keys. Traces store some of them: docs/trace-format.md fixes these.
+ */
 #ifndef FD_BASE_HASH_H
 #define FD_BASE_HASH_H
 
@@ -23,6 +24,8 @@ static inline uint64_t fd_hash_bytes(const void *data, size_t size) {
     return hash;
 }
 
-static inline uint64_t fd_hash_string(const char *text) { return fd_hash_bytes(text, strlen(text)); }
+static inline uint64_t fd_hash_string(const char *text) {
+    return fd_hash_bytes(text, strlen(text));
+}
 
 #endif

@@ -5,6 +5,8 @@
 #include "base/arena.h"
 #include "firstdiff/record.h"
 
+enum { FD_ROLE_COUNT = FD_HYPERPARAMETERS + 1 };
+
 typedef struct fd_frame {
     const struct fd_frame *caller;
     const char *file;
@@ -48,7 +50,7 @@ typedef struct fd_layout {
 typedef enum fd_use {
     FD_READS = 0,
     FD_WRITES = 1,
-    FD_VIEW_BASE = 2,
+    FD_VIEW_BASE = 2, /* or a tensor of which only the shape is taken */
     FD_VIEW_RESULT = 3,
     FD_WILL_RECEIVE = 4 /* a launch's destination; its wait has the write */
 } fd_use;
@@ -122,15 +124,15 @@ typedef struct fd_step {
 
 /* What a step holds, in figures that can be read without its ops. */
 typedef struct fd_summary {
-    uint64_t digest;           /* of all ops and values, in order */
-    uint64_t parameter_digest; /* of the parameters at its end; 0 if there are none */
-    uint64_t initial_digest;   /* the same for FD_INITIAL_PARAMETER */
+    /* For each role, of its marks' names and values, in any order. FD_NO_ROLE has all writes. */
+    uint64_t digests[FD_ROLE_COUNT];
     uint64_t roles;            /* a bit for each fd_role that is marked */
     uint64_t kinds;            /* a bit for each fd_kind that occurs */
     uint64_t computed;         /* ops that are not views, allocations or marks */
     uint64_t unreadable;       /* tensors that could not be fingerprinted */
     uint64_t unreadable_roles; /* a bit for each role that has such a tensor */
     uint64_t not_finite;       /* tensors with NaN or Inf */
+    uint64_t visible_launches; /* collectives whose wait we can see */
     uint64_t ending;           /* fd_ending */
 } fd_summary;
 
@@ -158,7 +160,8 @@ typedef struct fd_fact {
 typedef FD_VECTOR(fd_fact) fd_facts;
 
 typedef enum fd_fate {
-    FD_KILLED = 0, /* the trace just stops: the process was killed or still runs, or a disk filled */
+    FD_KILLED =
+        0, /* the trace just stops: the process was killed or still runs, or a disk filled */
     FD_FINISHED = 1,
     FD_RAISED = 2, /* it closed its trace, after an uncaught error */
     FD_CORRUPT = 3 /* what follows `steps` in the file cannot be used */

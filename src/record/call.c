@@ -1,0 +1,273 @@
+/* What one op's tensors and arguments become in a trace. */
+#include <stdlib.h>
+
+#include "record/recorder.h"
+#include "trace/extent.h"
+
+/* An entry may be a whole dataset mapped from disk. Above this size only its reads are read. */
+#define LARGEST_ENTRY ((int64_t)256 << 20)
+
+typedef struct addition {
+    fd_call *call;
+    const fd_operand *operand;
+    fd_new_access access;
+    bool is_first_sight;
+    bool is_in_flight;
+} addition;
+
+fd_call *fd_call_new(void) { return calloc(1, sizeof(fd_call)); }
+
+void fd_call_free(fd_call *call) {
+    if (call) {
+        fd_arena_free(&call->flight.arena);
+        fd_arena_free(&call->arena);
+        free(call);
+    }
+}
+
+void fd_call_begin(fd_call *call, fd_recorder *recorder, const fd_place *place) {
+    fd_new_op *op = &call->op;
+    call->recorder = recorder;
+    op->place = *place;
+    op->flags = 0;
+    op->link = op->module_call = op->loader = 0;
+    op->arguments.count = op->accesses.count = 0;
+}
+
+static fd_status make_argument_room(void *context, fd_error *error) {
+    (void)error;
+    fd_call *call = context;
+    FD_RESERVE(&call->arena, call->op.arguments, call->op.arguments.count + 1);
+    return FD_OK;
+}
+
+static uint32_t stored_slot(uint32_t slot) {
+    return slot < FD_SLOT_LIMIT ? slot : FD_RESULT_SLOT - 1;
+}
+
+static void add_argument(fd_call *call, uint32_t slot, fd_value_type type, uint64_t bits) {
+    fd_new_op *op = &call->op;
+    if (op->arguments.count < op->arguments.capacity ||
+        fd_locked(call->recorder, make_argument_room, call)) {
+        op->arguments.items[op->arguments.count++] =
+            (fd_new_argument){stored_slot(slot), type, bits};
+    }
+}
+
+void fd_call_integer(fd_call *call, uint32_t slot, int64_t value) {
+    add_argument(call, slot, FD_INTEGER, (uint64_t)value);
+}
+
+void fd_call_real(fd_call *call, uint32_t slot, double value) {
+    uint64_t bits = 0;
+    memcpy(&bits, &value, sizeof bits);
+    add_argument(call, slot, FD_REAL, bits);
+}
+
+void fd_call_flag(fd_call *call, uint32_t slot, bool value) {
+    add_argument(call, slot, FD_FLAG, value);
+}
+
+void fd_call_text(fd_call *call, uint32_t slot, fd_id value) {
+    add_argument(call, slot, FD_TEXT, value);
+}
+
+static bool is_describable(const fd_operand *operand) {
+    const fd_tensor *tensor = &operand->tensor;
+    return tensor->ndim >= 0 && tensor->ndim <= FD_MAX_DIMS && (tensor->shape || !tensor->ndim) &&
+           (unsigned)tensor->dtype < FD_DTYPE_COUNT &&
+           (uint64_t)operand->offset < FD_NUMBER_LIMIT &&
+           (unsigned)operand->device <= FD_OTHER_DEVICE &&
+           (!tensor->global_shape || tensor->global_offset);
+}
+
+static void note_storage(fd_writer *writer, fd_storage *storage, fd_kind kind,
+                         fd_new_access *access) {
+    if (!storage->serial) {
+        storage->serial = ++writer->storage_count;
+    }
+    const uint64_t step = writer->step + 1;
+    access->storage = storage->serial;
+    access->earlier_step =
+        storage->written_step == step ? storage->previous_step : storage->written_step;
+    if (access->use == FD_WRITES) {
+        storage->previous_step = access->earlier_step;
+        storage->written_step = step;
+    }
+    if (access->use == FD_WILL_RECEIVE || (access->use == FD_WRITES && kind != FD_ALLOCATE)) {
+        storage->has_data = true;
+    }
+}
+
+static fd_status append_access(void *context, fd_error *error) {
+    addition *added = context;
+    fd_call *call = added->call;
+    fd_writer *writer = &call->recorder->writer;
+    const fd_operand *operand = added->operand;
+    const fd_kind kind = call->op.place.kind;
+    if (!is_describable(operand)) {
+        return FD_FAIL(error, FD_INVALID, "an op was given a tensor with an impossible layout");
+    }
+    added->access.layout = fd_tables_layout(&writer->tables, operand);
+    added->access.type_key = fd_type_key(&operand->tensor);
+    if (operand->storage) {
+        note_storage(writer, operand->storage, kind, &added->access);
+        if (kind == FD_LAUNCH) {
+            fd_flight_add_buffer(&call->flight, operand, added->access.use == FD_WILL_RECEIVE);
+        }
+    }
+    FD_PUSH(&call->arena, call->op.accesses, added->access);
+    return FD_OK;
+}
+
+static fd_evidence take_fingerprint(const fd_recorder *recorder, const fd_operand *operand,
+                                    fd_detail detail, fd_fingerprint *out) {
+    const fd_tensor *tensor = &operand->tensor;
+    if (operand->device != FD_CPU ||
+        fd_fingerprint_tensor(tensor, detail, recorder->host.parallel, out, NULL) != FD_OK) {
+        return FD_UNREADABLE;
+    }
+    if ((out->flags & FD_HAS_BYTES) && !tensor->global_shape) {
+        return FD_BYTES;
+    }
+    return detail == FD_FULL ? FD_STATISTICS : FD_DIGEST;
+}
+
+static bool is_huge(const fd_operand *operand) {
+    const fd_span hull = fd_tensor_hull(&operand->tensor, 0);
+    return hull.end - hull.start > LARGEST_ENTRY;
+}
+
+static void add_access(fd_call *call, const fd_operand *operand, fd_use use) {
+    const fd_kind kind = call->op.place.kind;
+    addition added = {
+        .call = call,
+        .operand = operand,
+        .access = {.offset = operand->offset, .slot = stored_slot(operand->slot), .use = use}};
+    const bool is_entry = kind == FD_ENTRY || kind == FD_FIRST_SEEN;
+    if ((use == FD_READS || use == FD_WRITES) && kind != FD_ALLOCATE && is_describable(operand) &&
+        !(is_entry && is_huge(operand))) {
+        /* An op's inputs have their statistics where they were written. */
+        const bool is_plain_input = use == FD_READS && kind != FD_MARK && kind != FD_ESCAPE;
+        added.access.evidence =
+            take_fingerprint(call->recorder, operand, is_plain_input ? FD_DIGEST_ONLY : FD_FULL,
+                             &added.access.fingerprint);
+    }
+    fd_locked(call->recorder, append_access, &added);
+}
+
+static fd_status look_at_storage(void *context, fd_error *error) {
+    (void)error;
+    addition *added = context;
+    added->is_first_sight = !added->operand->storage->serial;
+    added->is_in_flight = added->operand->storage->launches > 0;
+    return FD_OK;
+}
+
+static addition inspect(fd_call *call, const fd_operand *operand) {
+    addition found = {.operand = operand};
+    if (operand->storage && is_describable(operand)) {
+        fd_locked(call->recorder, look_at_storage, &found);
+    }
+    return found;
+}
+
+static void add_first_sight(const fd_call *reader, const fd_operand *operand) {
+    fd_place place = reader->op.place;
+    place.kind = FD_FIRST_SEEN;
+    place.role = FD_NO_ROLE;
+    place.name = fd_recorder_string(reader->recorder, "first seen");
+    place.overload = place.parameters = 0;
+    place.traits = 0;
+    fd_call entry = {0};
+    fd_call_begin(&entry, reader->recorder, &place);
+    fd_call_belongs(&entry, reader->op.module_call, reader->op.loader, 0);
+    fd_operand local = *operand;
+    local.slot = FD_RESULT_SLOT;
+    local.tensor.global_shape = local.tensor.global_offset = NULL;
+    add_access(&entry, &local, FD_WRITES);
+    fd_call_end(&entry, false);
+    fd_arena_free(&entry.arena);
+}
+
+void fd_call_read(fd_call *call, const fd_operand *operand) {
+    const fd_kind kind = call->op.place.kind;
+    const addition found = inspect(call, operand);
+    if (found.is_first_sight) {
+        add_first_sight(call, operand);
+    }
+    if (kind == FD_VIEW) {
+        add_access(call, operand, FD_VIEW_BASE);
+        return;
+    }
+    const bool is_changing =
+        found.is_in_flight && fd_flight_before_use(call->recorder, operand, &call->op.place);
+    /* A mark is our own look, and would catch the collective at a random moment. */
+    if (!is_changing || kind != FD_MARK) {
+        add_access(call, operand, FD_READS);
+    }
+}
+
+void fd_call_refer(fd_call *call, const fd_operand *operand) {
+    fd_operand shape = *operand;
+    /* Numbering a new storage here would hide its first sight from the op that does read it. */
+    if (inspect(call, operand).is_first_sight) {
+        shape.storage = NULL;
+    }
+    add_access(call, &shape, FD_VIEW_BASE);
+}
+
+void fd_call_will_write(fd_call *call, const fd_operand *operand) {
+    if (inspect(call, operand).is_in_flight) {
+        fd_flight_before_use(call->recorder, operand, &call->op.place);
+    }
+}
+
+void fd_call_write(fd_call *call, const fd_operand *operand) {
+    const fd_kind kind = call->op.place.kind;
+    const fd_use use = kind == FD_LAUNCH ? FD_WILL_RECEIVE : FD_WRITES;
+    add_access(call, operand, kind == FD_VIEW ? FD_VIEW_RESULT : use);
+}
+
+void fd_call_draw(fd_call *call, const fd_draw *draw) {
+    call->op.flags |= FD_OP_DRAW;
+    call->op.draw = *draw;
+}
+
+void fd_call_launch(fd_call *call, const fd_launch *launch) {
+    call->op.flags |= FD_OP_COLLECTIVE;
+    call->op.launch = *launch;
+}
+
+void fd_call_belongs(fd_call *call, uint64_t module_call, uint64_t loader, uint64_t forward) {
+    call->op.module_call = module_call;
+    call->op.loader = loader;
+    call->op.link = forward;
+}
+
+static fd_status append_op(void *context, fd_error *error) {
+    fd_call *call = context;
+    fd_recorder *recorder = call->recorder;
+    fd_new_op *op = &call->op;
+    const bool is_launch = op->flags & FD_OP_COLLECTIVE;
+    if (!fd_tables_know(&recorder->writer.tables, &op->place) ||
+        op->link > recorder->writer.op_count || is_launch != (op->place.kind == FD_LAUNCH)) {
+        return FD_FAIL(error, FD_INVALID,
+                       "an op names what this recorder does not know, or is half a launch");
+    }
+    op->sequence = is_launch ? fd_flight_sequence(recorder, &op->launch) : 0;
+    FD_TRY(fd_writer_op(&recorder->writer, op, error));
+    call->flight.serial = recorder->writer.op_count;
+    if (is_launch) {
+        fd_flight_launch(recorder, call);
+    }
+    return FD_OK;
+}
+
+uint64_t fd_call_end(fd_call *call, bool threw) {
+    if (call->op.place.kind == FD_MARK && !call->op.accesses.count && !call->op.arguments.count) {
+        return 0;
+    }
+    call->op.flags |= threw ? FD_OP_THREW : 0;
+    return fd_locked(call->recorder, append_op, call) ? call->flight.serial : 0;
+}

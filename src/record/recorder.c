@@ -1,0 +1,222 @@
+/* A recorder's life, and the names and facts that it keeps. */
+#include "record/recorder.h"
+
+#include <inttypes.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+#include "base/files.h"
+#include "base/secrets.h"
+#include "base/text.h"
+#include "trace/source.h"
+
+typedef struct request {
+    fd_recorder *recorder;
+    const char *first;
+    const char *second;
+    fd_id caller;
+    uint32_t line;
+    fd_id result;
+} request;
+
+bool fd_locked(fd_recorder *recorder, fd_status (*body)(void *context, fd_error *error),
+               void *context) {
+    pthread_mutex_lock(&recorder->lock);
+    if (recorder->status == FD_OK) {
+        recorder->status = fd_guard(body, context, &recorder->error);
+        if (recorder->scratch.blocks) {
+            fd_arena_free(&recorder->scratch);
+        }
+    }
+    const bool succeeded = recorder->status == FD_OK;
+    pthread_mutex_unlock(&recorder->lock);
+    return succeeded;
+}
+
+static void put_fact(fd_recorder *recorder, const char *key, const char *value) {
+    fd_tables_fact(&recorder->writer.tables, key, value, recorder->writer.step);
+}
+
+static fd_status start(void *context, fd_error *error) {
+    const request *asked = context;
+    fd_recorder *recorder = asked->recorder;
+    /* Absolute, since the job may change its directory. */
+    char *folder = FD_NEW(&recorder->writer.arena, char, PATH_MAX);
+    if (!realpath(asked->first, folder)) {
+        return FD_FAIL(error, FD_MISSING, "there is no run at %s; create it before recording",
+                       asked->first);
+    }
+    recorder->folder = folder;
+    fd_writer_start(&recorder->writer, folder, FD_PROCESS_PREFIX);
+    char host[256] = "";
+    put_fact(recorder, "process.host", gethostname(host, sizeof host - 1) ? "" : host);
+    put_fact(recorder, "process.pid", fd_format(&recorder->scratch, "%ld", (long)getpid()));
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME, &now);
+    put_fact(recorder, "process.started",
+             fd_format(&recorder->scratch, "%" PRId64,
+                       (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000));
+    put_fact(recorder, "process.fingerprint_path", fd_fingerprint_path());
+    return FD_OK;
+}
+
+static void destroy(fd_recorder *recorder) {
+    for (size_t i = 0; i < recorder->flights.count; i++) {
+        /* Not fd_flight_release: the host may have freed its storages by now. */
+        fd_arena_free(&recorder->flights.items[i].arena);
+    }
+    fd_writer_free(&recorder->writer);
+    pthread_mutex_destroy(&recorder->lock);
+    free(recorder);
+}
+
+fd_status fd_recorder_open(const char *folder, const fd_host *host, fd_recorder **out,
+                           fd_error *error) {
+    *out = NULL;
+    fd_recorder *recorder = calloc(1, sizeof *recorder);
+    if (!recorder) {
+        return FD_OUT_OF_MEMORY(error);
+    }
+    pthread_mutex_init(&recorder->lock, NULL);
+    recorder->host = host ? *host : (fd_host){0};
+    fd_locked(recorder, start, &(request){.recorder = recorder, .first = folder});
+    const fd_status status = fd_recorder_status(recorder, error);
+    if (status == FD_OK) {
+        *out = recorder;
+    } else {
+        destroy(recorder);
+    }
+    return status;
+}
+
+static fd_status finish(void *context, fd_error *error) {
+    const request *asked = context;
+    return fd_writer_finish(&asked->recorder->writer, asked->line, error);
+}
+
+fd_status fd_recorder_close(fd_recorder *recorder, bool finished, fd_error *error) {
+    fd_locked(recorder, finish,
+              &(request){.recorder = recorder, .line = finished ? FD_FINISHED : FD_RAISED});
+    const fd_status status = fd_recorder_status(recorder, error);
+    destroy(recorder);
+    return status;
+}
+
+void fd_recorder_discard(fd_recorder *recorder) {
+    if (recorder->writer.output.exists) {
+        unlink(recorder->writer.output.path);
+    }
+    destroy(recorder);
+}
+
+fd_status fd_recorder_status(fd_recorder *recorder, fd_error *error) {
+    pthread_mutex_lock(&recorder->lock);
+    const fd_status status = recorder->status;
+    if (status != FD_OK && error) {
+        *error = recorder->error;
+    }
+    pthread_mutex_unlock(&recorder->lock);
+    return status;
+}
+
+static fd_status fail(void *context, fd_error *error) {
+    return FD_FAIL(error, FD_INVALID, "%s", ((const request *)context)->first);
+}
+
+void fd_recorder_fail(fd_recorder *recorder, const char *reason) {
+    fd_locked(recorder, fail, &(request){.first = reason});
+}
+
+static fd_status add_string(void *context, fd_error *error) {
+    (void)error;
+    request *asked = context;
+    asked->result = fd_tables_string(&asked->recorder->writer.tables, asked->first);
+    return FD_OK;
+}
+
+fd_id fd_recorder_string(fd_recorder *recorder, const char *text) {
+    request asked = {.recorder = recorder, .first = text};
+    fd_locked(recorder, add_string, &asked);
+    return asked.result;
+}
+
+static fd_status add_frame(void *context, fd_error *error) {
+    request *asked = context;
+    fd_recorder *recorder = asked->recorder;
+    fd_tables *tables = &recorder->writer.tables;
+    if (asked->caller > tables->counts[FD_TABLE_FRAME]) {
+        return FD_FAIL(error, FD_INVALID, "a frame's caller is not a frame of this recorder");
+    }
+    const fd_id file = fd_tables_string(tables, asked->first);
+    if (!fd_map_put(&recorder->writer.arena, &recorder->stored_sources, file, 1)) {
+        size_t size = 0;
+        const char *text = fd_read_file(&recorder->scratch, asked->first, FD_LONGEST_SOURCE, &size);
+        if (text) {
+            fd_source_store(&recorder->writer, &recorder->scratch, recorder->folder, asked->first,
+                            text, size);
+        }
+    }
+    asked->result = fd_tables_frame(tables, asked->caller, file,
+                                    fd_tables_string(tables, asked->second), asked->line);
+    return FD_OK;
+}
+
+fd_id fd_recorder_frame(fd_recorder *recorder, fd_id caller, const char *file, const char *function,
+                        uint32_t line) {
+    request asked = {recorder, file, function, caller, line, 0};
+    fd_locked(recorder, add_frame, &asked);
+    return asked.result;
+}
+
+static fd_status add_source(void *context, fd_error *error) {
+    (void)error;
+    const request *asked = context;
+    fd_recorder *recorder = asked->recorder;
+    fd_source_store(&recorder->writer, &recorder->scratch, recorder->folder, asked->first,
+                    asked->second, strnlen(asked->second, FD_LONGEST_SOURCE));
+    return FD_OK;
+}
+
+void fd_recorder_source(fd_recorder *recorder, const char *file, const char *text) {
+    fd_locked(recorder, add_source,
+              &(request){.recorder = recorder, .first = file, .second = text});
+}
+
+static fd_status add_fact(void *context, fd_error *error) {
+    (void)error;
+    const request *asked = context;
+    put_fact(asked->recorder, asked->first,
+             fd_mask_secrets(&asked->recorder->scratch, asked->second));
+    return FD_OK;
+}
+
+void fd_recorder_fact(fd_recorder *recorder, const char *key, const char *value) {
+    fd_locked(recorder, add_fact, &(request){.recorder = recorder, .first = key, .second = value});
+}
+
+static fd_status add_environment(void *context, fd_error *error) {
+    (void)error;
+    fd_recorder *recorder = context;
+    for (char **variable = environ; variable && *variable; variable++) {
+        const size_t length = strcspn(*variable, "=");
+        if ((*variable)[length] && fd_is_relevant_variable(*variable, length)) {
+            put_fact(recorder, fd_format(&recorder->scratch, "env.%.*s", (int)length, *variable),
+                     fd_mask_secrets(&recorder->scratch, *variable + length + 1));
+        }
+    }
+    return FD_OK;
+}
+
+void fd_recorder_environment(fd_recorder *recorder) {
+    fd_locked(recorder, add_environment, recorder);
+}
+
+static fd_status end_step(void *context, fd_error *error) {
+    fd_recorder *recorder = context;
+    fd_flight_expire(recorder);
+    return fd_writer_step(&recorder->writer, error);
+}
+
+void fd_recorder_step(fd_recorder *recorder) { fd_locked(recorder, end_step, recorder); }

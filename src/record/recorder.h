@@ -1,0 +1,61 @@
+/* What the recorder's files share. */
+#ifndef FD_RECORD_RECORDER_H
+#define FD_RECORD_RECORDER_H
+
+#include <pthread.h>
+
+#include "trace/writer.h"
+
+/* A tensor of a collective in flight. It keeps its own copy of the shape and strides. */
+typedef struct fd_buffer {
+    fd_operand operand;
+    bool is_result;
+} fd_buffer;
+
+typedef struct fd_flight {
+    fd_arena arena;
+    uint64_t serial;
+    uint64_t step;
+    fd_launch launch;
+    fd_place place;
+    FD_VECTOR(fd_buffer) buffers;
+} fd_flight;
+
+struct fd_recorder {
+    pthread_mutex_t lock; /* over all below and every fd_storage; never held while fingerprinting */
+    fd_status status;
+    fd_error error;
+    fd_host host;
+    const char *folder;
+    fd_writer writer;
+    fd_arena scratch;
+    fd_map stored_sources;
+    fd_map launch_counts;
+    FD_VECTOR(fd_flight) flights; /* oldest first */
+};
+
+struct fd_call {
+    fd_arena arena;
+    fd_recorder *recorder;
+    fd_new_op op;
+    fd_flight flight; /* of a launch, until the call ends */
+};
+
+/* Runs `body` under the lock, unless the recording has stopped, and stops it if `body` fails. */
+bool fd_locked(fd_recorder *recorder, fd_status (*body)(void *context, fd_error *error),
+               void *context);
+
+/* These three need the lock. */
+void fd_flight_add_buffer(fd_flight *flight, const fd_operand *operand, bool is_result);
+void fd_flight_launch(fd_recorder *recorder, fd_call *call);
+void fd_flight_release(fd_flight *flight);
+
+/* The number of the next launch among its group's, or its channel's. It needs the lock. */
+uint64_t fd_flight_sequence(fd_recorder *recorder, const fd_launch *launch);
+/* `operand` is about to be used: ends the launches on it whose waits we cannot see. Returns whether
+ * another launch may still be writing to it. */
+bool fd_flight_before_use(fd_recorder *recorder, const fd_operand *operand, const fd_place *place);
+/* Forgets launches that nothing has waited for in several steps. It needs the lock. */
+void fd_flight_expire(fd_recorder *recorder);
+
+#endif

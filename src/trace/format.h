@@ -1,0 +1,66 @@
+/* The numbers that the writer and the reader share. docs/trace-format.md is the specification. */
+#ifndef FD_TRACE_FORMAT_H
+#define FD_TRACE_FORMAT_H
+
+#include "base/hash.h"
+#include "firstdiff/fingerprint.h"
+
+#define FD_LAUNCH_PREFIX "launch-"
+#define FD_PROCESS_PREFIX "process-"
+#define FD_TRACE_SUFFIX ".fdt"
+#define FD_PROBLEM_PREFIX "problem-"
+#define FD_SOURCE_FOLDER "sources"
+#define FD_SOURCE_KEY "source."
+
+enum { FD_FORMAT_VERSION = 1 };
+
+typedef enum fd_chunk_kind {
+    FD_CHUNK_TABLES = 1,
+    FD_CHUNK_OPS = 2,
+    FD_CHUNK_SUMMARY = 3,
+    FD_CHUNK_END = 4
+} fd_chunk_kind;
+
+typedef enum fd_table {
+    FD_TABLE_STRING = 1,
+    FD_TABLE_FRAME = 2,
+    FD_TABLE_LAYOUT = 3,
+    FD_TABLE_SITE = 4,
+    FD_TABLE_FACT = 5
+} fd_table;
+
+enum {
+    FD_OP_LINK = 1 << 0,
+    FD_OP_MODULE_CALL = 1 << 1,
+    FD_OP_LOADER = 1 << 2,
+    FD_OP_DRAW = 1 << 3,
+    FD_OP_COLLECTIVE = 1 << 4,
+    FD_OP_THREW = 1 << 5,
+    FD_OP_INFERRED = 1 << 6
+};
+
+enum {
+    FD_SITE_FIELDS = 15,
+    FD_SLOT_LIMIT = 128,
+    FD_TYPE_BITS = 2, /* an argument's slot lies above its type */
+    FD_USE_BITS = 3,  /* an access's evidence lies above its use */
+    FD_STATISTICS_BYTES = 8 + 1 + 4 + 4 + 4 * FD_SKETCH_LANES
+};
+
+/* No size, stride, offset or step reaches this, so sums of a few cannot overflow. */
+#define FD_NUMBER_LIMIT ((uint64_t)1 << 56)
+
+/* Equal values have equal keys and equal digests. */
+static inline uint64_t fd_type_key(const fd_tensor *tensor) {
+    uint64_t key = fd_mix(0, tensor->dtype);
+    for (int dim = 0; dim < tensor->ndim; dim++) {
+        key = fd_mix(key, (uint64_t)tensor->shape[dim]);
+        if (tensor->global_shape) {
+            key = fd_mix(key, (uint64_t)tensor->global_shape[dim]);
+            key = fd_mix(key, (uint64_t)tensor->global_offset[dim]);
+        }
+    }
+    return key;
+}
+
+#endif

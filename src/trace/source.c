@@ -1,0 +1,94 @@
+#include "trace/source.h"
+
+#include <ctype.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/files.h"
+#include "base/text.h"
+#include "trace/reader.h"
+
+enum { HASH_DIGITS = 16 };
+
+typedef struct fd_source_cache {
+    fd_map by_file; /* of a process; the values index `texts`, from 1 */
+    fd_map by_hash;
+    FD_VECTOR(fd_strings) texts;
+} fd_source_cache;
+
+void fd_source_store(fd_writer *writer, fd_arena *scratch, const char *folder, const char *file,
+                     const char *text, size_t size) {
+    const char *hash = fd_format(scratch, "%016" PRIx64, fd_hash_bytes(text, size));
+    fd_tables_fact(&writer->tables, fd_format(scratch, FD_SOURCE_KEY "%s", file), hash,
+                   writer->step);
+    const char *sources = fd_format(scratch, "%s/" FD_SOURCE_FOLDER, folder);
+    const char *path = fd_format(scratch, "%s/%s", sources, hash);
+    if (access(path, F_OK) == 0) {
+        return;
+    }
+    mkdir(sources, 0777);
+    /* Other ranks store the same file at the same time, so it must appear whole. */
+    const char *draft = fd_format(scratch, "%s.%016" PRIx64, path, writer->output.identity);
+    if (fd_write_file(draft, O_CREAT | O_EXCL, text, size, NULL) != FD_OK ||
+        rename(draft, path) != 0) {
+        unlink(draft);
+    }
+}
+
+static fd_strings split_lines(fd_arena *arena, char *text) {
+    fd_strings lines = {0};
+    text += fd_starts_with(text, "\xef\xbb\xbf") ? 3 : 0;
+    while (*text) {
+        char *start = text + strspn(text, " \t");
+        char *end = start + strcspn(start, "\r\n");
+        text = end + (*end != '\0') + fd_starts_with(end, "\r\n");
+        while (end > start && isspace((unsigned char)end[-1])) {
+            end--;
+        }
+        *end = '\0';
+        FD_PUSH(arena, lines, start);
+    }
+    return lines;
+}
+
+static uint64_t load(fd_run *run, const char *hash) {
+    fd_source_cache *cache = run->sources;
+    uint64_t number = fd_map_get(&cache->by_hash, fd_hash_string(hash));
+    if (number) {
+        return number;
+    }
+    fd_strings lines = {0};
+    /* The hash comes from the trace, and must not name a file outside the run. */
+    if (strspn(hash, "0123456789abcdef") == HASH_DIGITS && !hash[HASH_DIGITS]) {
+        const char *path = fd_format(&run->arena, "%s/" FD_SOURCE_FOLDER "/%s", run->folder, hash);
+        size_t size = 0;
+        char *text = fd_read_file(&run->arena, path, FD_LONGEST_SOURCE, &size);
+        if (text &&
+            fd_equal(hash, fd_format(&run->arena, "%016" PRIx64, fd_hash_bytes(text, size)))) {
+            lines = split_lines(&run->arena, text);
+        }
+    }
+    FD_PUSH(&run->arena, cache->texts, lines);
+    fd_map_put(&run->arena, &cache->by_hash, fd_hash_string(hash), cache->texts.count);
+    return cache->texts.count;
+}
+
+const char *fd_source_line(const fd_process *process, const char *file, uint32_t line) {
+    fd_run *run = process->run;
+    if (!run->sources) {
+        run->sources = FD_NEW(&run->arena, fd_source_cache, 1);
+    }
+    const uint64_t key = fd_mix(process->identity, fd_hash_string(file));
+    uint64_t number = fd_map_get(&run->sources->by_file, key);
+    if (!number) {
+        const char *hash = fd_fact_at(&process->facts,
+                                      fd_format(&run->arena, FD_SOURCE_KEY "%s", file), INT64_MAX);
+        number = load(run, hash ? hash : "");
+        fd_map_put(&run->arena, &run->sources->by_file, key, number);
+    }
+    const fd_strings *lines = &run->sources->texts.items[number - 1];
+    return line >= 1 && line <= lines->count ? lines->items[line - 1] : "";
+}

@@ -1,0 +1,214 @@
+/* Decodes the ops of one step. */
+#include "trace/chunk.h"
+#include "trace/describe.h"
+#include "trace/reader.h"
+
+typedef struct decoder {
+    const fd_process *process;
+    const fd_step_entry *entry;
+    fd_step *step;
+    fd_input input;
+    fd_cursor values;
+    uint64_t last_storage;
+    uint64_t last_module_call;
+    uint64_t time;
+} decoder;
+
+static const char *take_string(const decoder *state, fd_cursor *record) {
+    return state->process->strings.items[fd_take_below(record, state->process->strings.count)];
+}
+
+static const fd_draw *read_draw(decoder *state, fd_cursor *record) {
+    fd_draw *draw = FD_NEW(&state->step->arena, fd_draw, 1);
+    draw->generator = fd_take_varint(record);
+    draw->seed = fd_take_varint(record);
+    draw->state_before = fd_take_u64(record);
+    draw->state_after = fd_take_u64(record);
+    return draw;
+}
+
+static const fd_collective *read_collective(decoder *state, fd_cursor *record) {
+    fd_collective *collective = FD_NEW(&state->step->arena, fd_collective, 1);
+    collective->pattern = fd_take_below(record, FD_BARRIER + 1);
+    collective->group = take_string(state, record);
+    collective->group_size = fd_take_varint(record);
+    collective->group_rank = fd_take_varint(record);
+    collective->peer = (int32_t)fd_unzigzag(fd_take_varint(record));
+    collective->tag = (int32_t)fd_unzigzag(fd_take_varint(record));
+    collective->sequence = fd_take_varint(record);
+    collective->visible_wait = fd_take_varint(record);
+    return collective;
+}
+
+static void read_context(decoder *state, fd_cursor *record, fd_op *op) {
+    const uint64_t flags = fd_take_varint(record);
+    op->threw = flags & FD_OP_THREW;
+    op->inferred = flags & FD_OP_INFERRED;
+    if (flags & FD_OP_LINK) {
+        const uint64_t distance = fd_take_below(record, op->serial);
+        op->link = distance ? op->serial - distance : 0;
+    }
+    if (flags & FD_OP_MODULE_CALL) {
+        state->last_module_call += (uint64_t)fd_unzigzag(fd_take_varint(record));
+        op->module_call = state->last_module_call;
+    }
+    op->loader = flags & FD_OP_LOADER ? fd_take_varint(record) : 0;
+    op->draw = flags & FD_OP_DRAW ? read_draw(state, record) : NULL;
+    op->collective = flags & FD_OP_COLLECTIVE ? read_collective(state, record) : NULL;
+}
+
+static void read_argument(const decoder *state, fd_cursor *record, fd_argument *argument) {
+    const uint64_t tag = fd_take_below(record, FD_SLOT_LIMIT << FD_TYPE_BITS);
+    argument->slot = tag >> FD_TYPE_BITS;
+    argument->type = tag & ((1U << FD_TYPE_BITS) - 1);
+    if (argument->type == FD_REAL) {
+        const uint64_t bits = fd_take_u64(record);
+        memcpy(&argument->real, &bits, sizeof bits);
+        return;
+    }
+    argument->integer = fd_unzigzag(fd_take_varint(record));
+    if (argument->type == FD_TEXT) {
+        const uint64_t id = (uint64_t)argument->integer;
+        record->failed |= id >= state->process->strings.count;
+        argument->text = record->failed ? "" : state->process->strings.items[id];
+    }
+}
+
+static bool read_values(decoder *state, fd_access *access) {
+    if (access->evidence == FD_BYTES) {
+        const size_t size = fd_dtype_size(access->layout->dtype);
+        if (!size || access->layout->elements > (int64_t)(FD_EXACT_BYTES / size)) {
+            return false;
+        }
+        access->values = fd_take(&state->values, (uint64_t)access->layout->elements * size);
+        fd_fingerprint print;
+        if (!access->values || !fd_access_fingerprint(access, &print)) {
+            return false;
+        }
+        access->digest = print.digest;
+    } else if (access->evidence >= FD_DIGEST) {
+        access->values = state->values.at;
+        access->digest = fd_take_u64(&state->values);
+        if (access->evidence == FD_STATISTICS) {
+            fd_take(&state->values, FD_STATISTICS_BYTES - sizeof access->digest);
+        }
+    }
+    return !state->values.failed;
+}
+
+static bool read_access(decoder *state, fd_cursor *record, fd_access *access) {
+    access->slot = fd_take_below(record, FD_SLOT_LIMIT);
+    const uint64_t tag = fd_take_below(record, (FD_BYTES + 1) << FD_USE_BITS);
+    access->use = tag & ((1U << FD_USE_BITS) - 1);
+    access->evidence = tag >> FD_USE_BITS;
+    access->layout =
+        state->process->layouts.items[fd_take_below(record, state->process->layouts.count)];
+    const uint64_t storage = fd_take_varint(record);
+    if (storage & 1) {
+        state->last_storage += (uint64_t)fd_unzigzag(storage >> 1);
+    }
+    access->storage = storage & 1 ? state->last_storage : storage >> 1;
+    access->offset = (int64_t)fd_take_below(record, FD_NUMBER_LIMIT);
+    const int64_t age = (int64_t)fd_take_below(record, (uint64_t)state->step->number + 1);
+    access->earlier_step = age ? state->step->number - age : -1;
+    return access->layout && access->use <= FD_WILL_RECEIVE && read_values(state, access);
+}
+
+static bool read_op(decoder *state, fd_cursor *record, fd_op *op) {
+    fd_arena *arena = &state->step->arena;
+    op->site = state->process->sites.items[fd_take_below(record, state->process->sites.count)];
+    state->time += fd_take_varint(&state->values);
+    op->microseconds = state->time;
+    read_context(state, record, op);
+
+    op->argument_count = fd_take_below(record, record->left);
+    fd_argument *arguments = FD_NEW(arena, fd_argument, op->argument_count);
+    op->arguments = arguments;
+    for (uint32_t i = 0; i < op->argument_count; i++) {
+        read_argument(state, record, &arguments[i]);
+    }
+    op->access_count = fd_take_below(record, record->left);
+    fd_access *accesses = FD_NEW(arena, fd_access, op->access_count);
+    op->accesses = accesses;
+    for (uint32_t i = 0; i < op->access_count; i++) {
+        if (!read_access(state, record, &accesses[i])) {
+            return false;
+        }
+    }
+    return op->site && !record->failed && !state->values.failed;
+}
+
+static fd_status read_ops(decoder *state, const fd_chunk *chunk, uint64_t position,
+                          fd_error *error) {
+    fd_step *step = state->step;
+    fd_cursor structure;
+    FD_TRY(fd_input_payload(&state->input, position, chunk, &step->arena, &structure,
+                            &state->values, error));
+    state->last_storage = fd_take_varint(&structure);
+    state->last_module_call = state->time = 0;
+    for (uint32_t i = 0; i < chunk->op_count; i++) {
+        if (step->op_count == state->entry->op_count) {
+            return FD_DAMAGE(error, state->input.path, position);
+        }
+        fd_cursor record = fd_take_record(&structure);
+        fd_op *op = &step->ops[step->op_count];
+        op->serial = state->entry->first_serial + step->op_count;
+        if (!read_op(state, &record, op)) {
+            return FD_DAMAGE(error, state->input.path, position);
+        }
+        step->op_count++;
+    }
+    return FD_OK;
+}
+
+static fd_status read_step(void *context, fd_error *error) {
+    decoder *state = context;
+    const fd_step_entry *entry = state->entry;
+    state->step->number = entry->number;
+    state->step->ops = FD_NEW(&state->step->arena, fd_op, entry->op_count);
+    FD_TRY(fd_input_open(&state->input, state->process->path, error));
+    for (uint64_t position = entry->start; position < entry->end;) {
+        fd_chunk chunk;
+        FD_TRY(fd_input_chunk(&state->input, position, &chunk, error));
+        if (chunk.kind == FD_CHUNK_OPS) {
+            FD_TRY(read_ops(state, &chunk, position, error));
+        }
+        position += fd_chunk_bytes(&chunk);
+    }
+    return state->step->op_count == entry->op_count
+               ? FD_OK
+               : FD_DAMAGE(error, state->input.path, entry->end);
+}
+
+fd_status fd_step_load(const fd_process *process, const fd_step_entry *entry, fd_step *step,
+                       fd_error *error) {
+    decoder state = {.process = process, .entry = entry, .step = step};
+    const fd_status status = fd_guard(read_step, &state, error);
+    fd_input_close(&state.input);
+    return status;
+}
+
+/* The last step whose number, or first serial, is at most `key`. */
+static const fd_step_entry *step_at_most(const fd_process *process, int64_t key, bool by_serial) {
+    size_t low = 0;
+    for (size_t high = process->steps.count; low < high;) {
+        const size_t middle = low + (high - low) / 2;
+        const fd_step_entry *entry = &process->steps.items[middle];
+        if ((by_serial ? (int64_t)entry->first_serial : entry->number) <= key) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return low ? &process->steps.items[low - 1] : NULL;
+}
+
+const fd_step_entry *fd_find_step(const fd_process *process, int64_t number) {
+    const fd_step_entry *entry = step_at_most(process, number, false);
+    return entry && entry->number == number ? entry : NULL;
+}
+
+const fd_step_entry *fd_find_step_of(const fd_process *process, uint64_t serial) {
+    const fd_step_entry *entry = step_at_most(process, (int64_t)serial, true);
+    return entry && serial - entry->first_serial < entry->op_count ? entry : NULL;
+}

@@ -1,0 +1,72 @@
+/* Encodes one process's ops into chunks. One thread at a time, under fd_guard. */
+#ifndef FD_TRACE_WRITER_H
+#define FD_TRACE_WRITER_H
+
+#include "trace/chunk.h"
+#include "trace/model.h"
+#include "trace/tables.h"
+
+typedef struct fd_new_access {
+    fd_id layout;
+    uint64_t type_key;
+    uint64_t storage;
+    int64_t offset;
+    uint64_t earlier_step; /* from 1, as in fd_storage */
+    uint32_t slot;
+    fd_use use;
+    fd_evidence evidence;
+    fd_fingerprint fingerprint;
+} fd_new_access;
+
+typedef struct fd_new_argument {
+    uint32_t slot;
+    fd_value_type type;
+    uint64_t bits; /* of the integer, the double or the string's id */
+} fd_new_argument;
+
+typedef struct fd_new_op {
+    fd_place place;
+    uint32_t flags; /* FD_OP_DRAW, FD_OP_COLLECTIVE, FD_OP_THREW, FD_OP_INFERRED */
+    uint64_t link;
+    uint64_t module_call;
+    uint64_t loader;
+    fd_draw draw;
+    fd_launch launch;
+    uint64_t sequence;
+    FD_VECTOR(fd_new_argument) arguments;
+    FD_VECTOR(fd_new_access) accesses;
+} fd_new_op;
+
+/* It must not move after fd_writer_start. */
+typedef struct fd_writer {
+    fd_arena arena;
+    fd_output output;
+    fd_tables tables;
+    uint64_t step;
+    uint64_t op_count;
+    uint64_t storage_count;
+    uint64_t start_time;
+    fd_summary summary;
+    uint64_t step_op_count;
+    /* The chunk being filled. Its numbers are differences, so that equal layers compress. */
+    fd_bytes structure;
+    fd_bytes values;
+    fd_bytes record;
+    uint32_t chunk_op_count;
+    uint64_t first_new_storage;
+    uint64_t last_storage;
+    uint64_t last_module_call;
+    uint64_t last_time;
+} fd_writer;
+
+void fd_writer_start(fd_writer *writer, const char *folder, const char *prefix);
+/* The op's serial number is `op_count` afterwards. */
+fd_status fd_writer_op(fd_writer *writer, const fd_new_op *op, fd_error *error);
+fd_status fd_writer_step(fd_writer *writer, fd_error *error);
+/* Writes the definitions and facts so far, even if there has been no op. */
+fd_status fd_writer_flush_tables(fd_writer *writer, fd_error *error);
+/* Leaves no file if there has been no op. */
+fd_status fd_writer_finish(fd_writer *writer, fd_fate fate, fd_error *error);
+void fd_writer_free(fd_writer *writer);
+
+#endif
