@@ -1,0 +1,147 @@
+"""`firstdiff.fingerprint`: the C fingerprint of one tensor."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from ._library import Message, load
+from ._report import Error
+
+if TYPE_CHECKING:
+    import torch
+
+_FULL = 1
+_HAS_NAN, _HAS_INF, _HAS_BYTES = 1, 2, 8
+_Dims = ctypes.POINTER(ctypes.c_int64)
+
+
+class _Tensor(ctypes.Structure):
+    _fields_ = (
+        ("data", ctypes.c_void_p),
+        ("dtype", ctypes.c_int),
+        ("ndim", ctypes.c_int),
+        ("shape", _Dims),
+        ("strides", _Dims),
+        ("global_shape", _Dims),
+        ("global_offset", _Dims),
+    )
+
+
+class _Fingerprint(ctypes.Structure):
+    _fields_ = (
+        ("digest", ctypes.c_uint64),
+        ("sketch", ctypes.c_float * 16),
+        ("norm", ctypes.c_float),
+        ("max_abs", ctypes.c_float),
+        ("flags", ctypes.c_uint8),
+        ("byte_count", ctypes.c_uint8),
+        ("bytes", ctypes.c_uint8 * 16),
+    )
+
+
+@dataclass(frozen=True, eq=False)
+class Fingerprint:
+    """Two fingerprints are equal when their dtypes, shapes and digests are."""
+
+    dtype: str
+    shape: tuple[int, ...]
+    digest: int
+    sketch: tuple[float, ...]
+    norm: float
+    max_abs: float
+    has_nan: bool
+    has_inf: bool
+    exact_bytes: bytes | None
+
+    def _identity(self) -> tuple[str, tuple[int, ...], int]:
+        return self.dtype, self.shape, self.digest
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Fingerprint) and self._identity() == other._identity()
+
+    def __hash__(self) -> int:
+        return hash(self._identity())
+
+
+@functools.cache
+def _dtype_numbers() -> dict[str, int]:
+    name_of = load().fd_dtype_name
+    name_of.restype = ctypes.c_char_p
+    numbers: dict[str, int] = {}
+    while (name := name_of(len(numbers) + 1).decode()) != "unknown":
+        numbers[name] = len(numbers) + 1
+    return numbers
+
+
+def _dims(values: Sequence[int] | None) -> ctypes.Array[ctypes.c_int64] | None:
+    return None if values is None else (ctypes.c_int64 * len(values))(*values)
+
+
+def _readable(tensor: torch.Tensor) -> torch.Tensor:
+    import torch
+
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
+        raise Error(
+            "a sparse, nested, quantized or meta tensor has no plain elements to fingerprint; "
+            "pass its to_dense(), values() or int_repr()"
+        )
+    if tensor.is_conj() or tensor.is_neg():
+        tensor = tensor.resolve_conj().resolve_neg()
+    if not tensor.is_cpu:
+        tensor = tensor.cpu()
+    last = tensor.storage_offset() + sum(
+        (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
+    )
+    if tensor.numel() and (
+        not tensor.data_ptr() or (last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes()
+    ):
+        raise Error("this tensor has no memory of its own: it was freed, or it wraps others; pass those instead")
+    return tensor
+
+
+def fingerprint(
+    tensor: torch.Tensor, *, global_shape: Sequence[int] | None = None, global_offset: Sequence[int] | None = None
+) -> Fingerprint:
+    """Fingerprint a tensor, or a shard that starts at `global_offset` in a tensor of `global_shape`.
+
+    A DTensor is fingerprinted as the shard that this rank holds. A tensor on a GPU is copied to the host first.
+    """
+    import torch
+
+    from ._shards import local_part
+
+    if not isinstance(tensor, torch.Tensor):
+        raise Error(f"fingerprint takes a torch.Tensor, not a {type(tensor).__name__}; convert it with torch.as_tensor")
+    tensor, place = local_part(tensor)
+    if place is not None and global_shape is None and global_offset is None:
+        global_shape, global_offset = place[: tensor.ndim], place[tensor.ndim :]
+    if {None if dims is None else len(dims) for dims in (global_shape, global_offset)} not in ({None}, {tensor.ndim}):
+        raise Error(f"give both global_shape and global_offset, each with {tensor.ndim} numbers")
+    tensor = _readable(tensor)
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if dtype not in _dtype_numbers():
+        raise Error(f"{dtype} cannot be fingerprinted; pass tensor.view(torch.uint8)")
+    view = _Tensor(
+        tensor.data_ptr(),
+        _dtype_numbers()[dtype],
+        tensor.ndim,
+        *(_dims(dims) for dims in (tensor.shape, tensor.stride(), global_shape, global_offset)),
+    )
+    out, message = _Fingerprint(), Message()
+    if load().fd_fingerprint_tensor(ctypes.byref(view), _FULL, None, ctypes.byref(out), ctypes.byref(message)):
+        raise Error(str(message))
+    return Fingerprint(
+        dtype=dtype,
+        shape=tuple(tensor.shape),
+        digest=out.digest,
+        sketch=tuple(out.sketch),
+        norm=out.norm,
+        max_abs=out.max_abs,
+        has_nan=bool(out.flags & _HAS_NAN),
+        has_inf=bool(out.flags & _HAS_INF),
+        exact_bytes=bytes(out.bytes[: out.byte_count]) if out.flags & _HAS_BYTES else None,
+    )

@@ -1,0 +1,108 @@
+"""Starts recordings: for `firstdiff record`, and for `firstdiff.record` in a program."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import os
+import sys
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from . import _library
+from ._build import BuildError
+from ._problems import report_problem
+from ._report import Error
+
+if TYPE_CHECKING:
+    from ._session import Session
+
+
+def _parse_steps(steps: str | None) -> tuple[int, int | None]:
+    first, colon, end = (steps or ":").partition(":")
+    if colon and all(part.isdecimal() for part in (first, end) if part) and (not end or int(first or 0) < int(end)):
+        return int(first or 0), int(end) if end else None
+    raise Error(f"steps={steps!r} is not a range; write it as '10:20', which records steps 10 to 19")
+
+
+def _start(folder: str, steps: str | None, deterministic: bool, joins_late: bool) -> Session:
+    from . import _determinism, _watch
+    from ._session import Plan, Session
+
+    plan = Plan(os.path.abspath(folder), *_parse_steps(steps), _determinism.pin() if deterministic else "")
+    _watch.install()
+    return Session(plan, joins_late)
+
+
+def start_from_environment() -> None:
+    """Called when a process under `firstdiff record` has imported torch."""
+    folder = os.environ.get("FIRSTDIFF_RUN")
+    if not folder:
+        return
+    try:
+        from . import _hook
+
+        _hook.load()
+        _start(folder, os.environ.get("FIRSTDIFF_STEPS"), bool(os.environ.get("FIRSTDIFF_DETERMINISTIC")), False)
+    except (BuildError, Error) as error:
+        report_problem(folder, f"the job runs unrecorded: {error}")
+    except Exception as error:
+        report_problem(folder, f"the job runs unrecorded: {error!r}; run `firstdiff doctor` with its Python")
+
+
+def _create_run(folder: str) -> None:
+    command = (ctypes.c_char_p * (len(sys.orig_argv) + 1))(*map(os.fsencode, sys.orig_argv), None)
+    message = _library.Message()
+    if _library.load().fd_run_create(os.fsencode(folder), command, ctypes.byref(message)):
+        raise Error(str(message))
+
+
+def _create_shared_run(folder: str) -> None:
+    """In a distributed job rank 0 creates the run, and all ranks hear how that went."""
+    import torch.distributed as dist
+
+    if not (dist.is_available() and dist.is_initialized()):
+        _create_run(folder)
+        return
+    failures = [""]
+    if dist.get_rank() == 0:
+        try:
+            _create_run(folder)
+        except Error as error:
+            failures = [str(error)]
+    dist.broadcast_object_list(failures, src=0)
+    if failures[0]:
+        raise Error(failures[0])
+    os.makedirs(folder, exist_ok=True)
+
+
+@contextlib.contextmanager
+def record(run: str | os.PathLike[str], *, steps: str | None = None, deterministic: bool = False) -> Iterator[None]:
+    """Record the block into the folder `run`, as `firstdiff record` does a command. Its steps count from 0.
+
+    In a distributed job every rank enters the block, after `init_process_group`.
+    """
+    from . import _hook, _session
+
+    if _session.current is not None:
+        raise Error(f"this process is already being recorded into {_session.current.plan.folder}; end that first")
+    _parse_steps(steps)
+    try:
+        _hook.load()
+    except BuildError as error:
+        raise Error(str(error)) from None
+    _create_shared_run(os.fspath(run))
+    session = _start(os.fspath(run), steps, deterministic, joins_late=True)
+    finished = False
+    try:
+        yield
+        finished = True
+    finally:
+        session.close(finished)
+
+
+def step() -> None:
+    """End a training step, where no `torch.optim` optimizer does. It does nothing while nothing is recorded."""
+    sessions = sys.modules.get(f"{__package__}._session")
+    if sessions is not None and sessions.current is not None:
+        sessions.current.safely(sessions.current.end_step, None)

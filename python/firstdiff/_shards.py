@@ -1,0 +1,74 @@
+"""Where a DTensor's local part lies in the whole, and how a parameter is spread over ranks."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from typing import Any
+
+import torch
+
+_MEGATRON_ATTRIBUTES = ("tensor_model_parallel", "sequence_parallel", "partition_dim", "allreduce", "shared")
+
+
+def _is_dtensor(tensor: torch.Tensor) -> bool:
+    module = sys.modules.get("torch.distributed.tensor")
+    return isinstance(tensor, getattr(module, "DTensor", ()))
+
+
+@functools.lru_cache(maxsize=4096)
+def _place(spec: Any, local_shape: tuple[int, ...]) -> tuple[int, ...] | None:
+    """Worked out here, since PyTorch's own helper runs ops and has changed from release to release."""
+    coordinate = spec.mesh.get_coordinate()
+    if coordinate is None:
+        return None
+    size, offset = list(spec.shape), [0] * len(spec.shape)
+    # A strided shard is cut after the shards of later mesh dimensions, as FSDP's is after tensor parallelism's.
+    cuts = [(index, placement) for index, placement in enumerate(spec.placements) if hasattr(placement, "dim")]
+    for index, placement in sorted(cuts, key=lambda cut: hasattr(cut[1], "split_factor")):
+        dim = placement.dim
+        if hasattr(placement, "split_factor"):
+            later = [spec.mesh.size(other) for other, cut in cuts if other > index and cut.dim == dim]
+            if later != [placement.split_factor]:
+                return None
+        chunk = -(-size[dim] // spec.mesh.size(index))
+        start = min(chunk * coordinate[index], size[dim])
+        offset[dim] += start
+        size[dim] = min(chunk, size[dim] - start)
+    return (*spec.shape, *offset) if tuple(size) == local_shape else None
+
+
+def local_part(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...] | None]:
+    """The tensor that this rank holds and, for a shard, its global shape followed by its offset."""
+    if not _is_dtensor(tensor):
+        return tensor, None
+    local = tensor._local_tensor
+    return local, _place(tensor._spec, tuple(local.shape))
+
+
+def _describe_mesh(mesh: Any) -> str:
+    names = mesh.mesh_dim_names or [str(index) for index in range(mesh.ndim)]
+    dims = ",".join(f"{name}:{size}" for name, size in zip(names, mesh.shape, strict=True))
+    ranks = mesh.mesh.flatten().tolist()
+    is_counted = ranks == list(range(len(ranks)))
+    return f"{dims}@{'all' if is_counted else ','.join(map(str, ranks))}"
+
+
+def _root_mesh(mesh: Any) -> Any:
+    if hasattr(mesh, "_get_root_mesh"):
+        return mesh._get_root_mesh()
+    return sys.modules["torch.distributed.device_mesh"]._mesh_resources.get_root_mesh(mesh)
+
+
+def describe_sharding(parameter: Any) -> list[str]:
+    """Words of the form `key=value`, which docs/trace-format.md explains. It runs ops."""
+    words = [
+        f"{name}={int(vars(parameter)[name])}"
+        for name in _MEGATRON_ATTRIBUTES
+        if isinstance(vars(parameter).get(name), int)
+    ]
+    if _is_dtensor(parameter):
+        mesh = parameter.device_mesh
+        words.append("placements=" + ",".join(str(placement).replace(" ", "") for placement in parameter.placements))
+        words += [f"mesh={_describe_mesh(mesh)}", f"root_mesh={_describe_mesh(_root_mesh(mesh))}"]
+    return words

@@ -1,0 +1,75 @@
+"""Python runs this at start-up in every process of a recorded job, since its folder is on PYTHONPATH.
+
+It waits for torch to be imported, and then starts the recording. That Python need not have firstdiff installed, so the
+package is loaded by its path.
+"""
+
+from __future__ import annotations
+
+import importlib.machinery
+import importlib.util
+import os
+import sys
+from types import ModuleType
+
+_FOLDER = os.path.dirname(os.path.abspath(__file__))
+_OLDEST_PYTHON = (3, 10)
+
+
+class _PackageFinder:
+    """The job's own `import firstdiff` must get the copy that records it."""
+
+    def find_spec(self, name: str, _path: object, _target: object = None) -> importlib.machinery.ModuleSpec | None:
+        if name != "firstdiff":
+            return None
+        return importlib.util.spec_from_file_location(name, os.path.join(os.path.dirname(_FOLDER), "__init__.py"))
+
+
+class _TorchWatcher:
+    def __init__(self) -> None:
+        self._is_searching = False
+
+    def find_spec(self, name: str, _path: object, _target: object = None) -> importlib.machinery.ModuleSpec | None:
+        if name != "torch" or self._is_searching:
+            return None
+        self._is_searching = True
+        try:
+            spec = importlib.util.find_spec(name)
+        finally:
+            self._is_searching = False
+        if spec is not None and isinstance(loader := spec.loader, importlib.machinery.SourceFileLoader):
+            execute = loader.exec_module
+
+            def execute_and_record(module: ModuleType) -> None:
+                execute(module)
+                self._start_recording()
+
+            loader.exec_module = execute_and_record  # type: ignore[method-assign]
+        return spec
+
+    def _start_recording(self) -> None:
+        if self not in sys.meta_path:
+            return
+        sys.meta_path.remove(self)
+        try:
+            if sys.version_info < _OLDEST_PYTHON:
+                raise RuntimeError("recording needs Python 3.10 or later")
+            importlib.import_module("firstdiff._recording").start_from_environment()
+        except Exception as error:
+            print(f"firstdiff: warning: the job runs unrecorded: {error}", file=sys.stderr)
+
+
+def _run_hidden_sitecustomize() -> None:
+    others = [folder for folder in sys.path if os.path.abspath(folder) != _FOLDER]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec is not None and spec.loader is not None:
+        sys.modules["sitecustomize"] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(sys.modules["sitecustomize"])
+
+
+if os.environ.get("FIRSTDIFF_RUN"):
+    sys.meta_path[:0] = [_TorchWatcher(), _PackageFinder()]
+    # A .pth file may have imported it already.
+    if "torch" in sys.modules:
+        sys.meta_path[0]._start_recording()  # type: ignore[attr-defined]
+_run_hidden_sitecustomize()

@@ -1,0 +1,244 @@
+// Ops nest. The one recorded is the outermost that has a kernel of its own and plain tensors for
+// arguments; those around it are looked into, and those inside it are muted.
+#include "callbacks.h"
+
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include "ops.h"
+
+namespace firstdiff {
+namespace {
+
+using Context = std::unique_ptr<at::ObserverContext>;
+
+const Rule &rule_of(Thread &thread, const at::RecordFunction &function) {
+    const std::hash<std::string_view> hash;
+    const uint64_t key = hash(function.name()) * 31 + hash(function.overload_name());
+    const auto known = thread.rules.find(key);
+    if (known != thread.rules.end()) {
+        return known->second;
+    }
+    return thread.rules.emplace(key, make_rule(function, thread.recorder())).first->second;
+}
+
+struct Arguments {
+    bool has_wrapper = false;
+    bool requires_grad = false;
+    fd_device device = FD_CPU;
+};
+
+Arguments survey(Values inputs) {
+    Arguments found;
+    for (const c10::IValue &input : inputs) {
+        for_each_tensor(input, [&](const at::TensorBase &tensor) {
+            found.has_wrapper |= is_wrapper(tensor.unsafeGetTensorImpl());
+            found.requires_grad |= tensor.requires_grad();
+            found.device = tensor.is_cuda() ? FD_CUDA : found.device;
+        });
+    }
+    return found;
+}
+
+// Compilers and DTensor try ops out on tensors that have no values.
+bool is_tracing() {
+    using Modes = c10::impl::TorchDispatchModeTLS;
+    using Key = c10::impl::TorchDispatchModeKey;
+    return Modes::any_modes_set() && (Modes::get_mode(Key::FAKE) || Modes::get_mode(Key::PROXY) ||
+                                      Modes::get_mode(Key::FUNCTIONAL));
+}
+
+// Autocast casts the arguments and calls the op again, so looking inside shows the casts too.
+bool will_autocast(const Rule &rule, fd_device device) {
+    const auto key =
+        device == FD_CPU ? c10::DispatchKey::AutocastCPU : c10::DispatchKey::AutocastCUDA;
+    return rule.autocasts_on[device] && !c10::impl::tls_is_dispatch_key_excluded(key);
+}
+
+bool is_outermost(const Thread &thread) {
+    return thread.open.empty() || !thread.open.back().rule->has_schema;
+}
+
+// Settles how an op with a schema is treated this time, and finds its place if it is recorded.
+Treatment decide(Thread &thread, const Rule &rule, Values inputs) {
+    if (inputs.size() != rule.uses.size() || is_tracing()) {
+        return Treatment::look_inside;
+    }
+    Treatment treatment = rule.treatment;
+    if (treatment == Treatment::escape_if_outermost) {
+        treatment = is_outermost(thread) ? Treatment::escape : Treatment::look_inside;
+    }
+    const bool is_always_composite = rule.is_composite_on[FD_CPU] && rule.is_composite_on[FD_CUDA];
+    if (treatment == Treatment::look_inside || is_always_composite) {
+        return Treatment::look_inside;
+    }
+    const Arguments arguments = survey(inputs);
+    if (arguments.has_wrapper || rule.is_composite_on[arguments.device] ||
+        will_autocast(rule, arguments.device)) {
+        return Treatment::look_inside;
+    }
+    const fd_id stack = thread.capture_stack();
+    // A communication library's own threads copy its buffers about, in no fixed order.
+    if (!stack && thread.scopes.empty()) {
+        return Treatment::ignore;
+    }
+    thread.place = thread.locate(stack);
+    if (thread.scopes.empty() && arguments.requires_grad && treatment == Treatment::compute &&
+        (thread.place.traits & FD_GRAD_ENABLED)) {
+        thread.place.phase = FD_FORWARD;
+    }
+    if (arguments.device == FD_CUDA && rule.is_nondeterministic_on_cuda) {
+        thread.place.traits |= FD_NONDETERMINISTIC;
+    }
+    return treatment;
+}
+
+void report_region(Thread &thread, fd_id name) {
+    fd_place place = thread.locate(thread.capture_stack());
+    place.kind = FD_REGION;
+    place.name = name;
+    thread.begin(place);
+    fd_call_end(thread.call.get(), false);
+}
+
+void open_call(Thread &thread, const Rule &rule, Treatment treatment, Values inputs) {
+    switch (treatment) {
+    case Treatment::look_inside:
+        break;
+    case Treatment::compiled_region:
+        report_region(thread, rule.name);
+        break;
+    case Treatment::backward_task:
+        thread.scopes.emplace_back().phase = FD_BACKWARD;
+        break;
+    case Treatment::functional_collective:
+        thread.visible_launches++;
+        break;
+    case Treatment::ignore:
+    case Treatment::wait:
+        thread.muted++;
+        break;
+    default:
+        thread.muted++;
+        thread.in_op = true;
+        begin_op(thread, rule, treatment, inputs);
+    }
+}
+
+void report_wait(const Thread &thread, const at::RecordFunction &function) {
+    for (const c10::IValue &output : function.outputs()) {
+        for_each_tensor(output, [&](const at::TensorBase &tensor) {
+            c10::StorageImpl *storage = dense_storage(tensor.unsafeGetTensorImpl());
+            if (const auto *tracked = storage ? thread.session->storages.find(storage) : nullptr) {
+                fd_recorder_wait_storage(thread.recorder(), tracked, &thread.place);
+            }
+        });
+    }
+}
+
+void close_call(Thread &thread, Treatment treatment, const at::RecordFunction &function) {
+    switch (treatment) {
+    case Treatment::look_inside:
+    case Treatment::compiled_region:
+        break;
+    case Treatment::backward_task:
+        thread.scopes.pop_back();
+        break;
+    case Treatment::functional_collective:
+        thread.visible_launches--;
+        break;
+    case Treatment::ignore:
+        thread.muted--;
+        break;
+    case Treatment::wait:
+        thread.muted--;
+        report_wait(thread, function);
+        break;
+    default:
+        thread.muted--;
+        thread.in_op = false;
+        end_op(thread, treatment, function);
+    }
+}
+
+Context on_op_start(const at::RecordFunction &function) {
+    with_thread([&](Thread &thread) {
+        if (function.isAsync() || (thread.muted && !thread.in_op)) {
+            return;
+        }
+        const Rule &rule = rule_of(thread, function);
+        if (!thread.muted) {
+            const Treatment treatment =
+                rule.has_schema ? decide(thread, rule, function.inputs()) : rule.treatment;
+            thread.open.push_back({&function, &rule, treatment});
+            open_call(thread, rule, treatment, function.inputs());
+        }
+        if (thread.in_op && rule.draws) {
+            note_generator(thread, function.inputs());
+        }
+    });
+    return nullptr;
+}
+
+void on_op_end(const at::RecordFunction &function, at::ObserverContext * /*context*/) {
+    with_thread([&](Thread &thread) {
+        if (!thread.open.empty() && thread.open.back().function == &function) {
+            const Treatment treatment = thread.open.back().treatment;
+            thread.open.pop_back();
+            close_call(thread, treatment, function);
+        } else if (thread.in_op) {
+            note_inner_outputs(thread, function);
+        }
+    });
+}
+
+// The node stays in force until its task ends, since the engine sums its results after it.
+Context on_node_start(const at::RecordFunction &function) {
+    with_thread([&](Thread &thread) {
+        if (thread.muted || thread.scopes.empty() || thread.scopes.back().phase != FD_BACKWARD) {
+            return;
+        }
+        const std::string_view name = function.name();
+        Scope &scope = thread.scopes.back();
+        scope.node = fd_recorder_string(thread.recorder(), function.name());
+        scope.node_stack = thread.capture_stack();
+        scope.forward = thread.find_forward(function.forwardThreadId(), function.seqNr());
+        if (name == "CompiledFunctionBackward") {
+            report_region(thread, fd_recorder_string(thread.recorder(), "torch.compile"));
+        }
+        if (name == "torch::autograd::AccumulateGrad" && thread.session->marks_leaf_gradients) {
+            fd_place place = thread.locate(scope.node_stack);
+            place.kind = FD_MARK;
+            place.role = FD_LEAF_GRADIENT;
+            for (const c10::IValue &input : function.inputs()) {
+                for_each_tensor(input, [&](const at::TensorBase &gradient) {
+                    if (!is_wrapper(gradient.unsafeGetTensorImpl())) {
+                        mark(thread, place, gradient.unsafeGetTensorImpl(), nullptr);
+                    }
+                });
+            }
+        }
+    });
+    return nullptr;
+}
+
+} // namespace
+
+void set_callbacks(bool on) {
+    static std::vector<at::CallbackHandle> handles;
+    if (on && handles.empty()) {
+        handles.push_back(at::addGlobalCallback(at::RecordFunctionCallback(on_op_start, on_op_end)
+                                                    .needsInputs(true)
+                                                    .needsOutputs(true)
+                                                    .scopes({at::RecordScope::FUNCTION})));
+        handles.push_back(at::addGlobalCallback(at::RecordFunctionCallback(on_node_start)
+                                                    .needsInputs(true)
+                                                    .scopes({at::RecordScope::BACKWARD_FUNCTION})));
+    }
+    while (!on && !handles.empty()) {
+        at::removeCallback(handles.back());
+        handles.pop_back();
+    }
+}
+
+} // namespace firstdiff

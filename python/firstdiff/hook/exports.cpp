@@ -1,0 +1,202 @@
+// What Python calls, through ctypes: _hook.py has the other side. A tensor comes as its `_cdata`.
+#include <ATen/CPUGeneratorImpl.h>
+
+#include "callbacks.h"
+#include "ops.h"
+
+using namespace firstdiff;
+
+namespace {
+
+fd_place place_here(Thread &thread, fd_kind kind, fd_id name) {
+    fd_place place = thread.locate(thread.capture_stack());
+    place.kind = kind;
+    place.name = name;
+    return place;
+}
+
+bool was_written_this_step(const Thread &thread, const c10::TensorImpl *tensor) {
+    c10::StorageImpl *storage = dense_storage(tensor);
+    const TrackedStorage *tracked = storage ? thread.session->storages.find(storage) : nullptr;
+    return tracked && tracked->written_step == thread.session->step + 1;
+}
+
+} // namespace
+
+extern "C" {
+
+FD_API int fd_hook_open(const char *folder, const char *own_files, fd_error *error) {
+    try {
+        auto session = std::make_unique<Session>();
+        session->own_files = own_files;
+        const fd_status status = fd_recorder_open(folder, torch_host(), &session->recorder, error);
+        if (status == FD_OK) {
+            publish_session(session.release());
+        }
+        return status;
+    } catch (const std::bad_alloc &) {
+        snprintf(error->message, sizeof error->message, "out of memory");
+        return FD_NO_MEMORY;
+    }
+}
+
+FD_API void fd_hook_listen(bool on) { set_callbacks(on); }
+
+FD_API int fd_hook_close(bool finished, bool keep, fd_error *error) {
+    set_callbacks(false);
+    const std::unique_ptr<Session> session = end_session();
+    if (session && !keep) {
+        fd_recorder_discard(session->recorder);
+    }
+    return session && keep ? fd_recorder_close(session->recorder, finished, error) : FD_OK;
+}
+
+FD_API int fd_hook_step(fd_error *error) {
+    fd_status status = FD_OK;
+    with_thread([&](Thread &thread) {
+        fd_recorder_step(thread.recorder());
+        thread.session->step++;
+        thread.session->is_set_up = true;
+        status = fd_recorder_status(thread.recorder(), error);
+    });
+    return status;
+}
+
+FD_API fd_id fd_hook_string(const char *text) {
+    fd_id id = 0;
+    with_thread([&](Thread &thread) { id = fd_recorder_string(thread.recorder(), text); });
+    return id;
+}
+
+FD_API void fd_hook_fact(const char *key, const char *value) {
+    with_thread([&](Thread &thread) { fd_recorder_fact(thread.recorder(), key, value); });
+}
+
+FD_API void fd_hook_environment() {
+    with_thread([](Thread &thread) { fd_recorder_environment(thread.recorder()); });
+}
+
+FD_API void fd_hook_source(const char *file, const char *text) {
+    with_thread([&](Thread &thread) { fd_recorder_source(thread.recorder(), file, text); });
+}
+
+// Returns the number of scopes that were open, for fd_hook_leave.
+FD_API size_t fd_hook_enter(fd_phase phase, uint64_t loader) {
+    size_t depth = 0;
+    with_thread([&](Thread &thread) {
+        depth = thread.scopes.size();
+        Scope &scope = thread.scopes.emplace_back();
+        scope.phase = phase;
+        scope.loader = loader;
+        if (phase == FD_BACKWARD) {
+            thread.session->backward_stack = thread.capture_stack();
+            thread.session->is_set_up = true;
+        }
+        if (phase == FD_OPTIMIZER) {
+            thread.session->marks_leaf_gradients = false;
+        }
+    });
+    return depth;
+}
+
+// Returns twice that number, plus 1 if this is a model and no part of one or of a loader.
+FD_API size_t fd_hook_enter_module(fd_id name, fd_id module_class) {
+    size_t result = 0;
+    with_thread([&](Thread &thread) {
+        const Scope outer = thread.scopes.empty() ? Scope{} : thread.scopes.back();
+        const bool keeps_phase = outer.phase == FD_DATA || outer.phase == FD_BACKWARD;
+        const bool is_model = !keeps_phase && !outer.module_call;
+        result = 2 * thread.scopes.size() + is_model;
+        Scope &scope = thread.scopes.emplace_back();
+        scope.phase = keeps_phase ? outer.phase : FD_FORWARD;
+        scope.module = name ? name : outer.module;
+        scope.module_class = module_class;
+        scope.module_call = ++thread.session->module_calls;
+        scope.loader = outer.loader;
+        if (is_model) {
+            thread.session->is_set_up = true;
+        }
+    });
+    return result;
+}
+
+FD_API void fd_hook_leave(size_t depth) {
+    with_thread(
+        [&](Thread &thread) { thread.scopes.resize(std::min(depth, thread.scopes.size())); });
+}
+
+FD_API void fd_hook_mute(int change) {
+    with_thread([&](Thread &thread) { thread.muted = std::max(0, thread.muted + change); });
+}
+
+FD_API void fd_hook_mark(fd_role role, fd_id name, fd_id owner, const c10::TensorImpl *tensor,
+                         const int64_t *global, bool only_if_written) {
+    with_thread([&](Thread &thread) {
+        if (thread.muted || (only_if_written && !was_written_this_step(thread, tensor))) {
+            return;
+        }
+        fd_place place = place_here(thread, FD_MARK, name);
+        place.role = role;
+        place.module_class = owner ? owner : place.module_class;
+        mark(thread, place, tensor, global);
+    });
+}
+
+FD_API void fd_hook_hyperparameters(fd_id group, fd_id names, const double *values, size_t count) {
+    with_thread([&](Thread &thread) {
+        if (thread.muted) {
+            return;
+        }
+        fd_place place = place_here(thread, FD_MARK, group);
+        place.role = FD_HYPERPARAMETERS;
+        place.parameters = names;
+        thread.begin(place);
+        for (uint32_t slot = 0; slot < count; slot++) {
+            fd_call_real(thread.call.get(), slot, values[slot]);
+        }
+        fd_call_end(thread.call.get(), false);
+    });
+}
+
+FD_API void fd_hook_reseeded(fd_id name) {
+    with_thread([&](Thread &thread) {
+        if (thread.muted) {
+            return;
+        }
+        const at::Generator &generator = at::detail::getDefaultCPUGenerator();
+        const uint64_t state = generator_state(generator.unsafeGetGeneratorImpl());
+        const fd_draw draw = {0, generator.current_seed(), state, state};
+        thread.begin(place_here(thread, FD_RESEED, name));
+        fd_call_draw(thread.call.get(), &draw);
+        fd_call_end(thread.call.get(), false);
+    });
+}
+
+FD_API void fd_hook_will_launch() {
+    with_thread([](Thread &thread) {
+        thread.visible_launches++;
+        thread.last_launch = 0;
+    });
+}
+
+// Returns the serial number of what was launched since fd_hook_will_launch, or 0.
+FD_API uint64_t fd_hook_launched() {
+    uint64_t launch = 0;
+    with_thread([&](Thread &thread) {
+        thread.visible_launches = std::max(0, thread.visible_launches - 1);
+        launch = thread.last_launch;
+    });
+    return launch;
+}
+
+FD_API void fd_hook_waited(uint64_t launch) {
+    with_thread([&](Thread &thread) {
+        const fd_place place = place_here(thread, FD_WAIT, 0);
+        fd_recorder_wait(thread.recorder(), launch, &place);
+    });
+}
+
+FD_API void fd_hook_lose_wait(uint64_t launch) {
+    with_thread([&](Thread &thread) { fd_recorder_lose_wait(thread.recorder(), launch); });
+}
+}

@@ -1,0 +1,276 @@
+#include "ops.h"
+
+#include <ATen/CPUGeneratorImpl.h>
+
+#include <algorithm>
+#include <exception>
+
+#ifdef FIRSTDIFF_DISTRIBUTED
+#include "collectives.h"
+#endif
+
+namespace firstdiff {
+namespace {
+
+using Report = void (*)(fd_call *, const fd_operand *);
+
+void report_tensor(Thread &thread, const at::TensorBase &tensor, uint32_t slot, Report report) {
+    for (const c10::TensorImpl *part : parts_of(tensor.unsafeGetTensorImpl())) {
+        const fd_operand operand = operand_of(thread.session->storages, part, slot);
+        report(thread.call.get(), &operand);
+    }
+}
+
+void report_text(const Thread &thread, uint32_t slot, const char *text) {
+    fd_call_text(thread.call.get(), slot, fd_recorder_string(thread.recorder(), text));
+}
+
+void report_scalars(const Thread &thread, uint32_t slot, const c10::IValue &value) {
+    fd_call *call = thread.call.get();
+    if (value.isInt()) {
+        fd_call_integer(call, slot, value.toInt());
+    } else if (value.isDouble()) {
+        fd_call_real(call, slot, value.toDouble());
+    } else if (value.isBool()) {
+        fd_call_flag(call, slot, value.toBool());
+    } else if (value.isComplexDouble()) {
+        fd_call_real(call, slot, value.toComplexDouble().real());
+        fd_call_real(call, slot, value.toComplexDouble().imag());
+    } else if (value.isString()) {
+        report_text(thread, slot, value.toStringRef().c_str());
+    } else if (value.isList()) {
+        for (const c10::IValue &element : value.toListRef()) {
+            report_scalars(thread, slot, element);
+        }
+    }
+}
+
+// Python's numbers reach many ops as tensors with no dimensions.
+bool report_wrapped_number(const Thread &thread, uint32_t slot, const at::TensorBase &tensor) {
+    const c10::TensorImpl *number = tensor.unsafeGetTensorImpl();
+    if (!number->is_wrapped_number() || !number->is_cpu() || !dense_storage(number)) {
+        return false;
+    }
+    const fd_dtype dtype = dtype_of(tensor.scalar_type());
+    if (dtype == FD_INT64) {
+        fd_call_integer(thread.call.get(), slot, *static_cast<const int64_t *>(number->data()));
+    } else if (fd_dtype_size(dtype) && !tensor.is_complex()) {
+        fd_call_real(thread.call.get(), slot, fd_dtype_value(dtype, number->data()));
+    } else {
+        return false;
+    }
+    return true;
+}
+
+void report_argument(Thread &thread, uint32_t slot, Use use, const c10::IValue &value) {
+    if (use == Use::none) {
+        return;
+    }
+    if (use == Use::dtype && value.isInt()) {
+        const fd_dtype dtype = dtype_of(value.toScalarType());
+        report_text(thread, slot,
+                    dtype ? fd_dtype_name(dtype) : c10::toString(value.toScalarType()));
+        return;
+    }
+    report_scalars(thread, slot, value);
+    for_each_tensor(value, [&](const at::TensorBase &tensor) {
+        if (use == Use::reads && report_wrapped_number(thread, slot, tensor)) {
+            return;
+        }
+        const Report look = use == Use::shape_only ? fd_call_refer : fd_call_read;
+        report_tensor(thread, tensor, slot, use == Use::overwrites ? fd_call_will_write : look);
+        if (use == Use::overwrites || use == Use::updates) {
+            thread.destinations.push_back({tensor, slot});
+        }
+    });
+}
+
+bool has_data(const Thread &thread, const at::TensorBase &tensor) {
+    c10::StorageImpl *storage = dense_storage(tensor.unsafeGetTensorImpl());
+    const TrackedStorage *tracked = storage ? thread.session->storages.find(storage) : nullptr;
+    return tracked && tracked->has_data;
+}
+
+fd_kind kind_of(const Thread &thread, Treatment treatment, Values inputs) {
+    switch (treatment) {
+    case Treatment::view:
+        return FD_VIEW;
+    case Treatment::allocate:
+        return FD_ALLOCATE;
+    case Treatment::resize:
+        return has_data(thread, inputs[0].toTensor()) ? FD_VIEW : FD_ALLOCATE;
+    case Treatment::entry:
+    case Treatment::adopt_storage:
+        return FD_ENTRY;
+    case Treatment::escape:
+        return FD_ESCAPE;
+    case Treatment::collective:
+        return FD_LAUNCH;
+    default:
+        return FD_COMPUTE;
+    }
+}
+
+bool is_destination(const Thread &thread, const at::TensorBase &tensor) {
+    return std::any_of(thread.destinations.begin(), thread.destinations.end(),
+                       [&](const Destination &known) { return known.tensor.is_same(tensor); });
+}
+
+void report_results(Thread &thread, const at::RecordFunction &function) {
+    for (const c10::IValue &output : function.outputs()) {
+        report_scalars(thread, FD_RESULT_SLOT, output);
+        for_each_tensor(output, [&](const at::TensorBase &tensor) {
+            if (!is_destination(thread, tensor)) {
+                report_tensor(thread, tensor, FD_RESULT_SLOT, fd_call_write);
+            }
+        });
+    }
+}
+
+// Such as the copy that an in-place op saves for backward, or the result of an op that threw.
+void report_hidden_results(Thread &thread) {
+    for (const Inner &inner : thread.inner) {
+        const auto storage = inner.storage.lock();
+        if (!storage || thread.session->storages.find(storage.get())) {
+            continue;
+        }
+        const auto elements = static_cast<int64_t>(storage->nbytes() / fd_dtype_size(inner.dtype));
+        fd_operand operand{};
+        operand.slot = FD_HIDDEN_SLOT;
+        operand.storage = thread.session->storages.track(storage.get());
+        operand.device = storage->device().is_cpu() ? FD_CPU : FD_OTHER_DEVICE;
+        operand.tensor.data = operand.device == FD_CPU ? storage->data() : nullptr;
+        operand.tensor.dtype = inner.dtype;
+        operand.tensor.ndim = 1;
+        operand.tensor.shape = &elements;
+        fd_call_write(thread.call.get(), &operand);
+    }
+}
+
+// Data that came without a write is known only now. An empty shell for it is not worth a record.
+bool settle_entry(Thread &thread, Treatment treatment, const at::RecordFunction &function) {
+    const auto &outputs = function.outputs();
+    if (outputs.empty() || !outputs[0].isTensor()) {
+        return false;
+    }
+    const at::TensorBase &result = outputs[0].toTensor();
+    if (treatment == Treatment::adopt_storage && has_data(thread, result)) {
+        thread.place.kind = FD_VIEW;
+        thread.begin(thread.place);
+    }
+    return result.numel() != 0 || treatment == Treatment::entry;
+}
+
+} // namespace
+
+void begin_op(Thread &thread, const Rule &rule, Treatment treatment, Values inputs) {
+    thread.place.kind = kind_of(thread, treatment, inputs);
+    thread.place.name = rule.name;
+    thread.place.overload = rule.overload;
+    thread.place.parameters = rule.parameters;
+    thread.place.traits |= rule.traits;
+    thread.begin(thread.place);
+    if (thread.place.kind == FD_ENTRY || thread.place.kind == FD_ALLOCATE) {
+        return;
+    }
+    const bool is_training = rule.training_slot < 0 || inputs[rule.training_slot].toBool();
+    Use updating = is_training ? Use::updates : Use::reads;
+#ifdef FIRSTDIFF_DISTRIBUTED
+    if (treatment == Treatment::collective) {
+        updating = report_launch(thread, rule, inputs);
+    }
+#endif
+    for (uint32_t slot = 0; slot < inputs.size(); slot++) {
+        const Use use = rule.uses[slot];
+        report_argument(thread, slot, use == Use::updates ? updating : use, inputs[slot]);
+    }
+}
+
+void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &function) {
+    const bool threw = function.outputs().empty() &&
+                       (function.num_outputs() > 0 || std::uncaught_exceptions() > 0);
+    const bool is_shell = thread.place.kind == FD_ENTRY || thread.place.kind == FD_ALLOCATE;
+    if (!is_shell || settle_entry(thread, treatment, function)) {
+        for (const Destination &destination : thread.destinations) {
+            report_tensor(thread, destination.tensor, destination.slot, fd_call_write);
+        }
+        if (treatment != Treatment::collective && thread.place.kind != FD_ESCAPE) {
+            report_results(thread, function);
+            report_hidden_results(thread);
+        } else if (!function.outputs().empty()) {
+            report_scalars(thread, FD_RESULT_SLOT, function.outputs()[0]);
+        }
+        if (thread.generator.defined()) {
+            thread.draw.state_after = generator_state(thread.generator.unsafeGetGeneratorImpl());
+            if (thread.draw.state_after != thread.draw.state_before) {
+                fd_call_draw(thread.call.get(), &thread.draw);
+            }
+        }
+        const uint64_t serial = fd_call_end(thread.call.get(), threw);
+        thread.claim_nodes(serial);
+        thread.last_launch = treatment == Treatment::collective ? serial : thread.last_launch;
+    }
+    thread.destinations.clear();
+    thread.inner.clear();
+    thread.generator = at::Generator();
+}
+
+void note_generator(Thread &thread, Values inputs) {
+    if (thread.generator.defined()) {
+        return;
+    }
+    at::Generator generator = at::detail::getDefaultCPUGenerator();
+    for (const c10::IValue &input : inputs) {
+        if (input.isGenerator() && input.toGenerator().defined()) {
+            generator = input.toGenerator();
+        }
+    }
+    if (generator.device().is_cpu()) {
+        thread.draw.generator = thread.session->generators.number(generator.getIntrusivePtr());
+        thread.draw.seed = generator.current_seed();
+        thread.draw.state_before = generator_state(generator.unsafeGetGeneratorImpl());
+        thread.generator = std::move(generator);
+    }
+}
+
+void note_inner_outputs(Thread &thread, const at::RecordFunction &function) {
+    if (thread.place.kind != FD_COMPUTE) {
+        return;
+    }
+    for (const c10::IValue &output : function.outputs()) {
+        for_each_tensor(output, [&](const at::TensorBase &tensor) {
+            c10::StorageImpl *storage = dense_storage(tensor.unsafeGetTensorImpl());
+            const fd_dtype dtype = dtype_of(tensor.scalar_type());
+            if (storage && dtype &&
+                (thread.inner.empty() ||
+                 thread.inner.back().storage._unsafe_get_target() != storage)) {
+                thread.inner.push_back(
+                    {WeakStorage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage)),
+                     dtype});
+            }
+        });
+    }
+}
+
+void mark(Thread &thread, const fd_place &where, const c10::TensorImpl *tensor,
+          const int64_t *global) {
+    if (tensor->is_meta()) {
+        return;
+    }
+    thread.begin(where);
+    for (const c10::TensorImpl *part : parts_of(tensor)) {
+        fd_operand operand = operand_of(thread.session->storages, part, 0);
+        // A storage that FSDP has shrunk holds no value, which is not the same as one we missed.
+        if (operand.device == FD_CPU && !operand.tensor.data && part->numel()) {
+            return;
+        }
+        if (global && part == tensor && operand.tensor.ndim) {
+            operand.tensor.global_shape = global;
+            operand.tensor.global_offset = global + operand.tensor.ndim;
+        }
+        fd_call_read(thread.call.get(), &operand);
+    }
+    fd_call_end(thread.call.get(), false);
+}
+
+} // namespace firstdiff

@@ -1,0 +1,33 @@
+// Describes one op to the recorder, from its boxed arguments and results.
+#pragma once
+
+#include "session.h"
+
+namespace firstdiff {
+
+using Values = c10::ArrayRef<const c10::IValue>;
+
+template <typename Visitor> void for_each_tensor(const c10::IValue &value, const Visitor &visit) {
+    if (value.isTensor()) {
+        if (value.toTensor().defined()) {
+            visit(value.toTensor());
+        }
+    } else if (value.isList()) {
+        for (const c10::IValue &element : value.toListRef()) {
+            for_each_tensor(element, visit);
+        }
+    }
+}
+
+// `thread.place` says where it is.
+void begin_op(Thread &thread, const Rule &rule, Treatment treatment, Values inputs);
+void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &function);
+// For an op that runs inside the one being recorded, or is that one.
+void note_generator(Thread &thread, Values inputs);
+void note_inner_outputs(Thread &thread, const at::RecordFunction &function);
+
+// `global` is NULL, or a shard's global shape followed by its offset.
+void mark(Thread &thread, const fd_place &where, const c10::TensorImpl *tensor,
+          const int64_t *global);
+
+} // namespace firstdiff

@@ -1,0 +1,54 @@
+// What each op does with its arguments: what its schema says, and where schemas are wrong.
+#pragma once
+
+#include <ATen/record_function.h>
+
+#include <string>
+#include <vector>
+
+#include "firstdiff/record.h"
+
+namespace firstdiff {
+
+enum class Treatment : uint8_t {
+    look_inside, // the ops that it calls are recorded instead
+    ignore,
+    compute,
+    view,
+    allocate,
+    resize,
+    entry,
+    adopt_storage,
+    escape,
+    escape_if_outermost,
+    collective,
+    functional_collective,
+    wait,
+    backward_task,
+    compiled_region
+};
+
+enum class Use : uint8_t { none, reads, shape_only, overwrites, updates, dtype };
+
+struct Rule {
+    Treatment treatment = Treatment::look_inside;
+    std::vector<Use> uses;
+    std::vector<std::string> names;
+    fd_id name = 0;
+    fd_id overload = 0;
+    fd_id parameters = 0;
+    uint32_t traits = 0;
+    fd_pattern pattern = FD_EXCHANGE;
+    bool has_schema = false;
+    bool draws = false;
+    bool is_nondeterministic_on_cuda = false;
+    // A composite op is made of others, except on the devices that have a kernel for it.
+    bool is_composite_on[2] = {false, false};
+    bool autocasts_on[2] = {false, false};
+    // Batch norm updates its running statistics only when this argument is true.
+    int training_slot = -1;
+};
+
+Rule make_rule(const at::RecordFunction &function, fd_recorder *recorder);
+
+} // namespace firstdiff

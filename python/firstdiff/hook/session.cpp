@@ -1,0 +1,196 @@
+#include "session.h"
+
+#include <ATen/SequenceNumber.h>
+#include <c10/core/GradMode.h>
+#include <c10/core/impl/LocalDispatchKeySet.h>
+#include <pthread.h>
+
+#include <thread>
+
+// ATen/autocast_mode.h would bring in every operator, and double the time to build.
+namespace at::autocast {
+TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
+} // namespace at::autocast
+
+namespace firstdiff {
+namespace {
+
+constexpr int deepest_stack = 256;
+// A graph with more nodes than this loses the links of its oldest.
+constexpr size_t most_forwards = size_t{1} << 18;
+
+std::atomic<Session *> current{nullptr};
+std::atomic<int> visitors{0};
+
+// The child's copy of the session may be locked by a thread that the child does not have.
+void forget_session() {
+    current = nullptr;
+    visitors = 0;
+}
+
+uint64_t forward_key(uint64_t thread_id, uint64_t sequence_number) {
+    return (thread_id << 48) + sequence_number;
+}
+
+size_t forward_slot(uint64_t key) { return (key + (key >> 48) * 40503) % most_forwards; }
+
+fd_dtype autocast_dtype() {
+    if (!c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCUDA)) {
+        return dtype_of(at::autocast::get_autocast_dtype(at::kCUDA));
+    }
+    if (!c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCPU)) {
+        return dtype_of(at::autocast::get_autocast_dtype(at::kCPU));
+    }
+    return FD_DTYPE_UNKNOWN;
+}
+
+fd_id name_frame(const Session &session, fd_id caller, const fd_python_frame &frame) {
+    fd_python_place place;
+    fd_python_describe(&frame, &place);
+    if (std::string_view(place.file).substr(0, session.own_files.size()) == session.own_files) {
+        return caller;
+    }
+    return fd_recorder_frame(session.recorder, caller, place.file, place.function, place.line);
+}
+
+} // namespace
+
+void publish_session(Session *session) {
+    static const int registered = pthread_atfork(nullptr, nullptr, forget_session);
+    static uint64_t generations = 0;
+    (void)registered;
+    session->generation = ++generations;
+    current = session;
+}
+
+std::unique_ptr<Session> end_session() {
+    std::unique_ptr<Session> session(current.exchange(nullptr));
+    while (visitors > 0) {
+        std::this_thread::yield();
+    }
+    return session;
+}
+
+Visit::Visit() : session_((++visitors, current.load())) {}
+
+Visit::~Visit() { --visitors; }
+
+Thread &Visit::thread() const {
+    // Ops can still run from other destructors when a thread ends, so it is freed by a key's.
+    static thread_local Thread *mine = nullptr;
+    if (mine && mine->generation == session_->generation) {
+        return *mine;
+    }
+    static const pthread_key_t key = [] {
+        pthread_key_t made{};
+        pthread_key_create(&made, [](void *thread) {
+            delete static_cast<Thread *>(thread);
+            mine = nullptr;
+        });
+        return made;
+    }();
+    auto fresh = std::make_unique<Thread>();
+    fresh->session = session_;
+    fresh->generation = session_->generation;
+    fresh->number = session_->threads++;
+    fresh->next_sequence_number = at::sequence_number::peek();
+    fresh->call.reset(fd_call_new());
+    if (!fresh->call) {
+        throw std::bad_alloc();
+    }
+    delete mine;
+    mine = fresh.release();
+    pthread_setspecific(key, mine);
+    return *mine;
+}
+
+fd_id Thread::capture_stack() {
+    fd_python_frame frames[deepest_stack];
+    const size_t count = fd_python_frames(frames, deepest_stack);
+    size_t depth = 0;
+    while (depth < count && depth < last_stack.size() &&
+           last_stack[depth].first == frames[count - 1 - depth].key) {
+        depth++;
+    }
+    last_stack.resize(depth);
+    fd_id id = depth ? last_stack.back().second : 0;
+    for (; depth < count; depth++) {
+        const fd_python_frame &frame = frames[count - 1 - depth];
+        const auto [entry, is_new] = frame_ids.try_emplace(frame.key + id * 0xff51afd7ed558ccdU);
+        if (is_new) {
+            entry->second = name_frame(*session, id, frame);
+        }
+        id = entry->second;
+        last_stack.emplace_back(frame.key, id);
+    }
+    return id;
+}
+
+fd_place Thread::locate(fd_id stack) const {
+    fd_place where{};
+    where.stack = stack;
+    where.thread = number;
+    where.autocast = autocast_dtype();
+    where.traits = c10::GradMode::is_enabled() ? FD_GRAD_ENABLED : 0;
+    where.phase = session->is_set_up ? FD_OTHER : FD_SETUP;
+    if (scopes.empty()) {
+        return where;
+    }
+    const Scope &scope = scopes.back();
+    where.phase = scope.phase;
+    where.module = scope.module;
+    where.module_class = scope.module_class;
+    // Checkpointing runs forward code again from inside whichever node first needs its results.
+    const bool is_recomputing = where.traits && stack != scope.node_stack;
+    if (scope.node && !is_recomputing) {
+        where.node = scope.node;
+        where.forward_stack = scope.forward.stack;
+        where.module = scope.forward.module;
+        where.module_class = scope.forward.module_class;
+    }
+    if (!stack && scope.phase == FD_BACKWARD) {
+        where.stack = session->backward_stack;
+    }
+    return where;
+}
+
+void Thread::begin(const fd_place &where) const {
+    fd_call_begin(call.get(), recorder(), &where);
+    if (!scopes.empty()) {
+        const Scope &scope = scopes.back();
+        fd_call_belongs(call.get(), where.node ? scope.forward.module_call : scope.module_call,
+                        scope.loader, where.node ? scope.forward.serial : 0);
+    }
+}
+
+void Thread::claim_nodes(uint64_t serial) {
+    const uint64_t end = at::sequence_number::peek();
+    if (next_sequence_number == end) {
+        return;
+    }
+    const uint64_t thread_id = at::RecordFunction::currentThreadId();
+    const uint64_t module_call = scopes.empty() ? 0 : scopes.back().module_call;
+    const std::lock_guard<std::mutex> held(session->forwards_lock);
+    // A longer run of nodes was made while we were not looking.
+    constexpr uint64_t most_in_one_op = 4096;
+    for (uint64_t made = std::max(next_sequence_number, end - std::min(end, most_in_one_op));
+         made < end; made++) {
+        const uint64_t key = forward_key(thread_id, made);
+        if (forward_slot(key) >= session->forwards.size()) {
+            session->forwards.resize(forward_slot(key) + 1);
+        }
+        session->forwards[forward_slot(key)] = {key,         serial,       module_call,
+                                                place.stack, place.module, place.module_class};
+    }
+    next_sequence_number = end;
+}
+
+Forward Thread::find_forward(uint64_t thread_id, uint64_t sequence_number) const {
+    const uint64_t key = forward_key(thread_id, sequence_number);
+    const size_t slot = forward_slot(key);
+    const std::lock_guard<std::mutex> held(session->forwards_lock);
+    const bool is_known = slot < session->forwards.size() && session->forwards[slot].key == key;
+    return is_known ? session->forwards[slot] : Forward{};
+}
+
+} // namespace firstdiff

@@ -1,0 +1,140 @@
+// One recording in this process, and what each of its threads is in the middle of.
+#pragma once
+
+#include <ATen/core/Generator.h>
+#include <ATen/core/TensorBase.h>
+
+#include <atomic>
+#include <deque>
+#include <memory>
+
+#include "python_stack.h"
+#include "rules.h"
+#include "tensors.h"
+
+namespace firstdiff {
+
+// Where an autograd node was made.
+struct Forward {
+    uint64_t key = 0;
+    uint64_t serial = 0;
+    uint64_t module_call = 0;
+    fd_id stack = 0;
+    fd_id module = 0;
+    fd_id module_class = 0;
+};
+
+struct Session {
+    fd_recorder *recorder = nullptr;
+    uint64_t generation = 0;
+    std::string own_files; // the prefix of the Python files whose frames are ours
+    Storages storages;
+    Generators generators;
+    std::atomic<uint64_t> step{0};
+    std::atomic<uint64_t> module_calls{0};
+    std::atomic<uint32_t> threads{0};
+    std::atomic<bool> is_set_up{false};
+    std::atomic<bool> marks_leaf_gradients{true};
+    std::atomic<fd_id> backward_stack{0}; // for autograd's own threads, which have none
+    std::mutex forwards_lock;
+    std::vector<Forward> forwards; // a ring, by sequence number
+};
+
+// A module call, a loader's turn, a backward pass or task, or an optimizer step.
+struct Scope {
+    fd_phase phase = FD_OTHER;
+    fd_id module = 0;
+    fd_id module_class = 0;
+    uint64_t module_call = 0;
+    uint64_t loader = 0;
+    fd_id node = 0;
+    fd_id node_stack = 0;
+    Forward forward;
+};
+
+struct Destination {
+    at::TensorBase tensor;
+    uint32_t slot;
+};
+
+// A storage that an op made inside itself. It counts as an output if it outlives the op.
+struct Inner {
+    WeakStorage storage;
+    fd_dtype dtype;
+};
+
+struct OpenCall {
+    const at::RecordFunction *function;
+    const Rule *rule;
+    Treatment treatment; // this time
+};
+
+struct Thread {
+    Session *session = nullptr;
+    uint64_t generation = 0;
+    uint32_t number = 0;
+    std::unique_ptr<fd_call, void (*)(fd_call *)> call{nullptr, fd_call_free};
+    std::unordered_map<uint64_t, Rule> rules;
+    std::vector<OpenCall> open;
+    std::vector<Scope> scopes;
+    int muted = 0;
+    int visible_launches = 0; // above 0, we will see the wait of what is launched
+    uint64_t last_launch = 0;
+    uint64_t next_sequence_number = 0;
+
+    // The op being recorded. There is one at most, since those inside it are muted.
+    bool in_op = false;
+    fd_place place{};
+    std::vector<Destination> destinations;
+    std::vector<Inner> inner;
+    at::Generator generator;
+    fd_draw draw{};
+
+    std::unordered_map<uint64_t, fd_id> frame_ids;
+    std::vector<std::pair<uint64_t, fd_id>> last_stack; // outermost first
+
+    fd_recorder *recorder() const { return session->recorder; }
+    // 0 on a thread that runs no Python.
+    fd_id capture_stack();
+    // Fills what the thread's scopes say about an op or a mark that starts now.
+    fd_place locate(fd_id stack) const;
+    void begin(const fd_place &where) const;
+    // Ties the autograd nodes made since the last op to this one.
+    void claim_nodes(uint64_t serial);
+    Forward find_forward(uint64_t thread_id, uint64_t sequence_number) const;
+};
+
+// Makes `session` the one that threads visit. Ending it waits for the visits under way.
+void publish_session(Session *session);
+std::unique_ptr<Session> end_session();
+
+// Keeps the session alive during one callback, or one call from Python.
+class Visit {
+public:
+    Visit();
+    ~Visit();
+    Visit(const Visit &) = delete;
+    Visit &operator=(const Visit &) = delete;
+    Session *session() const { return session_; }
+    Thread &thread() const;
+
+private:
+    Session *session_;
+};
+
+// Whatever goes wrong in `body` stops the recording, and leaves the job running.
+template <typename Body> void with_thread(Body &&body) noexcept {
+    const Visit visit;
+    if (!visit.session()) {
+        return;
+    }
+    try {
+        std::forward<Body>(body)(visit.thread());
+    } catch (const std::exception &failure) {
+        fd_recorder_fail(visit.session()->recorder, failure.what());
+    } catch (...) {
+        fd_recorder_fail(visit.session()->recorder, "an unknown C++ exception");
+    }
+}
+
+} // namespace firstdiff

@@ -1,0 +1,59 @@
+// PyTorch's tensors and storages as the recorder's structs.
+#pragma once
+
+#include <c10/core/GeneratorImpl.h>
+#include <c10/core/TensorImpl.h>
+#include <c10/util/SmallVector.h>
+
+#include <mutex>
+#include <unordered_map>
+
+#include "firstdiff/record.h"
+
+namespace firstdiff {
+
+using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
+
+// The weak pointer frees the data on time, and keeps the address from being reused meanwhile.
+struct TrackedStorage : fd_storage {
+    explicit TrackedStorage(WeakStorage storage) : fd_storage{}, weak(std::move(storage)) {}
+    WeakStorage weak;
+};
+
+class Storages {
+public:
+    TrackedStorage *track(c10::StorageImpl *storage);
+    TrackedStorage *find(c10::StorageImpl *storage);
+
+private:
+    std::mutex lock_;
+    std::unordered_map<c10::StorageImpl *, TrackedStorage> tracked_;
+    size_t next_sweep_ = 0;
+};
+
+// Numbers generators as Storages does storages.
+class Generators {
+public:
+    uint64_t number(const c10::intrusive_ptr<c10::GeneratorImpl> &generator);
+
+private:
+    std::mutex lock_;
+    std::vector<std::pair<c10::weak_intrusive_ptr<c10::GeneratorImpl>, uint64_t>> known_;
+    uint64_t count_ = 0;
+};
+
+// A hash of the state of a CPU generator.
+uint64_t generator_state(c10::GeneratorImpl *generator);
+
+const fd_host *torch_host();
+fd_dtype dtype_of(c10::ScalarType type);
+// Whether ops on it are carried out by other ops on plain tensors, as a DTensor's are.
+bool is_wrapper(const c10::TensorImpl *tensor);
+// NULL unless its elements lie at strides in a storage of its own.
+c10::StorageImpl *dense_storage(const c10::TensorImpl *tensor);
+// The tensor itself, or a sparse one's indices and values.
+c10::SmallVector<const c10::TensorImpl *, 2> parts_of(const c10::TensorImpl *tensor);
+// Borrows the tensor's shape and strides.
+fd_operand operand_of(Storages &storages, const c10::TensorImpl *tensor, uint32_t slot);
+
+} // namespace firstdiff

@@ -1,0 +1,26 @@
+"""Fixtures for all tests. `make test` puts the built `firstdiff` on PATH and its package on PYTHONPATH."""
+
+import itertools
+
+import pytest
+
+
+@pytest.fixture
+def recorded(tmp_path):
+    """Calls a function under `firstdiff.record` in this process, and returns the run's folder."""
+    import torch
+
+    import firstdiff
+
+    numbers = itertools.count()
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+
+    def record(job, *args, **kwargs):
+        run = tmp_path / f"run-{next(numbers)}"
+        with firstdiff.record(run):
+            job(*args, **kwargs)
+        return run
+
+    yield record
+    torch.set_num_threads(threads)
