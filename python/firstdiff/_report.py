@@ -113,15 +113,16 @@ def _functions() -> ctypes.CDLL:
     """The library, with prototypes. Looking up a name in it also finds those of libc, which it links."""
     library = _library.load()
     pointer, text, status = ctypes.c_void_p, ctypes.c_char_p, ctypes.c_int
+    error = ctypes.POINTER(_library.Message)
     prototypes: dict[str, tuple[Any, list[Any]]] = {
         "fd_options_new": (pointer, []),
         "fd_options_free": (None, [pointer]),
-        "fd_options_tolerance": (status, [pointer, ctypes.c_double, text]),
+        "fd_options_tolerance": (status, [pointer, ctypes.c_double, error]),
         "fd_options_offset": (None, [pointer, ctypes.c_int64]),
-        "fd_options_ignore": (status, [pointer, text, text]),
-        "fd_diff": (status, [text, text, pointer, pointer, text]),
-        "fd_report_write_text": (status, [pointer, pointer, ctypes.c_bool, text]),
-        "fd_report_write_json": (status, [pointer, pointer, text]),
+        "fd_options_ignore": (status, [pointer, text, error]),
+        "fd_diff": (status, [text, text, pointer, pointer, error]),
+        "fd_report_write_text": (status, [pointer, pointer, ctypes.c_bool, error]),
+        "fd_report_write_json": (status, [pointer, pointer, error]),
         "fd_report_free": (None, [pointer]),
         "open_memstream": (pointer, [pointer, pointer]),
         "fclose": (status, [pointer]),
@@ -134,11 +135,10 @@ def _functions() -> ctypes.CDLL:
 
 
 def _call(function: Callable[..., int], *arguments: object) -> None:
-    error = ctypes.create_string_buffer(1024)  # an fd_error
-    if function(*arguments, error):
-        message = error.value.decode(errors="backslashreplace")
+    message = _library.Message()
+    if function(*arguments, ctypes.byref(message)):
         # It may quote a trace, and a traceback would print it as it is.
-        raise Error("".join(char if char.isprintable() else ascii(char)[1:-1] for char in message))
+        raise Error("".join(char if char.isprintable() else ascii(char)[1:-1] for char in str(message)))
 
 
 def _written(writer: Callable[..., int], report: ctypes.c_void_p, *arguments: object) -> str:

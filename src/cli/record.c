@@ -1,0 +1,46 @@
+#include "cli/options.h"
+#include "cli/recording.h"
+#include "cli/terminal.h"
+
+static const char help[] =
+    "Usage: firstdiff record -o RUN [--deterministic] [--steps A:B] -- COMMAND...\n"
+    "\n"
+    "Runs any command unchanged (python, torchrun, accelerate, a shell script), and records every\n"
+    "training process that it starts. Its output, signals and exit status are passed through.\n"
+    "\n"
+    "Options:\n"
+    "  -o, --output RUN  the folder to record into; it must be new or empty\n"
+    "  --deterministic   seed every generator, and pin what PyTorch and its libraries let us pin\n"
+    "  --steps A:B       record only the steps from A up to but not including B; steps count\n"
+    "                    optimizer steps from 0, and either end may be left out\n"
+    "\n"
+    "Examples:\n"
+    "  firstdiff record -o good -- python train.py\n"
+    "  firstdiff record -o late --steps 100:105 -- torchrun --nproc-per-node 2 train.py\n";
+
+static fd_status record(fd_cli *cli, fd_error *error) {
+    fd_request request;
+    FD_TRY(fd_parse(cli, "output deterministic steps", FD_THEN_COMMAND, &request, error));
+    if (request.answered) {
+        return FD_OK;
+    }
+    if (!request.output) {
+        return fd_misuse(cli, error, "record needs a folder to record into: give -o RUN before --");
+    }
+    const fd_recording recording = {.folder = request.output,
+                                    .command = (const char *const *)request.words,
+                                    .deterministic = request.deterministic,
+                                    .steps = request.steps.text};
+    fd_outcome outcome = {0};
+    FD_TRY(fd_record_job(cli, &recording, &outcome, error));
+    cli->exit_status = outcome.status;
+    cli->fatal_signal = outcome.signal;
+    /* Whatever became of the trace, the status is the job's. */
+    if (!outcome.start_errno && fd_sum_up(cli, &recording, &outcome, error) != FD_OK) {
+        fd_say(cli, FD_WARNING, "%s", error->message);
+    }
+    return FD_OK;
+}
+
+const fd_command fd_record_command = {"record", "Run a command, and record its training", help,
+                                      record};

@@ -1,0 +1,189 @@
+#include "cli/recording.h"
+
+#include <errno.h>
+#include <limits.h>
+#include <stdlib.h>
+
+#include "base/text.h"
+#include "cli/folders.h"
+#include "cli/signals.h"
+#include "cli/terminal.h"
+#include "cli/totals.h"
+#include "trace/launch.h"
+#include "trace/reader.h"
+
+/* What is read before any Python of ours runs, or as a library loads. */
+static const fd_variable pins[] = {
+    {"PYTHONHASHSEED", "0"},
+    {"CUBLAS_WORKSPACE_CONFIG", ":4096:8"},
+    /* Every collective has a ring, and Simple is safe on all hardware; Tree and LL128 are not. */
+    {"NCCL_ALGO", "Ring"},
+    {"NCCL_PROTO", "Simple"},
+    /* Fixed reductions and scheduling, while keeping the best kernels for this CPU. */
+    {"MKL_CBWR", "AUTO"},
+};
+
+static void set_variable(fd_cli *cli, fd_job *job, const char *name, const char *value) {
+    FD_PUSH(&cli->arena, job->variables, (fd_variable){name, value});
+}
+
+static void pin_variables(fd_cli *cli, fd_job *job) {
+    fd_text pinned = {.arena = &cli->arena};
+    fd_text kept = {.arena = &cli->arena};
+    for (size_t i = 0; i < FD_COUNT(pins); i++) {
+        const char *value = getenv(pins[i].name);
+        if (value && *value) {
+            fd_append(&kept, " %s=%s", pins[i].name, value);
+        } else {
+            fd_append(&pinned, " %s=%s", pins[i].name, pins[i].value);
+            set_variable(cli, job, pins[i].name, pins[i].value);
+        }
+    }
+    fd_say(cli, FD_NEWS, "pinned%s%s%s", pinned.chars.count ? pinned.chars.items : " no variable",
+           kept.chars.count ? "; kept your" : "", fd_text_string(&kept));
+}
+
+static fd_status set_python_path(fd_cli *cli, fd_job *job, fd_error *error) {
+    const char *boot = NULL;
+    FD_TRY(fd_package_path(cli, "boot", &boot, error));
+    if (strchr(boot, ':')) {
+        return FD_FAIL(error, FD_INVALID,
+                       "PYTHONPATH cannot name '%s', because of its colon; install firstdiff in a "
+                       "folder with none",
+                       boot);
+    }
+    /* An empty entry would put the working directory on the job's path. */
+    const char *inherited = getenv("PYTHONPATH");
+    set_variable(cli, job, "PYTHONPATH",
+                 inherited && *inherited ? fd_format(&cli->arena, "%s:%s", boot, inherited) : boot);
+    return FD_OK;
+}
+
+static void explain_no_start(fd_cli *cli, const char *program, int cause) {
+    if (cause != ENOENT) {
+        fd_say(cli, FD_ERROR,
+               "cannot run '%s': %s; make it executable, or name its interpreter, as in "
+               "`python train.py`",
+               program, strerror(cause));
+    } else if (strchr(program, ' ')) {
+        fd_say(cli, FD_ERROR,
+               "command not found: '%s'; give the command as separate words, or through `sh -c`",
+               program);
+    } else {
+        fd_say(cli, FD_ERROR, "command not found: '%s'; %s", program,
+               fd_ends_with(program, ".py") ? "put `python` before it"
+                                            : "check its spelling and PATH, or give its full path");
+    }
+}
+
+static fd_status run_in_folder(fd_cli *cli, const fd_recording *recording, fd_job *job,
+                               fd_outcome *outcome, fd_error *error) {
+    char folder[PATH_MAX];
+    if (!realpath(recording->folder, folder)) {
+        return FD_FAIL(error, FD_IO, "cannot use '%s': %s; choose another folder",
+                       recording->folder, strerror(errno));
+    }
+    set_variable(cli, job, "FIRSTDIFF_RUN", fd_format(&cli->arena, "%s", folder));
+    set_variable(cli, job, "FIRSTDIFF_DETERMINISTIC", recording->deterministic ? "1" : NULL);
+    set_variable(cli, job, "FIRSTDIFF_STEPS", recording->steps);
+    if (recording->deterministic) {
+        pin_variables(cli, job);
+    }
+    return fd_run_job(cli, job, outcome, error);
+}
+
+static fd_status record_held(fd_cli *cli, const fd_recording *recording, fd_outcome *outcome,
+                             fd_error *error) {
+    fd_job job = {.command = recording->command, .output = recording->output};
+    FD_TRY(set_python_path(cli, &job, error));
+    FD_TRY(fd_run_create(recording->folder, recording->command, error));
+    const fd_status status = run_in_folder(cli, recording, &job, outcome, error);
+    if (status != FD_OK) {
+        fd_run_abandon(recording->folder);
+    } else if (outcome->start_errno) {
+        fd_run_abandon(recording->folder);
+        explain_no_start(cli, recording->command[0], outcome->start_errno);
+    } else if (fd_run_finish(recording->folder, outcome->status, error) != FD_OK) {
+        fd_say(cli, FD_WARNING, "%s", error->message);
+    }
+    return status;
+}
+
+fd_status fd_record_job(fd_cli *cli, const fd_recording *recording, fd_outcome *outcome,
+                        fd_error *error) {
+    fd_hold_signals(cli);
+    const fd_status status = record_held(cli, recording, outcome, error);
+    fd_release_signals(cli);
+    return status;
+}
+
+static void explain_empty_run(fd_cli *cli, const fd_recording *recording,
+                              const fd_outcome *outcome) {
+    fd_text text = {.arena = &cli->arena};
+    fd_append(&text, "nothing was recorded in '%s'.", recording->folder);
+    if (cli->run.problems.count > 0) {
+        fd_say(cli, FD_WARNING, "%s `firstdiff doctor` checks an environment.", text.chars.items);
+        return;
+    }
+    fd_append(&text, " Likely causes:");
+    if (outcome->status != 0) {
+        fd_append(&text,
+                  "\n- The command %s before it ran an op: get it working without firstdiff.",
+                  fd_outcome_text(&cli->arena, outcome));
+    }
+    if (recording->steps) {
+        fd_append(&text, "\n- --steps %s lies past the job's last step: steps count from 0.",
+                  recording->steps);
+    }
+    fd_append(&text,
+              "\n- It never imported torch, or ran no op: record the command that trains."
+              "\n- Python ran with -I, -E or -S, which keep firstdiff from loading: drop the flag."
+              "\n- A script replaced PYTHONPATH: extend it, as in PYTHONPATH=src:$PYTHONPATH."
+              "\n- The training ran in a container or on another host: run firstdiff there.");
+    fd_say(cli, FD_WARNING, "%s", text.chars.items);
+}
+
+fd_status fd_sum_up(fd_cli *cli, const fd_recording *recording, const fd_outcome *outcome,
+                    fd_error *error) {
+    fd_run_close(&cli->run);
+    cli->run = (fd_run){0};
+    FD_TRY(fd_run_open(recording->folder, &cli->run, error));
+    for (size_t i = 0; i < cli->run.problems.count; i++) {
+        fd_say(cli, FD_WARNING, "%s", cli->run.problems.items[i]);
+    }
+    if (cli->run.processes.count == 0) {
+        explain_empty_run(cli, recording, outcome);
+        return FD_OK;
+    }
+    const fd_totals totals = fd_run_totals(&cli->run);
+    fd_begin_message(cli, FD_NEWS);
+    fd_write(&cli->err, FD_PLAIN, "recorded ");
+    fd_write_count(&cli->err, FD_PLAIN, cli->run.processes.count, "process");
+    fd_write(&cli->err, FD_PLAIN, ", ");
+    fd_write_totals(&cli->err, &totals);
+    if (!cli->scratch) {
+        fd_write(&cli->err, FD_PLAIN, ", in '%s'", recording->folder);
+    }
+    fd_end_line(&cli->err);
+    return FD_OK;
+}
+
+fd_status fd_record_whole(fd_cli *cli, const fd_recording *recording, fd_error *error) {
+    fd_outcome outcome = {0};
+    FD_TRY(fd_record_job(cli, recording, &outcome, error));
+    FD_TRY(fd_check_not_stopped(cli, &outcome, error));
+    if (outcome.start_errno) {
+        return FD_FAIL(error, FD_INVALID, "the job did not start, so there is nothing to compare");
+    }
+    if (outcome.status != 0) {
+        return FD_FAIL(error, FD_INVALID,
+                       "the job %s, so nothing was compared; fix that first, or use `firstdiff "
+                       "record` and `firstdiff diff`, which compare runs as far as they got",
+                       fd_outcome_text(&cli->arena, &outcome));
+    }
+    FD_TRY(fd_sum_up(cli, recording, &outcome, error));
+    if (cli->run.processes.count == 0) {
+        return FD_FAIL(error, FD_INVALID, "there is nothing to compare");
+    }
+    return FD_OK;
+}

@@ -1,0 +1,28 @@
+/* Recording a command into a run: what record, check, doctor and demo have in common. */
+#ifndef FD_CLI_RECORDING_H
+#define FD_CLI_RECORDING_H
+
+#include "cli/job.h"
+
+typedef struct fd_recording {
+    const char *folder;
+    const char *const *command; /* ends with NULL */
+    bool deterministic;
+    const char *steps; /* "A:B", or NULL */
+    fd_job_output output;
+} fd_recording;
+
+/* A job that fails or cannot start is no failure here: `outcome` tells. If it could not start, that
+ * has been said, and the folder is free again. */
+fd_status fd_record_job(fd_cli *cli, const fd_recording *recording, fd_outcome *outcome,
+                        fd_error *error);
+
+/* Opens the run as `cli->run`, and says what it holds or why it holds nothing. */
+fd_status fd_sum_up(fd_cli *cli, const fd_recording *recording, const fd_outcome *outcome,
+                    fd_error *error);
+
+/* Both of the above, for a run that is to be compared: it fails unless the job succeeded and
+ * something was recorded. */
+fd_status fd_record_whole(fd_cli *cli, const fd_recording *recording, fd_error *error);
+
+#endif

@@ -1,0 +1,146 @@
+#include "cli/show.h"
+
+#include <inttypes.h>
+#include <sys/stat.h>
+
+#include "cli/terminal.h"
+#include "trace/describe.h"
+#include "trace/reader.h"
+
+static const char help[] =
+    "Usage: firstdiff show RUN [--rank N] [--json]\n"
+    "       firstdiff show RUN --ops [--step A[:B]] [--module PATTERN] [--op PATTERN] [--all]\n"
+    "       firstdiff show RUN --environment\n"
+    "\n"
+    "Lists what a run holds: by default its command, processes, steps and losses.\n"
+    "\n"
+    "Options:\n"
+    "  --ops             list ops, one on each line; the next four options imply it\n"
+    "  --step A[:B]      only step A, or the steps from A up to but not including B\n"
+    "  --module PATTERN  only ops in modules that match this shell pattern, and in their children\n"
+    "  --op PATTERN      only ops that match, with or without a prefix such as aten::\n"
+    "  --all             also views, allocations, and marks such as the parameters after a step\n"
+    "  --environment     list versions, hardware, settings and variables\n"
+    "  --rank N          only this rank\n"
+    "  --json            print one JSON document instead of text\n"
+    "\n"
+    "Examples:\n"
+    "  firstdiff show run\n"
+    "  firstdiff show run --step 3 --module blocks.0 --op '*mm'\n";
+
+enum { LISTING_FORMAT = 1 };
+
+fd_status fd_listing_load(fd_cli *cli, const fd_process *process, const fd_step_entry *entry,
+                          fd_error *error) {
+    fd_arena_free(&cli->step.arena);
+    cli->step = (fd_step){0};
+    return fd_step_load(process, entry, &cli->step, error);
+}
+
+void fd_write_process_name(fd_pen *pen, fd_style style, const fd_process *process) {
+    fd_write(pen, style, "rank %" PRId64, process->rank);
+    if (process->attempt > 0) {
+        fd_write(pen, style, " (attempt %" PRId64 ")", process->attempt);
+    }
+}
+
+size_t fd_listing_values(const fd_access *access, double values[FD_EXACT_BYTES]) {
+    const fd_dtype dtype = access->layout->dtype;
+    const size_t size = fd_dtype_size(dtype);
+    const bool is_complex =
+        dtype == FD_COMPLEX32 || dtype == FD_COMPLEX64 || dtype == FD_COMPLEX128;
+    fd_fingerprint fingerprint;
+    if (size == 0 || is_complex || !fd_access_fingerprint(access, &fingerprint) ||
+        !(fingerprint.flags & FD_HAS_BYTES)) {
+        return 0;
+    }
+    size_t count = 0;
+    for (; (count + 1) * size <= fingerprint.byte_count; count++) {
+        values[count] = fd_dtype_value(dtype, fingerprint.bytes + (count * size));
+    }
+    return count;
+}
+
+static bool wants_ops(const fd_request *request) {
+    return request->ops || request->all || request->steps.text || request->module || request->op;
+}
+
+static fd_status check_combination(fd_cli *cli, const fd_request *request, fd_error *error) {
+    if (wants_ops(request) + request->environment + request->nan > 1) {
+        return fd_misuse(cli, error,
+                         "choose one of --ops (with its filters), --environment, --nan");
+    }
+    if (request->nan && request->has_rank) {
+        return fd_misuse(cli, error, "--nan follows values across ranks, so leave out --rank");
+    }
+    if (!request->nan && request->ignore.count > 0) {
+        return fd_misuse(cli, error, "--ignore goes with --nan; filter with --module or --op");
+    }
+    return FD_OK;
+}
+
+static fd_status select_processes(fd_listing *listing, fd_error *error) {
+    const fd_run *run = &listing->cli->run;
+    const fd_request *request = listing->request;
+    for (size_t i = 0; i < run->processes.count; i++) {
+        if (!request->has_rank || run->processes.items[i]->rank == request->rank) {
+            FD_PUSH(&listing->cli->arena, listing->processes, run->processes.items[i]);
+        }
+    }
+    if (request->has_rank && listing->processes.count == 0) {
+        return FD_FAIL(error, FD_MISSING,
+                       "'%s' has no rank %" PRId64 "; without --rank, show lists those that it has",
+                       request->words[0], request->rank);
+    }
+    return FD_OK;
+}
+
+static fd_status list(void *context, fd_error *error) {
+    const fd_listing *listing = context;
+    if (listing->request->environment) {
+        fd_list_environment(listing);
+        return FD_OK;
+    }
+    return wants_ops(listing->request) ? fd_list_ops(listing, error)
+                                       : fd_list_overview(listing, error);
+}
+
+static fd_status list_as_json(fd_listing listing, fd_error *error) {
+    fd_json json = {.out = stdout};
+    listing.json = &json;
+    fd_json_object(&json, NULL, FD_JSON_LINES);
+    fd_json_integer(&json, "format", LISTING_FORMAT);
+    fd_json_string(&json, "run", listing.request->words[0]);
+    fd_json_strings(&json, "warnings", &listing.cli->run.problems, FD_JSON_LINES);
+    /* A guard of its own, so that the document is closed even if memory runs out. */
+    const fd_status status = fd_guard(list, &listing, error);
+    fd_json_finish(&json);
+    return status;
+}
+
+static bool writes_to_file(void) {
+    struct stat output;
+    return fstat(fileno(stdout), &output) == 0 && S_ISREG(output.st_mode);
+}
+
+static fd_status show(fd_cli *cli, fd_error *error) {
+    fd_request request;
+    FD_TRY(fd_parse(cli, "ops step module op all environment rank json", FD_OPTIONS_ANYWHERE,
+                    &request, error));
+    if (request.answered) {
+        return FD_OK;
+    }
+    FD_TRY(fd_expect_words(cli, &request, 1, "the folder of one run", error));
+    FD_TRY(check_combination(cli, &request, error));
+    FD_TRY(fd_run_open(request.words[0], &cli->run, error));
+    for (size_t i = 0; i < cli->run.problems.count; i++) {
+        fd_say(cli, FD_WARNING, "%s", cli->run.problems.items[i]);
+    }
+    fd_listing listing = {.cli = cli, .request = &request};
+    FD_TRY(select_processes(&listing, error));
+    /* Unless the listing goes to a file, it is on the screen, where progress would garble it. */
+    fd_begin_progress(cli, writes_to_file() ? "reading" : NULL);
+    return request.json ? list_as_json(listing, error) : list(&listing, error);
+}
+
+const fd_command fd_show_command = {"show", "List a run's steps, ops or environment", help, show};

@@ -1,0 +1,212 @@
+/* A run at a glance: how it was launched, its processes, and their steps. */
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+
+#include "cli/show.h"
+#include "cli/terminal.h"
+#include "cli/totals.h"
+#include "trace/reader.h"
+
+enum { VALUE_COLUMN = 13, FIRST_STEPS = 12, LAST_STEPS = 6, MOST_LOSSES = 4 };
+
+typedef FD_VECTOR(double) numbers;
+
+static const struct {
+    const char *name;
+    const char *text;
+} fates[] = {
+    [FD_KILLED] = {"killed", "the trace stops short: killed, out of disk, or still running"},
+    [FD_FINISHED] = {"finished", "finished"},
+    [FD_RAISED] = {"raised", "ended by an uncaught error"},
+    [FD_CORRUPT] = {"damaged", "the rest of its trace is damaged"},
+};
+
+static const char *last_fact(const fd_facts *facts, const char *key) {
+    return fd_fact_at(facts, key, INT64_MAX);
+}
+
+/* The losses that are single numbers. They live as long as `cli->step`. */
+static fd_status load_losses(fd_cli *cli, const fd_process *process, const fd_step_entry *entry,
+                             numbers *losses, fd_error *error) {
+    if (entry->summary.ending != FD_CUT && !(entry->summary.roles & (1U << FD_LOSS))) {
+        return FD_OK;
+    }
+    FD_TRY(fd_listing_load(cli, process, entry, error));
+    for (size_t i = 0; i < cli->step.op_count; i++) {
+        const fd_op *op = &cli->step.ops[i];
+        double values[FD_EXACT_BYTES];
+        if (op->site->role == FD_LOSS && op->access_count > 0 &&
+            fd_listing_values(op->accesses, values) == 1) {
+            FD_PUSH(&cli->step.arena, *losses, values[0]);
+        }
+    }
+    return FD_OK;
+}
+
+static void write_row(fd_pen *pen, const char *label, const char *value) {
+    if (value) {
+        fd_write(pen, FD_BOLD, "%s", label);
+        fd_pad(pen, VALUE_COLUMN);
+        fd_write(pen, FD_PLAIN, "%s", value);
+        fd_end_line(pen);
+    }
+}
+
+static void write_header(const fd_listing *listing) {
+    fd_pen *pen = &listing->cli->out;
+    const fd_facts *launch = &listing->cli->run.facts;
+    const fd_facts *first = listing->processes.count ? &listing->processes.items[0]->facts : launch;
+    const char *command = last_fact(launch, "launch.command");
+    write_row(pen, "run", listing->request->words[0]);
+    write_row(pen, "command", command && *command ? command : last_fact(first, "process.command"));
+    write_row(pen, "directory", last_fact(launch, "launch.directory"));
+    write_row(pen, "exit status", last_fact(launch, "launch.status"));
+    write_row(pen, "python", last_fact(first, "python.version"));
+    write_row(pen, "torch", last_fact(first, "torch.version"));
+    write_row(pen, "cpu", last_fact(first, "cpu.model"));
+    write_row(pen, "threads", last_fact(first, "setting.threads"));
+    fd_end_line(pen);
+}
+
+static void write_process(fd_pen *pen, const fd_process *process) {
+    const fd_totals totals = fd_process_totals(process);
+    const char *host = last_fact(&process->facts, "process.host");
+    const char *pid = last_fact(&process->facts, "process.pid");
+    fd_write_process_name(pen, FD_BOLD, process);
+    fd_pad(pen, VALUE_COLUMN);
+    fd_write_totals(pen, &totals);
+    if (host && pid) {
+        fd_write(pen, FD_PLAIN, "; pid %s on %s", pid, host);
+    }
+    fd_write(pen, FD_PLAIN, "; ");
+    fd_write(pen, process->fate == FD_FINISHED ? FD_PLAIN : FD_YELLOW, "%s",
+             fates[process->fate].text);
+    fd_end_line(pen);
+}
+
+static fd_status write_step(fd_cli *cli, const fd_process *process, const fd_step_entry *entry,
+                            fd_error *error) {
+    fd_pen *pen = &cli->out;
+    numbers losses = {0};
+    FD_TRY(load_losses(cli, process, entry, &losses, error));
+    fd_write(pen, FD_PLAIN, "%6" PRId64 " %9" PRIu64 "  ", entry->number, fd_step_total(entry));
+    for (size_t i = 0; i < losses.count && i < MOST_LOSSES; i++) {
+        fd_write(pen, FD_PLAIN, "%.7g ", losses.items[i]);
+    }
+    if (losses.count > MOST_LOSSES) {
+        fd_write(pen, FD_DIM, "and %zu more ", losses.count - MOST_LOSSES);
+    }
+    if (entry->summary.ending != FD_STEPPED) {
+        fd_write(pen, FD_DIM, "(%s) ",
+                 entry->summary.ending == FD_CUT ? "cut short" : "no optimizer step ends it");
+    }
+    if (entry->summary.not_finite > 0) {
+        fd_write_count(pen, FD_YELLOW, entry->summary.not_finite, "tensor");
+        fd_write(pen, FD_YELLOW, " with NaN or Inf");
+    }
+    fd_end_line(pen);
+    return FD_OK;
+}
+
+static fd_status write_steps(const fd_listing *listing, const fd_process *process,
+                             fd_error *error) {
+    fd_pen *pen = &listing->cli->out;
+    fd_end_line(pen);
+    fd_write(pen, FD_BOLD, "  step       ops  loss");
+    if (listing->processes.count > 1) {
+        fd_write(pen, FD_PLAIN, ", on ");
+        fd_write_process_name(pen, FD_PLAIN, process);
+    }
+    fd_end_line(pen);
+    const size_t count = process->steps.count;
+    for (size_t i = 0; i < count; i++) {
+        if (i == FIRST_STEPS && count > FIRST_STEPS + LAST_STEPS + 1) {
+            i = count - LAST_STEPS;
+            fd_write(pen, FD_DIM, "   ... %zu more, which --json lists", i - FIRST_STEPS);
+            fd_end_line(pen);
+        }
+        FD_TRY(write_step(listing->cli, process, &process->steps.items[i], error));
+    }
+    return FD_OK;
+}
+
+static fd_status write_text(const fd_listing *listing, fd_error *error) {
+    fd_pen *pen = &listing->cli->out;
+    write_header(listing);
+    for (size_t i = 0; i < listing->processes.count; i++) {
+        write_process(pen, listing->processes.items[i]);
+    }
+    if (listing->cli->run.bystanders > 0) {
+        fd_write_count(pen, FD_DIM, listing->cli->run.bystanders, "other process");
+        fd_write(pen, FD_DIM, " ran ops and did not train");
+        fd_end_line(pen);
+    }
+    if (listing->processes.count == 0) {
+        fd_write(pen, FD_YELLOW, "Nothing was recorded. `firstdiff doctor` checks an environment.");
+        fd_end_line(pen);
+        return FD_OK;
+    }
+    return write_steps(listing, listing->processes.items[0], error);
+}
+
+static fd_status add_step(const fd_listing *listing, const fd_process *process,
+                          const fd_step_entry *entry, fd_error *error) {
+    fd_json *json = listing->json;
+    numbers losses = {0};
+    FD_TRY(load_losses(listing->cli, process, entry, &losses, error));
+    fd_json_object(json, NULL, FD_JSON_ONE_LINE);
+    fd_json_integer(json, "step", entry->number);
+    fd_json_count(json, "ops", fd_step_total(entry));
+    fd_json_flag(json, "stepped", entry->summary.ending == FD_STEPPED);
+    fd_json_count(json, "not_finite", entry->summary.not_finite);
+    fd_json_array(json, "losses", FD_JSON_ONE_LINE);
+    for (size_t i = 0; i < losses.count; i++) {
+        fd_json_real(json, NULL, losses.items[i]);
+    }
+    fd_json_close(json);
+    fd_json_close(json);
+    return FD_OK;
+}
+
+static fd_status add_process(const fd_listing *listing, const fd_process *process,
+                             fd_error *error) {
+    fd_json *json = listing->json;
+    const fd_totals totals = fd_process_totals(process);
+    fd_json_object(json, NULL, FD_JSON_LINES);
+    fd_json_integer(json, "rank", process->rank);
+    fd_json_integer(json, "world_size", process->world_size);
+    fd_json_integer(json, "attempt", process->attempt);
+    fd_json_string(json, "host", last_fact(&process->facts, "process.host"));
+    fd_json_string(json, "python", last_fact(&process->facts, "python.version"));
+    fd_json_string(json, "torch", last_fact(&process->facts, "torch.version"));
+    fd_json_string(json, "ending", fates[process->fate].name);
+    fd_json_count(json, "ops", totals.ops);
+    fd_json_count(json, "unfingerprinted", totals.unfingerprinted);
+    fd_json_count(json, "bytes", totals.bytes);
+    fd_json_array(json, "steps", FD_JSON_LINES);
+    for (size_t i = 0; i < process->steps.count && !ferror(stdout); i++) {
+        FD_TRY(add_step(listing, process, &process->steps.items[i], error));
+        fd_show_progress(listing->cli, i, process->steps.count);
+    }
+    fd_json_close(json);
+    fd_json_close(json);
+    return FD_OK;
+}
+
+fd_status fd_list_overview(const fd_listing *listing, fd_error *error) {
+    fd_json *json = listing->json;
+    if (!json) {
+        return write_text(listing, error);
+    }
+    const fd_facts *launch = &listing->cli->run.facts;
+    const char *status = last_fact(launch, "launch.status");
+    fd_json_string(json, "command", last_fact(launch, "launch.command"));
+    fd_json_real(json, "exit_status", status ? strtod(status, NULL) : NAN);
+    fd_json_array(json, "processes", FD_JSON_LINES);
+    for (size_t i = 0; i < listing->processes.count; i++) {
+        FD_TRY(add_process(listing, listing->processes.items[i], error));
+    }
+    fd_json_close(json);
+    return FD_OK;
+}
