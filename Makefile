@@ -1,0 +1,76 @@
+# Needs a C and a C++ compiler, zlib's headers and Python 3.10+. Each target installs the rest of
+# what it needs into $(VENV).
+
+PYTHON ?= python3
+VENV ?= .venv
+BUILD ?= build
+WERROR ?= OFF
+JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+PYTEST_ARGS ?=
+BENCH_ARGS ?=
+
+export PATH := $(abspath $(BUILD)):$(abspath $(VENV))/bin:$(PATH)
+# Not exported, so that pip never mistakes the build tree for an installed package.
+with_package = PYTHONPATH="$(abspath $(BUILD))/python$${PYTHONPATH:+:$$PYTHONPATH}"
+tools = $(VENV)/bin
+
+needs_build = cmake ninja
+needs_torch = torch numpy
+needs_test = pytest hypothesis transformers accelerate build scikit-build-core
+needs_lint = clang-format clang-tidy mypy ruff
+
+c_files = $(shell find include src tests examples python $(wildcard bench) \
+                       -name '*.[ch]' -o -name '*.[ch]pp')
+
+.PHONY: build demo test test-c test-python bench lint format clean
+# Two pips must not write to one environment at once. Compiling is parallel all the same.
+.NOTPARALLEL:
+
+# $(call compile,FOLDER,OPTIONS)
+define compile
+@$(tools)/cmake -S . -B $(1) -G Ninja --log-level=WARNING -DFIRSTDIFF_WERROR=$(WERROR) $(2) >/dev/null
+@$(tools)/cmake --build $(1) --parallel $(JOBS)
+endef
+
+build: $(VENV)/has-build
+	$(call compile,$(BUILD),-DFIRSTDIFF_TESTS=OFF)
+
+demo: build $(VENV)/has-torch
+	@$(BUILD)/firstdiff demo --python $(tools)/python
+
+test: test-c test-python
+
+test-c: $(VENV)/has-build
+	$(call compile,$(BUILD)/sanitize,-DFIRSTDIFF_SANITIZE=ON -DCMAKE_BUILD_TYPE=RelWithDebInfo)
+	$(tools)/ctest --test-dir $(BUILD)/sanitize --parallel $(JOBS) --output-on-failure --no-tests=error
+
+test-python: build $(VENV)/has-torch $(VENV)/has-test
+	$(with_package) $(tools)/python -m pytest $(PYTEST_ARGS)
+
+bench: build $(VENV)/has-torch $(VENV)/has-test
+	$(with_package) $(tools)/python bench/run.py $(BENCH_ARGS)
+
+lint: build $(VENV)/has-torch $(VENV)/has-lint
+	@$(tools)/clang-format --dry-run --Werror $(c_files)
+	$(tools)/ruff check .
+	$(tools)/ruff format --check .
+	$(tools)/mypy python/firstdiff cmake $(wildcard bench)
+	$(with_package) $(tools)/python cmake/tidy.py --build $(BUILD) --jobs $(JOBS)
+
+format: $(VENV)/has-lint
+	@$(tools)/clang-format -i $(c_files)
+	$(tools)/ruff check --quiet --select I --fix .
+	$(tools)/ruff format .
+
+clean:
+	rm -rf $(BUILD)
+
+$(VENV)/has-pip:
+	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
+	    { echo "firstdiff needs Python 3.10 or later; name one, as in: make PYTHON=python3.12" >&2; exit 1; }
+	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(addprefix $(VENV)/has-,build torch test lint): $(VENV)/has-%: constraints.txt Makefile | $(VENV)/has-pip
+	$(tools)/python -m pip install --quiet --constraint constraints.txt $(needs_$*)
+	@touch $@
