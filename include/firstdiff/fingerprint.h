@@ -72,14 +72,14 @@ enum {
     FD_HAS_NAN = 1 << 0,
     FD_HAS_INF = 1 << 1,
     FD_HAS_STATISTICS = 1 << 2, /* sketch, norm, max_abs and the two flags above were computed */
-    FD_HAS_BYTES = 1 << 3       /* `bytes` holds the whole tensor, in row-major order */
+    FD_HAS_BYTES = 1 << 3 /* `bytes` holds the whole tensor, in row-major order; never a part */
 };
 
 typedef struct fd_fingerprint {
     uint64_t digest;
-    float sketch[FD_SKETCH_LANES];
-    float norm;
-    float max_abs;
+    float sketch[FD_SKETCH_LANES]; /* all NaN if a value is NaN, infinite or above 2^112 */
+    float norm;                    /* of the finite values; infinite if too large for a float */
+    float max_abs;                 /* likewise */
     uint8_t flags;
     uint8_t byte_count;
     uint8_t bytes[FD_EXACT_BYTES];
@@ -96,7 +96,8 @@ FD_API fd_status fd_fingerprint_tensor(const fd_tensor *tensor, fd_detail detail
                                        const fd_parallel *parallel, fd_fingerprint *out,
                                        fd_error *error);
 
-/* Adds a shard to `sum`, which starts as a copy of the first shard's fingerprint. */
+/* Adds a shard to `sum`, which starts as a copy of the first shard's fingerprint.
+ * The sum has no `bytes`, and has statistics only if both have. */
 FD_API void fd_fingerprint_add(fd_fingerprint *sum, const fd_fingerprint *shard);
 
 /* Estimates |a - b| in the L2 norm for two tensors of one shape, whose dtypes may differ.
@@ -104,7 +105,8 @@ FD_API void fd_fingerprint_add(fd_fingerprint *sum, const fd_fingerprint *shard)
 FD_API double fd_fingerprint_distance(const fd_fingerprint *a, fd_dtype a_dtype,
                                       const fd_fingerprint *b, fd_dtype b_dtype);
 
-/* The code path in use: "portable", "avx2", "avx512" or "neon". */
+/* The code path in use: "portable", "avx2", "avx512" or "neon". The environment variable
+ * FIRSTDIFF_SIMD, set to one of these before the first fingerprint, is a ceiling. */
 FD_API const char *fd_fingerprint_path(void);
 
 #ifdef __cplusplus

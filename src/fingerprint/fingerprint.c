@@ -13,8 +13,9 @@
 enum {
     PIECE_BYTES = 1 << 20,
     FEWEST_PIECES = 4, /* with less work, waking threads costs more than it saves */
+    ENOUGH_PIECES = 8,
     MOST_PIECES = 64,
-    CUT_MULTIPLE = 128 /* cuts here leave vectors and tiles whole */
+    TILE_SIDE = 256
 };
 
 /* While the largest magnitude is in this range, the squares that matter fit a float. */
@@ -64,22 +65,30 @@ static void sum_numbered_piece(void *context, size_t number) {
     job->pieces[number] = sums;
 }
 
-/* Of the axes that are long enough, the one whose pieces lie furthest apart; else the longest. */
-static int axis_to_cut(const fd_layout *layout, size_t piece_count) {
+static size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
+
+/* Cuts fall on multiples of this, which leaves vectors and tiles whole. */
+static size_t cut_unit(const fd_layout *layout, int axis) {
+    return axis == 0 || layout->axes[axis].stride == (ptrdiff_t)layout->size ? TILE_SIDE : 1;
+}
+
+/* Of the axes that give enough pieces, the one whose pieces lie furthest apart, or repeat. If none
+ * does, the one that gives most. */
+static int axis_to_cut(const fd_layout *layout, size_t wanted) {
+    const size_t enough = wanted < ENOUGH_PIECES ? wanted : ENOUGH_PIECES;
     int best = 0;
     for (int i = 1; i < layout->axis_count; i++) {
         const fd_axis *axis = &layout->axes[i];
         const fd_axis *rival = &layout->axes[best];
-        const bool both_are_long = axis->length >= piece_count && rival->length >= piece_count;
-        if (both_are_long ? labs(axis->stride) >= labs(rival->stride) || axis->stride == 0
-                          : axis->length > rival->length) {
+        const size_t pieces = axis->length / cut_unit(layout, i);
+        const size_t rival_pieces = rival->length / cut_unit(layout, best);
+        const bool is_further = axis->stride == 0 || labs(axis->stride) >= labs(rival->stride);
+        if (pieces >= enough && rival_pieces >= enough ? is_further : pieces > rival_pieces) {
             best = i;
         }
     }
     return best;
 }
-
-static size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 
 static void add_sums(fd_sums *sums, const fd_sums *piece) {
     for (int lane = 0; lane < FD_SKETCH_LANES; lane++) {
@@ -98,10 +107,8 @@ __attribute__((noinline)) static void sum_in_pieces(const fd_layout *layout, fd_
     const size_t wanted = by_size < MOST_PIECES ? by_size : MOST_PIECES;
     split job = {.layout = layout, .detail = detail, .axis = axis_to_cut(layout, wanted)};
     const size_t length = layout->axes[job.axis].length;
-    job.step = divide_up(length, wanted);
-    if (job.axis == 0 || job.step > CUT_MULTIPLE) {
-        job.step = divide_up(job.step, CUT_MULTIPLE) * CUT_MULTIPLE;
-    }
+    const size_t unit = cut_unit(layout, job.axis);
+    job.step = divide_up(length, wanted * unit) * unit;
     const size_t count = divide_up(length, job.step);
     if (parallel != NULL) {
         parallel->run(count, sum_numbered_piece, &job);

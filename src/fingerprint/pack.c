@@ -1,6 +1,7 @@
 #include "fingerprint/pack.h"
 
 FD_SPECIALISED void copy_runs(uint8_t *to, const uint8_t *from, fd_axis outer, size_t run_bytes) {
+#pragma GCC unroll 2
     for (size_t run = 0; run < outer.length; run++) {
         fd_copy_short(to + run * run_bytes, from + (ptrdiff_t)run * outer.stride, run_bytes);
     }
@@ -40,8 +41,10 @@ FD_SPECIALISED void gather_runs(uint8_t *to, const uint8_t *from, fd_axis inner,
 }
 
 static void pack_dense(uint8_t *to, const uint8_t *from, const fd_axis *outer, size_t run_bytes) {
-    /* Small attention heads have these sizes; as constants they need no inner loop. */
-    if (run_bytes == 16) {
+    /* Small attention heads and their halves have these sizes. Constants need no inner loop. */
+    if (run_bytes == 8) {
+        copy_runs(to, from, *outer, 8);
+    } else if (run_bytes == 16) {
         copy_runs(to, from, *outer, 16);
     } else if (run_bytes == 32) {
         copy_runs(to, from, *outer, 32);

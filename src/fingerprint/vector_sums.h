@@ -109,9 +109,29 @@ FD_SPECIALISED void add_span(accumulators *sums, const uint8_t *data, size_t pla
     }
 }
 
+/* Adds the runs from `run` on that fit in the open block after `place`, and returns how many. They
+ * must be whole groups that follow one another in logical index. Attention's views have many such
+ * runs, so short that the general loop would cost more than their numbers do. */
+FD_SPECIALISED size_t add_joined_runs(accumulators *sums, const fd_runs *runs, size_t run,
+                                      size_t place, variant kind) {
+    size_t next = run;
+    for (; next < runs->count && place + runs->length <= FD_BLOCK; next++) {
+        const uint8_t *data = runs->data + (ptrdiff_t)next * runs->stride;
+        const size_t end = place + runs->length;
+        do {
+            add_group(sums, data, place, kind);
+            data += FD_GROUP * kind.size;
+            place += FD_GROUP;
+        } while (place < end);
+    }
+    return next - run;
+}
+
 FD_SPECIALISED void add_runs_as(fd_sums *out, const fd_runs *given, variant kind) {
     const fd_runs runs = *given;
     const bool is_stream = should_prefetch(runs.length * kind.size, kind.pass);
+    const bool are_joined =
+        runs.index_stride == runs.length && (runs.index | runs.length) % FD_GROUP == 0;
     accumulators sums = {0};
     uint64_t block = runs.index / FD_BLOCK;
     open_block(&sums.open);
@@ -130,6 +150,9 @@ FD_SPECIALISED void add_runs_as(fd_sums *out, const fd_runs *given, variant kind
             data += count * kind.size;
             index += count;
             left -= count;
+        }
+        if (are_joined) {
+            run += add_joined_runs(&sums, &runs, run + 1, index - block * FD_BLOCK, kind);
         }
     }
     close_block(&sums, block, out, kind.pass);

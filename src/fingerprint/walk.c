@@ -3,7 +3,8 @@
  * A tensor is cut into planes of two axes: the innermost one, along which logical indices are
  * consecutive, and one other. A plane is read in the first of these ways that suits it:
  *   in place    its runs are dense in memory, and fill whole vectors;
- *   transposed  the other axis is the dense one, so tiles are turned in a small buffer;
+ *   transposed  the other axis is the dense one, so tiles are turned in a small buffer, unless
+ *               only the digest is wanted and the kernels can take it column by column;
  *   packed      its numbers are copied to that buffer in logical order. */
 #include "fingerprint/walk.h"
 
@@ -13,11 +14,16 @@
 #include "fingerprint/pack.h"
 
 enum {
-    BUFFER_BYTES = 8192, /* shares the first-level cache with the key tables */
-    LONG_RUN = 256,      /* from here on, a run's ragged ends cost less than copying it */
-    FEWEST_DIGEST_COLUMNS = 128,
-    FEWEST_TILE_COLUMNS = 8 /* narrower tiles are no quicker than packing */
+    BUFFER_BYTES = 16384,
+    /* Leaves room for the key tables in the first-level cache. Only tiles that wait for memory
+     * anyway gain from the whole buffer. */
+    CACHED_BYTES = 8192,
+    LONG_RUN = 256,               /* from here on, a run's ragged ends cost less than copying it */
+    SMALLEST_DIGESTED_SIDE = 128, /* in a smaller matrix, turning the keys does not pay */
+    SMALLEST_TILE_SIDE = 8        /* narrower tiles are no quicker than packing */
 };
+
+_Static_assert(CACHED_BYTES + FD_PACK_SLACK <= BUFFER_BYTES, "packing must stay in the buffer");
 
 typedef struct walker {
     const fd_layout *layout;
@@ -28,7 +34,7 @@ typedef struct walker {
     fd_axis outer;
     uint64_t packed_index; /* of the first number that waits in the buffer */
     size_t packed_count;
-    alignas(FD_CACHE_LINE) uint8_t buffer[BUFFER_BYTES + FD_PACK_SLACK];
+    alignas(FD_CACHE_LINE) uint8_t buffer[BUFFER_BYTES];
 } walker;
 
 typedef void plane_reader(walker *walk, const uint8_t *data, uint64_t index);
@@ -67,8 +73,8 @@ static size_t digest_columns(const walker *walk, const uint8_t *data, uint64_t i
     const bool has_whole_groups =
         (index | walk->outer.index_stride | walk->inner.length) % FD_GROUP == 0;
     if (walk->pass != FD_PASS_DIGEST || walk->kernels->digest_columns == NULL ||
-        (size != 2 && size != 4) || !has_whole_groups || columns < FEWEST_DIGEST_COLUMNS ||
-        walk->inner.length < FEWEST_DIGEST_COLUMNS) {
+        (size != 2 && size != 4) || !has_whole_groups || columns < SMALLEST_DIGESTED_SIDE ||
+        walk->inner.length < SMALLEST_DIGESTED_SIDE) {
         return 0;
     }
     const fd_matrix matrix = {data, walk->inner.length, columns, walk->inner.stride,
@@ -82,8 +88,9 @@ static void read_transposed(walker *walk, const uint8_t *data, uint64_t index) {
     const size_t size = walk->layout->size;
     const size_t rows = walk->inner.length;
     const size_t columns = walk->outer.length;
-    const size_t tile_rows = smaller(rows, BUFFER_BYTES / FD_CACHE_LINE);
-    const size_t tile_columns = BUFFER_BYTES / FD_CACHE_LINE / tile_rows * (FD_CACHE_LINE / size);
+    const size_t lines = (walk->layout->is_large ? BUFFER_BYTES : CACHED_BYTES) / FD_CACHE_LINE;
+    const size_t tile_rows = smaller(rows, lines);
+    const size_t tile_columns = lines / tile_rows * (FD_CACHE_LINE / size);
     const size_t digested = digest_columns(walk, data, index);
     for (size_t row = 0; row < rows; row += tile_rows) {
         for (size_t column = digested; column < columns; column += tile_columns) {
@@ -107,7 +114,7 @@ static void flush_packed(walker *walk) {
 static void pack(walker *walk, const uint8_t *data, uint64_t index, size_t length, size_t count) {
     const size_t size = walk->layout->size;
     if (index != walk->packed_index + walk->packed_count ||
-        (walk->packed_count + length * count) * size > BUFFER_BYTES) {
+        (walk->packed_count + length * count) * size > CACHED_BYTES) {
         flush_packed(walk);
         walk->packed_index = index;
     }
@@ -120,8 +127,9 @@ static void pack(walker *walk, const uint8_t *data, uint64_t index, size_t lengt
 static void read_packed(walker *walk, const uint8_t *data, uint64_t index) {
     const fd_axis inner = walk->inner;
     const fd_axis outer = walk->outer;
-    const size_t capacity = BUFFER_BYTES / walk->layout->size;
+    const size_t capacity = CACHED_BYTES / walk->layout->size;
     const size_t length = smaller(inner.length, capacity);
+    // NOLINTNEXTLINE(clang-analyzer-core.DivideZero): no axis is empty
     const size_t count = outer.index_stride == inner.length ? capacity / length : 1;
     for (size_t run = 0; run < outer.length; run += count) {
         for (size_t i = 0; i < inner.length; i += length) {
@@ -143,8 +151,8 @@ static plane_reader *choose_reader(const fd_layout *layout, int *outer) {
         return is_ragged && can_join_runs ? read_packed : read_in_place;
     }
     for (int i = 1; i < layout->axis_count && axes[0].stride != 0; i++) {
-        if (axes[i].stride == dense && axes[i].length >= FEWEST_TILE_COLUMNS &&
-            axes[0].length >= FEWEST_TILE_COLUMNS) {
+        if (axes[i].stride == dense && axes[i].length >= SMALLEST_TILE_SIDE &&
+            axes[0].length >= SMALLEST_TILE_SIDE) {
             *outer = i;
             return read_transposed;
         }
@@ -156,10 +164,11 @@ static plane_reader *choose_reader(const fd_layout *layout, int *outer) {
 static void read_planes(walker *walk, plane_reader *read, int outer, int axis, const uint8_t *data,
                         uint64_t index) {
     axis -= axis == outer;
-    if (axis == 0) {
+    if (axis <= 0) {
         read(walk, data, index);
         return;
     }
+    // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): it counts down from the last axis
     const fd_axis along = walk->layout->axes[axis];
     for (size_t i = 0; i < along.length; i++) {
         read_planes(walk, read, outer, axis - 1, data + (ptrdiff_t)i * along.stride,

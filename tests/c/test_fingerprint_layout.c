@@ -238,7 +238,11 @@ static void check_threads(const int64_t *shape, const int64_t *strides, bool is_
             CHECK(alone.sketch[lane] == results[detail].sketch[lane]);
         }
     }
-    CHECK(results[FD_FULL].digest == results[FD_DIGEST_ONLY].digest);
+    uint8_t *copy = contiguous_copy(&view);
+    const fd_fingerprint expected = of_array(copy, FD_FLOAT32, count_of(&view));
+    check_agree(&results[FD_FULL], &expected);
+    CHECK(results[FD_DIGEST_ONLY].digest == expected.digest);
+    free(copy);
     free(storage);
 }
 
@@ -247,6 +251,7 @@ static void test_threads_change_nothing(void) {
     check_threads(DIMS(1031, 1021), DIMS(1021, 1), true);
     check_threads(DIMS(1030, 1040), DIMS(1, 1030), true);
     check_threads(DIMS(1031, 1021), DIMS(0, 1), true);
+    check_threads(DIMS(22000, 48), DIMS(1, 22000), true);
 }
 
 int main(void) {
