@@ -16,7 +16,7 @@ typedef struct fd_block {
 
 static _Thread_local jmp_buf *innermost_guard;
 
-static _Noreturn void give_up(void) { longjmp(*innermost_guard, 1); }
+_Noreturn void fd_give_up(void) { longjmp(*innermost_guard, 1); }
 
 fd_status fd_guard(fd_status (*body)(void *context, fd_error *error), void *context,
                    fd_error *error) {
@@ -35,7 +35,7 @@ fd_status fd_guard(fd_status (*body)(void *context, fd_error *error), void *cont
 static size_t total_size(size_t count, size_t size) {
     size_t total = 0;
     if (__builtin_mul_overflow(count, size, &total) || total > SIZE_MAX / 4) {
-        give_up();
+        fd_give_up();
     }
     return total;
 }
@@ -43,7 +43,7 @@ static size_t total_size(size_t count, size_t size) {
 static void *new_block(fd_arena *arena, size_t size) {
     fd_block *block = malloc(sizeof *block + size);
     if (!block) {
-        give_up();
+        fd_give_up();
     }
     *block = (fd_block){.next = arena->blocks};
     if (block->next) {
@@ -57,7 +57,7 @@ static void *new_block(fd_arena *arena, size_t size) {
 static void *resize_block(fd_arena *arena, void *items, size_t old_size, size_t size) {
     fd_block *block = realloc((fd_block *)items - 1, sizeof *block + size);
     if (!block) {
-        give_up();
+        fd_give_up();
     }
     *(block->previous ? &block->previous->next : &arena->blocks) = block;
     if (block->next) {

@@ -22,6 +22,9 @@ typedef struct fd_arena {
 fd_status fd_guard(fd_status (*body)(void *context, fd_error *error), void *context,
                    fd_error *error);
 
+/* Leaves as a failed allocation does, for a function that has cleaned up after an inner guard. */
+_Noreturn void fd_give_up(void);
+
 /* Zeroed, and aligned for any type. */
 void *fd_allocate(fd_arena *arena, size_t count, size_t size) __attribute__((returns_nonnull));
 void *fd_copy(fd_arena *arena, const void *bytes, size_t size) __attribute__((returns_nonnull));

@@ -1,0 +1,93 @@
+#include "align/offset.h"
+
+#include "align/state.h"
+#include "base/hash.h"
+
+static const fd_step_entry *first_optimizer_step(const fd_process *process) {
+    for (size_t i = 0; i < process->steps.count; i++) {
+        if (process->steps.items[i].summary.roles & 1U << FD_INITIAL_PARAMETER) {
+            return &process->steps.items[i];
+        }
+    }
+    return NULL;
+}
+
+static fd_map contents_of(fd_arena *arena, const fd_page *page, fd_role role) {
+    const fd_values marked = page ? fd_marked(arena, page, role) : (fd_values){0};
+    fd_map contents = {0};
+    for (size_t i = 0; i < marked.count; i++) {
+        if (fd_has_digest(marked.items[i]->access)) {
+            fd_map_put(arena, &contents, fd_content_key(marked.items[i]->access), 1);
+        }
+    }
+    return contents;
+}
+
+static bool holds_all(const fd_page *page, fd_role role, fd_map *wanted, fd_arena *arena,
+                      uint64_t round) {
+    size_t found = 0;
+    for (size_t i = 0; page && i < page->value_count; i++) {
+        const fd_value *value = &page->values[i];
+        if (fd_kind_of(value->node) == FD_MARK && value->node->op->site->role == role) {
+            const uint64_t key = fd_content_key(value->access);
+            found += fd_map_get(wanted, key) && fd_map_put(arena, wanted, key, round) != round;
+        }
+    }
+    return found == wanted->count;
+}
+
+int64_t fd_find_offset(fd_arena *scratch, fd_track *whole, fd_track *resumed) {
+    const fd_step_entry *start = first_optimizer_step(resumed->process);
+    const fd_step_entry *other_start = first_optimizer_step(whole->process);
+    if (!start || !other_start ||
+        (start->number == other_start->number &&
+         start->summary.digests[FD_INITIAL_PARAMETER] ==
+             other_start->summary.digests[FD_INITIAL_PARAMETER])) {
+        return 0;
+    }
+    fd_map wanted =
+        contents_of(scratch, fd_track_page(resumed, start->number), FD_INITIAL_PARAMETER);
+    uint64_t round = 2;
+    if (!wanted.count) {
+        return 0;
+    }
+    if (holds_all(fd_track_page(whole, other_start->number), FD_INITIAL_PARAMETER, &wanted, scratch,
+                  round++)) {
+        return other_start->number - start->number;
+    }
+    for (size_t i = 0; i < whole->process->steps.count; i++) {
+        const fd_step_entry *entry = &whole->process->steps.items[i];
+        if (entry->summary.ending == FD_STEPPED &&
+            holds_all(fd_track_page(whole, entry->number), FD_PARAMETER, &wanted, scratch,
+                      round++)) {
+            return entry->number + 1 - start->number;
+        }
+        fd_cohort_trim(whole->cohort, NULL, entry->number);
+    }
+    return 0;
+}
+
+fd_strings fd_unrestored_state(fd_arena *arena, fd_track *whole, fd_track *resumed, int64_t step) {
+    fd_strings names = {0};
+    const fd_page *before = fd_track_page(whole, step - 1);
+    const fd_page *start = fd_track_page(resumed, step);
+    if (!before || !start || !(start->entry->summary.roles & 1U << FD_INITIAL_PARAMETER)) {
+        return names;
+    }
+    const fd_map restored = contents_of(arena, start, FD_INITIAL_OPTIMIZER_STATE);
+    const fd_values saved = fd_marked(arena, before, FD_OPTIMIZER_STATE);
+    /* With several optimizers, the step before was another one's. */
+    const fd_values after = fd_marked(arena, start, FD_OPTIMIZER_STATE);
+    fd_map stepped = {0};
+    for (size_t i = 0; i < after.count; i++) {
+        fd_map_put(arena, &stepped, fd_hash_string(fd_name_of(after.items[i]->node)), 1);
+    }
+    for (size_t i = 0; i < saved.count; i++) {
+        const char *name = fd_name_of(saved.items[i]->node);
+        if (fd_has_digest(saved.items[i]->access) && fd_map_get(&stepped, fd_hash_string(name)) &&
+            !fd_map_get(&restored, fd_content_key(saved.items[i]->access))) {
+            FD_PUSH(arena, names, name);
+        }
+    }
+    return names;
+}

@@ -1,0 +1,176 @@
+/* Ops are paired by keys, from the most telling to the least: first by where they are and what they
+ * compute, which survives any reordering, then by place alone where both runs came there equally
+ * often. What is left is paired in order, between those pairs. Each pass is linear. */
+#include "align/pair.h"
+
+#include "align/gaps.h"
+#include "align/keys.h"
+#include "base/hash.h"
+
+enum { BY_FULL, BY_NEAR, BY_MODULE, BY_NAME };
+enum { ARGUMENTS = 1, INPUTS = 2, OUTPUTS = 4 };
+
+typedef struct pass {
+    int place;
+    int contents;
+    bool needs_equal_counts;
+} pass;
+
+static const pass passes[] = {
+    {BY_FULL, ARGUMENTS | INPUTS | OUTPUTS, false},
+    {BY_FULL, INPUTS, true},
+    {BY_FULL, 0, true},
+    {BY_NEAR, ARGUMENTS | INPUTS | OUTPUTS, false},
+    {BY_NEAR, INPUTS, true},
+    {BY_NEAR, 0, true},
+    {BY_MODULE, INPUTS, true},
+    {BY_NAME, ARGUMENTS | INPUTS | OUTPUTS, false},
+};
+
+typedef struct alignment {
+    fd_arena scratch;
+    fd_page *pages[2];
+    fd_nodes waiting[2];
+    uint64_t *keys[2];
+    size_t *next_alike;
+    fd_map first_alike;
+    fd_map counts[2];
+} alignment;
+
+static uint64_t mix_arguments(uint64_t key, const fd_op *op) {
+    for (uint32_t i = 0; i < op->argument_count; i++) {
+        const fd_argument *argument = &op->arguments[i];
+        key =
+            fd_mix(key + argument->slot, argument->type == FD_TEXT ? fd_hash_string(argument->text)
+                                                                   : (uint64_t)argument->integer);
+    }
+    return key;
+}
+
+/* 0 if the op sits this pass out. */
+static uint64_t key_of(const fd_node *node, const pass *how) {
+    const fd_op *op = node->op;
+    const fd_site_keys *keys = fd_keys_of(node);
+    const uint64_t places[] = {keys->full, keys->near, keys->module, keys->name};
+    uint64_t key = fd_mix(places[how->place], op->site->phase);
+    key = how->contents & ARGUMENTS ? mix_arguments(key, op) : key;
+    bool reads = false;
+    for (uint32_t i = 0; i < op->access_count; i++) {
+        const fd_access *access = &op->accesses[i];
+        reads |= access->use == FD_READS;
+        if (how->contents & (access->use == FD_WRITES ? OUTPUTS : INPUTS)) {
+            key = fd_mix(key + access->layout->type_key, access->digest);
+        }
+    }
+    /* An equal value is no proof of a pair: an extra draw equals the other run's next one. */
+    const bool is_coincidence = how->place != BY_FULL && how->contents && (!reads || op->draw);
+    return is_coincidence ? 0 : key | 1;
+}
+
+static void count_keys(alignment *state, int side) {
+    fd_map *counts = &state->counts[side];
+    fd_map_clear(counts);
+    for (size_t i = 0; i < state->waiting[side].count; i++) {
+        const uint64_t key = state->keys[side][i];
+        fd_map_put(&state->scratch, counts, key, fd_map_get(counts, key) + 1);
+    }
+}
+
+static void drop_paired(fd_nodes *nodes) {
+    size_t kept = 0;
+    for (size_t i = 0; i < nodes->count; i++) {
+        if (!nodes->items[i]->partner) {
+            nodes->items[kept++] = nodes->items[i];
+        }
+    }
+    nodes->count = kept;
+}
+
+/* Pairs the n-th op that has a key with the n-th that has it in the other run. */
+static void run_pass(alignment *state, const pass *how) {
+    for (int side = 0; side < 2; side++) {
+        for (size_t i = 0; i < state->waiting[side].count; i++) {
+            state->keys[side][i] = key_of(state->waiting[side].items[i], how);
+        }
+        if (how->needs_equal_counts) {
+            count_keys(state, side);
+        }
+    }
+    fd_map_clear(&state->first_alike);
+    /* The table cannot hold 0, so positions count from 2, and 1 means that none is left. */
+    for (size_t i = state->waiting[1].count; i-- > 0;) {
+        const size_t later =
+            fd_map_put(&state->scratch, &state->first_alike, state->keys[1][i], i + 2);
+        state->next_alike[i] = later ? later : 1;
+    }
+    for (size_t i = 0; i < state->waiting[0].count; i++) {
+        const uint64_t key = state->keys[0][i];
+        const size_t found = key ? fd_map_get(&state->first_alike, key) : 0;
+        if (found >= 2 && (!how->needs_equal_counts || fd_map_get(&state->counts[0], key) ==
+                                                           fd_map_get(&state->counts[1], key))) {
+            fd_join(state->waiting[0].items[i], state->waiting[1].items[found - 2]);
+            fd_map_put(&state->scratch, &state->first_alike, key, state->next_alike[found - 2]);
+        }
+    }
+    drop_paired(&state->waiting[0]);
+    drop_paired(&state->waiting[1]);
+}
+
+static fd_status align(void *context, fd_error *error) {
+    (void)error;
+    alignment *state = context;
+    for (int side = 0; side < 2; side++) {
+        fd_page *page = state->pages[side];
+        for (size_t i = 0; i < page->step.op_count; i++) {
+            const fd_kind kind = fd_kind_of(&page->nodes[i]);
+            if (kind != FD_VIEW && kind != FD_ALLOCATE && kind != FD_MARK) {
+                FD_PUSH(&state->scratch, state->waiting[side], &page->nodes[i]);
+            }
+        }
+        state->keys[side] = FD_NEW(&state->scratch, uint64_t, state->waiting[side].count);
+    }
+    state->next_alike = FD_NEW(&state->scratch, size_t, state->waiting[1].count);
+    for (size_t i = 0; i < FD_COUNT(passes) && state->waiting[0].count && state->waiting[1].count;
+         i++) {
+        run_pass(state, &passes[i]);
+    }
+    fd_fill_gaps(&state->scratch, state->pages[0], state->waiting);
+    return FD_OK;
+}
+
+fd_page *fd_facing_page(const fd_page *page) {
+    return fd_track_page(page->track->partner, page->number);
+}
+
+fd_node *fd_partner(fd_node *node) {
+    fd_page *page = node->page;
+    if (!page->is_aligned) {
+        page->is_aligned = true;
+        fd_page *other = fd_facing_page(page);
+        if (other) {
+            other->is_aligned = true;
+            alignment state = {0};
+            state.pages[fd_side_of(node)] = page;
+            state.pages[1 - fd_side_of(node)] = other;
+            const fd_status status = fd_guard(align, &state, NULL);
+            fd_arena_free(&state.scratch);
+            if (status != FD_OK) {
+                fd_give_up();
+            }
+        }
+    }
+    return node->partner;
+}
+
+fd_value *fd_counterpart(const fd_value *value) {
+    const fd_node *partner = fd_partner(value->node);
+    for (uint32_t i = 0; partner && i < partner->op->access_count;) {
+        fd_value *first = &partner->values[i];
+        if (first->access->slot == value->access->slot &&
+            first->access->use == value->access->use) {
+            return first->siblings == value->siblings ? first + value->position : NULL;
+        }
+        i += first->siblings;
+    }
+    return NULL;
+}

@@ -1,0 +1,125 @@
+#include "align/state.h"
+
+#include "base/hash.h"
+
+enum { BY_NAME = 1, BY_OWNER = 2, BY_SHAPE = 4, BY_DIGEST = 8 };
+
+#define BIT(role) ((uint64_t)1 << (role))
+
+uint64_t fd_state_roles(const fd_process *a, const fd_process *b) {
+    const uint64_t shared = a->roles & b->roles;
+    return BIT(FD_LOSS) | BIT(FD_GRADIENT) | BIT(FD_PARAMETER) | BIT(FD_BUFFER) |
+           BIT(FD_OPTIMIZER_STATE) | (shared & BIT(FD_LOSS) ? 0 : BIT(FD_MODEL_OUTPUT)) |
+           (shared & BIT(FD_GRADIENT) ? 0 : BIT(FD_LEAF_GRADIENT));
+}
+
+fd_values fd_marked(fd_arena *arena, const fd_page *page, fd_role role) {
+    fd_values marked = {0};
+    for (size_t i = 0; i < page->value_count; i++) {
+        const fd_site *site = page->values[i].node->op->site;
+        if (site->kind == FD_MARK && site->role == role) {
+            FD_PUSH(arena, marked, &page->values[i]);
+        }
+    }
+    return marked;
+}
+
+static uint64_t key_of(const fd_value *value, int by) {
+    const fd_site *site = value->node->op->site;
+    uint64_t key = value->position;
+    key = by & BY_NAME ? fd_mix(key, fd_hash_string(site->name)) : key;
+    key = by & BY_OWNER ? fd_mix(key, fd_hash_string(site->module_class)) : key;
+    key = by & BY_SHAPE ? fd_mix(key, value->access->layout->type_key) : key;
+    return by & BY_DIGEST ? fd_mix(key, value->access->digest) : key;
+}
+
+/* Moves the values that have equal keys from `left` to `pairs`, each in its order. */
+static void match(fd_arena *arena, fd_values left[2], int by, fd_pairs *pairs) {
+    if (!left[0].count || !left[1].count) {
+        return;
+    }
+    fd_map first = {0};
+    size_t *next = FD_NEW(arena, size_t, left[1].count);
+    /* Positions count from 2, and 1 means that none is left. */
+    for (size_t i = left[1].count; i-- > 0;) {
+        const size_t later = fd_map_put(arena, &first, key_of(left[1].items[i], by), i + 2);
+        next[i] = later ? later : 1;
+    }
+    for (size_t i = 0; i < left[0].count; i++) {
+        const uint64_t key = key_of(left[0].items[i], by);
+        const size_t found = fd_map_get(&first, key);
+        if (found >= 2) {
+            FD_PUSH(arena, *pairs, (fd_pair){{left[0].items[i], left[1].items[found - 2]}});
+            fd_map_put(arena, &first, key, next[found - 2]);
+            left[0].items[i] = left[1].items[found - 2] = NULL;
+        }
+    }
+    for (int side = 0; side < 2; side++) {
+        size_t kept = 0;
+        for (size_t i = 0; i < left[side].count; i++) {
+            if (left[side].items[i]) {
+                left[side].items[kept++] = left[side].items[i];
+            }
+        }
+        left[side].count = kept;
+    }
+}
+
+/* Several models may use one name, so equal values go first. */
+static void pair_named(fd_arena *arena, fd_values left[2], fd_role role, bool is_tail,
+                       fd_state *state) {
+    match(arena, left, BY_NAME | BY_OWNER | BY_SHAPE | BY_DIGEST, &state->pairs);
+    match(arena, left, BY_NAME | BY_OWNER | BY_SHAPE, &state->pairs);
+    match(arena, left, BY_NAME | BY_OWNER, &state->pairs);
+    /* When a job ends, which of its models are still alive is up to the garbage collector. */
+    if (is_tail) {
+        return;
+    }
+    match(arena, left, BY_SHAPE | BY_DIGEST, &state->pairs);
+    match(arena, left, BY_NAME | BY_SHAPE, &state->pairs);
+    /* A renamed model has the same parameters in the same order. */
+    if (left[0].count == left[1].count && role != FD_OPTIMIZER_STATE) {
+        match(arena, left, BY_SHAPE, &state->pairs);
+    }
+    for (int side = 0; side < 2; side++) {
+        for (size_t i = 0; i < left[side].count; i++) {
+            FD_PUSH(arena, state->alone, left[side].items[i]);
+        }
+    }
+}
+
+static void pair_unnamed(fd_arena *arena, fd_values left[2], bool needs_equal_counts,
+                         fd_state *state) {
+    const bool counts_agree = left[0].count == left[1].count;
+    match(arena, left, BY_SHAPE | BY_DIGEST, &state->pairs);
+    if (counts_agree || !needs_equal_counts) {
+        match(arena, left, BY_NAME | BY_OWNER, &state->pairs);
+        match(arena, left, BY_NAME, &state->pairs);
+    }
+}
+
+fd_state fd_pair_state(fd_arena *arena, fd_page *const pages[2], uint64_t roles) {
+    static const fd_role order[] = {FD_LOSS,      FD_MODEL_OUTPUT, FD_LEAF_GRADIENT,  FD_GRADIENT,
+                                    FD_PARAMETER, FD_BUFFER,       FD_OPTIMIZER_STATE};
+    const fd_summary *a = &pages[0]->entry->summary;
+    const fd_summary *b = &pages[1]->entry->summary;
+    /* Where only one run ended the step, its state is from another moment than the other's. */
+    const bool ends_alike = a->ending == b->ending && a->ending != FD_CUT;
+    const bool has_gradients = ends_alike && (a->roles & b->roles & BIT(FD_GRADIENT));
+    fd_state state = {0};
+    for (size_t i = 0; i < FD_COUNT(order); i++) {
+        const fd_role role = order[i];
+        if (!(roles & BIT(role))) {
+            continue;
+        }
+        fd_values left[2] = {fd_marked(arena, pages[0], role), fd_marked(arena, pages[1], role)};
+        if (role == FD_LOSS || role == FD_MODEL_OUTPUT || role == FD_LEAF_GRADIENT) {
+            /* Two losses and their sum do not correspond, and then the gradients decide. */
+            pair_unnamed(arena, left,
+                         role == FD_LEAF_GRADIENT || (role == FD_LOSS && has_gradients), &state);
+        } else if (ends_alike) {
+            pair_named(arena, left, role, a->ending == FD_CLOSED, &state);
+        }
+    }
+    return state;
+}

@@ -1,0 +1,121 @@
+/* Processes as the analysis holds them. A step is loaded when something first asks for it, and
+ * dropped when memory is wanted, so a long run costs no more than a few of its steps. */
+#ifndef FD_ALIGN_TRACK_H
+#define FD_ALIGN_TRACK_H
+
+#include "base/map.h"
+#include "trace/model.h"
+
+/* One op's use of one tensor. */
+typedef struct fd_value {
+    const fd_access *access;
+    struct fd_node *node;
+    struct fd_value *previous_write; /* to its storage, within the step */
+    uint32_t position;               /* among the op's tensors of this slot and use */
+    uint32_t siblings;               /* how many of those there are */
+    /* The rest belongs to the search for origins. */
+    struct fd_value *downstream;
+    struct fd_ancestry *ancestry;
+    double error;
+} fd_value;
+
+typedef struct fd_node {
+    const fd_op *op;
+    struct fd_page *page;
+    fd_value *values;        /* one for each access */
+    struct fd_node *partner; /* read it with fd_partner */
+    bool is_loosely_paired;  /* the two are at different source lines */
+    bool is_blamed;
+    uint64_t stamp;
+    uint64_t raced_launch; /* the serial of a launch in flight whose buffer it uses */
+    uint64_t first_racer;  /* for a launch, the serial of the first such op */
+} fd_node;
+
+/* One step of one process. */
+typedef struct fd_page {
+    fd_step step;
+    struct fd_track *track;
+    const fd_step_entry *entry;
+    int64_t number; /* in run A's count */
+    fd_node *nodes;
+    fd_value *values;
+    size_t value_count;
+    fd_map last_writes; /* by storage; indices into `values`, from 1 */
+    fd_map contents;    /* every value that it holds, filled on demand */
+    fd_map launches;    /* filled on demand */
+    bool is_aligned;
+    bool races_are_marked;
+} fd_page;
+
+typedef struct fd_shelf {
+    fd_page *page;
+    uint8_t *seen; /* a bit for each value; it outlives the page */
+    bool is_damaged;
+} fd_shelf;
+
+typedef struct fd_track {
+    struct fd_cohort *cohort;
+    const fd_process *process;
+    struct fd_track *partner;
+    fd_shelf *shelves; /* one for each of the process's steps */
+    struct fd_site_keys *site_keys;
+} fd_track;
+
+/* The ranks that ran together in one run. */
+typedef struct fd_cohort {
+    fd_arena *arena;
+    int side;
+    int64_t shift; /* added to a step's own number */
+    FD_VECTOR(fd_track *) tracks;
+    FD_VECTOR(fd_page *) loaded;
+    fd_strings damage; /* why steps could not be loaded */
+} fd_cohort;
+
+/* Fills a cohort whose `arena` and `side` are set. */
+void fd_cohort_open(fd_cohort *cohort, const fd_run *run, int64_t attempt);
+void fd_cohort_close(fd_cohort *cohort);
+/* Drops old pages if they take much memory. No pointer into a page may be kept across it.
+ * `other` is the cohort that it is paired with, or NULL. */
+void fd_cohort_trim(fd_cohort *cohort, fd_cohort *other, int64_t current_step);
+
+/* These give NULL where the process has no such step, or it is damaged. */
+const fd_step_entry *fd_track_entry(const fd_track *track, int64_t number);
+fd_page *fd_track_page(fd_track *track, int64_t number);
+fd_node *fd_track_node(fd_track *track, uint64_t serial);
+
+bool fd_was_seen(const fd_value *value);
+void fd_set_seen(const fd_value *value);
+
+/* A hash of dtype, size and digest. Equal for equal values, however they are reshaped. */
+uint64_t fd_content_key(const fd_access *access);
+bool fd_page_holds(fd_page *page, const fd_access *access);
+
+static inline bool fd_has_digest(const fd_access *access) { return access->evidence >= FD_DIGEST; }
+
+static inline bool fd_same_value(const fd_access *a, const fd_access *b) {
+    return fd_has_digest(a) && fd_has_digest(b) && a->digest == b->digest &&
+           a->layout->type_key == b->layout->type_key;
+}
+
+/* Not the opposite of fd_same_value: a tensor that was not fingerprinted is neither. */
+static inline bool fd_values_differ(const fd_access *a, const fd_access *b) {
+    return a->layout->type_key != b->layout->type_key ||
+           (fd_has_digest(a) && fd_has_digest(b) && a->digest != b->digest);
+}
+
+static inline fd_kind fd_kind_of(const fd_node *node) { return node->op->site->kind; }
+static inline const char *fd_name_of(const fd_node *node) { return node->op->site->name; }
+static inline fd_track *fd_track_of(const fd_node *node) { return node->page->track; }
+static inline int fd_side_of(const fd_node *node) { return fd_track_of(node)->cohort->side; }
+static inline int64_t fd_rank_of(const fd_node *node) { return fd_track_of(node)->process->rank; }
+static inline size_t fd_index_of(const fd_node *node) { return (size_t)(node - node->page->nodes); }
+
+static inline bool fd_is_entry(const fd_node *node) {
+    return fd_kind_of(node) == FD_ENTRY || fd_kind_of(node) == FD_FIRST_SEEN;
+}
+
+/* The op before or after it in its process, across steps; NULL at either end. */
+fd_node *fd_previous_node(const fd_node *node);
+fd_node *fd_next_node(const fd_node *node);
+
+#endif

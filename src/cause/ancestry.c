@@ -1,0 +1,145 @@
+#include "cause/ancestry.h"
+
+void fd_merge_ancestry(fd_ancestry *into, const fd_ancestry *other) {
+    if (other->is_tainted) {
+        into->error = into->is_tainted ? fd_worse(into->error, other->error) : other->error;
+        into->is_tainted = true;
+    }
+    into->draw = into->draw ? into->draw : other->draw;
+    if (other->first && (!into->first || other->merit < into->merit ||
+                         (other->merit == into->merit &&
+                          other->first->node->op->serial < into->first->node->op->serial))) {
+        into->first = other->first;
+        into->merit = other->merit;
+    }
+}
+
+static fd_ancestry *attach(fd_value *write) {
+    write->ancestry = FD_NEW(&write->node->page->step.arena, fd_ancestry, 1);
+    write->ancestry->merit = FD_NO_OP;
+    return write->ancestry;
+}
+
+static bool other_run_has(const fd_value *value) {
+    fd_page *facing = fd_facing_page(value->node->page);
+    /* Zeros and single numbers are equal by chance. */
+    return facing && value->access->digest && value->access->layout->elements > 1 &&
+           !value->node->op->draw && fd_page_holds(facing, value->access);
+}
+
+static void taint(fd_ancestry *ancestry, double error) {
+    fd_merge_ancestry(ancestry, &(fd_ancestry){.is_tainted = true, .error = error});
+}
+
+/* Settles a write without looking at its inputs, if that can be done. */
+static bool settle(fd_walk *walk, fd_value *write, bool is_seed, const fd_inquiry *why) {
+    fd_value *counterpart = fd_counterpart(write);
+    if (counterpart) {
+        fd_ancestry *ancestry = attach(write);
+        ancestry->is_shared = !fd_values_differ(write->access, counterpart->access);
+        if (!ancestry->is_shared) {
+            fd_value *a = fd_side_of(write->node) ? counterpart : write;
+            fd_value *b = fd_side_of(write->node) ? write : counterpart;
+            const bool is_smooth = fd_dtype_is_float(a->access->layout->dtype);
+            taint(ancestry, is_smooth ? fd_relative_error(a->access, b->access) : NAN);
+            fd_follow(walk, a, b, why->downstream);
+        }
+        return true;
+    }
+    /* It is from before the other run begins, or is no news to it. */
+    if (!fd_facing_page(write->node->page) || (!is_seed && other_run_has(write))) {
+        attach(write)->is_shared = true;
+        return true;
+    }
+    /* An earlier step's walk has been here, and its pages have been dropped since. */
+    if (fd_was_seen(write) && !is_seed) {
+        taint(attach(write), NAN);
+        return true;
+    }
+    return false;
+}
+
+static fd_values feeding_reads(fd_walk *walk, const fd_value *write) {
+    fd_node *launch = fd_kind_of(write->node) == FD_WAIT ? fd_linked(write->node) : NULL;
+    fd_values inputs = fd_inputs_of(&walk->scratch, write);
+    for (uint32_t i = 0; launch && i < launch->op->access_count; i++) {
+        FD_PUSH(&walk->scratch, inputs, &launch->values[i]);
+    }
+    size_t kept = 0;
+    for (size_t i = 0; i < inputs.count; i++) {
+        if (inputs.items[i]->access->use == FD_READS) {
+            inputs.items[kept++] = inputs.items[i];
+        }
+    }
+    inputs.count = kept;
+    return inputs;
+}
+
+/* Sums up the inputs' ancestries. Those that are not known yet go on `pending`, and then it returns
+ * false. */
+static bool gather(fd_walk *walk, fd_value *write, const fd_inquiry *why, fd_values *pending,
+                   fd_ancestry *sum) {
+    const size_t waiting = pending->count;
+    bool forks = false;
+    *sum = (fd_ancestry){.merit = FD_NO_OP};
+    const fd_values inputs = feeding_reads(walk, write);
+    for (size_t i = 0; i < inputs.count; i++) {
+        if (other_run_has(inputs.items[i])) {
+            forks = true;
+            continue;
+        }
+        const fd_values writes = fd_sources_of(&walk->flow, inputs.items[i]).writes;
+        for (size_t k = 0; k < writes.count; k++) {
+            fd_value *source = writes.items[k];
+            if (!source->ancestry && !settle(walk, source, false, why)) {
+                FD_PUSH(&walk->scratch, *pending, source);
+                continue;
+            }
+            forks |= source->ancestry->is_shared || !source->ancestry->first;
+            fd_merge_ancestry(sum, source->ancestry);
+        }
+    }
+    if (pending->count > waiting) {
+        return false;
+    }
+    fd_ancestry own = {.first = write, .merit = forks ? FD_FORKS : FD_COMPUTES};
+    own.merit = write->node->op->site->traits & FD_COPIES ? FD_ONLY_MOVES : own.merit;
+    own.draw = write->node->op->draw ? write->node : NULL;
+    fd_merge_ancestry(sum, &own);
+    if (fd_blame_race(walk, write->node, why)) {
+        taint(sum, NAN);
+    }
+    return true;
+}
+
+fd_ancestry fd_ancestry_of(fd_walk *walk, fd_value *write, bool as_one_sided,
+                           const fd_inquiry *why) {
+    if (!as_one_sided && fd_counterpart(write) &&
+        (write->ancestry || settle(walk, write, true, why))) {
+        return *write->ancestry;
+    }
+    if (!as_one_sided && write->ancestry && write->ancestry->first) {
+        return *write->ancestry;
+    }
+    if (!fd_facing_page(write->node->page)) {
+        return (fd_ancestry){.is_shared = true, .merit = FD_NO_OP};
+    }
+    /* Writes only depend on earlier ones, so this ends. It keeps its own stack, as chains are long.
+     */
+    fd_values pending = {0};
+    FD_PUSH(&walk->scratch, pending, write);
+    fd_ancestry sum = {0};
+    while (pending.count) {
+        fd_value *top = pending.items[pending.count - 1];
+        if (top != write && top->ancestry) {
+            pending.count--;
+        } else if (gather(walk, top, why, &pending, &sum)) {
+            pending.count--;
+            if (top != write || !as_one_sided) {
+                *attach(top) = sum;
+                fd_set_seen(top);
+            }
+        }
+    }
+    return sum;
+}

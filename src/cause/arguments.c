@@ -1,0 +1,236 @@
+/* `argument`: the two ops were given another scalar, flag, dtype or shape. */
+#include "cause/walk.h"
+
+typedef FD_VECTOR(const fd_argument *) argument_list;
+
+static double number_of(const fd_argument *argument) {
+    return argument->type == FD_REAL ? argument->real : (double)argument->integer;
+}
+
+static bool same_argument(const fd_argument *a, const fd_argument *b) {
+    if (a->type == FD_TEXT || b->type == FD_TEXT) {
+        return a->type == b->type && fd_equal(a->text, b->text);
+    }
+    return a->type == b->type ? a->integer == b->integer : number_of(a) == number_of(b);
+}
+
+/* Those that bear on this write. Its own dtype and shape say whether `dtype` and `size` did. */
+static argument_list arguments_of(fd_arena *arena, const fd_value *write, bool same_type) {
+    const fd_op *op = write->node->op;
+    const bool by_index = fd_is_list_op(write->node);
+    argument_list list = {0};
+    for (uint32_t start = 0, end = 0; start < op->argument_count; start = end) {
+        const uint32_t slot = op->arguments[start].slot;
+        while (end < op->argument_count && op->arguments[end].slot == slot) {
+            end++;
+        }
+        if (slot >= FD_RESULT_SLOT ||
+            (same_type && fd_is_one_of(fd_slot_name(arena, op->site, slot), "dtype output_mask"))) {
+            continue;
+        }
+        const bool takes_one = by_index && end - start == write->siblings;
+        for (uint32_t i = start; i < end; i++) {
+            if (!takes_one || i - start == write->position) {
+                FD_PUSH(arena, list, &op->arguments[i]);
+            }
+        }
+    }
+    return list;
+}
+
+static const fd_value *tensor_in(const fd_node *node, uint32_t slot) {
+    for (uint32_t i = 0; i < node->op->access_count; i++) {
+        if (node->values[i].access->slot == slot && node->values[i].access->use == FD_READS) {
+            return &node->values[i];
+        }
+    }
+    return NULL;
+}
+
+static const char *slot_text(fd_arena *arena, const fd_lead *lead, int side) {
+    const fd_node *node = lead->nodes[side];
+    const fd_value *tensor = tensor_in(node, lead->slot);
+    if (tensor) {
+        return fd_format(arena, "a tensor, %s", fd_layout_text(arena, tensor->access->layout));
+    }
+    if (fd_is_list_op(node) && lead->arguments[side]) {
+        const fd_op one = {.arguments = lead->arguments[side], .argument_count = 1};
+        return fd_argument_text(arena, &one, lead->slot);
+    }
+    return fd_argument_text(arena, node->op, lead->slot);
+}
+
+/* The optimizer's settings that differ in this step, such as "lr 0.1 against 0.01"; or "". */
+static const char *differing_hyperparameters(fd_arena *arena, fd_node *const nodes[2]) {
+    const fd_node *known = nodes[0] ? nodes[0] : nodes[1];
+    const fd_page *pages[2];
+    pages[fd_side_of(known)] = known->page;
+    pages[1 - fd_side_of(known)] = fd_facing_page(known->page);
+    fd_map settings = {0};
+    fd_map told = {0};
+    FD_VECTOR(double) numbers = {0};
+    fd_text text = {.arena = arena};
+    for (int side = 0; side < 2 && pages[0] && pages[1]; side++) {
+        for (size_t i = 0; i < pages[side]->step.op_count; i++) {
+            const fd_op *op = &pages[side]->step.ops[i];
+            for (uint32_t k = 0; op->site->role == FD_HYPERPARAMETERS && k < op->argument_count;
+                 k++) {
+                const char *name = fd_slot_name(arena, op->site, op->arguments[k].slot);
+                const uint64_t key = fd_mix(fd_hash_string(op->site->name), fd_hash_string(name));
+                const double number = number_of(&op->arguments[k]);
+                if (side == 0) {
+                    FD_PUSH(arena, numbers, number);
+                    fd_map_put(arena, &settings, key, numbers.count);
+                    continue;
+                }
+                const uint64_t found = fd_map_get(&settings, key);
+                /* These choose an implementation, or are a scheduler's own notes. */
+                if (found && numbers.items[found - 1] != number &&
+                    !fd_is_one_of(name, "fused foreach capturable differentiable initial_lr max_lr "
+                                        "min_lr") &&
+                    !fd_map_put(arena, &told, fd_hash_string(name), 1)) {
+                    fd_append(&text, "%s%s %s against %s", text.chars.count ? ", " : "", name,
+                              fd_number_text(arena, numbers.items[found - 1], false),
+                              fd_number_text(arena, number, false));
+                }
+            }
+        }
+    }
+    return fd_text_string(&text);
+}
+
+static void describe_hyperparameters(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    finding->summary = fd_say(walk->report, "The optimizer steps with %s.",
+                              differing_hyperparameters(&walk->scratch, lead->nodes));
+    finding->next = "Compare how the optimizer and its scheduler are built, stepped and restored.";
+}
+
+fd_lead *fd_hyperparameter_lead(fd_walk *walk, fd_node *const nodes[2], const fd_inquiry *why) {
+    const fd_node *node = nodes[0] ? nodes[0] : nodes[1];
+    if (node->op->site->phase != FD_OPTIMIZER) {
+        return NULL;
+    }
+    /* Every parameter asks, so the answer is kept for the step: 1 is no, and 2 is yes. */
+    const uint64_t key = fd_mix(fd_hash_string("hyperparameters"), (uintptr_t)node->page);
+    if (!fd_map_get(&walk->memo, key)) {
+        const bool differ = *differing_hyperparameters(&walk->scratch, nodes);
+        fd_map_put(&walk->scratch, &walk->memo, key, 1 + differ);
+    }
+    if (fd_map_get(&walk->memo, key) == 1) {
+        return NULL;
+    }
+    fd_lead *lead = fd_new_lead(walk, FD_CAUSE_ARGUMENT, nodes[0], nodes[1], why);
+    lead->describe = describe_hyperparameters;
+    lead->is_certain = true;
+    return lead;
+}
+
+static void describe_argument(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    fd_arena *arena = &walk->scratch;
+    const int side = lead->arguments[0] || tensor_in(lead->nodes[0], lead->slot) ? 0 : 1;
+    const char *name = fd_slot_name(arena, lead->nodes[side]->op->site, lead->slot);
+    finding->summary = fd_say(walk->report, "%s is given %s = %s against %s.",
+                              fd_op_title(walk->report, lead->nodes[0]), name,
+                              slot_text(arena, lead, 0), slot_text(arena, lead, 1));
+    finding->next = "Find where this value is set in each run: a configuration, a default that "
+                    "changed, or a count.";
+}
+
+static void describe_type(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    finding->summary =
+        fd_say(walk->report, "%s makes %s against %s.", fd_op_title(walk->report, lead->nodes[0]),
+               fd_layout_text(&walk->scratch, lead->values[0]->access->layout),
+               fd_layout_text(&walk->scratch, lead->values[1]->access->layout));
+    finding->next = "Compare the dtypes, the autocast settings and the sizes that reach this line.";
+}
+
+static bool find_differing_scalar(fd_walk *walk, fd_value *const writes[2], fd_lead *lead) {
+    const bool same_type =
+        writes[0]->access->layout->type_key == writes[1]->access->layout->type_key;
+    const argument_list a = arguments_of(&walk->scratch, writes[0], same_type);
+    const argument_list b = arguments_of(&walk->scratch, writes[1], same_type);
+    for (size_t i = 0; i < a.count || i < b.count; i++) {
+        const fd_argument *x = i < a.count ? a.items[i] : NULL;
+        const fd_argument *y = i < b.count ? b.items[i] : NULL;
+        if (x && y && x->slot == y->slot && same_argument(x, y)) {
+            continue;
+        }
+        const uint32_t slots[] = {x ? x->slot : UINT32_MAX, y ? y->slot : UINT32_MAX};
+        lead->slot = slots[0] < slots[1] ? slots[0] : slots[1];
+        lead->arguments[0] = slots[0] == lead->slot ? x : NULL;
+        lead->arguments[1] = slots[1] == lead->slot ? y : NULL;
+        return true;
+    }
+    return false;
+}
+
+/* A tensor against None, such as a bias or a mask. */
+static bool find_lone_tensor(fd_value *const writes[2], fd_lead *lead) {
+    for (int side = 0; side < 2; side++) {
+        const fd_node *node = writes[side]->node;
+        for (uint32_t i = 0; i < node->op->access_count; i += node->values[i].siblings) {
+            const fd_access *access = node->values[i].access;
+            if (access->use == FD_READS && !tensor_in(writes[1 - side]->node, access->slot)) {
+                lead->slot = access->slot;
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* A constant that was changed once shows at every line that uses it. */
+static void add_value_keys(fd_walk *walk, fd_lead *lead) {
+    const fd_argument *a = lead->arguments[0];
+    const fd_argument *b = lead->arguments[1];
+    if (!a || !b || a->type == FD_TEXT || b->type == FD_TEXT) {
+        return;
+    }
+    if (a->type == FD_INTEGER && b->type == FD_INTEGER) {
+        fd_add_size_key(walk, lead, a->integer, b->integer);
+    }
+    const uint64_t where = fd_mix(fd_keys_of(lead->nodes[0])->name, lead->slot);
+    fd_add_key(walk, lead, "values", fd_mix(where, (uint64_t)a->integer), (uint64_t)b->integer);
+}
+
+static bool inputs_agree(const fd_op *a, const fd_op *b) {
+    for (uint32_t i = 0; i < a->access_count && i < b->access_count; i++) {
+        if (a->accesses[i].use != FD_WRITES && fd_values_differ(&a->accesses[i], &b->accesses[i])) {
+            return false;
+        }
+    }
+    return true;
+}
+
+fd_lead *fd_argument_lead(fd_walk *walk, fd_value *const writes[2], const fd_inquiry *why) {
+    fd_node *const nodes[] = {writes[0]->node, writes[1]->node};
+    const fd_layout *a = writes[0]->access->layout;
+    const fd_layout *b = writes[1]->access->layout;
+    fd_lead found = {.describe = describe_argument};
+    if (!find_differing_scalar(walk, writes, &found) && !find_lone_tensor(writes, &found)) {
+        /* Such as by the default dtype, which is no argument. */
+        if (a->type_key == b->type_key || writes[0]->access->slot != writes[1]->access->slot ||
+            !inputs_agree(nodes[0]->op, nodes[1]->op)) {
+            return NULL;
+        }
+        found.describe = describe_type;
+    }
+    fd_lead *lead = fd_hyperparameter_lead(walk, nodes, why);
+    if (!lead) {
+        lead = fd_new_lead(walk, FD_CAUSE_ARGUMENT, nodes[0], nodes[1], why);
+        lead->describe = found.describe;
+    }
+    lead->slot = found.slot;
+    for (int side = 0; side < 2; side++) {
+        lead->values[side] = writes[side];
+        lead->arguments[side] = found.arguments[side];
+    }
+    add_value_keys(walk, lead);
+    fd_add_dtype_key(walk, lead, a->dtype, b->dtype);
+    /* A draw of another size leaves the generator in another state. */
+    if (nodes[0]->op->draw && nodes[1]->op->draw &&
+        nodes[0]->op->draw->state_after != nodes[1]->op->draw->state_after) {
+        fd_add_generator_key(walk, lead, nodes[0]);
+    }
+    return lead;
+}

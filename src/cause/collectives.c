@@ -1,0 +1,200 @@
+/* Takes the walk across ranks: a collective's result differs because some member's contribution
+ * does. If none does, the cause is `collective`. */
+#include <inttypes.h>
+
+#include "cause/walk.h"
+
+typedef struct crossing {
+    fd_value *const *results;
+    fd_value *const *parts;
+    fd_node *launches[2];
+    const fd_inquiry *why;
+} crossing;
+
+static fd_values reads_of(fd_walk *walk, const fd_node *launch) {
+    fd_values reads = {0};
+    for (uint32_t i = 0; i < launch->op->access_count; i++) {
+        if (launch->values[i].access->use == FD_READS) {
+            FD_PUSH(&walk->scratch, reads, &launch->values[i]);
+        }
+    }
+    return reads;
+}
+
+/* The bytes of a member's buffer that become the part of the result that was read. */
+static fd_value *slice_of(fd_walk *walk, const fd_value *buffer, const fd_value *result,
+                          const fd_value *part) {
+    fd_access *access = fd_copy(&walk->scratch, buffer->access, sizeof *access);
+    access->layout = part->access->layout;
+    access->offset += part->access->offset - result->access->offset;
+    access->evidence = FD_NOT_READ;
+    fd_value *slice = fd_copy(&walk->scratch, buffer, sizeof *slice);
+    slice->access = access;
+    return slice;
+}
+
+/* Returns whether what this member gave differs between the runs. */
+static bool explain_member(fd_walk *walk, const crossing *cross, fd_node *const member[2]) {
+    const fd_values reads[] = {reads_of(walk, member[0]), reads_of(walk, member[1])};
+    const fd_pattern pattern = member[0]->op->collective->pattern;
+    const bool by_index = pattern == FD_ELEMENTWISE || pattern == FD_BROADCAST;
+    const fd_inquiry why = {cross->why->downstream, cross->why->effect, false};
+    bool differs = false;
+    for (size_t i = 0; i < (by_index ? 1 : reads[0].count); i++) {
+        const size_t at[] = {by_index ? cross->results[0]->position : i,
+                             by_index ? cross->results[1]->position : i};
+        if (at[0] >= reads[0].count || at[1] >= reads[1].count) {
+            continue;
+        }
+        fd_value *given[] = {reads[0].items[at[0]], reads[1].items[at[1]]};
+        if (fd_same_value(given[0]->access, given[1]->access)) {
+            continue;
+        }
+        for (int side = 0; cross->parts && side < 2; side++) {
+            given[side] = slice_of(walk, given[side], cross->results[side], cross->parts[side]);
+        }
+        const fd_answer answer = fd_explain_reads(walk, given[0], given[1], &why);
+        if (answer.unwritten) {
+            /* Buckets are padded with whatever their memory held. */
+            answer.unwritten->standing = FD_DEPENDENT;
+            fd_file(walk, answer.unwritten);
+        }
+        differs |= answer.differs;
+    }
+    return differs;
+}
+
+static void describe_collective(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    fd_report *report = walk->report;
+    const fd_layout *a = lead->values[0]->access->layout;
+    const fd_layout *b = lead->values[1]->access->layout;
+    finding->summary = fd_say(
+        report, "%s over %" PRIu32 " ranks gives another result from the same contributions: %s.",
+        fd_op_title(report, lead->nodes[0]), lead->nodes[0]->op->collective->group_size,
+        fd_both_values(report, lead->values[0], lead->values[1]));
+    if (a->elements != b->elements) {
+        fd_note(report, finding,
+                "The buffers differ in size, and where an element lies in its buffer "
+                "decides the order in which the ranks are added.");
+        finding->next = "Use the same bucket size in both runs, or pass --tolerance.";
+    } else {
+        finding->next = "Compare the backends' versions and algorithms. If the error is beyond "
+                        "rounding, suspect the network or a host.";
+    }
+}
+
+static void describe_request(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    const char *texts[2];
+    for (int side = 0; side < 2; side++) {
+        const fd_op *op = lead->nodes[side]->op;
+        fd_text text = {.arena = &walk->scratch};
+        fd_append(&text, "%" PRIu32 " ranks", op->collective->group_size);
+        for (uint32_t i = 0; i < op->argument_count; i++) {
+            const uint32_t slot = op->arguments[i].slot;
+            if (!i || slot != op->arguments[i - 1].slot) {
+                fd_append(&text, ", %s = %s", fd_slot_name(text.arena, op->site, slot),
+                          fd_argument_text(text.arena, op, slot));
+            }
+        }
+        texts[side] = fd_text_string(&text);
+    }
+    finding->summary = fd_say(walk->report, "%s is called with (%s) against (%s)%s.",
+                              fd_op_title(walk->report, lead->nodes[0]), texts[0], texts[1],
+                              fd_equal(texts[0], texts[1]) ? ", over other ranks" : "");
+    finding->next = "Compare the process group, the root and the reduction of this collective.";
+}
+
+static bool requests_differ(const fd_op *a, const fd_op *b) {
+    bool differ = a->collective->group_size != b->collective->group_size ||
+                  a->argument_count != b->argument_count;
+    for (uint32_t i = 0; !differ && i < a->argument_count; i++) {
+        const fd_argument *x = &a->arguments[i];
+        const fd_argument *y = &b->arguments[i];
+        differ = x->type != y->type ||
+                 (x->type == FD_TEXT ? !fd_equal(x->text, y->text) : x->integer != y->integer);
+    }
+    return differ;
+}
+
+static void blame(fd_walk *walk, const crossing *cross, fd_cause cause, fd_standing standing) {
+    fd_lead *lead = fd_new_lead(walk, cause, cross->launches[0], cross->launches[1], cross->why);
+    lead->describe = cause == FD_CAUSE_COLLECTIVE ? describe_collective : describe_request;
+    lead->standing = standing;
+    lead->values[0] = cross->results[0];
+    lead->values[1] = cross->results[1];
+    fd_file(walk, lead);
+}
+
+/* Every member reads the same part of an all-reduce, and one look behind it serves them all. */
+static bool was_crossed(fd_walk *walk, const crossing *cross) {
+    uint64_t key = fd_hash_string("crossed");
+    for (int side = 0; side < 2; side++) {
+        const fd_collective *collective = cross->launches[side]->op->collective;
+        const fd_value *part = cross->parts ? cross->parts[side] : cross->results[side];
+        if (collective->pattern != FD_ELEMENTWISE && collective->pattern != FD_BROADCAST) {
+            return false;
+        }
+        key = fd_mix(fd_mix(key, fd_hash_string(collective->group)), collective->sequence);
+        key = fd_mix(key, (uint64_t)(part->access->offset - cross->results[side]->access->offset));
+        key = fd_mix(fd_mix(key, part->access->layout->type_key), cross->results[side]->position);
+    }
+    return fd_map_put(&walk->scratch, &walk->memo, key, 1);
+}
+
+static fd_node *member_on(const fd_launches *members, size_t hint, const fd_track *track) {
+    for (size_t i = 0; i < members->count; i++) {
+        fd_node *member = members->items[(hint + i) % members->count];
+        if (fd_track_of(member) == track) {
+            return member;
+        }
+    }
+    return NULL;
+}
+
+void fd_cross_collective(fd_walk *walk, fd_value *const results[2], fd_value *const parts[2],
+                         const fd_inquiry *why) {
+    const crossing cross = {
+        results, parts, {fd_linked(results[0]->node), fd_linked(results[1]->node)}, why};
+    if (!cross.launches[0] || !cross.launches[1] || !cross.launches[0]->op->collective ||
+        !cross.launches[1]->op->collective) {
+        fd_blame_nothing(walk, results, why);
+        return;
+    }
+    if (was_crossed(walk, &cross)) {
+        return;
+    }
+    fd_launches members[2];
+    bool is_complete[2];
+    bool has_race = false;
+    for (int side = 0; side < 2; side++) {
+        members[side] = fd_contributors(&walk->scratch, cross.launches[side], &is_complete[side]);
+        has_race |= fd_blame_race(walk, cross.launches[side], why);
+        for (size_t i = 0; i < members[side].count; i++) {
+            has_race |= fd_blame_race(walk, members[side].items[i], why);
+        }
+    }
+    if (has_race) {
+        return;
+    }
+    bool any_differs = false;
+    bool same_members = true;
+    for (size_t i = 0; i < members[0].count; i++) {
+        fd_node *const member[] = {
+            members[0].items[i],
+            member_on(&members[1], i, fd_track_of(members[0].items[i])->partner)};
+        same_members &= member[1] != NULL;
+        any_differs |= member[1] && explain_member(walk, &cross, member);
+    }
+    const bool is_whole = is_complete[0] && is_complete[1];
+    if (requests_differ(cross.launches[0]->op, cross.launches[1]->op) ||
+        (is_whole && !same_members)) {
+        /* Split sizes follow from the data, as in a mixture of experts. */
+        const bool may_follow =
+            any_differs && cross.launches[0]->op->collective->pattern == FD_EXCHANGE;
+        blame(walk, &cross, FD_CAUSE_ARGUMENT, may_follow ? FD_DEPENDENT : FD_INDEPENDENT);
+    } else if (!any_differs && is_whole) {
+        blame(walk, &cross, FD_CAUSE_COLLECTIVE, FD_INDEPENDENT);
+    } else if (!any_differs) {
+        fd_blame_nothing(walk, results, why);
+    }
+}

@@ -1,0 +1,287 @@
+/* `firstdiff diff`: pairs the ranks and steps of two runs, and searches those whose state differs.
+ */
+#include <inttypes.h>
+
+#include "align/offset.h"
+#include "cause/contrasts.h"
+#include "cause/origins.h"
+#include "cause/races.h"
+#include "cause/verdict.h"
+
+enum { MOST_NAMES_LISTED = 3 };
+
+typedef struct harmless_race {
+    uint64_t key;
+    const char *warning;
+} harmless_race;
+
+typedef struct comparison {
+    fd_study *study;
+    fd_origins origins;
+    fd_tally tally;
+    FD_VECTOR(harmless_race) races;
+    const char *unrestored;
+} comparison;
+
+static void pair_ranks(fd_study *study) {
+    fd_report *report = study->report;
+    const fd_cohort *a = &study->cohorts[0];
+    const fd_cohort *b = &study->cohorts[1];
+    uint64_t paired = 0;
+    for (size_t i = 0, k = 0; i < a->tracks.count && k < b->tracks.count;) {
+        fd_track *x = a->tracks.items[i];
+        fd_track *y = b->tracks.items[k];
+        if (x->process->rank == y->process->rank) {
+            x->partner = y;
+            y->partner = x;
+            /* Ranks are mostly alike, and comparing a thousand environments would take long. */
+            if (!paired++) {
+                fd_add_contrasts(report, x->process, y->process);
+            }
+        }
+        i += x->process->rank <= y->process->rank;
+        k += y->process->rank <= x->process->rank;
+    }
+    report->ranks = paired > report->ranks ? paired : report->ranks;
+    if (paired < a->tracks.count || paired < b->tracks.count) {
+        fd_tell(report, &report->lacking,
+                "Run A has traces of %zu ranks and run B of %zu, and only the %" PRIu64
+                " that both have were compared.",
+                a->tracks.count, b->tracks.count, paired);
+    }
+}
+
+static fd_track *first_paired(const fd_cohort *cohort) {
+    for (size_t i = 0; i < cohort->tracks.count; i++) {
+        if (cohort->tracks.items[i]->partner) {
+            return cohort->tracks.items[i];
+        }
+    }
+    return NULL;
+}
+
+static void note_unrestored(comparison *state, fd_track *whole, fd_track *resumed) {
+    fd_arena *scratch = &state->study->walk.scratch;
+    const int64_t step = fd_next_step(resumed->cohort, INT64_MIN / 2);
+    const fd_strings names = fd_unrestored_state(scratch, whole, resumed, step);
+    fd_text list = {.arena = scratch};
+    for (size_t i = 0; i < names.count && i < MOST_NAMES_LISTED; i++) {
+        fd_append(&list, "%s%s", i ? ", " : "", names.items[i]);
+    }
+    if (names.count > MOST_NAMES_LISTED) {
+        fd_append(&list, " and %zu more", names.count - MOST_NAMES_LISTED);
+    }
+    if (names.count) {
+        state->unrestored =
+            fd_say(state->study->report, "Run %s resumed without this optimizer state: %s.",
+                   fd_run_name(resumed->cohort->side), fd_text_string(&list));
+    }
+}
+
+static void shift_steps(comparison *state, fd_track *track, bool may_use_option) {
+    fd_study *study = state->study;
+    int64_t offset = study->options->offset;
+    if (!study->options->has_offset || !may_use_option) {
+        offset = fd_find_offset(&study->walk.scratch, track, track->partner);
+        offset = offset ? offset : -fd_find_offset(&study->walk.scratch, track->partner, track);
+    }
+    fd_cohort_close(&study->cohorts[0]);
+    fd_cohort_close(&study->cohorts[1]);
+    study->cohorts[1].shift = offset;
+    if (offset) {
+        study->report->offset = offset;
+        note_unrestored(state, offset > 0 ? track : track->partner,
+                        offset > 0 ? track->partner : track);
+    }
+}
+
+static void note_race(void *context, const fd_race *race, uint64_t accesses) {
+    (void)accesses;
+    comparison *state = context;
+    fd_study *study = state->study;
+    const int side = fd_side_of(race->access);
+    if (!fd_map_put(&study->arena, &study->warned, fd_mix(fd_race_key(race), (uint64_t)side), 1)) {
+        const char *warning =
+            fd_say(study->report,
+                   "Run %s has a race that was not seen to change a value: %s uses a buffer of "
+                   "the collective launched at %s. `firstdiff races` says more.",
+                   fd_run_name(side), fd_place_text(study->report, race->access),
+                   fd_place_text(study->report, race->launch));
+        FD_PUSH(&study->arena, state->races, (harmless_race){fd_race_key(race), warning});
+    }
+}
+
+/* Every rank's loss goes first, so that a finding's chain leads to a loss where one can. */
+static void search(comparison *state, const fd_pairs *differing) {
+    fd_walk *walk = &state->study->walk;
+    for (int round = 0; round < 2; round++) {
+        for (size_t i = 0; i < differing->count; i++) {
+            if ((differing->items[i].sides[0]->node->op->site->role == FD_LOSS) == (round == 0)) {
+                fd_walk_from(walk, &differing->items[i]);
+            }
+        }
+    }
+    if (differing->count && !walk->leads.count && !state->origins.all.count) {
+        fd_value *const *first = differing->items[0].sides;
+        fd_blame_nothing(walk, first, &(fd_inquiry){first[0], first[0]->error, true});
+    }
+    fd_absorb_leads(&state->origins, walk);
+}
+
+static void compare_step(comparison *state, int64_t step) {
+    fd_study *study = state->study;
+    fd_report *report = study->report;
+    fd_arena *scratch = &study->walk.scratch;
+    fd_pairs differing = {0};
+    bool has_stepped = false;
+    for (size_t i = 0; i < study->cohorts[0].tracks.count; i++) {
+        fd_track *track = study->cohorts[0].tracks.items[i];
+        const fd_step_entry *a = fd_track_entry(track, step);
+        const fd_step_entry *b = fd_track_entry(track->partner, step);
+        if (!a || !b) {
+            continue;
+        }
+        has_stepped |= a->summary.ending == FD_STEPPED && b->summary.ending == FD_STEPPED;
+        report->ops +=
+            a->summary.computed < b->summary.computed ? a->summary.computed : b->summary.computed;
+        report->unfingerprinted += a->summary.unreadable + b->summary.unreadable;
+        if ((a->summary.kinds | b->summary.kinds) & 1U << FD_REGION) {
+            fd_tell(report, &report->warnings,
+                    "The kernels that torch.compile generates are not seen, "
+                    "so a difference born in one cannot be placed.");
+        }
+        const fd_pairs found = fd_compare_state(study, track, step, &state->tally);
+        for (size_t k = 0; k < found.count; k++) {
+            FD_PUSH(scratch, differing, found.items[k]);
+        }
+        fd_find_races(scratch, track, step, note_race, state);
+        fd_find_races(scratch, track->partner, step, note_race, state);
+    }
+    report->steps += has_stepped;
+    search(state, &differing);
+}
+
+static int64_t end_of(const fd_track *track) {
+    const fd_step_entry *last = &track->process->steps.items[track->process->steps.count - 1];
+    return last->number + (last->summary.ending == FD_STEPPED) + track->cohort->shift;
+}
+
+static void compare_cohorts(comparison *state, bool is_last) {
+    fd_study *study = state->study;
+    fd_cohort *a = &study->cohorts[0];
+    fd_cohort *b = &study->cohorts[1];
+    pair_ranks(study);
+    fd_track *track = first_paired(a);
+    if (!track) {
+        return;
+    }
+    shift_steps(state, track, is_last);
+    const int64_t first = fd_next_step(b, fd_next_step(a, 0));
+    const int64_t ends[] = {end_of(track), end_of(track->partner)};
+    const int64_t end = ends[0] < ends[1] ? ends[0] : ends[1];
+    for (int64_t step = first; step != INT64_MAX && fd_next_step(b, step) != INT64_MAX;
+         step = fd_next_step(a, step + 1)) {
+        compare_step(state, step);
+        fd_walk_end_step(&study->walk);
+        fd_cohort_trim(a, b, step);
+        if (step <= end) {
+            fd_show_progress(study->options, (uint64_t)(step - first + 1),
+                             (uint64_t)(end - first + 1));
+        }
+    }
+    if (ends[0] != ends[1] && is_last) {
+        fd_tell(study->report, &study->report->warnings,
+                "Run A ends after step %" PRId64 " and run B after step %" PRId64
+                "; only the steps that both have were compared.",
+                ends[0] - 1, ends[1] - 1);
+    }
+}
+
+/* What stays within the tolerance is mentioned, and is no finding, unless nothing else explains the
+ * state that went beyond it: small differences grow. */
+static void apply_tolerance(comparison *state) {
+    fd_report *report = state->study->report;
+    const double tolerance = state->study->options->tolerance;
+    bool has_larger = false;
+    for (size_t i = 0; i < report->findings.count; i++) {
+        has_larger |= !(report->findings.items[i].relative_error <= tolerance);
+    }
+    size_t kept = 0;
+    for (size_t i = 0; i < report->findings.count; i++) {
+        fd_finding *finding = &report->findings.items[i];
+        if (state->tally.differs && !has_larger) {
+            fd_note(report, finding,
+                    "It starts within the tolerance, and has grown beyond it by step %" PRId64 ".",
+                    state->tally.first_differing_step);
+        }
+        if (state->tally.differs && !(has_larger && finding->relative_error <= tolerance)) {
+            report->findings.items[kept++] = *finding;
+        } else {
+            fd_tell(report, &report->warnings, "Within the tolerance, at step %" PRId64 ": %s",
+                    finding->step, finding->summary);
+        }
+    }
+    report->findings.count = kept;
+}
+
+static void conclude(comparison *state) {
+    fd_study *study = state->study;
+    fd_report *report = study->report;
+    const size_t ignored = fd_list_findings(&state->origins, &study->walk);
+    report->tolerance = study->options->tolerance;
+    if (report->tolerance > 0) {
+        apply_tolerance(state);
+    }
+    if (ignored && state->tally.differs) {
+        fd_tell(report, report->findings.count ? &report->warnings : &report->lacking,
+                "Training state differs because of %zu origin%s that --ignore leaves out.", ignored,
+                ignored > 1 ? "s" : "");
+    }
+    for (size_t i = 0; state->unrestored && i < report->findings.count; i++) {
+        fd_finding *finding = &report->findings.items[i];
+        if (finding->phase == FD_OPTIMIZER) {
+            fd_note(report, finding, "%s", state->unrestored);
+            finding->next =
+                "Save the optimizer's state_dict() with the checkpoint, and load it on resuming.";
+            state->unrestored = NULL;
+        }
+    }
+    if (state->unrestored) {
+        fd_tell(report, &report->warnings, "%s", state->unrestored);
+    }
+    for (size_t i = 0; i < state->races.count; i++) {
+        if (!fd_origins_have(&state->origins, state->races.items[i].key)) {
+            fd_tell(report, &report->warnings, "%s", state->races.items[i].warning);
+        }
+    }
+    if (!state->tally.has_compared && study->runs[0].processes.count &&
+        study->runs[1].processes.count) {
+        fd_tell(
+            report, &report->lacking,
+            "No loss, gradient, parameter or model output could be paired. Record the same steps "
+            "of both runs, and call firstdiff.step() where no torch.optim optimizer steps.");
+    }
+}
+
+static void compare_runs(fd_study *study) {
+    comparison state = {.study = study, .origins.options = study->options};
+    const int64_t counts[] = {fd_attempt_count(&study->runs[0]), fd_attempt_count(&study->runs[1])};
+    /* A job that was restarted is compared, attempt by attempt, with the other's last. */
+    const int64_t rounds = counts[0] > counts[1] ? counts[0] : counts[1];
+    for (int64_t round = 0; round < rounds && counts[0] && counts[1]; round++) {
+        for (int side = 0; side < 2; side++) {
+            fd_study_open(study, side, round < counts[side] ? round : counts[side] - 1);
+        }
+        compare_cohorts(&state, round + 1 == rounds);
+        for (int side = 0; side < 2; side++) {
+            fd_note_gaps(study, side, round + 1 >= counts[side]);
+        }
+    }
+    conclude(&state);
+}
+
+fd_status fd_diff(const char *run_a, const char *run_b, const fd_options *options, fd_report **out,
+                  fd_error *error) {
+    return fd_run_study((const char *const[]){run_a, run_b}, FD_ASKED_DIFF, options, compare_runs,
+                        out, error);
+}

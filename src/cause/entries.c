@@ -1,0 +1,121 @@
+/* `input` and `upstream`: the difference is there when we first see the data. */
+#include "cause/walk.h"
+#include "trace/reader.h"
+
+fd_value *fd_earlier_twin(const fd_value *entry) {
+    const fd_access *access = entry->access;
+    /* Zeros and small integers are equal by chance. */
+    if (!fd_has_digest(access) || !access->digest || entry->node->op->site->phase == FD_DATA ||
+        (access->evidence == FD_BYTES && !fd_dtype_is_float(access->layout->dtype))) {
+        return NULL;
+    }
+    fd_page *page = entry->node->page;
+    size_t end = (size_t)(entry->node->values - page->values);
+    for (int steps = 0; page && steps < 2; steps++) {
+        for (size_t i = end; i-- > 0;) {
+            fd_value *value = &page->values[i];
+            const bool is_result = value->access->use == FD_WRITES && !fd_is_entry(value->node);
+            if ((is_result || fd_kind_of(value->node) == FD_MARK) &&
+                fd_same_value(value->access, access) && value->access->storage != access->storage) {
+                return value;
+            }
+        }
+        page = fd_track_page(page->track, page->number - 1);
+        end = page ? page->value_count : 0;
+    }
+    return NULL;
+}
+
+static void describe_entry(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    const fd_node *node = lead->nodes[fd_is_entry(lead->nodes[0]) ? 0 : 1];
+    const bool is_batch = node->op->site->phase == FD_DATA;
+    const char *name = fd_name_of(node);
+    const char *source = "from outside PyTorch";
+    if (is_batch) {
+        source = "from the data loader";
+    } else if (fd_equal(name, "aten::set_")) {
+        source = "from a file or another process";
+    } else if (fd_equal(name, "aten::lift_fresh")) {
+        source = "from Python or numpy";
+    }
+    finding->summary = fd_say(walk->report, "The data that enters %s differs: %s.", source,
+                              fd_both_values(walk->report, lead->values[0], lead->values[1]));
+    if (fd_is_entry(lead->nodes[0]) != fd_is_entry(lead->nodes[1])) {
+        fd_note(walk->report, finding, "Only run %s takes it from outside; the other computes it.",
+                fd_run_name(fd_side_of(node)));
+    }
+    finding->next = is_batch ? "Seed what the dataset draws from (numpy's default_rng, random, an "
+                               "augmentation library), and compare its files and their order."
+                             : "Compare how this data is made or which file it is read from; "
+                               "unseeded numpy and the order of a set are common causes.";
+}
+
+static void describe_older(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    finding->summary =
+        fd_say(walk->report, "%s already differs when the recording first sees it: %s.",
+               fd_value_title(walk->report, lead->values[0]),
+               fd_both_values(walk->report, lead->values[0], lead->values[1]));
+    finding->next = "Record from an earlier step, or the whole job with `firstdiff record`.";
+}
+
+static void describe_unknown(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    finding->summary =
+        fd_say(walk->report, "The difference can be followed back to %s, and no further.",
+               fd_op_title(walk->report, lead->nodes[0]));
+    fd_note(
+        walk->report, finding,
+        "What it depends on was not fingerprinted, or lies in a part of a trace that is missing.");
+    finding->next = "Record both runs whole, on every rank, and look at what feeds this line.";
+}
+
+static fd_lead *lead_at(fd_walk *walk, fd_cause cause, fd_value *const values[2],
+                        const fd_inquiry *why) {
+    fd_lead *lead = fd_new_lead(walk, cause, values[0]->node, values[1]->node, why);
+    lead->values[0] = values[0];
+    lead->values[1] = values[1];
+    const double error = fd_relative_error(values[0]->access, values[1]->access);
+    lead->error = values[0]->access->use == FD_WRITES ? error : lead->error;
+    return lead;
+}
+
+static bool predates_recording(const fd_value *value) {
+    const fd_facts *facts = &fd_track_of(value->node)->process->facts;
+    return (fd_kind_of(value->node) == FD_FIRST_SEEN || value->access->use == FD_READS) &&
+           fd_fact_at(facts, "record.joined_late", INT64_MAX);
+}
+
+void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_inquiry *why) {
+    fd_lead *lead = lead_at(walk, FD_CAUSE_INPUT, values, why);
+    lead->describe = describe_entry;
+    if (predates_recording(values[0]) || predates_recording(values[1])) {
+        lead->cause = FD_CAUSE_UPSTREAM;
+        lead->standing = FD_BLIND;
+        lead->describe = describe_older;
+        fd_file(walk, lead);
+        return;
+    }
+    /* Workers finish in any order, so a batch may arrive some steps before its turn. */
+    const fd_value *user = why->downstream ? why->downstream->downstream : NULL;
+    if (user && values[0]->node->op->site->phase == FD_DATA &&
+        user->node->page->number > lead->step) {
+        lead->step = user->node->page->number;
+    }
+    const fd_layout *a = values[0]->access->layout;
+    const fd_layout *b = values[1]->access->layout;
+    for (int dim = 0; dim < a->ndim && dim < b->ndim; dim++) {
+        fd_add_size_key(walk, lead, a->shape[dim], b->shape[dim]);
+    }
+    fd_add_dtype_key(walk, lead, a->dtype, b->dtype);
+    if (values[0]->node->op->loader) {
+        fd_add_key(walk, lead, "loader", values[0]->node->op->loader, 0);
+    }
+    fd_file(walk, lead);
+}
+
+void fd_blame_nothing(fd_walk *walk, fd_value *const values[2], const fd_inquiry *why) {
+    fd_lead *lead = lead_at(walk, FD_CAUSE_UPSTREAM, values, why);
+    lead->standing = FD_BLIND;
+    lead->confidence = FD_LOW;
+    lead->describe = describe_unknown;
+    fd_file(walk, lead);
+}

@@ -1,0 +1,118 @@
+/* Dataflow passes through Python too: `item` takes a number out, and it comes back as an argument,
+ * a new tensor or a branch. We see both ends and not the arithmetic between, so an escape explains
+ * a lead only if it differs in the same way. */
+#include "cause/walk.h"
+
+/* Wide enough for a square, a root or a reciprocal. Rounding-size errors scatter more. */
+static const double comparable_factor = 2.5;
+static const double rounding_factor = 30;
+enum { MOST_ELEMENTS_FROM_A_NUMBER = 64 };
+
+/* The pairs of escapes in a step whose values differ, in run A's order. */
+static const fd_pairs *differing_escapes(fd_walk *walk, fd_page *page) {
+    const uint64_t key = fd_mix(fd_hash_string("escapes"), (uintptr_t)page);
+    const uint64_t known = fd_map_get(&walk->memo, key);
+    if (known) {
+        return &walk->escapes.items[known - 1];
+    }
+    fd_pairs pairs = {0};
+    for (size_t i = 0; i < page->value_count; i++) {
+        fd_value *read = &page->values[i];
+        fd_value *other = fd_kind_of(read->node) == FD_ESCAPE ? fd_counterpart(read) : NULL;
+        if (other && fd_values_differ(read->access, other->access)) {
+            FD_PUSH(&walk->scratch, pairs, (fd_pair){{read, other}});
+        }
+    }
+    FD_PUSH(&walk->scratch, walk->escapes, pairs);
+    fd_map_put(&walk->scratch, &walk->memo, key, walk->escapes.count);
+    return &walk->escapes.items[walk->escapes.count - 1];
+}
+
+static double relative_gap(double a, double b) { return fabs(a - b) / fmin(fabs(a), fabs(b)); }
+
+static bool is_comparable(double x, double y) {
+    const double factor = x < 1e-5 && y < 1e-5 ? rounding_factor : comparable_factor;
+    return x > 0 && y > 0 && x <= factor * y && y <= factor * x;
+}
+
+static double number_in(const fd_lead *lead, int side) {
+    const fd_argument *argument = lead->arguments[side];
+    if (argument) {
+        return argument->type == FD_TEXT   ? NAN
+               : argument->type == FD_REAL ? argument->real
+                                           : (double)argument->integer;
+    }
+    return lead->cause == FD_CAUSE_INPUT && lead->values[side]
+               ? fd_only_element(lead->values[side]->access)
+               : NAN;
+}
+
+static bool is_integral(const fd_lead *lead) {
+    if (lead->arguments[0]) {
+        return lead->arguments[0]->type == FD_INTEGER;
+    }
+    return lead->values[0] && (lead->values[0]->access->use != FD_WRITES ||
+                               !fd_dtype_is_float(lead->values[0]->access->layout->dtype));
+}
+
+static bool explains(const fd_pair *escape, const fd_lead *lead, bool must_be_exact) {
+    const fd_access *a = escape->sides[0]->access;
+    const fd_access *b = escape->sides[1]->access;
+    const double out[] = {fd_only_element(a), fd_only_element(b)};
+    const double in[] = {number_in(lead, 0), number_in(lead, 1)};
+    const bool is_float = fd_dtype_is_float(a->layout->dtype);
+    if (fabs(out[0]) == fabs(in[0]) && fabs(out[1]) == fabs(in[1])) {
+        return true;
+    }
+    if (must_be_exact) {
+        return false;
+    }
+    if (lead->cause == FD_CAUSE_CODE_PATH) {
+        return a->layout->dtype == FD_BOOL && a->layout->elements == 1;
+    }
+    if (a->layout->elements != 1 && !is_float) {
+        return is_integral(lead);
+    }
+    if (is_float && is_integral(lead)) {
+        return false;
+    }
+    const double escaped =
+        a->layout->elements == 1 ? relative_gap(out[0], out[1]) : fd_relative_error(a, b);
+    if (!isnan(in[0])) {
+        return is_comparable(escaped, relative_gap(in[0], in[1]));
+    }
+    return lead->cause == FD_CAUSE_INPUT && is_comparable(escaped, lead->error) &&
+           (a->layout->elements > 1 ||
+            lead->values[0]->access->layout->elements <= MOST_ELEMENTS_FROM_A_NUMBER);
+}
+
+static bool follow_escape(fd_walk *walk, const fd_lead *lead, fd_page *page, bool must_be_exact) {
+    const fd_pairs escapes = page ? *differing_escapes(walk, page) : (fd_pairs){0};
+    const fd_node *node = fd_lead_node(lead);
+    for (size_t i = escapes.count; i-- > 0;) {
+        const fd_pair *escape = &escapes.items[i];
+        if (escape->sides[fd_side_of(node)]->node->op->serial < node->op->serial &&
+            explains(escape, lead, must_be_exact)) {
+            if (!fd_was_seen(escape->sides[0])) {
+                fd_set_seen(escape->sides[0]);
+                const fd_inquiry why = {lead->downstream, NAN, false};
+                fd_explain_reads(walk, escape->sides[0], escape->sides[1], &why);
+            }
+            return true;
+        }
+    }
+    return false;
+}
+
+bool fd_trace_through_python(fd_walk *walk, fd_lead *lead) {
+    const fd_node *node = fd_lead_node(lead);
+    fd_track *track = fd_side_of(node) ? fd_track_of(node)->partner : fd_track_of(node);
+    const int64_t step = node->page->number;
+    if (lead->is_certain || lead->standing != FD_INDEPENDENT) {
+        return false;
+    }
+    return follow_escape(walk, lead, fd_track_page(track, step), true) ||
+           follow_escape(walk, lead, fd_track_page(track, step), false) ||
+           (!isnan(number_in(lead, 0)) &&
+            follow_escape(walk, lead, fd_track_page(track, step - 1), true));
+}

@@ -1,0 +1,179 @@
+/* `uninitialized` and `unseen_write`: memory holds what no recorded op put there. */
+#include "cause/walk.h"
+
+enum { MOST_OPS_SEARCHED = 1 << 20 };
+
+static uint64_t storage_key(const fd_value *value) {
+    return fd_mix(fd_track_of(value->node)->process->identity, value->access->storage);
+}
+
+static const char *reader_title(fd_report *report, const fd_value *read) {
+    return fd_kind_of(read->node) == FD_MARK
+               ? "The step ends with"
+               : fd_say(report, "%s reads", fd_op_title(report, read->node));
+}
+
+static void describe_unwritten(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    fd_report *report = walk->report;
+    const fd_value *read = lead->values[lead->side];
+    finding->summary =
+        fd_say(report, "%s %s, in which run %s has memory that nothing has written.",
+               reader_title(report, read), fd_value_title(report, read), fd_run_name(lead->side));
+    fd_relate(report, finding, "allocation", lead->evidence[0]->node);
+    finding->next = "Initialise it after it is allocated; after to_empty(), that means every "
+                    "parameter and buffer.";
+}
+
+fd_lead *fd_unwritten_lead(fd_walk *walk, fd_value *const reads[2], const fd_value *allocation,
+                           const fd_inquiry *why) {
+    fd_lead *lead = fd_new_lead(walk, FD_CAUSE_UNINITIALIZED, reads[0]->node, reads[1]->node, why);
+    lead->describe = describe_unwritten;
+    lead->side = fd_side_of(allocation->node);
+    lead->values[0] = reads[0];
+    lead->values[1] = reads[1];
+    lead->evidence[0] = allocation;
+    fd_add_key(walk, lead, "allocation", fd_keys_of(allocation->node)->line, 0);
+    return lead;
+}
+
+/* What one run shows of a storage between a write and a later read. */
+typedef struct history {
+    fd_value *first_bad;  /* the first read after the last that was right */
+    bool has_changed;     /* a read of the write's very elements had another digest */
+    bool was_exported;    /* to numpy, which shares the memory */
+    const fd_value *good; /* the latest that has statistics */
+    const fd_value *bad;
+} history;
+
+static void judge_read(fd_value *read, const fd_value *write, history *seen) {
+    const bool is_comparable =
+        fd_same_view(read->access, write->access) && fd_has_digest(read->access);
+    const bool is_changed = is_comparable && read->access->digest != write->access->digest;
+    const fd_value *counterpart = fd_counterpart(read);
+    seen->was_exported |= fd_kind_of(read->node) == FD_ESCAPE && read->access->layout->elements > 1;
+    seen->has_changed |= is_changed;
+    if (is_changed && read->access->evidence >= FD_STATISTICS) {
+        seen->bad = read;
+    }
+    if (is_comparable && !is_changed) {
+        seen->first_bad = NULL;
+    } else if (!seen->first_bad && counterpart && fd_kind_of(read->node) != FD_ESCAPE &&
+               fd_values_differ(read->access, counterpart->access)) {
+        seen->first_bad = read;
+    }
+}
+
+/* Goes on past `until`, up to the next write, since a later read may see the write's elements. */
+static history history_of(const fd_value *write, fd_value *until) {
+    history seen = {.good = write};
+    fd_value *first_bad = NULL;
+    const fd_span hull = fd_access_hull(until->access);
+    const fd_node *node = fd_next_node(write->node);
+    for (int count = 0; node && count < MOST_OPS_SEARCHED; count++) {
+        bool overwrites = false;
+        for (uint32_t i = 0; i < node->op->access_count; i++) {
+            fd_value *value = &node->values[i];
+            if (value->access->storage == write->access->storage &&
+                fd_span_overlaps(hull, fd_access_hull(value->access))) {
+                overwrites |= value->access->use == FD_WRITES;
+                if (value->access->use == FD_READS) {
+                    judge_read(value, write, &seen);
+                }
+            }
+        }
+        if (node == until->node) {
+            first_bad = seen.first_bad ? seen.first_bad : until;
+        }
+        const bool is_last = fd_index_of(node) + 1 == node->page->step.op_count;
+        node = first_bad && (overwrites || is_last) ? NULL : fd_next_node(node);
+    }
+    seen.first_bad = first_bad ? first_bad : until;
+    return seen;
+}
+
+/* The first op that overwrites a tensor in place leaves a value that differs as the tensor did. */
+static void note_permutation(fd_report *report, const history *seen, const fd_value *const after[2],
+                             fd_finding *finding) {
+    const fd_access *a = seen->bad ? seen->good->access : NULL;
+    const fd_access *b = seen->bad ? seen->bad->access : NULL;
+    if (!a && after[0] && after[1]) {
+        a = after[0]->access;
+        b = after[1]->access;
+    }
+    if (!a) {
+        return;
+    }
+    const double error = fd_relative_error(a, b);
+    const double norm_change = fabs(fd_norm(a) - fd_norm(b)) / fd_norm(a);
+    if (error > 1e-3 && norm_change < (seen->bad ? 1e-5 : 1e-2 * error * error)) {
+        fd_note(report, finding,
+                "The norm is unchanged though the values are not, so they look permuted.");
+    } else if (!isnan(error)) {
+        fd_note(report, finding, "The values do not look permuted.");
+    }
+}
+
+static const fd_value *next_overwrite(const fd_value *read) {
+    const fd_page *page = read->node->page;
+    for (const fd_value *value = read->node->values; value < page->values + page->value_count;
+         value++) {
+        if (value->access->use == FD_WRITES && value->access->storage == read->access->storage) {
+            return value;
+        }
+    }
+    return NULL;
+}
+
+static void describe_unseen(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    fd_report *report = walk->report;
+    history sides[2] = {{0}, {0}};
+    for (int side = 0; side < 2; side++) {
+        if (lead->evidence[side]) {
+            sides[side] = history_of(lead->evidence[side], lead->values[side]);
+        }
+    }
+    const bool is_in_one = sides[0].has_changed != sides[1].has_changed;
+    const int side = is_in_one ? sides[1].has_changed : lead->side;
+    const fd_value *read = lead->values[side];
+    const char *where = sides[0].has_changed ? "in both runs" : "in one of the runs";
+    finding->summary =
+        fd_say(report, "%s %s, which changed %s after its last recorded write, by %s.",
+               reader_title(report, read), fd_value_title(report, read),
+               is_in_one ? fd_say(report, "in run %s", fd_run_name(side)) : where,
+               fd_op_title(report, lead->evidence[side]->node));
+    fd_relate(report, finding, "last good write", lead->evidence[side]->node);
+    fd_relate(report, finding, "first bad read", read->node);
+    const fd_value *const after[] = {next_overwrite(lead->values[0]),
+                                     next_overwrite(lead->values[1])};
+    note_permutation(report, &sides[side], after, finding);
+    if (sides[side].was_exported || fd_is_entry(lead->evidence[side]->node)) {
+        fd_note(report, finding, "This memory may be shared with numpy, whose writes are not ops.");
+    }
+    finding->next = "Look between those two places for a write through numpy, a raw pointer, an "
+                    "extension or another thread. If there is none, test that host's memory.";
+}
+
+void fd_blame_unseen_write(fd_walk *walk, fd_value *const reads[2], fd_value *const writes[2],
+                           int side, const fd_inquiry *why) {
+    side = side < 0 ? 1 : side;
+    fd_value *first[2] = {reads[0], reads[1]};
+    /* Every read until the next write is bad, and one search finds the first for all of them. */
+    const uint64_t key = fd_mix(fd_hash_string("unseen"), (uintptr_t)writes[side]);
+    if (fd_map_put(&walk->scratch, &walk->memo, key, 1)) {
+        return;
+    }
+    fd_value *earliest = history_of(writes[side], reads[side]).first_bad;
+    if (earliest->node != reads[side]->node) {
+        first[side] = earliest;
+        first[1 - side] = fd_counterpart(earliest);
+    }
+    fd_lead *lead = fd_new_lead(walk, FD_CAUSE_UNSEEN_WRITE, first[0]->node, first[1]->node, why);
+    lead->describe = describe_unseen;
+    lead->side = side;
+    for (int each = 0; each < 2; each++) {
+        lead->values[each] = first[each];
+        lead->evidence[each] = writes[each];
+        fd_add_key(walk, lead, "storage", storage_key(reads[each]), 0);
+    }
+    fd_file(walk, lead);
+}

@@ -1,0 +1,26 @@
+#ifndef FD_CAUSE_OPTIONS_H
+#define FD_CAUSE_OPTIONS_H
+
+#include "firstdiff/diff.h"
+#include "trace/model.h"
+
+struct fd_options {
+    fd_arena arena;
+    double tolerance;
+    bool has_offset;
+    int64_t offset;
+    fd_strings ignored;
+    void (*progress)(void *context, uint64_t done, uint64_t total);
+    void *progress_context;
+};
+
+/* The defaults, for NULL. */
+const fd_options *fd_options_or_defaults(const fd_options *options);
+void fd_show_progress(const fd_options *options, uint64_t done, uint64_t total);
+
+/* Whether a pattern matches the state's name, or a module that holds it. */
+bool fd_ignores_state(const fd_options *options, const fd_site *mark);
+/* Whether a pattern matches the op's name, a module that it is in, or a line of its stack. */
+bool fd_ignores_op(const fd_options *options, const fd_site *site);
+
+#endif

@@ -1,0 +1,291 @@
+#include "cause/origins.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+enum { LONGEST_CHAIN = 1 << 16, MOST_DOUBTS = 3, MOST_FINDINGS = 200 };
+
+static fd_moment moment_of(const fd_lead *lead) {
+    const fd_node *node = fd_lead_node(lead);
+    /* A one-sided op of run B has no place in run A's order, but the op before it has. */
+    const fd_node *in_a = node;
+    for (size_t back = fd_index_of(node); fd_side_of(in_a) && back-- > 0;) {
+        const fd_node *partner = node->page->nodes[back].partner;
+        in_a = partner ? partner : in_a;
+    }
+    const size_t index = fd_side_of(in_a) ? 0 : 2 * fd_index_of(in_a) + (in_a != node);
+    return (fd_moment){lead->step, node->page->number < lead->step ? 0 : index, fd_rank_of(node)};
+}
+
+static int compare_moments(const fd_moment *a, const fd_moment *b) {
+    if (a->step != b->step) {
+        return a->step < b->step ? -1 : 1;
+    }
+    if (a->index != b->index) {
+        return a->index < b->index ? -1 : 1;
+    }
+    return (a->rank > b->rank) - (a->rank < b->rank);
+}
+
+typedef struct timed_lead {
+    fd_moment moment;
+    const fd_lead *lead;
+} timed_lead;
+
+static int earliest_first(const void *left, const void *right) {
+    const timed_lead *a = left;
+    const timed_lead *b = right;
+    const int order = compare_moments(&a->moment, &b->moment);
+    if (order || a->lead->cause != b->lead->cause) {
+        return order ? order : (int)a->lead->cause - (int)b->lead->cause;
+    }
+    const uint64_t x = fd_lead_node(a->lead)->op->serial;
+    const uint64_t y = fd_lead_node(b->lead)->op->serial;
+    return (x > y) - (x < y);
+}
+
+static fd_size size_of(const fd_lead *lead) {
+    if (isnan(lead->error) || !lead->values[0] || !lead->values[1]) {
+        return FD_SIZE_UNKNOWN;
+    }
+    const double limit = fmax(fd_rounding_limit(lead->values[0]->access->layout->dtype),
+                              fd_rounding_limit(lead->values[1]->access->layout->dtype));
+    if (lead->error > limit) {
+        return FD_BEYOND_ROUNDING;
+    }
+    /* A flipped bit or another epsilon may be as small, and is no rounding. */
+    const bool can_round =
+        lead->cause == FD_CAUSE_CODE_PATH || lead->cause == FD_CAUSE_OPERATOR ||
+        lead->cause == FD_CAUSE_COLLECTIVE ||
+        lead->values[0]->access->layout->dtype != lead->values[1]->access->layout->dtype;
+    return can_round ? FD_ROUNDING : FD_SIZE_UNKNOWN;
+}
+
+static void add_chain(fd_report *report, const fd_lead *lead, fd_finding *finding) {
+    const fd_node *origin = fd_lead_node(lead);
+    if (!lead->downstream ||
+        (lead->downstream->node != origin && lead->downstream->node != lead->nodes[1])) {
+        fd_add_hop(report, finding, origin, NAN);
+    }
+    for (const fd_value *value = lead->downstream; value && finding->chain.count < LONGEST_CHAIN;
+         value = value->downstream) {
+        fd_add_hop(report, finding, value->node, value->error);
+    }
+    fd_shorten_chain(finding);
+}
+
+static void state_confidence(fd_report *report, const fd_lead *lead, fd_finding *finding) {
+    const bool compares_ops = lead->cause == FD_CAUSE_OPERATOR || lead->cause == FD_CAUSE_RANDOM;
+    if (compares_ops && fd_keys_of(lead->nodes[0])->line != fd_keys_of(lead->nodes[1])->line) {
+        finding->confidence = finding->confidence == FD_HIGH ? FD_MEDIUM : finding->confidence;
+        fd_note(report, finding,
+                "The two ops are on different source lines, and were paired by what they feed.");
+    }
+    if (lead->standing == FD_DEPENDENT || lead->standing == FD_DERIVED) {
+        finding->confidence = FD_LOW;
+        fd_note(
+            report, finding,
+            "This is the earliest thing found to differ, but what flows into it may differ too.");
+    } else if (lead->rests_on_size) {
+        fd_note(
+            report, finding,
+            "Its inputs already differed, by far less, so this rests on the size of the error.");
+    }
+}
+
+static fd_finding make_finding(fd_walk *walk, const fd_lead *lead) {
+    fd_report *report = walk->report;
+    fd_finding finding = fd_finding_at(report, lead->cause, fd_lead_node(lead));
+    finding.step = lead->step;
+    finding.confidence = lead->confidence;
+    finding.relative_error = lead->error;
+    finding.error_is_exact = lead->values[0] && lead->values[1] &&
+                             lead->values[0]->access->evidence == FD_BYTES &&
+                             lead->values[1]->access->evidence == FD_BYTES;
+    finding.size = size_of(lead);
+    finding.spots[0] = fd_spot_of(report, lead->nodes[0]);
+    finding.spots[1] = fd_spot_of(report, lead->nodes[1]);
+    lead->describe(walk, lead, &finding);
+    state_confidence(report, lead, &finding);
+    add_chain(report, lead, &finding);
+    return finding;
+}
+
+static fd_origin *root_of(const fd_origins *origins, size_t index) {
+    while (origins->all.items[index].merged_into != index) {
+        index = origins->all.items[index].merged_into;
+    }
+    return &origins->all.items[index];
+}
+
+static fd_origin *origin_with(const fd_origins *origins, uint64_t key) {
+    const uint64_t known = fd_map_get(&origins->by_key, key);
+    return known ? root_of(origins, known - 1) : NULL;
+}
+
+bool fd_origins_have(const fd_origins *origins, uint64_t key) { return origin_with(origins, key); }
+
+static fd_origin *merge(fd_origin *a, fd_origin *b) {
+    if (!a || !b || a == b) {
+        return a ? a : b;
+    }
+    fd_origin *earlier = compare_moments(&a->moment, &b->moment) <= 0 ? a : b;
+    fd_origin *later = earlier == a ? b : a;
+    later->merged_into = earlier->merged_into;
+    earlier->leads += later->leads;
+    earlier->on_several_ranks |=
+        later->on_several_ranks || later->moment.rank != earlier->moment.rank;
+    return earlier;
+}
+
+static bool is_ignored(const fd_origins *origins, const fd_lead *lead) {
+    return (lead->nodes[0] && fd_ignores_op(origins->options, lead->nodes[0]->op->site)) ||
+           (lead->nodes[1] && fd_ignores_op(origins->options, lead->nodes[1]->op->site));
+}
+
+static void add_origin(fd_origins *origins, fd_walk *walk, const timed_lead *timed) {
+    const fd_lead *lead = timed->lead;
+    fd_origin *origin = NULL;
+    for (size_t i = 0; i < lead->keys.count; i++) {
+        origin = merge(origin, origin_with(origins, lead->keys.items[i]));
+    }
+    if (!origin && origins->all.count >= MOST_FINDINGS) {
+        fd_tell(walk->report, &walk->report->warnings, "Only the first %d origins are listed.",
+                MOST_FINDINGS);
+        return;
+    }
+    const bool is_new = !origin;
+    if (is_new) {
+        FD_PUSH(walk->arena, origins->all,
+                (fd_origin){.merged_into = origins->all.count, .moment = timed->moment});
+        origin = &origins->all.items[origins->all.count - 1];
+    }
+    origin->on_several_ranks |= timed->moment.rank != origin->moment.rank;
+    if (is_new || compare_moments(&timed->moment, &origin->moment) < 0) {
+        origin->moment = timed->moment;
+        origin->finding = make_finding(walk, lead);
+        origin->is_ignored = is_ignored(origins, lead);
+    }
+    origin->leads++;
+    for (size_t i = 0; i < lead->keys.count; i++) {
+        fd_map_put(walk->arena, &origins->by_key, lead->keys.items[i], origin->merged_into + 1);
+    }
+}
+
+static bool has_any_key(const fd_map *map, const fd_lead *lead) {
+    for (size_t i = 0; i < lead->keys.count; i++) {
+        if (fd_map_get(map, lead->keys.items[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void remember_keys(fd_arena *arena, fd_map *map, const fd_lead *lead) {
+    for (size_t i = 0; i < lead->keys.count; i++) {
+        fd_map_put(arena, map, lead->keys.items[i], 1);
+    }
+}
+
+/* A lead that is no origin counts as a repeat of one, or else is mentioned as a doubt. */
+static void add_repeat(fd_origins *origins, fd_walk *walk, const fd_lead *lead) {
+    for (size_t i = 0; i < lead->keys.count; i++) {
+        fd_origin *origin = origin_with(origins, lead->keys.items[i]);
+        if (origin) {
+            origin->leads++;
+            return;
+        }
+    }
+    const fd_node *node = fd_lead_node(lead);
+    if (lead->standing == FD_DEPENDENT && lead->cause == FD_CAUSE_CODE_PATH &&
+        node->op->site->phase != FD_BACKWARD && origins->doubted.count < MOST_DOUBTS &&
+        !has_any_key(&origins->doubts, lead) && !is_ignored(origins, lead)) {
+        remember_keys(walk->arena, &origins->doubts, lead);
+        fd_tell(
+            walk->report, &origins->doubted,
+            "The runs also take different code paths at %s, where the inputs already differ. That "
+            "may be harmless; record again once the findings are fixed.",
+            fd_place_text(walk->report, node));
+    }
+}
+
+static bool precedes_all(const fd_origins *origins, const fd_moment *moment) {
+    for (size_t i = 0; i < origins->all.count; i++) {
+        if (compare_moments(&origins->all.items[i].moment, moment) <= 0) {
+            return false;
+        }
+    }
+    return true;
+}
+
+void fd_absorb_leads(fd_origins *origins, fd_walk *walk) {
+    const size_t count = walk->leads.count;
+    timed_lead *leads = FD_NEW(&walk->scratch, timed_lead, count);
+    bool *is_origin = FD_NEW(&walk->scratch, bool, count);
+    for (size_t i = 0; i < count; i++) {
+        const fd_lead *lead = walk->leads.items[i];
+        leads[i] = (timed_lead){moment_of(lead), lead};
+        if (lead->standing == FD_DERIVED) {
+            remember_keys(walk->arena, &origins->derived, lead);
+        }
+    }
+    qsort(leads, count, sizeof *leads, earliest_first);
+    for (size_t i = 0; i < count; i++) {
+        const fd_lead *lead = leads[i].lead;
+        /* An index that was traced to a shuffle in one step is the same shuffle's in the next. */
+        is_origin[i] = lead->standing == FD_INDEPENDENT &&
+                       (lead->is_certain || !has_any_key(&origins->derived, lead));
+        /* Behind a blind spot lies an earlier origin, if there is one. */
+        is_origin[i] |= lead->standing == FD_BLIND && precedes_all(origins, &leads[i].moment);
+        if (is_origin[i]) {
+            add_origin(origins, walk, &leads[i]);
+        }
+    }
+    if (count && !origins->all.count) {
+        is_origin[0] = true;
+        add_origin(origins, walk, &leads[0]);
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (!is_origin[i]) {
+            add_repeat(origins, walk, leads[i].lead);
+        }
+    }
+}
+
+static int by_moment(const void *a, const void *b) {
+    return compare_moments(&(*(const fd_origin *const *)a)->moment,
+                           &(*(const fd_origin *const *)b)->moment);
+}
+
+size_t fd_list_findings(fd_origins *origins, fd_walk *walk) {
+    fd_report *report = walk->report;
+    fd_origin **standing = FD_NEW(walk->arena, fd_origin *, origins->all.count);
+    size_t count = 0;
+    size_t ignored = 0;
+    for (size_t i = 0; i < origins->all.count; i++) {
+        fd_origin *origin = &origins->all.items[i];
+        ignored += origin->merged_into == i && origin->is_ignored;
+        if (origin->merged_into == i && !origin->is_ignored) {
+            standing[count++] = origin;
+        }
+    }
+    qsort((void *)standing, count, sizeof(fd_origin *), by_moment);
+    for (size_t i = 0; i < count; i++) {
+        fd_finding *finding = &standing[i]->finding;
+        finding->repeats = standing[i]->leads - 1;
+        const fd_spot *a = finding->spots[0] ? finding->spots[0] : finding->spots[1];
+        const fd_spot *b = finding->spots[1] ? finding->spots[1] : a;
+        const bool is_local =
+            finding->cause != FD_CAUSE_COLLECTIVE && finding->cause != FD_CAUSE_UPSTREAM;
+        if (report->ranks > 1 && !standing[i]->on_several_ranks && is_local && a) {
+            fd_note(report, finding, "It is born on rank %" PRId64 " alone, on host %s%s%s.",
+                    finding->rank, a->host, fd_equal(a->host, b->host) ? "" : " against ",
+                    fd_equal(a->host, b->host) ? "" : b->host);
+        }
+        FD_PUSH(&report->arena, report->findings, *finding);
+    }
+    for (size_t i = 0; i < origins->doubted.count; i++) {
+        FD_PUSH(&report->arena, report->warnings, origins->doubted.items[i]);
+    }
+    return ignored;
+}

@@ -1,0 +1,141 @@
+#include "cause/races.h"
+
+#include "align/keys.h"
+#include "base/hash.h"
+#include "cause/spot.h"
+#include "trace/extent.h"
+
+/* As long as the recorder follows a launch. */
+enum { LONGEST_FLIGHT_STEPS = 3 };
+
+static bool is_in_flight(const fd_node *launch, const fd_node *node) {
+    return node && node->page->number - launch->page->number <= LONGEST_FLIGHT_STEPS &&
+           !(fd_kind_of(node) == FD_WAIT && node->op->link == launch->op->serial);
+}
+
+/* NULL if nothing waits. `*is_cut` says that the trace ends too early to tell. */
+static fd_node *find_wait(const fd_node *launch, bool *is_cut) {
+    fd_node *node = fd_next_node(launch);
+    while (is_in_flight(launch, node)) {
+        node = fd_next_node(node);
+    }
+    *is_cut = !node && fd_track_of(launch)->process->fate != FD_FINISHED;
+    return node && node->op->link == launch->op->serial ? node : NULL;
+}
+
+static bool share_bytes(fd_arena *scratch, const fd_access *a, const fd_access *b) {
+    if (!fd_span_overlaps(fd_access_hull(a), fd_access_hull(b))) {
+        return false;
+    }
+    fd_spans x = {0};
+    fd_spans y = {0};
+    fd_access_spans(scratch, a, &x);
+    fd_access_spans(scratch, b, &y);
+    return fd_spans_overlap(&x, &y);
+}
+
+/* The access of `node` that conflicts with the launch, or NULL. */
+static const fd_access *conflict(fd_arena *scratch, const fd_node *launch, const fd_node *node) {
+    const fd_kind kind = fd_kind_of(node);
+    if (kind != FD_COMPUTE && kind != FD_ESCAPE && kind != FD_LAUNCH) {
+        return NULL;
+    }
+    for (uint32_t i = 0; i < node->op->access_count; i++) {
+        const fd_access *access = &node->op->accesses[i];
+        /* On a GPU, collectives queue behind one another on a stream. */
+        if (!access->storage || access->use == FD_VIEW_BASE ||
+            (kind == FD_LAUNCH && access->layout->device != FD_CPU)) {
+            continue;
+        }
+        for (uint32_t k = 0; k < launch->op->access_count; k++) {
+            const fd_access *buffer = &launch->op->accesses[k];
+            if (buffer->storage == access->storage &&
+                (buffer->use != FD_READS || access->use != FD_READS) &&
+                share_bytes(scratch, buffer, access)) {
+                return access;
+            }
+        }
+    }
+    return NULL;
+}
+
+/* Marks the ops that race with a launch, and returns how many there are. */
+static uint64_t mark_racers(fd_arena *scratch, fd_node *launch, fd_race *first) {
+    if (!launch->op->collective || !launch->op->collective->visible_wait || launch->op->threw) {
+        return 0;
+    }
+    bool is_cut = false;
+    const fd_node *wait = find_wait(launch, &is_cut);
+    if (is_cut || (wait && wait->op->inferred)) {
+        return 0;
+    }
+    uint64_t count = 0;
+    for (fd_node *node = fd_next_node(launch); is_in_flight(launch, node);
+         node = fd_next_node(node)) {
+        if (conflict(scratch, launch, node)) {
+            node->raced_launch = node->raced_launch ? node->raced_launch : launch->op->serial;
+            if (!count++) {
+                launch->first_racer = node->op->serial;
+                *first = (fd_race){launch, node};
+            }
+        }
+    }
+    return count;
+}
+
+static bool may_hold_races(const fd_step_entry *entry) {
+    return entry && (entry->summary.visible_launches || entry->summary.ending == FD_CUT);
+}
+
+void fd_find_races(fd_arena *scratch, fd_track *track, int64_t step,
+                   void (*found)(void *context, const fd_race *race, uint64_t accesses),
+                   void *context) {
+    const fd_page *page =
+        may_hold_races(fd_track_entry(track, step)) ? fd_track_page(track, step) : NULL;
+    for (size_t i = 0; page && i < page->step.op_count; i++) {
+        fd_race race;
+        const uint64_t count = mark_racers(scratch, &page->nodes[i], &race);
+        if (count && found) {
+            found(context, &race, count);
+        }
+    }
+}
+
+fd_race fd_race_of(fd_arena *scratch, fd_node *node) {
+    fd_track *track = fd_track_of(node);
+    if (!node->page->races_are_marked) {
+        node->page->races_are_marked = true;
+        fd_find_races(scratch, track, node->page->number - 1, NULL, NULL);
+        fd_find_races(scratch, track, node->page->number, NULL, NULL);
+    }
+    fd_race race = {0};
+    if (node->raced_launch) {
+        race = (fd_race){fd_track_node(track, node->raced_launch), node};
+    } else if (node->first_racer) {
+        race = (fd_race){node, fd_track_node(track, node->first_racer)};
+    }
+    return race.launch && race.access ? race : (fd_race){0};
+}
+
+uint64_t fd_race_key(const fd_race *race) {
+    return fd_mix(fd_hash_string("race"), fd_keys_of(race->launch)->line);
+}
+
+void fd_describe_race(fd_report *report, const fd_race *race, fd_finding *finding) {
+    const fd_access *access = conflict(&report->arena, race->launch, race->access);
+    bool is_cut = false;
+    const fd_node *wait = find_wait(race->launch, &is_cut);
+    finding->summary = fd_say(
+        report, "%s %s a buffer while %s may still be using it.", fd_op_title(report, race->access),
+        access && access->use == FD_READS ? "reads" : "writes", fd_op_title(report, race->launch));
+    fd_relate(report, finding, "launch", race->launch);
+    fd_relate(report, finding, "access", race->access);
+    if (wait) {
+        fd_relate(report, finding, "wait", wait);
+    } else {
+        fd_note(report, finding,
+                "No wait for it was seen; one made inside an extension would not be.");
+        finding->confidence = FD_MEDIUM;
+    }
+    finding->next = "Call wait() on the collective's work before this access.";
+}

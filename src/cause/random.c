@@ -1,0 +1,155 @@
+/* `random`: the generator's state differs at a draw that matters. */
+#include <inttypes.h>
+
+#include "cause/walk.h"
+
+enum { LOADER_STEPS_BACK = 4, MOST_STEPS_SEARCHED = 16 };
+
+/* What one run did to a generator since the last draw on which the runs agreed. */
+typedef struct detour {
+    const fd_node *reseed;      /* the last that the other run does not match */
+    const fd_node *lone_draw;   /* the first */
+    const fd_node *uneven_draw; /* both runs made it from one state, and it left them in two */
+    size_t lone_draws;
+    bool was_seeded;
+    bool agreed;
+} detour;
+
+static bool take_event(fd_node *node, detour *found) {
+    const fd_draw *draw = node->op->draw;
+    const fd_node *partner = fd_partner(node);
+    const fd_draw *other = partner ? partner->op->draw : NULL;
+    const bool is_reseed = fd_kind_of(node) == FD_RESEED;
+    found->was_seeded |= is_reseed;
+    if (other && other->state_after == draw->state_after) {
+        found->agreed = true;
+        return false;
+    }
+    if (is_reseed) {
+        found->reseed = node;
+        return false;
+    }
+    if (!other) {
+        found->lone_draw = node;
+        found->lone_draws++;
+    } else if (other->state_before == draw->state_before) {
+        found->uneven_draw = node;
+        return false;
+    }
+    return true;
+}
+
+static detour detour_before(const fd_node *draw) {
+    detour found = {0};
+    for (fd_node *node = fd_previous_node(draw);
+         node && draw->page->number - node->page->number <= MOST_STEPS_SEARCHED;
+         node = fd_previous_node(node)) {
+        if (!fd_facing_page(node->page)) {
+            break;
+        }
+        if (node->op->draw && node->op->draw->generator == draw->op->draw->generator &&
+            !take_event(node, &found)) {
+            break;
+        }
+    }
+    return found;
+}
+
+static const char *explain_detours(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    fd_report *report = walk->report;
+    const detour sides[] = {detour_before(lead->nodes[0]), detour_before(lead->nodes[1])};
+    const uint64_t seeds[] = {lead->nodes[0]->op->draw->seed, lead->nodes[1]->op->draw->seed};
+    for (int side = 0; side < 2; side++) {
+        if (sides[side].reseed) {
+            fd_relate(report, finding, "reseed", sides[side].reseed);
+        }
+    }
+    if (seeds[0] != seeds[1]) {
+        finding->next = "Seed this generator alike in both runs, or record with --deterministic.";
+        return fd_say(report, "its seed is %" PRIu64 " against %" PRIu64, seeds[0], seeds[1]);
+    }
+    if (sides[0].reseed || sides[1].reseed) {
+        finding->next = "If this is a resume, save torch.get_rng_state() with the checkpoint and "
+                        "restore it last. Otherwise remove the reseed.";
+        const int side = sides[1].reseed != NULL;
+        return fd_say(report, "run %s reset it with %s", fd_run_name(side),
+                      fd_name_of(sides[side].reseed));
+    }
+    const int side = sides[1].lone_draws >= sides[0].lone_draws;
+    if (sides[side].lone_draw) {
+        fd_relate(report, finding, "extra draw", sides[side].lone_draw);
+        finding->next = "Give the extra draw a torch.Generator of its own, or wrap it in "
+                        "torch.random.fork_rng().";
+        return fd_say(report, "run %s made %zu draw%s that run %s did not, the first by %s",
+                      fd_run_name(side), sides[side].lone_draws,
+                      sides[side].lone_draws > 1 ? "s" : "", fd_run_name(1 - side),
+                      fd_op_title(report, sides[side].lone_draw));
+    }
+    if (sides[0].uneven_draw) {
+        fd_relate(report, finding, "draw of another size", sides[0].uneven_draw);
+        finding->next = "Give that earlier draw a torch.Generator of its own.";
+        return fd_say(report, "an earlier %s drew another amount",
+                      fd_op_title(report, sides[0].uneven_draw));
+    }
+    finding->next = "Compare where this generator is seeded, saved and restored.";
+    return "its state was set, or moved on, where the traces do not show it";
+}
+
+static void describe_random(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    const fd_node *node = lead->nodes[0];
+    finding->summary =
+        fd_say(walk->report, "%s%s draws from %s in another state: %s.",
+               fd_op_title(walk->report, node), node->op->loader ? " in the data loader" : "",
+               node->op->draw->generator ? "a generator" : "the default generator",
+               explain_detours(walk, lead, finding));
+}
+
+fd_lead *fd_random_lead(fd_walk *walk, fd_node *a, fd_node *b, const fd_inquiry *why) {
+    fd_lead *lead = fd_new_lead(walk, FD_CAUSE_RANDOM, a, b, why);
+    lead->describe = describe_random;
+    fd_add_generator_key(walk, lead, a);
+    fd_add_generator_key(walk, lead, b);
+    return lead;
+}
+
+/* A loader draws a seed for its workers even if it has none. */
+static bool only_seeds_workers(const fd_node *draw) {
+    const fd_frame *frame = draw->op->site->stack;
+    return frame && fd_ends_with(frame->file, "/dataloader.py");
+}
+
+static fd_node *first_differing_draw(fd_page *page, const fd_node *user, bool has_workers) {
+    for (size_t i = 0; page && i < page->step.op_count && &page->nodes[i] != user; i++) {
+        fd_node *node = &page->nodes[i];
+        if (node->op->draw && node->op->loader == user->op->loader &&
+            fd_kind_of(node) != FD_RESEED && (has_workers || !only_seeds_workers(node))) {
+            const fd_node *partner = fd_partner(node);
+            if (partner && partner->op->draw &&
+                partner->op->draw->state_before != node->op->draw->state_before) {
+                return node;
+            }
+        }
+    }
+    return NULL;
+}
+
+bool fd_charge_to_loader(fd_walk *walk, const fd_lead *lead) {
+    const fd_node *node = fd_lead_node(lead);
+    if (!node->op->loader) {
+        return false;
+    }
+    const bool has_workers = fd_equal(fd_name_of(node), "aten::set_");
+    fd_node *draw = NULL;
+    for (int back = 0; !draw && back <= LOADER_STEPS_BACK; back++) {
+        draw = first_differing_draw(fd_track_page(fd_track_of(node), node->page->number - back),
+                                    node, has_workers);
+    }
+    if (draw && !draw->is_blamed) {
+        draw->is_blamed = true;
+        const fd_inquiry why = {lead->downstream, NAN, false};
+        fd_node *partner = fd_partner(draw);
+        fd_file(walk, fd_side_of(draw) ? fd_random_lead(walk, partner, draw, &why)
+                                       : fd_random_lead(walk, draw, partner, &why));
+    }
+    return draw != NULL;
+}

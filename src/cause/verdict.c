@@ -1,0 +1,140 @@
+#include "cause/verdict.h"
+
+/* A tensor that is only rounding noise, such as the gradient of a key's bias, differs by 100%. So
+ * each is measured against at least this share of the typical size of state of its kind. */
+static const double noise_floor = 1e-2;
+
+typedef struct magnitude {
+    double squares;
+    double elements;
+} magnitude;
+
+typedef struct scales {
+    fd_map by_kind;
+    FD_VECTOR(magnitude) sums;
+} scales;
+
+static magnitude *scale_of(fd_arena *arena, scales *known, const fd_value *value) {
+    const fd_site *site = value->node->op->site;
+    const char *suffix = site->role == FD_OPTIMIZER_STATE ? strrchr(site->name, '.') : NULL;
+    const uint64_t key = fd_mix(site->role, fd_hash_string(suffix ? suffix : ""));
+    if (!fd_map_get(&known->by_kind, key)) {
+        FD_PUSH(arena, known->sums, (magnitude){0, 0});
+        fd_map_put(arena, &known->by_kind, key, known->sums.count);
+    }
+    return &known->sums.items[fd_map_get(&known->by_kind, key) - 1];
+}
+
+static scales measure_scales(fd_arena *arena, const fd_pairs *pairs) {
+    scales known = {0};
+    for (size_t i = 0; i < pairs->count; i++) {
+        const fd_value *value = pairs->items[i].sides[0];
+        const double norm = fd_norm(value->access);
+        if (isfinite(norm)) {
+            magnitude *sum = scale_of(arena, &known, value);
+            sum->squares += norm * norm;
+            sum->elements += (double)value->access->layout->elements;
+        }
+    }
+    return known;
+}
+
+static double state_error(fd_arena *arena, scales *known, const fd_pair *pair) {
+    const fd_access *a = pair->sides[0]->access;
+    const fd_role role = pair->sides[0]->node->op->site->role;
+    const magnitude *sum = scale_of(arena, known, pair->sides[0]);
+    const double typical = sqrt(sum->squares / sum->elements * (double)a->layout->elements);
+    const double floor = role == FD_LOSS || role == FD_BUFFER ? 0 : noise_floor * typical;
+    if (!fd_dtype_is_float(a->layout->dtype)) {
+        return NAN;
+    }
+    return fd_distance(a, pair->sides[1]->access) / fmax(fd_norm(a), floor);
+}
+
+static bool summaries_agree(const fd_summary *a, const fd_summary *b, uint64_t roles) {
+    bool agree = a->ending == b->ending && a->ending != FD_CUT && !((a->roles ^ b->roles) & roles);
+    for (int role = 0; agree && role < FD_ROLE_COUNT; role++) {
+        agree = !(roles >> role & 1) || a->digests[role] == b->digests[role];
+    }
+    return agree;
+}
+
+/* Parameters that nothing computed with say nothing about what two runs compute. */
+static bool is_telling(uint64_t roles, const fd_summary *summary) {
+    const uint64_t results =
+        1U << FD_LOSS | 1U << FD_MODEL_OUTPUT | 1U << FD_LEAF_GRADIENT | 1U << FD_GRADIENT;
+    return roles & (summary->ending == FD_STEPPED ? UINT64_MAX : results);
+}
+
+static void note_loss(fd_report *report, const fd_pair *pair, int64_t step) {
+    if (pair->sides[0]->node->op->site->role == FD_LOSS && !report->loss_differs) {
+        report->loss_differs = true;
+        report->loss_step = step;
+        report->losses[0] = fd_only_element(pair->sides[0]->access);
+        report->losses[1] = fd_only_element(pair->sides[1]->access);
+    }
+}
+
+static void note_lone_state(fd_study *study, const fd_values *alone) {
+    fd_report *report = study->report;
+    for (size_t i = 0; i < alone->count; i++) {
+        const fd_node *mark = alone->items[i]->node;
+        const uint64_t key = fd_mix(mark->op->site->role, (uint64_t)fd_side_of(mark));
+        if (!fd_ignores_state(study->options, mark->op->site) &&
+            !fd_map_put(&study->arena, &study->warned, key, 1)) {
+            fd_tell(report, &report->warnings,
+                    "Only run %s has the %s; state that one run lacks is not compared.",
+                    fd_run_name(fd_side_of(mark)), fd_op_title(report, mark));
+        }
+    }
+}
+
+static void judge(fd_study *study, const fd_pair *pair, double error, int64_t step,
+                  fd_tally *tally) {
+    fd_report *report = study->report;
+    report->largest_error =
+        isfinite(error) ? fmax(report->largest_error, error) : report->largest_error;
+    if (study->options->tolerance > 0 && error <= study->options->tolerance) {
+        return;
+    }
+    tally->first_differing_step = tally->differs ? tally->first_differing_step : step;
+    tally->differs = true;
+    note_loss(report, pair, step);
+}
+
+fd_pairs fd_compare_state(fd_study *study, fd_track *track, int64_t step, fd_tally *tally) {
+    fd_report *report = study->report;
+    fd_arena *arena = &study->walk.scratch;
+    const fd_summary *a = &fd_track_entry(track, step)->summary;
+    const fd_summary *b = &fd_track_entry(track->partner, step)->summary;
+    const uint64_t roles = fd_state_roles(track->process, track->partner->process);
+    if ((a->unreadable_roles | b->unreadable_roles) & roles) {
+        fd_tell(report, &report->lacking,
+                "Some training state could not be fingerprinted; tensors on a GPU cannot be yet.");
+    }
+    fd_pairs differing = {0};
+    if (summaries_agree(a, b, roles)) {
+        tally->has_compared |= is_telling(a->roles & roles, a);
+        return differing;
+    }
+    fd_page *const pages[] = {fd_track_page(track, step), fd_track_page(track->partner, step)};
+    if (!pages[0] || !pages[1]) {
+        return differing;
+    }
+    const fd_state state = fd_pair_state(arena, pages, roles);
+    note_lone_state(study, &state.alone);
+    scales known = measure_scales(arena, &state.pairs);
+    for (size_t i = 0; i < state.pairs.count; i++) {
+        const fd_pair *pair = &state.pairs.items[i];
+        const fd_site *site = pair->sides[0]->node->op->site;
+        if (fd_ignores_state(study->options, site)) {
+            continue;
+        }
+        tally->has_compared |= is_telling((uint64_t)1 << site->role, a);
+        if (fd_values_differ(pair->sides[0]->access, pair->sides[1]->access)) {
+            judge(study, pair, state_error(arena, &known, pair), step, tally);
+            FD_PUSH(arena, differing, *pair);
+        }
+    }
+    return differing;
+}

@@ -1,0 +1,152 @@
+/* The data agrees, and the two runs look at it differently: another slice, index or transpose.
+ * The origin is the first view, on the way from the data to the read, that differs. */
+#include <inttypes.h>
+
+#include "cause/walk.h"
+
+enum { LONGEST_VIEW_CHAIN = 32, MOST_OPS_SEARCHED = 1 << 17 };
+
+typedef struct view_chain {
+    fd_value *results[LONGEST_VIEW_CHAIN]; /* the read's own view first */
+    size_t count;
+} view_chain;
+
+static fd_value *result_like(const fd_node *node, const fd_access *wanted) {
+    for (uint32_t i = 0; fd_kind_of(node) == FD_VIEW && i < node->op->access_count; i++) {
+        const fd_access *access = node->values[i].access;
+        if (access->use == FD_VIEW_RESULT && access->storage == wanted->storage &&
+            access->offset == wanted->offset &&
+            fd_same_arrangement(access->layout, wanted->layout)) {
+            return &node->values[i];
+        }
+    }
+    return NULL;
+}
+
+static view_chain chain_of(const fd_value *read, const fd_value *write) {
+    view_chain chain = {.count = 0};
+    const fd_access *wanted = read->access;
+    const fd_node *node = read->node;
+    for (int searched = 0; searched < MOST_OPS_SEARCHED && chain.count < LONGEST_VIEW_CHAIN;
+         searched++) {
+        const bool is_the_write = wanted->offset == write->access->offset &&
+                                  fd_same_arrangement(wanted->layout, write->access->layout);
+        node = is_the_write ? NULL : fd_previous_node(node);
+        if (!node || node == write->node) {
+            break;
+        }
+        fd_value *result = result_like(node, wanted);
+        const fd_access *base = node->op->access_count ? node->op->accesses : NULL;
+        if (result && base && base->use == FD_VIEW_BASE && !result_like(node, base)) {
+            chain.results[chain.count++] = result;
+            wanted = base;
+        }
+    }
+    return chain;
+}
+
+static const char *view_text(fd_arena *arena, const fd_value *view, const fd_value *write) {
+    const fd_layout *layout = view->access->layout;
+    const int64_t width = (int64_t)fd_dtype_size(layout->dtype);
+    fd_text text = {.arena = arena};
+    fd_append(&text, "%s from element %" PRId64 " at strides [", fd_layout_text(arena, layout),
+              (view->access->offset - write->access->offset) / (width ? width : 1));
+    for (int dim = 0; dim < layout->ndim; dim++) {
+        fd_append(&text, "%s%" PRId64, dim ? ", " : "", layout->strides[dim]);
+    }
+    fd_append(&text, "]");
+    return fd_text_string(&text);
+}
+
+static void describe_view(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    fd_arena *arena = &walk->scratch;
+    const fd_node *node = fd_lead_node(lead);
+    const char *title = fd_op_title(walk->report, node);
+    if (lead->arguments[0] && lead->arguments[1]) {
+        finding->summary =
+            fd_say(walk->report, "%s takes another part of the same data: %s = %s against %s.",
+                   title, fd_slot_name(arena, node->op->site, lead->slot),
+                   fd_argument_text(arena, lead->nodes[0]->op, lead->slot),
+                   fd_argument_text(arena, lead->nodes[1]->op, lead->slot));
+    } else {
+        finding->summary = fd_say(walk->report, "%s sees the same data as %s against %s.", title,
+                                  view_text(arena, lead->values[0], lead->evidence[0]),
+                                  view_text(arena, lead->values[1], lead->evidence[1]));
+    }
+    finding->next =
+        lead->cause == FD_CAUSE_INPUT
+            ? "Compare the loader's sampler, its seed and epoch, and where it resumes."
+            : "Compare the index, slice, reshape or transpose on this line in each run.";
+}
+
+static void find_argument(fd_lead *lead) {
+    const fd_op *a = lead->nodes[0]->op;
+    const fd_op *b = lead->nodes[1]->op;
+    for (uint32_t i = 0; i < a->argument_count && i < b->argument_count; i++) {
+        const fd_argument *x = &a->arguments[i];
+        const fd_argument *y = &b->arguments[i];
+        if (x->slot == y->slot && x->type == FD_INTEGER && y->type == FD_INTEGER &&
+            x->integer != y->integer) {
+            lead->slot = x->slot;
+            lead->arguments[0] = x;
+            lead->arguments[1] = y;
+            return;
+        }
+    }
+}
+
+static bool views_agree(fd_value *const views[2], fd_value *const writes[2]) {
+    return views[0]->access->offset - writes[0]->access->offset ==
+               views[1]->access->offset - writes[1]->access->offset &&
+           fd_same_arrangement(views[0]->access->layout, views[1]->access->layout);
+}
+
+void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writes[2],
+                   const fd_inquiry *why) {
+    view_chain chains[] = {chain_of(reads[0], writes[0]), chain_of(reads[1], writes[1])};
+    fd_value *views[2] = {NULL, NULL};
+    do {
+        for (int side = 0; side < 2; side++) {
+            views[side] = chains[side].count ? chains[side].results[--chains[side].count] : NULL;
+        }
+    } while (views[0] && views[1] && views_agree(views, writes));
+
+    const bool has_views = views[0] || views[1];
+    fd_node *nodes[2];
+    for (int side = 0; side < 2; side++) {
+        nodes[side] = views[side] ? views[side]->node : NULL;
+        nodes[side] = has_views ? nodes[side] : reads[side]->node;
+    }
+    const bool is_same_op =
+        nodes[0] && nodes[1] && fd_equal(fd_name_of(nodes[0]), fd_name_of(nodes[1]));
+    fd_lead *lead = fd_new_lead(walk, FD_CAUSE_ARGUMENT, nodes[0], nodes[1], why);
+    if (fd_lead_node(lead)->op->site->phase == FD_DATA) {
+        lead->cause = FD_CAUSE_INPUT;
+    } else if (!is_same_op) {
+        lead->cause = FD_CAUSE_CODE_PATH;
+    }
+    /* A view made long ago, such as by iterating over a tensor, is chosen when it is read. */
+    lead->step = reads[0]->node->page->number;
+    lead->describe = describe_view;
+    for (int side = 0; side < 2; side++) {
+        lead->values[side] = views[0] && views[1] ? views[side] : reads[side];
+        lead->evidence[side] = writes[side];
+    }
+    if (is_same_op && has_views) {
+        find_argument(lead);
+    }
+    const fd_layout *a = reads[0]->access->layout;
+    const fd_layout *b = reads[1]->access->layout;
+    for (int dim = 0; dim < a->ndim && dim < b->ndim; dim++) {
+        fd_add_size_key(walk, lead, a->shape[dim], b->shape[dim]);
+    }
+    /* Inputs and labels are picked by one index, often on two lines. */
+    if (lead->arguments[0]) {
+        fd_add_key(walk, lead, "index",
+                   fd_mix((uint64_t)lead->step, (uint64_t)lead->arguments[0]->integer),
+                   (uint64_t)lead->arguments[1]->integer);
+    }
+    /* Backward only mirrors the shapes of forward. */
+    lead->standing = *fd_lead_node(lead)->op->site->node ? FD_DEPENDENT : FD_INDEPENDENT;
+    fd_file(walk, lead);
+}

@@ -1,0 +1,148 @@
+/* The search for origins.
+ *
+ * It starts from the training state that differs, and walks back through both runs at once, along
+ * the values that differ. So a difference that reaches nothing is never met. Where the walk finds
+ * something that a difference could be born of, a rule files a lead. origins.c groups the leads
+ * into findings, and the rule that filed a finding's earliest lead puts it into words. */
+#ifndef FD_CAUSE_WALK_H
+#define FD_CAUSE_WALK_H
+
+#include <math.h>
+
+#include "align/keys.h"
+#include "align/pair.h"
+#include "base/hash.h"
+#include "base/text.h"
+#include "cause/dataflow.h"
+#include "cause/diagnosis.h"
+#include "cause/measure.h"
+#include "cause/spot.h"
+#include "trace/describe.h"
+
+typedef enum fd_standing {
+    FD_INDEPENDENT, /* an origin, whatever else differs */
+    FD_DEPENDENT,   /* what flows into it differs, and may be all that there is to it */
+    FD_DERIVED,     /* it was traced through Python to another difference */
+    FD_BLIND        /* the walk can see no further */
+} fd_standing;
+
+typedef struct fd_walk fd_walk;
+typedef struct fd_lead fd_lead;
+
+struct fd_lead {
+    fd_cause cause;
+    fd_standing standing;
+    fd_confidence confidence;
+    bool is_certain;     /* it is not to be explained away by a value that passed through Python */
+    bool rests_on_size;  /* what flows in differs too, by much less */
+    fd_node *nodes[2];   /* either may be NULL */
+    fd_value *values[2]; /* what differs there, if it is a tensor */
+    fd_value *downstream;
+    double error;
+    int64_t step;
+    FD_VECTOR(uint64_t) keys; /* leads that share a key are one origin */
+    /* Fills the summary, the next thing to try, the notes and the related places. */
+    void (*describe)(fd_walk *walk, const fd_lead *lead, fd_finding *finding);
+    /* For `describe`. */
+    int side;
+    uint32_t slot;
+    const fd_value *evidence[2];
+    fd_node *launch;
+    const fd_argument *arguments[2];
+};
+
+struct fd_walk {
+    fd_arena *arena;  /* lasts as long as the comparison */
+    fd_arena scratch; /* lasts for one step */
+    fd_report *report;
+    fd_flow flow;
+    fd_pairs queue;
+    FD_VECTOR(fd_lead *) leads;
+    fd_map memo;                 /* what this step has already worked out, or been through */
+    FD_VECTOR(fd_pairs) escapes; /* those that differ, for each step that was asked about */
+    fd_map amplification; /* by site: the most that it has magnified an error, and how often */
+    uint64_t stamp;
+};
+
+/* Why two reads are being explained. */
+typedef struct fd_inquiry {
+    fd_value *downstream; /* the write, or the state, that they feed */
+    double effect;        /* its relative error */
+    bool is_sole;         /* no other input of it differs */
+} fd_inquiry;
+
+typedef struct fd_answer {
+    bool differs;
+    double error;        /* of the reads */
+    bool error_is_whole; /* it was measured on the very elements that were read */
+    fd_lead *unwritten;  /* not filed yet: many ops take a buffer that they only partly read */
+} fd_answer;
+
+/* walk.c */
+void fd_walk_from(fd_walk *walk, const fd_pair *state);
+void fd_walk_end_step(fd_walk *walk);
+void fd_follow(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream);
+fd_lead *fd_new_lead(fd_walk *walk, fd_cause cause, fd_node *a, fd_node *b, const fd_inquiry *why);
+void fd_file(fd_walk *walk, fd_lead *lead);
+void fd_add_key(fd_walk *walk, fd_lead *lead, const char *kind, uint64_t first, uint64_t second);
+void fd_add_place_keys(fd_walk *walk, fd_lead *lead, const fd_node *node);
+void fd_add_generator_key(fd_walk *walk, fd_lead *lead, const fd_node *draw);
+void fd_add_dtype_key(fd_walk *walk, fd_lead *lead, fd_dtype a, fd_dtype b);
+void fd_add_size_key(fd_walk *walk, fd_lead *lead, int64_t a, int64_t b);
+
+static inline fd_node *fd_lead_node(const fd_lead *lead) {
+    return lead->nodes[0] ? lead->nodes[0] : lead->nodes[1];
+}
+
+/* reads.c: why two reads differ. If either has no digest, whether they do. */
+fd_answer fd_explain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_inquiry *why);
+
+/* writes.c: why two ops that correspond wrote different values. */
+void fd_explain_writes(fd_walk *walk, fd_value *a, fd_value *b);
+
+/* arguments.c: NULL if the two ops were told the same. */
+fd_lead *fd_argument_lead(fd_walk *walk, fd_value *const writes[2], const fd_inquiry *why);
+fd_lead *fd_hyperparameter_lead(fd_walk *walk, fd_node *const nodes[2], const fd_inquiry *why);
+
+/* operator.c */
+void fd_blame_operator(fd_walk *walk, fd_value *const writes[2], const fd_inquiry *why);
+void fd_check_jump(fd_walk *walk, fd_value *const writes[2], const fd_answer *inputs,
+                   const fd_inquiry *why);
+
+/* one_sided.c: `writes` feed the two reads, and have no counterparts that do. */
+void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values writes[2],
+                        double error, const fd_inquiry *why);
+
+/* views.c: the two reads take different parts of data that agrees. */
+void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writes[2],
+                   const fd_inquiry *why);
+
+/* memory.c */
+fd_lead *fd_unwritten_lead(fd_walk *walk, fd_value *const reads[2], const fd_value *allocation,
+                           const fd_inquiry *why);
+/* `side` is the run whose memory changed, or -1 if that is not known yet. */
+void fd_blame_unseen_write(fd_walk *walk, fd_value *const reads[2], fd_value *const writes[2],
+                           int side, const fd_inquiry *why);
+
+/* entries.c */
+void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_inquiry *why);
+void fd_blame_nothing(fd_walk *walk, fd_value *const values[2], const fd_inquiry *why);
+/* An earlier value of the same run that an entry repeats, as a checkpoint does; or NULL. */
+fd_value *fd_earlier_twin(const fd_value *entry);
+
+/* escapes.c: follows a lead back through Python, and returns whether that explains it. */
+bool fd_trace_through_python(fd_walk *walk, fd_lead *lead);
+
+/* random.c */
+fd_lead *fd_random_lead(fd_walk *walk, fd_node *a, fd_node *b, const fd_inquiry *why);
+/* Files the differing draw of the lead's data loader instead, if there is one. */
+bool fd_charge_to_loader(fd_walk *walk, const fd_lead *lead);
+
+/* collectives.c: `parts` are reads of part of the waits' results, or NULL for all of them. */
+void fd_cross_collective(fd_walk *walk, fd_value *const results[2], fd_value *const parts[2],
+                         const fd_inquiry *why);
+
+/* race_lead.c: files a lead, and returns true, if the op or the launch is in a race. */
+bool fd_blame_race(fd_walk *walk, fd_node *node, const fd_inquiry *why);
+
+#endif

@@ -1,0 +1,181 @@
+/* Two ops that correspond wrote different values. The walk goes on through each input that differs,
+ * and whatever differs in the ops themselves becomes a lead. */
+#include "cause/walk.h"
+
+typedef struct operands {
+    fd_answer inputs; /* of all of them together */
+    bool shapes_differ;
+    bool some_are_unread;
+} operands;
+
+static bool same_slots(const fd_values inputs[2]) {
+    bool same = inputs[0].count == inputs[1].count;
+    for (size_t i = 0; same && i < inputs[0].count; i++) {
+        same = inputs[0].items[i]->access->slot == inputs[1].items[i]->access->slot;
+    }
+    return same;
+}
+
+/* Where one op has more tensors than the other, only the slots that both fill alike are paired. */
+static fd_pairs pair_inputs(fd_walk *walk, const fd_values inputs[2]) {
+    const bool is_aligned = same_slots(inputs);
+    fd_pairs pairs = {0};
+    for (size_t i = 0, k = 0; i < inputs[0].count && k < inputs[1].count;) {
+        fd_value *a = inputs[0].items[i];
+        fd_value *b = inputs[1].items[k];
+        if (is_aligned || (a->access->slot == b->access->slot && a->siblings == b->siblings)) {
+            FD_PUSH(&walk->scratch, pairs, (fd_pair){{a, b}});
+        }
+        i += a->access->slot <= b->access->slot;
+        k += b->access->slot <= a->access->slot;
+    }
+    return pairs;
+}
+
+static bool shapes_differ(const fd_layout *a, const fd_layout *b) {
+    return a->ndim != b->ndim || memcmp(a->shape, b->shape, (size_t)a->ndim * sizeof(int64_t)) != 0;
+}
+
+static operands explain_inputs(fd_walk *walk, const fd_pairs *pairs, fd_inquiry why) {
+    operands found = {.inputs.error_is_whole = true};
+    size_t differing = 0;
+    for (size_t i = 0; i < pairs->count; i++) {
+        differing +=
+            fd_values_differ(pairs->items[i].sides[0]->access, pairs->items[i].sides[1]->access);
+    }
+    why.is_sole = differing == 1;
+    size_t unwritten = 0;
+    fd_lead *first_unwritten = NULL;
+    for (size_t i = 0; i < pairs->count; i++) {
+        fd_value *a = pairs->items[i].sides[0];
+        fd_value *b = pairs->items[i].sides[1];
+        found.some_are_unread |=
+            a->access->evidence == FD_UNREADABLE || b->access->evidence == FD_UNREADABLE;
+        if (!fd_values_differ(a->access, b->access)) {
+            continue;
+        }
+        found.inputs.differs = true;
+        found.shapes_differ |= shapes_differ(a->access->layout, b->access->layout);
+        if (!a->access->storage && a->access->use == FD_VIEW_BASE) {
+            continue;
+        }
+        const fd_answer answer = fd_explain_reads(walk, a, b, &why);
+        found.inputs.error = fd_worse(found.inputs.error, answer.error);
+        found.inputs.error_is_whole &= answer.error_is_whole;
+        unwritten += answer.unwritten != NULL;
+        first_unwritten = first_unwritten ? first_unwritten : answer.unwritten;
+    }
+    if (first_unwritten) {
+        /* `out[rows] = x` takes all of an empty `out`, and that is no fault if `x` differs too. */
+        first_unwritten->standing = unwritten == differing ? FD_INDEPENDENT : FD_DEPENDENT;
+        fd_file(walk, first_unwritten);
+    }
+    return found;
+}
+
+static bool forward_ops_differ_in_form(fd_node *backward) {
+    fd_node *forward = fd_linked(backward);
+    const fd_node *partner = forward ? fd_partner(forward) : NULL;
+    if (!forward || !partner) {
+        return forward != NULL;
+    }
+    bool differ = forward->op->access_count != partner->op->access_count;
+    for (uint32_t i = 0; !differ && i < forward->op->access_count; i++) {
+        differ = shapes_differ(forward->op->accesses[i].layout, partner->op->accesses[i].layout);
+    }
+    return differ;
+}
+
+/* With equal inputs, an argument is the origin. With unequal ones it is another origin, unless it
+ * could follow from them or could be the same thing said in another way. */
+static fd_standing weigh_argument(const fd_lead *lead, const operands *found) {
+    fd_node *node = lead->nodes[0];
+    const bool is_backward = *node->op->site->node;
+    if (found->shapes_differ || (is_backward && forward_ops_differ_in_form(node))) {
+        return FD_DEPENDENT;
+    }
+    if (!found->inputs.differs ||
+        fd_is_jump(found->inputs.error, lead->error, lead->values[0]->access->layout->dtype)) {
+        return FD_INDEPENDENT;
+    }
+    const bool is_plain = lead->arguments[0] && lead->arguments[1] && !is_backward &&
+                          fd_partner(node) == lead->nodes[1];
+    return is_plain ? FD_INDEPENDENT : FD_DEPENDENT;
+}
+
+static bool generators_differ(const fd_op *a, const fd_op *b) {
+    return a->draw && b->draw && a->draw->state_before != b->draw->state_before;
+}
+
+/* Lists of different lengths: what feeds them is found as it is for one-sided ops. */
+static void blame_lists(fd_walk *walk, fd_value *const writes[2], const fd_inquiry *why) {
+    const fd_values alone[2] = {{(fd_value **)&writes[0], 1, 1}, {(fd_value **)&writes[1], 1, 1}};
+    fd_blame_code_path(walk, writes, alone, why->effect, why);
+}
+
+static void blame_op(fd_walk *walk, fd_value *const writes[2], const operands *found,
+                     const fd_inquiry *why) {
+    fd_node *a = writes[0]->node;
+    fd_node *b = writes[1]->node;
+    /* An op with several results is blamed once, unless each has inputs of its own. */
+    if (a->is_blamed && b->is_blamed) {
+        return;
+    }
+    a->is_blamed = b->is_blamed = !fd_is_list_op(a);
+    fd_lead *lead = generators_differ(a->op, b->op) ? fd_random_lead(walk, a, b, why) : NULL;
+    if (lead) {
+        lead->values[0] = writes[0];
+        lead->values[1] = writes[1];
+        if (!fd_charge_to_loader(walk, lead)) {
+            fd_file(walk, lead);
+        }
+    } else if ((lead = fd_argument_lead(walk, writes, why))) {
+        lead->standing = weigh_argument(lead, found);
+        fd_file(walk, lead);
+    } else if (found->inputs.differs) {
+        fd_check_jump(walk, writes, &found->inputs, why);
+    } else if (found->some_are_unread) {
+        fd_blame_nothing(walk, writes, why);
+    } else {
+        fd_blame_operator(walk, writes, why);
+    }
+}
+
+static bool has_uneven_list(const fd_values inputs[2], const fd_pairs *pairs) {
+    const size_t fewer = inputs[0].count < inputs[1].count ? inputs[0].count : inputs[1].count;
+    return pairs->count < fewer;
+}
+
+void fd_explain_writes(fd_walk *walk, fd_value *a, fd_value *b) {
+    fd_value *const writes[] = {a, b};
+    const fd_inquiry why = {a, a->error, true};
+    if (fd_is_entry(a->node)) {
+        fd_value *twins[] = {fd_earlier_twin(a), fd_earlier_twin(b)};
+        if (twins[0] && twins[1]) {
+            fd_explain_reads(walk, twins[0], twins[1], &why);
+        } else {
+            fd_blame_entry(walk, writes, &why);
+        }
+        return;
+    }
+    if (fd_kind_of(a->node) == FD_WAIT) {
+        fd_cross_collective(walk, writes, NULL, &why);
+        return;
+    }
+    if (fd_blame_race(walk, a->node, &why) || fd_blame_race(walk, b->node, &why)) {
+        return;
+    }
+    fd_pair copied = {{fd_copied_from(a), fd_copied_from(b)}};
+    if (copied.sides[0] && copied.sides[1]) {
+        explain_inputs(walk, &(fd_pairs){&copied, 1, 1}, why);
+        return;
+    }
+    const fd_values inputs[] = {fd_inputs_of(&walk->scratch, a), fd_inputs_of(&walk->scratch, b)};
+    const fd_pairs pairs = pair_inputs(walk, inputs);
+    if (has_uneven_list(inputs, &pairs)) {
+        blame_lists(walk, writes, &why);
+        return;
+    }
+    const operands found = explain_inputs(walk, &pairs, why);
+    blame_op(walk, writes, &found, &why);
+}
