@@ -101,7 +101,7 @@ static fd_status try_recording(fd_cli *cli, const char *python, const char *work
 
 static fd_status doctor(fd_cli *cli, fd_error *error) {
     fd_request request;
-    FD_TRY(fd_parse(cli, "python", FD_OPTIONS_ANYWHERE, &request, error));
+    FD_TRY(fd_parse_request(cli, "python", FD_OPTIONS_ANYWHERE, &request, error));
     if (request.answered) {
         return FD_OK;
     }

@@ -85,8 +85,8 @@ void fd_remove_scratch(fd_cli *cli) {
     /* Links and mounts are not followed, so nothing outside the folder can be touched. */
     nftw(cli->scratch, remove_entry, 16, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
     if (access(cli->scratch, F_OK) == 0) {
-        fd_say(cli, FD_WARNING, "could not remove the temporary folder '%s'; remove it by hand",
-               cli->scratch);
+        fd_cli_say(cli, FD_WARNING, "could not remove the temporary folder '%s'; remove it by hand",
+                   cli->scratch);
     }
     cli->scratch = NULL;
     fd_release_signals(cli);

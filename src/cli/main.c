@@ -11,9 +11,8 @@
 #include "trace/reader.h"
 
 static const fd_command *const commands[] = {
-    &fd_record_command,
-    &fd_show_command,
-    &fd_doctor_command,
+    &fd_record_command, &fd_diff_command,   &fd_check_command, &fd_races_command,
+    &fd_show_command,   &fd_doctor_command, &fd_demo_command,
 };
 
 static void print_overview(FILE *out) {
@@ -27,8 +26,12 @@ static void print_overview(FILE *out) {
         "\nExamples:\n"
         "  firstdiff record -o good -- python train.py\n"
         "  firstdiff record -o bad -- python train.py --fused\n"
+        "  firstdiff diff good bad\n"
+        "  firstdiff check -- torchrun --nproc-per-node 2 train.py\n"
+        "  firstdiff races bad\n"
         "  firstdiff show bad --step 3 --module 'blocks.0.*'\n"
-        "  firstdiff doctor --python /opt/envs/nightly/bin/python\n\n"
+        "  firstdiff doctor --python /opt/envs/nightly/bin/python\n"
+        "  firstdiff demo\n\n"
         "`firstdiff COMMAND --help` lists its options; `firstdiff --version` gives the version.\n",
         out);
 }
@@ -92,6 +95,8 @@ static void reserve_standard_streams(void) {
 
 static void release(fd_cli *cli) {
     fd_remove_scratch(cli);
+    fd_report_free(cli->report);
+    fd_options_free(cli->options);
     fd_arena_free(&cli->step.arena);
     fd_run_close(&cli->run);
     fd_arena_free(&cli->arena);
@@ -110,7 +115,7 @@ int main(int argc, char **argv) {
         status = fd_check_stdout(fd_finish_output(stdout, &error));
     }
     if (status != FD_OK) {
-        fd_say(&cli, FD_ERROR, "%s", error.message);
+        fd_cli_say(&cli, FD_ERROR, "%s", error.message);
     }
     release(&cli);
     if (cli.fatal_signal) {

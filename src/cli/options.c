@@ -218,8 +218,8 @@ static fd_status reject(fd_cli *cli, const struct option *options, fd_error *err
                      likely ? fd_format(&cli->arena, "; did you mean --%s?", likely) : "");
 }
 
-fd_status fd_parse(fd_cli *cli, const char *accepted, fd_syntax syntax, fd_request *request,
-                   fd_error *error) {
+fd_status fd_parse_request(fd_cli *cli, const char *accepted, fd_syntax syntax, fd_request *request,
+                           fd_error *error) {
     struct option options[FD_COUNT(known_options) + 1] = {0};
     for (size_t i = 0, count = 0; i < FD_COUNT(known_options); i++) {
         if (known_options[i].val == HELP || fd_is_one_of(known_options[i].name, accepted)) {

@@ -44,8 +44,8 @@ typedef struct fd_request {
 typedef enum fd_syntax { FD_OPTIONS_ANYWHERE, FD_THEN_COMMAND } fd_syntax;
 
 /* `accepted` holds long names without their dashes, separated by spaces. */
-fd_status fd_parse(fd_cli *cli, const char *accepted, fd_syntax syntax, fd_request *request,
-                   fd_error *error);
+fd_status fd_parse_request(fd_cli *cli, const char *accepted, fd_syntax syntax, fd_request *request,
+                           fd_error *error);
 /* `what` completes "diff takes ...". */
 fd_status fd_expect_words(fd_cli *cli, const fd_request *request, int count, const char *what,
                           fd_error *error);

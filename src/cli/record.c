@@ -20,7 +20,7 @@ static const char help[] =
 
 static fd_status record(fd_cli *cli, fd_error *error) {
     fd_request request;
-    FD_TRY(fd_parse(cli, "output deterministic steps", FD_THEN_COMMAND, &request, error));
+    FD_TRY(fd_parse_request(cli, "output deterministic steps", FD_THEN_COMMAND, &request, error));
     if (request.answered) {
         return FD_OK;
     }
@@ -37,7 +37,7 @@ static fd_status record(fd_cli *cli, fd_error *error) {
     cli->fatal_signal = outcome.signal;
     /* Whatever became of the trace, the status is the job's. */
     if (!outcome.start_errno && fd_sum_up(cli, &recording, &outcome, error) != FD_OK) {
-        fd_say(cli, FD_WARNING, "%s", error->message);
+        fd_cli_say(cli, FD_WARNING, "%s", error->message);
     }
     return FD_OK;
 }

@@ -39,8 +39,9 @@ static void pin_variables(fd_cli *cli, fd_job *job) {
             set_variable(cli, job, pins[i].name, pins[i].value);
         }
     }
-    fd_say(cli, FD_NEWS, "pinned%s%s%s", pinned.chars.count ? pinned.chars.items : " no variable",
-           kept.chars.count ? "; kept your" : "", fd_text_string(&kept));
+    fd_cli_say(cli, FD_NEWS, "pinned%s%s%s",
+               pinned.chars.count ? pinned.chars.items : " no variable",
+               kept.chars.count ? "; kept your" : "", fd_text_string(&kept));
 }
 
 static fd_status set_python_path(fd_cli *cli, fd_job *job, fd_error *error) {
@@ -61,18 +62,20 @@ static fd_status set_python_path(fd_cli *cli, fd_job *job, fd_error *error) {
 
 static void explain_no_start(fd_cli *cli, const char *program, int cause) {
     if (cause != ENOENT) {
-        fd_say(cli, FD_ERROR,
-               "cannot run '%s': %s; make it executable, or name its interpreter, as in "
-               "`python train.py`",
-               program, strerror(cause));
+        fd_cli_say(cli, FD_ERROR,
+                   "cannot run '%s': %s; make it executable, or name its interpreter, as in "
+                   "`python train.py`",
+                   program, strerror(cause));
     } else if (strchr(program, ' ')) {
-        fd_say(cli, FD_ERROR,
-               "command not found: '%s'; give the command as separate words, or through `sh -c`",
-               program);
+        fd_cli_say(
+            cli, FD_ERROR,
+            "command not found: '%s'; give the command as separate words, or through `sh -c`",
+            program);
     } else {
-        fd_say(cli, FD_ERROR, "command not found: '%s'; %s", program,
-               fd_ends_with(program, ".py") ? "put `python` before it"
-                                            : "check its spelling and PATH, or give its full path");
+        fd_cli_say(cli, FD_ERROR, "command not found: '%s'; %s", program,
+                   fd_ends_with(program, ".py")
+                       ? "put `python` before it"
+                       : "check its spelling and PATH, or give its full path");
     }
 }
 
@@ -104,7 +107,7 @@ static fd_status record_held(fd_cli *cli, const fd_recording *recording, fd_outc
         fd_run_abandon(recording->folder);
         explain_no_start(cli, recording->command[0], outcome->start_errno);
     } else if (fd_run_finish(recording->folder, outcome->status, error) != FD_OK) {
-        fd_say(cli, FD_WARNING, "%s", error->message);
+        fd_cli_say(cli, FD_WARNING, "%s", error->message);
     }
     return status;
 }
@@ -122,7 +125,8 @@ static void explain_empty_run(fd_cli *cli, const fd_recording *recording,
     fd_text text = {.arena = &cli->arena};
     fd_append(&text, "nothing was recorded in '%s'.", recording->folder);
     if (cli->run.problems.count > 0) {
-        fd_say(cli, FD_WARNING, "%s `firstdiff doctor` checks an environment.", text.chars.items);
+        fd_cli_say(cli, FD_WARNING, "%s `firstdiff doctor` checks an environment.",
+                   text.chars.items);
         return;
     }
     fd_append(&text, " Likely causes:");
@@ -132,7 +136,8 @@ static void explain_empty_run(fd_cli *cli, const fd_recording *recording,
                   fd_outcome_text(&cli->arena, outcome));
     }
     if (recording->steps) {
-        fd_append(&text, "\n- --steps %s lies past the job's last step: steps count from 0.",
+        fd_append(&text,
+                  "\n- The job ended before the range of --steps %s began; steps count from 0.",
                   recording->steps);
     }
     fd_append(&text,
@@ -140,7 +145,7 @@ static void explain_empty_run(fd_cli *cli, const fd_recording *recording,
               "\n- Python ran with -I, -E or -S, which keep firstdiff from loading: drop the flag."
               "\n- A script replaced PYTHONPATH: extend it, as in PYTHONPATH=src:$PYTHONPATH."
               "\n- The training ran in a container or on another host: run firstdiff there.");
-    fd_say(cli, FD_WARNING, "%s", text.chars.items);
+    fd_cli_say(cli, FD_WARNING, "%s", text.chars.items);
 }
 
 fd_status fd_sum_up(fd_cli *cli, const fd_recording *recording, const fd_outcome *outcome,
@@ -149,7 +154,7 @@ fd_status fd_sum_up(fd_cli *cli, const fd_recording *recording, const fd_outcome
     cli->run = (fd_run){0};
     FD_TRY(fd_run_open(recording->folder, &cli->run, error));
     for (size_t i = 0; i < cli->run.problems.count; i++) {
-        fd_say(cli, FD_WARNING, "%s", cli->run.problems.items[i]);
+        fd_cli_say(cli, FD_WARNING, "%s", cli->run.problems.items[i]);
     }
     if (cli->run.processes.count == 0) {
         explain_empty_run(cli, recording, outcome);

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <sys/stat.h>
 
+#include "cli/analysis.h"
 #include "cli/terminal.h"
 #include "trace/describe.h"
 #include "trace/reader.h"
@@ -11,6 +12,7 @@ static const char help[] =
     "Usage: firstdiff show RUN [--rank N] [--json]\n"
     "       firstdiff show RUN --ops [--step A[:B]] [--module PATTERN] [--op PATTERN] [--all]\n"
     "       firstdiff show RUN --environment\n"
+    "       firstdiff show RUN --nan [--ignore PATTERN]...\n"
     "\n"
     "Lists what a run holds: by default its command, processes, steps and losses.\n"
     "\n"
@@ -22,8 +24,8 @@ static const char help[] =
     "  --all             also views, allocations, and marks such as the parameters after a step\n"
     "  --environment     list versions, hardware, settings and variables\n"
     "  --rank N          only this rank\n"
-    "  --json            print one JSON document instead of text\n"
-    "\n"
+    "  --nan             say where the first NaN or Inf that reaches training state is made;\n"
+    "                    the exit status is 1 if there is one\n" FD_HELP_IGNORE FD_HELP_JSON "\n"
     "Examples:\n"
     "  firstdiff show run\n"
     "  firstdiff show run --step 3 --module blocks.0 --op '*mm'\n";
@@ -123,18 +125,27 @@ static bool writes_to_file(void) {
     return fstat(fileno(stdout), &output) == 0 && S_ISREG(output.st_mode);
 }
 
+static fd_status show_nan(fd_cli *cli, const fd_request *request, fd_error *error) {
+    FD_TRY(fd_prepare_analysis(cli, request, "looking for NaN and Inf", error));
+    FD_TRY(fd_first_nan(request->words[0], cli->options, &cli->report, error));
+    return fd_print_report(cli, request->json, error);
+}
+
 static fd_status show(fd_cli *cli, fd_error *error) {
     fd_request request;
-    FD_TRY(fd_parse(cli, "ops step module op all environment rank json", FD_OPTIONS_ANYWHERE,
-                    &request, error));
+    FD_TRY(fd_parse_request(cli, "ops step module op all environment rank nan ignore json",
+                            FD_OPTIONS_ANYWHERE, &request, error));
     if (request.answered) {
         return FD_OK;
     }
     FD_TRY(fd_expect_words(cli, &request, 1, "the folder of one run", error));
     FD_TRY(check_combination(cli, &request, error));
+    if (request.nan) {
+        return show_nan(cli, &request, error);
+    }
     FD_TRY(fd_run_open(request.words[0], &cli->run, error));
     for (size_t i = 0; i < cli->run.problems.count; i++) {
-        fd_say(cli, FD_WARNING, "%s", cli->run.problems.items[i]);
+        fd_cli_say(cli, FD_WARNING, "%s", cli->run.problems.items[i]);
     }
     fd_listing listing = {.cli = cli, .request = &request};
     FD_TRY(select_processes(&listing, error));
@@ -143,4 +154,5 @@ static fd_status show(fd_cli *cli, fd_error *error) {
     return request.json ? list_as_json(listing, error) : list(&listing, error);
 }
 
-const fd_command fd_show_command = {"show", "List a run's steps, ops or environment", help, show};
+const fd_command fd_show_command = {
+    "show", "List a run's steps, ops or environment, or find its first NaN", help, show};

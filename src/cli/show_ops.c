@@ -248,11 +248,12 @@ fd_status fd_list_ops(const fd_listing *listing, fd_error *error) {
             if (entry->number >= steps->first && entry->number < steps->end) {
                 FD_TRY(list_step(listing, process, entry, &listed, error));
             }
-            fd_show_progress(listing->cli, (p * count) + i, listing->processes.count * count);
+            fd_draw_progress(listing->cli, (p * count) + i, listing->processes.count * count);
         }
     }
     if (listed == 0) {
-        fd_say(listing->cli, FD_NEWS, "no op matches; without filters, show lists the run's steps");
+        fd_cli_say(listing->cli, FD_NEWS,
+                   "no op matches; without filters, show lists the run's steps");
     }
     return FD_OK;
 }

@@ -187,7 +187,7 @@ static fd_status add_process(const fd_listing *listing, const fd_process *proces
     fd_json_array(json, "steps", FD_JSON_LINES);
     for (size_t i = 0; i < process->steps.count && !ferror(stdout); i++) {
         FD_TRY(add_step(listing, process, &process->steps.items[i], error));
-        fd_show_progress(listing->cli, i, process->steps.count);
+        fd_draw_progress(listing->cli, i, process->steps.count);
     }
     fd_json_close(json);
     fd_json_close(json);

@@ -37,7 +37,7 @@ void fd_begin_message(fd_cli *cli, fd_tone tone) {
     }
 }
 
-void fd_say(fd_cli *cli, fd_tone tone, const char *format, ...) {
+void fd_cli_say(fd_cli *cli, fd_tone tone, const char *format, ...) {
     char message[8192];
     va_list arguments;
     va_start(arguments, format);
@@ -59,7 +59,7 @@ void fd_begin_progress(fd_cli *cli, const char *activity) {
     cli->progress_due = seconds_now() + seconds_before_progress;
 }
 
-void fd_show_progress(fd_cli *cli, uint64_t done, uint64_t total) {
+void fd_draw_progress(fd_cli *cli, uint64_t done, uint64_t total) {
     if (!cli->activity || total == 0 || seconds_now() < cli->progress_due) {
         return;
     }

@@ -1,0 +1,29 @@
+/* Asking the library a question about runs, and printing its report. */
+#ifndef FD_CLI_ANALYSIS_H
+#define FD_CLI_ANALYSIS_H
+
+#include "cli/options.h"
+
+#define FD_HELP_JSON "  --json            print one JSON document instead of text\n"
+#define FD_HELP_TOLERANCE \
+    "  --tolerance X     count training state within the relative error X as the same\n"
+#define FD_HELP_OFFSET                                                                         \
+    "  --offset N        step s of B is step s + N of A; without it, a resumed run's offset\n" \
+    "                    is found from the parameters\n"
+#define FD_HELP_IGNORE                                                                         \
+    "  --ignore PATTERN  leave out state, modules, ops and file:line places that match this\n" \
+    "                    shell pattern; may be repeated\n"
+
+/* Makes `cli->options`. `activity` is what the progress line will say. */
+fd_status fd_prepare_analysis(fd_cli *cli, const fd_request *request, const char *activity,
+                              fd_error *error);
+
+/* Compares two runs of a work folder into `cli->report`. If the folder is temporary, it is removed,
+ * and the report calls the runs by their `descriptions`. */
+fd_status fd_diff_own_runs(fd_cli *cli, const char *const folders[2],
+                           const char *const descriptions[2], fd_error *error);
+
+/* Prints `cli->report`, and makes its verdict the exit status. */
+fd_status fd_print_report(fd_cli *cli, bool json, fd_error *error);
+
+#endif

@@ -1,0 +1,29 @@
+#include "cli/analysis.h"
+
+static const char help[] =
+    "Usage: firstdiff races RUN [--json] [--ignore PATTERN]...\n"
+    "\n"
+    "Says where one run used a tensor that a collective could still be using: the launch, the\n"
+    "access and the wait. It finds a race even if the values came out right.\n"
+    "\n"
+    "Options:\n" FD_HELP_JSON FD_HELP_IGNORE "\n"
+    "Exit status: 0 no race, 1 a race was found, 2 inconclusive or trouble.\n"
+    "\n"
+    "Example:\n"
+    "  firstdiff record -o run -- torchrun --nproc-per-node 2 train.py\n"
+    "  firstdiff races run\n";
+
+static fd_status races(fd_cli *cli, fd_error *error) {
+    fd_request request;
+    FD_TRY(fd_parse_request(cli, "json ignore", FD_OPTIONS_ANYWHERE, &request, error));
+    if (request.answered) {
+        return FD_OK;
+    }
+    FD_TRY(fd_expect_words(cli, &request, 1, "the folder of one run", error));
+    FD_TRY(fd_prepare_analysis(cli, &request, "looking for races", error));
+    FD_TRY(fd_races(request.words[0], cli->options, &cli->report, error));
+    return fd_print_report(cli, request.json, error);
+}
+
+const fd_command fd_races_command = {
+    "races", "Find tensors that a run used while a collective was still using them", help, races};

@@ -1,0 +1,188 @@
+/* The report as one JSON document. Scripts rely on these names: docs/report.md lists them, and
+ * fields may be added but never renamed or dropped. */
+#include <math.h>
+
+#include "base/json_writer.h"
+#include "report/names.h"
+#include "report/pen.h"
+#include "trace/describe.h"
+
+enum { REPORT_FORMAT = 1 };
+
+static const char *null_if_empty(const char *text) { return *text ? text : NULL; }
+
+static void write_line(fd_json *json, const char *key, const fd_line *line) {
+    if (!line) {
+        fd_json_null(json, key);
+        return;
+    }
+    fd_json_object(json, key, FD_JSON_ONE_LINE);
+    fd_json_string(json, "file", line->file);
+    fd_json_count(json, "line", line->line);
+    fd_json_string(json, "function", line->function);
+    fd_json_string(json, "source", line->text);
+    fd_json_close(json);
+}
+
+static void write_stack(fd_json *json, const char *key, const fd_lines *stack) {
+    fd_json_array(json, key, FD_JSON_LINES);
+    for (size_t i = 0; i < stack->count; i++) {
+        write_line(json, NULL, &stack->items[i]);
+    }
+    fd_json_close(json);
+}
+
+static void write_spot(fd_json *json, const char *key, const fd_spot *spot) {
+    if (!spot) {
+        fd_json_null(json, key);
+        return;
+    }
+    fd_json_object(json, key, FD_JSON_LINES);
+    fd_json_string(json, "run", spot->side == 0 ? "a" : "b");
+    fd_json_integer(json, "rank", spot->rank);
+    fd_json_string(json, "host", spot->host);
+    fd_json_integer(json, "step", spot->step);
+    fd_json_count(json, "serial", spot->serial);
+    fd_json_string(json, "phase", fd_phase_name(spot->phase));
+    fd_json_string(json, "op", spot->op);
+    fd_json_string(json, "backward_function", null_if_empty(spot->node));
+    fd_json_string(json, "module", spot->module);
+    fd_json_string(json, "module_class", spot->module_class);
+    fd_json_strings(json, "inputs", &spot->inputs, FD_JSON_ONE_LINE);
+    fd_json_strings(json, "outputs", &spot->outputs, FD_JSON_ONE_LINE);
+    write_line(json, "user_line", spot->user);
+    write_line(json, "library_line", spot->caller);
+    write_stack(json, "stack", &spot->stack);
+    write_stack(json, "forward_stack", &spot->forward_stack);
+    fd_json_close(json);
+}
+
+static void write_related(fd_json *json, const fd_finding *finding) {
+    fd_json_array(json, "related", FD_JSON_LINES);
+    for (size_t i = 0; i < finding->related.count; i++) {
+        fd_json_object(json, NULL, FD_JSON_LINES);
+        fd_json_string(json, "label", finding->related.items[i].label);
+        write_spot(json, "place", finding->related.items[i].spot);
+        fd_json_close(json);
+    }
+    fd_json_close(json);
+}
+
+static void write_chain(fd_json *json, const fd_finding *finding) {
+    fd_json_array(json, "chain", FD_JSON_LINES);
+    for (size_t i = 0; i < finding->chain.count; i++) {
+        const fd_hop *hop = &finding->chain.items[i];
+        fd_json_object(json, NULL, FD_JSON_ONE_LINE);
+        fd_json_string(json, "name", hop->name);
+        fd_json_string(json, "module", hop->module);
+        fd_json_integer(json, "rank", hop->rank);
+        fd_json_integer(json, "step", hop->step);
+        fd_json_real(json, "relative_error", hop->relative_error);
+        fd_json_close(json);
+    }
+    fd_json_close(json);
+    fd_json_count(json, "chain_length", finding->chain_length);
+}
+
+static void write_finding(fd_json *json, const fd_finding *finding) {
+    static const char *const sizes[] = {[FD_SIZE_UNKNOWN] = NULL,
+                                        [FD_ROUNDING] = "rounding",
+                                        [FD_BEYOND_ROUNDING] = "beyond_rounding"};
+    fd_json_object(json, NULL, FD_JSON_LINES);
+    fd_json_string(json, "cause", fd_cause_name(finding->cause));
+    fd_json_string(json, "confidence", fd_confidence_name(finding->confidence));
+    fd_json_integer(json, "step", finding->step);
+    fd_json_integer(json, "rank", finding->rank);
+    fd_json_string(json, "phase", fd_phase_name(finding->phase));
+    fd_json_string(json, "module", finding->module);
+    fd_json_real(json, "relative_error", finding->relative_error);
+    fd_json_flag(json, "error_is_exact", finding->error_is_exact);
+    fd_json_string(json, "size", sizes[finding->size]);
+    fd_json_string(json, "summary", finding->summary);
+    fd_json_string(json, "next", finding->next);
+    fd_json_strings(json, "notes", &finding->notes, FD_JSON_LINES);
+    fd_json_count(json, "repeats", finding->repeats);
+    write_spot(json, "a", finding->spots[0]);
+    write_spot(json, "b", finding->spots[1]);
+    write_related(json, finding);
+    write_chain(json, finding);
+    fd_json_close(json);
+}
+
+static void write_scope(fd_json *json, const fd_report *report) {
+    fd_json_object(json, "runs", FD_JSON_ONE_LINE);
+    fd_json_string(json, "a", report->runs[0]);
+    fd_json_string(json, "b", null_if_empty(report->runs[1]));
+    fd_json_close(json);
+    fd_json_object(json, "compared", FD_JSON_ONE_LINE);
+    fd_json_count(json, "ranks", report->ranks);
+    fd_json_count(json, "steps", report->steps);
+    fd_json_count(json, "ops", report->ops);
+    fd_json_count(json, "unfingerprinted", report->unfingerprinted);
+    fd_json_close(json);
+    fd_json_integer(json, "offset", report->offset);
+    fd_json_real(json, "tolerance", report->tolerance > 0 ? report->tolerance : NAN);
+}
+
+static void write_loss(fd_json *json, const fd_report *report) {
+    if (!report->loss_differs) {
+        fd_json_null(json, "loss");
+        return;
+    }
+    fd_json_object(json, "loss", FD_JSON_ONE_LINE);
+    fd_json_integer(json, "step", report->loss_step);
+    fd_json_real(json, "a", report->losses[0]);
+    fd_json_real(json, "b", report->losses[1]);
+    fd_json_close(json);
+}
+
+static void write_contrasts(fd_json *json, const fd_report *report) {
+    fd_json_array(json, "other_differences", FD_JSON_LINES);
+    for (size_t i = 0; i < report->contrasts.count; i++) {
+        const fd_contrast *contrast = &report->contrasts.items[i];
+        fd_json_object(json, NULL, FD_JSON_ONE_LINE);
+        fd_json_string(json, "key", contrast->key);
+        fd_json_string(json, "a", null_if_empty(contrast->values[0]));
+        fd_json_string(json, "b", null_if_empty(contrast->values[1]));
+        fd_json_close(json);
+    }
+    fd_json_close(json);
+}
+
+static void write_warnings(fd_json *json, const fd_report *report) {
+    fd_json_strings(json, "lacking", &report->lacking, FD_JSON_LINES);
+    fd_json_array(json, "warnings", FD_JSON_LINES);
+    for (size_t i = 0; i < report->lacking.count; i++) {
+        fd_json_string(json, NULL, report->lacking.items[i]);
+    }
+    for (size_t i = 0; i < report->warnings.count; i++) {
+        fd_json_string(json, NULL, report->warnings.items[i]);
+    }
+    fd_json_close(json);
+}
+
+fd_status fd_report_write_json(const fd_report *report, FILE *out, fd_error *error) {
+    static const char *const questions[] = {
+        [FD_ASKED_DIFF] = "diff", [FD_ASKED_RACES] = "races", [FD_ASKED_NAN] = "nan"};
+    if (!report || !out) {
+        return FD_FAIL(error, FD_INVALID, "fd_report_write_json needs a report and a stream");
+    }
+    fd_json json = {.out = out};
+    fd_json_object(&json, NULL, FD_JSON_LINES);
+    fd_json_integer(&json, "format", REPORT_FORMAT);
+    fd_json_string(&json, "question", questions[report->question]);
+    fd_json_string(&json, "verdict", fd_verdict_name(report->verdict));
+    write_scope(&json, report);
+    fd_json_real(&json, "largest_error", report->largest_error);
+    write_loss(&json, report);
+    fd_json_array(&json, "findings", FD_JSON_LINES);
+    for (size_t i = 0; i < report->findings.count; i++) {
+        write_finding(&json, &report->findings.items[i]);
+    }
+    fd_json_close(&json);
+    write_contrasts(&json, report);
+    fd_json_strings(&json, "drifted", &(fd_strings){0}, FD_JSON_LINES);
+    write_warnings(&json, report);
+    fd_json_finish(&json);
+    return fd_finish_output(out, error);
+}

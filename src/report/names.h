@@ -1,0 +1,20 @@
+/* The words that every output format uses for the model's enums. */
+#ifndef FD_REPORT_NAMES_H
+#define FD_REPORT_NAMES_H
+
+#include "cause/diagnosis.h"
+
+static inline const char *fd_verdict_name(fd_verdict verdict) {
+    static const char *const names[] = {[FD_IDENTICAL] = "identical",
+                                        [FD_DIVERGED] = "diverged",
+                                        [FD_INCONCLUSIVE] = "inconclusive"};
+    return names[verdict];
+}
+
+static inline const char *fd_confidence_name(fd_confidence confidence) {
+    static const char *const names[] = {
+        [FD_HIGH] = "high", [FD_MEDIUM] = "medium", [FD_LOW] = "low"};
+    return names[confidence];
+}
+
+#endif

@@ -1,0 +1,241 @@
+/* The report for a person: the verdict, the findings, and then what surrounds them. Every list has
+ * a cap, so that the first finding stays on the screen; the JSON report has them whole. */
+#include <inttypes.h>
+#include <math.h>
+
+#include "base/text.h"
+#include "report/names.h"
+#include "report/text_finding.h"
+
+enum {
+    MOST_FULL_FINDINGS = 4,
+    MOST_FINDINGS = 12,
+    MOST_CONTRASTS = 8,
+    MOST_SENTENCES = 8,
+    VALUE_BYTES = 120
+};
+
+static void write_diff_verdict(fd_pen *pen, const fd_report *report) {
+    if (report->verdict == FD_INCONCLUSIVE) {
+        fd_write(pen, FD_BOLD, "%s",
+                 report->ops > 0 ? "no difference was seen, but the evidence is incomplete"
+                                 : "nothing could be compared");
+    } else if (report->verdict == FD_IDENTICAL && report->tolerance > 0) {
+        fd_write(pen, FD_BOLD, "training state agrees within a relative error of %g",
+                 report->tolerance);
+    } else if (report->verdict == FD_IDENTICAL) {
+        fd_write(pen, FD_BOLD, "every value that reaches training state has the same fingerprint");
+    } else if (report->findings.count == 0) {
+        fd_write(pen, FD_BOLD, "training state differs");
+    } else {
+        fd_write(pen, FD_BOLD, "the runs first differ at step %" PRId64,
+                 report->findings.items[0].step);
+        if (report->findings.count > 1) {
+            fd_write(pen, FD_BOLD, ", and have %zu independent origins", report->findings.count);
+        }
+    }
+}
+
+static void write_races_verdict(fd_pen *pen, const fd_report *report) {
+    if (report->verdict == FD_DIVERGED) {
+        fd_write_count(pen, FD_BOLD, report->findings.count, "race");
+        fd_write(pen, FD_BOLD, " with a collective in flight");
+    } else {
+        fd_write(pen, FD_BOLD, "%s",
+                 report->verdict == FD_IDENTICAL
+                     ? "no tensor was used while a collective could still be using it"
+                     : "no race was seen, but the evidence is incomplete");
+    }
+}
+
+static void write_nan_verdict(fd_pen *pen, const fd_report *report) {
+    if (report->verdict == FD_DIVERGED) {
+        fd_write(pen, FD_BOLD, "a NaN or Inf reaches training state");
+    } else {
+        fd_write(pen, FD_BOLD, "%s",
+                 report->verdict == FD_IDENTICAL
+                     ? "no NaN or Inf reaches training state"
+                     : "no NaN or Inf was seen, but the evidence is incomplete");
+    }
+}
+
+static void write_verdict(fd_pen *pen, const fd_report *report) {
+    static const fd_style styles[] = {
+        [FD_IDENTICAL] = FD_GREEN, [FD_DIVERGED] = FD_RED, [FD_INCONCLUSIVE] = FD_YELLOW};
+    const char *word = fd_verdict_name(report->verdict);
+    if (report->question != FD_ASKED_DIFF && report->verdict != FD_INCONCLUSIVE) {
+        word = report->verdict == FD_IDENTICAL ? "clean" : "found";
+    }
+    fd_write(pen, styles[report->verdict], "%s", word);
+    fd_write(pen, FD_BOLD, ": ");
+    switch (report->question) {
+    case FD_ASKED_DIFF:
+        write_diff_verdict(pen, report);
+        break;
+    case FD_ASKED_RACES:
+        write_races_verdict(pen, report);
+        break;
+    case FD_ASKED_NAN:
+        write_nan_verdict(pen, report);
+        break;
+    }
+    fd_end_line(pen);
+}
+
+static void write_scope(fd_pen *pen, const fd_report *report) {
+    pen->indent = 2;
+    if (report->question == FD_ASKED_DIFF) {
+        fd_write(pen, FD_PLAIN, "  A is %s, B is %s; compared ", report->runs[0], report->runs[1]);
+    } else {
+        fd_write(pen, FD_PLAIN, "  in %s; checked ", report->runs[0]);
+    }
+    fd_write_count(pen, FD_PLAIN, report->ops, "op");
+    fd_write(pen, FD_PLAIN, " in ");
+    fd_write_count(pen, FD_PLAIN, report->steps, "step");
+    fd_write(pen, FD_PLAIN, " on ");
+    fd_write_count(pen, FD_PLAIN, report->ranks, "rank");
+    if (report->unfingerprinted > 0) {
+        fd_write(pen, FD_PLAIN, "; ");
+        fd_write_count(pen, FD_YELLOW, report->unfingerprinted, "tensor");
+        fd_write(pen, FD_YELLOW, " could not be fingerprinted");
+    }
+    fd_end_line(pen);
+    if (report->offset != 0) {
+        const uint64_t distance =
+            report->offset > 0 ? (uint64_t)report->offset : 0 - (uint64_t)report->offset;
+        fd_write(pen, FD_PLAIN, "  step 0 of %s is step %" PRIu64 " of %s; steps are A's",
+                 report->offset > 0 ? "B" : "A", distance, report->offset > 0 ? "A" : "B");
+        fd_end_line(pen);
+    }
+    if (report->tolerance > 0 && report->largest_error > 0) {
+        fd_write(pen, FD_PLAIN, "  the largest relative error in training state is ");
+        fd_write_relative_error(pen, report->largest_error, false);
+        fd_write(pen, FD_PLAIN, " (tolerance %g)", report->tolerance);
+        fd_end_line(pen);
+    }
+}
+
+static void write_remainder(fd_pen *pen, size_t count, size_t shown) {
+    if (count > shown) {
+        fd_write(pen, FD_DIM, "  and %zu more, which --json lists", count - shown);
+        fd_end_line(pen);
+    }
+}
+
+static void write_findings(fd_pen *pen, const fd_report *report) {
+    for (size_t i = 0; i < report->findings.count && i < MOST_FINDINGS; i++) {
+        if (i <= MOST_FULL_FINDINGS) {
+            fd_end_line(pen);
+        }
+        if (i < MOST_FULL_FINDINGS) {
+            fd_write_finding(pen, report, &report->findings.items[i]);
+        } else {
+            fd_write_finding_briefly(pen, &report->findings.items[i]);
+        }
+    }
+    write_remainder(pen, report->findings.count, MOST_FINDINGS);
+}
+
+/* Enough digits that two losses which differ do not look alike. */
+static int telling_digits(const double losses[2]) {
+    int digits = 5;
+    for (; digits < 17; digits++) {
+        char a[32];
+        char b[32];
+        snprintf(a, sizeof a, "%.*g", digits, losses[0]);
+        snprintf(b, sizeof b, "%.*g", digits, losses[1]);
+        if (!fd_equal(a, b)) {
+            break;
+        }
+    }
+    return digits;
+}
+
+static void write_loss(fd_pen *pen, const fd_report *report) {
+    const bool two_runs = report->question == FD_ASKED_DIFF;
+    if (!report->loss_differs && (!two_runs || report->verdict != FD_DIVERGED)) {
+        return;
+    }
+    fd_end_line(pen);
+    if (!report->loss_differs) {
+        fd_write(pen, FD_PLAIN, "No loss differs in the steps that were compared.");
+    } else {
+        fd_write(pen, FD_PLAIN, "The loss first %s at step %" PRId64,
+                 two_runs ? "differs" : "shows it", report->loss_step);
+        if (two_runs && !(isnan(report->losses[0]) && isnan(report->losses[1]))) {
+            const int digits = telling_digits(report->losses);
+            fd_write(pen, FD_PLAIN, ": %.*g in A, %.*g in B", digits, report->losses[0], digits,
+                     report->losses[1]);
+        }
+        fd_write(pen, FD_PLAIN, ".");
+    }
+    fd_end_line(pen);
+}
+
+static void write_value(fd_pen *pen, const char *value, size_t skipped) {
+    const char *rest = value + skipped;
+    fd_write(pen, *value ? FD_PLAIN : FD_DIM, "%s%.*s%s", skipped ? "..." : "", VALUE_BYTES,
+             *value ? rest : "(none)", strlen(rest) > VALUE_BYTES ? "..." : "");
+}
+
+/* Long values, such as commands, often share a long start: leave out most of it. */
+static size_t shared_start(const char *const values[2]) {
+    size_t shared = 0;
+    while (values[0][shared] && values[0][shared] == values[1][shared]) {
+        shared++;
+    }
+    size_t skipped = shared > 40 ? shared - 24 : 0;
+    while (skipped > 0 && (values[0][skipped] & 0xc0) == 0x80) {
+        skipped--;
+    }
+    return skipped;
+}
+
+static void write_contrasts(fd_pen *pen, const fd_report *report) {
+    if (report->contrasts.count == 0) {
+        return;
+    }
+    fd_end_line(pen);
+    fd_write(pen, FD_BOLD, "%s (A against B):",
+             report->verdict == FD_DIVERGED ? "What else differs" : "What differs around them");
+    fd_end_line(pen);
+    for (size_t i = 0; i < report->contrasts.count && i < MOST_CONTRASTS; i++) {
+        const fd_contrast *contrast = &report->contrasts.items[i];
+        const size_t skipped = shared_start(contrast->values);
+        pen->indent = 6;
+        fd_write(pen, FD_PLAIN, "  %s: ", contrast->key);
+        write_value(pen, contrast->values[0], skipped);
+        fd_write(pen, FD_DIM, " against ");
+        write_value(pen, contrast->values[1], skipped);
+        fd_end_line(pen);
+    }
+    write_remainder(pen, report->contrasts.count, MOST_CONTRASTS);
+}
+
+static void write_sentences(fd_pen *pen, const char *label, const fd_strings *sentences) {
+    if (sentences->count > 0) {
+        fd_end_line(pen);
+    }
+    for (size_t i = 0; i < sentences->count && i < MOST_SENTENCES; i++) {
+        pen->indent = 2;
+        fd_write(pen, FD_YELLOW, "%s", label);
+        fd_write(pen, FD_PLAIN, ": %s", sentences->items[i]);
+        fd_end_line(pen);
+    }
+    write_remainder(pen, sentences->count, MOST_SENTENCES);
+}
+
+fd_status fd_report_write_text(const fd_report *report, FILE *out, bool colour, fd_error *error) {
+    if (!report || !out) {
+        return FD_FAIL(error, FD_INVALID, "fd_report_write_text needs a report and a stream");
+    }
+    fd_pen pen = {.out = out, .colour = colour};
+    write_verdict(&pen, report);
+    write_scope(&pen, report);
+    write_findings(&pen, report);
+    write_loss(&pen, report);
+    write_sentences(&pen, "lacking", &report->lacking);
+    write_contrasts(&pen, report);
+    write_sentences(&pen, "warning", &report->warnings);
+    return fd_finish_output(out, error);
+}

@@ -1,0 +1,347 @@
+/* A finding is laid out as a compiler's error is: a headline, the source line with the op marked
+ * under it, the other lines that take part, and then labelled remarks that end in what to try. */
+#include "report/text_finding.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#include "base/text.h"
+#include "report/names.h"
+#include "trace/describe.h"
+
+enum { MOST_TENSORS = 4, MOST_REMARKS = 6, SOURCE_BYTES = 160 };
+
+typedef struct sheet {
+    fd_pen *pen;
+    const fd_report *report;
+    const fd_finding *finding;
+    int gutter; /* the width of the line numbers */
+} sheet;
+
+static const fd_spot *main_spot(const fd_finding *finding) {
+    return finding->spots[0] ? finding->spots[0] : finding->spots[1];
+}
+
+static const fd_line *line_of(const fd_spot *spot) {
+    if (spot->user) {
+        return spot->user;
+    }
+    return spot->caller ? spot->caller : (spot->stack.count ? spot->stack.items : NULL);
+}
+
+static int wider_gutter(int gutter, const fd_spot *spot) {
+    const fd_line *line = spot ? line_of(spot) : NULL;
+    const int digits = line ? snprintf(NULL, 0, "%" PRIu32, line->line) : 0;
+    return digits > gutter ? digits : gutter;
+}
+
+static int gutter_of(const fd_finding *finding) {
+    int gutter = wider_gutter(wider_gutter(2, finding->spots[0]), finding->spots[1]);
+    for (size_t i = 0; i < finding->related.count; i++) {
+        gutter = wider_gutter(gutter, finding->related.items[i].spot);
+    }
+    return gutter;
+}
+
+/* Folders are left out, since the two runs are often two checkouts. */
+static bool same_line(const fd_line *a, const fd_line *b) {
+    if (!a || !b) {
+        return a == b;
+    }
+    return a->line == b->line && fd_equal(fd_base_name(a->file), fd_base_name(b->file)) &&
+           fd_equal(a->text, b->text);
+}
+
+static bool same_strings(const fd_strings *a, const fd_strings *b) {
+    bool same = a->count == b->count;
+    for (size_t i = 0; same && i < a->count; i++) {
+        same = fd_equal(a->items[i], b->items[i]);
+    }
+    return same;
+}
+
+static bool same_op(const fd_spot *a, const fd_spot *b) {
+    return fd_equal(a->op, b->op) && same_strings(&a->inputs, &b->inputs) &&
+           same_strings(&a->outputs, &b->outputs);
+}
+
+static const char *run_name(const fd_spot *spot) { return spot->side == 0 ? "A" : "B"; }
+
+static void begin_row(const sheet *page, const char *sign) {
+    fd_write(page->pen, FD_BLUE, "%*s %s ", page->gutter, "", sign);
+    page->pen->indent = (size_t)page->gutter + 5;
+}
+
+static void begin_remark(const sheet *page, const char *label) {
+    begin_row(page, "=");
+    fd_write(page->pen, FD_BOLD, "%s: ", label);
+}
+
+static void write_remark(const sheet *page, const char *label, const char *text) {
+    begin_remark(page, label);
+    fd_write(page->pen, FD_PLAIN, "%s", text);
+    fd_end_line(page->pen);
+}
+
+static void write_address(fd_pen *pen, const fd_line *line) {
+    if (line) {
+        fd_write(pen, FD_PLAIN, "%s:%" PRIu32 " in %s", fd_short_path(line->file), line->line,
+                 line->function);
+    } else {
+        fd_write(pen, FD_PLAIN, "no Python stack");
+    }
+}
+
+static void write_moment(fd_pen *pen, int64_t step, int64_t rank, fd_phase phase) {
+    fd_write(pen, FD_PLAIN, "step %" PRId64 ", rank %" PRId64 ", %s", step, rank,
+             fd_phase_name(phase));
+}
+
+static void write_tensors(fd_pen *pen, const fd_strings *tensors) {
+    for (size_t i = 0; i < tensors->count && i < MOST_TENSORS; i++) {
+        fd_write(pen, FD_PLAIN, "%s%s", i ? ", " : "", tensors->items[i]);
+    }
+    if (tensors->count > MOST_TENSORS) {
+        fd_write(pen, FD_PLAIN, " and %zu more", tensors->count - MOST_TENSORS);
+    }
+}
+
+/* Returns the width of what it showed, for the mark under it. */
+static size_t write_source(const sheet *page, const fd_line *line) {
+    if (!line || !*line->text) {
+        return 0;
+    }
+    size_t length = strnlen(line->text, SOURCE_BYTES);
+    while (length > 0 && (line->text[length] & 0xc0) == 0x80) {
+        length--;
+    }
+    fd_write(page->pen, FD_BLUE, "%*" PRIu32 " | ", page->gutter, line->line);
+    const size_t start = (size_t)page->gutter + 3;
+    fd_write(page->pen, FD_PLAIN, "%.*s%s", (int)length, line->text,
+             line->text[length] ? "..." : "");
+    const size_t width = page->pen->column > start ? page->pen->column - start : 0;
+    fd_end_line(page->pen);
+    return width;
+}
+
+static void write_mark(const sheet *page, size_t width, fd_style style, char sign) {
+    char mark[FD_PAGE_WIDTH + 1] = "";
+    memset(mark, sign, width < FD_PAGE_WIDTH ? width : FD_PAGE_WIDTH);
+    fd_write(page->pen, style, "%s%s", mark, width ? " " : "");
+}
+
+static void write_op(const sheet *page, const fd_spot *spot, const char *whose) {
+    begin_row(page, "|");
+    fd_write(page->pen, FD_BOLD, "%s%s", whose, spot->op);
+    fd_write(page->pen, FD_PLAIN, "(");
+    write_tensors(page->pen, &spot->inputs);
+    fd_write(page->pen, FD_PLAIN, ")%s", spot->outputs.count ? " -> " : "");
+    write_tensors(page->pen, &spot->outputs);
+    if (*spot->node) {
+        fd_write(page->pen, FD_PLAIN, ", in %s", spot->node);
+    }
+    fd_end_line(page->pen);
+}
+
+static void write_marked_line(const sheet *page, const fd_spot *spot, const char *which) {
+    fd_write(page->pen, FD_BLUE, "%*s--> ", page->gutter, "");
+    write_address(page->pen, line_of(spot));
+    fd_write(page->pen, FD_BOLD, "%s", which);
+    fd_end_line(page->pen);
+    const size_t width = write_source(page, line_of(spot));
+    if (width > 0) {
+        begin_row(page, "|");
+        write_mark(page, width, FD_RED, '^');
+        fd_end_line(page->pen);
+    }
+}
+
+static void write_origin(const sheet *page) {
+    const fd_spot *a = page->finding->spots[0];
+    const fd_spot *b = page->finding->spots[1];
+    if (a && b && !same_line(line_of(a), line_of(b))) {
+        write_marked_line(page, a, " (run A)");
+        write_op(page, a, "");
+        write_marked_line(page, b, " (run B)");
+        write_op(page, b, "");
+    } else if (a && b) {
+        write_marked_line(page, a, "");
+        write_op(page, a, same_op(a, b) ? "" : "A: ");
+        if (!same_op(a, b)) {
+            write_op(page, b, "B: ");
+        }
+    } else if (a || b) {
+        const char *only = a ? " (only in run A)" : " (only in run B)";
+        write_marked_line(page, a ? a : b, page->report->question == FD_ASKED_DIFF ? only : "");
+        write_op(page, a ? a : b, "");
+    }
+}
+
+/* A race lists its access among its three places, and that has been shown already. */
+static bool is_origin(const fd_finding *finding, const fd_spot *spot) {
+    const fd_spot *origin = finding->spots[spot->side != 0];
+    return origin && origin->rank == spot->rank && origin->serial == spot->serial;
+}
+
+static void write_related(const sheet *page, const fd_related *related) {
+    const fd_spot *spot = related->spot;
+    if (!spot || is_origin(page->finding, spot)) {
+        return;
+    }
+    fd_write(page->pen, FD_BLUE, "%*s::: ", page->gutter, "");
+    write_address(page->pen, line_of(spot));
+    fd_end_line(page->pen);
+    const size_t width = write_source(page, line_of(spot));
+    begin_row(page, "|");
+    write_mark(page, width < 3 ? width : 3, FD_BLUE, '-');
+    fd_write(page->pen, FD_BLUE, "%s", related->label);
+    if (page->report->question == FD_ASKED_DIFF) {
+        fd_write(page->pen, FD_BLUE, " in run %s", run_name(spot));
+    }
+    fd_write(page->pen, FD_PLAIN, ": %s, ", spot->op);
+    write_moment(page->pen, spot->step, spot->rank, spot->phase);
+    fd_end_line(page->pen);
+}
+
+static void write_where(const sheet *page) {
+    const fd_finding *finding = page->finding;
+    const fd_spot *spot = main_spot(finding);
+    begin_remark(page, "where");
+    write_moment(page->pen, finding->step, finding->rank, finding->phase);
+    if (*finding->module) {
+        fd_write(page->pen, FD_PLAIN, ", module %s", finding->module);
+    }
+    if (spot && *spot->module_class && fd_equal(spot->module, finding->module)) {
+        fd_write(page->pen, FD_PLAIN, *finding->module ? " (%s)" : ", in %s", spot->module_class);
+    }
+    if (spot && *spot->host && page->report->ranks > 1) {
+        fd_write(page->pen, FD_PLAIN, ", on host %s", spot->host);
+    }
+    if (finding->repeats > 0) {
+        fd_write(page->pen, FD_PLAIN, "; and ");
+        fd_write_count(page->pen, FD_PLAIN, finding->repeats, "more place");
+    }
+    fd_end_line(page->pen);
+}
+
+static void write_library_line(const sheet *page, const fd_spot *spot, bool name_run) {
+    if (!spot || !spot->user || !spot->caller) {
+        return;
+    }
+    begin_remark(page, "via");
+    write_address(page->pen, spot->caller);
+    if (name_run) {
+        fd_write(page->pen, FD_PLAIN, " (run %s)", run_name(spot));
+    }
+    if (*spot->caller->text) {
+        fd_write(page->pen, FD_PLAIN, ": %.*s", SOURCE_BYTES, spot->caller->text);
+    }
+    fd_end_line(page->pen);
+}
+
+static void write_library_lines(const sheet *page) {
+    const fd_spot *a = page->finding->spots[0];
+    const fd_spot *b = page->finding->spots[1];
+    if (a && b && !same_line(a->caller, b->caller)) {
+        write_library_line(page, a, true);
+        write_library_line(page, b, true);
+    } else {
+        write_library_line(page, main_spot(page->finding), false);
+    }
+}
+
+void fd_write_relative_error(fd_pen *pen, double error, bool exact) {
+    if (isinf(error)) {
+        fd_write(pen, FD_PLAIN, "unbounded");
+    } else if (!exact && error < FD_ERROR_FLOOR) {
+        fd_write(pen, FD_PLAIN, "under 1e-6");
+    } else {
+        fd_write(pen, FD_PLAIN, exact ? "%.3g" : "about %.2g", error);
+    }
+}
+
+static void write_size(const sheet *page) {
+    const fd_finding *finding = page->finding;
+    const bool measured = !isnan(finding->relative_error);
+    if (!measured && finding->size == FD_SIZE_UNKNOWN) {
+        return;
+    }
+    begin_remark(page, "size");
+    if (measured) {
+        fd_write(page->pen, FD_PLAIN, "relative error ");
+        fd_write_relative_error(page->pen, finding->relative_error, finding->error_is_exact);
+    }
+    if (finding->size != FD_SIZE_UNKNOWN) {
+        fd_write(page->pen, FD_PLAIN, "%s%s than rounding", measured ? ", " : "",
+                 finding->size == FD_ROUNDING ? "no more" : "more");
+    }
+    fd_end_line(page->pen);
+}
+
+static void write_chain(const sheet *page) {
+    const fd_finding *finding = page->finding;
+    if (finding->chain.count < 2) {
+        return;
+    }
+    begin_remark(page, "chain");
+    int64_t step = finding->step;
+    int64_t rank = finding->rank;
+    for (size_t i = 0; i < finding->chain.count; i++) {
+        const fd_hop *hop = &finding->chain.items[i];
+        fd_write(page->pen, FD_PLAIN, "%s%s", i ? " -> " : "", hop->name);
+        if (hop->rank != rank) {
+            fd_write(page->pen, FD_PLAIN, " on rank %" PRId64, hop->rank);
+        }
+        if (hop->step != step) {
+            fd_write(page->pen, FD_PLAIN, " at step %" PRId64, hop->step);
+        }
+        step = hop->step;
+        rank = hop->rank;
+    }
+    if (finding->chain_length > finding->chain.count) {
+        fd_write(page->pen, FD_DIM, " (%zu of %zu links)", finding->chain.count,
+                 finding->chain_length);
+    }
+    fd_end_line(page->pen);
+}
+
+void fd_write_finding(fd_pen *pen, const fd_report *report, const fd_finding *finding) {
+    const sheet page = {pen, report, finding, gutter_of(finding)};
+    fd_write(pen, FD_RED, "cause[%s]", fd_cause_name(finding->cause));
+    pen->indent = (size_t)page.gutter + 5;
+    fd_write(pen, FD_BOLD, ": %s", finding->summary);
+    fd_end_line(pen);
+
+    write_origin(&page);
+    for (size_t i = 0; i < finding->related.count && i < MOST_REMARKS; i++) {
+        write_related(&page, &finding->related.items[i]);
+    }
+    write_where(&page);
+    write_library_lines(&page);
+    write_size(&page);
+    write_chain(&page);
+    for (size_t i = 0; i < finding->notes.count && i < MOST_REMARKS; i++) {
+        write_remark(&page, "note", finding->notes.items[i]);
+    }
+    if (finding->related.count > MOST_REMARKS || finding->notes.count > MOST_REMARKS) {
+        write_remark(&page, "note", "--json has more places and notes.");
+    }
+    if (finding->confidence != FD_HIGH) {
+        write_remark(&page, "confidence", fd_confidence_name(finding->confidence));
+    }
+    if (*finding->next) {
+        write_remark(&page, "try", finding->next);
+    }
+}
+
+void fd_write_finding_briefly(fd_pen *pen, const fd_finding *finding) {
+    const fd_spot *spot = main_spot(finding);
+    fd_write(pen, FD_RED, "cause[%s]", fd_cause_name(finding->cause));
+    fd_write(pen, FD_PLAIN, ": ");
+    write_moment(pen, finding->step, finding->rank, finding->phase);
+    if (spot) {
+        fd_write(pen, FD_PLAIN, ", %s, ", spot->op);
+        write_address(pen, line_of(spot));
+    }
+    fd_end_line(pen);
+}
