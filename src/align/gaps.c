@@ -18,7 +18,6 @@ typedef struct gap {
 void fd_join(fd_node *a, fd_node *b) {
     a->partner = b;
     b->partner = a;
-    a->is_loosely_paired = b->is_loosely_paired = fd_keys_of(a)->line != fd_keys_of(b)->line;
 }
 
 static bool has_same_inputs(const fd_op *a, const fd_op *b) {

@@ -8,7 +8,7 @@
 #include "base/hash.h"
 
 enum { BY_FULL, BY_NEAR, BY_MODULE, BY_NAME };
-enum { ARGUMENTS = 1, INPUTS = 2, OUTPUTS = 4 };
+enum { ARGUMENTS = 1, INPUTS = 2, OUTPUTS = 4, NAMES = 8 };
 
 typedef struct pass {
     int place;
@@ -17,6 +17,9 @@ typedef struct pass {
 } pass;
 
 static const pass passes[] = {
+    {BY_FULL, ARGUMENTS | INPUTS | OUTPUTS | NAMES, false},
+    {BY_FULL, INPUTS | NAMES, true},
+    {BY_FULL, NAMES, true},
     {BY_FULL, ARGUMENTS | INPUTS | OUTPUTS, false},
     {BY_FULL, INPUTS, true},
     {BY_FULL, 0, true},
@@ -35,6 +38,7 @@ typedef struct alignment {
     size_t *next_alike;
     fd_map first_alike;
     fd_map counts[2];
+    fd_map state_names[2]; /* by place in memory */
 } alignment;
 
 static uint64_t mix_arguments(uint64_t key, const fd_op *op) {
@@ -47,8 +51,21 @@ static uint64_t mix_arguments(uint64_t key, const fd_op *op) {
     return key;
 }
 
+static uint64_t memory_key(const fd_access *access) {
+    return fd_mix(access->storage, (uint64_t)access->offset);
+}
+
+/* An optimizer runs one line for every parameter, and only their names tell its ops apart. */
+static void name_state(alignment *state, const fd_node *mark) {
+    const fd_site *site = mark->op->site;
+    if (site->role >= FD_GRADIENT && site->role <= FD_OPTIMIZER_STATE && mark->op->access_count) {
+        fd_map_put(&state->scratch, &state->state_names[fd_side_of(mark)],
+                   memory_key(mark->op->accesses), fd_hash_string(site->name) | 1);
+    }
+}
+
 /* 0 if the op sits this pass out. */
-static uint64_t key_of(const fd_node *node, const pass *how) {
+static uint64_t key_of(const fd_map *state_names, const fd_node *node, const pass *how) {
     const fd_op *op = node->op;
     const fd_site_keys *keys = fd_keys_of(node);
     const uint64_t places[] = {keys->full, keys->near, keys->module, keys->name};
@@ -60,6 +77,11 @@ static uint64_t key_of(const fd_node *node, const pass *how) {
         reads |= access->use == FD_READS;
         if (how->contents & (access->use == FD_WRITES ? OUTPUTS : INPUTS)) {
             key = fd_mix(key + access->layout->type_key, access->digest);
+        }
+        if (how->contents & NAMES) {
+            const uint64_t name =
+                op->site->phase == FD_OPTIMIZER ? fd_map_get(state_names, memory_key(access)) : 0;
+            key = fd_mix(key + access->layout->type_key, name);
         }
     }
     /* An equal value is no proof of a pair: an extra draw equals the other run's next one. */
@@ -90,7 +112,8 @@ static void drop_paired(fd_nodes *nodes) {
 static void run_pass(alignment *state, const pass *how) {
     for (int side = 0; side < 2; side++) {
         for (size_t i = 0; i < state->waiting[side].count; i++) {
-            state->keys[side][i] = key_of(state->waiting[side].items[i], how);
+            state->keys[side][i] =
+                key_of(&state->state_names[side], state->waiting[side].items[i], how);
         }
         if (how->needs_equal_counts) {
             count_keys(state, side);
@@ -123,7 +146,9 @@ static fd_status align(void *context, fd_error *error) {
         fd_page *page = state->pages[side];
         for (size_t i = 0; i < page->step.op_count; i++) {
             const fd_kind kind = fd_kind_of(&page->nodes[i]);
-            if (kind != FD_VIEW && kind != FD_ALLOCATE && kind != FD_MARK) {
+            if (kind == FD_MARK) {
+                name_state(state, &page->nodes[i]);
+            } else if (kind != FD_VIEW && kind != FD_ALLOCATE) {
                 FD_PUSH(&state->scratch, state->waiting[side], &page->nodes[i]);
             }
         }

@@ -24,7 +24,7 @@ typedef struct fd_node {
     struct fd_page *page;
     fd_value *values;        /* one for each access */
     struct fd_node *partner; /* read it with fd_partner */
-    bool is_loosely_paired;  /* the two are at different source lines */
+
     bool is_blamed;
     uint64_t stamp;
     uint64_t raced_launch; /* the serial of a launch in flight whose buffer it uses */

@@ -84,8 +84,11 @@ static bool gather(fd_walk *walk, fd_value *write, const fd_inquiry *why, fd_val
     *sum = (fd_ancestry){.merit = FD_NO_OP};
     const fd_values inputs = feeding_reads(walk, write);
     for (size_t i = 0; i < inputs.count; i++) {
+        /* Masks and indices are often built in other ways, far from where they take effect. */
+        const bool is_data = fd_dtype_is_float(inputs.items[i]->access->layout->dtype) &&
+                             inputs.items[i]->access->layout->ndim;
         if (other_run_has(inputs.items[i])) {
-            forks = true;
+            forks |= is_data;
             continue;
         }
         const fd_values writes = fd_sources_of(&walk->flow, inputs.items[i]).writes;
@@ -95,8 +98,14 @@ static bool gather(fd_walk *walk, fd_value *write, const fd_inquiry *why, fd_val
                 FD_PUSH(&walk->scratch, *pending, source);
                 continue;
             }
-            forks |= source->ancestry->is_shared || !source->ancestry->first;
-            fd_merge_ancestry(sum, source->ancestry);
+            /* What an earlier step has accounted for is just a difference that flows in. */
+            if (source->ancestry->is_accounted_for && source->node->page != write->node->page) {
+                forks |= is_data;
+                taint(sum, source->error);
+            } else {
+                forks |= is_data && !source->ancestry->first;
+                fd_merge_ancestry(sum, source->ancestry);
+            }
         }
     }
     if (pending->count > waiting) {

@@ -9,10 +9,11 @@
 typedef enum fd_merit { FD_FORKS, FD_COMPUTES, FD_ONLY_MOVES, FD_NO_OP } fd_merit;
 
 typedef struct fd_ancestry {
-    bool is_tainted; /* a value that differs between the runs flows in */
-    double error;    /* the largest such difference */
-    bool is_shared;  /* the other run has this very value */
-    fd_value *first; /* the write that stands for the one-sided ops, or NULL */
+    bool is_tainted;       /* a value that differs between the runs flows in */
+    double error;          /* the largest such difference */
+    bool is_shared;        /* the other run has this very value */
+    bool is_accounted_for; /* a lead has been filed for it, and the value has its error */
+    fd_value *first;       /* the write that stands for the one-sided ops, or NULL */
     fd_merit merit;
     fd_node *draw; /* one of them that draws, or NULL */
 } fd_ancestry;

@@ -60,71 +60,6 @@ static const char *slot_text(fd_arena *arena, const fd_lead *lead, int side) {
     return fd_argument_text(arena, node->op, lead->slot);
 }
 
-/* The optimizer's settings that differ in this step, such as "lr 0.1 against 0.01"; or "". */
-static const char *differing_hyperparameters(fd_arena *arena, fd_node *const nodes[2]) {
-    const fd_node *known = nodes[0] ? nodes[0] : nodes[1];
-    const fd_page *pages[2];
-    pages[fd_side_of(known)] = known->page;
-    pages[1 - fd_side_of(known)] = fd_facing_page(known->page);
-    fd_map settings = {0};
-    fd_map told = {0};
-    FD_VECTOR(double) numbers = {0};
-    fd_text text = {.arena = arena};
-    for (int side = 0; side < 2 && pages[0] && pages[1]; side++) {
-        for (size_t i = 0; i < pages[side]->step.op_count; i++) {
-            const fd_op *op = &pages[side]->step.ops[i];
-            for (uint32_t k = 0; op->site->role == FD_HYPERPARAMETERS && k < op->argument_count;
-                 k++) {
-                const char *name = fd_slot_name(arena, op->site, op->arguments[k].slot);
-                const uint64_t key = fd_mix(fd_hash_string(op->site->name), fd_hash_string(name));
-                const double number = number_of(&op->arguments[k]);
-                if (side == 0) {
-                    FD_PUSH(arena, numbers, number);
-                    fd_map_put(arena, &settings, key, numbers.count);
-                    continue;
-                }
-                const uint64_t found = fd_map_get(&settings, key);
-                /* These choose an implementation, or are a scheduler's own notes. */
-                if (found && numbers.items[found - 1] != number &&
-                    !fd_is_one_of(name, "fused foreach capturable differentiable initial_lr max_lr "
-                                        "min_lr") &&
-                    !fd_map_put(arena, &told, fd_hash_string(name), 1)) {
-                    fd_append(&text, "%s%s %s against %s", text.chars.count ? ", " : "", name,
-                              fd_number_text(arena, numbers.items[found - 1], false),
-                              fd_number_text(arena, number, false));
-                }
-            }
-        }
-    }
-    return fd_text_string(&text);
-}
-
-static void describe_hyperparameters(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
-    finding->summary = fd_say(walk->report, "The optimizer steps with %s.",
-                              differing_hyperparameters(&walk->scratch, lead->nodes));
-    finding->next = "Compare how the optimizer and its scheduler are built, stepped and restored.";
-}
-
-fd_lead *fd_hyperparameter_lead(fd_walk *walk, fd_node *const nodes[2], const fd_inquiry *why) {
-    const fd_node *node = nodes[0] ? nodes[0] : nodes[1];
-    if (node->op->site->phase != FD_OPTIMIZER) {
-        return NULL;
-    }
-    /* Every parameter asks, so the answer is kept for the step: 1 is no, and 2 is yes. */
-    const uint64_t key = fd_mix(fd_hash_string("hyperparameters"), (uintptr_t)node->page);
-    if (!fd_map_get(&walk->memo, key)) {
-        const bool differ = *differing_hyperparameters(&walk->scratch, nodes);
-        fd_map_put(&walk->scratch, &walk->memo, key, 1 + differ);
-    }
-    if (fd_map_get(&walk->memo, key) == 1) {
-        return NULL;
-    }
-    fd_lead *lead = fd_new_lead(walk, FD_CAUSE_ARGUMENT, nodes[0], nodes[1], why);
-    lead->describe = describe_hyperparameters;
-    lead->is_certain = true;
-    return lead;
-}
-
 static void describe_argument(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
     fd_arena *arena = &walk->scratch;
     const int side = lead->arguments[0] || tensor_in(lead->nodes[0], lead->slot) ? 0 : 1;
@@ -215,18 +150,15 @@ fd_lead *fd_argument_lead(fd_walk *walk, fd_value *const writes[2], const fd_inq
         }
         found.describe = describe_type;
     }
-    fd_lead *lead = fd_hyperparameter_lead(walk, nodes, why);
-    if (!lead) {
-        lead = fd_new_lead(walk, FD_CAUSE_ARGUMENT, nodes[0], nodes[1], why);
-        lead->describe = found.describe;
-    }
+    fd_lead *lead = fd_new_lead(walk, FD_CAUSE_ARGUMENT, nodes[0], nodes[1], why);
+    lead->describe = found.describe;
     lead->slot = found.slot;
     for (int side = 0; side < 2; side++) {
         lead->values[side] = writes[side];
         lead->arguments[side] = found.arguments[side];
     }
     add_value_keys(walk, lead);
-    fd_add_dtype_key(walk, lead, a->dtype, b->dtype);
+    fd_add_layout_keys(walk, lead, a, b);
     /* A draw of another size leaves the generator in another state. */
     if (nodes[0]->op->draw && nodes[1]->op->draw &&
         nodes[0]->op->draw->state_after != nodes[1]->op->draw->state_after) {

@@ -100,12 +100,7 @@ void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_inquiry *
         user->node->page->number > lead->step) {
         lead->step = user->node->page->number;
     }
-    const fd_layout *a = values[0]->access->layout;
-    const fd_layout *b = values[1]->access->layout;
-    for (int dim = 0; dim < a->ndim && dim < b->ndim; dim++) {
-        fd_add_size_key(walk, lead, a->shape[dim], b->shape[dim]);
-    }
-    fd_add_dtype_key(walk, lead, a->dtype, b->dtype);
+    fd_add_layout_keys(walk, lead, values[0]->access->layout, values[1]->access->layout);
     if (values[0]->node->op->loader) {
         fd_add_key(walk, lead, "loader", values[0]->node->op->loader, 0);
     }

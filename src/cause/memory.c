@@ -91,34 +91,37 @@ static history history_of(const fd_value *write, fd_value *until) {
     return seen;
 }
 
-/* The first op that overwrites a tensor in place leaves a value that differs as the tensor did. */
+/* Reads keep no norms. So unless the tensor itself is marked, we go by what is next made of it. */
 static void note_permutation(fd_report *report, const history *seen, const fd_value *const after[2],
-                             fd_finding *finding) {
-    const fd_access *a = seen->bad ? seen->good->access : NULL;
-    const fd_access *b = seen->bad ? seen->bad->access : NULL;
-    if (!a && after[0] && after[1]) {
-        a = after[0]->access;
-        b = after[1]->access;
-    }
-    if (!a) {
+                             uint64_t storage, fd_finding *finding) {
+    const fd_value *a = seen->bad ? seen->good : after[0];
+    const fd_value *b = seen->bad ? seen->bad : after[1];
+    const double error = a && b ? fd_relative_error(a->access, b->access) : NAN;
+    if (isnan(error)) {
         return;
     }
-    const double error = fd_relative_error(a, b);
-    const double norm_change = fabs(fd_norm(a) - fd_norm(b)) / fd_norm(a);
-    if (error > 1e-3 && norm_change < (seen->bad ? 1e-5 : 1e-2 * error * error)) {
+    const double norm_change = fabs(fd_norm(a->access) - fd_norm(b->access)) / fd_norm(a->access);
+    /* Noise of this size would change the norm by about half its square. */
+    if (error > 1e-3 && norm_change < fmax(1e-6, 1e-2 * error * error)) {
         fd_note(report, finding,
                 "The norm is unchanged though the values are not, so they look permuted.");
-    } else if (!isnan(error)) {
+    } else if (seen->bad || a->access->storage == storage) {
         fd_note(report, finding, "The values do not look permuted.");
     }
 }
 
+/* The next write to the tensor in this step, or else the result of the op that reads it. */
 static const fd_value *next_overwrite(const fd_value *read) {
     const fd_page *page = read->node->page;
     for (const fd_value *value = read->node->values; value < page->values + page->value_count;
          value++) {
         if (value->access->use == FD_WRITES && value->access->storage == read->access->storage) {
             return value;
+        }
+    }
+    for (uint32_t i = 0; i < read->node->op->access_count; i++) {
+        if (read->node->values[i].access->use == FD_WRITES) {
+            return &read->node->values[i];
         }
     }
     return NULL;
@@ -136,16 +139,15 @@ static void describe_unseen(fd_walk *walk, const fd_lead *lead, fd_finding *find
     const int side = is_in_one ? sides[1].has_changed : lead->side;
     const fd_value *read = lead->values[side];
     const char *where = sides[0].has_changed ? "in both runs" : "in one of the runs";
-    finding->summary =
-        fd_say(report, "%s %s, which changed %s after its last recorded write, by %s.",
-               reader_title(report, read), fd_value_title(report, read),
-               is_in_one ? fd_say(report, "in run %s", fd_run_name(side)) : where,
-               fd_op_title(report, lead->evidence[side]->node));
+    finding->summary = fd_say(report, "%s %s, which has changed %s since %s wrote it.",
+                              reader_title(report, read), fd_value_title(report, read),
+                              is_in_one ? fd_say(report, "in run %s", fd_run_name(side)) : where,
+                              fd_op_title(report, lead->evidence[side]->node));
     fd_relate(report, finding, "last good write", lead->evidence[side]->node);
     fd_relate(report, finding, "first bad read", read->node);
     const fd_value *const after[] = {next_overwrite(lead->values[0]),
                                      next_overwrite(lead->values[1])};
-    note_permutation(report, &sides[side], after, finding);
+    note_permutation(report, &sides[side], after, lead->values[0]->access->storage, finding);
     if (sides[side].was_exported || fd_is_entry(lead->evidence[side]->node)) {
         fd_note(report, finding, "This memory may be shared with numpy, whose writes are not ops.");
     }

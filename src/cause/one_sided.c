@@ -45,8 +45,8 @@ static void describe_wiring(fd_walk *walk, const fd_lead *lead, fd_finding *find
 static void describe_cast(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
     const fd_node *node = fd_lead_node(lead);
     finding->summary = fd_say(walk->report, "This value is computed in %s against %s%s.",
-                              fd_dtype_name(lead->values[0]->access->layout->dtype),
-                              fd_dtype_name(lead->values[1]->access->layout->dtype),
+                              fd_dtype_name(lead->evidence[0]->access->layout->dtype),
+                              fd_dtype_name(lead->evidence[1]->access->layout->dtype),
                               node->op->site->autocast ? ", under autocast" : "");
     finding->next = "Compare the autocast settings and the casts of the model and the data.";
 }
@@ -79,8 +79,14 @@ static void add_keys(fd_walk *walk, fd_lead *lead, const fd_ancestry sides[2],
 
 static fd_lead *make_lead(fd_walk *walk, fd_value *const reads[2], const fd_values writes[2],
                           const fd_ancestry sides[2], const fd_inquiry *why) {
-    fd_node *const nodes[] = {sides[0].first ? sides[0].first->node : NULL,
-                              sides[1].first ? sides[1].first->node : NULL};
+    fd_node *nodes[] = {sides[0].first ? sides[0].first->node : NULL,
+                        sides[1].first ? sides[1].first->node : NULL};
+    if (!nodes[0] && !nodes[1] && writes[0].count && writes[1].count) {
+        /* Of many equal ops, the alignment cannot tell which one the other run left out. */
+        const int64_t lead =
+            writes[0].items[0]->node->page->number - writes[1].items[0]->node->page->number;
+        nodes[lead < 0] = lead ? writes[lead < 0].items[0]->node : NULL;
+    }
     if (!nodes[0] && !nodes[1]) {
         fd_lead *lead = fd_new_lead(walk, FD_CAUSE_CODE_PATH, reads[0]->node, reads[1]->node, why);
         lead->describe = describe_wiring;
@@ -92,13 +98,32 @@ static fd_lead *make_lead(fd_walk *walk, fd_value *const reads[2], const fd_valu
     fd_lead *lead = fd_new_lead(walk, FD_CAUSE_CODE_PATH, nodes[0], nodes[1], why);
     lead->describe = describe_paths;
     const fd_dtype dtypes[] = {reads[0]->access->layout->dtype, reads[1]->access->layout->dtype};
-    if (sides[0].merit >= FD_ONLY_MOVES && sides[1].merit >= FD_ONLY_MOVES &&
-        dtypes[0] != dtypes[1]) {
-        lead->cause = FD_CAUSE_ARGUMENT;
-        lead->describe = describe_cast;
-    }
     fd_add_dtype_key(walk, lead, dtypes[0], dtypes[1]);
+    if (sides[0].merit >= FD_ONLY_MOVES && sides[1].merit >= FD_ONLY_MOVES) {
+        /* A cast there and back ends in the dtype that it began with. */
+        for (int side = 0; side < 2; side++) {
+            lead->evidence[side] =
+                dtypes[0] == dtypes[1] && sides[side].first ? sides[side].first : reads[side];
+        }
+        const fd_dtype a = lead->evidence[0]->access->layout->dtype;
+        const fd_dtype b = lead->evidence[1]->access->layout->dtype;
+        lead->cause = a != b ? FD_CAUSE_ARGUMENT : lead->cause;
+        lead->describe = a != b ? describe_cast : lead->describe;
+        fd_add_dtype_key(walk, lead, a, b);
+    }
     return lead;
+}
+
+static void account_for(const fd_values writes[2], double error) {
+    for (int side = 0; side < 2; side++) {
+        for (size_t i = 0; i < writes[side].count; i++) {
+            fd_value *write = writes[side].items[i];
+            if (write->ancestry && write->ancestry->first) {
+                write->ancestry->is_accounted_for = true;
+                write->error = error;
+            }
+        }
+    }
 }
 
 static bool is_lone_entry(const fd_values *writes) {
@@ -135,17 +160,13 @@ void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values
     lead->values[1] = reads[1];
     lead->error = isnan(error) ? why->effect : error;
     lead->standing = !both.is_tainted || is_jump ? FD_INDEPENDENT : FD_DEPENDENT;
+    if (lead->describe == describe_wiring && !why->is_sole && *reads[0]->node->op->site->node) {
+        /* Backward formulas swap their operands to suit the strides that forward had. */
+        lead->standing = FD_DEPENDENT;
+    }
     lead->confidence = both.is_tainted ? FD_MEDIUM : FD_HIGH;
     lead->rests_on_size = both.is_tainted;
     add_keys(walk, lead, sides, writes);
+    account_for(writes, lead->error);
     fd_file(walk, lead);
-
-    /* Two implementations of an optimizer have no ops to compare, but their settings are known. */
-    fd_node *const last[] = {writes[0].count ? writes[0].items[0]->node : NULL,
-                             writes[1].count ? writes[1].items[0]->node : NULL};
-    fd_lead *settings = last[0] && last[1] ? fd_hyperparameter_lead(walk, last, why) : NULL;
-    if (settings) {
-        settings->error = lead->error;
-        fd_file(walk, settings);
-    }
 }

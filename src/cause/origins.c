@@ -143,6 +143,12 @@ static bool is_ignored(const fd_origins *origins, const fd_lead *lead) {
            (lead->nodes[1] && fd_ignores_op(origins->options, lead->nodes[1]->op->site));
 }
 
+static bool is_behind_code_path(const fd_lead *lead, const fd_finding *finding) {
+    return lead->steers_call && finding->cause == FD_CAUSE_CODE_PATH &&
+           finding->step == lead->step &&
+           fd_equal(finding->module, fd_lead_node(lead)->op->site->module);
+}
+
 static void add_origin(fd_origins *origins, fd_walk *walk, const timed_lead *timed) {
     const fd_lead *lead = timed->lead;
     fd_origin *origin = NULL;
@@ -161,8 +167,9 @@ static void add_origin(fd_origins *origins, fd_walk *walk, const timed_lead *tim
         origin = &origins->all.items[origins->all.count - 1];
     }
     origin->on_several_ranks |= timed->moment.rank != origin->moment.rank;
-    if (is_new || compare_moments(&timed->moment, &origin->moment) < 0) {
-        origin->moment = timed->moment;
+    const bool is_earlier = compare_moments(&timed->moment, &origin->moment) < 0;
+    if (is_new || is_earlier || is_behind_code_path(lead, &origin->finding)) {
+        origin->moment = is_earlier ? timed->moment : origin->moment;
         origin->finding = make_finding(walk, lead);
         origin->is_ignored = is_ignored(origins, lead);
     }
@@ -181,9 +188,9 @@ static bool has_any_key(const fd_map *map, const fd_lead *lead) {
     return false;
 }
 
-static void remember_keys(fd_arena *arena, fd_map *map, const fd_lead *lead) {
-    for (size_t i = 0; i < lead->keys.count; i++) {
-        fd_map_put(arena, map, lead->keys.items[i], 1);
+static void remember_keys(fd_arena *arena, fd_map *map, const fd_keys *keys) {
+    for (size_t i = 0; i < keys->count; i++) {
+        fd_map_put(arena, map, keys->items[i], 1);
     }
 }
 
@@ -200,7 +207,7 @@ static void add_repeat(fd_origins *origins, fd_walk *walk, const fd_lead *lead) 
     if (lead->standing == FD_DEPENDENT && lead->cause == FD_CAUSE_CODE_PATH &&
         node->op->site->phase != FD_BACKWARD && origins->doubted.count < MOST_DOUBTS &&
         !has_any_key(&origins->doubts, lead) && !is_ignored(origins, lead)) {
-        remember_keys(walk->arena, &origins->doubts, lead);
+        remember_keys(walk->arena, &origins->doubts, &lead->keys);
         fd_tell(
             walk->report, &origins->doubted,
             "The runs also take different code paths at %s, where the inputs already differ. That "
@@ -226,7 +233,7 @@ void fd_absorb_leads(fd_origins *origins, fd_walk *walk) {
         const fd_lead *lead = walk->leads.items[i];
         leads[i] = (timed_lead){moment_of(lead), lead};
         if (lead->standing == FD_DERIVED) {
-            remember_keys(walk->arena, &origins->derived, lead);
+            remember_keys(walk->arena, &origins->derived, &lead->lasting_keys);
         }
     }
     qsort(leads, count, sizeof *leads, earliest_first);

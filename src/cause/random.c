@@ -11,18 +11,19 @@ typedef struct detour {
     const fd_node *lone_draw;   /* the first */
     const fd_node *uneven_draw; /* both runs made it from one state, and it left them in two */
     size_t lone_draws;
-    bool was_seeded;
-    bool agreed;
+
 } detour;
 
-static bool take_event(fd_node *node, detour *found) {
+static bool take_event(fd_node *node, const fd_node *facing_draw, detour *found) {
     const fd_draw *draw = node->op->draw;
     const fd_node *partner = fd_partner(node);
-    const fd_draw *other = partner ? partner->op->draw : NULL;
+    /* An extra draw equals the other run's next one, and may have been paired with it. */
+    const fd_draw *other =
+        partner && partner->op->serial < facing_draw->op->serial ? partner->op->draw : NULL;
     const bool is_reseed = fd_kind_of(node) == FD_RESEED;
-    found->was_seeded |= is_reseed;
+
     if (other && other->state_after == draw->state_after) {
-        found->agreed = true;
+
         return false;
     }
     if (is_reseed) {
@@ -39,7 +40,7 @@ static bool take_event(fd_node *node, detour *found) {
     return true;
 }
 
-static detour detour_before(const fd_node *draw) {
+static detour detour_before(const fd_node *draw, const fd_node *facing_draw) {
     detour found = {0};
     for (fd_node *node = fd_previous_node(draw);
          node && draw->page->number - node->page->number <= MOST_STEPS_SEARCHED;
@@ -48,7 +49,7 @@ static detour detour_before(const fd_node *draw) {
             break;
         }
         if (node->op->draw && node->op->draw->generator == draw->op->draw->generator &&
-            !take_event(node, &found)) {
+            !take_event(node, facing_draw, &found)) {
             break;
         }
     }
@@ -57,7 +58,8 @@ static detour detour_before(const fd_node *draw) {
 
 static const char *explain_detours(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
     fd_report *report = walk->report;
-    const detour sides[] = {detour_before(lead->nodes[0]), detour_before(lead->nodes[1])};
+    const detour sides[] = {detour_before(lead->nodes[0], lead->nodes[1]),
+                            detour_before(lead->nodes[1], lead->nodes[0])};
     const uint64_t seeds[] = {lead->nodes[0]->op->draw->seed, lead->nodes[1]->op->draw->seed};
     for (int side = 0; side < 2; side++) {
         if (sides[side].reseed) {

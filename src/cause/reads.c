@@ -92,6 +92,11 @@ static bool correspond(fd_walk *walk, fd_value *a, fd_value *b) {
         return a->access->slot != b->access->slot &&
                (a->access->slot >= FD_RESULT_SLOT || b->access->slot >= FD_RESULT_SLOT);
     }
+    if (a->node->page->number != b->node->page->number && fd_facing_page(a->node->page) &&
+        fd_facing_page(b->node->page)) {
+        /* One run has gone on updating what the other left as it was. */
+        return x->near == y->near && a->node->op->draw && b->node->op->draw;
+    }
     const bool is_plausible = x->near == y->near || (!partner_a && !partner_b) ||
                               (a->node->op->draw && b->node->op->draw);
     return is_plausible && !descends_from(walk, b, partner_a) && !descends_from(walk, a, partner_b);
@@ -145,7 +150,8 @@ static fd_pairs match_writes(fd_walk *walk, const reading *now, fd_values alone[
     const fd_values *b = &now->sources[1].writes;
     fd_map by_place = {0};
     fd_map by_address = {0};
-    for (size_t k = b->count; b->count > 1 && k-- > 0;) {
+    const bool has_choice = a->count > 1 || b->count > 1;
+    for (size_t k = b->count; has_choice && k-- > 0;) {
         fd_map_put(arena, &by_place, (uint64_t)offset_within(now->reads[1], b->items[k]), k + 1);
         fd_map_put(arena, &by_address, (uintptr_t)b->items[k], k + 1);
     }
@@ -153,8 +159,8 @@ static fd_pairs match_writes(fd_walk *walk, const reading *now, fd_values alone[
     fd_pairs pairs = {0};
     for (size_t i = 0; i < a->count; i++) {
         fd_value *write = a->items[i];
-        size_t found = b->count == 1;
-        if (b->count > 1) {
+        size_t found = b->count;
+        if (has_choice) {
             found = fd_map_get(&by_address, (uintptr_t)fd_counterpart(write));
             found = found ? found
                           : fd_map_get(&by_place, (uint64_t)offset_within(now->reads[0], write));

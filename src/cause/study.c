@@ -43,10 +43,9 @@ static fd_status conduct(void *context, fd_error *error) {
     asked->analyse(study);
     if (report->unfingerprinted) {
         fd_tell(report, &report->warnings,
-                "%" PRIu64
-                " tensors could not be fingerprinted: those on a GPU, and meta, nested and "
-                "compressed sparse ones.",
-                report->unfingerprinted);
+                "%" PRIu64 " tensor%s could not be fingerprinted, as those on a GPU and meta, "
+                           "nested and compressed sparse ones cannot.",
+                report->unfingerprinted, report->unfingerprinted > 1 ? "s" : "");
     }
     if (report->findings.count) {
         report->verdict = FD_DIVERGED;

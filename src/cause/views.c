@@ -68,6 +68,10 @@ static void describe_view(fd_walk *walk, const fd_lead *lead, fd_finding *findin
                    title, fd_slot_name(arena, node->op->site, lead->slot),
                    fd_argument_text(arena, lead->nodes[0]->op, lead->slot),
                    fd_argument_text(arena, lead->nodes[1]->op, lead->slot));
+    } else if (lead->values[0]->access->layout->type_key !=
+               lead->values[1]->access->layout->type_key) {
+        finding->summary = fd_say(walk->report, "%s sees the same data as %s.", title,
+                                  fd_both_values(walk->report, lead->values[0], lead->values[1]));
     } else {
         finding->summary = fd_say(walk->report, "%s sees the same data as %s against %s.", title,
                                   view_text(arena, lead->values[0], lead->evidence[0]),
@@ -101,6 +105,12 @@ static bool views_agree(fd_value *const views[2], fd_value *const writes[2]) {
            fd_same_arrangement(views[0]->access->layout, views[1]->access->layout);
 }
 
+static bool takes_same_elements(fd_value *const reads[2], fd_value *const writes[2]) {
+    return reads[0]->access->layout->elements == reads[1]->access->layout->elements &&
+           reads[0]->access->offset - writes[0]->access->offset ==
+               reads[1]->access->offset - writes[1]->access->offset;
+}
+
 void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writes[2],
                    const fd_inquiry *why) {
     view_chain chains[] = {chain_of(reads[0], writes[0]), chain_of(reads[1], writes[1])};
@@ -122,7 +132,7 @@ void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writ
     fd_lead *lead = fd_new_lead(walk, FD_CAUSE_ARGUMENT, nodes[0], nodes[1], why);
     if (fd_lead_node(lead)->op->site->phase == FD_DATA) {
         lead->cause = FD_CAUSE_INPUT;
-    } else if (!is_same_op) {
+    } else if (!is_same_op && takes_same_elements(reads, writes)) {
         lead->cause = FD_CAUSE_CODE_PATH;
     }
     /* A view made long ago, such as by iterating over a tensor, is chosen when it is read. */
@@ -135,11 +145,9 @@ void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writ
     if (is_same_op && has_views) {
         find_argument(lead);
     }
-    const fd_layout *a = reads[0]->access->layout;
-    const fd_layout *b = reads[1]->access->layout;
-    for (int dim = 0; dim < a->ndim && dim < b->ndim; dim++) {
-        fd_add_size_key(walk, lead, a->shape[dim], b->shape[dim]);
-    }
+    fd_add_layout_keys(walk, lead, reads[0]->access->layout, reads[1]->access->layout);
+    fd_add_layout_keys(walk, lead, lead->values[0]->access->layout,
+                       lead->values[1]->access->layout);
     /* Inputs and labels are picked by one index, often on two lines. */
     if (lead->arguments[0]) {
         fd_add_key(walk, lead, "index",

@@ -53,10 +53,15 @@ void fd_add_key(fd_walk *walk, fd_lead *lead, const char *kind, uint64_t first, 
     FD_PUSH(&walk->scratch, lead->keys, fd_mix(fd_mix(fd_hash_string(kind), first), second));
 }
 
+static void make_last_key_lasting(fd_walk *walk, fd_lead *lead) {
+    FD_PUSH(&walk->scratch, lead->lasting_keys, lead->keys.items[lead->keys.count - 1]);
+}
+
 void fd_add_generator_key(fd_walk *walk, fd_lead *lead, const fd_node *draw) {
     const uint64_t generator = draw->op->draw->generator;
     /* Only the default generator has the same number in both runs. */
     fd_add_key(walk, lead, "generator", generator, generator ? (uint64_t)fd_side_of(draw) : 0);
+    make_last_key_lasting(walk, lead);
 }
 
 void fd_add_dtype_key(fd_walk *walk, fd_lead *lead, fd_dtype a, fd_dtype b) {
@@ -72,12 +77,20 @@ void fd_add_size_key(fd_walk *walk, fd_lead *lead, int64_t a, int64_t b) {
     }
 }
 
+void fd_add_layout_keys(fd_walk *walk, fd_lead *lead, const fd_layout *a, const fd_layout *b) {
+    fd_add_dtype_key(walk, lead, a->dtype, b->dtype);
+    for (int dim = 0; a->ndim == b->ndim && dim < a->ndim; dim++) {
+        fd_add_size_key(walk, lead, a->shape[dim], b->shape[dim]);
+    }
+}
+
 /* One line of one kind of module is one origin, in every step, layer and rank. For the causes that
  * lie in the code, so is all that one module does in one step, backward included. */
 void fd_add_place_keys(fd_walk *walk, fd_lead *lead, const fd_node *node) {
     const fd_site *site = node->op->site;
     const uint64_t line = fd_mix(fd_keys_of(node)->line, fd_hash_string(site->module_class));
     fd_add_key(walk, lead, "line", line, lead->cause);
+    make_last_key_lasting(walk, lead);
     if (lead->cause == FD_CAUSE_ARGUMENT || lead->cause == FD_CAUSE_CODE_PATH) {
         const uint64_t module =
             fd_mix(fd_hash_string(site->module), fd_hash_string(site->module_class));
@@ -120,6 +133,7 @@ void fd_file(fd_walk *walk, fd_lead *lead) {
         lead->describe = describe_compiled;
         lead->keys.count = 0;
     }
+    fd_blame_hyperparameters(walk, lead);
     const bool can_come_through_python = lead->cause == FD_CAUSE_INPUT ||
                                          lead->cause == FD_CAUSE_ARGUMENT ||
                                          lead->cause == FD_CAUSE_CODE_PATH;

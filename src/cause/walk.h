@@ -26,6 +26,7 @@ typedef enum fd_standing {
     FD_BLIND        /* the walk can see no further */
 } fd_standing;
 
+typedef FD_VECTOR(uint64_t) fd_keys;
 typedef struct fd_walk fd_walk;
 typedef struct fd_lead fd_lead;
 
@@ -34,13 +35,15 @@ struct fd_lead {
     fd_standing standing;
     fd_confidence confidence;
     bool is_certain;     /* it is not to be explained away by a value that passed through Python */
+    bool steers_call;    /* a flag, such as `training`, that also decides which ops a module runs */
     bool rests_on_size;  /* what flows in differs too, by much less */
     fd_node *nodes[2];   /* either may be NULL */
     fd_value *values[2]; /* what differs there, if it is a tensor */
     fd_value *downstream;
     double error;
     int64_t step;
-    FD_VECTOR(uint64_t) keys; /* leads that share a key are one origin */
+    fd_keys keys;         /* leads that share a key are one origin */
+    fd_keys lasting_keys; /* those by which later leads follow from what this one follows from */
     /* Fills the summary, the next thing to try, the notes and the related places. */
     void (*describe)(fd_walk *walk, const fd_lead *lead, fd_finding *finding);
     /* For `describe`. */
@@ -88,6 +91,7 @@ void fd_add_key(fd_walk *walk, fd_lead *lead, const char *kind, uint64_t first, 
 void fd_add_place_keys(fd_walk *walk, fd_lead *lead, const fd_node *node);
 void fd_add_generator_key(fd_walk *walk, fd_lead *lead, const fd_node *draw);
 void fd_add_dtype_key(fd_walk *walk, fd_lead *lead, fd_dtype a, fd_dtype b);
+void fd_add_layout_keys(fd_walk *walk, fd_lead *lead, const fd_layout *a, const fd_layout *b);
 void fd_add_size_key(fd_walk *walk, fd_lead *lead, int64_t a, int64_t b);
 
 static inline fd_node *fd_lead_node(const fd_lead *lead) {
@@ -102,7 +106,9 @@ void fd_explain_writes(fd_walk *walk, fd_value *a, fd_value *b);
 
 /* arguments.c: NULL if the two ops were told the same. */
 fd_lead *fd_argument_lead(fd_walk *walk, fd_value *const writes[2], const fd_inquiry *why);
-fd_lead *fd_hyperparameter_lead(fd_walk *walk, fd_node *const nodes[2], const fd_inquiry *why);
+
+/* hyperparameters.c: if the lead is in an optimizer whose settings differ, makes them its cause. */
+void fd_blame_hyperparameters(fd_walk *walk, fd_lead *lead);
 
 /* operator.c */
 void fd_blame_operator(fd_walk *walk, fd_value *const writes[2], const fd_inquiry *why);

@@ -86,12 +86,24 @@ static bool forward_ops_differ_in_form(fd_node *backward) {
     return differ;
 }
 
+static bool fills_borrowed_shape(const fd_value *write) {
+    const fd_value *allocation = write->previous_write;
+    return allocation && fd_kind_of(allocation->node) == FD_ALLOCATE &&
+           fd_ends_with(fd_name_of(allocation->node), "_like");
+}
+
 /* With equal inputs, an argument is the origin. With unequal ones it is another origin, unless it
  * could follow from them or could be the same thing said in another way. */
 static fd_standing weigh_argument(const fd_lead *lead, const operands *found) {
     fd_node *node = lead->nodes[0];
     const bool is_backward = *node->op->site->node;
-    if (found->shapes_differ || (is_backward && forward_ops_differ_in_form(node))) {
+    const bool is_reshaped =
+        shapes_differ(lead->values[0]->access->layout, lead->values[1]->access->layout);
+    if (found->shapes_differ || (is_reshaped && fills_borrowed_shape(lead->values[0]))) {
+        /* A draw of another size moves the generator, and that follows from the shape too. */
+        return node->op->draw ? FD_DERIVED : FD_DEPENDENT;
+    }
+    if (is_backward && forward_ops_differ_in_form(node)) {
         return FD_DEPENDENT;
     }
     if (!found->inputs.differs ||
@@ -131,6 +143,9 @@ static void blame_op(fd_walk *walk, fd_value *const writes[2], const operands *f
         }
     } else if ((lead = fd_argument_lead(walk, writes, why))) {
         lead->standing = weigh_argument(lead, found);
+        lead->steers_call = lead->arguments[0] && lead->arguments[1] &&
+                            lead->arguments[0]->type == FD_FLAG && a->op->module_call &&
+                            !*a->op->site->node;
         fd_file(walk, lead);
     } else if (found->inputs.differs) {
         fd_check_jump(walk, writes, &found->inputs, why);

@@ -1,5 +1,6 @@
 #include "trace/describe.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
@@ -98,7 +99,10 @@ static void append_value(fd_text *text, const fd_argument *argument) {
     if (argument->type == FD_INTEGER) {
         fd_append(text, "%" PRId64, argument->integer);
     } else if (argument->type == FD_REAL) {
-        fd_append(text, "%s", fd_number_text(text->arena, argument->real, false));
+        fd_append(text, "%s",
+                  fd_number_text(text->arena, argument->real,
+                                 fabs(argument->real) < FLT_MAX &&
+                                     (float)argument->real == argument->real));
     } else if (argument->type == FD_FLAG) {
         fd_append(text, "%s", argument->integer ? "True" : "False");
     } else {

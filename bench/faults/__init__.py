@@ -1,0 +1,1 @@
+"""The fault-injection benchmark. docs/accuracy.md has the method."""
