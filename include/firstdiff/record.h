@@ -71,13 +71,14 @@ typedef struct fd_call fd_call;
 typedef uint32_t fd_id;
 
 /* The host keeps one of these, zeroed at first, for as long as each allocation lives and
- * `launches` is not 0. The recorder owns its fields. */
+ * `launches` is not 0. The recorder owns its fields, but for the last. */
 typedef struct fd_storage {
     uint64_t serial;
     uint64_t written_step;  /* from 1; 0 if nothing has written it */
     uint64_t previous_step; /* the same, before written_step */
     uint32_t launches;      /* in flight */
     bool has_data;          /* an op or an entry has filled some of it */
+    bool expects_data;      /* code that runs no op may fill it, so its first read is an entry */
 } fd_storage;
 
 /* Optional help from the host. Without `pin`, memory must outlive the launches that use it. */
@@ -106,7 +107,8 @@ enum {
 enum { /* fd_place.traits */
        FD_GRAD_ENABLED = 1 << 0,
        FD_NONDETERMINISTIC = 1 << 1, /* its makers say that it may not repeat itself */
-       FD_COPIES = 1 << 2            /* it only moves values */
+       FD_COPIES = 1 << 2,           /* it only moves values */
+       FD_PARTIAL = 1 << 3           /* the marked shard is yet to be reduced with other ranks' */
 };
 
 /* What is the same each time that an op runs at one place in a program. Zero what is unknown. */

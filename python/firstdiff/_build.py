@@ -10,7 +10,6 @@ import subprocess
 import sys
 import sysconfig
 import tempfile
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ._library import LIBRARY, PACKAGE
@@ -132,13 +131,12 @@ def _compile(sources: list[Path], target: Path) -> None:
     log = target.with_suffix(".log")
     print("firstdiff: building the hook for this PyTorch; this happens once", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        objects = [f"{scratch}/{source.stem}.o" for source in sources]
-        commands = [
-            [*compiler, *compile_flags(source), "-c", str(source), "-o", output]
-            for source, output in zip(sources, objects, strict=True)
-        ]
-        with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-            list(pool.map(_run, commands, [log] * len(commands)))
+        objects = [f"{scratch}/hook.cpp.o", f"{scratch}/hook.c.o"]
+        for output in map(Path, objects):
+            # One unit for each language, since nearly all the time goes on reading PyTorch's headers.
+            unit = output.with_suffix("")
+            unit.write_text("".join(f'#include "{path.name}"\n' for path in sources if path.suffix == unit.suffix))
+            _run([*compiler, *compile_flags(unit), "-iquote", str(_SOURCES), "-c", str(unit), "-o", str(output)], log)
         # No run path: these libraries are loaded before the hook is, so one build serves every copy of them.
         libraries = [f"-L{_torch_folder() / 'lib'}", "-ltorch_cpu", "-lc10", f"-L{LIBRARY.parent}", "-lfirstdiff"]
         _run([*compiler, "-shared", *objects, *libraries, "-ldl", "-pthread", "-o", f"{scratch}/hook.so"], log)

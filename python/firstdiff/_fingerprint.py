@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ._library import Message, load
+from ._library import Dims, Message, as_dims, load
 from ._report import Error
 
 if TYPE_CHECKING:
@@ -16,7 +16,6 @@ if TYPE_CHECKING:
 
 _FULL = 1
 _HAS_NAN, _HAS_INF, _HAS_BYTES = 1, 2, 8
-_Dims = ctypes.POINTER(ctypes.c_int64)
 
 
 class _Tensor(ctypes.Structure):
@@ -24,10 +23,10 @@ class _Tensor(ctypes.Structure):
         ("data", ctypes.c_void_p),
         ("dtype", ctypes.c_int),
         ("ndim", ctypes.c_int),
-        ("shape", _Dims),
-        ("strides", _Dims),
-        ("global_shape", _Dims),
-        ("global_offset", _Dims),
+        ("shape", Dims),
+        ("strides", Dims),
+        ("global_shape", Dims),
+        ("global_offset", Dims),
     )
 
 
@@ -77,10 +76,6 @@ def _dtype_numbers() -> dict[str, int]:
     return numbers
 
 
-def _dims(values: Sequence[int] | None) -> ctypes.Array[ctypes.c_int64] | None:
-    return None if values is None else (ctypes.c_int64 * len(values))(*values)
-
-
 def _readable(tensor: torch.Tensor) -> torch.Tensor:
     import torch
 
@@ -97,7 +92,9 @@ def _readable(tensor: torch.Tensor) -> torch.Tensor:
         (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
     )
     if tensor.numel() and (
-        not tensor.data_ptr() or (last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes()
+        not torch._C._has_storage(tensor)
+        or not tensor.data_ptr()
+        or (last + 1) * tensor.element_size() > tensor.untyped_storage().nbytes()
     ):
         raise Error("this tensor has no memory of its own: it was freed, or it wraps others; pass those instead")
     return tensor
@@ -118,7 +115,7 @@ def fingerprint(
         raise Error(f"fingerprint takes a torch.Tensor, not a {type(tensor).__name__}; convert it with torch.as_tensor")
     tensor, place = local_part(tensor)
     if place is not None and global_shape is None and global_offset is None:
-        global_shape, global_offset = place[: tensor.ndim], place[tensor.ndim :]
+        global_shape, global_offset = place.global_shape, place.global_offset
     if {None if dims is None else len(dims) for dims in (global_shape, global_offset)} not in ({None}, {tensor.ndim}):
         raise Error(f"give both global_shape and global_offset, each with {tensor.ndim} numbers")
     tensor = _readable(tensor)
@@ -129,7 +126,7 @@ def fingerprint(
         tensor.data_ptr(),
         _dtype_numbers()[dtype],
         tensor.ndim,
-        *(_dims(dims) for dims in (tensor.shape, tensor.stride(), global_shape, global_offset)),
+        *(as_dims(dims) for dims in (tensor.shape, tensor.stride(), global_shape, global_offset)),
     )
     out, message = _Fingerprint(), Message()
     if load().fd_fingerprint_tensor(ctypes.byref(view), _FULL, None, ctypes.byref(out), ctypes.byref(message)):

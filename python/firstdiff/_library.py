@@ -2,10 +2,12 @@
 
 import ctypes
 import functools
+from collections.abc import Sequence
 from pathlib import Path
 
 PACKAGE = Path(__file__).parent
 LIBRARY = PACKAGE / "lib" / "libfirstdiff.so"
+Dims = ctypes.POINTER(ctypes.c_int64)
 
 
 class Message(ctypes.Structure):
@@ -15,6 +17,10 @@ class Message(ctypes.Structure):
 
     def __str__(self) -> str:
         return bytes(self.text).decode(errors="replace")
+
+
+def as_dims(values: Sequence[int] | None) -> "ctypes.Array[ctypes.c_int64] | None":
+    return None if values is None else (ctypes.c_int64 * len(values))(*values)
 
 
 @functools.cache

@@ -37,8 +37,15 @@ class Member:
     model: Model
 
 
+# By the tensor's id: its name, its model and itself.
+_Named = dict[int, tuple[str, Model, torch.Tensor]]
+# The name, the owner and the tensor of each of an optimizer's parameters.
+_Trained = list[tuple[str, int, Any]]
+
+
 def _children(module: Module) -> list[tuple[str, Module]]:
-    return [(key, child) for key, child in vars(module).get("_modules", {}).items() if isinstance(child, Module)]
+    children = list(vars(module).get("_modules", {}).items())
+    return [(key, child) for key, child in children if isinstance(child, Module)]
 
 
 def _is_wrapped(parent: Module, key: str) -> bool:
@@ -64,11 +71,6 @@ def _class_name(module: Module) -> str:
     return kind.__name__.removeprefix("Parametrized")
 
 
-def _own_tensors(module: Module | None, kind: str) -> list[tuple[str, torch.Tensor]]:
-    table = vars(module).get(kind, {}) if module is not None else {}
-    return [(key, tensor) for key, tensor in table.items() if tensor is not None]
-
-
 class Models:
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -82,6 +84,15 @@ class Models:
         """The module is new, or has a new part."""
         self._alive[id(module)] = module
         self._is_stale = True
+
+    def notice_owner(self, module: Module) -> None:
+        """It has a parameter or a buffer. Some modules set one anew in every call, which renames nothing."""
+        if id(module) not in self._alive:
+            self.notice(module)
+
+    def _modules(self) -> list[Module]:
+        """From a copy, since other threads may be making modules."""
+        return [module for reference in self._alive.valuerefs() if (module := reference()) is not None]
 
     def notice_existing(self) -> None:
         for candidate in gc.get_objects():
@@ -100,36 +111,39 @@ class Models:
 
     def _refresh(self) -> None:
         self._is_stale = False
-        alive = list(self._alive.values())
+        alive = self._modules()
         held = {id(child) for module in alive for _, child in _children(module)}
         trees = [list(_walk(module, "", set())) for module in alive if id(module) not in held]
-        earlier, self._members, self._models = self._members, {}, []
+        members: dict[int, Member] = {}
+        models = []
         # A slice of a Sequential holds the model's modules too, and must not rename them.
         for tree in sorted(trees, key=len, reverse=True):
             model = Model(_class_name([module for module, name in tree if not name][-1]))
             for module, name in tree:
-                if id(module) in self._members:
+                if id(module) in members:
                     continue
                 reference = weakref.ref(module)
                 ids = self._trace.id_of(name), self._trace.id_of(_class_name(module))
-                self._members[id(module)] = Member(reference, *ids, model)
+                members[id(module)] = Member(reference, *ids, model)
                 model.members.append((reference, f"{name}." if name else ""))
-                if (before := earlier.get(id(module))) and before.module() is module:
+                if (before := self._members.get(id(module))) and before.module() is module:
                     model.last_called = max(model.last_called, before.model.last_called)
-            self._models.append(model)
+            models.append(model)
+        self._members, self._models = members, models
 
-    def _named(self, kind: str) -> dict[int, tuple[str, Model, torch.Tensor]]:
+    def _named(self, kind: str) -> _Named:
         if self._is_stale:
             self._refresh()
-        named: dict[int, tuple[str, Model, torch.Tensor]] = {}
+        named: _Named = {}
         for model in self._models:
             for reference, prefix in model.members:
-                for key, tensor in _own_tensors(reference(), kind):
-                    named.setdefault(id(tensor), (prefix + key, model, tensor))
+                if (module := reference()) is not None and (table := module.__dict__.get(kind)):
+                    for key, tensor in list(table.items()):
+                        if tensor is not None and id(tensor) not in named:
+                            named[id(tensor)] = prefix + key, model, tensor
         return named
 
-    def _trained(self, optimizer: Any, named: dict[int, tuple[str, Model, torch.Tensor]]) -> list[tuple[str, int, Any]]:
-        """The name, the owner and the tensor of each of the optimizer's parameters."""
+    def _trained(self, optimizer: Any, named: _Named) -> _Trained:
         trained = []
         for number, group in enumerate(optimizer.param_groups):
             for index, parameter in enumerate(group["params"]):
@@ -138,21 +152,24 @@ class Models:
                 trained.append((name, self._trace.id_of(known[1].owner if known else "optimizer"), parameter))
         return trained
 
-    def _mark_state(self, role: Role, optimizer: Any, trained: list[tuple[str, int, Any]]) -> None:
+    def _mark_state(self, role: Role, optimizer: Any, trained: _Trained) -> None:
         for name, owner, parameter in trained:
             state = optimizer.state.get(parameter)
             for key, value in state.items() if isinstance(state, dict) else ():
                 self._trace.mark_all(role, f"{name}.{key}", value, owner)
 
-    def _note_sharding(self, named: dict[int, tuple[str, Model, torch.Tensor]]) -> None:
+    def _note_sharding(self, named: _Named, trained: _Trained) -> None:
+        """Only of the models that are trained: another of the same class would overwrite their facts."""
+        owners = {id(named[id(parameter)][1]) for _, _, parameter in trained if id(parameter) in named}
         reducers: dict[int, str] = {}
-        for module in list(self._alive.values()):
+        for module in self._modules():
             if isinstance(module, torch.nn.parallel.DistributedDataParallel) and "reducer" in vars(module):
                 reduced = (p for p in module.module.parameters() if p.requires_grad)
                 reducers.update(dict.fromkeys(map(id, reduced), f"ddp_group={module.process_group.group_name}"))
         with self._trace.muted():
             for key, (name, model, parameter) in named.items():
-                if words := describe_sharding(parameter) + ([reducers[key]] if key in reducers else []):
+                words = describe_sharding(parameter) + ([reducers[key]] if key in reducers else [])
+                if words and id(model) in owners:
                     self._trace.fact(f"sharding.{model.owner}.{name}", " ".join(words))
 
     def before_step(self, optimizer: Any) -> None:
@@ -160,7 +177,7 @@ class Models:
         trained = self._trained(optimizer, named)
         if self._started.get(id(optimizer)) is not optimizer:
             self._started[id(optimizer)] = optimizer
-            self._note_sharding(named)
+            self._note_sharding(named, trained)
             for name, owner, parameter in trained:
                 self._trace.mark(Role.INITIAL_PARAMETER, name, owner, parameter)
             self._mark_state(Role.INITIAL_OPTIMIZER_STATE, optimizer, trained)

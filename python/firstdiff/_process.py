@@ -4,8 +4,11 @@ import atexit
 import multiprocessing.util
 import os
 import sys
+from multiprocessing.process import BaseProcess
+from typing import Any
 
 from . import _session
+from ._patching import Function, replace
 from ._problems import report_problem
 from ._report import Error
 from ._session import Plan, Session
@@ -14,9 +17,30 @@ from ._session import Plan, Session
 _dormant: Plan | None = None
 
 
-def _close_at_exit() -> None:
+def _close(finished: bool) -> None:
     if _session.current is not None:
-        _session.current.close(finished=getattr(sys, "last_value", None) is None)
+        _session.current.close(finished)
+
+
+def _close_at_exit() -> None:
+    _close(finished=getattr(sys, "last_value", None) is None)
+
+
+def _watch_child(run: Function) -> Function:
+    """multiprocessing catches a child's exception, and ends a forked one without running atexit."""
+
+    def running(*args: Any, **kwargs: Any) -> Any:
+        status = run(*args, **kwargs)
+        _close(finished=not status)
+        return status
+
+    return running
+
+
+def _close_running_child() -> None:
+    """The same for a child that was already running when it imported torch."""
+    error = sys.exc_info()[1]
+    _close(finished=error is None or (isinstance(error, SystemExit) and not error.code))
 
 
 def _after_fork() -> None:
@@ -31,8 +55,6 @@ def wake() -> Session | None:
     if _dormant is None:
         return None
     plan, _dormant = _dormant, None
-    # multiprocessing ends a forked child without running atexit.
-    multiprocessing.util.Finalize(None, _close_at_exit, exitpriority=0)
     try:
         return Session(plan, joins_late=True)
     except Error as error:
@@ -48,5 +70,9 @@ def retire() -> None:
         _session.current.discard()
 
 
-atexit.register(_close_at_exit)
-os.register_at_fork(after_in_child=_after_fork)
+def watch_process() -> None:
+    atexit.register(_close_at_exit)
+    os.register_at_fork(after_in_child=_after_fork)
+    replace(_watch_child, "_bootstrap", BaseProcess)
+    if multiprocessing.parent_process() is not None:
+        multiprocessing.util.Finalize(None, _close_running_child, exitpriority=0)

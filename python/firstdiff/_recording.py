@@ -40,10 +40,12 @@ def start_from_environment() -> None:
     if not folder:
         return
     try:
-        from . import _hook
+        from . import _hook, _session
 
         _hook.load()
-        _start(folder, os.environ.get("FIRSTDIFF_STEPS"), bool(os.environ.get("FIRSTDIFF_DETERMINISTIC")), False)
+        # Where one `firstdiff record` runs inside another, each has a sitecustomize that calls this.
+        if _session.current is None:
+            _start(folder, os.environ.get("FIRSTDIFF_STEPS"), bool(os.environ.get("FIRSTDIFF_DETERMINISTIC")), False)
     except (BuildError, Error) as error:
         report_problem(folder, f"the job runs unrecorded: {error}")
     except Exception as error:

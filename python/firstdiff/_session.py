@@ -12,6 +12,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, ParamSpec
 
+import torch
 from torch.nn import Module
 
 from . import _facts, _hook
@@ -64,12 +65,16 @@ class Session:
             self.models.notice_existing()
         if joins_late or self.plan.first_step:
             self.trace.fact("record.joined_late", 1)
+        # A forked child has its parent's callbacks.
+        self.hook.listen(False)
         self._follow_plan()
 
     def safely(self, work: Callable[_Arguments, object], *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
         """A failure of ours ends the recording, and never the job."""
         try:
-            work(*args, **kwargs)
+            # The job's subclasses and modes must not see us look at its tensors.
+            with torch._C.DisableTorchFunction():
+                work(*args, **kwargs)
         except Exception as error:
             self._stumble(error)
 

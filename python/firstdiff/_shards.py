@@ -4,11 +4,17 @@ from __future__ import annotations
 
 import functools
 import sys
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 _MEGATRON_ATTRIBUTES = ("tensor_model_parallel", "sequence_parallel", "partition_dim", "allreduce", "shared")
+
+
+class Place(NamedTuple):
+    global_shape: tuple[int, ...]
+    global_offset: tuple[int, ...]
+    is_partial: bool
 
 
 def _is_dtensor(tensor: torch.Tensor) -> bool:
@@ -17,7 +23,7 @@ def _is_dtensor(tensor: torch.Tensor) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _place(spec: Any, local_shape: tuple[int, ...]) -> tuple[int, ...] | None:
+def _place(spec: Any, local_shape: tuple[int, ...]) -> Place | None:
     """Worked out here, since PyTorch's own helper runs ops and has changed from release to release."""
     coordinate = spec.mesh.get_coordinate()
     if coordinate is None:
@@ -35,11 +41,12 @@ def _place(spec: Any, local_shape: tuple[int, ...]) -> tuple[int, ...] | None:
         start = min(chunk * coordinate[index], size[dim])
         offset[dim] += start
         size[dim] = min(chunk, size[dim] - start)
-    return (*spec.shape, *offset) if tuple(size) == local_shape else None
+    is_partial = any(placement.is_partial() for placement in spec.placements)
+    return Place(tuple(spec.shape), tuple(offset), is_partial) if tuple(size) == local_shape else None
 
 
-def local_part(tensor: Any) -> tuple[torch.Tensor, tuple[int, ...] | None]:
-    """The tensor that this rank holds and, for a shard, its global shape followed by its offset."""
+def local_part(tensor: Any) -> tuple[torch.Tensor, Place | None]:
+    """The tensor that this rank holds and, for a shard, where it lies."""
     if not _is_dtensor(tensor):
         return tensor, None
     local = tensor._local_tensor

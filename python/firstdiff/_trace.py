@@ -4,13 +4,15 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from ._hook import Hook, Role, encode
-from ._shards import local_part
+from ._library import Dims, as_dims
+from ._shards import Place, local_part
 
 _PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
 _DEEPEST_NESTING = 3
@@ -18,9 +20,13 @@ _DEEPEST_NESTING = 3
 _LONGEST_LIST = 256
 
 
+class _Shard(ctypes.Structure):
+    _fields_ = (("global_shape", Dims), ("global_offset", Dims), ("is_partial", ctypes.c_bool))
+
+
 @functools.lru_cache(maxsize=4096)
-def _as_array(place: tuple[int, ...]) -> ctypes.Array:  # type: ignore[type-arg]
-    return (ctypes.c_int64 * len(place))(*place)
+def _as_shard(place: Place) -> object:
+    return ctypes.byref(_Shard(as_dims(place.global_shape), as_dims(place.global_offset), place.is_partial))
 
 
 def _tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
@@ -31,11 +37,11 @@ def _tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
         return
     parts: Any = ()
     if issubclass(kind, dict):
-        parts = dict.values(value)
+        parts = list(itertools.islice(dict.values(value), _LONGEST_LIST))
     elif issubclass(kind, (tuple, list)):
         parts = (tuple if issubclass(kind, tuple) else list).__getitem__(value, slice(_LONGEST_LIST))
     elif dataclasses.is_dataclass(kind):
-        parts = getattr(value, "__dict__", {}).values()
+        parts = list(getattr(value, "__dict__", {}).values())
     for part in parts if depth < _DEEPEST_NESTING else ():
         yield from _tensors_in(part, depth + 1)
 
@@ -70,16 +76,15 @@ class Trace:
         if type(tensor) in _PLAIN_TENSORS:
             self.hook.mark(role, self.id_of(name), owner, tensor._cdata, None, only_if_written)
             return
-        with torch._C.DisableTorchFunctionSubclass():
-            local, place = local_part(tensor)
-            # An AsyncCollectiveTensor: the recorder leaves its memory alone while it is in flight.
-            local = vars(local).get("elem", local) if hasattr(type(local), "trigger_wait") else local
-            if hasattr(type(local), "__tensor_flatten__") and not local.is_nested:
-                for part in local.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
-                    if isinstance(inner := getattr(local, part), torch.Tensor):
-                        self.mark(role, f"{name}.{part}", owner, inner, only_if_written)
-            else:
-                self.hook.mark(role, self.id_of(name), owner, local._cdata, place and _as_array(place), only_if_written)
+        local, place = local_part(tensor)
+        # An AsyncCollectiveTensor: the recorder leaves its memory alone while it is in flight.
+        local = vars(local).get("elem", local) if hasattr(type(local), "trigger_wait") else local
+        if hasattr(type(local), "__tensor_flatten__") and not local.is_nested:
+            for part in local.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
+                if isinstance(inner := getattr(local, part), torch.Tensor):
+                    self.mark(role, f"{name}.{part}", owner, inner, only_if_written)
+        else:
+            self.hook.mark(role, self.id_of(name), owner, local._cdata, place and _as_shard(place), only_if_written)
 
     def mark_all(self, role: Role, name: str, value: Any, owner: int = 0) -> None:
         if type(value) is torch.Tensor:
@@ -89,6 +94,7 @@ class Trace:
             self.mark(role, f"{name}[{index}]" if index else name, owner, tensor)
 
     def hyperparameters(self, name: str, group: dict[str, Any]) -> None:
+        """A value that is a tensor, as a learning rate may be, shows in the ops that read it."""
         numbers: dict[str, float] = {}
         for key, value in group.items():
             if isinstance(value, (int, float)):

@@ -7,7 +7,6 @@ is tracing, so that it causes no graph break.
 import functools
 import sys
 import threading
-from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
@@ -18,10 +17,9 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader, _utils
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from . import _facts, _process, _session
+from . import _facts, _process, _session, _trace, _watch_collectives
 from ._hook import Phase, Role
-from ._patching import Function, hide_from_dynamo, replace
-from ._watch_collectives import watch_collectives
+from ._patching import Function, hide_from_dynamo, hide_members_from_dynamo, replace
 
 
 class _Progress(threading.local):
@@ -101,11 +99,11 @@ def _watch_worker(work: Function) -> Function:
     return worker_loop
 
 
-def _watch_reseeding(reseed: Function) -> Function:
+def _watch_reseeding(reseed: Function, name: str) -> Function:
     def reseeding(*args: Any, **kwargs: Any) -> Any:
         result = reseed(*args, **kwargs)
         if not is_dynamo_compiling() and (session := _session.listening):
-            session.hook.reseeded(session.trace.id_of(f"torch.{reseed.__name__}"))
+            session.hook.reseeded(session.trace.id_of(f"torch.{name}"))
         return result
 
     return reseeding
@@ -124,6 +122,11 @@ def _watch_joining(join: Function) -> Function:
 def _notice(module: Module, *_: object) -> None:
     if not is_dynamo_compiling() and (session := _session.current):
         session.models.notice(module)
+
+
+def _notice_owner(module: Module, *_: object) -> None:
+    if not is_dynamo_compiling() and (session := _session.current):
+        session.models.notice_owner(module)
 
 
 def _watch_unpickling(set_state: Function) -> Function:
@@ -167,23 +170,30 @@ def _after_step(optimizer: Any, _args: object, _kwargs: object) -> None:
 
 @functools.cache
 def install() -> None:
+    for module in (_process, _session, _trace, _watch_collectives, sys.modules[__name__]):
+        hide_members_from_dynamo(module)
+    _process.watch_process()
     replace(_watch_module_call, "_call_impl", Module)
     replace(_watch_unpickling, "__setstate__", Module)
     replace(_watch_backward, "_engine_run_backward", torch.autograd, torch.autograd.graph)
     replace(functools.partial(_watch_loading, makes_iterator=True), "__iter__", DataLoader)
     replace(functools.partial(_watch_loading, makes_iterator=False), "__next__", _BaseDataLoaderIter)
     replace(_watch_worker, "_worker_loop", _utils.worker)
-    for name in ("manual_seed", "seed", "set_rng_state"):
-        replace(_watch_reseeding, name, torch.random, torch)
-    registrations: tuple[Callable[[Any], object], ...] = (
-        torch.nn.modules.module.register_module_module_registration_hook,
-        torch.nn.modules.module.register_module_parameter_registration_hook,
-        torch.nn.modules.module.register_module_buffer_registration_hook,
-    )
-    for register in registrations:
-        register(hide_from_dynamo(_notice))
-    register_optimizer_step_pre_hook(hide_from_dynamo(_before_step))
-    register_optimizer_step_post_hook(hide_from_dynamo(_after_step))
+    for name in ("seed", "set_rng_state"):
+        replace(functools.partial(_watch_reseeding, name=name), name, torch.random, torch)
+    # Dynamo and TorchScript know manual_seed by its identity, so it stays where its body can be wrapped instead.
+    seeding = functools.partial(_watch_reseeding, name="manual_seed")
+    if hasattr(torch.random, "_manual_seed_impl"):
+        replace(seeding, "_manual_seed_impl", torch.random)
+    else:
+        replace(seeding, "manual_seed", torch.random, torch)
+    torch.nn.modules.module.register_module_module_registration_hook(_notice)
+    torch.nn.modules.module.register_module_parameter_registration_hook(_notice_owner)
+    torch.nn.modules.module.register_module_buffer_registration_hook(_notice_owner)
+    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_post_hook(_after_step)
+    # This frame calls those two, and computes nothing. If it were compiled, steps would go uncounted.
+    hide_from_dynamo(torch.optim.Optimizer.profile_hook_step(install), with_callees=False)
     if torch.distributed.is_available():
         replace(_watch_joining, "init_process_group", torch.distributed.distributed_c10d, torch.distributed)
-        watch_collectives()
+        _watch_collectives.install()

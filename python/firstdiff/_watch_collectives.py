@@ -14,13 +14,13 @@ _launches: weakref.WeakKeyDictionary[Any, tuple[_session.Session, int]] = weakre
 
 
 def _watch_launching(launch: Function) -> Function:
-    def launching(*args: Any, **kwargs: Any) -> Any:
+    def launching(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         session = _session.listening
         if session is None:
-            return launch(*args, **kwargs)
+            return launch(self, *args, **kwargs)
         session.hook.will_launch()
         try:
-            work = launch(*args, **kwargs)
+            work = launch(self, *args, **kwargs)
         finally:
             serial = session.hook.launched()
         if serial and isinstance(work, dist.Work):
@@ -87,7 +87,7 @@ def _watch_collecting(collect: Function) -> Function:
     return collecting
 
 
-def watch_collectives() -> None:
+def install() -> None:
     # Their names change from release to release, and their signatures do not.
     for name, method in list(vars(dist.ProcessGroup).items()):
         if "-> c10d::Work" in (getattr(method, "__doc__", None) or "") and callable(method):

@@ -80,7 +80,15 @@ static const char *secret_after(const char *name, size_t length) {
         return memchr(after + 3, '@', authority) ? after + 3 : NULL;
     }
     const bool is_option = name[0] == '-' && after[0] == ' ' && after[1] != '-';
-    return (after[0] == '=' || is_option) && fd_is_secret_name(name, length) ? after + 1 : NULL;
+    if (!fd_is_secret_name(name, length)) {
+        return NULL;
+    }
+    if (after[0] == '=' || is_option) {
+        return after + 1;
+    }
+    /* A key of JSON, or a header. */
+    after += after[0] == '"';
+    return after[0] == ':' ? after + 1 + strspn(after + 1, " ") : NULL;
 }
 
 static const char *secret_end(const char *secret, bool in_url, bool in_quotes) {
@@ -109,7 +117,8 @@ const char *fd_mask_secrets(fd_arena *arena, const char *text) {
         fd_append_bytes(&masked, at, (size_t)(kept_end - at));
         if (secret) {
             fd_append(&masked, MASK);
-            at = secret_end(secret, at[length] == ':', at > text && at[-1] == '\'');
+            at =
+                secret_end(secret, fd_starts_with(at + length, "://"), at > text && at[-1] == '\'');
         } else {
             at = kept_end;
         }

@@ -13,7 +13,7 @@ bool fd_is_secret_name(const char *name, size_t length);
 bool fd_is_relevant_variable(const char *name, size_t length);
 
 /* Masks the values of this process's secret variables, the credentials in URLs, and the value in
- * `secret=value` and `--secret value`. */
+ * `secret=value`, `--secret value` and `"secret": value`. */
 const char *fd_mask_secrets(fd_arena *arena, const char *text);
 
 #endif

@@ -10,9 +10,8 @@
 typedef struct addition {
     fd_call *call;
     const fd_operand *operand;
+    bool is_describable;
     fd_new_access access;
-    bool is_first_sight;
-    bool is_in_flight;
 } addition;
 
 fd_call *fd_call_new(void) { return calloc(1, sizeof(fd_call)); }
@@ -72,19 +71,20 @@ void fd_call_text(fd_call *call, uint32_t slot, fd_id value) {
     add_argument(call, slot, FD_TEXT, value);
 }
 
+/* Whatever passes here, the reader must accept. */
 static bool is_describable(const fd_operand *operand) {
     const fd_tensor *tensor = &operand->tensor;
     return tensor->ndim >= 0 && tensor->ndim <= FD_MAX_DIMS && (tensor->shape || !tensor->ndim) &&
            (unsigned)tensor->dtype < FD_DTYPE_COUNT &&
            (uint64_t)operand->offset < FD_NUMBER_LIMIT &&
            (unsigned)operand->device <= FD_OTHER_DEVICE &&
-           (!tensor->global_shape || tensor->global_offset);
+           (!tensor->global_shape || tensor->global_offset) && fd_is_countable(tensor);
 }
 
 static void note_storage(fd_writer *writer, fd_storage *storage, fd_kind kind,
                          fd_new_access *access) {
     if (!storage->serial) {
-        storage->serial = ++writer->storage_count;
+        __atomic_store_n(&storage->serial, ++writer->storage_count, __ATOMIC_RELEASE);
     }
     const uint64_t step = writer->step + 1;
     access->storage = storage->serial;
@@ -105,7 +105,7 @@ static fd_status append_access(void *context, fd_error *error) {
     fd_writer *writer = &call->recorder->writer;
     const fd_operand *operand = added->operand;
     const fd_kind kind = call->op.place.kind;
-    if (!is_describable(operand)) {
+    if (!added->is_describable) {
         return FD_FAIL(error, FD_INVALID, "an op was given a tensor with an impossible layout");
     }
     added->access.layout = fd_tables_layout(&writer->tables, operand);
@@ -143,9 +143,10 @@ static void add_access(fd_call *call, const fd_operand *operand, fd_use use) {
     addition added = {
         .call = call,
         .operand = operand,
+        .is_describable = is_describable(operand),
         .access = {.offset = operand->offset, .slot = stored_slot(operand->slot), .use = use}};
     const bool is_entry = kind == FD_ENTRY || kind == FD_FIRST_SEEN;
-    if ((use == FD_READS || use == FD_WRITES) && kind != FD_ALLOCATE && is_describable(operand) &&
+    if ((use == FD_READS || use == FD_WRITES) && kind != FD_ALLOCATE && added.is_describable &&
         !(is_entry && is_huge(operand))) {
         /* An op's inputs have their statistics where they were written. */
         const bool is_plain_input = use == FD_READS && kind != FD_MARK && kind != FD_ESCAPE;
@@ -156,20 +157,18 @@ static void add_access(fd_call *call, const fd_operand *operand, fd_use use) {
     fd_locked(call->recorder, append_access, &added);
 }
 
-static fd_status look_at_storage(void *context, fd_error *error) {
-    (void)error;
-    addition *added = context;
-    added->is_first_sight = !added->operand->storage->serial;
-    added->is_in_flight = added->operand->storage->launches > 0;
-    return FD_OK;
+/* These two are asked of every tensor, so they do without the lock. */
+static bool is_first_sight(const fd_operand *operand) {
+    return operand->storage && !__atomic_load_n(&operand->storage->serial, __ATOMIC_ACQUIRE);
 }
 
-static addition inspect(fd_call *call, const fd_operand *operand) {
-    addition found = {.operand = operand};
-    if (operand->storage && is_describable(operand)) {
-        fd_locked(call->recorder, look_at_storage, &found);
-    }
-    return found;
+static bool is_in_flight(const fd_operand *operand) {
+    return operand->storage && __atomic_load_n(&operand->storage->launches, __ATOMIC_ACQUIRE) &&
+           is_describable(operand);
+}
+
+static bool was_filled_unseen(const fd_operand *operand) {
+    return operand->storage && operand->storage->expects_data && !operand->storage->has_data;
 }
 
 static void add_first_sight(const fd_call *reader, const fd_operand *operand) {
@@ -192,8 +191,7 @@ static void add_first_sight(const fd_call *reader, const fd_operand *operand) {
 
 void fd_call_read(fd_call *call, const fd_operand *operand) {
     const fd_kind kind = call->op.place.kind;
-    const addition found = inspect(call, operand);
-    if (found.is_first_sight) {
+    if (is_first_sight(operand) || (kind != FD_VIEW && was_filled_unseen(operand))) {
         add_first_sight(call, operand);
     }
     if (kind == FD_VIEW) {
@@ -201,7 +199,7 @@ void fd_call_read(fd_call *call, const fd_operand *operand) {
         return;
     }
     const bool is_changing =
-        found.is_in_flight && fd_flight_before_use(call->recorder, operand, &call->op.place);
+        is_in_flight(operand) && fd_flight_before_use(call->recorder, operand, &call->op.place);
     /* A mark is our own look, and would catch the collective at a random moment. */
     if (!is_changing || kind != FD_MARK) {
         add_access(call, operand, FD_READS);
@@ -211,14 +209,14 @@ void fd_call_read(fd_call *call, const fd_operand *operand) {
 void fd_call_refer(fd_call *call, const fd_operand *operand) {
     fd_operand shape = *operand;
     /* Numbering a new storage here would hide its first sight from the op that does read it. */
-    if (inspect(call, operand).is_first_sight) {
+    if (is_first_sight(operand)) {
         shape.storage = NULL;
     }
     add_access(call, &shape, FD_VIEW_BASE);
 }
 
 void fd_call_will_write(fd_call *call, const fd_operand *operand) {
-    if (inspect(call, operand).is_in_flight) {
+    if (is_in_flight(operand)) {
         fd_flight_before_use(call->recorder, operand, &call->op.place);
     }
 }
@@ -245,16 +243,30 @@ void fd_call_belongs(fd_call *call, uint64_t module_call, uint64_t loader, uint6
     call->op.link = forward;
 }
 
+static bool is_well_formed(const fd_writer *writer, const fd_new_op *op) {
+    const fd_id strings = writer->tables.counts[FD_TABLE_STRING];
+    for (size_t i = 0; i < op->arguments.count; i++) {
+        if (op->arguments.items[i].type == FD_TEXT && op->arguments.items[i].bits > strings) {
+            return false;
+        }
+    }
+    const bool is_launch = op->flags & FD_OP_COLLECTIVE;
+    if (is_launch && (op->launch.group > strings || (unsigned)op->launch.pattern > FD_BARRIER)) {
+        return false;
+    }
+    return fd_tables_know(&writer->tables, &op->place) && op->link <= writer->op_count &&
+           is_launch == (op->place.kind == FD_LAUNCH);
+}
+
 static fd_status append_op(void *context, fd_error *error) {
     fd_call *call = context;
     fd_recorder *recorder = call->recorder;
     fd_new_op *op = &call->op;
-    const bool is_launch = op->flags & FD_OP_COLLECTIVE;
-    if (!fd_tables_know(&recorder->writer.tables, &op->place) ||
-        op->link > recorder->writer.op_count || is_launch != (op->place.kind == FD_LAUNCH)) {
+    if (!is_well_formed(&recorder->writer, op)) {
         return FD_FAIL(error, FD_INVALID,
                        "an op names what this recorder does not know, or is half a launch");
     }
+    const bool is_launch = op->place.kind == FD_LAUNCH;
     op->sequence = is_launch ? fd_flight_sequence(recorder, &op->launch) : 0;
     FD_TRY(fd_writer_op(&recorder->writer, op, error));
     call->flight.serial = recorder->writer.op_count;

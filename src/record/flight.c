@@ -26,7 +26,7 @@ void fd_flight_add_buffer(fd_flight *flight, const fd_operand *operand, bool is_
     tensor->strides = tensor->strides ? fd_copy(&flight->arena, tensor->strides, size) : NULL;
     tensor->global_shape = tensor->global_offset = NULL;
     FD_PUSH(&flight->arena, flight->buffers, buffer);
-    operand->storage->launches++;
+    __atomic_add_fetch(&operand->storage->launches, 1, __ATOMIC_RELEASE);
 }
 
 uint64_t fd_flight_sequence(fd_recorder *recorder, const fd_launch *launch) {
@@ -55,7 +55,8 @@ void fd_flight_launch(fd_recorder *recorder, fd_call *call) {
 
 void fd_flight_release(fd_flight *flight) {
     for (size_t i = 0; i < flight->buffers.count; i++) {
-        flight->buffers.items[i].operand.storage->launches--;
+        __atomic_sub_fetch(&flight->buffers.items[i].operand.storage->launches, 1,
+                           __ATOMIC_RELEASE);
     }
     fd_arena_free(&flight->arena);
 }

@@ -50,6 +50,21 @@ enum {
 /* No size, stride, offset or step reaches this, so sums of a few cannot overflow. */
 #define FD_NUMBER_LIMIT ((uint64_t)1 << 56)
 
+/* Whether the elements, and the distance from the first to the last, are within that limit. */
+static inline bool fd_is_countable(const fd_tensor *tensor) {
+    double elements = 1;
+    double span = 0;
+    for (int dim = 0; dim < tensor->ndim; dim++) {
+        if (tensor->shape[dim] <= 0) {
+            return tensor->shape[dim] == 0;
+        }
+        const double stride = tensor->strides ? (double)tensor->strides[dim] : 0;
+        elements *= (double)tensor->shape[dim];
+        span += (double)(tensor->shape[dim] - 1) * (stride < 0 ? -stride : stride);
+    }
+    return elements < (double)FD_NUMBER_LIMIT && span < (double)FD_NUMBER_LIMIT;
+}
+
 /* Equal values have equal keys and equal digests. */
 static inline uint64_t fd_type_key(const fd_tensor *tensor) {
     uint64_t key = fd_mix(0, tensor->dtype);

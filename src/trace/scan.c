@@ -31,30 +31,6 @@ static const int64_t *read_dims(scan *state, fd_cursor *record, int ndim, bool i
     return dims;
 }
 
-/* Counts the elements, and refuses sizes on which later arithmetic could overflow. */
-static bool measure(fd_layout *layout) {
-    for (int dim = 0; dim < layout->ndim; dim++) {
-        if (!layout->shape[dim]) {
-            return true;
-        }
-    }
-    double elements = 1;
-    double span = 0;
-    for (int dim = 0; dim < layout->ndim; dim++) {
-        const double stride = (double)layout->strides[dim];
-        elements *= (double)layout->shape[dim];
-        span += (double)(layout->shape[dim] - 1) * (stride < 0 ? -stride : stride);
-    }
-    if (elements >= (double)FD_NUMBER_LIMIT || span >= (double)FD_NUMBER_LIMIT) {
-        return false;
-    }
-    layout->elements = 1;
-    for (int dim = 0; dim < layout->ndim; dim++) {
-        layout->elements *= layout->shape[dim];
-    }
-    return true;
-}
-
 static void read_layout(scan *state, fd_cursor *record) {
     fd_layout *layout = FD_NEW(state->arena, fd_layout, 1);
     layout->dtype = fd_take_below(record, FD_DTYPE_COUNT);
@@ -68,12 +44,19 @@ static void read_layout(scan *state, fd_cursor *record) {
         layout->global_shape = read_dims(state, record, layout->ndim, false);
         layout->global_offset = read_dims(state, record, layout->ndim, false);
     }
-    record->failed |= !measure(layout);
-    layout->type_key = fd_type_key(&(fd_tensor){.dtype = layout->dtype,
-                                                .ndim = layout->ndim,
-                                                .shape = layout->shape,
-                                                .global_shape = layout->global_shape,
-                                                .global_offset = layout->global_offset});
+    const fd_tensor tensor = {.dtype = layout->dtype,
+                              .ndim = layout->ndim,
+                              .shape = layout->shape,
+                              .strides = layout->strides,
+                              .global_shape = layout->global_shape,
+                              .global_offset = layout->global_offset};
+    record->failed |= !fd_is_countable(&tensor);
+    uint64_t elements = 1;
+    for (int dim = 0; dim < layout->ndim; dim++) {
+        elements *= (uint64_t)layout->shape[dim];
+    }
+    layout->elements = record->failed ? 0 : (int64_t)elements;
+    layout->type_key = fd_type_key(&tensor);
     FD_PUSH(state->arena, state->process->layouts, layout);
 }
 

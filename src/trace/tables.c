@@ -24,11 +24,11 @@ static fd_id number_fields(fd_tables *tables, fd_table table, const uint64_t *fi
     for (size_t i = 0; i < count; i++) {
         key = fd_mix(key, fields[i]);
     }
-    fd_id id = fd_map_get(&tables->numbers, key);
+    fd_id id = fd_map_get(&tables->numbers[table], key);
     if (!id) {
         define_fields(tables, table, fields, count);
         id = ++tables->counts[table];
-        fd_map_put(tables->arena, &tables->numbers, key, id);
+        fd_map_put(tables->arena, &tables->numbers[table], key, id);
     }
     return id;
 }
@@ -39,12 +39,12 @@ fd_id fd_tables_string(fd_tables *tables, const char *text) {
         return 0;
     }
     const uint64_t hash = fd_hash_bytes(text, length);
-    fd_id id = fd_map_get(&tables->numbers, hash);
+    fd_id id = fd_map_get(&tables->numbers[FD_TABLE_STRING], hash);
     if (!id) {
         define(tables, FD_TABLE_STRING, text, length);
         FD_PUSH(tables->arena, tables->string_hashes, hash);
         id = ++tables->counts[FD_TABLE_STRING];
-        fd_map_put(tables->arena, &tables->numbers, hash, id);
+        fd_map_put(tables->arena, &tables->numbers[FD_TABLE_STRING], hash, id);
     }
     return id;
 }

@@ -9,8 +9,8 @@
 
 typedef struct fd_tables {
     fd_arena *arena;
-    fd_bytes pending; /* definitions that are not on disk yet */
-    fd_map numbers;
+    fd_bytes pending;              /* definitions that are not on disk yet */
+    fd_map numbers[FD_TABLE_FACT]; /* apart, so that the few layouts stay in the cache */
     uint32_t counts[FD_TABLE_FACT + 1];
     FD_VECTOR(uint64_t) string_hashes;
     fd_map fact_values;

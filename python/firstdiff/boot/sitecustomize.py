@@ -1,10 +1,8 @@
 """Python runs this at start-up in every process of a recorded job, since its folder is on PYTHONPATH.
 
 It waits for torch to be imported, and then starts the recording. That Python need not have firstdiff installed, so the
-package is loaded by its path.
+package is loaded by its path. The job may also start tools on an old Python, so this file keeps to the syntax of 3.6.
 """
-
-from __future__ import annotations
 
 import importlib.machinery
 import importlib.util
@@ -19,7 +17,7 @@ _OLDEST_PYTHON = (3, 10)
 class _PackageFinder:
     """The job's own `import firstdiff` must get the copy that records it."""
 
-    def find_spec(self, name: str, _path: object, _target: object = None) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(self, name: str, _path: object, _target: object = None) -> "importlib.machinery.ModuleSpec | None":
         if name != "firstdiff":
             return None
         return importlib.util.spec_from_file_location(name, os.path.join(os.path.dirname(_FOLDER), "__init__.py"))
@@ -29,7 +27,7 @@ class _TorchWatcher:
     def __init__(self) -> None:
         self._is_searching = False
 
-    def find_spec(self, name: str, _path: object, _target: object = None) -> importlib.machinery.ModuleSpec | None:
+    def find_spec(self, name: str, _path: object, _target: object = None) -> "importlib.machinery.ModuleSpec | None":
         if name != "torch" or self._is_searching:
             return None
         self._is_searching = True
@@ -37,7 +35,8 @@ class _TorchWatcher:
             spec = importlib.util.find_spec(name)
         finally:
             self._is_searching = False
-        if spec is not None and isinstance(loader := spec.loader, importlib.machinery.SourceFileLoader):
+        if spec is not None and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            loader = spec.loader
             execute = loader.exec_module
 
             def execute_and_record(module: ModuleType) -> None:

@@ -3,7 +3,8 @@
 #include "callbacks.h"
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
-#include <c10/core/impl/TorchDispatchModeTLS.h>
+
+#include <algorithm>
 
 #include "ops.h"
 
@@ -13,13 +14,21 @@ namespace {
 using Context = std::unique_ptr<at::ObserverContext>;
 
 const Rule &rule_of(Thread &thread, const at::RecordFunction &function) {
-    const std::hash<std::string_view> hash;
-    const uint64_t key = hash(function.name()) * 31 + hash(function.overload_name());
-    const auto known = thread.rules.find(key);
-    if (known != thread.rules.end()) {
-        return known->second;
+    const char *name = function.name();
+    if (const Rule *known = thread.aten_rules.get(key_of(name))) {
+        return *known;
     }
-    return thread.rules.emplace(key, make_rule(function, thread.recorder())).first->second;
+    const std::hash<std::string_view> hash;
+    const uint64_t key = hash(name) * 31 + hash(function.overload_name());
+    auto found = thread.rules.find(key);
+    if (found == thread.rules.end()) {
+        found = thread.rules.emplace(key, make_rule(function, thread.recorder())).first;
+    }
+    // Other schemas can be removed, and the addresses of their names used again.
+    if (found->second.has_schema && std::string_view(name).substr(0, 6) == "aten::") {
+        thread.aten_rules.insert(key_of(name), &found->second);
+    }
+    return found->second;
 }
 
 struct Arguments {
@@ -34,18 +43,10 @@ Arguments survey(Values inputs) {
         for_each_tensor(input, [&](const at::TensorBase &tensor) {
             found.has_wrapper |= is_wrapper(tensor.unsafeGetTensorImpl());
             found.requires_grad |= tensor.requires_grad();
-            found.device = tensor.is_cuda() ? FD_CUDA : found.device;
+            found.device = !found.has_wrapper && tensor.is_cuda() ? FD_CUDA : found.device;
         });
     }
     return found;
-}
-
-// Compilers and DTensor try ops out on tensors that have no values.
-bool is_tracing() {
-    using Modes = c10::impl::TorchDispatchModeTLS;
-    using Key = c10::impl::TorchDispatchModeKey;
-    return Modes::any_modes_set() && (Modes::get_mode(Key::FAKE) || Modes::get_mode(Key::PROXY) ||
-                                      Modes::get_mode(Key::FUNCTIONAL));
 }
 
 // Autocast casts the arguments and calls the op again, so looking inside shows the casts too.
@@ -61,7 +62,10 @@ bool is_outermost(const Thread &thread) {
 
 // Settles how an op with a schema is treated this time, and finds its place if it is recorded.
 Treatment decide(Thread &thread, const Rule &rule, Values inputs) {
-    if (inputs.size() != rule.uses.size() || is_tracing()) {
+    if (is_tracing()) {
+        return Treatment::ignore;
+    }
+    if (inputs.size() != rule.uses.size()) {
         return Treatment::look_inside;
     }
     Treatment treatment = rule.treatment;
@@ -73,9 +77,11 @@ Treatment decide(Thread &thread, const Rule &rule, Values inputs) {
         return Treatment::look_inside;
     }
     const Arguments arguments = survey(inputs);
-    if (arguments.has_wrapper || rule.is_composite_on[arguments.device] ||
-        will_autocast(rule, arguments.device)) {
+    if (rule.is_composite_on[arguments.device] || will_autocast(rule, arguments.device)) {
         return Treatment::look_inside;
+    }
+    if (arguments.has_wrapper) {
+        return Treatment::look_inside_wrapper;
     }
     const fd_id stack = thread.capture_stack();
     // A communication library's own threads copy its buffers about, in no fixed order.
@@ -105,6 +111,9 @@ void open_call(Thread &thread, const Rule &rule, Treatment treatment, Values inp
     switch (treatment) {
     case Treatment::look_inside:
         break;
+    case Treatment::look_inside_wrapper:
+        thread.wrapper_calls++;
+        break;
     case Treatment::compiled_region:
         report_region(thread, rule.name);
         break;
@@ -128,21 +137,27 @@ void open_call(Thread &thread, const Rule &rule, Treatment treatment, Values inp
 void report_wait(const Thread &thread, const at::RecordFunction &function) {
     for (const c10::IValue &output : function.outputs()) {
         for_each_tensor(output, [&](const at::TensorBase &tensor) {
-            c10::StorageImpl *storage = dense_storage(tensor.unsafeGetTensorImpl());
-            if (const auto *tracked = storage ? thread.session->storages.find(storage) : nullptr) {
+            const c10::StorageImpl *storage = dense_storage(tensor.unsafeGetTensorImpl());
+            if (const TrackedStorage *tracked = thread.session->storages.find(storage)) {
                 fd_recorder_wait_storage(thread.recorder(), tracked, &thread.place);
             }
         });
     }
 }
 
-void close_call(Thread &thread, Treatment treatment, const at::RecordFunction &function) {
-    switch (treatment) {
+void close_call(Thread &thread, const OpenCall &call, const at::RecordFunction &function) {
+    switch (call.treatment) {
     case Treatment::look_inside:
     case Treatment::compiled_region:
         break;
+    case Treatment::look_inside_wrapper:
+        if (--thread.wrapper_calls == 0) {
+            thread.next_sequence_number =
+                std::max(thread.next_sequence_number, thread.claimed_until);
+        }
+        break;
     case Treatment::backward_task:
-        thread.scopes.pop_back();
+        thread.leave_scopes(call.scope_count);
         break;
     case Treatment::functional_collective:
         thread.visible_launches--;
@@ -157,7 +172,7 @@ void close_call(Thread &thread, Treatment treatment, const at::RecordFunction &f
     default:
         thread.muted--;
         thread.in_op = false;
-        end_op(thread, treatment, function);
+        end_op(thread, call.treatment, function);
     }
 }
 
@@ -170,7 +185,7 @@ Context on_op_start(const at::RecordFunction &function) {
         if (!thread.muted) {
             const Treatment treatment =
                 rule.has_schema ? decide(thread, rule, function.inputs()) : rule.treatment;
-            thread.open.push_back({&function, &rule, treatment});
+            thread.open.push_back({&function, &rule, treatment, thread.scopes.size()});
             open_call(thread, rule, treatment, function.inputs());
         }
         if (thread.in_op && rule.draws) {
@@ -182,10 +197,14 @@ Context on_op_start(const at::RecordFunction &function) {
 
 void on_op_end(const at::RecordFunction &function, at::ObserverContext * /*context*/) {
     with_thread([&](Thread &thread) {
-        if (!thread.open.empty() && thread.open.back().function == &function) {
-            const Treatment treatment = thread.open.back().treatment;
-            thread.open.pop_back();
-            close_call(thread, treatment, function);
+        // Usually the last, but the named ranges that Python opens need not nest.
+        const auto found =
+            std::find_if(thread.open.rbegin(), thread.open.rend(),
+                         [&](const OpenCall &call) { return call.function == &function; });
+        if (found != thread.open.rend()) {
+            const OpenCall call = *found;
+            thread.open.erase(std::next(found).base());
+            close_call(thread, call, function);
         } else if (thread.in_op) {
             note_inner_outputs(thread, function);
         }

@@ -2,6 +2,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "callbacks.h"
+#include "host.h"
 #include "ops.h"
 
 using namespace firstdiff;
@@ -16,8 +17,7 @@ fd_place place_here(Thread &thread, fd_kind kind, fd_id name) {
 }
 
 bool was_written_this_step(const Thread &thread, const c10::TensorImpl *tensor) {
-    c10::StorageImpl *storage = dense_storage(tensor);
-    const TrackedStorage *tracked = storage ? thread.session->storages.find(storage) : nullptr;
+    const TrackedStorage *tracked = thread.session->storages.find(dense_storage(tensor));
     return tracked && tracked->written_step == thread.session->step + 1;
 }
 
@@ -121,8 +121,7 @@ FD_API size_t fd_hook_enter_module(fd_id name, fd_id module_class) {
 }
 
 FD_API void fd_hook_leave(size_t depth) {
-    with_thread(
-        [&](Thread &thread) { thread.scopes.resize(std::min(depth, thread.scopes.size())); });
+    with_thread([&](Thread &thread) { thread.leave_scopes(depth); });
 }
 
 FD_API void fd_hook_mute(int change) {
@@ -130,15 +129,16 @@ FD_API void fd_hook_mute(int change) {
 }
 
 FD_API void fd_hook_mark(fd_role role, fd_id name, fd_id owner, const c10::TensorImpl *tensor,
-                         const int64_t *global, bool only_if_written) {
+                         const Shard *shard, bool only_if_written) {
     with_thread([&](Thread &thread) {
-        if (thread.muted || (only_if_written && !was_written_this_step(thread, tensor))) {
+        if (thread.muted || is_tracing() ||
+            (only_if_written && !was_written_this_step(thread, tensor))) {
             return;
         }
         fd_place place = place_here(thread, FD_MARK, name);
         place.role = role;
         place.module_class = owner ? owner : place.module_class;
-        mark(thread, place, tensor, global);
+        mark(thread, place, tensor, shard);
     });
 }
 

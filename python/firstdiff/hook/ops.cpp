@@ -86,8 +86,8 @@ void report_argument(Thread &thread, uint32_t slot, Use use, const c10::IValue &
 }
 
 bool has_data(const Thread &thread, const at::TensorBase &tensor) {
-    c10::StorageImpl *storage = dense_storage(tensor.unsafeGetTensorImpl());
-    const TrackedStorage *tracked = storage ? thread.session->storages.find(storage) : nullptr;
+    const TrackedStorage *tracked =
+        thread.session->storages.find(dense_storage(tensor.unsafeGetTensorImpl()));
     return tracked && tracked->has_data;
 }
 
@@ -130,8 +130,10 @@ void report_results(Thread &thread, const at::RecordFunction &function) {
 // Such as the copy that an in-place op saves for backward, or the result of an op that threw.
 void report_hidden_results(Thread &thread) {
     for (const Inner &inner : thread.inner) {
-        const auto storage = inner.storage.lock();
-        if (!storage || thread.session->storages.find(storage.get())) {
+        const bool is_hidden = !inner.storage.expired() &&
+                               !thread.session->storages.find(inner.storage._unsafe_get_target());
+        const auto storage = is_hidden ? inner.storage.lock() : nullptr;
+        if (!storage) {
             continue;
         }
         const auto elements = static_cast<int64_t>(storage->nbytes() / fd_dtype_size(inner.dtype));
@@ -145,6 +147,40 @@ void report_hidden_results(Thread &thread) {
         operand.tensor.shape = &elements;
         fd_call_write(thread.call.get(), &operand);
     }
+}
+
+// C++ makes lists of sizes and indices in this way. Python always says whether to pin the memory.
+bool allocates_integers_for_cpp(const Rule &rule, Values inputs) {
+    bool is_integer = false;
+    for (size_t slot = 0; slot < inputs.size(); slot++) {
+        if (rule.uses[slot] == Use::dtype && inputs[slot].isInt()) {
+            is_integer = c10::isIntegralType(inputs[slot].toScalarType(), false);
+        } else if (rule.names[slot] == "pin_memory" && !inputs[slot].isNone()) {
+            return false;
+        }
+    }
+    return is_integer && rule.names[0] == "size";
+}
+
+// PyTorch's own code fills some of its allocations through pointers, and so may a numpy array.
+bool exposes_result(const Thread &thread, const Rule &rule, Values inputs) {
+    if (thread.place.kind != FD_ALLOCATE) {
+        return rule.treatment == Treatment::escape_if_outermost;
+    }
+    const size_t depth = thread.open.size();
+    const bool is_in_composite = depth > 1 && thread.open[depth - 2].rule->is_composite_on[FD_CPU];
+    const bool is_in_builtin_node =
+        thread.place.node && thread.place.stack == thread.scopes.back().node_stack;
+    return is_in_composite || is_in_builtin_node || allocates_integers_for_cpp(rule, inputs);
+}
+
+void expect_data(const Thread &thread, const c10::IValue &result) {
+    for_each_tensor(result, [&](const at::TensorBase &tensor) {
+        const c10::StorageImpl *storage = dense_storage(tensor.unsafeGetTensorImpl());
+        if (TrackedStorage *tracked = thread.session->storages.find(storage)) {
+            tracked->expects_data = true;
+        }
+    });
 }
 
 // Data that came without a write is known only now. An empty shell for it is not worth a record.
@@ -169,19 +205,20 @@ void begin_op(Thread &thread, const Rule &rule, Treatment treatment, Values inpu
     thread.place.overload = rule.overload;
     thread.place.parameters = rule.parameters;
     thread.place.traits |= rule.traits;
+    thread.exposes_result = exposes_result(thread, rule, inputs);
     thread.begin(thread.place);
     if (thread.place.kind == FD_ENTRY || thread.place.kind == FD_ALLOCATE) {
         return;
     }
-    const bool is_training = rule.training_slot < 0 || inputs[rule.training_slot].toBool();
-    Use updating = is_training ? Use::updates : Use::reads;
+    const std::vector<Use> &uses = uses_of(rule, inputs);
+    Use updating = Use::updates;
 #ifdef FIRSTDIFF_DISTRIBUTED
     if (treatment == Treatment::collective) {
         updating = report_launch(thread, rule, inputs);
     }
 #endif
     for (uint32_t slot = 0; slot < inputs.size(); slot++) {
-        const Use use = rule.uses[slot];
+        const Use use = uses[slot];
         report_argument(thread, slot, use == Use::updates ? updating : use, inputs[slot]);
     }
 }
@@ -208,6 +245,9 @@ void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &funct
         }
         const uint64_t serial = fd_call_end(thread.call.get(), threw);
         thread.claim_nodes(serial);
+        if (thread.exposes_result && !function.outputs().empty()) {
+            expect_data(thread, function.outputs()[0]);
+        }
         thread.last_launch = treatment == Treatment::collective ? serial : thread.last_launch;
     }
     thread.destinations.clear();
@@ -244,19 +284,17 @@ void note_inner_outputs(Thread &thread, const at::RecordFunction &function) {
             if (storage && dtype &&
                 (thread.inner.empty() ||
                  thread.inner.back().storage._unsafe_get_target() != storage)) {
-                thread.inner.push_back(
-                    {WeakStorage(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage)),
-                     dtype});
+                thread.inner.push_back({weaken(storage), dtype});
             }
         });
     }
 }
 
-void mark(Thread &thread, const fd_place &where, const c10::TensorImpl *tensor,
-          const int64_t *global) {
-    if (tensor->is_meta()) {
+void mark(Thread &thread, fd_place where, const c10::TensorImpl *tensor, const Shard *shard) {
+    if (!is_wrapper(tensor) && tensor->is_meta()) {
         return;
     }
+    where.traits |= shard && shard->is_partial ? FD_PARTIAL : 0;
     thread.begin(where);
     for (const c10::TensorImpl *part : parts_of(tensor)) {
         fd_operand operand = operand_of(thread.session->storages, part, 0);
@@ -264,9 +302,9 @@ void mark(Thread &thread, const fd_place &where, const c10::TensorImpl *tensor,
         if (operand.device == FD_CPU && !operand.tensor.data && part->numel()) {
             return;
         }
-        if (global && part == tensor && operand.tensor.ndim) {
-            operand.tensor.global_shape = global;
-            operand.tensor.global_offset = global + operand.tensor.ndim;
+        if (shard && part == tensor && operand.tensor.ndim) {
+            operand.tensor.global_shape = shard->global_shape;
+            operand.tensor.global_offset = shard->global_offset;
         }
         fd_call_read(thread.call.get(), &operand);
     }

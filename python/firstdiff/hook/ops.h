@@ -26,8 +26,14 @@ void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &funct
 void note_generator(Thread &thread, Values inputs);
 void note_inner_outputs(Thread &thread, const at::RecordFunction &function);
 
-// `global` is NULL, or a shard's global shape followed by its offset.
-void mark(Thread &thread, const fd_place &where, const c10::TensorImpl *tensor,
-          const int64_t *global);
+// A DTensor's local part. _shards.py has the other side.
+struct Shard {
+    const int64_t *global_shape;
+    const int64_t *global_offset;
+    bool is_partial;
+};
+
+// `shard` is NULL for a whole tensor.
+void mark(Thread &thread, fd_place where, const c10::TensorImpl *tensor, const Shard *shard);
 
 } // namespace firstdiff

@@ -35,6 +35,8 @@ const Names overwrite_self = {"copy_",         "fill_",      "zero_",       "uni
 const Names update_running_statistics = {
     "native_batch_norm",       "cudnn_batch_norm",        "miopen_batch_norm",
     "batch_norm_update_stats", "batch_norm_gather_stats", "batch_norm_gather_stats_with_counts"};
+const Names scale_self_by_beta = {"addmm",   "addmm_",  "addmv",    "addmv_", "addbmm",
+                                  "addbmm_", "baddbmm", "baddbmm_", "addr",   "addr_"};
 const Names copies = {"copy_",      "clone",           "_to_copy",   "_foreach_copy_",
                       "_copy_from", "lift_fresh_copy", "_pin_memory"};
 // These say where a result lives or how long to wait, and never what its values are.
@@ -169,7 +171,8 @@ Use use_of(const Rule &rule, std::string_view name, const c10::Argument &argumen
         return is_first && rule.treatment == Treatment::view ? Use::reads : Use::shape_only;
     }
     if (is_written(argument)) {
-        const bool is_out = argument.is_out() && !starts_with(name, "_foreach");
+        const bool is_out = (argument.is_out() && !starts_with(name, "_foreach")) ||
+                            (starts_with(name, "rrelu_with_noise") && argument.name() == "noise");
         return is_out || (is_first && among(name, overwrite_self)) ? Use::overwrites : Use::updates;
     }
     if (among(name, update_running_statistics) && starts_with(argument.name(), "running_")) {
@@ -177,6 +180,33 @@ Use use_of(const Rule &rule, std::string_view name, const c10::Argument &argumen
     }
     const bool lends_shape = ends_with(name, "_like") || starts_with(name, "new_");
     return is_first && lends_shape ? Use::shape_only : Use::reads;
+}
+
+// Has the argument `tensor` used in another way while the argument `flag` equals `value`.
+void add_switch(Rule &rule, std::string_view flag, bool value, std::string_view tensor, Use use) {
+    if (rule.switched_uses.empty()) {
+        rule.switched_uses = rule.uses;
+    }
+    for (size_t slot = 0; slot < rule.names.size(); slot++) {
+        if (rule.names[slot] == flag) {
+            rule.switch_slot = static_cast<int>(slot);
+            rule.switch_value = value;
+        } else if (rule.names[slot] == tensor) {
+            rule.switched_uses[slot] = use;
+        }
+    }
+}
+
+void describe_switches(Rule &rule, std::string_view name) {
+    if (among(name, update_running_statistics)) {
+        add_switch(rule, "training", false, "running_mean", Use::reads);
+        add_switch(rule, "training", false, "running_var", Use::reads);
+    } else if (among(name, scale_self_by_beta)) {
+        const Use unread = ends_with(name, "_") ? Use::overwrites : Use::shape_only;
+        add_switch(rule, "beta", false, "self", unread);
+    } else if (name == "_fused_sgd_") {
+        add_switch(rule, "is_first_step", true, "momentum_buffer_list", Use::overwrites);
+    }
 }
 
 void describe_dispatch(Rule &rule, const c10::OperatorHandle &op, bool is_aten) {
@@ -206,6 +236,12 @@ Rule rule_without_schema(std::string_view name, fd_recorder *recorder) {
 
 } // namespace
 
+const std::vector<Use> &uses_of(const Rule &rule, c10::ArrayRef<const c10::IValue> inputs) {
+    const bool is_switched =
+        rule.switch_slot >= 0 && inputs[rule.switch_slot].toScalar().toBool() == rule.switch_value;
+    return is_switched ? rule.switched_uses : rule.uses;
+}
+
 Rule make_rule(const at::RecordFunction &function, fd_recorder *recorder) {
     const auto operator_name = function.operator_name();
     const auto op =
@@ -225,13 +261,11 @@ Rule make_rule(const at::RecordFunction &function, fd_recorder *recorder) {
     describe_dispatch(rule, *op, space == "aten");
     std::string parameters;
     for (const c10::Argument &argument : op->schema().arguments()) {
-        if (argument.name() == "training" && among(aten_name, update_running_statistics)) {
-            rule.training_slot = static_cast<int>(rule.uses.size());
-        }
         parameters += (rule.uses.empty() ? "" : ",") + argument.name();
         rule.uses.push_back(use_of(rule, aten_name, argument, rule.uses.empty()));
         rule.names.push_back(argument.name());
     }
+    describe_switches(rule, aten_name);
     const bool is_listed = among(aten_name, nondeterministic);
     rule.traits =
         (among(aten_name, copies) ? FD_COPIES : 0) | (is_listed ? FD_NONDETERMINISTIC : 0);

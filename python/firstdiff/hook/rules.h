@@ -12,6 +12,7 @@ namespace firstdiff {
 
 enum class Treatment : uint8_t {
     look_inside, // the ops that it calls are recorded instead
+    look_inside_wrapper,
     ignore,
     compute,
     view,
@@ -45,9 +46,14 @@ struct Rule {
     // A composite op is made of others, except on the devices that have a kernel for it.
     bool is_composite_on[2] = {false, false};
     bool autocasts_on[2] = {false, false};
-    // Batch norm updates its running statistics only when this argument is true.
-    int training_slot = -1;
+    // While the argument in `switch_slot` equals `switch_value`, these uses hold instead.
+    int switch_slot = -1;
+    bool switch_value = false;
+    std::vector<Use> switched_uses;
 };
+
+// For one call, since a few ops leave a tensor alone when another argument says so.
+const std::vector<Use> &uses_of(const Rule &rule, c10::ArrayRef<const c10::IValue> inputs);
 
 Rule make_rule(const at::RecordFunction &function, fd_recorder *recorder);
 

@@ -3,6 +3,7 @@
 #include <ATen/SequenceNumber.h>
 #include <c10/core/GradMode.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 #include <pthread.h>
 
 #include <thread>
@@ -54,6 +55,13 @@ fd_id name_frame(const Session &session, fd_id caller, const fd_python_frame &fr
 }
 
 } // namespace
+
+bool is_tracing() {
+    using Modes = c10::impl::TorchDispatchModeTLS;
+    using Key = c10::impl::TorchDispatchModeKey;
+    return Modes::any_modes_set() && (Modes::get_mode(Key::FAKE) || Modes::get_mode(Key::PROXY) ||
+                                      Modes::get_mode(Key::FUNCTIONAL));
+}
 
 void publish_session(Session *session) {
     static const int registered = pthread_atfork(nullptr, nullptr, forget_session);
@@ -116,11 +124,12 @@ fd_id Thread::capture_stack() {
     fd_id id = depth ? last_stack.back().second : 0;
     for (; depth < count; depth++) {
         const fd_python_frame &frame = frames[count - 1 - depth];
-        const auto [entry, is_new] = frame_ids.try_emplace(frame.key + id * 0xff51afd7ed558ccdU);
-        if (is_new) {
-            entry->second = name_frame(*session, id, frame);
+        const uint64_t key = frame.key + id * 0xff51afd7ed558ccdU;
+        const uint64_t known = frame_ids.get(key);
+        id = known ? known - 1 : name_frame(*session, id, frame);
+        if (!known) {
+            frame_ids.insert(key, uint64_t{id} + 1);
         }
-        id = entry->second;
         last_stack.emplace_back(frame.key, id);
     }
     return id;
@@ -165,7 +174,9 @@ void Thread::begin(const fd_place &where) const {
 
 void Thread::claim_nodes(uint64_t serial) {
     const uint64_t end = at::sequence_number::peek();
-    if (next_sequence_number == end) {
+    const uint64_t first = place.kind == FD_VIEW ? std::max(next_sequence_number, claimed_until)
+                                                 : next_sequence_number;
+    if (first >= end) {
         return;
     }
     const uint64_t thread_id = at::RecordFunction::currentThreadId();
@@ -173,8 +184,7 @@ void Thread::claim_nodes(uint64_t serial) {
     const std::lock_guard<std::mutex> held(session->forwards_lock);
     // A longer run of nodes was made while we were not looking.
     constexpr uint64_t most_in_one_op = 4096;
-    for (uint64_t made = std::max(next_sequence_number, end - std::min(end, most_in_one_op));
-         made < end; made++) {
+    for (uint64_t made = std::max(first, end - std::min(end, most_in_one_op)); made < end; made++) {
         const uint64_t key = forward_key(thread_id, made);
         if (forward_slot(key) >= session->forwards.size()) {
             session->forwards.resize(forward_slot(key) + 1);
@@ -182,7 +192,8 @@ void Thread::claim_nodes(uint64_t serial) {
         session->forwards[forward_slot(key)] = {key,         serial,       module_call,
                                                 place.stack, place.module, place.module_class};
     }
-    next_sequence_number = end;
+    claimed_until = end;
+    next_sequence_number = wrapper_calls ? next_sequence_number : end;
 }
 
 Forward Thread::find_forward(uint64_t thread_id, uint64_t sequence_number) const {

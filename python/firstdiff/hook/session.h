@@ -5,8 +5,8 @@
 #include <ATen/core/TensorBase.h>
 
 #include <atomic>
-#include <deque>
 #include <memory>
+#include <unordered_map>
 
 #include "python_stack.h"
 #include "rules.h"
@@ -67,6 +67,7 @@ struct OpenCall {
     const at::RecordFunction *function;
     const Rule *rule;
     Treatment treatment; // this time
+    size_t scope_count;  // before it
 };
 
 struct Thread {
@@ -74,23 +75,27 @@ struct Thread {
     uint64_t generation = 0;
     uint32_t number = 0;
     std::unique_ptr<fd_call, void (*)(fd_call *)> call{nullptr, fd_call_free};
-    std::unordered_map<uint64_t, Rule> rules;
+    std::unordered_map<uint64_t, Rule> rules; // by a hash of the name
+    FlatMap<const Rule *> aten_rules;         // the same, by the address of the name
     std::vector<OpenCall> open;
     std::vector<Scope> scopes;
     int muted = 0;
     int visible_launches = 0; // above 0, we will see the wait of what is launched
     uint64_t last_launch = 0;
-    uint64_t next_sequence_number = 0;
+    uint64_t next_sequence_number = 0; // of the first node that no op has claimed for good
+    uint64_t claimed_until = 0;
+    int wrapper_calls = 0;
 
     // The op being recorded. There is one at most, since those inside it are muted.
     bool in_op = false;
+    bool exposes_result = false; // to code that may fill it without an op
     fd_place place{};
     std::vector<Destination> destinations;
     std::vector<Inner> inner;
     at::Generator generator;
     fd_draw draw{};
 
-    std::unordered_map<uint64_t, fd_id> frame_ids;
+    FlatMap<uint64_t> frame_ids;                        // each plus 1
     std::vector<std::pair<uint64_t, fd_id>> last_stack; // outermost first
 
     fd_recorder *recorder() const { return session->recorder; }
@@ -99,10 +104,15 @@ struct Thread {
     // Fills what the thread's scopes say about an op or a mark that starts now.
     fd_place locate(fd_id stack) const;
     void begin(const fd_place &where) const;
-    // Ties the autograd nodes made since the last op to this one.
+    void leave_scopes(size_t count) { scopes.resize(std::min(count, scopes.size())); }
+    // Ties the autograd nodes made since the last op to this one. A DTensor's op runs as several
+    // local ones, and the last of those that is no view keeps them.
     void claim_nodes(uint64_t serial);
     Forward find_forward(uint64_t thread_id, uint64_t sequence_number) const;
 };
+
+// Compilers and DTensor try ops out on tensors that have no values.
+bool is_tracing();
 
 // Makes `session` the one that threads visit. Ending it waits for the visits under way.
 void publish_session(Session *session);

@@ -3,64 +3,14 @@
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/SparseTensorImpl.h>
 #include <c10/util/hash.h>
-#include <dlfcn.h>
 
 #include <algorithm>
-#include <atomic>
-
-// ATen/Parallel.h would need the compiler's own OpenMP, a second runtime beside PyTorch's.
-namespace at {
-TORCH_API int get_num_threads();
-TORCH_API bool in_parallel_region();
-} // namespace at
 
 namespace firstdiff {
 namespace {
 
-constexpr size_t sweep_slack = 2048;
-
-const void *pin(fd_storage *storage, size_t *bytes) {
-    auto strong = static_cast<TrackedStorage *>(storage)->weak.lock();
-    const void *start = strong ? strong->data() : nullptr;
-    if (start) {
-        *bytes = strong.release()->nbytes();
-    }
-    return start;
-}
-
-void unpin(fd_storage *storage) {
-    c10::raw::intrusive_ptr::decref(
-        static_cast<TrackedStorage *>(storage)->weak._unsafe_get_target());
-}
-
-struct Tasks {
-    size_t count;
-    void (*task)(void *, size_t);
-    void *context;
-    std::atomic<size_t> next{0};
-};
-
-void take_tasks(void *context) {
-    auto *tasks = static_cast<Tasks *>(context);
-    for (size_t index = tasks->next++; index < tasks->count; index = tasks->next++) {
-        tasks->task(tasks->context, index);
-    }
-}
-
-// Borrows the team of threads that the job's own ops use.
-void run_in_parallel(size_t count, void (*task)(void *, size_t), void *context) {
-    using StartTeam = void (*)(void (*)(void *), void *, unsigned, unsigned);
-    static void *const torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-    static const auto start_team =
-        reinterpret_cast<StartTeam>(torch ? dlsym(torch, "GOMP_parallel") : nullptr);
-    Tasks tasks{count, task, context};
-    const int threads = at::get_num_threads();
-    if (start_team && threads > 1 && !at::in_parallel_region()) {
-        start_team(take_tasks, &tasks, static_cast<unsigned>(threads), 0);
-    } else {
-        take_tasks(&tasks);
-    }
-}
+// `expand` can make a view with more elements than a trace can count.
+constexpr int64_t most_elements = int64_t{1} << 55;
 
 bool fits_in_storage(const c10::TensorImpl *tensor, const c10::StorageImpl *storage) {
     if (!tensor->numel()) {
@@ -76,35 +26,6 @@ bool fits_in_storage(const c10::TensorImpl *tensor, const c10::StorageImpl *stor
 }
 
 } // namespace
-
-TrackedStorage *Storages::track(c10::StorageImpl *storage) {
-    // Destroyed after the lock is released: the last weak pointer to a storage may take the GIL.
-    std::vector<WeakStorage> expired;
-    const std::lock_guard<std::mutex> held(lock_);
-    const auto found = tracked_.find(storage);
-    if (found != tracked_.end()) {
-        return &found->second;
-    }
-    if (tracked_.size() >= next_sweep_) {
-        for (auto entry = tracked_.begin(); entry != tracked_.end();) {
-            if (entry->second.weak.expired() && !entry->second.launches) {
-                expired.push_back(std::move(entry->second.weak));
-                entry = tracked_.erase(entry);
-            } else {
-                ++entry;
-            }
-        }
-        next_sweep_ = 2 * tracked_.size() + sweep_slack;
-    }
-    WeakStorage weak(c10::intrusive_ptr<c10::StorageImpl>::reclaim_copy(storage));
-    return &tracked_.try_emplace(storage, std::move(weak)).first->second;
-}
-
-TrackedStorage *Storages::find(c10::StorageImpl *storage) {
-    const std::lock_guard<std::mutex> held(lock_);
-    const auto found = tracked_.find(storage);
-    return found == tracked_.end() ? nullptr : &found->second;
-}
 
 uint64_t Generators::number(const c10::intrusive_ptr<c10::GeneratorImpl> &generator) {
     if (generator.get() == at::detail::getDefaultCPUGenerator().unsafeGetGeneratorImpl()) {
@@ -134,12 +55,6 @@ uint64_t generator_state(c10::GeneratorImpl *generator) {
     const uint64_t spare_samples =
         (cpu->next_float_normal_sample() ? 1U : 0U) | (cpu->next_double_normal_sample() ? 2U : 0U);
     return c10::twang_mix64(hash + spare_samples);
-}
-
-const fd_host *torch_host() {
-    static const fd_parallel parallel = {run_in_parallel};
-    static const fd_host host = {pin, unpin, &parallel};
-    return &host;
 }
 
 fd_dtype dtype_of(c10::ScalarType type) {
@@ -190,12 +105,12 @@ c10::StorageImpl *dense_storage(const c10::TensorImpl *tensor) {
     const bool is_dense = !is_wrapper(tensor) && !tensor->is_nested() && !tensor->is_meta() &&
                           !tensor->has_symbolic_sizes_strides() &&
                           tensor->layout() == c10::kStrided && tensor->has_storage() &&
-                          tensor->dim() <= FD_MAX_DIMS;
+                          tensor->dim() <= FD_MAX_DIMS && tensor->numel() < most_elements;
     return is_dense ? tensor->unsafe_storage().unsafeGetStorageImpl() : nullptr;
 }
 
 c10::SmallVector<const c10::TensorImpl *, 2> parts_of(const c10::TensorImpl *tensor) {
-    if (tensor->is_sparse() && !is_wrapper(tensor)) {
+    if (!is_wrapper(tensor) && tensor->is_sparse()) {
         const auto *sparse = static_cast<const at::SparseTensorImpl *>(tensor);
         // The sparse tensor keeps its parts alive.
         return {sparse->indices().unsafeGetTensorImpl(), sparse->values().unsafeGetTensorImpl()};

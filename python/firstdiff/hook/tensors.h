@@ -5,31 +5,9 @@
 #include <c10/core/TensorImpl.h>
 #include <c10/util/SmallVector.h>
 
-#include <mutex>
-#include <unordered_map>
-
-#include "firstdiff/record.h"
+#include "storages.h"
 
 namespace firstdiff {
-
-using WeakStorage = c10::weak_intrusive_ptr<c10::StorageImpl>;
-
-// The weak pointer frees the data on time, and keeps the address from being reused meanwhile.
-struct TrackedStorage : fd_storage {
-    explicit TrackedStorage(WeakStorage storage) : fd_storage{}, weak(std::move(storage)) {}
-    WeakStorage weak;
-};
-
-class Storages {
-public:
-    TrackedStorage *track(c10::StorageImpl *storage);
-    TrackedStorage *find(c10::StorageImpl *storage);
-
-private:
-    std::mutex lock_;
-    std::unordered_map<c10::StorageImpl *, TrackedStorage> tracked_;
-    size_t next_sweep_ = 0;
-};
 
 // Numbers generators as Storages does storages.
 class Generators {
@@ -45,9 +23,9 @@ private:
 // A hash of the state of a CPU generator.
 uint64_t generator_state(c10::GeneratorImpl *generator);
 
-const fd_host *torch_host();
 fd_dtype dtype_of(c10::ScalarType type);
-// Whether ops on it are carried out by other ops on plain tensors, as a DTensor's are.
+// Whether ops on it are carried out by other ops on plain tensors, as a DTensor's are. Ask this
+// first: a wrapper may run Python to give its device or its sizes.
 bool is_wrapper(const c10::TensorImpl *tensor);
 // NULL unless its elements lie at strides in a storage of its own.
 c10::StorageImpl *dense_storage(const c10::TensorImpl *tensor);

@@ -1,0 +1,38 @@
+"""torch.compile makes the same graphs, as often, and they give the same results."""
+
+import pickle
+from pathlib import Path
+
+import jobs
+import pytest
+from trace_reader import read_process
+
+SCRIPT = Path(__file__).with_name("scripts") / "compiled.py"
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("compiled")
+    done = jobs.run(*jobs.python(SCRIPT, folder / "plain", folder / "block"))
+    assert done.returncode == 0, done.stderr
+    jobs.record(folder / "command", jobs.python(SCRIPT, folder / "whole"))
+    return folder
+
+
+def test_graphs_and_results_stay_the_same_with_no_more_breaks(folder):
+    plain, in_a_block = pickle.loads((folder / "plain").read_bytes())
+    (in_the_command,) = pickle.loads((folder / "whole").read_bytes())
+    for recorded in (in_a_block, in_the_command):
+        for way, (graphs, breaks, weights) in plain.items():
+            assert recorded[way][::2] == (graphs, weights), way
+            assert recorded[way][1] <= breaks, way
+
+
+@pytest.mark.parametrize("run", ["block", "command"])
+def test_steps_and_compiled_regions_are_recorded(folder, run):
+    process = read_process(folder / run)
+    assert [summary["ending"] for summary in process.summaries.values()].count(1) == 12
+    for step in range(12):
+        assert {"forward", "backward"} <= {op.phase for op in process.find(kind="region", step=step)}
+        assert {"0.weight"} <= {op.name for op in process.find(role="parameter", step=step)}
+        assert process.summaries[step]["unreadable_roles"] < 2

@@ -1,0 +1,63 @@
+"""The library writes what docs/trace-format.md says, and the sample of format 1 holds all of it."""
+
+from collections import Counter
+from pathlib import Path
+
+import pytest
+import torch
+import trace_reader
+from trace_reader import DTYPES, KINDS, ROLES, Process, hash_bytes, mix, read_process, read_run
+from workloads import convolution, train
+
+import firstdiff
+
+SAMPLE = Path(__file__).parents[1] / "data" / "format-1"
+
+
+def test_the_sample_holds_every_kind_of_record():
+    (process,) = read_run(SAMPLE)
+    accesses = [access for op in process.ops for access in op.accesses]
+    assert {op.kind for op in process.ops} == set(KINDS)
+    assert {op.role for op in process.ops} == set(ROLES)
+    assert {op.phase for op in process.ops} == set(trace_reader.PHASES)
+    assert {op.collective.pattern for op in process.find(kind="launch")} == set(trace_reader.PATTERNS)
+    assert {access.use for access in accesses} == set(trace_reader.USES)
+    assert {access.evidence for access in accesses} == set(trace_reader.EVIDENCE)
+    op = process.one("sample::scale", kind="compute")
+    assert op.arguments == {"factor": [0.5], "dims": [0, -1], "keep": [True], "mode": ["tanh"]}
+    assert op.writes[0].digest == firstdiff.fingerprint(torch.arange(1, 7) / 2).digest
+    assert op.stack == (("/sample/train.py", "main", 2), ("/sample/train.py", "<module>", 3))
+    (launch,) = map(Process, SAMPLE.glob("launch-*"))
+    assert (launch.facts["launch.host"], launch.facts["launch.directory"]) == ("sample-host", "/sample")
+
+
+def digest_of(access):
+    if access.values is None:
+        return access.digest
+    return firstdiff.fingerprint(torch.tensor(list(access.values)).byte().view(getattr(torch, access.dtype))).digest
+
+
+def term_of(op, access):
+    key = mix(0, DTYPES.index(access.dtype))
+    for dim, size in enumerate(access.shape):
+        key = mix(key, size)
+        if access.global_shape:
+            key = mix(mix(key, access.global_shape[dim]), access.global_offset[dim])
+    return mix(mix(hash_bytes(op.name.encode()), key), digest_of(access) if 0 not in access.shape else 0)
+
+
+@pytest.mark.parametrize("source", ["sample", "recording"])
+def test_summaries_follow_from_the_ops(recorded, source):
+    process = read_run(SAMPLE)[0] if source == "sample" else read_process(recorded(train, convolution))
+    assert set(process.summaries) == {op.step for op in process.ops}
+    for step, summary in process.summaries.items():
+        ops, digests = process.find(step=step), Counter()
+        for op in ops:
+            for access in op.reads if op.role else op.writes:
+                digests[op.role] += 0 if access.content is None else term_of(op, access)
+        assert summary["digests"] == [digests[role] % 2**64 for role in ROLES]
+        assert summary["kinds"] == sum({1 << KINDS.index(op.kind) for op in ops})
+        assert summary["roles"] == sum({1 << ROLES.index(op.role) for op in ops if op.role})
+        assert summary["computed"] == sum(op.kind not in ("view", "allocate", "mark") for op in ops)
+        assert summary["unreadable"] == sum(access.evidence == "unreadable" for op in ops for access in op.accesses)
+        assert summary["launches"] == sum(op.collective.visible_wait for op in ops if op.collective)
