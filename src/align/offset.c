@@ -67,17 +67,31 @@ int64_t fd_find_offset(fd_arena *scratch, fd_track *whole, fd_track *resumed) {
     return 0;
 }
 
-fd_strings fd_unrestored_state(fd_arena *arena, fd_track *whole, fd_track *resumed, int64_t step) {
+/* Set-up may load a value and never use it, so only what training reads counts. */
+static fd_map contents_in_use(fd_arena *arena, const fd_page *page) {
+    fd_map contents = {0};
+    for (size_t i = 0; i < page->value_count; i++) {
+        const fd_value *value = &page->values[i];
+        if (value->access->use == FD_READS && value->node->op->site->phase != FD_SETUP) {
+            fd_map_put(arena, &contents, fd_content_key(value->access), 1);
+        }
+    }
+    return contents;
+}
+
+fd_strings fd_unrestored_state(fd_arena *arena, fd_track *resumed, int64_t step, fd_role role) {
     fd_strings names = {0};
-    const fd_page *before = fd_track_page(whole, step - 1);
+    const fd_page *before = fd_track_page(resumed->partner, step - 1);
     const fd_page *start = fd_track_page(resumed, step);
     if (!before || !start || !(start->entry->summary.roles & 1U << FD_INITIAL_PARAMETER)) {
         return names;
     }
-    const fd_map restored = contents_of(arena, start, FD_INITIAL_OPTIMIZER_STATE);
-    const fd_values saved = fd_marked(arena, before, FD_OPTIMIZER_STATE);
+    const fd_map restored = role == FD_BUFFER
+                                ? contents_in_use(arena, start)
+                                : contents_of(arena, start, FD_INITIAL_OPTIMIZER_STATE);
+    const fd_values saved = fd_marked(arena, before, role);
     /* With several optimizers, the step before was another one's. */
-    const fd_values after = fd_marked(arena, start, FD_OPTIMIZER_STATE);
+    const fd_values after = fd_marked(arena, start, role);
     fd_map stepped = {0};
     for (size_t i = 0; i < after.count; i++) {
         fd_map_put(arena, &stepped, fd_hash_string(fd_name_of(after.items[i]->node)), 1);

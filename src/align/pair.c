@@ -8,6 +8,7 @@
 #include "base/hash.h"
 
 enum { BY_FULL, BY_NEAR, BY_MODULE, BY_NAME };
+/* NAMES stands for the shapes of its tensors, and the names of those that are training state. */
 enum { ARGUMENTS = 1, INPUTS = 2, OUTPUTS = 4, NAMES = 8 };
 
 typedef struct pass {
@@ -23,6 +24,9 @@ static const pass passes[] = {
     {BY_FULL, ARGUMENTS | INPUTS | OUTPUTS, false},
     {BY_FULL, INPUTS, true},
     {BY_FULL, 0, true},
+    {BY_NEAR, ARGUMENTS | INPUTS | OUTPUTS | NAMES, false},
+    {BY_NEAR, INPUTS | NAMES, true},
+    {BY_NEAR, NAMES, true},
     {BY_NEAR, ARGUMENTS | INPUTS | OUTPUTS, false},
     {BY_NEAR, INPUTS, true},
     {BY_NEAR, 0, true},
@@ -85,7 +89,8 @@ static uint64_t key_of(const fd_map *state_names, const fd_node *node, const pas
         }
     }
     /* An equal value is no proof of a pair: an extra draw equals the other run's next one. */
-    const bool is_coincidence = how->place != BY_FULL && how->contents && (!reads || op->draw);
+    const bool is_coincidence =
+        how->place != BY_FULL && (how->contents & INPUTS) && (!reads || op->draw);
     return is_coincidence ? 0 : key | 1;
 }
 

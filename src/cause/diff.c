@@ -2,13 +2,11 @@
  */
 #include <inttypes.h>
 
-#include "align/offset.h"
 #include "cause/contrasts.h"
 #include "cause/origins.h"
 #include "cause/races.h"
+#include "cause/resume.h"
 #include "cause/verdict.h"
-
-enum { MOST_NAMES_LISTED = 3 };
 
 typedef struct harmless_race {
     uint64_t key;
@@ -20,7 +18,7 @@ typedef struct comparison {
     fd_origins origins;
     fd_tally tally;
     FD_VECTOR(harmless_race) races;
-    const char *unrestored;
+    fd_resume resume;
 } comparison;
 
 static void pair_ranks(fd_study *study) {
@@ -58,41 +56,6 @@ static fd_track *first_paired(const fd_cohort *cohort) {
         }
     }
     return NULL;
-}
-
-static void note_unrestored(comparison *state, fd_track *whole, fd_track *resumed) {
-    fd_arena *scratch = &state->study->walk.scratch;
-    const int64_t step = fd_next_step(resumed->cohort, INT64_MIN / 2);
-    const fd_strings names = fd_unrestored_state(scratch, whole, resumed, step);
-    fd_text list = {.arena = scratch};
-    for (size_t i = 0; i < names.count && i < MOST_NAMES_LISTED; i++) {
-        fd_append(&list, "%s%s", i ? ", " : "", names.items[i]);
-    }
-    if (names.count > MOST_NAMES_LISTED) {
-        fd_append(&list, " and %zu more", names.count - MOST_NAMES_LISTED);
-    }
-    if (names.count) {
-        state->unrestored =
-            fd_say(state->study->report, "Run %s resumed without this optimizer state: %s.",
-                   fd_run_name(resumed->cohort->side), fd_text_string(&list));
-    }
-}
-
-static void shift_steps(comparison *state, fd_track *track, bool may_use_option) {
-    fd_study *study = state->study;
-    int64_t offset = study->options->offset;
-    if (!study->options->has_offset || !may_use_option) {
-        offset = fd_find_offset(&study->walk.scratch, track, track->partner);
-        offset = offset ? offset : -fd_find_offset(&study->walk.scratch, track->partner, track);
-    }
-    fd_cohort_close(&study->cohorts[0]);
-    fd_cohort_close(&study->cohorts[1]);
-    study->cohorts[1].shift = offset;
-    if (offset) {
-        study->report->offset = offset;
-        note_unrestored(state, offset > 0 ? track : track->partner,
-                        offset > 0 ? track->partner : track);
-    }
 }
 
 static void note_race(void *context, const fd_race *race, uint64_t accesses) {
@@ -175,7 +138,7 @@ static void compare_cohorts(comparison *state, bool is_last) {
     if (!track) {
         return;
     }
-    shift_steps(state, track, is_last);
+    fd_line_up_steps(study, track, is_last, &state->resume);
     const int64_t first = fd_next_step(b, fd_next_step(a, 0));
     const int64_t ends[] = {end_of(track), end_of(track->partner)};
     const int64_t end = ends[0] < ends[1] ? ends[0] : ends[1];
@@ -237,18 +200,7 @@ static void conclude(comparison *state) {
                 "Training state differs because of %zu origin%s that --ignore leaves out.", ignored,
                 ignored > 1 ? "s" : "");
     }
-    for (size_t i = 0; state->unrestored && i < report->findings.count; i++) {
-        fd_finding *finding = &report->findings.items[i];
-        if (finding->phase == FD_OPTIMIZER) {
-            fd_note(report, finding, "%s", state->unrestored);
-            finding->next =
-                "Save the optimizer's state_dict() with the checkpoint, and load it on resuming.";
-            state->unrestored = NULL;
-        }
-    }
-    if (state->unrestored) {
-        fd_tell(report, &report->warnings, "%s", state->unrestored);
-    }
+    fd_report_resume(report, &state->resume);
     for (size_t i = 0; i < state->races.count; i++) {
         if (!fd_origins_have(&state->origins, state->races.items[i].key)) {
             fd_tell(report, &report->warnings, "%s", state->races.items[i].warning);

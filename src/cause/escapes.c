@@ -70,6 +70,11 @@ static bool explains(const fd_pair *escape, const fd_lead *lead, bool must_be_ex
     if (lead->cause == FD_CAUSE_CODE_PATH) {
         return a->layout->dtype == FD_BOOL && a->layout->elements == 1;
     }
+    /* An optimizer works its corrections out from its step count. */
+    if (lead->cause == FD_CAUSE_ARGUMENT && fd_lead_node(lead)->op->site->phase == FD_OPTIMIZER &&
+        escape->sides[0]->node->op->site->phase == FD_OPTIMIZER) {
+        return true;
+    }
     if (a->layout->elements != 1 && !is_float) {
         return is_integral(lead);
     }

@@ -10,6 +10,7 @@ typedef struct detour {
     const fd_node *reseed;      /* the last that the other run does not match */
     const fd_node *lone_draw;   /* the first */
     const fd_node *uneven_draw; /* both runs made it from one state, and it left them in two */
+    const fd_node *restore;     /* the last return to an earlier state */
     size_t lone_draws;
 
 } detour;
@@ -40,20 +41,42 @@ static bool take_event(fd_node *node, const fd_node *facing_draw, detour *found)
     return true;
 }
 
+/* Follows the generator's state back, and so skips what was drawn and then undone, as it is under
+ * fork_rng and in recomputation. */
 static detour detour_before(const fd_node *draw, const fd_node *facing_draw) {
     detour found = {0};
+    uint64_t state = draw->op->draw->state_before;
+    const fd_node *restore = NULL;
     for (fd_node *node = fd_previous_node(draw);
-         node && draw->page->number - node->page->number <= MOST_STEPS_SEARCHED;
+         node && draw->page->number - node->page->number <= MOST_STEPS_SEARCHED &&
+         fd_facing_page(node->page);
          node = fd_previous_node(node)) {
-        if (!fd_facing_page(node->page)) {
-            break;
+        const fd_draw *event = node->op->draw;
+        if (!event || event->generator != draw->op->draw->generator ||
+            event->state_after != state) {
+            continue;
         }
-        if (node->op->draw && node->op->draw->generator == draw->op->draw->generator &&
-            !take_event(node, facing_draw, &found)) {
+        if (fd_ends_with(fd_name_of(node), "set_rng_state")) {
+            restore = restore ? restore : node;
+            continue;
+        }
+        /* Recomputation draws again what forward drew. */
+        if (restore && node->op->site->phase == FD_BACKWARD) {
+            continue;
+        }
+        found.restore = found.restore ? found.restore : restore;
+        restore = NULL;
+        state = event->state_before;
+        if (!take_event(node, facing_draw, &found)) {
             break;
         }
     }
+    found.reseed = restore ? restore : found.reseed;
     return found;
+}
+
+static bool is_stray_recomputation(const fd_node *draw, const detour *before) {
+    return draw->op->site->phase == FD_BACKWARD && !*draw->op->site->node && !before->restore;
 }
 
 static const char *explain_detours(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
@@ -77,6 +100,15 @@ static const char *explain_detours(fd_walk *walk, const fd_lead *lead, fd_findin
         return fd_say(report, "run %s reset it with %s", fd_run_name(side),
                       fd_name_of(sides[side].reseed));
     }
+    const bool strays[] = {is_stray_recomputation(lead->nodes[0], &sides[0]),
+                           is_stray_recomputation(lead->nodes[1], &sides[1])};
+    if (strays[0] != strays[1]) {
+        finding->next = "Pass preserve_rng_state=True to checkpoint, and draw from the default "
+                        "generator inside it.";
+        return fd_say(report,
+                      "run %s draws again when it recomputes, and not what its forward pass drew",
+                      fd_run_name(strays[1]));
+    }
     const int side = sides[1].lone_draws >= sides[0].lone_draws;
     if (sides[side].lone_draw) {
         fd_relate(report, finding, "extra draw", sides[side].lone_draw);
@@ -94,6 +126,12 @@ static const char *explain_detours(fd_walk *walk, const fd_lead *lead, fd_findin
                       fd_op_title(report, sides[0].uneven_draw));
     }
     finding->next = "Compare where this generator is seeded, saved and restored.";
+    if (!sides[0].restore != !sides[1].restore) {
+        const fd_node *restore = sides[0].restore ? sides[0].restore : sides[1].restore;
+        fd_relate(report, finding, "reseed", restore);
+        return fd_say(report, "run %s put it back to an earlier state",
+                      fd_run_name(fd_side_of(restore)));
+    }
     return "its state was set, or moved on, where the traces do not show it";
 }
 

@@ -44,7 +44,7 @@ static fd_status conduct(void *context, fd_error *error) {
     if (report->unfingerprinted) {
         fd_tell(report, &report->warnings,
                 "%" PRIu64 " tensor%s could not be fingerprinted, as those on a GPU and meta, "
-                           "nested and compressed sparse ones cannot.",
+                "nested and compressed sparse ones cannot.",
                 report->unfingerprinted, report->unfingerprinted > 1 ? "s" : "");
     }
     if (report->findings.count) {

@@ -69,7 +69,7 @@ def test_a_reseed(bad):
         learn(optimizer, logits, labels[step])
 
 
-@scenario()
+@scenario("draws again when it recomputes")
 def test_recomputation_with_other_masks(bad):
     model, (inputs, labels) = mlp(nn.Dropout(0.3)), batches()
     optimizer = adam(model)

@@ -1,0 +1,19 @@
+/* Lines a resumed run up with one that never stopped, and names the state that it left behind. */
+#ifndef FD_CAUSE_RESUME_H
+#define FD_CAUSE_RESUME_H
+
+#include "cause/study.h"
+
+/* Sentences, or NULL where all was restored. */
+typedef struct fd_resume {
+    int64_t step;
+    const char *lost_optimizer_state;
+    const char *lost_buffers;
+} fd_resume;
+
+/* Shifts run B's steps by the offset that was given, if `may_use_option`, or else is found. */
+void fd_line_up_steps(fd_study *study, fd_track *track_a, bool may_use_option, fd_resume *resume);
+/* Adds what was lost to the findings that it explains, or else to the warnings. */
+void fd_report_resume(fd_report *report, const fd_resume *resume);
+
+#endif
