@@ -37,8 +37,8 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         x = x + self.dropout(self.out(self.attend(self.attention_norm(x))))
-        update: Tensor = self.dropout(self.mlp(self.mlp_norm(x)))
-        return x + update
+        hidden: Tensor = x + self.dropout(self.mlp(self.mlp_norm(x)))
+        return hidden
 
 
 class Transformer(nn.Module):
