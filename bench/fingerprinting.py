@@ -2,6 +2,7 @@
 
 import functools
 import statistics
+from collections.abc import Callable
 
 import torch
 from timing import cpu_seconds, median_ratio, print_table, take_turns
@@ -24,7 +25,7 @@ def _check(tensor: torch.Tensor) -> None:
 def _measure(dtype: torch.dtype, rounds: int) -> dict[str, list[float]]:
     tensor = torch.randn(BYTES // dtype.itemsize // COLUMNS, COLUMNS, dtype=dtype)
     _check(tensor)
-    works = {
+    works: dict[str, Callable[[], object]] = {
         "sum": tensor.sum,
         "hash": functools.partial(torch.hash_tensor, tensor),
         "fingerprint": functools.partial(firstdiff.fingerprint, tensor),

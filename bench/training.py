@@ -81,7 +81,7 @@ def _measure(shape: Shape, steps: int, rounds: int, run: Path) -> dict[str, list
 
 def _count_ops(run: Path, steps: int) -> int:
     """As `firstdiff diff` counts them, which also shows that the trace is whole."""
-    command = [PACKAGE / "bin" / "firstdiff", "diff", "--json", run, run]
+    command = [str(PACKAGE / "bin" / "firstdiff"), "diff", "--json", str(run), str(run)]
     report = json.loads(subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout)
     if report["compared"]["steps"] < steps:
         raise SystemExit(f"the trace holds {report['compared']['steps']} steps of {steps}")

@@ -76,11 +76,12 @@ class Trace:
         if type(tensor) in _PLAIN_TENSORS:
             self.hook.mark(role, self.id_of(name), owner, tensor._cdata, None, only_if_written)
             return
+        local: Any
         local, place = local_part(tensor)
         # An AsyncCollectiveTensor: the recorder leaves its memory alone while it is in flight.
         local = vars(local).get("elem", local) if hasattr(type(local), "trigger_wait") else local
         if hasattr(type(local), "__tensor_flatten__") and not local.is_nested:
-            for part in local.__tensor_flatten__()[0]:  # type: ignore[attr-defined]
+            for part in local.__tensor_flatten__()[0]:
                 if isinstance(inner := getattr(local, part), torch.Tensor):
                     self.mark(role, f"{name}.{part}", owner, inner, only_if_written)
         else:

@@ -137,8 +137,10 @@ def _watch_unpickling(set_state: Function) -> Function:
     return restore
 
 
-def _is_inside(frame: FrameType | None, wanted: int) -> bool:
-    while frame is not None and id(frame) != wanted:
+def _is_inside(step: FrameType, wanted: int) -> bool:
+    """Any new frame may have the id of one that an exception ended, so it must be a step's too."""
+    frame = step.f_back
+    while frame is not None and (id(frame) != wanted or frame.f_code is not step.f_code):
         frame = frame.f_back
     return frame is not None
 
@@ -149,7 +151,7 @@ def _before_step(optimizer: Any, _args: object, _kwargs: object) -> None:
         return
     caller = sys._getframe(1)
     if _progress.stepping is not None:
-        if _is_inside(caller.f_back, _progress.stepping[0]):
+        if _is_inside(caller, _progress.stepping[0]):
             return
         # That step ended by an exception.
         session.hook.leave(_progress.stepping[1])

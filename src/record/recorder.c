@@ -122,7 +122,9 @@ fd_status fd_recorder_status(fd_recorder *recorder, fd_error *error) {
 }
 
 static fd_status fail(void *context, fd_error *error) {
-    return FD_FAIL(error, FD_INVALID, "%s", ((const request *)context)->first);
+    /* A C++ exception's message may go on with a backtrace. */
+    const char *reason = ((const request *)context)->first;
+    return FD_FAIL(error, FD_INVALID, "%.*s", (int)strcspn(reason, "\n"), reason);
 }
 
 void fd_recorder_fail(fd_recorder *recorder, const char *reason) {

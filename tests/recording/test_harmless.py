@@ -222,7 +222,6 @@ def test_tensors_that_cannot_be_read_are_counted(recorded):
 def test_trying_a_model_out_on_fake_tensors_computes_and_marks_nothing(recorded):
     process = read_process(recorded(fake))
     assert [op.name for op in process.ops if op.accesses and op.kind in ("compute", "mark")] == []
-    assert process.summaries[0]["unreadable"] == 0
 
 
 def test_the_profiler_sees_the_same_ops(recorded):

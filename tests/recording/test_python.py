@@ -1,6 +1,7 @@
 """The Python functions: `fingerprint`, and the edges of `record`."""
 
 import gc
+import linecache
 import sys
 from pathlib import Path
 
@@ -116,3 +117,12 @@ def test_memory_stays_flat(recorded):
     recorded(job)
     # Room for the table of autograd nodes, which stops growing at 10 MB.
     assert resident[1] - resident[0] < 3 << 20
+
+
+def test_a_notebooks_cell_is_kept_as_source(recorded, monkeypatch):
+    name, cell = "<ipython-input-1-abc>", "import torch\ntorch.eye(2)\n"
+    monkeypatch.setitem(linecache.cache, name, (len(cell), None, cell.splitlines(keepends=True), name))
+    run = recorded(exec, compile(cell, name, "exec"), {})
+    process = read_process(run)
+    assert process.one("aten::eye").stack[0] == (name, "<module>", 2)
+    assert (run / "sources" / process.facts[f"source.{name}"]).read_text() == cell

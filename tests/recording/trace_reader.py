@@ -8,7 +8,7 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import NamedTuple
 
-KINDS = "compute,view,allocate,entry,first seen,escape,reseed,launch,wait,mark,region".split(",")  # noqa: SIM905
+KINDS = ("compute", "view", "allocate", "entry", "first seen", "escape", "reseed", "launch", "wait", "mark", "region")
 ROLES = (
     *(None, "loss", "gradient", "parameter", "buffer", "optimizer state", "module output", "model output"),
     *("leaf gradient", "initial parameter", "initial optimizer state", "model input", "hyperparameters"),
@@ -18,12 +18,12 @@ PATTERNS = ("exchange", "elementwise", "broadcast", "send", "receive", "barrier"
 USES = ("reads", "writes", "base", "view", "destination")
 EVIDENCE = ("not read", "unreadable", "digest", "statistics", "values")
 DEVICES = ("cpu", "cuda", "other")
-WIDTHS = {
-    **{"unknown": 0, "float32": 4, "float64": 8, "float16": 2, "bfloat16": 2},
-    **dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"), 1),
-    **{"bool": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8, "uint8": 1, "uint16": 2, "uint32": 4, "uint64": 8},
-    **{"complex32": 4, "complex64": 8, "complex128": 16},
-}
+WIDTHS = (
+    {"unknown": 0, "float32": 4, "float64": 8, "float16": 2, "bfloat16": 2}
+    | dict.fromkeys(("float8_e4m3fn", "float8_e4m3fnuz", "float8_e5m2", "float8_e5m2fnuz", "float8_e8m0fnu"), 1)
+    | {"bool": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8, "uint8": 1, "uint16": 2, "uint32": 4, "uint64": 8}
+    | {"complex32": 4, "complex64": 8, "complex128": 16}
+)
 DTYPES = tuple(WIDTHS)
 NONDETERMINISTIC, COPIES, PARTIAL = 2, 4, 8
 

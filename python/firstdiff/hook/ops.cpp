@@ -186,7 +186,8 @@ void expect_data(const Thread &thread, const c10::IValue &result) {
 // Data that came without a write is known only now. An empty shell for it is not worth a record.
 bool settle_entry(Thread &thread, Treatment treatment, const at::RecordFunction &function) {
     const auto &outputs = function.outputs();
-    if (outputs.empty() || !outputs[0].isTensor()) {
+    if (outputs.empty() || !outputs[0].isTensor() ||
+        outputs[0].toTensor().unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
         return false;
     }
     const at::TensorBase &result = outputs[0].toTensor();
@@ -194,7 +195,8 @@ bool settle_entry(Thread &thread, Treatment treatment, const at::RecordFunction 
         thread.place.kind = FD_VIEW;
         thread.begin(thread.place);
     }
-    return result.numel() != 0 || treatment == Treatment::entry;
+    return is_wrapper(result.unsafeGetTensorImpl()) || result.numel() != 0 ||
+           treatment == Treatment::entry;
 }
 
 } // namespace

@@ -156,10 +156,10 @@ Use collective_use(const c10::Argument &argument, fd_pattern pattern) {
 }
 
 Use use_of(const Rule &rule, std::string_view name, const c10::Argument &argument, bool is_first) {
-    if (among(argument.name(), incidental_arguments)) {
-        return Use::none;
-    }
     if (!holds_tensors(argument)) {
+        if (among(argument.name(), incidental_arguments)) {
+            return Use::none;
+        }
         const bool is_dtype = argument.real_type()->str().find("ScalarType") != std::string::npos ||
                               ends_with(argument.name(), "dtype");
         return is_dtype ? Use::dtype : Use::reads;

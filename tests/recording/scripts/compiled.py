@@ -1,4 +1,4 @@
-"""Trains under torch.compile in four ways, and saves the graphs and weights. Given a run, it does so again into that."""
+"""Trains under torch.compile in four ways, and saves the graphs and weights. Given a run, it repeats into that."""
 
 import pickle
 import sys
@@ -37,7 +37,7 @@ def train(way):
         optimizer.step()
 
     if way == "whole":
-        model = torch.compile(model, backend=backend, fullgraph=True)
+        model = torch.compile(model, backend=backend, fullgraph=True, dynamic=True)
     elif way == "step":
         step = torch.compile(step, backend=backend)
     else:

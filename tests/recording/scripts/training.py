@@ -1,4 +1,4 @@
-"""A small job that knows nothing of firstdiff. Its arguments name what it does besides train, and it prints its weights."""
+"""A small job that prints its weights and does not import firstdiff. Its arguments name what else it does."""
 
 import os
 import random
