@@ -62,7 +62,7 @@ static uint64_t load(fd_run *run, const char *hash) {
     }
     fd_strings lines = {0};
     /* The hash comes from the trace, and must not name a file outside the run. */
-    if (strspn(hash, "0123456789abcdef") == HASH_DIGITS && !hash[HASH_DIGITS]) {
+    if (strlen(hash) == HASH_DIGITS && strspn(hash, "0123456789abcdef") == HASH_DIGITS) {
         const char *path = fd_format(&run->arena, "%s/" FD_SOURCE_FOLDER "/%s", run->folder, hash);
         size_t size = 0;
         char *text = fd_read_file(&run->arena, path, FD_LONGEST_SOURCE, &size);

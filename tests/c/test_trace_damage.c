@@ -88,9 +88,9 @@ static void a_newer_format_is_refused(void) {
 }
 
 /* Changes a chunk before it is written again, with right checksums. False drops it. */
-typedef bool editor(fd_output *output, fd_chunk *chunk, fd_bytes parts[2], uint64_t *state);
+typedef bool editor(fd_output *output, fd_chunk *chunk, fd_bytes parts[2], uint64_t choice);
 
-static outcome read_edited(editor *edit, uint64_t state) {
+static outcome read_edited(editor *edit, uint64_t choice) {
     fd_arena scratch_arena = {0};
     fd_output output = {.arena = &scratch_arena, .path = copy_path};
     fd_input input;
@@ -106,7 +106,7 @@ static outcome read_edited(editor *edit, uint64_t state) {
             fd_put(&parts[i], read[i].at, read[i].left);
         }
         fd_chunk edited = chunk;
-        if (edit(&output, &edited, parts, &state)) {
+        if (edit(&output, &edited, parts, choice)) {
             CHECK(fd_output_add(&output, edited, &parts[0], &parts[1], NULL) == FD_OK);
         }
     }
@@ -118,14 +118,15 @@ static outcome read_edited(editor *edit, uint64_t state) {
     return read_copy();
 }
 
-static bool garble(fd_output *output, fd_chunk *chunk, fd_bytes parts[2], uint64_t *seed) {
-    (void)output, (void)chunk;
-    fd_bytes *part = &parts[next_random(seed) % 4 == 0];
-    if (part->count && next_random(seed) % 4 == 0) {
-        const uint64_t choice = next_random(seed);
+static bool garble(fd_output *output, fd_chunk *chunk, fd_bytes parts[2], uint64_t trial) {
+    (void)output;
+    uint64_t seed = trial << 8 | chunk->sequence;
+    fd_bytes *part = &parts[next_random(&seed) % 4 == 0];
+    if (part->count && next_random(&seed) % 4 == 0) {
+        const uint64_t choice = next_random(&seed);
         const size_t at = (choice >> 16) % part->count;
         const size_t length = choice & 1 ? 1 : 1 + (choice >> 8) % 9;
-        const int value = choice & 2 ? 0xff : (int)(next_random(seed) % 256);
+        const int value = choice & 2 ? 0xff : (int)(next_random(&seed) % 256);
         memset(part->items + at, value, length < part->count - at ? length : part->count - at);
     }
     return true;
@@ -139,15 +140,15 @@ static void nonsense_with_right_checksums_crashes_nothing(void) {
     CHECK(refused > 1000 && refused < 4000);
 }
 
-static bool lose_chunk(fd_output *output, fd_chunk *chunk, fd_bytes parts[2], uint64_t *number) {
+static bool lose_chunk(fd_output *output, fd_chunk *chunk, fd_bytes parts[2], uint64_t number) {
     (void)parts;
-    output->sequence += chunk->sequence == *number;
-    return chunk->sequence != *number;
+    output->sequence += chunk->sequence == number;
+    return chunk->sequence != number;
 }
 
-static bool mix_files(fd_output *output, fd_chunk *chunk, fd_bytes parts[2], uint64_t *number) {
+static bool mix_files(fd_output *output, fd_chunk *chunk, fd_bytes parts[2], uint64_t number) {
     (void)parts;
-    output->identity = chunk->sequence == *number;
+    output->identity = chunk->sequence == number;
     return true;
 }
 
@@ -159,8 +160,8 @@ static void a_lost_or_foreign_chunk_is_noticed(void) {
     }
 }
 
-static bool extend(fd_output *output, fd_chunk *chunk, fd_bytes parts[2], uint64_t *kind) {
-    CHECK(fd_output_add(output, (fd_chunk){.kind = *kind}, &parts[0], NULL, NULL) == FD_OK);
+static bool extend(fd_output *output, fd_chunk *chunk, fd_bytes parts[2], uint64_t kind) {
+    CHECK(fd_output_add(output, (fd_chunk){.kind = kind}, &parts[0], NULL, NULL) == FD_OK);
     if (chunk->kind != FD_CHUNK_OPS) {
         /* An unknown table, or further fields. */
         fd_put(&parts[0], "\x63\x01x", 3);

@@ -215,7 +215,7 @@ static void steps_of_several_chunks(void) { round_trip(99, 30000, 20000); }
 
 int main(void) {
     uint64_t seed = 1;
-    for (size_t i = 0; i < sizeof memory; i++) {
+    for (size_t i = 0; i < (size_t)STORAGES * STORAGE_BYTES; i++) {
         memory[i / STORAGE_BYTES][i % STORAGE_BYTES] = (uint8_t)next_random(&seed);
     }
     RUN(many_short_steps);
