@@ -38,6 +38,7 @@ class Truth:
     """Where a fault shows: at the first op that writes, or reads, a digest; or at a line in a module."""
 
     step: int
+    op: str = ""
     writes: int | None = None
     reads: int | None = None
     line: int | None = None
@@ -124,9 +125,11 @@ class Injector(TorchDispatchMode):
             is_possible = kind == "flipped bit" or (written.ndim and len(written) > 1)
             if is_possible and self._takes_chance(kind) and self.fault is not None:
                 spoil(written.detach().numpy(), random.Random(self.fault.seed))
-                self.truth = Truth(self.step, writes=firstdiff.fingerprint(written).digest)
+                self.truth = Truth(self.step, func._schema.name, writes=firstdiff.fingerprint(written).digest)
         # An extra draw shows at the next mask, which recomputation's old ones are not.
         is_mask = func.name().startswith("aten::bernoulli_") and torch._C._current_graph_task_id() == -1
         if is_mask and self.truth and self.truth.writes is None and self.fault and self.fault.kind == "extra draw":
-            self.truth = Truth(self.step, writes=firstdiff.fingerprint(written).digest, line=self.truth.line)
+            self.truth = Truth(
+                self.step, func._schema.name, writes=firstdiff.fingerprint(written).digest, line=self.truth.line
+            )
         return result

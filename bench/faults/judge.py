@@ -13,7 +13,8 @@ def _first_op(run: Path, rank: int, truth: Truth) -> dict[str, Any]:
     ops = json.loads(subprocess.run(command, capture_output=True, check=True).stdout)["ops"]
     tensors, digest = ("inputs", truth.reads) if truth.writes is None else ("outputs", truth.writes)
     for op in ops:
-        if op["kind"] in ("compute", "wait") and f"{digest:016x}" in (tensor["digest"] for tensor in op[tensors]):
+        is_named = op["kind"] == "wait" or (op["kind"] == "compute" and truth.op in ("", op["op"]))
+        if is_named and f"{digest:016x}" in (tensor["digest"] for tensor in op[tensors]):
             return dict(op)
     return {}
 

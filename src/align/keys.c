@@ -42,3 +42,13 @@ const fd_site_keys *fd_keys_of(const fd_node *node) {
     }
     return keys;
 }
+
+uint64_t fd_mix_arguments(uint64_t key, const fd_op *op) {
+    for (uint32_t i = 0; i < op->argument_count; i++) {
+        const fd_argument *argument = &op->arguments[i];
+        key =
+            fd_mix(key + argument->slot, argument->type == FD_TEXT ? fd_hash_string(argument->text)
+                                                                   : (uint64_t)argument->integer);
+    }
+    return key;
+}

@@ -15,4 +15,7 @@ typedef struct fd_site_keys {
 
 const fd_site_keys *fd_keys_of(const fd_node *node);
 
+/* Mixes an op's scalar arguments into a key. */
+uint64_t fd_mix_arguments(uint64_t key, const fd_op *op);
+
 #endif

@@ -8,7 +8,7 @@
 #include "base/hash.h"
 
 enum { BY_FULL, BY_NEAR, BY_MODULE, BY_NAME };
-/* NAMES stands for the shapes of its tensors, and the names of those that are training state. */
+/* NAMES stands for the shapes of an optimizer's tensors, and the names of those that have one. */
 enum { ARGUMENTS = 1, INPUTS = 2, OUTPUTS = 4, NAMES = 8 };
 
 typedef struct pass {
@@ -45,16 +45,6 @@ typedef struct alignment {
     fd_map state_names[2]; /* by place in memory */
 } alignment;
 
-static uint64_t mix_arguments(uint64_t key, const fd_op *op) {
-    for (uint32_t i = 0; i < op->argument_count; i++) {
-        const fd_argument *argument = &op->arguments[i];
-        key =
-            fd_mix(key + argument->slot, argument->type == FD_TEXT ? fd_hash_string(argument->text)
-                                                                   : (uint64_t)argument->integer);
-    }
-    return key;
-}
-
 static uint64_t memory_key(const fd_access *access) {
     return fd_mix(access->storage, (uint64_t)access->offset);
 }
@@ -74,7 +64,7 @@ static uint64_t key_of(const fd_map *state_names, const fd_node *node, const pas
     const fd_site_keys *keys = fd_keys_of(node);
     const uint64_t places[] = {keys->full, keys->near, keys->module, keys->name};
     uint64_t key = fd_mix(places[how->place], op->site->phase);
-    key = how->contents & ARGUMENTS ? mix_arguments(key, op) : key;
+    key = how->contents & ARGUMENTS ? fd_mix_arguments(key, op) : key;
     bool reads = false;
     for (uint32_t i = 0; i < op->access_count; i++) {
         const fd_access *access = &op->accesses[i];
@@ -82,10 +72,9 @@ static uint64_t key_of(const fd_map *state_names, const fd_node *node, const pas
         if (how->contents & (access->use == FD_WRITES ? OUTPUTS : INPUTS)) {
             key = fd_mix(key + access->layout->type_key, access->digest);
         }
-        if (how->contents & NAMES) {
-            const uint64_t name =
-                op->site->phase == FD_OPTIMIZER ? fd_map_get(state_names, memory_key(access)) : 0;
-            key = fd_mix(key + access->layout->type_key, name);
+        if ((how->contents & NAMES) && op->site->phase == FD_OPTIMIZER) {
+            key =
+                fd_mix(key + access->layout->type_key, fd_map_get(state_names, memory_key(access)));
         }
     }
     /* An equal value is no proof of a pair: an extra draw equals the other run's next one. */
@@ -190,6 +179,11 @@ fd_node *fd_partner(fd_node *node) {
         }
     }
     return node->partner;
+}
+
+fd_node *fd_sure_partner(fd_node *node) {
+    fd_node *partner = fd_partner(node);
+    return partner && fd_keys_of(partner)->line == fd_keys_of(node)->line ? partner : NULL;
 }
 
 fd_value *fd_counterpart(const fd_value *value) {

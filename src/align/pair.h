@@ -8,6 +8,9 @@
  * It aligns the op's step the first time that it is asked about. */
 fd_node *fd_partner(fd_node *node);
 
+/* The same, but NULL too if the two are on different source lines. */
+fd_node *fd_sure_partner(fd_node *node);
+
 /* The partner's use of the same tensor, or NULL. */
 fd_value *fd_counterpart(const fd_value *value);
 

@@ -3,7 +3,7 @@
 #include "base/hash.h"
 #include "trace/reader.h"
 
-enum { CACHE_BYTES = 96 << 20 };
+enum { CACHE_BYTES = 96 << 20, VERIFIED_BYTES = 32 << 20 };
 
 void fd_cohort_open(fd_cohort *cohort, const fd_run *run, int64_t attempt) {
     for (size_t i = 0; i < run->processes.count; i++) {
@@ -133,6 +133,14 @@ const fd_step_entry *fd_track_entry(const fd_track *track, int64_t number) {
 
 fd_page *fd_track_page(fd_track *track, int64_t number) {
     return track ? load(track, fd_track_entry(track, number)) : NULL;
+}
+
+void fd_track_verify(fd_track *track, int64_t number) {
+    const fd_step_entry *entry = fd_track_entry(track, number);
+    if (entry && track->cohort->verified_bytes < VERIFIED_BYTES) {
+        track->cohort->verified_bytes += entry->end - entry->start;
+        load(track, entry);
+    }
 }
 
 fd_node *fd_track_node(fd_track *track, uint64_t serial) {

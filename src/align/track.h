@@ -68,6 +68,7 @@ typedef struct fd_cohort {
     int64_t shift; /* added to a step's own number */
     FD_VECTOR(fd_track *) tracks;
     FD_VECTOR(fd_page *) loaded;
+    uint64_t verified_bytes;
     fd_strings damage; /* why steps could not be loaded */
 } fd_cohort;
 
@@ -82,6 +83,9 @@ void fd_cohort_trim(fd_cohort *cohort, fd_cohort *other, int64_t current_step);
 const fd_step_entry *fd_track_entry(const fd_track *track, int64_t number);
 fd_page *fd_track_page(fd_track *track, int64_t number);
 fd_node *fd_track_node(fd_track *track, uint64_t serial);
+
+/* Reads a step only to find damage, until the cohort has read enough for that to take a while. */
+void fd_track_verify(fd_track *track, int64_t number);
 
 bool fd_was_seen(const fd_value *value);
 void fd_set_seen(const fd_value *value);

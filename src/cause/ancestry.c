@@ -31,9 +31,21 @@ static void taint(fd_ancestry *ancestry, double error) {
     fd_merge_ancestry(ancestry, &(fd_ancestry){.is_tainted = true, .error = error});
 }
 
+/* Ops that pack tensors into buffers all look alike, so a pair of them that differs may well be a
+ * wrong pair. So may a pair on different lines. Their inputs are a safer guide. */
+static fd_value *trusted_counterpart(const fd_value *write) {
+    fd_value *counterpart = fd_counterpart(write);
+    const bool packs = fd_copied_from(write) ||
+                       fd_is_one_of(fd_name_of(write->node), "aten::_chunk_cat aten::cat");
+    return counterpart && (packs || !fd_sure_partner(write->node)) &&
+                   fd_values_differ(write->access, counterpart->access)
+               ? NULL
+               : counterpart;
+}
+
 /* Settles a write without looking at its inputs, if that can be done. */
 static bool settle(fd_walk *walk, fd_value *write, bool is_seed, const fd_inquiry *why) {
-    fd_value *counterpart = fd_counterpart(write);
+    fd_value *counterpart = trusted_counterpart(write);
     if (counterpart) {
         fd_ancestry *ancestry = attach(write);
         ancestry->is_shared = !fd_values_differ(write->access, counterpart->access);
@@ -52,7 +64,7 @@ static bool settle(fd_walk *walk, fd_value *write, bool is_seed, const fd_inquir
         return true;
     }
     /* An earlier step's walk has been here, and its pages have been dropped since. */
-    if (fd_was_seen(write) && !is_seed) {
+    if (fd_was_seen(write) && !is_seed && !write->downstream) {
         taint(attach(write), NAN);
         return true;
     }
@@ -113,6 +125,7 @@ static bool gather(fd_walk *walk, fd_value *write, const fd_inquiry *why, fd_val
     }
     fd_ancestry own = {.first = write, .merit = forks ? FD_FORKS : FD_COMPUTES};
     own.merit = write->node->op->site->traits & FD_COPIES ? FD_ONLY_MOVES : own.merit;
+    own.merit = fd_kind_of(write->node) == FD_WAIT ? FD_COMMUNICATES : own.merit;
     own.draw = write->node->op->draw ? write->node : NULL;
     fd_merge_ancestry(sum, &own);
     if (fd_blame_race(walk, write->node, why)) {
@@ -121,9 +134,24 @@ static bool gather(fd_walk *walk, fd_value *write, const fd_inquiry *why, fd_val
     return true;
 }
 
+bool fd_is_fed_a_difference(fd_walk *walk, fd_value *read, const fd_inquiry *why) {
+    const fd_values writes =
+        other_run_has(read) ? (fd_values){0} : fd_sources_of(&walk->flow, read).writes;
+    bool is_tainted = false;
+    for (size_t i = 0; i < writes.count; i++) {
+        const fd_value *counterpart = trusted_counterpart(writes.items[i]);
+        /* Arithmetic on a whole buffer, such as dividing it by the ranks, is part of the packing.
+         */
+        const bool is_repacked = counterpart && counterpart->access->layout->elements !=
+                                                    writes.items[i]->access->layout->elements;
+        is_tainted |= fd_ancestry_of(walk, writes.items[i], is_repacked, why).is_tainted;
+    }
+    return is_tainted;
+}
+
 fd_ancestry fd_ancestry_of(fd_walk *walk, fd_value *write, bool as_one_sided,
                            const fd_inquiry *why) {
-    if (!as_one_sided && fd_counterpart(write) &&
+    if (!as_one_sided && trusted_counterpart(write) &&
         (write->ancestry || settle(walk, write, true, why))) {
         return *write->ancestry;
     }

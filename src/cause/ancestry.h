@@ -6,7 +6,7 @@
 #include "cause/walk.h"
 
 /* How well an op stands for a stretch of one-sided ops, the best first. */
-typedef enum fd_merit { FD_FORKS, FD_COMPUTES, FD_ONLY_MOVES, FD_NO_OP } fd_merit;
+typedef enum fd_merit { FD_COMMUNICATES, FD_FORKS, FD_COMPUTES, FD_ONLY_MOVES, FD_NO_OP } fd_merit;
 
 typedef struct fd_ancestry {
     bool is_tainted;       /* a value that differs between the runs flows in */
@@ -22,6 +22,8 @@ typedef struct fd_ancestry {
  * made `write` counts as one-sided even if it has a partner. */
 fd_ancestry fd_ancestry_of(fd_walk *walk, fd_value *write, bool as_one_sided,
                            const fd_inquiry *why);
+/* The same for a read that has no counterpart. */
+bool fd_is_fed_a_difference(fd_walk *walk, fd_value *read, const fd_inquiry *why);
 void fd_merge_ancestry(fd_ancestry *into, const fd_ancestry *other);
 
 #endif

@@ -2,7 +2,7 @@
  * does. If none does, the cause is `collective`. */
 #include <inttypes.h>
 
-#include "cause/walk.h"
+#include "cause/ancestry.h"
 
 typedef struct crossing {
     fd_value *const *results;
@@ -33,6 +33,13 @@ static fd_value *slice_of(fd_walk *walk, const fd_value *buffer, const fd_value 
     return slice;
 }
 
+/* FSDP and ZeRO pack many tensors into one, and another wrapping or bucket size packs others. */
+static bool is_bucket(const fd_value *given) {
+    const fd_value *write = given->previous_write;
+    return given->access->layout->ndim == 1 && write && !fd_is_entry(write->node) &&
+           fd_dtype_is_float(given->access->layout->dtype);
+}
+
 /* Returns whether what this member gave differs between the runs. */
 static bool explain_member(fd_walk *walk, const crossing *cross, fd_node *const member[2]) {
     const fd_values reads[] = {reads_of(walk, member[0]), reads_of(walk, member[1])};
@@ -48,6 +55,13 @@ static bool explain_member(fd_walk *walk, const crossing *cross, fd_node *const 
         }
         fd_value *given[] = {reads[0].items[at[0]], reads[1].items[at[1]]};
         if (fd_same_value(given[0]->access, given[1]->access)) {
+            continue;
+        }
+        if (!cross->parts &&
+            given[0]->access->layout->elements != given[1]->access->layout->elements &&
+            is_bucket(given[0]) && is_bucket(given[1])) {
+            differs |= fd_is_fed_a_difference(walk, given[0], &why);
+            differs |= fd_is_fed_a_difference(walk, given[1], &why);
             continue;
         }
         for (int side = 0; cross->parts && side < 2; side++) {
@@ -105,15 +119,8 @@ static void describe_request(fd_walk *walk, const fd_lead *lead, fd_finding *fin
 }
 
 static bool requests_differ(const fd_op *a, const fd_op *b) {
-    bool differ = a->collective->group_size != b->collective->group_size ||
-                  a->argument_count != b->argument_count;
-    for (uint32_t i = 0; !differ && i < a->argument_count; i++) {
-        const fd_argument *x = &a->arguments[i];
-        const fd_argument *y = &b->arguments[i];
-        differ = x->type != y->type ||
-                 (x->type == FD_TEXT ? !fd_equal(x->text, y->text) : x->integer != y->integer);
-    }
-    return differ;
+    return fd_mix_arguments(a->collective->group_size, a) !=
+           fd_mix_arguments(b->collective->group_size, b);
 }
 
 static void blame(fd_walk *walk, const crossing *cross, fd_cause cause, fd_standing standing) {

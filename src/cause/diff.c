@@ -77,6 +77,12 @@ static void note_race(void *context, const fd_race *race, uint64_t accesses) {
 /* Every rank's loss goes first, so that a finding's chain leads to a loss where one can. */
 static void search(comparison *state, const fd_pairs *differing) {
     fd_walk *walk = &state->study->walk;
+    if (differing->count && !state->origins.all.count) {
+        fd_value *const *first = differing->items[0].sides;
+        walk->splits_batches_otherwise =
+            fd_marked(&walk->scratch, first[0]->node->page, FD_LOSS).count !=
+            fd_marked(&walk->scratch, first[1]->node->page, FD_LOSS).count;
+    }
     for (int round = 0; round < 2; round++) {
         for (size_t i = 0; i < differing->count; i++) {
             if ((differing->items[i].sides[0]->node->op->site->role == FD_LOSS) == (round == 0)) {

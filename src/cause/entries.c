@@ -101,9 +101,7 @@ void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_inquiry *
         lead->step = user->node->page->number;
     }
     fd_add_layout_keys(walk, lead, values[0]->access->layout, values[1]->access->layout);
-    if (values[0]->node->op->loader) {
-        fd_add_key(walk, lead, "loader", values[0]->node->op->loader, 0);
-    }
+
     fd_file(walk, lead);
 }
 

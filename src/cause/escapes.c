@@ -6,7 +6,7 @@
 /* Wide enough for a square, a root or a reciprocal. Rounding-size errors scatter more. */
 static const double comparable_factor = 2.5;
 static const double rounding_factor = 30;
-enum { MOST_ELEMENTS_FROM_A_NUMBER = 64 };
+enum { MOST_ELEMENTS_FROM_A_NUMBER = 64, MOST_OPS_SINCE_ESCAPE = 16 };
 
 /* The pairs of escapes in a step whose values differ, in run A's order. */
 static const fd_pairs *differing_escapes(fd_walk *walk, fd_page *page) {
@@ -91,6 +91,14 @@ static bool explains(const fd_pair *escape, const fd_lead *lead, bool must_be_ex
             lead->values[0]->access->layout->elements <= MOST_ELEMENTS_FROM_A_NUMBER);
 }
 
+static void explain_escape(fd_walk *walk, const fd_lead *lead, const fd_pair *escape) {
+    if (!fd_was_seen(escape->sides[0])) {
+        fd_set_seen(escape->sides[0]);
+        const fd_inquiry why = {lead->downstream, NAN, false};
+        fd_explain_reads(walk, escape->sides[0], escape->sides[1], &why);
+    }
+}
+
 static bool follow_escape(fd_walk *walk, const fd_lead *lead, fd_page *page, bool must_be_exact) {
     const fd_pairs escapes = page ? *differing_escapes(walk, page) : (fd_pairs){0};
     const fd_node *node = fd_lead_node(lead);
@@ -98,15 +106,37 @@ static bool follow_escape(fd_walk *walk, const fd_lead *lead, fd_page *page, boo
         const fd_pair *escape = &escapes.items[i];
         if (escape->sides[fd_side_of(node)]->node->op->serial < node->op->serial &&
             explains(escape, lead, must_be_exact)) {
-            if (!fd_was_seen(escape->sides[0])) {
-                fd_set_seen(escape->sides[0]);
-                const fd_inquiry why = {lead->downstream, NAN, false};
-                fd_explain_reads(walk, escape->sides[0], escape->sides[1], &why);
-            }
+            explain_escape(walk, lead, escape);
             return true;
         }
     }
     return false;
+}
+
+/* A tensor that is used as an index escapes just before the op, however the runs are aligned. */
+static fd_value *escape_just_before(const fd_node *node, double number) {
+    const size_t index = fd_index_of(node);
+    for (size_t back = 1; back <= index && back <= MOST_OPS_SINCE_ESCAPE; back++) {
+        const fd_node *earlier = node - back;
+        if (fd_kind_of(earlier) == FD_ESCAPE && earlier->op->access_count &&
+            fd_only_element(earlier->op->accesses) == number) {
+            return earlier->values;
+        }
+    }
+    return NULL;
+}
+
+static bool follow_adjacent_escapes(fd_walk *walk, const fd_lead *lead) {
+    if (!lead->nodes[0] || !lead->nodes[1]) {
+        return false;
+    }
+    const fd_pair escape = {{escape_just_before(lead->nodes[0], number_in(lead, 0)),
+                             escape_just_before(lead->nodes[1], number_in(lead, 1))}};
+    if (!escape.sides[0] || !escape.sides[1]) {
+        return false;
+    }
+    explain_escape(walk, lead, &escape);
+    return true;
 }
 
 bool fd_trace_through_python(fd_walk *walk, fd_lead *lead) {
@@ -116,7 +146,8 @@ bool fd_trace_through_python(fd_walk *walk, fd_lead *lead) {
     if (lead->is_certain || lead->standing != FD_INDEPENDENT) {
         return false;
     }
-    return follow_escape(walk, lead, fd_track_page(track, step), true) ||
+    return follow_adjacent_escapes(walk, lead) ||
+           follow_escape(walk, lead, fd_track_page(track, step), true) ||
            follow_escape(walk, lead, fd_track_page(track, step), false) ||
            (!isnan(number_in(lead, 0)) &&
             follow_escape(walk, lead, fd_track_page(track, step - 1), true));

@@ -3,7 +3,12 @@
 
 static void describe_paths(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
     fd_report *report = walk->report;
-    if (lead->nodes[0] && lead->nodes[1]) {
+    if (lead->nodes[0] && lead->nodes[1] &&
+        fd_equal(fd_name_of(lead->nodes[0]), fd_name_of(lead->nodes[1]))) {
+        finding->summary =
+            fd_say(report, "Each run computes this value through another call of %s.",
+                   fd_op_title(report, lead->nodes[0]));
+    } else if (lead->nodes[0] && lead->nodes[1]) {
         finding->summary =
             fd_say(report, "Run A computes this value through %s, and run B through %s.",
                    fd_op_title(report, lead->nodes[0]), fd_op_title(report, lead->nodes[1]));
@@ -25,6 +30,16 @@ static void describe_paths(fd_walk *walk, const fd_lead *lead, fd_finding *findi
     }
 }
 
+static void describe_lists(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    finding->summary = fd_say(walk->report, "%s is given %zu tensors against %zu.",
+                              fd_op_title(walk->report, lead->nodes[0]),
+                              fd_inputs_of(&walk->scratch, lead->values[0]).count,
+                              fd_inputs_of(&walk->scratch, lead->values[1]).count);
+    finding->next = lead->cause == FD_CAUSE_INPUT
+                        ? "Compare the loader's batch size and drop_last, and the dataset's length."
+                        : "Compare how the list that this line is given is built.";
+}
+
 static void describe_wiring(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
     fd_report *report = walk->report;
     const char *titles[2];
@@ -39,7 +54,9 @@ static void describe_wiring(fd_walk *walk, const fd_lead *lead, fd_finding *find
         report, "%s takes another tensor in each run: one made by %s against one made by %s.",
         fd_op_title(report, lead->nodes[0]), titles[0], titles[1]);
     finding->next =
-        "Compare which variable this line is given, and the order of the lines before it.";
+        finding->size == FD_ROUNDING
+            ? "The terms are combined in another order; look for a set or a dict that decides it."
+            : "Compare which variable this line is given, and the order of the lines before it.";
 }
 
 static void describe_cast(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
@@ -70,17 +87,28 @@ static void add_keys(fd_walk *walk, fd_lead *lead, const fd_ancestry sides[2],
             fd_add_dtype_key(walk, lead, FD_FLOAT32, node->op->site->autocast);
         }
     }
-    if (lead->nodes[0] && lead->nodes[1] && lead->describe == describe_paths &&
-        fd_keys_of(lead->nodes[0])->name != fd_keys_of(lead->nodes[1])->name) {
+    if (!lead->nodes[0] || !lead->nodes[1]) {
+        /* An op that was moved is missing at one line, and then extra at another. */
+        const fd_node *node = fd_lead_node(lead);
+        const int side_of_first = lead->rests_on_size ? 1 - fd_side_of(node) : fd_side_of(node);
+        fd_add_key(walk, lead, "moved", fd_mix(fd_keys_of(node)->name, (uint64_t)lead->step),
+                   (uint64_t)side_of_first);
+    } else if (lead->describe == describe_paths &&
+               fd_keys_of(lead->nodes[0])->name != fd_keys_of(lead->nodes[1])->name) {
         fd_add_key(walk, lead, "ops", fd_keys_of(lead->nodes[0])->name,
                    fd_keys_of(lead->nodes[1])->name);
     }
 }
 
+static fd_node *first_op(const fd_ancestry *ancestry) {
+    fd_node *node = ancestry->first ? ancestry->first->node : NULL;
+    fd_node *launch = node && fd_kind_of(node) == FD_WAIT ? fd_linked(node) : NULL;
+    return launch ? launch : node;
+}
+
 static fd_lead *make_lead(fd_walk *walk, fd_value *const reads[2], const fd_values writes[2],
                           const fd_ancestry sides[2], const fd_inquiry *why) {
-    fd_node *nodes[] = {sides[0].first ? sides[0].first->node : NULL,
-                        sides[1].first ? sides[1].first->node : NULL};
+    fd_node *nodes[] = {first_op(&sides[0]), first_op(&sides[1])};
     if (!nodes[0] && !nodes[1] && writes[0].count && writes[1].count) {
         /* Of many equal ops, the alignment cannot tell which one the other run left out. */
         const int64_t lead =
@@ -93,6 +121,14 @@ static fd_lead *make_lead(fd_walk *walk, fd_value *const reads[2], const fd_valu
         for (int side = 0; side < 2; side++) {
             lead->evidence[side] = writes[side].count ? writes[side].items[0] : NULL;
         }
+        return lead;
+    }
+    if (nodes[0] == reads[0]->node && nodes[1] == reads[1]->node &&
+        fd_partner(nodes[0]) == nodes[1]) {
+        fd_lead *lead = fd_new_lead(walk, nodes[0]->op->loader ? FD_CAUSE_INPUT : FD_CAUSE_ARGUMENT,
+                                    nodes[0], nodes[1], why);
+        lead->describe = describe_lists;
+        fd_add_layout_keys(walk, lead, reads[0]->access->layout, reads[1]->access->layout);
         return lead;
     }
     fd_lead *lead = fd_new_lead(walk, FD_CAUSE_CODE_PATH, nodes[0], nodes[1], why);
@@ -114,6 +150,22 @@ static fd_lead *make_lead(fd_walk *walk, fd_value *const reads[2], const fd_valu
     return lead;
 }
 
+/* A gradient is summed over micro-batches, and then over ranks. */
+static bool goes_on_summing(const fd_node *node) {
+    const fd_site *site = node->op->site;
+    return fd_is_one_of(site->name, "aten::add aten::add_") ||
+           fd_ends_with(site->node, "AccumulateGrad") || site->role == FD_GRADIENT ||
+           (site->phase == FD_BACKWARD && !*site->node && !*site->module);
+}
+
+/* Two ways of grouping a sum have quite different partial sums. What counts is the total. */
+static double error_of_total(double error, const fd_value *downstream) {
+    for (; downstream && goes_on_summing(downstream->node); downstream = downstream->downstream) {
+        error = downstream->error < error ? downstream->error : error;
+    }
+    return error;
+}
+
 static void account_for(const fd_values writes[2], double error) {
     for (int side = 0; side < 2; side++) {
         for (size_t i = 0; i < writes[side].count; i++) {
@@ -124,6 +176,17 @@ static void account_for(const fd_values writes[2], double error) {
             }
         }
     }
+}
+
+/* Autograd swaps operands to suit forward's strides, and groups its sums to suit forward's graph.
+ */
+static bool is_autograds_choice(const fd_lead *lead, bool is_tainted, const fd_inquiry *why) {
+    const fd_site *site = fd_lead_node(lead)->op->site;
+    if (!*site->node || fd_ends_with(site->node, "AccumulateGrad")) {
+        return false;
+    }
+    return (lead->describe == describe_wiring && !why->is_sole) ||
+           (is_tainted && fd_is_one_of(site->name, "aten::add aten::add_"));
 }
 
 static bool is_lone_entry(const fd_values *writes) {
@@ -145,7 +208,8 @@ void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values
     }
     fd_ancestry both = sides[0];
     fd_merge_ancestry(&both, &sides[1]);
-    const double evident = isnan(error) && why->is_sole ? why->effect : error;
+    const double evident =
+        error_of_total(isnan(error) && why->is_sole ? why->effect : error, why->downstream);
     const bool is_jump = fd_is_jump(both.error, evident, reads[0]->access->layout->dtype) &&
                          fd_is_jump(both.error, evident, reads[1]->access->layout->dtype);
     for (int side = 0; side < 2 && !both.is_tainted; side++) {
@@ -159,9 +223,15 @@ void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values
     lead->values[0] = reads[0];
     lead->values[1] = reads[1];
     lead->error = isnan(error) ? why->effect : error;
+    if (lead->describe == describe_wiring ||
+        fd_ends_with(fd_lead_node(lead)->op->site->node, "AccumulateGrad")) {
+        lead->error = error_of_total(lead->error, why->downstream);
+    }
     lead->standing = !both.is_tainted || is_jump ? FD_INDEPENDENT : FD_DEPENDENT;
-    if (lead->describe == describe_wiring && !why->is_sole && *reads[0]->node->op->site->node) {
-        /* Backward formulas swap their operands to suit the strides that forward had. */
+    /* Among several inputs that differ, a mix-up is as likely to be ours, in pairing the ops. */
+    const bool may_be_mispaired =
+        lead->describe == describe_wiring && both.is_tainted && !why->is_sole;
+    if (may_be_mispaired || is_autograds_choice(lead, both.is_tainted, why)) {
         lead->standing = FD_DEPENDENT;
     }
     lead->confidence = both.is_tainted ? FD_MEDIUM : FD_HIGH;

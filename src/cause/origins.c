@@ -3,17 +3,18 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-enum { LONGEST_CHAIN = 1 << 16, MOST_DOUBTS = 3, MOST_FINDINGS = 200 };
+enum { LONGEST_CHAIN = 1 << 16, NEIGHBOURS = 16, MOST_DOUBTS = 3, MOST_FINDINGS = 200 };
 
 static fd_moment moment_of(const fd_lead *lead) {
     const fd_node *node = fd_lead_node(lead);
-    /* A one-sided op of run B has no place in run A's order, but the op before it has. */
-    const fd_node *in_a = node;
-    for (size_t back = fd_index_of(node); fd_side_of(in_a) && back-- > 0;) {
+    /* A one-sided op of run B has no place in run A's order, but the ops before it have. */
+    size_t index = fd_side_of(node) ? 0 : 2 * fd_index_of(node);
+    for (size_t back = fd_index_of(node), met = 0;
+         fd_side_of(node) && met < NEIGHBOURS && back-- > 0;) {
         const fd_node *partner = node->page->nodes[back].partner;
-        in_a = partner ? partner : in_a;
+        met += partner != NULL;
+        index = partner && 2 * fd_index_of(partner) >= index ? 2 * fd_index_of(partner) + 1 : index;
     }
-    const size_t index = fd_side_of(in_a) ? 0 : 2 * fd_index_of(in_a) + (in_a != node);
     return (fd_moment){lead->step, node->page->number < lead->step ? 0 : index, fd_rank_of(node)};
 }
 
@@ -205,8 +206,9 @@ static void add_repeat(fd_origins *origins, fd_walk *walk, const fd_lead *lead) 
     }
     const fd_node *node = fd_lead_node(lead);
     if (lead->standing == FD_DEPENDENT && lead->cause == FD_CAUSE_CODE_PATH &&
-        node->op->site->phase != FD_BACKWARD && origins->doubted.count < MOST_DOUBTS &&
-        !has_any_key(&origins->doubts, lead) && !is_ignored(origins, lead)) {
+        node->op->site->phase != FD_BACKWARD && !(node->op->site->traits & FD_COPIES) &&
+        origins->doubted.count < MOST_DOUBTS && !has_any_key(&origins->doubts, lead) &&
+        !is_ignored(origins, lead)) {
         remember_keys(walk->arena, &origins->doubts, &lead->keys);
         fd_tell(
             walk->report, &origins->doubted,

@@ -193,3 +193,20 @@ bool fd_charge_to_loader(fd_walk *walk, const fd_lead *lead) {
     }
     return draw != NULL;
 }
+
+void fd_add_loader_keys(fd_walk *walk, fd_lead *lead, const fd_node *node) {
+    fd_add_key(walk, lead, "loader", node->op->loader, (uint64_t)fd_side_of(node));
+    const uint64_t key =
+        fd_mix(fd_mix(fd_hash_string("loader"), (uintptr_t)node->page), node->op->loader);
+    if (fd_map_put(&walk->scratch, &walk->memo, key, 1)) {
+        return;
+    }
+    /* A loader that works otherwise also draws otherwise, which shifts the draws after it. */
+    for (size_t i = 0; i < node->page->step.op_count; i++) {
+        fd_node *other = &node->page->nodes[i];
+        if (other->op->draw && other->op->loader == node->op->loader && !fd_partner(other)) {
+            fd_add_generator_key(walk, lead, other);
+            return;
+        }
+    }
+}

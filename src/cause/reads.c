@@ -68,6 +68,10 @@ static bool descends_from(fd_walk *walk, fd_value *write, const fd_node *ancesto
     return false;
 }
 
+static bool is_same_draw(const fd_op *a, const fd_op *b) {
+    return a->draw && b->draw && fd_mix_arguments(0, a) == fd_mix_arguments(0, b);
+}
+
 /* Two writes that feed the same read play the same part, whatever the alignment made of them. The
  * exception is an op that ran once more on one side, on top of its partner's result. */
 static bool correspond(fd_walk *walk, fd_value *a, fd_value *b) {
@@ -97,8 +101,9 @@ static bool correspond(fd_walk *walk, fd_value *a, fd_value *b) {
         /* One run has gone on updating what the other left as it was. */
         return x->near == y->near && a->node->op->draw && b->node->op->draw;
     }
-    const bool is_plausible = x->near == y->near || (!partner_a && !partner_b) ||
-                              (a->node->op->draw && b->node->op->draw);
+    const bool is_plausible = x->near == y->near ||
+                              (!fd_sure_partner(a->node) && !fd_sure_partner(b->node)) ||
+                              is_same_draw(a->node->op, b->node->op);
     return is_plausible && !descends_from(walk, b, partner_a) && !descends_from(walk, a, partner_b);
 }
 

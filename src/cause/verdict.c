@@ -114,6 +114,8 @@ fd_pairs fd_compare_state(fd_study *study, fd_track *track, int64_t step, fd_tal
     }
     fd_pairs differing = {0};
     if (summaries_agree(a, b, roles)) {
+        fd_track_verify(track, step);
+        fd_track_verify(track->partner, step);
         tally->has_compared |= is_telling(a->roles & roles, a);
         return differing;
     }

@@ -35,6 +35,7 @@ void fd_walk_end_step(fd_walk *walk) {
     *walk = (fd_walk){.arena = walk->arena,
                       .report = walk->report,
                       .amplification = walk->amplification,
+                      .reordered = walk->reordered,
                       .stamp = walk->stamp};
 }
 
@@ -96,6 +97,13 @@ void fd_add_place_keys(fd_walk *walk, fd_lead *lead, const fd_node *node) {
             fd_mix(fd_hash_string(site->module), fd_hash_string(site->module_class));
         fd_add_key(walk, lead, "call", node->op->module_call ? module : line,
                    (uint64_t)node->page->number);
+    }
+    if (lead->cause == FD_CAUSE_INPUT && node->op->loader) {
+        fd_add_loader_keys(walk, lead, node);
+    }
+    if (walk->splits_batches_otherwise &&
+        (lead->cause == FD_CAUSE_ARGUMENT || lead->cause == FD_CAUSE_CODE_PATH)) {
+        fd_add_key(walk, lead, "accumulation", 0, 0);
     }
     if (lead->cause == FD_CAUSE_OPERATOR) {
         fd_add_key(walk, lead, "operator", fd_keys_of(node)->name, 0);

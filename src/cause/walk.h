@@ -64,7 +64,11 @@ struct fd_walk {
     fd_map memo;                 /* what this step has already worked out, or been through */
     FD_VECTOR(fd_pairs) escapes; /* those that differ, for each step that was asked about */
     fd_map amplification; /* by site: the most that it has magnified an error, and how often */
+    fd_map reordered;     /* sites */
     uint64_t stamp;
+    /* The first step that differs has more losses in one run, which changes sizes and divisors
+     * alike. */
+    bool splits_batches_otherwise;
 };
 
 /* Why two reads are being explained. */
@@ -110,6 +114,10 @@ fd_lead *fd_argument_lead(fd_walk *walk, fd_value *const writes[2], const fd_inq
 /* hyperparameters.c: if the lead is in an optimizer whose settings differ, makes them its cause. */
 void fd_blame_hyperparameters(fd_walk *walk, fd_lead *lead);
 
+/* lists.c: returns true if the two ops' inputs are in another order, and so cannot be paired. */
+bool fd_blame_order(fd_walk *walk, fd_value *const writes[2], const fd_values inputs[2],
+                    const fd_inquiry *why);
+
 /* operator.c */
 void fd_blame_operator(fd_walk *walk, fd_value *const writes[2], const fd_inquiry *why);
 void fd_check_jump(fd_walk *walk, fd_value *const writes[2], const fd_answer *inputs,
@@ -141,6 +149,7 @@ bool fd_trace_through_python(fd_walk *walk, fd_lead *lead);
 
 /* random.c */
 fd_lead *fd_random_lead(fd_walk *walk, fd_node *a, fd_node *b, const fd_inquiry *why);
+void fd_add_loader_keys(fd_walk *walk, fd_lead *lead, const fd_node *node);
 /* Files the differing draw of the lead's data loader instead, if there is one. */
 bool fd_charge_to_loader(fd_walk *walk, const fd_lead *lead);
 

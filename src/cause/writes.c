@@ -186,6 +186,9 @@ void fd_explain_writes(fd_walk *walk, fd_value *a, fd_value *b) {
         return;
     }
     const fd_values inputs[] = {fd_inputs_of(&walk->scratch, a), fd_inputs_of(&walk->scratch, b)};
+    if (fd_blame_order(walk, writes, inputs, &why)) {
+        return;
+    }
     const fd_pairs pairs = pair_inputs(walk, inputs);
     if (has_uneven_list(inputs, &pairs)) {
         blame_lists(walk, writes, &why);

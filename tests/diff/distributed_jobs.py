@@ -66,6 +66,14 @@ def fsdp2(bad):
 
 
 @job
+def fsdp2_wrapped_otherwise(bad):
+    model, mesh = mlp(nn.Linear(24, 24)), init_device_mesh("cpu", (2,))
+    for part in (model,) if bad else (model[0], model[2], model):
+        fully_shard(part, mesh=mesh)
+    train(model, bad)  # finds: argument at step 2
+
+
+@job
 def tensor_parallel(bad):
     plan = {"0": ColwiseParallel(), "2": RowwiseParallel()}
     train(parallelize_module(mlp(), init_device_mesh("cpu", (2,)), plan), bad)  # finds: argument at step 2
@@ -158,9 +166,11 @@ def another_reduction(bad):
 
 @job
 def skipped_reduction(bad):
-    reduce_by_hand(
-        lambda gradient, step: (bad and step >= 3) or dist.all_reduce(gradient)
-    )  # finds: code_path at step 3
+    def reduce(gradient, step):
+        if not bad or step < 3:
+            dist.all_reduce(gradient)  # finds: code_path at step 3
+
+    reduce_by_hand(reduce)
 
 
 @job

@@ -243,3 +243,39 @@ def test_an_average_of_the_weights_that_is_never_called(bad):
         learn(optimizer, model(inputs[step]), labels[step])
         for kept, weight in zip(average.parameters(), model.parameters(), strict=True):
             kept.data.mul_(0.9 if bad else 0.99).add_(weight.data, alpha=0.01)  # finds: argument at step 1
+
+
+@scenario("the same tensors in another order")
+def test_a_list_in_another_order(bad):
+    model, (inputs, labels) = mlp(), batches()
+    optimizer = adam(model)
+    for step in range(STEPS):
+        hidden = model[0](inputs[step])
+        parts = [hidden[:, :8].tanh(), hidden[:, 8:16].exp(), hidden[:, 16:].relu()]
+        joined = torch.cat(parts[::-1] if bad else parts, 1)  # finds: code_path at step 0
+        learn(optimizer, model[2](joined), labels[step])
+
+
+@scenario("runs only in run A")
+def test_unscaling_after_clipping_is_one_finding(bad):
+    model, (inputs, labels) = mlp(), batches()
+    optimizer, scaler = adam(model), torch.amp.GradScaler("cpu")
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        scaler.scale(F.cross_entropy(model(inputs[step]), labels[step])).backward()
+        if not bad:
+            scaler.unscale_(optimizer)  # finds: code_path at step 0
+        nn.utils.clip_grad_norm_(model.parameters(), 0.1)
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@scenario()
+def test_gradient_accumulation_against_one_large_batch(bad):
+    model, (inputs, labels) = mlp(), batches()
+    optimizer, parts = adam(model), 2 if bad else 1
+    for step in range(STEPS):
+        optimizer.zero_grad()
+        for x, y in zip(inputs[step].chunk(parts), labels[step].chunk(parts), strict=True):  # finds: argument at step 0
+            (F.cross_entropy(model(x), y) / parts).backward()
+        optimizer.step()
