@@ -1,6 +1,7 @@
 """Prints what firstdiff costs, as ratios of CPU time on one thread. docs/benchmarks.md has the method."""
 
 import argparse
+import os
 import sys
 
 import fingerprinting
@@ -13,11 +14,13 @@ BENCHMARKS = {"fingerprint": fingerprinting.run, "training": training.run}
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", choices=BENCHMARKS, help="run one benchmark")
-    parser.add_argument("--rounds", type=int, default=9, help="timed turns for each rival (default: 9)")
+    parser.add_argument("--rounds", type=int, default=25, help="timed turns for each rival (default: 25)")
     options = parser.parse_args()
     if options.rounds < 1:
         parser.error("--rounds must be at least 1")
     torch.set_num_threads(1)
+    # The rivals' processes inherit this, and so take their turns on the same core.
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
     print(f"torch {torch.__version__}, one thread, CPU time, medians of {options.rounds} rounds")
     misses = [miss for name, run in BENCHMARKS.items() if options.only in (None, name) for miss in run(options.rounds)]
     for miss in misses:

@@ -23,11 +23,12 @@ from firstdiff._library import PACKAGE
 
 # Each with its steps to a turn, and the most that recording may cost.
 SHAPES = (
-    (Shape(width=32, hidden=88, heads=4, layers=4, vocabulary=256, batch=2, tokens=32), 10, None),
-    (Shape(width=256, hidden=688, heads=4, layers=4, vocabulary=2048, batch=4, tokens=128), 2, 1.35),
+    (Shape(width=32, hidden=88, heads=4, layers=4, vocabulary=256, batch=2, tokens=32), 20, None),
+    (Shape(width=256, hidden=688, heads=4, layers=4, vocabulary=2048, batch=4, tokens=128), 1, 1.35),
     (Shape(width=768, hidden=2048, heads=12, layers=4, vocabulary=2048, batch=2, tokens=128), 1, 1.35),
 )
 MODES = ("plain", "recorded", "debug")
+Processes = dict[str, ProcessPoolExecutor]
 
 
 class Worker:
@@ -67,16 +68,17 @@ def _turn_of(process: ProcessPoolExecutor, steps: int) -> float:
     return process.submit(Worker.take_turn, steps).result()
 
 
-def _measure(shape: Shape, steps: int, rounds: int, run: Path) -> dict[str, list[float]]:
-    with contextlib.ExitStack() as stack:
-        spawn = multiprocessing.get_context("spawn")
-        processes = {mode: stack.enter_context(ProcessPoolExecutor(1, spawn)) for mode in MODES}
-        for started in [process.submit(Worker.start, mode, shape, run) for mode, process in processes.items()]:
-            started.result()
-        times = take_turns({mode: functools.partial(_turn_of, processes[mode], steps) for mode in MODES}, rounds)
-        if len({process.submit(Worker.finish).result() for process in processes.values()}) != 1:
-            raise SystemExit(f"at width {shape.width} the final weights differ, so the steps are not comparable")
-    return times
+def _against_plain(
+    processes: Processes, rival: str, shape: Shape, steps: int, rounds: int, run: Path
+) -> tuple[float, float]:
+    """The seconds of a plain step, and the rival's ratio to it."""
+    pair = {mode: processes[mode] for mode in ("plain", rival)}
+    for mode, process in pair.items():
+        process.submit(Worker.start, mode, shape, run).result()
+    times = take_turns({mode: functools.partial(_turn_of, process, steps) for mode, process in pair.items()}, rounds)
+    if len({process.submit(Worker.finish).result() for process in pair.values()}) != 1:
+        raise SystemExit(f"at width {shape.width}, the {rival} steps end with other weights than the plain ones")
+    return statistics.median(times["plain"]), median_ratio(times[rival], times["plain"])
 
 
 def _count_ops(run: Path, steps: int) -> int:
@@ -88,27 +90,35 @@ def _count_ops(run: Path, steps: int) -> int:
     return int(report["compared"]["ops"])
 
 
+def _measure(processes: Processes, shape: Shape, steps: int, rounds: int) -> tuple[float, dict[str, str]]:
+    all_steps = (rounds + 1) * steps
+    with tempfile.TemporaryDirectory() as folder:
+        run = Path(folder)
+        seconds, cost = _against_plain(processes, "recorded", shape, steps, rounds, run)
+        ops = _count_ops(run, all_steps)
+        size = sum(path.stat().st_size for path in run.glob("process-*.fdt"))
+        # It is slow, and so far off that a few turns place it.
+        _, debug_cost = _against_plain(processes, "debug", shape, -(-steps // 5), -(-rounds // 5), run)
+    return cost, {
+        "width": str(shape.width),
+        "plain step": f"{seconds * 1e3:.1f} ms",
+        "recorded / plain": f"{cost:.2f}x",
+        "DebugMode / plain": f"{debug_cost:.1f}x",
+        "ops a step": str(ops // all_steps),
+        "bytes an op": f"{size / ops:.0f}",
+    }
+
+
 def run(rounds: int) -> list[str]:
     """Prints the figures, and returns the limits that they miss."""
     rows, misses = [], []
-    for shape, steps, limit in SHAPES:
-        all_steps = (rounds + 1) * steps
-        with tempfile.TemporaryDirectory() as folder:
-            times = _measure(shape, steps, rounds, Path(folder))
-            ops = _count_ops(Path(folder), all_steps)
-            size = sum(path.stat().st_size for path in Path(folder).glob("process-*.fdt"))
-        cost = median_ratio(times["recorded"], times["plain"])
-        rows.append(
-            {
-                "width": str(shape.width),
-                "plain step": f"{statistics.median(times['plain']) * 1e3:.1f} ms",
-                "recorded / plain": f"{cost:.2f}x",
-                "DebugMode / plain": f"{median_ratio(times['debug'], times['plain']):.2f}x",
-                "ops a step": str(ops // all_steps),
-                "bytes an op": f"{size / ops:.0f}",
-            }
-        )
-        if limit and cost > limit:
-            misses.append(f"recording at width {shape.width} costs {cost:.2f}x; the limit is {limit}x")
-    print_table("Llama step with AdamW; the final weights are bit-identical in all three", rows)
+    with contextlib.ExitStack() as stack:
+        spawn = multiprocessing.get_context("spawn")
+        processes = {mode: stack.enter_context(ProcessPoolExecutor(1, spawn)) for mode in MODES}
+        for shape, steps, limit in SHAPES:
+            cost, row = _measure(processes, shape, steps, rounds)
+            rows.append(row)
+            if limit and cost > limit:
+                misses.append(f"recording at width {shape.width} costs {cost:.2f}x; the limit is {limit}x")
+    print_table("Llama step with AdamW; the final weights are bit-identical to the plain ones", rows)
     return misses
