@@ -8,6 +8,7 @@ WERROR ?= OFF
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
+ACCURACY_ARGS ?=
 
 export PATH := $(abspath $(BUILD)):$(abspath $(VENV))/bin:$(PATH)
 # Not exported, so that pip never mistakes the build tree for an installed package.
@@ -22,7 +23,7 @@ needs_lint = clang-format clang-tidy mypy ruff
 c_files = $(shell find include src tests examples python $(wildcard bench) \
                        -name '*.[ch]' -o -name '*.[ch]pp')
 
-.PHONY: build demo test test-c test-python bench lint format clean
+.PHONY: build demo test test-c test-python bench accuracy lint format clean
 # Two pips must not write to one environment at once. Compiling is parallel all the same.
 .NOTPARALLEL:
 
@@ -49,6 +50,9 @@ test-python: build $(VENV)/has-torch $(VENV)/has-test
 
 bench: build $(VENV)/has-torch $(VENV)/has-test
 	$(with_package) $(tools)/python bench/run.py $(BENCH_ARGS)
+
+accuracy: build $(VENV)/has-torch
+	$(with_package) $(tools)/python bench/accuracy.py $(ACCURACY_ARGS)
 
 lint: build $(VENV)/has-torch $(VENV)/has-lint
 	@$(tools)/clang-format --dry-run --Werror $(c_files)

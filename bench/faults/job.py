@@ -47,7 +47,8 @@ class Block(nn.Module):
         h = F.dropout(h, 0.1, self.training) if tap.keeps(name) else h
         h = self.down(h)
         tap.between_ops(name, h)
-        return x + h if tap.keeps(name) else h
+        x = x + h if tap.keeps(name) else h
+        return x
 
 
 class Transformer(nn.Module):
@@ -91,7 +92,7 @@ def train(tap: Injector, setup: str, seed: int, is_noisy: bool, mesh: Any) -> st
     if setup == "fsdp2":
         for part in (*model.blocks, model):
             fully_shard(part, mesh=mesh)
-    runner = DistributedDataParallel(model, bucket_cap_mb=0.004) if setup == "ddp" else model  # type: ignore[arg-type]
+    runner = DistributedDataParallel(model, bucket_cap_mb=0.004) if setup == "ddp" else model
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, foreach=seed % 2 == 1)
     torch.manual_seed(1000 * seed + (mesh.get_rank() if mesh else 0))
     text = torch.randint(VOCABULARY, (STEPS, BATCH, LENGTH + 1))

@@ -88,8 +88,8 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("setup")
     parser.add_argument("folder", type=Path)
-    for number in ("faults", "pairs", "seed"):
-        parser.add_argument(number, type=int)
+    for name in ("faults", "pairs", "seed"):
+        parser.add_argument(name, type=int)
     options = parser.parse_args()
     torch.set_num_threads(1)
     if options.setup != "single":

@@ -55,7 +55,8 @@ static const fd_fact *namesake(const fd_facts *facts, const char *key) {
     for (size_t i = 0; i < facts->count; i++) {
         const char *other = facts->items[i].key;
         size_t shared = 0;
-        for (size_t x = strlen(key), y = strlen(other); x && y && key[--x] == other[--y];) {
+        for (size_t x = strlen(key), y = strlen(other); x && y && key[x - 1] == other[y - 1];
+             x--, y--) {
             shared++;
         }
         if (fd_starts_with(other, FD_SOURCE_KEY) && shared > longest) {

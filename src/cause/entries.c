@@ -52,7 +52,7 @@ static void describe_entry(fd_walk *walk, const fd_lead *lead, fd_finding *findi
 
 static void describe_older(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
     finding->summary =
-        fd_say(walk->report, "%s already differs when the recording first sees it: %s.",
+        fd_say(walk->report, "When the recording first sees %s, it already differs: %s.",
                fd_value_title(walk->report, lead->values[0]),
                fd_both_values(walk->report, lead->values[0], lead->values[1]));
     finding->next = "Record from an earlier step, or the whole job with `firstdiff record`.";

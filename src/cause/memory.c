@@ -97,7 +97,7 @@ static void note_permutation(fd_report *report, const history *seen, const fd_va
     const fd_value *a = seen->bad ? seen->good : after[0];
     const fd_value *b = seen->bad ? seen->bad : after[1];
     const double error = a && b ? fd_relative_error(a->access, b->access) : NAN;
-    if (isnan(error)) {
+    if (!a || !b || isnan(error)) {
         return;
     }
     const double norm_change = fabs(fd_norm(a->access) - fd_norm(b->access)) / fd_norm(a->access);

@@ -1,72 +1,6 @@
 /* `code_path`: other ops made the value, or an op ran on one side only. */
 #include "cause/ancestry.h"
-
-static void describe_paths(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
-    fd_report *report = walk->report;
-    if (lead->nodes[0] && lead->nodes[1] &&
-        fd_equal(fd_name_of(lead->nodes[0]), fd_name_of(lead->nodes[1]))) {
-        finding->summary =
-            fd_say(report, "Each run computes this value through another call of %s.",
-                   fd_op_title(report, lead->nodes[0]));
-    } else if (lead->nodes[0] && lead->nodes[1]) {
-        finding->summary =
-            fd_say(report, "Run A computes this value through %s, and run B through %s.",
-                   fd_op_title(report, lead->nodes[0]), fd_op_title(report, lead->nodes[1]));
-    } else {
-        const fd_node *node = fd_lead_node(lead);
-        finding->summary = fd_say(report, "%s runs only in run %s, and changes %s.",
-                                  fd_op_title(report, node), fd_run_name(fd_side_of(node)),
-                                  fd_value_title(report, lead->values[fd_side_of(node)]));
-    }
-    const fd_node *node = fd_lead_node(lead);
-    if (node->op->site->phase == FD_BACKWARD && !*node->op->site->node) {
-        fd_note(report, finding, "It runs during backward, as activation checkpointing makes it.");
-    }
-    if (finding->size == FD_ROUNDING) {
-        finding->next =
-            "If the two ways are meant to be equivalent, pass --tolerance to look past them.";
-    } else {
-        finding->next = "Find the flag, version or branch that selects this code in each run.";
-    }
-}
-
-static void describe_lists(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
-    finding->summary = fd_say(walk->report, "%s is given %zu tensors against %zu.",
-                              fd_op_title(walk->report, lead->nodes[0]),
-                              fd_inputs_of(&walk->scratch, lead->values[0]).count,
-                              fd_inputs_of(&walk->scratch, lead->values[1]).count);
-    finding->next = lead->cause == FD_CAUSE_INPUT
-                        ? "Compare the loader's batch size and drop_last, and the dataset's length."
-                        : "Compare how the list that this line is given is built.";
-}
-
-static void describe_wiring(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
-    fd_report *report = walk->report;
-    const char *titles[2];
-    for (int side = 0; side < 2; side++) {
-        const fd_value *write = lead->evidence[side];
-        titles[side] = write ? fd_op_title(report, write->node) : "no such op";
-        if (write) {
-            fd_relate(report, finding, side ? "run B's value" : "run A's value", write->node);
-        }
-    }
-    finding->summary = fd_say(
-        report, "%s takes another tensor in each run: one made by %s against one made by %s.",
-        fd_op_title(report, lead->nodes[0]), titles[0], titles[1]);
-    finding->next =
-        finding->size == FD_ROUNDING
-            ? "The terms are combined in another order; look for a set or a dict that decides it."
-            : "Compare which variable this line is given, and the order of the lines before it.";
-}
-
-static void describe_cast(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
-    const fd_node *node = fd_lead_node(lead);
-    finding->summary = fd_say(walk->report, "This value is computed in %s against %s%s.",
-                              fd_dtype_name(lead->evidence[0]->access->layout->dtype),
-                              fd_dtype_name(lead->evidence[1]->access->layout->dtype),
-                              node->op->site->autocast ? ", under autocast" : "");
-    finding->next = "Compare the autocast settings and the casts of the model and the data.";
-}
+#include "cause/one_sided_words.h"
 
 static void add_keys(fd_walk *walk, fd_lead *lead, const fd_ancestry sides[2],
                      const fd_values writes[2]) {
@@ -93,7 +27,7 @@ static void add_keys(fd_walk *walk, fd_lead *lead, const fd_ancestry sides[2],
         const int side_of_first = lead->rests_on_size ? 1 - fd_side_of(node) : fd_side_of(node);
         fd_add_key(walk, lead, "moved", fd_mix(fd_keys_of(node)->name, (uint64_t)lead->step),
                    (uint64_t)side_of_first);
-    } else if (lead->describe == describe_paths &&
+    } else if (lead->describe == fd_describe_paths &&
                fd_keys_of(lead->nodes[0])->name != fd_keys_of(lead->nodes[1])->name) {
         fd_add_key(walk, lead, "ops", fd_keys_of(lead->nodes[0])->name,
                    fd_keys_of(lead->nodes[1])->name);
@@ -117,7 +51,7 @@ static fd_lead *make_lead(fd_walk *walk, fd_value *const reads[2], const fd_valu
     }
     if (!nodes[0] && !nodes[1]) {
         fd_lead *lead = fd_new_lead(walk, FD_CAUSE_CODE_PATH, reads[0]->node, reads[1]->node, why);
-        lead->describe = describe_wiring;
+        lead->describe = fd_describe_wiring;
         for (int side = 0; side < 2; side++) {
             lead->evidence[side] = writes[side].count ? writes[side].items[0] : NULL;
         }
@@ -127,12 +61,12 @@ static fd_lead *make_lead(fd_walk *walk, fd_value *const reads[2], const fd_valu
         fd_partner(nodes[0]) == nodes[1]) {
         fd_lead *lead = fd_new_lead(walk, nodes[0]->op->loader ? FD_CAUSE_INPUT : FD_CAUSE_ARGUMENT,
                                     nodes[0], nodes[1], why);
-        lead->describe = describe_lists;
+        lead->describe = fd_describe_lists;
         fd_add_layout_keys(walk, lead, reads[0]->access->layout, reads[1]->access->layout);
         return lead;
     }
     fd_lead *lead = fd_new_lead(walk, FD_CAUSE_CODE_PATH, nodes[0], nodes[1], why);
-    lead->describe = describe_paths;
+    lead->describe = fd_describe_paths;
     const fd_dtype dtypes[] = {reads[0]->access->layout->dtype, reads[1]->access->layout->dtype};
     fd_add_dtype_key(walk, lead, dtypes[0], dtypes[1]);
     if (sides[0].merit >= FD_ONLY_MOVES && sides[1].merit >= FD_ONLY_MOVES) {
@@ -144,7 +78,7 @@ static fd_lead *make_lead(fd_walk *walk, fd_value *const reads[2], const fd_valu
         const fd_dtype a = lead->evidence[0]->access->layout->dtype;
         const fd_dtype b = lead->evidence[1]->access->layout->dtype;
         lead->cause = a != b ? FD_CAUSE_ARGUMENT : lead->cause;
-        lead->describe = a != b ? describe_cast : lead->describe;
+        lead->describe = a != b ? fd_describe_cast : lead->describe;
         fd_add_dtype_key(walk, lead, a, b);
     }
     return lead;
@@ -178,14 +112,13 @@ static void account_for(const fd_values writes[2], double error) {
     }
 }
 
-/* Autograd swaps operands to suit forward's strides, and groups its sums to suit forward's graph.
- */
+/* Autograd orders its operands by forward's strides, and its sums by forward's graph. */
 static bool is_autograds_choice(const fd_lead *lead, bool is_tainted, const fd_inquiry *why) {
     const fd_site *site = fd_lead_node(lead)->op->site;
     if (!*site->node || fd_ends_with(site->node, "AccumulateGrad")) {
         return false;
     }
-    return (lead->describe == describe_wiring && !why->is_sole) ||
+    return (lead->describe == fd_describe_wiring && !why->is_sole) ||
            (is_tainted && fd_is_one_of(site->name, "aten::add aten::add_"));
 }
 
@@ -223,14 +156,14 @@ void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values
     lead->values[0] = reads[0];
     lead->values[1] = reads[1];
     lead->error = isnan(error) ? why->effect : error;
-    if (lead->describe == describe_wiring ||
+    if (lead->describe == fd_describe_wiring ||
         fd_ends_with(fd_lead_node(lead)->op->site->node, "AccumulateGrad")) {
         lead->error = error_of_total(lead->error, why->downstream);
     }
     lead->standing = !both.is_tainted || is_jump ? FD_INDEPENDENT : FD_DEPENDENT;
     /* Among several inputs that differ, a mix-up is as likely to be ours, in pairing the ops. */
     const bool may_be_mispaired =
-        lead->describe == describe_wiring && both.is_tainted && !why->is_sole;
+        lead->describe == fd_describe_wiring && both.is_tainted && !why->is_sole;
     if (may_be_mispaired || is_autograds_choice(lead, both.is_tainted, why)) {
         lead->standing = FD_DEPENDENT;
     }

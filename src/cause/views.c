@@ -32,7 +32,7 @@ static view_chain chain_of(const fd_value *read, const fd_value *write) {
         const bool is_the_write = wanted->offset == write->access->offset &&
                                   fd_same_arrangement(wanted->layout, write->access->layout);
         node = is_the_write ? NULL : fd_previous_node(node);
-        if (!node || node == write->node) {
+        if (!node || node == write->node || node->page->number < read->node->page->number - 1) {
             break;
         }
         fd_value *result = result_like(node, wanted);
@@ -113,6 +113,7 @@ static bool takes_same_elements(fd_value *const reads[2], fd_value *const writes
 
 void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writes[2],
                    const fd_inquiry *why) {
+    const int64_t step = reads[0]->node->page->number;
     view_chain chains[] = {chain_of(reads[0], writes[0]), chain_of(reads[1], writes[1])};
     fd_value *views[2] = {NULL, NULL};
     do {
@@ -122,11 +123,9 @@ void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writ
     } while (views[0] && views[1] && views_agree(views, writes));
 
     const bool has_views = views[0] || views[1];
-    fd_node *nodes[2];
-    for (int side = 0; side < 2; side++) {
-        nodes[side] = views[side] ? views[side]->node : NULL;
-        nodes[side] = has_views ? nodes[side] : reads[side]->node;
-    }
+    fd_value *const *blamed = has_views ? views : reads;
+    fd_node *const nodes[] = {blamed[0] ? blamed[0]->node : NULL,
+                              blamed[1] ? blamed[1]->node : NULL};
     const bool is_same_op =
         nodes[0] && nodes[1] && fd_equal(fd_name_of(nodes[0]), fd_name_of(nodes[1]));
     fd_lead *lead = fd_new_lead(walk, FD_CAUSE_ARGUMENT, nodes[0], nodes[1], why);
@@ -135,8 +134,8 @@ void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writ
     } else if (!is_same_op && takes_same_elements(reads, writes)) {
         lead->cause = FD_CAUSE_CODE_PATH;
     }
-    /* A view made long ago, such as by iterating over a tensor, is chosen when it is read. */
-    lead->step = reads[0]->node->page->number;
+    /* A view that was made ahead, as by iterating over a tensor, is chosen when it is read. */
+    lead->step = step;
     lead->describe = describe_view;
     for (int side = 0; side < 2; side++) {
         lead->values[side] = views[0] && views[1] ? views[side] : reads[side];

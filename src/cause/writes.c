@@ -134,14 +134,17 @@ static void blame_op(fd_walk *walk, fd_value *const writes[2], const operands *f
         return;
     }
     a->is_blamed = b->is_blamed = !fd_is_list_op(a);
-    fd_lead *lead = generators_differ(a->op, b->op) ? fd_random_lead(walk, a, b, why) : NULL;
-    if (lead) {
+    if (generators_differ(a->op, b->op)) {
+        fd_lead *lead = fd_random_lead(walk, a, b, why);
         lead->values[0] = writes[0];
         lead->values[1] = writes[1];
         if (!fd_charge_to_loader(walk, lead)) {
             fd_file(walk, lead);
         }
-    } else if ((lead = fd_argument_lead(walk, writes, why))) {
+        return;
+    }
+    fd_lead *lead = fd_argument_lead(walk, writes, why);
+    if (lead) {
         lead->standing = weigh_argument(lead, found);
         lead->steers_call = lead->arguments[0] && lead->arguments[1] &&
                             lead->arguments[0]->type == FD_FLAG && a->op->module_call &&

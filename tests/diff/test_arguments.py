@@ -148,7 +148,7 @@ def test_another_activation(bad):
         learn(optimizer, model[3](hidden), labels[step])
 
 
-@scenario("runs only in run B")
+@scenario("runs only in run B.*call zero_grad")
 def test_gradients_that_are_not_cleared(bad):
     model, (inputs, labels) = mlp(), batches()
     optimizer = adam(model)

@@ -1,4 +1,4 @@
-"""`random`, `input`, `unseen_write`, `uninitialized` and `operator`: the program is the same, and its values are not."""
+"""`random`, `input`, `unseen_write`, `uninitialized` and `operator`: the same program, and other values."""
 
 import ctypes
 import itertools
