@@ -71,6 +71,18 @@ static bool settle(fd_walk *walk, fd_value *write, bool is_seed, const fd_inquir
     return false;
 }
 
+/* If the op left the tensor as it found it, as a fused optimizer does a gradient, its read of it.
+ */
+static fd_value *untouched_read(const fd_values *inputs, const fd_value *write) {
+    for (size_t i = 0; i < inputs->count; i++) {
+        const fd_access *read = inputs->items[i]->access;
+        if (fd_same_view(read, write->access) && fd_same_value(read, write->access)) {
+            return inputs->items[i];
+        }
+    }
+    return NULL;
+}
+
 static fd_values feeding_reads(fd_walk *walk, const fd_value *write) {
     fd_node *launch = fd_kind_of(write->node) == FD_WAIT ? fd_linked(write->node) : NULL;
     fd_values inputs = fd_inputs_of(&walk->scratch, write);
@@ -87,6 +99,15 @@ static fd_values feeding_reads(fd_walk *walk, const fd_value *write) {
     return inputs;
 }
 
+/* What has been accounted for before the optimizer or the step began is just a difference that
+ * flows in. */
+static bool is_old_news(const fd_value *source, const fd_value *write) {
+    const bool enters_optimizer = write->node->op->site->phase == FD_OPTIMIZER &&
+                                  source->node->op->site->phase != FD_OPTIMIZER;
+    return source->ancestry->is_accounted_for &&
+           (enters_optimizer || source->node->page != write->node->page);
+}
+
 /* Sums up the inputs' ancestries. Those that are not known yet go on `pending`, and then it returns
  * false. */
 static bool gather(fd_walk *walk, fd_value *write, const fd_inquiry *why, fd_values *pending,
@@ -94,7 +115,9 @@ static bool gather(fd_walk *walk, fd_value *write, const fd_inquiry *why, fd_val
     const size_t waiting = pending->count;
     bool forks = false;
     *sum = (fd_ancestry){.merit = FD_NO_OP};
-    const fd_values inputs = feeding_reads(walk, write);
+    fd_values inputs = feeding_reads(walk, write);
+    fd_value *untouched = write == pending->items[0] ? NULL : untouched_read(&inputs, write);
+    inputs = untouched ? (fd_values){&untouched, 1, 1} : inputs;
     for (size_t i = 0; i < inputs.count; i++) {
         /* Masks and indices are often built in other ways, far from where they take effect. */
         const bool is_data = fd_dtype_is_float(inputs.items[i]->access->layout->dtype) &&
@@ -110,8 +133,7 @@ static bool gather(fd_walk *walk, fd_value *write, const fd_inquiry *why, fd_val
                 FD_PUSH(&walk->scratch, *pending, source);
                 continue;
             }
-            /* What an earlier step has accounted for is just a difference that flows in. */
-            if (source->ancestry->is_accounted_for && source->node->page != write->node->page) {
+            if (is_old_news(source, write)) {
                 forks |= is_data;
                 taint(sum, source->error);
             } else {
@@ -127,7 +149,9 @@ static bool gather(fd_walk *walk, fd_value *write, const fd_inquiry *why, fd_val
     own.merit = write->node->op->site->traits & FD_COPIES ? FD_ONLY_MOVES : own.merit;
     own.merit = fd_kind_of(write->node) == FD_WAIT ? FD_COMMUNICATES : own.merit;
     own.draw = write->node->op->draw ? write->node : NULL;
-    fd_merge_ancestry(sum, &own);
+    if (!untouched) {
+        fd_merge_ancestry(sum, &own);
+    }
     if (fd_blame_race(walk, write->node, why)) {
         taint(sum, NAN);
     }

@@ -26,6 +26,22 @@ fd_value *fd_earlier_twin(const fd_value *entry) {
     return NULL;
 }
 
+enum { MOST_STATE_REMEMBERED = 1 << 17 };
+
+static uint64_t pair_key(fd_value *const values[2]) {
+    return fd_mix(fd_content_key(values[0]->access), fd_content_key(values[1]->access));
+}
+
+void fd_remember_state(fd_walk *walk, const fd_pair *state) {
+    if (walk->past_state[0].count == MOST_STATE_REMEMBERED) {
+        const fd_map oldest = walk->past_state[1];
+        walk->past_state[1] = walk->past_state[0];
+        walk->past_state[0] = oldest;
+        fd_map_clear(&walk->past_state[0]);
+    }
+    fd_map_put(walk->arena, &walk->past_state[0], pair_key(state->sides), 1);
+}
+
 static void describe_entry(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
     const fd_node *node = lead->nodes[fd_is_entry(lead->nodes[0]) ? 0 : 1];
     const bool is_batch = node->op->site->phase == FD_DATA;
@@ -87,6 +103,10 @@ static bool predates_recording(const fd_value *value) {
 void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_inquiry *why) {
     fd_lead *lead = lead_at(walk, FD_CAUSE_INPUT, values, why);
     lead->describe = describe_entry;
+    if (fd_map_get(&walk->past_state[0], pair_key(values)) ||
+        fd_map_get(&walk->past_state[1], pair_key(values))) {
+        lead->standing = FD_DEPENDENT;
+    }
     if (predates_recording(values[0]) || predates_recording(values[1])) {
         lead->cause = FD_CAUSE_UPSTREAM;
         lead->standing = FD_BLIND;

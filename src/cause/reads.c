@@ -68,6 +68,11 @@ static bool descends_from(fd_walk *walk, fd_value *write, const fd_node *ancesto
     return false;
 }
 
+static bool is_unchanged(const fd_value *write) {
+    const fd_value *counterpart = fd_counterpart(write);
+    return counterpart && fd_same_value(write->access, counterpart->access);
+}
+
 static bool is_same_draw(const fd_op *a, const fd_op *b) {
     return a->draw && b->draw && fd_mix_arguments(0, a) == fd_mix_arguments(0, b);
 }
@@ -100,6 +105,10 @@ static bool correspond(fd_walk *walk, fd_value *a, fd_value *b) {
         fd_facing_page(b->node->page)) {
         /* One run has gone on updating what the other left as it was. */
         return x->near == y->near && a->node->op->draw && b->node->op->draw;
+    }
+    /* An optimizer's ops are paired by the names of their tensors, which is as sure as can be. */
+    if (a->node->op->site->phase == FD_OPTIMIZER && is_unchanged(a) && is_unchanged(b)) {
+        return false;
     }
     const bool is_plausible = x->near == y->near ||
                               (!fd_sure_partner(a->node) && !fd_sure_partner(b->node)) ||
@@ -248,6 +257,16 @@ static bool follow_writes(fd_walk *walk, const reading *now, const fd_pairs *pai
     return any_differs;
 }
 
+/* The data differs a little, and the two runs also take different parts of it. */
+static bool is_jump_by_view(const reading *now, const fd_pair *writes, const fd_inquiry *why) {
+    const fd_value *a = writes->sides[0];
+    const fd_value *b = writes->sides[1];
+    return why->is_sole && fd_kind_of(a->node) == FD_COMPUTE &&
+           fd_same_arrangement(a->access->layout, b->access->layout) && !sit_alike(now, writes) &&
+           fd_is_jump(fd_relative_error(a->access, b->access), why->effect,
+                      a->access->layout->dtype);
+}
+
 static void blame_reads(fd_walk *walk, const reading *now, const fd_pairs *pairs,
                         const fd_inquiry *why) {
     const fd_sources *sources = now->sources;
@@ -302,6 +321,8 @@ fd_answer fd_explain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_inq
         answer.error = measured;
     } else if (!writes_differ && answer.differs) {
         blame_reads(walk, &now, &pairs, why);
+    } else if (pairs.count == 1 && is_jump_by_view(&now, pairs.items, why)) {
+        fd_blame_view(walk, now.reads, pairs.items[0].sides, why);
     }
     answer.differs |= writes_differ || alone[0].count || alone[1].count;
     return answer;

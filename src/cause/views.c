@@ -137,6 +137,8 @@ void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writ
     /* A view that was made ahead, as by iterating over a tensor, is chosen when it is read. */
     lead->step = step;
     lead->describe = describe_view;
+    lead->rests_on_size = fd_values_differ(writes[0]->access, writes[1]->access);
+    lead->confidence = lead->rests_on_size ? FD_MEDIUM : FD_HIGH;
     for (int side = 0; side < 2; side++) {
         lead->values[side] = views[0] && views[1] ? views[side] : reads[side];
         lead->evidence[side] = writes[side];

@@ -19,6 +19,7 @@ void fd_walk_from(fd_walk *walk, const fd_pair *state) {
     mark->error = fd_relative_error(mark->access, state->sides[1]->access);
     walk->flow.arena = &walk->scratch;
     walk->queue.count = 0;
+    fd_remember_state(walk, state);
     const fd_inquiry why = {mark, mark->error, true};
     const fd_answer answer = fd_explain_reads(walk, mark, state->sides[1], &why);
     if (answer.unwritten) {
@@ -35,6 +36,7 @@ void fd_walk_end_step(fd_walk *walk) {
     *walk = (fd_walk){.arena = walk->arena,
                       .report = walk->report,
                       .amplification = walk->amplification,
+                      .past_state = {walk->past_state[0], walk->past_state[1]},
                       .reordered = walk->reordered,
                       .stamp = walk->stamp};
 }

@@ -64,6 +64,7 @@ struct fd_walk {
     fd_map memo;                 /* what this step has already worked out, or been through */
     FD_VECTOR(fd_pairs) escapes; /* those that differ, for each step that was asked about */
     fd_map amplification; /* by site: the most that it has magnified an error, and how often */
+    fd_map past_state[2]; /* the contents of state that differed: the latest, and those before */
     fd_map reordered;     /* sites */
     uint64_t stamp;
     /* The first step that differs has more losses in one run, which changes sizes and divisors
@@ -141,6 +142,8 @@ void fd_blame_unseen_write(fd_walk *walk, fd_value *const reads[2], fd_value *co
 /* entries.c */
 void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_inquiry *why);
 void fd_blame_nothing(fd_walk *walk, fd_value *const values[2], const fd_inquiry *why);
+/* So that a checkpoint of this state, loaded much later, is not taken for another origin. */
+void fd_remember_state(fd_walk *walk, const fd_pair *state);
 /* An earlier value of the same run that an entry repeats, as a checkpoint does; or NULL. */
 fd_value *fd_earlier_twin(const fd_value *entry);
 

@@ -1,7 +1,9 @@
 """A run that resumes from a checkpoint, and so counts its steps from 0, against one that never stopped."""
 
 import io
+import shlex
 
+import jobs
 import pytest
 import torch
 from scenario import adam, batches, learn, mlp
@@ -72,3 +74,35 @@ def test_what_was_not_restored_is_named(runs, forgets, cause, step, says):
     report = firstdiff.diff(*runs(forgets))
     assert [(finding.cause, finding.step) for finding in report.findings] == [(cause, step)], str(report)
     assert says in " ".join(str(report).split())
+
+
+SCRIPT = """
+import os, sys, torch
+torch.manual_seed(0)
+model, data = torch.nn.Linear(4, 2), torch.randn(6, 3, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+first, stop, file = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+if first:
+    for part, state in zip((model, optimizer), torch.load(file)):
+        part.load_state_dict(state)
+for step in range(first, 6):
+    if step == stop:
+        torch.save([model.state_dict(), optimizer.state_dict()], file)
+        os._exit(1)
+    optimizer.zero_grad()
+    model(data[step]).square().sum().backward()
+    optimizer.step()
+"""
+
+
+def test_a_job_that_dies_and_is_restarted_is_one_run(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+
+    def launch(first, stop):
+        return shlex.join(map(str, jobs.python(tmp_path / "train.py", first, stop, tmp_path / "last.pt")))
+
+    jobs.record(tmp_path / "whole", ["sh", "-c", launch(0, 6)])
+    jobs.record(tmp_path / "restarted", ["sh", "-c", f"{launch(0, 4)} || {launch(4, 6)}"])
+    report = firstdiff.diff(tmp_path / "whole", tmp_path / "restarted")
+    assert (report.verdict, report.compared.steps, report.raw["offset"]) == ("identical", 6, 4)
+    assert "cut short in step 4" in report.warnings[0]

@@ -112,3 +112,36 @@ def test_rounding_that_grows_through_a_transformer_stays_one_finding(bad):
         F.cross_entropy(model(inputs[step].view(2, 6, 8)).flatten(0, 1), labels[step]).backward()
         nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         optimizer.step()  # finds: code_path at step 0
+
+
+@scenario("zero_grad")
+def test_stale_gradients_after_rounding(bad):
+    model, (inputs, labels) = mlp(), batches(LONG)
+    optimizer = adam(model, fused=bad)
+    for step in range(LONG):
+        if not (bad and step == 20):
+            optimizer.zero_grad()
+        F.cross_entropy(model(inputs[step]), labels[step]).backward()  # finds: code_path at step 20
+        optimizer.step()  # finds: code_path at step 0
+
+
+@scenario("start = 0 against 1")
+def test_a_shifted_slice_after_rounding(bad):
+    model, (inputs, labels) = mlp(), batches(LONG)
+    optimizer = adam(model, fused=bad)
+    for step in range(LONG):
+        start = int(bad and step >= 20)
+        hidden = model[0](inputs[step])[:, start : start + 12]  # finds: argument at step 20
+        learn(optimizer, model[2](hidden.repeat(1, 2)), labels[step])  # finds: code_path at step 0
+
+
+@scenario()
+def test_going_back_to_an_old_checkpoint_only_carries_the_rounding(bad):
+    model, (inputs, labels) = mlp(), batches(LONG)
+    optimizer, file = adam(model, fused=bad), io.BytesIO()
+    for step in range(LONG):
+        if step == 10:
+            torch.save(model.state_dict(), file)
+        if step == 20:
+            model.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
+        learn(optimizer, model(inputs[step]), labels[step])  # finds: code_path at step 0
