@@ -47,8 +47,8 @@ class Block(nn.Module):
         h = F.dropout(h, 0.1, self.training) if tap.keeps(name) else h
         h = self.down(h)
         tap.between_ops(name, h)
-        x = x + h if tap.keeps(name) else h
-        return x
+        output: torch.Tensor = x + h if tap.keeps(name) else h
+        return output
 
 
 class Transformer(nn.Module):

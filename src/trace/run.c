@@ -68,7 +68,9 @@ static int involvement(const fd_process *process) {
     const bool stepped = process->steps.items[0].summary.ending == FD_STEPPED;
     /* A process that died in its first step has no summary to tell by. */
     const bool unknown = process->steps.items[0].summary.ending == FD_CUT;
-    if (process->world_size > 1 || stepped || unknown) {
+    /* A rank's helper processes inherit its RANK, and join no collective. */
+    const bool is_rank = process->steps.items[0].summary.kinds & 1U << FD_LAUNCH;
+    if (is_rank || stepped || unknown) {
         return 2;
     }
     if (process->roles & (1U << FD_LOSS | 1U << FD_MODEL_OUTPUT)) {
