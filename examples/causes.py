@@ -27,7 +27,7 @@ def build(bug: str | None) -> nn.Sequential:
 def batch(step: int, rank: int, bug: str | None) -> tuple[torch.Tensor, torch.Tensor]:
     seed = None if bug == "input" and step >= 2 else [step, rank]
     x = torch.from_numpy(np.random.default_rng(seed).standard_normal((8, 16), np.float32))
-    drift = torch.linspace(0, 1, 200_003).sin().sum() / 1e5
+    drift = torch.linspace(0, 1 + step / 10, 200_003).sin().sum() / 1e5
     return x * drift, x[:, :4].argmax(1)
 
 
