@@ -5,11 +5,8 @@
 #include "cause/spot.h"
 #include "trace/extent.h"
 
-/* As long as the recorder follows a launch. */
-enum { LONGEST_FLIGHT_STEPS = 3 };
-
 static bool is_in_flight(const fd_node *launch, const fd_node *node) {
-    return node && node->page->number - launch->page->number <= LONGEST_FLIGHT_STEPS &&
+    return node && node->page->number - launch->page->number <= FD_LONGEST_FLIGHT_STEPS &&
            !(fd_kind_of(node) == FD_WAIT && node->op->link == launch->op->serial);
 }
 

@@ -5,8 +5,6 @@
 #include "record/recorder.h"
 #include "trace/extent.h"
 
-enum { LONGEST_FLIGHT_STEPS = 3 };
-
 typedef struct search {
     fd_recorder *recorder;
     bool (*matches)(const struct search *, const fd_flight *);
@@ -65,7 +63,7 @@ void fd_flight_expire(fd_recorder *recorder) {
     size_t kept = 0;
     for (size_t i = 0; i < recorder->flights.count; i++) {
         fd_flight *flight = &recorder->flights.items[i];
-        if (recorder->writer.step - flight->step < LONGEST_FLIGHT_STEPS) {
+        if (recorder->writer.step - flight->step < FD_LONGEST_FLIGHT_STEPS) {
             recorder->flights.items[kept++] = *flight;
         } else {
             fd_flight_release(flight);

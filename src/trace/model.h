@@ -7,6 +7,9 @@
 
 enum { FD_ROLE_COUNT = FD_HYPERPARAMETERS + 1 };
 
+/* How long the recorder follows a launch that nothing waits for, and so how far a wait can be. */
+enum { FD_LONGEST_FLIGHT_STEPS = 3 };
+
 typedef struct fd_frame {
     const struct fd_frame *caller;
     const char *file;
