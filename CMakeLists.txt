@@ -42,9 +42,17 @@ endif()
 add_subdirectory(src/fingerprint)
 
 file(GLOB library_sources CONFIGURE_DEPENDS
-     src/base/*.c src/trace/*.c src/record/*.c src/align/*.c src/cause/*.c src/report/*.c)
+     src/base/*.c src/trace/*.c src/record/*.c src/align/*.c src/cause/*.c src/report/*.c
+     src/atlas/*.c src/catalogue/*.c src/confirm/*.c src/import/*.c src/replicas/*.c)
 add_library(fd_core OBJECT ${library_sources})
 target_link_libraries(fd_core PRIVATE ZLIB::ZLIB Threads::Threads)
+
+# Parts that need more than their sources compiled: embedded files, fuzzers, test doubles.
+include(cmake/embed.cmake)
+file(GLOB parts CONFIGURE_DEPENDS cmake/parts/*.cmake)
+foreach(part ${parts})
+  include(${part})
+endforeach()
 
 # The build tree holds a working Python package, laid out as the wheel is.
 set(package_folder ${PROJECT_BINARY_DIR}/python/firstdiff)

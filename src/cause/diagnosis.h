@@ -19,14 +19,21 @@ typedef enum fd_cause {
     FD_CAUSE_COLLECTIVE,
     FD_CAUSE_OPERATOR,
     FD_CAUSE_UPSTREAM,
-    FD_CAUSE_NOT_FINITE /* only from fd_first_nan */
+    FD_CAUSE_NOT_FINITE,  /* only from fd_first_nan */
+    FD_CAUSE_MISSING_SYNC /* only from fd_replicas */
 } fd_cause;
 
 typedef enum fd_confidence { FD_HIGH, FD_MEDIUM, FD_LOW } fd_confidence;
 
 typedef enum fd_size { FD_SIZE_UNKNOWN, FD_ROUNDING, FD_BEYOND_ROUNDING } fd_size;
 
-typedef enum fd_question { FD_ASKED_DIFF, FD_ASKED_RACES, FD_ASKED_NAN } fd_question;
+typedef enum fd_question {
+    FD_ASKED_DIFF,
+    FD_ASKED_RACES,
+    FD_ASKED_NAN,
+    FD_ASKED_REPLICAS,
+    FD_ASKED_EXPLAIN
+} fd_question;
 
 /* Below this the sketch is blind: say "under 1e-6", unless the error is exact. */
 #define FD_ERROR_FLOOR 1e-6
@@ -100,6 +107,35 @@ typedef struct fd_contrast {
     const char *values[2]; /* "" where it is absent */
 } fd_contrast;
 
+/* What may be behind the findings, and is not proven. */
+typedef struct fd_hypothesis {
+    const char *summary;
+    const char *test;       /* the one experiment that would settle it */
+    const char *source;     /* the URL of a known issue, or "" */
+    const char *workaround; /* or "" */
+} fd_hypothesis;
+
+typedef FD_VECTOR(int64_t) fd_ranks; /* ascending */
+
+typedef struct fd_gap {
+    int64_t step;
+    double relative_error; /* the largest between two replicas after it; NaN if unmeasurable */
+} fd_gap;
+
+/* A parameter that several ranks must agree on, and whether they do. */
+typedef struct fd_replicated {
+    const char *name;
+    const char *reason;         /* why we think so */
+    FD_VECTOR(fd_ranks) groups; /* the ranks of each must agree */
+    bool has_drifted;           /* at the end */
+    bool is_synchronised;       /* a collective over each group reduces its gradient */
+    int64_t since;              /* the first step after which it differs, or -1 */
+    fd_ranks odd_ranks;         /* those that a majority contradicts */
+    FD_VECTOR(fd_gap) gaps;     /* from `since` on, thinned in a long run */
+    fd_strings drifted_state;   /* its optimizer state, by key */
+    fd_strings equal_state;
+} fd_replicated;
+
 struct fd_report {
     fd_arena arena;
     fd_question question;
@@ -119,6 +155,12 @@ struct fd_report {
     FD_VECTOR(fd_contrast) contrasts;
     fd_strings lacking; /* sentences: what keeps `identical` from being claimed */
     fd_strings warnings;
+    FD_VECTOR(fd_hypothesis) hypotheses; /* the likeliest first */
+    FD_VECTOR(fd_replicated) replicated;
+    /* Each of these is NULL unless the question or an option asks for it. */
+    struct fd_testimony *testimony; /* what evidence from elsewhere holds */
+    struct fd_excerpts *excerpts;   /* the environment, source and tensors around the findings */
+    struct fd_atlas *atlas;         /* what the page and the timeline draw */
 };
 
 const char *fd_cause_name(fd_cause cause);

@@ -10,6 +10,10 @@ struct fd_options {
     bool has_offset;
     int64_t offset;
     fd_strings ignored;
+    fd_strings catalogues; /* files of known issues, beside the built-in ones */
+    bool wants_excerpts;
+    bool wants_page;
+    bool wants_timeline;
     void (*progress)(void *context, uint64_t done, uint64_t total);
     void *progress_context;
 };

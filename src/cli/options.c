@@ -1,6 +1,7 @@
 #include "cli/options.h"
 
 #include <getopt.h>
+#include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
 
@@ -24,7 +25,8 @@ enum {
     FIRST_NAN,
     RANK,
     MODULE,
-    OP
+    OP,
+    FIRST_OWN
 };
 
 static const struct option known_options[] = {
@@ -218,14 +220,32 @@ static fd_status reject(fd_cli *cli, const struct option *options, fd_error *err
                      likely ? fd_format(&cli->arena, "; did you mean --%s?", likely) : "");
 }
 
-fd_status fd_parse_request(fd_cli *cli, const char *accepted, fd_syntax syntax, fd_request *request,
-                           fd_error *error) {
-    struct option options[FD_COUNT(known_options) + 1] = {0};
-    for (size_t i = 0, count = 0; i < FD_COUNT(known_options); i++) {
-        if (known_options[i].val == HELP || fd_is_one_of(known_options[i].name, accepted)) {
-            options[count++] = known_options[i];
+static struct option option_named(fd_cli *cli, const char *word, size_t length, int own_code) {
+    const bool takes_value = word[length - 1] == '=';
+    const char *name = fd_copy_string(&cli->arena, word, length - takes_value);
+    for (size_t i = 0; i < FD_COUNT(known_options); i++) {
+        if (fd_equal(known_options[i].name, name)) {
+            return known_options[i];
         }
     }
+    return (struct option){name, takes_value ? required_argument : no_argument, NULL, own_code};
+}
+
+static const struct option *list_options(fd_cli *cli, const char *accepted) {
+    FD_VECTOR(struct option) options = {0};
+    FD_PUSH(&cli->arena, options, known_options[0]);
+    for (const char *word = accepted; *(word += strspn(word, " ")); word += strcspn(word, " ")) {
+        const struct option option =
+            option_named(cli, word, strcspn(word, " "), FIRST_OWN + (int)options.count);
+        FD_PUSH(&cli->arena, options, option);
+    }
+    FD_PUSH(&cli->arena, options, (struct option){0});
+    return options.items;
+}
+
+fd_status fd_parse_request(fd_cli *cli, const char *accepted, fd_syntax syntax, fd_request *request,
+                           fd_error *error) {
+    const struct option *options = list_options(cli, accepted);
     const char *letters = fd_format(&cli->arena, "%sh%s", syntax == FD_THEN_COMMAND ? "+" : "",
                                     find_option(options, OUTPUT) ? "o:" : "");
     *request = (fd_request){.steps.end = INT64_MAX};
@@ -235,10 +255,14 @@ fd_status fd_parse_request(fd_cli *cli, const char *accepted, fd_syntax syntax, 
         if (!option) {
             return reject(cli, options, error);
         }
-        if (!option->has_arg) {
-            apply_flag(code, request);
-        } else if (!*optarg || fd_equal(optarg, "--")) {
+        if (option->has_arg && (!*optarg || fd_equal(optarg, "--"))) {
             return fd_misuse(cli, error, "--%s needs a value", option->name);
+        }
+        if (code >= FIRST_OWN) {
+            FD_PUSH(&cli->arena, request->own,
+                    (fd_given){option->name, option->has_arg ? optarg : ""});
+        } else if (!option->has_arg) {
+            apply_flag(code, request);
         } else {
             FD_TRY(apply_value(cli, code, optarg, request, error));
         }
@@ -249,6 +273,35 @@ fd_status fd_parse_request(fd_cli *cli, const char *accepted, fd_syntax syntax, 
         fputs(cli->command->help, stdout);
     } else if (syntax == FD_THEN_COMMAND && request->word_count == 0) {
         return fd_misuse(cli, error, "%s needs a command to run, after --", cli->command->name);
+    }
+    return FD_OK;
+}
+
+const char *fd_own_option(const fd_request *request, const char *name) {
+    for (size_t i = request->own.count; i-- > 0;) {
+        if (fd_equal(request->own.items[i].name, name)) {
+            return request->own.items[i].value;
+        }
+    }
+    return NULL;
+}
+
+fd_strings fd_own_values(fd_cli *cli, const fd_request *request, const char *name) {
+    fd_strings values = {0};
+    for (size_t i = 0; i < request->own.count; i++) {
+        if (fd_equal(request->own.items[i].name, name)) {
+            FD_PUSH(&cli->arena, values, request->own.items[i].value);
+        }
+    }
+    return values;
+}
+
+fd_status fd_own_number(const fd_cli *cli, const fd_request *request, const char *name,
+                        int64_t least, int64_t *number, fd_error *error) {
+    const char *text = fd_own_option(request, name);
+    if (text && !(read_number(text, number) && *number >= least)) {
+        return fd_misuse(cli, error, "--%s takes a whole number from %" PRId64 "; got '%s'", name,
+                         least, text);
     }
     return FD_OK;
 }

@@ -11,6 +11,11 @@ typedef struct fd_step_range {
     const char *text; /* NULL if the option was not given */
 } fd_step_range;
 
+typedef struct fd_given {
+    const char *name;
+    const char *value; /* "" for a flag */
+} fd_given;
+
 /* An option that was not given is false or NULL. */
 typedef struct fd_request {
     bool answered; /* --help was printed, and there is nothing more to do */
@@ -38,14 +43,24 @@ typedef struct fd_request {
     int64_t rank;
     const char *module;
     const char *op;
+
+    FD_VECTOR(fd_given) own; /* read them with fd_own_option */
 } fd_request;
 
 /* With FD_THEN_COMMAND the first plain word ends our options, since the rest are the job's. */
 typedef enum fd_syntax { FD_OPTIONS_ANYWHERE, FD_THEN_COMMAND } fd_syntax;
 
-/* `accepted` holds long names without their dashes, separated by spaces. */
+/* `accepted` holds long names without their dashes, separated by spaces. A name that fd_request
+ * has no field for is the command's own: a flag, or with "=" after it an option with a value. */
 fd_status fd_parse_request(fd_cli *cli, const char *accepted, fd_syntax syntax, fd_request *request,
                            fd_error *error);
+/* The last value of one of the command's own options: "" for a flag, NULL if it was not given. */
+const char *fd_own_option(const fd_request *request, const char *name);
+fd_strings fd_own_values(fd_cli *cli, const fd_request *request, const char *name);
+/* Leaves `*number` alone if the option was not given. */
+fd_status fd_own_number(const fd_cli *cli, const fd_request *request, const char *name,
+                        int64_t least, int64_t *number, fd_error *error);
+
 /* `what` completes "diff takes ...". */
 fd_status fd_expect_words(fd_cli *cli, const fd_request *request, int count, const char *what,
                           fd_error *error);

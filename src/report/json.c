@@ -162,8 +162,11 @@ static void write_warnings(fd_json *json, const fd_report *report) {
 }
 
 fd_status fd_report_write_json(const fd_report *report, FILE *out, fd_error *error) {
-    static const char *const questions[] = {
-        [FD_ASKED_DIFF] = "diff", [FD_ASKED_RACES] = "races", [FD_ASKED_NAN] = "nan"};
+    static const char *const questions[] = {[FD_ASKED_DIFF] = "diff",
+                                            [FD_ASKED_RACES] = "races",
+                                            [FD_ASKED_NAN] = "nan",
+                                            [FD_ASKED_REPLICAS] = "replicas",
+                                            [FD_ASKED_EXPLAIN] = "explain"};
     if (!report || !out) {
         return FD_FAIL(error, FD_INVALID, "fd_report_write_json needs a report and a stream");
     }

@@ -78,6 +78,8 @@ static void write_verdict(fd_pen *pen, const fd_report *report) {
     case FD_ASKED_NAN:
         write_nan_verdict(pen, report);
         break;
+    default:
+        break;
     }
     fd_end_line(pen);
 }
