@@ -32,6 +32,7 @@ fd_status fd_prepare_analysis(fd_cli *cli, const fd_request *request, const char
     for (size_t i = 0; i < request->ignore.count; i++) {
         FD_TRY(fd_options_ignore(cli->options, request->ignore.items[i], error));
     }
+    FD_TRY(fd_prepare_outputs(cli, request, error));
     fd_options_progress(cli->options, on_progress, cli);
     fd_begin_progress(cli, activity);
     return FD_OK;
@@ -54,4 +55,10 @@ fd_status fd_print_report(fd_cli *cli, bool json, fd_error *error) {
     return fd_check_stdout(json
                                ? fd_report_write_json(cli->report, stdout, error)
                                : fd_report_write_text(cli->report, stdout, cli->out.colour, error));
+}
+
+fd_status fd_deliver_report(fd_cli *cli, const fd_request *request, fd_error *error) {
+    const fd_status printed = fd_print_report(cli, request->json, error);
+    FD_TRY(fd_write_outputs(cli, request, error));
+    return printed;
 }

@@ -2,7 +2,7 @@
 #ifndef FD_CLI_ANALYSIS_H
 #define FD_CLI_ANALYSIS_H
 
-#include "cli/options.h"
+#include "cli/outputs.h"
 
 #define FD_HELP_JSON "  --json            print one JSON document instead of text\n"
 #define FD_HELP_TOLERANCE \
@@ -14,7 +14,8 @@
     "  --ignore PATTERN  leave out state, modules, ops and file:line places that match this\n" \
     "                    shell pattern; may be repeated\n"
 
-/* Makes `cli->options`. `activity` is what the progress line will say. */
+/* Makes `cli->options`, and checks the outputs' paths. `activity` is what the progress line will
+ * say. */
 fd_status fd_prepare_analysis(fd_cli *cli, const fd_request *request, const char *activity,
                               fd_error *error);
 
@@ -25,5 +26,7 @@ fd_status fd_diff_own_runs(fd_cli *cli, const char *const folders[2],
 
 /* Prints `cli->report`, and makes its verdict the exit status. */
 fd_status fd_print_report(fd_cli *cli, bool json, fd_error *error);
+/* The same, and writes the files that were asked for. */
+fd_status fd_deliver_report(fd_cli *cli, const fd_request *request, fd_error *error);
 
 #endif

@@ -1,29 +1,29 @@
 #include "cli/analysis.h"
 
 static const char help[] =
-    "Usage: firstdiff diff A B [--json] [--tolerance X] [--offset N] [--ignore PATTERN]...\n"
+    "Usage: firstdiff diff A B [OPTIONS]\n"
     "\n"
     "Says where two recorded runs first differ, and why. Only what reaches a loss, a gradient, a\n"
     "parameter, a buffer or optimizer state counts.\n"
     "\n"
-    "Options:\n" FD_HELP_JSON FD_HELP_TOLERANCE FD_HELP_OFFSET FD_HELP_IGNORE "\n"
+    "Options:\n" FD_HELP_JSON FD_HELP_TOLERANCE FD_HELP_OFFSET FD_HELP_IGNORE FD_HELP_OUTPUTS "\n"
     "Exit status: 0 identical, 1 diverged, 2 inconclusive or trouble.\n"
     "\n"
     "Examples:\n"
-    "  firstdiff diff good bad\n"
+    "  firstdiff diff good bad --html report.html\n"
     "  firstdiff diff plain fused --tolerance 1e-4 --ignore 'ema.*'\n";
 
 static fd_status diff(fd_cli *cli, fd_error *error) {
     fd_request request;
-    FD_TRY(fd_parse_request(cli, "json tolerance offset ignore", FD_OPTIONS_ANYWHERE, &request,
-                            error));
+    FD_TRY(fd_parse_request(cli, "json tolerance offset ignore" FD_OUTPUT_OPTIONS,
+                            FD_OPTIONS_ANYWHERE, &request, error));
     if (request.answered) {
         return FD_OK;
     }
     FD_TRY(fd_expect_words(cli, &request, 2, "the folders of two runs", error));
     FD_TRY(fd_prepare_analysis(cli, &request, "comparing", error));
     FD_TRY(fd_diff(request.words[0], request.words[1], cli->options, &cli->report, error));
-    return fd_print_report(cli, request.json, error);
+    return fd_deliver_report(cli, &request, error);
 }
 
 const fd_command fd_diff_command = {"diff", "Say where two runs first differ, and why", help, diff};

@@ -1,12 +1,12 @@
 #include "cli/analysis.h"
 
 static const char help[] =
-    "Usage: firstdiff races RUN [--json] [--ignore PATTERN]...\n"
+    "Usage: firstdiff races RUN [OPTIONS]\n"
     "\n"
     "Says where one run used a tensor that a collective could still be using: the launch, the\n"
     "access and the wait. It finds a race even if the values came out right.\n"
     "\n"
-    "Options:\n" FD_HELP_JSON FD_HELP_IGNORE "\n"
+    "Options:\n" FD_HELP_JSON FD_HELP_IGNORE FD_HELP_OUTPUTS "\n"
     "Exit status: 0 no race, 1 a race was found, 2 inconclusive or trouble.\n"
     "\n"
     "Example:\n"
@@ -15,14 +15,15 @@ static const char help[] =
 
 static fd_status races(fd_cli *cli, fd_error *error) {
     fd_request request;
-    FD_TRY(fd_parse_request(cli, "json ignore", FD_OPTIONS_ANYWHERE, &request, error));
+    FD_TRY(fd_parse_request(cli, "json ignore" FD_OUTPUT_OPTIONS, FD_OPTIONS_ANYWHERE, &request,
+                            error));
     if (request.answered) {
         return FD_OK;
     }
     FD_TRY(fd_expect_words(cli, &request, 1, "the folder of one run", error));
     FD_TRY(fd_prepare_analysis(cli, &request, "looking for races", error));
     FD_TRY(fd_races(request.words[0], cli->options, &cli->report, error));
-    return fd_print_report(cli, request.json, error);
+    return fd_deliver_report(cli, &request, error);
 }
 
 const fd_command fd_races_command = {
