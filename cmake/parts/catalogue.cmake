@@ -1,0 +1,1 @@
+embed(fd_known_issues src/catalogue/known-issues.ini)

@@ -1,0 +1,279 @@
+/* A slip in a condition would make an entry match too much, or never, and nobody would notice. So
+ * whatever is not understood is an error, with its line. */
+#include "catalogue/entries.h"
+
+#include <errno.h>
+#include <unistd.h>
+
+#include "base/files.h"
+#include "base/hash.h"
+#include "base/map.h"
+#include "base/text.h"
+#include "catalogue/version.h"
+#include "trace/describe.h"
+
+enum { LARGEST_FILE_MB = 4 };
+
+extern const unsigned char fd_known_issues[];
+
+static const char *const field_names[FD_ENTRY_FIELDS] = {"summary", "test",     "workaround", "url",
+                                                         "package", "versions", "checked"};
+static const char *const clue_names[FD_CLUE_KINDS] = {"file",   "function", "source",  "op",
+                                                      "module", "setting",  "differs", "cause",
+                                                      "phase",  "symptom"};
+
+typedef struct parser {
+    fd_arena *arena;
+    const char *origin;
+    const char *rest;
+    size_t lines_read;
+    size_t line; /* which a message is about */
+    fd_error *error;
+    fd_catalogue *catalogue;
+    fd_map names; /* the line of each entry of this file, or FROM_EARLIER_FILE */
+    fd_known_issue entry;
+    size_t entry_line;
+} parser;
+
+#define FROM_EARLIER_FILE UINT64_MAX
+
+static FD_PRINTF(2) void complain(const parser *state, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    const char *problem = fd_vformat(state->arena, format, arguments);
+    va_end(arguments);
+    fd_set_message(state->error, "%s:%zu: %s", state->origin, state->line, problem);
+}
+
+#define REFUSE(...) (complain(__VA_ARGS__), FD_INVALID)
+
+static char *trimmed(fd_arena *arena, const char *text, size_t length) {
+    while (length && strchr(" \t\r", *text)) {
+        text++;
+        length--;
+    }
+    while (length && strchr(" \t\r", text[length - 1])) {
+        length--;
+    }
+    return fd_copy_string(arena, text, length);
+}
+
+static const char *take_line(parser *state) {
+    const size_t length = strcspn(state->rest, "\n");
+    const char *line = trimmed(state->arena, state->rest, length);
+    state->rest += length + (state->rest[length] == '\n');
+    state->lines_read++;
+    return line;
+}
+
+/* Joins the indented lines that follow. */
+static const char *take_value(parser *state, const char *start) {
+    fd_text value = {.arena = state->arena};
+    fd_append(&value, "%s", start + strspn(start, " \t"));
+    while (*state->rest == ' ' || *state->rest == '\t') {
+        const char *more = take_line(state);
+        if (*more && *more != '#') {
+            fd_append(&value, "%s%s", value.chars.count ? " " : "", more);
+        }
+    }
+    return fd_text_string(&value);
+}
+
+static fd_status split_choices(const parser *state, const char *value, fd_strings *choices) {
+    for (const char *at = value;; at++) {
+        const size_t length = strcspn(at, "|");
+        const char *choice = trimmed(state->arena, at, length);
+        if (!*choice) {
+            return REFUSE(state, "a choice beside '|' is empty; remove that '|'");
+        }
+        FD_PUSH(state->arena, *choices, choice);
+        at += length;
+        if (!*at) {
+            return FD_OK;
+        }
+    }
+}
+
+static size_t position(const char *name, const char *const *names, size_t count) {
+    size_t i = 0;
+    while (i < count && !fd_equal(name, names[i])) {
+        i++;
+    }
+    return i;
+}
+
+/* The words that clues of a kind are drawn from, or "" if they are free text. */
+static const char *vocabulary(fd_arena *arena, fd_clue_kind kind) {
+    fd_text words = {.arena = arena};
+    for (int cause = 0; kind == FD_CLUE_CAUSE && cause <= FD_CAUSE_MISSING_SYNC; cause++) {
+        fd_append(&words, "%s%s", cause ? " " : "", fd_cause_name((fd_cause)cause));
+    }
+    for (int phase = 0; kind == FD_CLUE_PHASE && phase <= FD_OTHER; phase++) {
+        fd_append(&words, "%s%s", phase ? " " : "", fd_phase_name((fd_phase)phase));
+    }
+    return kind == FD_CLUE_SYMPTOM ? FD_SYMPTOMS : fd_text_string(&words);
+}
+
+static fd_status add_condition(parser *state, fd_condition condition, const char *value) {
+    FD_TRY(split_choices(state, value, &condition.patterns));
+    const char *words = vocabulary(state->arena, condition.kind);
+    for (size_t i = 0; i < condition.patterns.count; i++) {
+        const char *pattern = condition.patterns.items[i];
+        if (*words && !fd_is_one_of(pattern, words)) {
+            return REFUSE(state, "'%.80s' is not a %s; choose from these, with '|' between: %s",
+                          pattern, clue_names[condition.kind], words);
+        }
+        if (condition.kind == FD_CLUE_SETTING && !strchr(pattern, '=')) {
+            return REFUSE(state, "the setting '%.80s' has no value; write NAME=VALUE, or NAME=*",
+                          pattern);
+        }
+    }
+    FD_PUSH(state->arena, state->entry.conditions, condition);
+    return FD_OK;
+}
+
+static fd_status set_field(parser *state, size_t field, const char *value) {
+    if (state->entry.fields[field]) {
+        return REFUSE(state, "this entry has '%s' already; keep one", field_names[field]);
+    }
+    state->entry.fields[field] = value;
+    if (field == FD_ENTRY_VERSIONS) {
+        FD_TRY(split_choices(state, value, &state->entry.ranges));
+        for (size_t i = 0; i < state->entry.ranges.count; i++) {
+            if (!fd_is_range(state->entry.ranges.items[i])) {
+                return REFUSE(state,
+                              "'%.80s' is no range of versions; write one like '>=1.2, <1.4'",
+                              state->entry.ranges.items[i]);
+            }
+        }
+    }
+    return FD_OK;
+}
+
+static fd_status refuse_key(const parser *state, const char *key) {
+    fd_text keys = {.arena = state->arena};
+    for (size_t i = 0; i < FD_ENTRY_FIELDS; i++) {
+        fd_append(&keys, "%s, ", field_names[i]);
+    }
+    fd_append(&keys, "or, with or without 'unless' before it");
+    for (size_t i = 0; i < FD_CLUE_KINDS; i++) {
+        fd_append(&keys, ", %s", clue_names[i]);
+    }
+    return REFUSE(state, "unknown key '%.80s'; use %s", key, fd_text_string(&keys));
+}
+
+static fd_status read_pair(parser *state, const char *line) {
+    const char *equals = strchr(line, '=');
+    if (!equals || !state->entry.name) {
+        return REFUSE(state, "expected %s, and found '%.80s'",
+                      state->entry.name ? "'key = value', or an indented line that goes on with one"
+                                        : "an entry's name in brackets, such as [my-issue]",
+                      line);
+    }
+    const char *key = trimmed(state->arena, line, (size_t)(equals - line));
+    const char *value = take_value(state, equals + 1);
+    if (!*value) {
+        return REFUSE(state, "'%.80s' has no value; give one, or remove the line", key);
+    }
+    const size_t field = position(key, field_names, FD_ENTRY_FIELDS);
+    if (field < FD_ENTRY_FIELDS) {
+        return set_field(state, field, value);
+    }
+    const size_t prefix = fd_starts_with(key, "unless ") ? strlen("unless ") : 0;
+    const size_t kind = position(key + prefix, clue_names, FD_CLUE_KINDS);
+    if (kind == FD_CLUE_KINDS) {
+        return refuse_key(state, key);
+    }
+    return add_condition(state, (fd_condition){(fd_clue_kind)kind, prefix > 0, {0}}, value);
+}
+
+static const char *what_is_missing(const fd_known_issue *entry) {
+    if (!entry->fields[FD_ENTRY_SUMMARY]) {
+        return "a summary: what goes wrong";
+    }
+    if (!entry->fields[FD_ENTRY_TEST]) {
+        return "a test: the experiment that would settle it";
+    }
+    if (entry->ranges.count && !entry->fields[FD_ENTRY_PACKAGE]) {
+        return "the package that its versions are of";
+    }
+    for (size_t i = 0; i < entry->conditions.count; i++) {
+        if (!entry->conditions.items[i].is_exception) {
+            return NULL;
+        }
+    }
+    return "a condition, such as file, op or cause, or it would fit every finding";
+}
+
+static fd_status end_entry(parser *state) {
+    if (!state->entry.name) {
+        return FD_OK;
+    }
+    const char *missing = what_is_missing(&state->entry);
+    if (missing) {
+        state->line = state->entry_line;
+        return REFUSE(state, "[%.80s] needs %s", state->entry.name, missing);
+    }
+    if (fd_map_put(state->arena, &state->names, fd_hash_string(state->entry.name),
+                   state->entry_line) != FROM_EARLIER_FILE) {
+        FD_PUSH(state->arena, *state->catalogue, state->entry);
+    }
+    return FD_OK;
+}
+
+static fd_status begin_entry(parser *state, const char *line) {
+    FD_TRY(end_entry(state));
+    const char *name =
+        fd_ends_with(line, "]") ? trimmed(state->arena, line + 1, strlen(line) - 2) : "";
+    if (!*name) {
+        return REFUSE(state, "expected a name in brackets, such as [my-issue], and found '%.80s'",
+                      line);
+    }
+    const uint64_t earlier = fd_map_get(&state->names, fd_hash_string(name));
+    if (earlier && earlier != FROM_EARLIER_FILE) {
+        return REFUSE(state, "[%.80s] is on line %zu too; rename one", name, (size_t)earlier);
+    }
+    state->entry = (fd_known_issue){.name = name};
+    state->entry_line = state->line;
+    return FD_OK;
+}
+
+fd_status fd_parse_catalogue(fd_arena *arena, const char *origin, const char *text,
+                             fd_catalogue *catalogue, fd_error *error) {
+    static const char byte_order_mark[] = "\xef\xbb\xbf";
+    parser state = {.arena = arena, .origin = origin, .error = error, .catalogue = catalogue};
+    state.rest = text + (fd_starts_with(text, byte_order_mark) ? strlen(byte_order_mark) : 0);
+    for (size_t i = 0; i < catalogue->count; i++) {
+        fd_map_put(arena, &state.names, fd_hash_string(catalogue->items[i].name),
+                   FROM_EARLIER_FILE);
+    }
+    while (*state.rest) {
+        const char *line = take_line(&state);
+        state.line = state.lines_read;
+        if (*line && *line != '#') {
+            FD_TRY(*line == '[' ? begin_entry(&state, line) : read_pair(&state, line));
+        }
+    }
+    return end_entry(&state);
+}
+
+fd_status fd_read_catalogue(fd_arena *arena, const char *path, fd_catalogue *catalogue,
+                            fd_error *error) {
+    if (access(path, R_OK) != 0) {
+        return FD_FAIL(error, FD_IO, "cannot read the catalogue '%s': %s; check its path", path,
+                       strerror(errno));
+    }
+    size_t size = 0;
+    const char *text = fd_read_file(arena, path, (size_t)LARGEST_FILE_MB << 20, &size);
+    if (!text || strlen(text) != size) {
+        return FD_FAIL(error, FD_INVALID,
+                       "'%s' is no catalogue; give a regular file of UTF-8 text, of at most %d MB",
+                       path, LARGEST_FILE_MB);
+    }
+    return fd_parse_catalogue(arena, path, text, catalogue, error);
+}
+
+fd_status fd_read_built_in_catalogue(fd_arena *arena, fd_catalogue *catalogue, fd_error *error) {
+    return fd_parse_catalogue(arena, "known-issues.ini", (const char *)fd_known_issues, catalogue,
+                              error);
+}

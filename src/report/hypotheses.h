@@ -1,0 +1,13 @@
+/* A report's hypotheses, for a person and for a script. */
+#ifndef FD_REPORT_HYPOTHESES_H
+#define FD_REPORT_HYPOTHESES_H
+
+#include "base/json_writer.h"
+#include "cause/diagnosis.h"
+#include "report/pen.h"
+
+/* Writes nothing if there are none. */
+void fd_write_hypotheses(fd_pen *pen, const fd_report *report);
+void fd_json_hypotheses(fd_json *json, const fd_report *report);
+
+#endif
