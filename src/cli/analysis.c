@@ -1,9 +1,11 @@
 #include "cli/analysis.h"
 
+#include "catalogue/catalogue.h"
 #include "cause/diagnosis.h"
 #include "cli/folders.h"
 #include "cli/signals.h"
 #include "cli/terminal.h"
+#include "firstdiff/catalogue.h"
 
 static void on_progress(void *context, uint64_t done, uint64_t total) {
     fd_cli *cli = context;
@@ -32,6 +34,11 @@ fd_status fd_prepare_analysis(fd_cli *cli, const fd_request *request, const char
     for (size_t i = 0; i < request->ignore.count; i++) {
         FD_TRY(fd_options_ignore(cli->options, request->ignore.items[i], error));
     }
+    const fd_strings catalogues = fd_own_values(cli, request, "catalogue");
+    for (size_t i = 0; i < catalogues.count; i++) {
+        FD_TRY(fd_options_catalogue(cli->options, catalogues.items[i], error));
+    }
+    FD_TRY(fd_check_catalogue_variable(error));
     FD_TRY(fd_prepare_outputs(cli, request, error));
     fd_options_progress(cli->options, on_progress, cli);
     fd_begin_progress(cli, activity);

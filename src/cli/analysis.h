@@ -13,6 +13,8 @@
 #define FD_HELP_IGNORE                                                                         \
     "  --ignore PATTERN  leave out state, modules, ops and file:line places that match this\n" \
     "                    shell pattern; may be repeated\n"
+#define FD_HELP_CATALOGUE \
+    "  --catalogue FILE  also look for the known issues in this file; may be repeated\n"
 
 /* Makes `cli->options`, and checks the outputs' paths. `activity` is what the progress line will
  * say. */

@@ -6,7 +6,8 @@ static const char help[] =
     "Says where two recorded runs first differ, and why. Only what reaches a loss, a gradient, a\n"
     "parameter, a buffer or optimizer state counts.\n"
     "\n"
-    "Options:\n" FD_HELP_JSON FD_HELP_TOLERANCE FD_HELP_OFFSET FD_HELP_IGNORE FD_HELP_OUTPUTS "\n"
+    "Options:\n" FD_HELP_JSON FD_HELP_TOLERANCE FD_HELP_OFFSET FD_HELP_IGNORE
+        FD_HELP_CATALOGUE FD_HELP_OUTPUTS "\n"
     "Exit status: 0 identical, 1 diverged, 2 inconclusive or trouble.\n"
     "\n"
     "Examples:\n"
@@ -15,7 +16,7 @@ static const char help[] =
 
 static fd_status diff(fd_cli *cli, fd_error *error) {
     fd_request request;
-    FD_TRY(fd_parse_request(cli, "json tolerance offset ignore" FD_OUTPUT_OPTIONS,
+    FD_TRY(fd_parse_request(cli, "json tolerance offset ignore catalogue=" FD_OUTPUT_OPTIONS,
                             FD_OPTIONS_ANYWHERE, &request, error));
     if (request.answered) {
         return FD_OK;
