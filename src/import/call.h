@@ -1,0 +1,32 @@
+/* One call as OpGuard saw it in both runs, and what its signatures say about the cause. Packets and
+ * timelines share these rules. */
+#ifndef FD_IMPORT_CALL_H
+#define FD_IMPORT_CALL_H
+
+#include "import/signature.h"
+
+/* Its strings and stack must last as long as the report. */
+typedef struct fd_seen_call {
+    const char *op; /* "linalg_vector_norm" */
+    int64_t rank;
+    uint64_t serial;
+    fd_lines stack;
+    fd_signatures inputs; /* hashed after the call */
+    fd_signatures outputs;
+    bool hides_receiver; /* it is a method, whose receiver OpGuard leaves out */
+} fd_seen_call;
+
+/* "pow" from "None.pow#2239", "norm" from "<torch.functional.norm>". */
+const char *fd_call_name(fd_arena *arena, const char *operation);
+/* Whether such a name is a method's: "None.pow", "torch.Tensor.pow". */
+bool fd_is_method_name(const char *operation);
+bool fd_is_collective_name(const char *name);
+
+/* Fills `seen` with the first tensor that differs; its role and cites are left to the caller.
+ * Returns whether the calls differ at all. */
+bool fd_observe_calls(fd_report *report, const fd_seen_call calls[2], fd_observation *seen);
+/* A whole finding for calls that differ. Its step is FD_UNKNOWN_STEP. */
+fd_finding fd_judge_calls(fd_report *report, const fd_seen_call calls[2],
+                          const fd_observation *seen);
+
+#endif
