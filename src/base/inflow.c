@@ -1,4 +1,4 @@
-#include "base/input.h"
+#include "base/inflow.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -12,12 +12,12 @@
 /* Two bytes of UTF-16 become at most three of UTF-8, and a lone surrogate may be left over. */
 enum { CHUNK = 32 << 10, CHUNK_ROOM = 2 * CHUNK };
 
-static fd_status too_long(const fd_input *input, fd_error *error) {
+static fd_status too_long(const fd_inflow *input, fd_error *error) {
     return FD_FAIL(error, FD_INVALID, "%s is over the limit of %d GB; export fewer steps or ranks",
                    input->name, (int)(FD_LONGEST_INPUT >> 30));
 }
 
-static fd_status read_chunk(fd_input *input, unsigned char chunk[CHUNK], size_t *size,
+static fd_status read_chunk(fd_inflow *input, unsigned char chunk[CHUNK], size_t *size,
                             fd_error *error) {
     const int count = gzread(input->file, chunk, CHUNK);
     const int reason = errno;
@@ -40,7 +40,7 @@ static fd_status read_chunk(fd_input *input, unsigned char chunk[CHUNK], size_t 
     return FD_OK;
 }
 
-static size_t convert_utf16(fd_input *input, const unsigned char *bytes, size_t size, char *out) {
+static size_t convert_utf16(fd_inflow *input, const unsigned char *bytes, size_t size, char *out) {
     const size_t high_byte = input->encoding == FD_UTF16_LITTLE;
     size_t used = 0;
     for (size_t i = 0; i + 1 < size; i += 2) {
@@ -50,8 +50,8 @@ static size_t convert_utf16(fd_input *input, const unsigned char *bytes, size_t 
     return used;
 }
 
-static void append(fd_input *input, const unsigned char *bytes, size_t size) {
-    const size_t kept = fd_input_size(input);
+static void append(fd_inflow *input, const unsigned char *bytes, size_t size) {
+    const size_t kept = fd_inflow_size(input);
     if (kept > 0 && input->at != input->buffer.items) {
         memmove(input->buffer.items, input->at, kept);
     }
@@ -68,7 +68,7 @@ static void append(fd_input *input, const unsigned char *bytes, size_t size) {
 }
 
 /* Returns the length of the byte-order mark. Without one, UTF-16 shows by its zero bytes. */
-static size_t choose_encoding(fd_input *input, const unsigned char *bytes, size_t size) {
+static size_t choose_encoding(fd_inflow *input, const unsigned char *bytes, size_t size) {
     if (size >= 3 && memcmp(bytes, "\xef\xbb\xbf", 3) == 0) {
         return 3;
     }
@@ -82,7 +82,7 @@ static size_t choose_encoding(fd_input *input, const unsigned char *bytes, size_
     return 0;
 }
 
-static fd_status open_file(fd_input *input, const char *path, fd_error *error) {
+static fd_status open_file(fd_inflow *input, const char *path, fd_error *error) {
     const int descriptor = fd_equal(path, "-") ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0)
                                                : open(path, O_RDONLY | O_CLOEXEC);
     if (descriptor < 0) {
@@ -103,8 +103,8 @@ static fd_status open_file(fd_input *input, const char *path, fd_error *error) {
     return (uint64_t)facts.st_size > FD_LONGEST_INPUT ? too_long(input, error) : FD_OK;
 }
 
-fd_status fd_input_open(fd_input *input, fd_arena *arena, const char *path, fd_error *error) {
-    *input = fd_input_of_text(fd_equal(path, "-") ? "standard input" : path, "", 0);
+fd_status fd_inflow_open(fd_inflow *input, fd_arena *arena, const char *path, fd_error *error) {
+    *input = fd_inflow_of_text(fd_equal(path, "-") ? "standard input" : path, "", 0);
     input->arena = arena;
     FD_TRY(open_file(input, path, error));
     unsigned char chunk[CHUNK];
@@ -115,24 +115,24 @@ fd_status fd_input_open(fd_input *input, fd_arena *arena, const char *path, fd_e
     return FD_OK;
 }
 
-void fd_input_close(fd_input *input) {
+void fd_inflow_close(fd_inflow *input) {
     if (input->file) {
         gzclose(input->file);
         input->file = NULL;
     }
 }
 
-fd_input fd_input_of_text(const char *name, const char *text, size_t size) {
-    return (fd_input){.name = name,
-                      .at = text,
-                      .end = text + size,
-                      .end_offset = size,
-                      .line = 1,
-                      .has_ended = true};
+fd_inflow fd_inflow_of_text(const char *name, const char *text, size_t size) {
+    return (fd_inflow){.name = name,
+                       .at = text,
+                       .end = text + size,
+                       .end_offset = size,
+                       .line = 1,
+                       .has_ended = true};
 }
 
-fd_status fd_input_fill(fd_input *input, size_t wanted, fd_error *error) {
-    while (fd_input_size(input) < wanted && !input->has_ended) {
+fd_status fd_inflow_fill(fd_inflow *input, size_t wanted, fd_error *error) {
+    while (fd_inflow_size(input) < wanted && !input->has_ended) {
         unsigned char chunk[CHUNK];
         size_t size = 0;
         FD_TRY(read_chunk(input, chunk, &size, error));
@@ -144,7 +144,7 @@ fd_status fd_input_fill(fd_input *input, size_t wanted, fd_error *error) {
     return FD_OK;
 }
 
-void fd_input_advance(fd_input *input, size_t bytes) {
+void fd_inflow_advance(fd_inflow *input, size_t bytes) {
     const char *stop = input->at + bytes;
     for (const char *next = input->at; (next = memchr(next, '\n', (size_t)(stop - next)));) {
         next++;

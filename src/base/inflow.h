@@ -1,7 +1,7 @@
 /* Text from a file or standard input, a window at a time, whether it is gzipped or not. It comes
  * out as UTF-8 without a byte-order mark, even if it was saved as UTF-16. */
-#ifndef FD_BASE_INPUT_H
-#define FD_BASE_INPUT_H
+#ifndef FD_BASE_INFLOW_H
+#define FD_BASE_INFLOW_H
 
 #include <stdbool.h>
 #include <stdint.h>
@@ -13,7 +13,7 @@
 
 typedef enum fd_encoding { FD_UTF8, FD_UTF16_LITTLE, FD_UTF16_BIG } fd_encoding;
 
-typedef struct fd_input {
+typedef struct fd_inflow {
     const char *name; /* for messages */
     const char *at;   /* the window: what has been read and not yet used. No NUL ends it. */
     const char *end;
@@ -27,26 +27,26 @@ typedef struct fd_input {
     FD_VECTOR(char) buffer;
     fd_encoding encoding;
     uint32_t high_surrogate;
-} fd_input;
+} fd_inflow;
 
 /* "-" is standard input. Close it even after a failure, and before `arena` is freed. */
-fd_status fd_input_open(fd_input *input, fd_arena *arena, const char *path, fd_error *error);
-void fd_input_close(fd_input *input);
+fd_status fd_inflow_open(fd_inflow *input, fd_arena *arena, const char *path, fd_error *error);
+void fd_inflow_close(fd_inflow *input);
 /* Borrows UTF-8 text, and needs no closing. */
-fd_input fd_input_of_text(const char *name, const char *text, size_t size);
+fd_inflow fd_inflow_of_text(const char *name, const char *text, size_t size);
 
 /* Makes the window hold `wanted` bytes, or all that is left. The window may move. */
-fd_status fd_input_fill(fd_input *input, size_t wanted, fd_error *error);
+fd_status fd_inflow_fill(fd_inflow *input, size_t wanted, fd_error *error);
 /* Passes over bytes of the window, and counts their lines. */
-void fd_input_advance(fd_input *input, size_t bytes);
+void fd_inflow_advance(fd_inflow *input, size_t bytes);
 
-static inline size_t fd_input_size(const fd_input *input) {
+static inline size_t fd_inflow_size(const fd_inflow *input) {
     return (size_t)(input->end - input->at);
 }
 
 /* Of `at`, in bytes from 1. */
-static inline uint64_t fd_input_column(const fd_input *input) {
-    return input->end_offset - fd_input_size(input) - input->line_offset + 1;
+static inline uint64_t fd_inflow_column(const fd_inflow *input) {
+    return input->end_offset - fd_inflow_size(input) - input->line_offset + 1;
 }
 
 #endif
