@@ -138,10 +138,26 @@ fd_status fd_check_catalogue_variable(fd_error *error) {
     return with_scratch(read_variable, &(consultation){0}, error);
 }
 
-static void add_fact(fd_arena *arena, fd_clues *clues, const fd_fact *fact) {
+/* The key is "sharding.OWNER.NAME". */
+static bool describes_drifted(const fd_report *report, const char *key) {
+    const char *name = fd_starts_with(key, "sharding.") ? strchr(strchr(key, '.') + 1, '.') : NULL;
+    for (size_t i = 0; name && i < report->replicated.count; i++) {
+        const fd_replicated *parameter = &report->replicated.items[i];
+        if (parameter->has_drifted && fd_equal(parameter->name, name + 1)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void add_fact(fd_report *report, fd_clues *clues, const fd_fact *fact) {
+    fd_arena *arena = &report->arena;
     const char *name = fact->key;
     if (fd_starts_with(name, FD_SOURCE_KEY)) {
         return;
+    }
+    if (describes_drifted(report, name)) {
+        FD_PUSH(arena, clues->of[FD_CLUE_SHARDING], fact->value);
     }
     if (fd_starts_with(name, "package.") || fd_starts_with(name, "setting.")) {
         name = strchr(name, '.') + 1;
@@ -162,7 +178,7 @@ fd_status fd_consult_catalogue_on_runs(fd_report *report, const fd_options *opti
                 const fd_fact *fact = &facts->items[k];
                 const uint64_t key = fd_mix(fd_hash_string(fact->key), fd_hash_string(fact->value));
                 if (!fd_map_put(&report->arena, &seen, key, 1)) {
-                    add_fact(&report->arena, &clues, fact);
+                    add_fact(report, &clues, fact);
                 }
             }
         }

@@ -81,5 +81,10 @@ fd_clues fd_clues_of_finding(fd_arena *arena, const fd_report *report, const fd_
     for (size_t i = 0; i < report->contrasts.count; i++) {
         add(arena, &clues, FD_CLUE_DIFFERS, report->contrasts.items[i].key);
     }
+    for (size_t i = 0; i < report->replicated.count; i++) {
+        if (report->replicated.items[i].has_drifted) {
+            add(arena, &clues, FD_CLUE_PARAMETER, report->replicated.items[i].name);
+        }
+    }
     return clues;
 }

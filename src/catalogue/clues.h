@@ -9,9 +9,11 @@ typedef enum fd_clue_kind {
     FD_CLUE_FUNCTION,
     FD_CLUE_SOURCE, /* a line's text */
     FD_CLUE_OP,
-    FD_CLUE_MODULE,  /* a path or a class */
-    FD_CLUE_SETTING, /* "name=value" */
-    FD_CLUE_DIFFERS, /* the key of a contrast */
+    FD_CLUE_MODULE,    /* a path or a class */
+    FD_CLUE_SETTING,   /* "name=value" */
+    FD_CLUE_DIFFERS,   /* the key of a contrast */
+    FD_CLUE_PARAMETER, /* the name of one that has drifted */
+    FD_CLUE_SHARDING,  /* how it is sharded, in the trace's words */
     FD_CLUE_CAUSE,
     FD_CLUE_PHASE,
     FD_CLUE_SYMPTOM, /* one of FD_SYMPTOMS */

@@ -18,9 +18,9 @@ extern const unsigned char fd_known_issues[];
 
 static const char *const field_names[FD_ENTRY_FIELDS] = {"summary", "test",     "workaround", "url",
                                                          "package", "versions", "checked"};
-static const char *const clue_names[FD_CLUE_KINDS] = {"file",   "function", "source",  "op",
-                                                      "module", "setting",  "differs", "cause",
-                                                      "phase",  "symptom"};
+static const char *const clue_names[FD_CLUE_KINDS] = {
+    "file",    "function",  "source",   "op",    "module", "setting",
+    "differs", "parameter", "sharding", "cause", "phase",  "symptom"};
 
 typedef struct parser {
     fd_arena *arena;

@@ -29,6 +29,7 @@ static bool fits(fd_clue_kind kind, const char *pattern, const char *clue) {
     case FD_CLUE_SOURCE:
         return strstr(clue, pattern) != NULL;
     case FD_CLUE_SETTING:
+    case FD_CLUE_SHARDING:
         return fnmatch(pattern, clue, FNM_CASEFOLD) == 0;
     case FD_CLUE_FILE:
         return fits_tail(pattern, clue, "/");
