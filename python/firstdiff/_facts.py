@@ -8,6 +8,7 @@ import shlex
 import sys
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -48,13 +49,31 @@ def note_ranks(trace: Trace) -> None:
         trace.fact("process.world_size", torch.distributed.get_world_size())
 
 
+def _attributes(module: object) -> dict[str, Any]:
+    """Through __dict__, since looking an attribute up may make a lazy module import things."""
+    attributes: dict[str, Any] = object.__getattribute__(module, "__dict__") if isinstance(module, type(sys)) else {}
+    return attributes
+
+
+def _version(module: object) -> object:
+    attributes = _attributes(module)
+    # The lazy modules of transformers and diffusers keep it here until it is first asked for.
+    held_back = attributes.get("_objects")
+    return attributes.get("__version__", held_back.get("__version__") if isinstance(held_back, dict) else None)
+
+
+def _is_outermost(name: str) -> bool:
+    """A namespace, such as megatron, has no version of its own: its members do."""
+    top, _, rest = name.partition(".")
+    if top in sys.stdlib_module_names or top in ("torch", "__main__", "__mp_main__"):
+        return False
+    return not rest or ("." not in rest and _attributes(sys.modules.get(top)).get("__file__") is None)
+
+
 def _packages() -> Iterator[tuple[str, str]]:
     for name, module in list(sys.modules.items()):
-        # Through __dict__, since looking an attribute up may make a lazy module import things.
-        if "." not in name and name not in sys.stdlib_module_names and isinstance(module, type(sys)):
-            version = object.__getattribute__(module, "__dict__").get("__version__")
-            if isinstance(version, str) and name not in ("torch", "__main__", "__mp_main__"):
-                yield name, version[:_LONGEST_VERSION]
+        if _is_outermost(name) and isinstance(version := _version(module), str):
+            yield name, version[:_LONGEST_VERSION]
 
 
 def note_surroundings(trace: Trace) -> None:
