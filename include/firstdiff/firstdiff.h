@@ -8,6 +8,7 @@
 #include "firstdiff/diff.h"
 #include "firstdiff/error.h"
 #include "firstdiff/fingerprint.h"
+#include "firstdiff/outputs.h"
 #include "firstdiff/record.h"
 
 #endif
