@@ -5,6 +5,7 @@
 /* CMake and the Python package both read the version from this line. */
 #define FD_VERSION "0.1.0"
 
+#include "firstdiff/catalogue.h"
 #include "firstdiff/diff.h"
 #include "firstdiff/error.h"
 #include "firstdiff/fingerprint.h"

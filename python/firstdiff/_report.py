@@ -64,6 +64,16 @@ class Finding:
 
 
 @dataclass(frozen=True)
+class Hypothesis:
+    """What may be behind the findings, and is not proven. `source` is the URL of a known issue."""
+
+    summary: str
+    test: str
+    source: str | None
+    workaround: str | None
+
+
+@dataclass(frozen=True)
 class Compared:
     """How much the verdict rests on, and how many tensors it could not look at."""
 
@@ -83,6 +93,11 @@ class Report:
     warnings: list[str]
     raw: dict[str, Any] = field(repr=False)
     text: str = field(repr=False)
+
+    @property
+    def hypotheses(self) -> list[Hypothesis]:
+        """The likeliest first."""
+        return [Hypothesis(**raw) for raw in self.raw["hypotheses"]]
 
     def __str__(self) -> str:
         return self.text
@@ -120,6 +135,7 @@ def _functions() -> ctypes.CDLL:
         "fd_options_tolerance": (status, [pointer, ctypes.c_double, error]),
         "fd_options_offset": (None, [pointer, ctypes.c_int64]),
         "fd_options_ignore": (status, [pointer, text, error]),
+        "fd_options_catalogue": (status, [pointer, text, error]),
         "fd_diff": (status, [text, text, pointer, pointer, error]),
         "fd_report_write_text": (status, [pointer, pointer, ctypes.c_bool, error]),
         "fd_report_write_json": (status, [pointer, pointer, error]),
@@ -169,12 +185,14 @@ def diff(
     tolerance: float | None = None,
     offset: int | None = None,
     ignore: Iterable[str] = (),
+    catalogue: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Say where the runs in the folders `a` and `b` first differ, and why.
 
     Training state within the relative error `tolerance` counts as the same. Step s of `b` is step s + `offset` of
     `a`; without it, the offset is found from the parameters. `ignore` holds shell patterns for state, modules, ops
-    and `file:line` places to leave out. Raises `Error` if the runs cannot be compared.
+    and `file:line` places to leave out. `catalogue` is a file of known issues to look for, beside the built-in ones.
+    Raises `Error` if the runs cannot be compared.
     """
     library = _functions()
     with ExitStack() as cleanup:
@@ -190,6 +208,8 @@ def diff(
             library.fd_options_offset(options, offset)
         for pattern in [ignore] if isinstance(ignore, str) else ignore:
             _call(library.fd_options_ignore, options, _c_string(pattern))
+        if catalogue is not None:
+            _call(library.fd_options_catalogue, options, _c_string(catalogue))
         report = ctypes.c_void_p()
         _call(library.fd_diff, _c_string(a), _c_string(b), options, ctypes.byref(report))
         cleanup.callback(library.fd_report_free, report)

@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "catalogue/catalogue.h"
 #include "trace/reader.h"
 
 enum { MOST_RANKS_NAMED = 4 };
@@ -52,7 +53,7 @@ static fd_status conduct(void *context, fd_error *error) {
     } else {
         report->verdict = report->lacking.count ? FD_INCONCLUSIVE : FD_IDENTICAL;
     }
-    return FD_OK;
+    return fd_consult_catalogue_on_runs(report, study->options, study->runs, error);
 }
 
 fd_status fd_run_study(const char *const folders[2], fd_question question,

@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/json_writer.h"
+#include "report/hypotheses.h"
 #include "report/names.h"
 #include "report/pen.h"
 #include "trace/describe.h"
@@ -183,6 +184,7 @@ fd_status fd_report_write_json(const fd_report *report, FILE *out, fd_error *err
         write_finding(&json, &report->findings.items[i]);
     }
     fd_json_close(&json);
+    fd_json_hypotheses(&json, report);
     write_contrasts(&json, report);
     fd_json_strings(&json, "drifted", &(fd_strings){0}, FD_JSON_LINES);
     write_warnings(&json, report);

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "base/text.h"
+#include "report/hypotheses.h"
 #include "report/names.h"
 #include "report/text_finding.h"
 
@@ -236,6 +237,7 @@ fd_status fd_report_write_text(const fd_report *report, FILE *out, bool colour, 
     write_scope(&pen, report);
     write_findings(&pen, report);
     write_loss(&pen, report);
+    fd_write_hypotheses(&pen, report);
     write_sentences(&pen, "lacking", &report->lacking);
     write_contrasts(&pen, report);
     write_sentences(&pen, "warning", &report->warnings);
