@@ -64,6 +64,7 @@ class Hook:
         self.will_launch = bind("will_launch", None)
         self.launched = bind("launched", c_uint64)
         self.waited = bind("waited", None, c_uint64)
+        self.arguments = bind("arguments", c_char_p)
         self.lose_wait = bind("lose_wait", None, c_uint64)
 
 

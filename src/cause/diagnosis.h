@@ -52,6 +52,7 @@ typedef struct fd_spot {
     int side; /* 0 for run A, 1 for run B */
     int64_t rank;
     int64_t step;
+    int64_t attempt;
     uint64_t serial;
     fd_phase phase;
     const char *host;

@@ -77,6 +77,7 @@ const fd_spot *fd_spot_of(fd_report *report, const fd_node *node) {
     *spot = (fd_spot){.side = fd_side_of(node),
                       .rank = process->rank,
                       .step = node->page->entry->number,
+                      .attempt = process->attempt,
                       .serial = node->op->serial,
                       .phase = site->phase,
                       .host = keep(report, fd_fact_at(&process->facts, "process.host", INT64_MAX)),

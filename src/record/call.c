@@ -1,6 +1,7 @@
 /* What one op's tensors and arguments become in a trace. */
 #include <stdlib.h>
 
+#include "record/dump.h"
 #include "record/recorder.h"
 #include "trace/extent.h"
 
@@ -18,6 +19,7 @@ fd_call *fd_call_new(void) { return calloc(1, sizeof(fd_call)); }
 
 void fd_call_free(fd_call *call) {
     if (call) {
+        fd_dump_drop(call);
         fd_arena_free(&call->flight.arena);
         fd_arena_free(&call->arena);
         free(call);
@@ -31,6 +33,9 @@ void fd_call_begin(fd_call *call, fd_recorder *recorder, const fd_place *place) 
     op->flags = 0;
     op->link = op->module_call = op->loader = 0;
     op->arguments.count = op->accesses.count = 0;
+    if (recorder->dumper || call->dump) {
+        fd_dump_begin(call);
+    }
 }
 
 static fd_status make_argument_room(void *context, fd_error *error) {
@@ -153,6 +158,9 @@ static void add_access(fd_call *call, const fd_operand *operand, fd_use use) {
         added.access.evidence =
             take_fingerprint(call->recorder, operand, is_plain_input ? FD_DIGEST_ONLY : FD_FULL,
                              &added.access.fingerprint);
+    }
+    if (call->dump && added.is_describable) {
+        fd_dump_tensor(call, operand, use);
     }
     fd_locked(call->recorder, append_access, &added);
 }
@@ -281,5 +289,9 @@ uint64_t fd_call_end(fd_call *call, bool threw) {
         return 0;
     }
     call->op.flags |= threw ? FD_OP_THREW : 0;
-    return fd_locked(call->recorder, append_op, call) ? call->flight.serial : 0;
+    const uint64_t serial = fd_locked(call->recorder, append_op, call) ? call->flight.serial : 0;
+    if (call->recorder->dumper) {
+        fd_dump_end(call, serial);
+    }
+    return serial;
 }

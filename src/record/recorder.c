@@ -10,6 +10,7 @@
 #include "base/files.h"
 #include "base/secrets.h"
 #include "base/text.h"
+#include "record/dump.h"
 #include "trace/source.h"
 
 typedef struct request {
@@ -50,6 +51,7 @@ static fd_status start(void *context, fd_error *error) {
     }
     recorder->folder = folder;
     fd_writer_start(&recorder->writer, folder, FD_PROCESS_PREFIX);
+    recorder->dumper = fd_dumper_new(recorder);
     char host[256] = "";
     put_fact(recorder, "process.host", gethostname(host, sizeof host - 1) ? "" : host);
     put_fact(recorder, "process.pid", fd_format(&recorder->scratch, "%ld", (long)getpid()));

@@ -32,13 +32,15 @@ struct fd_recorder {
     fd_map stored_sources;
     fd_map launch_counts;
     FD_VECTOR(fd_flight) flights; /* oldest first */
+    struct fd_dumper *dumper;     /* NULL unless tensors are to be saved */
 };
 
 struct fd_call {
     fd_arena arena;
     fd_recorder *recorder;
     fd_new_op op;
-    fd_flight flight; /* of a launch, until the call ends */
+    fd_flight flight;     /* of a launch, until the call ends */
+    struct fd_dump *dump; /* NULL unless this op's tensors may be saved */
 };
 
 /* Runs `body` under the lock, unless the recording has stopped, and stops it if `body` fails. */

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <limits.h>
+#include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -95,6 +96,9 @@ static fd_status create(void *context, fd_error *error) {
     fd_tables_fact(tables, "launch.directory", getcwd(buffer, sizeof buffer) ? buffer : "", 0);
     fd_tables_fact(tables, "launch.host", gethostname(buffer, sizeof buffer - 1) ? "" : buffer, 0);
     fd_tables_fact(tables, "launch.user", fd_format(arena, "%u", (unsigned)getuid()), 0);
+    const char *python_path = getenv("PYTHONPATH");
+    fd_tables_fact(tables, "launch.python_path",
+                   fd_mask_secrets(arena, python_path ? python_path : ""), 0);
     return fd_writer_flush_tables(&state->writer, error);
 }
 

@@ -43,6 +43,7 @@ fd_id fd_tables_string(fd_tables *tables, const char *text) {
     if (!id) {
         define(tables, FD_TABLE_STRING, text, length);
         FD_PUSH(tables->arena, tables->string_hashes, hash);
+        FD_PUSH(tables->arena, tables->texts, fd_copy_string(tables->arena, text, length));
         id = ++tables->counts[FD_TABLE_STRING];
         fd_map_put(tables->arena, &tables->numbers[FD_TABLE_STRING], hash, id);
     }

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <exception>
 
+#include "arguments.h"
 #ifdef FIRSTDIFF_DISTRIBUTED
 #include "collectives.h"
 #endif
@@ -212,6 +213,7 @@ void begin_op(Thread &thread, const Rule &rule, Treatment treatment, Values inpu
     if (thread.place.kind == FD_ENTRY || thread.place.kind == FD_ALLOCATE) {
         return;
     }
+    note_arguments(thread, rule, inputs);
     const std::vector<Use> &uses = uses_of(rule, inputs);
     Use updating = Use::updates;
 #ifdef FIRSTDIFF_DISTRIBUTED
