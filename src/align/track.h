@@ -27,8 +27,9 @@ typedef struct fd_node {
 
     bool is_blamed;
     uint64_t stamp;
-    uint64_t raced_launch; /* the serial of a launch in flight whose buffer it uses */
-    uint64_t first_racer;  /* for a launch, the serial of the first such op */
+    uint64_t raced_launch;   /* the serial of a launch in flight whose buffer it uses */
+    uint64_t first_racer;    /* for a launch, the serial of the first such op */
+    uint64_t stream_race[2]; /* the serials of the two ops that show a wait which it lacks */
 } fd_node;
 
 /* One step of one process. */
