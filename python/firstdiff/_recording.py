@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import operator
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import _library
@@ -43,6 +45,10 @@ def start_from_environment() -> None:
         from . import _hook, _session
 
         _hook.load()
+        if os.environ.get("FIRSTDIFF_CONFIRM"):
+            from . import _replay
+
+            _replay.install()
         # Where one `firstdiff record` runs inside another, each has a sitecustomize that calls this.
         if _session.current is None:
             _start(folder, os.environ.get("FIRSTDIFF_STEPS"), bool(os.environ.get("FIRSTDIFF_DETERMINISTIC")), False)
@@ -78,8 +84,44 @@ def _create_shared_run(folder: str) -> None:
     os.makedirs(folder, exist_ok=True)
 
 
+def _dump_variables(dump: str | Iterable[str], limit: int | None) -> dict[str, str]:
+    patterns = [dump] if isinstance(dump, str) else list(dump)
+    if not all(pattern and pattern.isprintable() for pattern in patterns):
+        raise Error(f"dump={dump!r} is not a pattern; name an op or a module, such as 'aten::mm' or 'blocks.*'")
+    if limit is not None and not 0 < operator.index(limit) < 2**63:
+        raise Error(f"dump_limit={limit!r} is not a size; give a number of bytes above 0")
+    variables = {"FIRSTDIFF_DUMP": "\n".join(patterns)}
+    return variables if limit is None else {**variables, "FIRSTDIFF_DUMP_LIMIT": str(limit)}
+
+
 @contextlib.contextmanager
-def record(run: str | os.PathLike[str], *, steps: str | None = None, deterministic: bool = False) -> Iterator[None]:
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """The recorder reads these as it opens."""
+    earlier = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(earlier)
+
+
+def _warn_if_dump_stopped(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        reason = Path(folder, "tensors", "stopped.txt").read_text("utf-8", "replace")
+        print(f"firstdiff: warning: not all tensors were saved: {reason}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def record(
+    run: str | os.PathLike[str],
+    *,
+    steps: str | None = None,
+    deterministic: bool = False,
+    dump: str | Iterable[str] = (),
+    dump_limit: int | None = None,
+) -> Iterator[None]:
     """Record the block into the folder `run`, as `firstdiff record` does a command. Its steps count from 0.
 
     In a distributed job every rank enters the block, after `init_process_group`.
@@ -89,18 +131,21 @@ def record(run: str | os.PathLike[str], *, steps: str | None = None, determinist
     if _session.current is not None:
         raise Error(f"this process is already being recorded into {_session.current.plan.folder}; end that first")
     _parse_steps(steps)
+    variables = _dump_variables(dump, dump_limit)
     try:
         _hook.load()
     except BuildError as error:
         raise Error(str(error)) from None
     _create_shared_run(os.fspath(run))
-    session = _start(os.fspath(run), steps, deterministic, joins_late=True)
+    with _environment(variables):
+        session = _start(os.fspath(run), steps, deterministic, joins_late=True)
     finished = False
     try:
         yield
         finished = True
     finally:
         session.close(finished)
+        _warn_if_dump_stopped(session.plan.folder)
 
 
 def step() -> None:

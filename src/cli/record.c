@@ -1,4 +1,4 @@
-#include "cli/options.h"
+#include "cli/dumps.h"
 #include "cli/recording.h"
 #include "cli/terminal.h"
 
@@ -13,20 +13,28 @@ static const char help[] =
     "  --deterministic   seed every generator, and pin what PyTorch and its libraries let us pin\n"
     "  --steps A:B       record only the steps from A up to but not including B; steps count\n"
     "                    optimizer steps from 0, and either end may be left out\n"
+    "  --dump PATTERN    also save, in RUN/tensors, the real inputs and outputs of the ops whose "
+    "name\n"
+    "                    or module matches this shell pattern, and state of that name; may be "
+    "repeated\n"
+    "  --dump-limit N    save at most N bytes in all, such as 500M; the default is 1G\n"
     "\n"
     "Examples:\n"
     "  firstdiff record -o good -- python train.py\n"
-    "  firstdiff record -o late --steps 100:105 -- torchrun --nproc-per-node 2 train.py\n";
+    "  firstdiff record -o late --steps 100:105 -- torchrun --nproc-per-node 2 train.py\n"
+    "  firstdiff record -o close --steps 3:4 --dump blocks.0.mlp -- python train.py\n";
 
 static fd_status record(fd_cli *cli, fd_error *error) {
     fd_request request;
-    FD_TRY(fd_parse_request(cli, "output deterministic steps", FD_THEN_COMMAND, &request, error));
+    FD_TRY(fd_parse_request(cli, "output deterministic steps dump= dump-limit=", FD_THEN_COMMAND,
+                            &request, error));
     if (request.answered) {
         return FD_OK;
     }
     if (!request.output) {
         return fd_misuse(cli, error, "record needs a folder to record into: give -o RUN before --");
     }
+    FD_TRY(fd_ask_for_dumps(cli, &request, error));
     const fd_recording recording = {.folder = request.output,
                                     .command = (const char *const *)request.words,
                                     .deterministic = request.deterministic,
@@ -38,6 +46,9 @@ static fd_status record(fd_cli *cli, fd_error *error) {
     /* Whatever became of the trace, the status is the job's. */
     if (!outcome.start_errno && fd_sum_up(cli, &recording, &outcome, error) != FD_OK) {
         fd_cli_say(cli, FD_WARNING, "%s", error->message);
+    }
+    if (!outcome.start_errno) {
+        fd_sum_up_dumps(cli, &request);
     }
     return FD_OK;
 }

@@ -1,0 +1,88 @@
+#include "cli/dumps.h"
+
+#include <ctype.h>
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/files.h"
+#include "base/text.h"
+#include "cli/terminal.h"
+#include "record/dump.h"
+#include "record/order.h"
+
+enum { LONGEST_REASON = 4096 };
+
+fd_status fd_dump_limit(const fd_cli *cli, const fd_request *request, uint64_t *limit,
+                        fd_error *error) {
+    static const char units[] = "KMGT";
+    const char *text = fd_own_option(request, "dump-limit");
+    *limit = FD_DEFAULT_DUMP_LIMIT;
+    if (!text) {
+        return FD_OK;
+    }
+    char *end = NULL;
+    const uint64_t number = strtoull(text, &end, 10);
+    const char *unit = *end ? strchr(units, toupper((unsigned char)*end)) : NULL;
+    const int shift = unit ? 10 * (int)(unit - units + 1) : 0;
+    if (!isdigit((unsigned char)*text) || !number || number > (uint64_t)INT64_MAX >> shift ||
+        !(unit ? !end[1] || fd_is_one_of(end + 1, "B iB") : !*end)) {
+        return fd_misuse(
+            cli, error, "--dump-limit takes a number of bytes, such as 500M or 4G; got '%s'", text);
+    }
+    *limit = number << shift;
+    return FD_OK;
+}
+
+fd_status fd_ask_for_dumps(fd_cli *cli, const fd_request *request, fd_error *error) {
+    const fd_strings patterns = fd_own_values(cli, request, "dump");
+    uint64_t limit = 0;
+    FD_TRY(fd_dump_limit(cli, request, &limit, error));
+    /* Those of a recording that this one runs inside. */
+    unsetenv(FD_ORDER_VARIABLE);
+    unsetenv(FD_DUMP_VARIABLE);
+    if (!patterns.count) {
+        return fd_own_option(request, "dump-limit")
+                   ? fd_misuse(cli, error, "--dump-limit needs --dump PATTERN")
+                   : FD_OK;
+    }
+    fd_text lines = {.arena = &cli->arena};
+    for (size_t i = 0; i < patterns.count; i++) {
+        fd_append(&lines, "%s\n", patterns.items[i]);
+    }
+    const bool is_set =
+        setenv(FD_DUMP_VARIABLE, fd_text_string(&lines), 1) == 0 &&
+        setenv(FD_DUMP_LIMIT_VARIABLE, fd_format(&cli->arena, "%" PRIu64, limit), 1) == 0;
+    return is_set ? FD_OK : FD_OUT_OF_MEMORY(error);
+}
+
+void fd_sum_up_dumps(fd_cli *cli, const fd_request *request) {
+    if (!fd_own_option(request, "dump")) {
+        return;
+    }
+    const char *folder = fd_format(&cli->arena, "%s/" FD_DUMP_FOLDER, request->output);
+    fd_strings names = {0};
+    fd_list_folder(&cli->arena, folder, &names);
+    uint64_t files = 0;
+    for (size_t i = 0; i < names.count; i++) {
+        files += fd_ends_with(names.items[i], ".safetensors");
+    }
+    if (files) {
+        fd_begin_message(cli, FD_NEWS);
+        fd_write(&cli->err, FD_PLAIN, "saved tensors in ");
+        fd_write_count(&cli->err, FD_PLAIN, files, "file");
+        fd_write(&cli->err, FD_PLAIN, ", in '%s'", folder);
+        fd_end_line(&cli->err);
+    }
+    size_t size = 0;
+    const char *reason =
+        fd_read_file(&cli->arena, fd_format(&cli->arena, "%s/" FD_DUMP_STOPPED_FILE, folder),
+                     LONGEST_REASON, &size);
+    if (reason) {
+        fd_cli_say(cli, FD_WARNING, "--dump stopped early, though the trace is whole: %s",
+                   size ? reason : "the disk may be full");
+    } else if (!files) {
+        fd_cli_say(cli, FD_WARNING,
+                   "--dump saved nothing: no op on the CPU matched. `firstdiff show RUN --ops` "
+                   "lists the names of ops and modules");
+    }
+}

@@ -1,0 +1,163 @@
+/* Pairs the saved tensors, compares them, and says whether that proves the finding. */
+#include <inttypes.h>
+
+#include "base/text.h"
+#include "confirm/confirmation.h"
+
+static void compare(fd_confirmation *confirmation, fd_comparison pair) {
+    if (pair.tensors[0] && pair.tensors[1]) {
+        pair.found = fd_compare_elements(&confirmation->arena, pair.tensors[0], pair.tensors[1]);
+        FD_PUSH(&confirmation->arena, confirmation->comparisons, pair);
+    }
+}
+
+static void compare_across(fd_confirmation *confirmation, fd_part part, const char *title,
+                           const char *a, const char *b) {
+    const fd_rerun *reruns = confirmation->reruns;
+    compare(confirmation,
+            (fd_comparison){.title = title,
+                            .part = part,
+                            .only_side = -1,
+                            .names = {a, b},
+                            .tensors = {fd_saved_tensor(&reruns[0].exhibits[part].saved, a),
+                                        fd_saved_tensor(&reruns[1].exhibits[part].saved, b)}});
+}
+
+static void compare_by_name(fd_confirmation *confirmation, fd_part part) {
+    fd_arena *arena = &confirmation->arena;
+    const fd_exhibit *exhibit = &confirmation->reruns[0].exhibits[part];
+    for (size_t i = 0; i < exhibit->tensors.count; i++) {
+        const char *name = exhibit->tensors.items[i].name;
+        const char *title = exhibit->site->kind != FD_MARK
+                                ? name
+                                : fd_format(arena, "%s at step %" PRId64,
+                                            fd_site_title(arena, exhibit->site), exhibit->step);
+        compare_across(confirmation, part, title, name, name);
+    }
+}
+
+static const fd_expected *only_output(const fd_exhibit *exhibit) {
+    const fd_expected *output = NULL;
+    for (size_t i = 0; i < exhibit->tensors.count; i++) {
+        if (!exhibit->tensors.items[i].is_input) {
+            if (output) {
+                return NULL;
+            }
+            output = &exhibit->tensors.items[i];
+        }
+    }
+    return output;
+}
+
+/* Of two different ops, nothing says which tensors match, unless each has one result. */
+static void compare_results(fd_confirmation *confirmation) {
+    const fd_exhibit *ops[] = {&confirmation->reruns[0].exhibits[FD_PART_OP],
+                               &confirmation->reruns[1].exhibits[FD_PART_OP]};
+    const fd_expected *a = only_output(ops[0]);
+    const fd_expected *b = only_output(ops[1]);
+    if (a && b && a->layout->elements == b->layout->elements) {
+        compare_across(confirmation, FD_PART_OP,
+                       fd_format(&confirmation->arena, "the results of %s and %s",
+                                 ops[0]->site->name, ops[1]->site->name),
+                       a->name, b->name);
+    }
+}
+
+/* What an op that only one run has does to the tensors that it changes in place. */
+static void compare_before_and_after(fd_confirmation *confirmation, int side) {
+    fd_arena *arena = &confirmation->arena;
+    const fd_exhibit *op = &confirmation->reruns[side].exhibits[FD_PART_OP];
+    for (size_t i = 0; i < op->tensors.count; i++) {
+        const char *after = op->tensors.items[i].name;
+        if (!op->tensors.items[i].is_input) {
+            const char *parameter = after + strlen("output.");
+            const char *before = fd_format(arena, "input.%s", parameter);
+            compare(confirmation,
+                    (fd_comparison){.title = fd_format(arena, "%s before and after %s in run %c",
+                                                       parameter, op->site->name, "AB"[side]),
+                                    .part = FD_PART_OP,
+                                    .only_side = side,
+                                    .names = {before, after},
+                                    .tensors = {fd_saved_tensor(&op->saved, before),
+                                                fd_saved_tensor(&op->saved, after)}});
+        }
+    }
+}
+
+static void compare_all(fd_confirmation *confirmation) {
+    const fd_spot *const *spots = confirmation->finding->spots;
+    if (!spots[0] || !spots[1]) {
+        compare_before_and_after(confirmation, !spots[0]);
+    } else if (!fd_is_same_op(confirmation, FD_PART_OP)) {
+        compare_results(confirmation);
+    }
+    for (fd_part part = FD_PART_OP; part < FD_PART_COUNT; part++) {
+        if (fd_is_same_op(confirmation, part)) {
+            compare_by_name(confirmation, part);
+        }
+    }
+}
+
+/* Some causes give new values each time by their nature. A rerun that agrees with its trace until
+ * then, and differs from the other run there, shows just what the finding says. */
+static bool stands_for_its_run(const fd_confirmation *confirmation, const fd_rerun *rerun) {
+    const fd_cause cause = confirmation->finding->cause;
+    switch (rerun->following) {
+    case FD_NOT_RERUN:
+    case FD_FOLLOWED:
+        return true;
+    case FD_NOT_SAVED:
+        return false;
+    default:
+        return cause == FD_CAUSE_OPERATOR
+                   ? rerun->following == FD_SAME_INPUTS && !rerun->has_other_setup
+                   : (cause == FD_CAUSE_RACE || cause == FD_CAUSE_UNINITIALIZED) &&
+                         !rerun->departs_early;
+    }
+}
+
+static void give_verdict(fd_confirmation *confirmation) {
+    bool differs = false;
+    for (size_t i = 0; i < confirmation->comparisons.count; i++) {
+        const fd_comparison *pair = &confirmation->comparisons.items[i];
+        differs |= pair->only_side < 0 && fd_is_discrepant(&pair->found);
+    }
+    const fd_rerun *reruns = confirmation->reruns;
+    const bool stand = stands_for_its_run(confirmation, &reruns[0]) &&
+                       stands_for_its_run(confirmation, &reruns[1]);
+    const bool varies = confirmation->culprit == FD_NONDETERMINISTIC_KERNEL;
+    confirmation->verdict = stand && (differs || varies) ? FD_DIVERGED : FD_INCONCLUSIVE;
+    if (confirmation->verdict == FD_DIVERGED) {
+        confirmation->summary =
+            differs ? "the real tensors differ" : "the op does not repeat itself";
+    } else if (!stand) {
+        confirmation->summary = "a rerun did not give the tensors of its trace";
+    } else if (reruns[0].following > FD_FOLLOWED || reruns[1].following > FD_FOLLOWED) {
+        confirmation->summary = "the recorded difference did not come again";
+    } else {
+        confirmation->summary = "no tensors that could be saved and paired show the difference";
+    }
+}
+
+fd_status fd_judge_reruns(fd_confirmation *confirmation, fd_error *error) {
+    for (int side = 0; side < 2; side++) {
+        if (confirmation->reruns[side].folder) {
+            FD_TRY(fd_check_following(confirmation, &confirmation->reruns[side], error));
+        }
+    }
+    compare_all(confirmation);
+    if (confirmation->finding->cause == FD_CAUSE_OPERATOR) {
+        fd_judge_replays(confirmation);
+    }
+    if (confirmation->reruns[0].exhibits[FD_PART_STATE].site) {
+        FD_PUSH(&confirmation->arena, confirmation->notes,
+                "The op's own tensors cannot show this difference, so the reruns went on to the "
+                "first training state that does.");
+    }
+    if (fd_finding_number(confirmation) > 1) {
+        FD_PUSH(&confirmation->arena, confirmation->notes,
+                "These tensors may also carry the effects of the earlier findings.");
+    }
+    give_verdict(confirmation);
+    return FD_OK;
+}
