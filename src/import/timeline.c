@@ -120,12 +120,16 @@ static void compare_ranks(inquiry *asked) {
     }
 }
 
+static bool may_be_the_source(const fd_lane_origin *origin) {
+    return origin->is_first && origin->seen.role != FD_RECEIVED;
+}
+
 /* Ranks count their ops alike, so the counter is the best clock that they share. */
 static int by_age(const void *left, const void *right) {
     const fd_lane_origin *a = left;
     const fd_lane_origin *b = right;
-    if ((a->seen.role == FD_RECEIVED) != (b->seen.role == FD_RECEIVED)) {
-        return a->seen.role == FD_RECEIVED ? 1 : -1;
+    if (may_be_the_source(a) != may_be_the_source(b)) {
+        return may_be_the_source(a) ? -1 : 1;
     }
     if (a->op->counter != b->op->counter) {
         return a->op->counter < b->op->counter ? -1 : 1;
