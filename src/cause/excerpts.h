@@ -4,6 +4,9 @@
 #define FD_CAUSE_EXCERPTS_H
 
 #include "cause/testimony.h"
+#include "trace/model.h"
+
+enum { FD_WINDOW_REACH = 20, FD_MOST_QUOTED_FINDINGS = 12 };
 
 typedef struct fd_setting {
     const char *key;
@@ -25,5 +28,11 @@ typedef struct fd_excerpts {
     FD_VECTOR(fd_window) windows;
     fd_observations observations; /* one for each finding, unless the report has testimony */
 } fd_excerpts;
+
+/* Fills `report->excerpts` while the runs are open. The second may be empty. Call it under
+ * fd_guard. */
+void fd_gather_excerpts(fd_report *report, const fd_run runs[2]);
+/* How a file of one run is cited. */
+const char *fd_cited_path(fd_arena *arena, int side, const char *file);
 
 #endif

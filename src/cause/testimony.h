@@ -45,7 +45,9 @@ typedef FD_VECTOR(fd_observation) fd_observations;
 
 /* The lists of strings hold sentences. */
 typedef struct fd_testimony {
-    const char *kind; /* "packet", "observations", "timeline" or "firstdiff packet" */
+    const char *kind;     /* "packet", "timeline" or "firstdiff packet" */
+    const char *question; /* that a packet of ours answers, as in the JSON report; else "diff" */
+    fd_strings drifted;   /* the parameters that a packet of ours names */
     fd_observations observations;
     fd_strings observed;
     fd_strings inferred;

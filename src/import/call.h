@@ -14,6 +14,7 @@ typedef struct fd_seen_call {
     fd_signatures inputs; /* hashed after the call */
     fd_signatures outputs;
     bool hides_receiver; /* it is a method, whose receiver OpGuard leaves out */
+    bool has_scalars;    /* the evidence holds its scalar arguments, and the caller compares them */
 } fd_seen_call;
 
 /* "pow" from "None.pow#2239", "norm" from "<torch.functional.norm>". */

@@ -90,9 +90,12 @@ static void judge_outputs(trial *at, fd_likeness inputs) {
                inputs == FD_SAME_VALUE ? " though its inputs are equal"
                                        : " though its inputs have the same signatures",
                "Rerun both with torch.use_deterministic_algorithms(True) on the same hardware.");
-        fd_note(at->report, &at->finding, "Scalar arguments are not recorded, and may differ%s.",
-                inputs == FD_SAME_VALUE ? ""
-                                        : "; and equal XOR signatures do not prove equal tensors");
+        if (!at->calls[0].has_scalars) {
+            fd_note(at->report, &at->finding, "Scalar arguments are not recorded, and may differ.");
+        }
+        if (inputs != FD_SAME_VALUE) {
+            fd_note(at->report, &at->finding, "Equal XOR signatures do not prove equal tensors.");
+        }
     }
 }
 
@@ -107,13 +110,11 @@ static fd_strings types_of(fd_report *report, const fd_signatures *tensors) {
 static fd_phase phase_of(const fd_lines *stack) {
     for (size_t i = 0; i < stack->count; i++) {
         const char *function = stack->items[i].function;
+        if (fd_equal(function, "step")) {
+            return FD_OPTIMIZER;
+        }
         if (fd_is_one_of(function, "forward backward")) {
             return fd_equal(function, "forward") ? FD_FORWARD : FD_BACKWARD;
-        }
-    }
-    for (size_t i = 0; i < stack->count; i++) {
-        if (fd_equal(stack->items[i].function, "step")) {
-            return FD_OPTIMIZER;
         }
     }
     return FD_OTHER;

@@ -34,7 +34,8 @@ fd_seen_call fd_call_of_op(fd_report *report, const fd_timeline *timeline, const
     fd_seen_call call = {.op = fd_say(report, "%s", site->name),
                          .rank = lane->rank,
                          .serial = (uint64_t)op->counter,
-                         .hides_receiver = site->hides_receiver};
+                         .hides_receiver = site->hides_receiver,
+                         .has_scalars = true};
     const fd_frame own = frames_of(timeline, op);
     for (const fd_frame *frame = *own.file ? &own : NULL; frame && call.stack.count < DEEPEST_STACK;
          frame = frame->caller) {
