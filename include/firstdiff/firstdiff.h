@@ -8,6 +8,7 @@
 #include "firstdiff/catalogue.h"
 #include "firstdiff/diff.h"
 #include "firstdiff/error.h"
+#include "firstdiff/explain.h"
 #include "firstdiff/fingerprint.h"
 #include "firstdiff/outputs.h"
 #include "firstdiff/record.h"

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "catalogue/catalogue.h"
+#include "cause/excerpts.h"
 #include "trace/reader.h"
 
 enum { MOST_RANKS_NAMED = 4 };
@@ -52,6 +53,9 @@ static fd_status conduct(void *context, fd_error *error) {
         report->verdict = FD_DIVERGED;
     } else {
         report->verdict = report->lacking.count ? FD_INCONCLUSIVE : FD_IDENTICAL;
+    }
+    if (study->options->wants_excerpts) {
+        fd_gather_excerpts(report, study->runs);
     }
     return fd_consult_catalogue_on_runs(report, study->options, study->runs, error);
 }

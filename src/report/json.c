@@ -6,11 +6,20 @@
 #include "report/hypotheses.h"
 #include "report/names.h"
 #include "report/pen.h"
+#include "report/testimony.h"
 #include "trace/describe.h"
 
 enum { REPORT_FORMAT = 1 };
 
 static const char *null_if_empty(const char *text) { return *text ? text : NULL; }
+
+static void write_step(fd_json *json, int64_t step) {
+    if (step == FD_UNKNOWN_STEP) {
+        fd_json_null(json, "step");
+    } else {
+        fd_json_integer(json, "step", step);
+    }
+}
 
 static void write_line(fd_json *json, const char *key, const fd_line *line) {
     if (!line) {
@@ -42,7 +51,7 @@ static void write_spot(fd_json *json, const char *key, const fd_spot *spot) {
     fd_json_string(json, "run", spot->side == 0 ? "a" : "b");
     fd_json_integer(json, "rank", spot->rank);
     fd_json_string(json, "host", spot->host);
-    fd_json_integer(json, "step", spot->step);
+    write_step(json, spot->step);
     fd_json_count(json, "serial", spot->serial);
     fd_json_string(json, "phase", fd_phase_name(spot->phase));
     fd_json_string(json, "op", spot->op);
@@ -77,7 +86,7 @@ static void write_chain(fd_json *json, const fd_finding *finding) {
         fd_json_string(json, "name", hop->name);
         fd_json_string(json, "module", hop->module);
         fd_json_integer(json, "rank", hop->rank);
-        fd_json_integer(json, "step", hop->step);
+        write_step(json, hop->step);
         fd_json_real(json, "relative_error", hop->relative_error);
         fd_json_close(json);
     }
@@ -92,7 +101,7 @@ static void write_finding(fd_json *json, const fd_finding *finding) {
     fd_json_object(json, NULL, FD_JSON_LINES);
     fd_json_string(json, "cause", fd_cause_name(finding->cause));
     fd_json_string(json, "confidence", fd_confidence_name(finding->confidence));
-    fd_json_integer(json, "step", finding->step);
+    write_step(json, finding->step);
     fd_json_integer(json, "rank", finding->rank);
     fd_json_string(json, "phase", fd_phase_name(finding->phase));
     fd_json_string(json, "module", finding->module);
@@ -163,18 +172,13 @@ static void write_warnings(fd_json *json, const fd_report *report) {
 }
 
 fd_status fd_report_write_json(const fd_report *report, FILE *out, fd_error *error) {
-    static const char *const questions[] = {[FD_ASKED_DIFF] = "diff",
-                                            [FD_ASKED_RACES] = "races",
-                                            [FD_ASKED_NAN] = "nan",
-                                            [FD_ASKED_REPLICAS] = "replicas",
-                                            [FD_ASKED_EXPLAIN] = "explain"};
     if (!report || !out) {
         return FD_FAIL(error, FD_INVALID, "fd_report_write_json needs a report and a stream");
     }
     fd_json json = {.out = out};
     fd_json_object(&json, NULL, FD_JSON_LINES);
     fd_json_integer(&json, "format", REPORT_FORMAT);
-    fd_json_string(&json, "question", questions[report->question]);
+    fd_json_string(&json, "question", fd_question_name(report->question));
     fd_json_string(&json, "verdict", fd_verdict_name(report->verdict));
     write_scope(&json, report);
     fd_json_real(&json, "largest_error", report->largest_error);
@@ -184,9 +188,12 @@ fd_status fd_report_write_json(const fd_report *report, FILE *out, fd_error *err
         write_finding(&json, &report->findings.items[i]);
     }
     fd_json_close(&json);
+    fd_json_testimony(&json, report);
     fd_json_hypotheses(&json, report);
     write_contrasts(&json, report);
-    fd_json_strings(&json, "drifted", &(fd_strings){0}, FD_JSON_LINES);
+    fd_json_strings(&json, "drifted",
+                    report->testimony ? &report->testimony->drifted : &(fd_strings){0},
+                    FD_JSON_LINES);
     write_warnings(&json, report);
     fd_json_finish(&json);
     return fd_finish_output(out, error);

@@ -5,5 +5,6 @@
 
 #define FD_PAGE_OPENING "<!DOCTYPE html>\n<!-- A firstdiff report. -->\n"
 #define FD_TIMELINE_OPENING "{\"otherData\": {\"generator\": \"firstdiff\""
+#define FD_PACKET_OPENING "This evidence packet was written by firstdiff."
 
 #endif

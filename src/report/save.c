@@ -11,6 +11,7 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "cause/options.h"
+#include "firstdiff/explain.h"
 #include "firstdiff/outputs.h"
 #include "report/openings.h"
 
@@ -24,6 +25,7 @@ typedef struct format {
 
 static const format formats[] = {
     [FD_OUTPUT_HTML] = {"page", FD_PAGE_OPENING, fd_report_write_html},
+    [FD_OUTPUT_EVIDENCE] = {"packet", FD_PACKET_OPENING, fd_report_write_evidence},
 };
 
 typedef struct destination {

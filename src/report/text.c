@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "report/hypotheses.h"
 #include "report/names.h"
+#include "report/testimony.h"
 #include "report/text_finding.h"
 
 enum {
@@ -233,10 +234,13 @@ fd_status fd_report_write_text(const fd_report *report, FILE *out, bool colour, 
         return FD_FAIL(error, FD_INVALID, "fd_report_write_text needs a report and a stream");
     }
     fd_pen pen = {.out = out, .colour = colour};
-    write_verdict(&pen, report);
-    write_scope(&pen, report);
+    if (!fd_write_testimony_heading(&pen, report)) {
+        write_verdict(&pen, report);
+        write_scope(&pen, report);
+    }
     write_findings(&pen, report);
     write_loss(&pen, report);
+    fd_write_testimony(&pen, report);
     fd_write_hypotheses(&pen, report);
     write_sentences(&pen, "lacking", &report->lacking);
     write_contrasts(&pen, report);

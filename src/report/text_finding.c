@@ -6,6 +6,7 @@
 #include <math.h>
 
 #include "base/text.h"
+#include "cause/testimony.h"
 #include "report/names.h"
 #include "trace/describe.h"
 
@@ -93,8 +94,13 @@ static void write_address(fd_pen *pen, const fd_line *line) {
 }
 
 static void write_moment(fd_pen *pen, int64_t step, int64_t rank, fd_phase phase) {
-    fd_write(pen, FD_PLAIN, "step %" PRId64 ", rank %" PRId64 ", %s", step, rank,
-             fd_phase_name(phase));
+    if (step != FD_UNKNOWN_STEP) {
+        fd_write(pen, FD_PLAIN, "step %" PRId64 ", ", step);
+    }
+    fd_write(pen, FD_PLAIN, "rank %" PRId64, rank);
+    if (step != FD_UNKNOWN_STEP || phase != FD_OTHER) {
+        fd_write(pen, FD_PLAIN, ", %s", fd_phase_name(phase));
+    }
 }
 
 static void write_tensors(fd_pen *pen, const fd_strings *tensors) {

@@ -22,5 +22,9 @@ const char *fd_fact_at(const fd_facts *facts, const char *key, int64_t step);
 
 /* A line of the recorded source with no indentation, or "". It lives as long as the run. */
 const char *fd_source_line(const fd_process *process, const char *file, uint32_t line);
+/* The same, with its indentation. */
+const char *fd_source_text(const fd_process *process, const char *file, uint32_t line);
+/* How many lines of the file were recorded. */
+size_t fd_source_length(const fd_process *process, const char *file);
 
 #endif

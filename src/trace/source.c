@@ -42,7 +42,7 @@ static fd_strings split_lines(fd_arena *arena, char *text) {
     fd_strings lines = {0};
     text += fd_starts_with(text, "\xef\xbb\xbf") ? 3 : 0;
     while (*text) {
-        char *start = text + strspn(text, " \t");
+        char *start = text;
         char *end = start + strcspn(start, "\r\n");
         text = end + (*end != '\0') + fd_starts_with(end, "\r\n");
         while (end > start && isspace((unsigned char)end[-1])) {
@@ -76,7 +76,7 @@ static uint64_t load(fd_run *run, const char *hash) {
     return cache->texts.count;
 }
 
-const char *fd_source_line(const fd_process *process, const char *file, uint32_t line) {
+static const fd_strings *lines_of(const fd_process *process, const char *file) {
     fd_run *run = process->run;
     if (!run->sources) {
         run->sources = FD_NEW(&run->arena, fd_source_cache, 1);
@@ -89,6 +89,19 @@ const char *fd_source_line(const fd_process *process, const char *file, uint32_t
         number = load(run, hash ? hash : "");
         fd_map_put(&run->arena, &run->sources->by_file, key, number);
     }
-    const fd_strings *lines = &run->sources->texts.items[number - 1];
+    return &run->sources->texts.items[number - 1];
+}
+
+size_t fd_source_length(const fd_process *process, const char *file) {
+    return lines_of(process, file)->count;
+}
+
+const char *fd_source_text(const fd_process *process, const char *file, uint32_t line) {
+    const fd_strings *lines = lines_of(process, file);
     return line >= 1 && line <= lines->count ? lines->items[line - 1] : "";
+}
+
+const char *fd_source_line(const fd_process *process, const char *file, uint32_t line) {
+    const char *text = fd_source_text(process, file, line);
+    return text + strspn(text, " \t");
 }

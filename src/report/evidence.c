@@ -1,0 +1,197 @@
+/* A report as an evidence packet, laid out as OpGuard's are: prose, the environment, numbered
+ * source windows, and JSON observations. Those hold the JSON report, which `explain` reads back. */
+#include <inttypes.h>
+#include <stdlib.h>
+
+#include "base/json_writer.h"
+#include "base/text.h"
+#include "base/unicode.h"
+#include "cause/packet_layout.h"
+#include "firstdiff/explain.h"
+#include "report/names.h"
+#include "report/openings.h"
+#include "report/pen.h"
+#include "report/shareable.h"
+
+/* Members of the report that are indented by more share a line with their parent. */
+enum { DEEPEST_INDENT = 4, LONGEST_LINE = 400, MOST_SUMMARIES = 12 };
+
+typedef struct writing {
+    const fd_report *original;
+    FILE *out;
+    fd_arena arena;
+    FILE *buffer;
+    char *document;
+    size_t document_size;
+} writing;
+
+/* A packet is pasted into terminals and tickets, so what they would obey or hide becomes U+FFFD.
+ * Prose and paths may not hold three dashes either, which would end a heading. */
+static void write_plain(FILE *out, const char *text, bool is_source) {
+    size_t count = 0;
+    for (; *text && (count < LONGEST_LINE || !is_source); count++) {
+        uint32_t character = 0;
+        const size_t length = fd_decode_utf8(text, &character);
+        if (!length || (fd_is_unprintable(character) && character != '\t') ||
+            (!is_source && fd_starts_with(text, "---"))) {
+            fputs("\xef\xbf\xbd", out);
+        } else {
+            fwrite(text, 1, length, out);
+        }
+        text += length ? length : 1;
+    }
+    fputs(*text ? "..." : "", out);
+}
+
+static void write_preface(FILE *out, const fd_report *report) {
+    fprintf(out,
+            FD_PACKET_OPENING " `firstdiff explain FILE` reads it back.\nThe verdict is: %s.\n",
+            fd_verdict_name(report->verdict));
+    for (size_t i = 0; i < report->findings.count && i < MOST_SUMMARIES; i++) {
+        const fd_finding *finding = &report->findings.items[i];
+        fprintf(out, "Finding %zu (%s, rank %" PRId64, i + 1, fd_cause_name(finding->cause),
+                finding->rank);
+        if (finding->step != FD_UNKNOWN_STEP) {
+            fprintf(out, ", step %" PRId64, finding->step);
+        }
+        fputs("): ", out);
+        write_plain(out, finding->summary, false);
+        fputc('\n', out);
+    }
+}
+
+static bool holds(const fd_settings *settings, const fd_setting *setting) {
+    for (size_t i = 0; i < settings->count; i++) {
+        if (fd_equal(settings->items[i].key, setting->key)) {
+            return fd_equal(settings->items[i].value, setting->value);
+        }
+    }
+    return false;
+}
+
+/* Writes those of `settings` that `other` shares, or those that it does not. */
+static void write_settings(FILE *out, const char *whose, const fd_settings *settings,
+                           const fd_settings *other, bool shared) {
+    fd_json json = {.out = out};
+    for (size_t i = 0; i < settings->count; i++) {
+        if (holds(other, &settings->items[i]) != shared) {
+            continue;
+        }
+        if (json.depth == 0) {
+            fprintf(out, "\n" FD_ENVIRONMENT_HEADING " (%s) ---\n", whose);
+            fd_json_object(&json, NULL, FD_JSON_LINES);
+        }
+        fd_json_string(&json, settings->items[i].key, settings->items[i].value);
+    }
+    fd_json_finish(&json);
+}
+
+static void write_windows(FILE *out, const fd_excerpts *excerpts) {
+    if (excerpts->windows.count) {
+        fprintf(out,
+                "\n--- Source context ---\nThe %d lines before and after each place; overlapping "
+                "windows are merged.\n",
+                FD_WINDOW_REACH);
+    }
+    for (size_t i = 0; i < excerpts->windows.count; i++) {
+        const fd_window *window = &excerpts->windows.items[i];
+        fputs("\n--- ", out);
+        write_plain(out, window->label, false);
+        fprintf(out, ":%" PRIu32 "-%zu (surrounding context) ---\n", window->first,
+                window->first + window->lines.count - 1);
+        for (size_t k = 0; k < window->lines.count; k++) {
+            fprintf(out, "%zu:%s", window->first + k, *window->lines.items[k] ? " " : "");
+            write_plain(out, window->lines.items[k], true);
+            fputc('\n', out);
+        }
+    }
+}
+
+static void write_call(writing *at, fd_json *json, const fd_spot *spot, int run) {
+    fd_json_object(json, NULL, FD_JSON_ONE_LINE);
+    fd_json_string(json, "run", run ? "run2" : "run1");
+    fd_json_string(json, "operation", spot->op);
+    if (spot->user) {
+        fd_json_string(json, "source_file", fd_cited_path(&at->arena, run, spot->user->file));
+        fd_json_count(json, "captured_source_line", spot->user->line);
+        fd_json_string(json, "function", spot->user->function);
+    }
+    fd_json_close(json);
+}
+
+static void write_ranks(writing *at, fd_json *json, const fd_report *report) {
+    fd_json_array(json, "ranks", FD_JSON_LINES);
+    for (size_t i = 0; i < report->findings.count; i++) {
+        const fd_finding *finding = &report->findings.items[i];
+        fd_json_object(json, NULL, FD_JSON_LINES);
+        fd_json_integer(json, "rank", finding->rank);
+        fd_json_array(json, "observations", FD_JSON_LINES);
+        for (int side = 0; side < 2; side++) {
+            if (finding->spots[side]) {
+                write_call(at, json, finding->spots[side], side && *report->runs[1]);
+            }
+        }
+        fd_json_close(json);
+        fd_json_close(json);
+    }
+    fd_json_close(json);
+}
+
+static void write_compactly(FILE *out, const char *document) {
+    for (const char *line = document; *line;) {
+        const size_t indent = strspn(line, " ");
+        const size_t length = strcspn(line, "\n");
+        const bool is_joined =
+            indent > DEEPEST_INDENT || (indent == DEEPEST_INDENT && strchr("}]", line[indent]));
+        if (line > document && !is_joined) {
+            fprintf(out, "\n  %*s", (int)indent, "");
+        }
+        fwrite(line + indent, 1, length - indent, out);
+        line += length + (line[length] != '\0');
+    }
+}
+
+static fd_status write_observations(writing *at, const fd_report *report, fd_error *error) {
+    at->buffer = open_memstream(&at->document, &at->document_size);
+    if (!at->buffer || fd_report_write_json(report, at->buffer, NULL) != FD_OK) {
+        return FD_OUT_OF_MEMORY(error);
+    }
+    fputs("\n" FD_OBSERVATIONS_HEADING "\n", at->out);
+    fd_json json = {.out = at->out};
+    fd_json_object(&json, NULL, FD_JSON_LINES);
+    fd_json_string(&json, "kind", "origins found by firstdiff");
+    fd_json_integer(&json, FD_PACKET_FORMAT_KEY, FD_PACKET_FORMAT);
+    fd_json_string(&json, "question", report->testimony->question);
+    write_ranks(at, &json, report);
+    fputs(",\n  \"report\": ", at->out);
+    write_compactly(at->out, at->document);
+    fd_json_strings(&json, "limits", &report->testimony->limits, FD_JSON_LINES);
+    fd_json_finish(&json);
+    return fd_finish_output(at->out, error);
+}
+
+static fd_status write_packet(void *context, fd_error *error) {
+    writing *at = context;
+    const fd_report report = fd_shareable_report(&at->arena, at->original);
+    const fd_settings *settings = report.excerpts->environments;
+    write_preface(at->out, &report);
+    write_settings(at->out, "both runs", &settings[0], &settings[1], true);
+    write_settings(at->out, "run1", &settings[0], &settings[1], false);
+    write_settings(at->out, "run2", &settings[1], &settings[0], false);
+    write_windows(at->out, report.excerpts);
+    return write_observations(at, &report, error);
+}
+
+fd_status fd_report_write_evidence(const fd_report *report, FILE *out, fd_error *error) {
+    if (!report || !out) {
+        return FD_FAIL(error, FD_INVALID, "fd_report_write_evidence needs a report and a stream");
+    }
+    writing at = {.original = report, .out = out};
+    const fd_status status = fd_guard(write_packet, &at, error);
+    if (at.buffer) {
+        fclose(at.buffer);
+    }
+    free(at.document);
+    fd_arena_free(&at.arena);
+    return status;
+}
