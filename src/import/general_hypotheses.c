@@ -27,8 +27,8 @@ static void propose_own_cause(fd_report *report, const fd_finding *finding) {
         [FD_CAUSE_CODE_PATH] = "is on a branch that only one run takes",
         [FD_CAUSE_OPERATOR] = "is not deterministic, or runs another kernel or on faulty hardware"};
     if (finding->cause < FD_COUNT(claims) && claims[finding->cause]) {
-        propose(report, fd_say(report, "%s %s", finding->spots[0]->op, claims[finding->cause]),
-                finding->next);
+        const fd_spot *spot = finding->spots[finding->spots[0] ? 0 : 1];
+        propose(report, fd_say(report, "%s %s", spot->op, claims[finding->cause]), finding->next);
     }
 }
 
