@@ -23,7 +23,7 @@ static const fd_variable pins[] = {
     {"MKL_CBWR", "AUTO"},
 };
 
-static void set_variable(fd_cli *cli, fd_job *job, const char *name, const char *value) {
+void fd_set_variable(fd_cli *cli, fd_job *job, const char *name, const char *value) {
     FD_PUSH(&cli->arena, job->variables, (fd_variable){name, value});
 }
 
@@ -36,7 +36,7 @@ static void pin_variables(fd_cli *cli, fd_job *job) {
             fd_append(&kept, " %s=%s", pins[i].name, value);
         } else {
             fd_append(&pinned, " %s=%s", pins[i].name, pins[i].value);
-            set_variable(cli, job, pins[i].name, pins[i].value);
+            fd_set_variable(cli, job, pins[i].name, pins[i].value);
         }
     }
     fd_cli_say(cli, FD_NEWS, "pinned%s%s%s",
@@ -44,7 +44,7 @@ static void pin_variables(fd_cli *cli, fd_job *job) {
                kept.chars.count ? "; kept your" : "", fd_text_string(&kept));
 }
 
-static fd_status set_python_path(fd_cli *cli, fd_job *job, fd_error *error) {
+fd_status fd_set_python_path(fd_cli *cli, fd_job *job, fd_error *error) {
     const char *boot = NULL;
     FD_TRY(fd_package_path(cli, "boot", &boot, error));
     if (strchr(boot, ':')) {
@@ -55,12 +55,13 @@ static fd_status set_python_path(fd_cli *cli, fd_job *job, fd_error *error) {
     }
     /* An empty entry would put the working directory on the job's path. */
     const char *inherited = getenv("PYTHONPATH");
-    set_variable(cli, job, "PYTHONPATH",
-                 inherited && *inherited ? fd_format(&cli->arena, "%s:%s", boot, inherited) : boot);
+    fd_set_variable(cli, job, "PYTHONPATH",
+                    inherited && *inherited ? fd_format(&cli->arena, "%s:%s", boot, inherited)
+                                            : boot);
     return FD_OK;
 }
 
-static void explain_no_start(fd_cli *cli, const char *program, int cause) {
+void fd_explain_no_start(fd_cli *cli, const char *program, int cause) {
     if (cause != ENOENT) {
         fd_cli_say(cli, FD_ERROR,
                    "cannot run '%s': %s; make it executable, or name its interpreter, as in "
@@ -86,9 +87,9 @@ static fd_status run_in_folder(fd_cli *cli, const fd_recording *recording, fd_jo
         return FD_FAIL(error, FD_IO, "cannot use '%s': %s; choose another folder",
                        recording->folder, strerror(errno));
     }
-    set_variable(cli, job, "FIRSTDIFF_RUN", fd_format(&cli->arena, "%s", folder));
-    set_variable(cli, job, "FIRSTDIFF_DETERMINISTIC", recording->deterministic ? "1" : NULL);
-    set_variable(cli, job, "FIRSTDIFF_STEPS", recording->steps);
+    fd_set_variable(cli, job, "FIRSTDIFF_RUN", fd_format(&cli->arena, "%s", folder));
+    fd_set_variable(cli, job, "FIRSTDIFF_DETERMINISTIC", recording->deterministic ? "1" : NULL);
+    fd_set_variable(cli, job, "FIRSTDIFF_STEPS", recording->steps);
     if (recording->deterministic) {
         pin_variables(cli, job);
     }
@@ -98,14 +99,14 @@ static fd_status run_in_folder(fd_cli *cli, const fd_recording *recording, fd_jo
 static fd_status record_held(fd_cli *cli, const fd_recording *recording, fd_outcome *outcome,
                              fd_error *error) {
     fd_job job = {.command = recording->command, .output = recording->output};
-    FD_TRY(set_python_path(cli, &job, error));
+    FD_TRY(fd_set_python_path(cli, &job, error));
     FD_TRY(fd_run_create(recording->folder, recording->command, error));
     const fd_status status = run_in_folder(cli, recording, &job, outcome, error);
     if (status != FD_OK) {
         fd_run_abandon(recording->folder);
     } else if (outcome->start_errno) {
         fd_run_abandon(recording->folder);
-        explain_no_start(cli, recording->command[0], outcome->start_errno);
+        fd_explain_no_start(cli, recording->command[0], outcome->start_errno);
     } else if (fd_run_finish(recording->folder, outcome->status, error) != FD_OK) {
         fd_cli_say(cli, FD_WARNING, "%s", error->message);
     }

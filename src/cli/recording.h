@@ -25,4 +25,9 @@ fd_status fd_sum_up(fd_cli *cli, const fd_recording *recording, const fd_outcome
  * something was recorded. */
 fd_status fd_record_whole(fd_cli *cli, const fd_recording *recording, fd_error *error);
 
+/* What any command needs that puts the Python package into a job. */
+void fd_set_variable(fd_cli *cli, fd_job *job, const char *name, const char *value);
+fd_status fd_set_python_path(fd_cli *cli, fd_job *job, fd_error *error);
+void fd_explain_no_start(fd_cli *cli, const char *program, int cause);
+
 #endif

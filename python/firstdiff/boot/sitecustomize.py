@@ -1,6 +1,6 @@
-"""Python runs this at start-up in every process of a recorded job, since its folder is on PYTHONPATH.
+"""Python runs this at start-up in every process of a recorded or guarded job, since its folder is on PYTHONPATH.
 
-It waits for torch to be imported, and then starts the recording. That Python need not have firstdiff installed, so the
+It waits for torch to be imported, and then starts firstdiff. That Python need not have firstdiff installed, so the
 package is loaded by its path. The job may also start tools on an old Python, so this file keeps to the syntax of 3.6.
 """
 
@@ -12,6 +12,8 @@ from types import ModuleType
 
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _OLDEST_PYTHON = (3, 10)
+# The variable that asks for it, the module that starts it, and what the job is without it.
+_SERVICES = (("FIRSTDIFF_RUN", "_recording", "unrecorded"), ("FIRSTDIFF_GUARD", "_guard", "unguarded"))
 
 
 class _PackageFinder:
@@ -39,23 +41,26 @@ class _TorchWatcher:
             loader = spec.loader
             execute = loader.exec_module
 
-            def execute_and_record(module: ModuleType) -> None:
+            def execute_and_start(module: ModuleType) -> None:
                 execute(module)
-                self._start_recording()
+                self._start_services()
 
-            loader.exec_module = execute_and_record  # type: ignore[method-assign]
+            loader.exec_module = execute_and_start  # type: ignore[method-assign]
         return spec
 
-    def _start_recording(self) -> None:
+    def _start_services(self) -> None:
         if self not in sys.meta_path:
             return
         sys.meta_path.remove(self)
-        try:
-            if sys.version_info < _OLDEST_PYTHON:
-                raise RuntimeError("recording needs Python 3.10 or later")
-            importlib.import_module("firstdiff._recording").start_from_environment()
-        except Exception as error:
-            print(f"firstdiff: warning: the job runs unrecorded: {error}", file=sys.stderr)
+        for variable, module, lacking in _SERVICES:
+            if not os.environ.get(variable):
+                continue
+            try:
+                if sys.version_info < _OLDEST_PYTHON:
+                    raise RuntimeError("firstdiff needs Python 3.10 or later")
+                importlib.import_module(f"firstdiff.{module}").start_from_environment()
+            except Exception as error:
+                print(f"firstdiff: warning: the job runs {lacking}: {error}", file=sys.stderr)
 
 
 def _run_hidden_sitecustomize() -> None:
@@ -66,9 +71,9 @@ def _run_hidden_sitecustomize() -> None:
         spec.loader.exec_module(sys.modules["sitecustomize"])
 
 
-if os.environ.get("FIRSTDIFF_RUN"):
+if any(os.environ.get(variable) for variable, _, _ in _SERVICES):
     sys.meta_path[:0] = [_TorchWatcher(), _PackageFinder()]
     # A .pth file may have imported it already.
     if "torch" in sys.modules:
-        sys.meta_path[0]._start_recording()  # type: ignore[attr-defined]
+        sys.meta_path[0]._start_services()  # type: ignore[attr-defined]
 _run_hidden_sitecustomize()

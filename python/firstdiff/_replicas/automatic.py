@@ -1,0 +1,120 @@
+"""The guard of `firstdiff guard`, which finds the job's optimizers and models for itself."""
+
+import contextlib
+import sys
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.nn import Module
+
+from .._patching import Function, replace
+from .._shards import is_dtensor
+from . import events
+from .guard import Guard
+from .inventory import ddp_wrappers, live_modules, models_holding, notice_module, trained_by
+from .settings import Settings, Voice
+
+
+class _Terminal(Voice):
+    """It prints, since the job may have turned Python's warnings off."""
+
+    overrides = ("--replicas 'NAME=none'", "--replicas 'NAME=all'")
+
+    def __init__(self, folder: str) -> None:
+        self._folder = folder
+
+    def _say(self, text: str, is_shared: bool) -> None:
+        # The command looks for this file to learn whether any guard came to life.
+        with contextlib.suppress(OSError):
+            Path(self._folder, "spoke").touch()
+        if not is_shared or dist.get_rank() == 0:
+            with contextlib.suppress(OSError, ValueError):
+                print(f"firstdiff: {text}", file=sys.stderr, flush=True)
+
+    def announce(self, plan: str) -> None:
+        self._say(plan, is_shared=True)
+
+    def warn(self, message: str, is_shared: bool = True) -> None:
+        self._say(f"warning: {message}", is_shared)
+
+
+class AutomaticGuard(Guard):
+    """The first optimizers to step set the pace. Any other is checked too, but may step on one rank alone."""
+
+    def __init__(self, settings: Settings, folder: str) -> None:
+        super().__init__(settings, _Terminal(folder))
+        self._made: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
+        self._models: list[weakref.ref[Module]] = []
+        self._searched_for: list[int] = []
+        self._last_outsider: int | None = None
+        events.install()
+        replace(self._watch_making, "__init__", torch.optim.Optimizer)
+        torch.nn.modules.module.register_module_module_registration_hook(notice_module)
+        torch.nn.modules.module.register_module_parameter_registration_hook(notice_module)
+        events.listeners.append(self)
+
+    def _watch_making(self, make: Function) -> Function:
+        def making(optimizer: Any, *args: Any, **kwargs: Any) -> None:
+            make(optimizer, *args, **kwargs)
+            with contextlib.suppress(TypeError):
+                self._made[optimizer] = None
+
+        return making
+
+    def follows(self, optimizer: Any) -> bool:
+        return type(optimizer).__hash__ is not None
+
+    def models(self) -> Sequence[Module]:
+        models = [model for reference in self._models if (model := reference()) is not None]
+        trained = [parameter for optimizer in self.optimizers for parameter in trained_by(optimizer)]
+        if len(models) < len(self._models) or list(map(id, trained)) != self._searched_for:
+            modules = live_modules()
+            # An optimizer of master weights holds none of the model's own.
+            found = models_holding(trained, modules) or models_holding(_learning(modules), modules)
+            models += [model for model in found if not any(model is known for known in models)]
+            self._models, self._searched_for = list(map(weakref.ref, models)), list(map(id, trained))
+        return models
+
+    def _partners(self, optimizer: Any) -> list[Any]:
+        """The optimizers that are about to step with it: they have gradients, for other parameters."""
+        own = set(map(id, trained_by(optimizer)))
+        others = [other for other in self._made if own.isdisjoint(map(id, trained_by(other)))]
+        return [other for other in others if any(parameter.grad is not None for parameter in trained_by(other))]
+
+    def before_step(self, optimizer: Any) -> None:
+        if not self.crew:
+            self.crew.add(optimizer)
+            with self.carefully():
+                events.watch_checkpoints()
+                self.crew.update(self._partners(optimizer))
+        super().before_step(optimizer)
+
+    def _is_on_every_rank(self, optimizer: Any) -> bool:
+        with self.carefully():
+            trained = trained_by(optimizer)
+            crew_models = models_holding([p for member in self.crew for p in trained_by(member)], self.models())
+            is_wrapped = not ddp_wrappers(self.models()).keys().isdisjoint(map(id, trained))
+            return is_wrapped or any(map(is_dtensor, trained)) or bool(models_holding(trained, crew_models))
+        return False
+
+    def after_step(self, optimizer: Any) -> None:
+        if optimizer not in self.optimizers:
+            # A GradScaler has skipped its first step.
+            self.before_step(optimizer)
+        if optimizer not in self.crew:
+            is_repeat, self._last_outsider = self._last_outsider == id(optimizer), id(optimizer)
+            if not (is_repeat and self._is_on_every_rank(optimizer)):
+                return
+            # Training has moved on to this one.
+            self.crew.clear()
+        self._last_outsider = None
+        super().after_step(optimizer)
+
+
+def _learning(modules: Sequence[Module]) -> list[Any]:
+    own = (parameter for module in modules for parameter in vars(module).get("_parameters", {}).values())
+    return [parameter for parameter in own if parameter is not None and parameter.requires_grad]

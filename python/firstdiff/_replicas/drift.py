@@ -1,0 +1,109 @@
+"""Compares the ranks' digests: by one number for all of them, and one by one when that shows a difference."""
+
+import hashlib
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from .agreement import Agreement, Member, split
+
+# The key of the parameter itself, beside those of its optimizer state.
+ITSELF = ""
+# The sum over 65,536 ranks fits in an int64.
+_TERM_BYTES = 5
+
+
+class Value(NamedTuple):
+    form: str
+    digest: int
+    is_finite: bool
+
+
+# One rank's values, by the parameter's name and then by key.
+Reading = Mapping[str, Mapping[str, Value]]
+
+
+class Comparison(NamedTuple):
+    """One tensor, and its copies that must be equal."""
+
+    agreement: Agreement
+    key: str
+    members: tuple[Member, ...]
+
+
+@dataclass(frozen=True)
+class Drift:
+    """A parameter, or one tensor of its optimizer state, whose replicas differ."""
+
+    name: str
+    state: str | None
+    ranks: tuple[int, ...]
+    # The rank that a repair copies from, and those that differ from it.
+    source: int
+    odd_ranks: tuple[int, ...]
+    odd_hosts: tuple[str, ...]
+    has_majority: bool
+    reason: str
+    is_repaired: bool = False
+
+
+def comparisons(agreements: Sequence[Agreement], readings: Mapping[int, Reading]) -> Iterator[Comparison]:
+    """Optimizer state is compared among the ranks that hold it, which under ZeRO is one."""
+    for agreement in agreements:
+        held = [
+            (key, value.form, (rank, name))
+            for rank, name in agreement.members
+            for key, value in readings[rank].get(name, {}).items()
+        ]
+        for copies in split(held, lambda copy: copy[:2]):
+            if len(copies) > 1:
+                yield Comparison(agreement, copies[0][0], tuple(member for _, _, member in copies))
+
+
+def judge(comparison: Comparison, readings: Mapping[int, Reading], hosts: Mapping[int, str]) -> Drift | None:
+    values = {rank: readings[rank][name][comparison.key] for rank, name in comparison.members}
+    votes = Counter(value.digest for value in values.values())
+    if len(votes) == 1:
+        return None
+    source = min(values, key=lambda rank: (not values[rank].is_finite, -votes[values[rank].digest], rank))
+    odd = tuple(rank for rank, value in values.items() if value.digest != values[source].digest)
+    return Drift(
+        name=dict(comparison.members)[odd[0]],
+        state=comparison.key or None,
+        ranks=tuple(values),
+        source=source,
+        odd_ranks=odd,
+        odd_hosts=tuple(hosts[rank] for rank in odd),
+        has_majority=2 * len(odd) < len(values),
+        reason=comparison.agreement.reason,
+    )
+
+
+class Balance:
+    """A term for each rank, such that the terms add up to zero when all replicas agree.
+
+    Around each ring of replicas, a rank adds a hash of its digests under its own number, and takes away the hash of the
+    same digests under the next rank's number. Equal digests cancel. So a check is one sum, whatever the model's size.
+    """
+
+    def __init__(self, rank: int, compared: Collection[Comparison]) -> None:
+        self._rank = rank
+        self._rings: dict[tuple[int, ...], list[tuple[str, str]]] = {}
+        for comparison in compared:
+            names = dict(comparison.members)
+            if rank in names:
+                self._rings.setdefault(tuple(names), []).append((names[rank], comparison.key))
+
+    def term(self, reading: Reading) -> int:
+        total = 0
+        for ring, tensors in self._rings.items():
+            digests = b"".join(reading[name][key].digest.to_bytes(8, "little") for name, key in tensors)
+            following = ring[(ring.index(self._rank) + 1) % len(ring)]
+            total += _hash(digests, self._rank) - _hash(digests, following)
+        return total
+
+
+def _hash(digests: bytes, rank: int) -> int:
+    hashed = hashlib.blake2b(digests, digest_size=_TERM_BYTES, salt=rank.to_bytes(8, "little"))
+    return int.from_bytes(hashed.digest(), "little")
