@@ -25,6 +25,7 @@ typedef struct format {
 
 static const format formats[] = {
     [FD_OUTPUT_HTML] = {"page", FD_PAGE_OPENING, fd_report_write_html},
+    [FD_OUTPUT_PERFETTO] = {"timeline", FD_TIMELINE_OPENING, fd_report_write_perfetto},
     [FD_OUTPUT_EVIDENCE] = {"packet", FD_PACKET_OPENING, fd_report_write_evidence},
 };
 
@@ -83,7 +84,7 @@ static fd_status examine_existing(destination *to, fd_error *error) {
 }
 
 static fd_status examine(fd_output_kind kind, const char *path, destination *to, fd_error *error) {
-    if ((size_t)kind >= FD_COUNT(formats) || !formats[kind].write || !path || !*path) {
+    if ((size_t)kind >= FD_COUNT(formats) || !path || !*path) {
         return FD_FAIL(error, FD_INVALID, "an output needs a known kind and the name of a file");
     }
     *to = (destination){.format = &formats[kind], .given = path};

@@ -1,0 +1,47 @@
+# Joins the report page's markup, style and scripts into one file, and embeds it. Its
+# Content-Security-Policy names the style and the script by their hashes, so no other can run.
+
+set(page_folder ${PROJECT_SOURCE_DIR}/src/report/page)
+set(page_scripts data dom chart curves map drift finding ops sections main)
+
+function(read_page_files result)
+  set(joined "")
+  foreach(name ${ARGN})
+    set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${page_folder}/${name})
+    file(READ ${page_folder}/${name} text)
+    string(APPEND joined "${text}")
+  endforeach()
+  set(${result} "${joined}" PARENT_SCOPE)
+endfunction()
+
+# The SHA-256 in base64, which CMake has no command for.
+function(policy_hash result text)
+  set(alphabet ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+/)
+  string(SHA256 digest "${text}")
+  set(encoded "")
+  foreach(sextet RANGE 42)
+    math(EXPR start "${sextet} * 3 / 2")
+    string(SUBSTRING "${digest}0" ${start} 2 digits)
+    math(EXPR index "(0x${digits} >> (2 - ${sextet} % 2 * 2)) & 63")
+    string(SUBSTRING ${alphabet} ${index} 1 letter)
+    string(APPEND encoded ${letter})
+  endforeach()
+  set(${result} "sha256-${encoded}=" PARENT_SCOPE)
+endfunction()
+
+function(embed_page)
+  list(TRANSFORM page_scripts APPEND .js)
+  read_page_files(script ${page_scripts})
+  read_page_files(style page.css)
+  read_page_files(markup page.html)
+  policy_hash(script_hash "${script}")
+  policy_hash(style_hash "${style}")
+  string(CONFIGURE "${markup}" page @ONLY)
+  file(WRITE ${PROJECT_BINARY_DIR}/embedded/page.html "${page}")
+  file(REAL_PATH ${PROJECT_SOURCE_DIR} source_folder)
+  file(REAL_PATH ${PROJECT_BINARY_DIR}/embedded/page.html joined)
+  file(RELATIVE_PATH joined ${source_folder} ${joined})
+  embed(fd_page_markup ${joined})
+endfunction()
+
+embed_page()

@@ -1,0 +1,267 @@
+/* Decides which steps and ranks to draw. Each picture has a budget of ops to read, and spends it on
+ * the origins first, then on what is near them, and then evenly. */
+#include "atlas/sample.h"
+#include "atlas/survey.h"
+
+enum {
+    OPS_READ = 1500000, /* of each run, for each picture */
+    MOST_KEYS = 6,      /* findings whose step and rank are drawn whatever that costs */
+    CURVE_STEPS = 400,
+    FEWEST_CURVE_STEPS = 12,
+    MAP_STEPS = 96,
+    FEWEST_MAP_STEPS = 6,
+    MAP_RANKS = 128,
+    PASSAGES = 12,
+    PASSAGE_ROWS = 4000,
+    TIMELINE_RANKS = 256,
+    TIMELINE_ROWS = 60000
+};
+
+typedef struct plan {
+    fd_survey *survey;
+    fd_numbers steps;
+    fd_numbers ranks;
+    fd_numbers key_steps;
+    fd_numbers key_ranks;
+    size_t step_ops;     /* in the average step of one rank */
+    size_t computed_ops; /* the same, without views, allocations and marks */
+    int64_t focus[2];    /* the ranks that are followed through the run */
+} plan;
+
+static size_t clamped(size_t value, size_t least, size_t most) {
+    return value < least ? least : value > most ? most : value;
+}
+
+static void open_cohorts(fd_survey *survey) {
+    fd_study *study = survey->study;
+    const fd_question question = survey->report->question;
+    const int sides = question == FD_ASKED_DIFF || question == FD_ASKED_REPLICAS ? 2 : 1;
+    for (int side = 0; side < sides; side++) {
+        const int of_run = question == FD_ASKED_DIFF ? side : 0;
+        const int64_t attempts = fd_attempt_count(&study->runs[of_run]);
+        fd_cohort_close(&study->cohorts[side]);
+        survey->cohorts[side] = (fd_cohort){
+            .arena = &survey->arena, .side = side, .shift = study->cohorts[of_run].shift};
+        fd_cohort_open(&survey->cohorts[side], &study->runs[of_run], attempts - 1);
+        survey->atlas->has_earlier_attempts |= attempts > 1;
+    }
+}
+
+static fd_stop stop_at(const plan *the, int64_t step, int64_t rank) {
+    if (the->survey->report->question == FD_ASKED_DIFF) {
+        return (fd_stop){step, {rank, rank}};
+    }
+    return (fd_stop){step, {rank, rank == the->focus[0] ? the->focus[1] : FD_NO_RANK}};
+}
+
+static fd_stop stop_of(const fd_report *report, const fd_finding *finding) {
+    fd_stop stop = {finding->step, {finding->rank, finding->rank}};
+    if (report->question == FD_ASKED_REPLICAS) {
+        const fd_spot *const *spots = finding->spots;
+        stop.ranks[0] = spots[0] ? spots[0]->rank : finding->rank;
+        stop.ranks[1] = spots[1] ? spots[1]->rank : FD_NO_RANK;
+    }
+    return stop;
+}
+
+/* What follows the last optimizer step is no step, unless it computes a result. */
+static void list_steps(plan *the, const fd_track *track) {
+    const uint64_t results = 1U << FD_LOSS | 1U << FD_MODEL_OUTPUT;
+    for (size_t i = 0; track && i < track->process->steps.count; i++) {
+        const fd_step_entry *entry = &track->process->steps.items[i];
+        if (entry->summary.ending != FD_CLOSED || (entry->summary.roles & results) || i == 0) {
+            FD_PUSH(&the->survey->arena, the->steps, entry->number + track->cohort->shift);
+        }
+    }
+}
+
+static void list_ranks(plan *the) {
+    uint64_t ops = 0;
+    uint64_t computed = 0;
+    uint64_t steps = 1;
+    for (int side = 0; side < 2; side++) {
+        const fd_cohort *cohort = &the->survey->cohorts[side];
+        for (size_t i = 0; i < cohort->tracks.count; i++) {
+            const fd_process *process = cohort->tracks.items[i]->process;
+            FD_PUSH(&the->survey->arena, the->ranks, process->rank);
+            for (size_t k = 0; k < process->steps.count; k++) {
+                const fd_step_entry *entry = &process->steps.items[k];
+                ops += entry->op_count;
+                computed += entry->summary.ending ? entry->summary.computed : entry->op_count;
+                steps += entry->summary.ending == FD_STEPPED || k == 0;
+            }
+        }
+    }
+    fd_sort_numbers(&the->ranks);
+    steps -= steps > 1;
+    the->step_ops = ops / steps + 1;
+    the->computed_ops = computed / steps + 1;
+}
+
+static void list_keys(plan *the) {
+    const fd_report *report = the->survey->report;
+    fd_arena *arena = &the->survey->arena;
+    for (size_t i = 0; i < report->findings.count && i < MOST_KEYS; i++) {
+        const fd_stop stop = stop_of(report, &report->findings.items[i]);
+        FD_PUSH(arena, the->key_steps, stop.step);
+        FD_PUSH(arena, the->steps, stop.step);
+        FD_PUSH(arena, the->key_ranks, stop.ranks[0]);
+    }
+    if (report->loss_differs) {
+        FD_PUSH(arena, the->key_steps, report->loss_step);
+    }
+}
+
+static plan make_plan(fd_survey *survey) {
+    const fd_report *report = survey->report;
+    plan the = {.survey = survey, .focus = {FD_NO_RANK, FD_NO_RANK}};
+    list_ranks(&the);
+    if (report->findings.count) {
+        memcpy(the.focus, stop_of(report, report->findings.items).ranks, sizeof the.focus);
+    } else if (the.ranks.count) {
+        memcpy(the.focus, stop_at(&the, 0, the.ranks.items[0]).ranks, sizeof the.focus);
+    }
+    list_keys(&the);
+    for (int side = 0; side < 2; side++) {
+        list_steps(&the, fd_survey_track(survey, side, the.focus[side]));
+    }
+    fd_sort_numbers(&the.steps);
+    return the;
+}
+
+/* In a pipeline, only the last stage has a loss. */
+static int64_t rank_with_loss(const plan *the) {
+    const fd_track *track = fd_survey_track(the->survey, 0, the->focus[0]);
+    const fd_cohort *cohort = &the->survey->cohorts[0];
+    for (size_t i = 0; !(track && track->process->roles >> FD_LOSS & 1); i++) {
+        if (i == cohort->tracks.count) {
+            return the->focus[0];
+        }
+        track = cohort->tracks.items[i];
+    }
+    return track->process->rank;
+}
+
+static void draw_curve(const plan *the) {
+    fd_survey *survey = the->survey;
+    const size_t most = clamped(OPS_READ / the->step_ops, FEWEST_CURVE_STEPS, CURVE_STEPS);
+    const fd_numbers steps =
+        fd_sample_numbers(&survey->arena, &the->steps, &the->key_steps, most, most / 4);
+    fd_stop stop = stop_at(the, 0, rank_with_loss(the));
+    memcpy(survey->atlas->curve_ranks, stop.ranks, sizeof stop.ranks);
+    for (size_t i = 0; i < steps.count; i++) {
+        stop.step = steps.items[i];
+        FD_PUSH(&survey->report->arena, survey->atlas->curve, fd_take_reading(survey, stop, true));
+    }
+}
+
+static void draw_map(const plan *the) {
+    fd_survey *survey = the->survey;
+    const size_t cells = OPS_READ / the->step_ops;
+    const size_t fewest_steps = clamped(the->steps.count, 1, FEWEST_MAP_STEPS);
+    const size_t most_ranks = clamped(cells / fewest_steps, MOST_KEYS, MAP_RANKS);
+    const fd_numbers ranks =
+        fd_sample_numbers(&survey->arena, &the->ranks, &the->key_ranks, most_ranks, most_ranks / 4);
+    const size_t most = clamped(cells / ranks.count, FEWEST_MAP_STEPS, MAP_STEPS);
+    const fd_numbers steps =
+        fd_sample_numbers(&survey->arena, &the->steps, &the->key_steps, most, most / 2);
+    for (size_t i = 0; i < steps.count * ranks.count; i++) {
+        const fd_stop stop =
+            stop_at(the, steps.items[i / ranks.count], ranks.items[i % ranks.count]);
+        FD_PUSH(&survey->report->arena, survey->atlas->map, fd_take_reading(survey, stop, false));
+    }
+}
+
+static void draw_passage(const plan *the, fd_stop stop) {
+    fd_passages *passages = &the->survey->atlas->passages;
+    for (size_t i = 0; i < passages->count; i++) {
+        const fd_passage *drawn = &passages->items[i];
+        if (drawn->step == stop.step &&
+            (drawn->ranks[0] == stop.ranks[0] || drawn->ranks[0] == FD_NO_RANK) &&
+            (drawn->ranks[1] == stop.ranks[1] || drawn->ranks[1] == FD_NO_RANK)) {
+            return;
+        }
+    }
+    if (passages->count < PASSAGES) {
+        fd_add_passage(the->survey, passages, stop, PASSAGE_ROWS, FD_KEEP_OUTLINE);
+    }
+}
+
+static void draw_passages(const plan *the) {
+    const fd_report *report = the->survey->report;
+    for (size_t i = 0; i < report->findings.count && i < PASSAGES; i++) {
+        draw_passage(the, stop_of(report, &report->findings.items[i]));
+    }
+    const size_t most = clamped(OPS_READ / the->step_ops, 2, PASSAGES / 2);
+    const fd_numbers steps =
+        fd_sample_numbers(&the->survey->arena, &the->steps, &the->key_steps, most, most / 2);
+    for (size_t i = 0; i < steps.count; i++) {
+        draw_passage(the, stop_at(the, steps.items[i], the->focus[0]));
+    }
+}
+
+static void draw_timeline(const plan *the) {
+    fd_survey *survey = the->survey;
+    const size_t fewest_steps = clamped(the->key_steps.count, 1, MOST_KEYS);
+    const size_t most_ranks =
+        clamped(OPS_READ / the->step_ops / fewest_steps, MOST_KEYS, TIMELINE_RANKS);
+    const fd_numbers ranks =
+        fd_sample_numbers(&survey->arena, &the->ranks, &the->key_ranks, most_ranks, most_ranks / 4);
+    const size_t affordable =
+        clamped(TIMELINE_ROWS / the->computed_ops, 0, OPS_READ / the->step_ops);
+    const size_t most = clamped(affordable / ranks.count, fewest_steps, SIZE_MAX);
+    const fd_numbers steps =
+        fd_sample_numbers(&survey->arena, &the->steps, &the->key_steps, most, most);
+    const bool has_replica =
+        survey->report->question == FD_ASKED_REPLICAS && the->focus[1] != the->focus[0];
+    const size_t count = steps.count * ranks.count;
+    for (size_t i = 0; i < count; i++) {
+        const int64_t rank = ranks.items[i % ranks.count];
+        /* That rank is drawn beside the one that it is compared with. */
+        if (!(has_replica && rank == the->focus[1])) {
+            /* Steps differ in length, so each may take twice its even share. */
+            fd_add_passage(survey, &survey->atlas->timeline,
+                           stop_at(the, steps.items[i / ranks.count], rank),
+                           2 * TIMELINE_ROWS / count, FD_KEEP_WINDOW);
+        }
+    }
+}
+
+static fd_status collect(void *context, fd_error *error) {
+    (void)error;
+    fd_survey *survey = context;
+    const fd_question question = survey->report->question;
+    open_cohorts(survey);
+    const plan the = make_plan(survey);
+    survey->atlas->step_count = the.steps.count;
+    survey->atlas->rank_count = the.ranks.count;
+    if (the.ranks.count && survey->study->options->wants_page) {
+        draw_curve(&the);
+        if (question == FD_ASKED_DIFF || question == FD_ASKED_RACES) {
+            draw_map(&the);
+        }
+        draw_passages(&the);
+        fd_add_listings(survey);
+    }
+    if (the.ranks.count && survey->study->options->wants_timeline) {
+        draw_timeline(&the);
+    }
+    return FD_OK;
+}
+
+void fd_collect_atlas(fd_study *study) {
+    if (!study->options->wants_page && !study->options->wants_timeline) {
+        return;
+    }
+    fd_report *report = study->report;
+    report->atlas = FD_NEW(&report->arena, fd_atlas, 1);
+    fd_survey survey = {.study = study, .report = report, .atlas = report->atlas};
+    const fd_status status = fd_guard(collect, &survey, NULL);
+    fd_cohort_close(&survey.cohorts[0]);
+    fd_cohort_close(&survey.cohorts[1]);
+    fd_arena_free(&survey.scratch);
+    fd_arena_free(&survey.arena);
+    if (status != FD_OK) {
+        fd_give_up();
+    }
+}

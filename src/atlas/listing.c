@@ -1,0 +1,110 @@
+/* The source around the lines that the findings name. */
+#include <ctype.h>
+
+#include "atlas/survey.h"
+#include "base/secrets.h"
+#include "trace/reader.h"
+
+enum { MOST_LISTINGS = 300, CONTEXT_LINES = 7, LONGEST_LINE = 200, SHORTEST_SECRET = 8 };
+
+static bool is_in_name(char c) { return isalnum((unsigned char)c) || c == '_'; }
+
+/* Whether the string that opens at `quote` is given to a name such as `api_key`. */
+static bool follows_secret_name(const char *line, const char *quote) {
+    const char *end = quote;
+    bool is_assigned = false;
+    for (; end > line && strchr(" =:'\"]", end[-1]); end--) {
+        is_assigned |= end[-1] == '=' || end[-1] == ':';
+    }
+    const char *start = end;
+    while (start > line && is_in_name(start[-1])) {
+        start--;
+    }
+    return is_assigned && fd_is_secret_name(start, (size_t)(end - start));
+}
+
+/* A page goes on a ticket, with lines that its reader never asked to see. */
+static const char *without_secrets(fd_arena *scratch, const char *line) {
+    fd_text text = {.arena = scratch};
+    const char *at = line;
+    for (const char *open, *close; (open = strpbrk(at, "'\"")) && (close = strchr(open + 1, *open));
+         at = close + 1) {
+        if (close - open > SHORTEST_SECRET && follows_secret_name(line, open)) {
+            fd_append(&text, "%.*s***%c", (int)(open + 1 - at), at, *open);
+        } else {
+            fd_append_bytes(&text, at, (size_t)(close + 1 - at));
+        }
+    }
+    fd_append(&text, "%s", at);
+    return fd_text_string(&text);
+}
+
+static bool is_listed(const fd_atlas *atlas, int side, const fd_line *line) {
+    for (size_t i = 0; i < atlas->listings.count; i++) {
+        const fd_listing *listing = &atlas->listings.items[i];
+        if (listing->side == side && listing->line == line->line &&
+            fd_equal(listing->file, line->file)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void add_line(fd_survey *survey, const fd_spot *spot, const fd_line *line) {
+    fd_atlas *atlas = survey->atlas;
+    if (!line || !*line->text || atlas->listings.count >= MOST_LISTINGS ||
+        is_listed(atlas, spot->side, line)) {
+        return;
+    }
+    const int side = survey->report->question == FD_ASKED_DIFF && spot->side;
+    const fd_track *track = fd_survey_track(survey, side, spot->rank);
+    /* An earlier attempt may have run other source. */
+    if (!track || !fd_equal(fd_source_line(track->process, line->file, line->line), line->text)) {
+        return;
+    }
+    fd_listing listing = {.side = spot->side,
+                          .file = line->file,
+                          .line = line->line,
+                          .first_line =
+                              line->line > CONTEXT_LINES ? line->line - CONTEXT_LINES : 1};
+    for (uint32_t number = listing.first_line; number <= line->line + CONTEXT_LINES; number++) {
+        const char *text =
+            without_secrets(&survey->scratch, fd_source_text(track->process, line->file, number));
+        FD_PUSH(&survey->report->arena, listing.lines,
+                fd_say(survey->report, "%.*s%s", LONGEST_LINE, text,
+                       strlen(text) > LONGEST_LINE ? "..." : ""));
+    }
+    FD_PUSH(&survey->report->arena, atlas->listings, listing);
+}
+
+static void add_chief_lines(fd_survey *survey, const fd_spot *spot) {
+    if (spot) {
+        add_line(survey, spot, spot->user);
+        add_line(survey, spot, spot->caller);
+    }
+}
+
+static void add_stacks(fd_survey *survey, const fd_spot *spot) {
+    for (size_t i = 0; spot && i < spot->forward_stack.count; i++) {
+        add_line(survey, spot, &spot->forward_stack.items[i]);
+    }
+    for (size_t i = 0; spot && i < spot->stack.count; i++) {
+        add_line(survey, spot, &spot->stack.items[i]);
+    }
+}
+
+void fd_add_listings(fd_survey *survey) {
+    const fd_report *report = survey->report;
+    for (size_t i = 0; i < report->findings.count; i++) {
+        const fd_finding *finding = &report->findings.items[i];
+        add_chief_lines(survey, finding->spots[0]);
+        add_chief_lines(survey, finding->spots[1]);
+        for (size_t k = 0; k < finding->related.count; k++) {
+            add_chief_lines(survey, finding->related.items[k].spot);
+        }
+    }
+    for (size_t i = 0; i < report->findings.count; i++) {
+        add_stacks(survey, report->findings.items[i].spots[0]);
+        add_stacks(survey, report->findings.items[i].spots[1]);
+    }
+}
