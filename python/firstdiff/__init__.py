@@ -4,7 +4,22 @@ Importing this package does not import torch.
 """
 
 from ._fingerprint import Fingerprint, fingerprint
+from ._guard import Drift, ReplicaDriftError, ReplicaDriftWarning, ReplicaGuard, keep_replicas_equal
 from ._recording import record, step
 from ._report import Error, Finding, Report, diff
 
-__all__ = ["Error", "Finding", "Fingerprint", "Report", "diff", "fingerprint", "record", "step"]
+__all__ = [
+    "Drift",
+    "Error",
+    "Finding",
+    "Fingerprint",
+    "ReplicaDriftError",
+    "ReplicaDriftWarning",
+    "ReplicaGuard",
+    "Report",
+    "diff",
+    "fingerprint",
+    "keep_replicas_equal",
+    "record",
+    "step",
+]

@@ -54,13 +54,13 @@ def _is_wrapped(parent: Module, key: str) -> bool:
     )
 
 
-def _walk(module: Module, name: str, seen: set[int]) -> Iterator[tuple[Module, str]]:
+def walk(module: Module, name: str, seen: set[int]) -> Iterator[tuple[Module, str]]:
     """Names are those of the unwrapped model, so that a run under DDP pairs with one that is not."""
     if id(module) not in seen:
         seen.add(id(module))
         yield module, name
         for key, child in _children(module):
-            yield from _walk(child, name if _is_wrapped(module, key) else f"{name}.{key}" if name else key, seen)
+            yield from walk(child, name if _is_wrapped(module, key) else f"{name}.{key}" if name else key, seen)
 
 
 def _class_name(module: Module) -> str:
@@ -113,7 +113,7 @@ class Models:
         self._is_stale = False
         alive = self._modules()
         held = {id(child) for module in alive for _, child in _children(module)}
-        trees = [list(_walk(module, "", set())) for module in alive if id(module) not in held]
+        trees = [list(walk(module, "", set())) for module in alive if id(module) not in held]
         members: dict[int, Member] = {}
         models = []
         # A slice of a Sequential holds the model's modules too, and must not rename them.

@@ -17,7 +17,7 @@ class Place(NamedTuple):
     is_partial: bool
 
 
-def _is_dtensor(tensor: torch.Tensor) -> bool:
+def is_dtensor(tensor: torch.Tensor) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return isinstance(tensor, getattr(module, "DTensor", ()))
 
@@ -47,7 +47,7 @@ def _place(spec: Any, local_shape: tuple[int, ...]) -> Place | None:
 
 def local_part(tensor: Any) -> tuple[torch.Tensor, Place | None]:
     """The tensor that this rank holds and, for a shard, where it lies."""
-    if not _is_dtensor(tensor):
+    if not is_dtensor(tensor):
         return tensor, None
     local = tensor._local_tensor
     return local, _place(tensor._spec, tuple(local.shape))
@@ -61,7 +61,7 @@ def _describe_mesh(mesh: Any) -> str:
     return f"{dims}@{'all' if is_counted else ','.join(map(str, ranks))}"
 
 
-def _root_mesh(mesh: Any) -> Any:
+def root_mesh(mesh: Any) -> Any:
     if hasattr(mesh, "_get_root_mesh"):
         return mesh._get_root_mesh()
     return sys.modules["torch.distributed.device_mesh"]._mesh_resources.get_root_mesh(mesh)
@@ -74,8 +74,8 @@ def describe_sharding(parameter: Any) -> list[str]:
         for name in _MEGATRON_ATTRIBUTES
         if isinstance(vars(parameter).get(name), int)
     ]
-    if _is_dtensor(parameter):
+    if is_dtensor(parameter):
         mesh = parameter.device_mesh
         words.append("placements=" + ",".join(str(placement).replace(" ", "") for placement in parameter.placements))
-        words += [f"mesh={_describe_mesh(mesh)}", f"root_mesh={_describe_mesh(_root_mesh(mesh))}"]
+        words += [f"mesh={_describe_mesh(mesh)}", f"root_mesh={_describe_mesh(root_mesh(mesh))}"]
     return words

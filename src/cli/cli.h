@@ -55,6 +55,7 @@ extern const fd_command fd_check_command;
 extern const fd_command fd_races_command;
 extern const fd_command fd_confirm_command;
 extern const fd_command fd_explain_command;
+extern const fd_command fd_guard_command;
 extern const fd_command fd_show_command;
 extern const fd_command fd_doctor_command;
 extern const fd_command fd_demo_command;
