@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "atlas/atlas.h"
 #include "catalogue/catalogue.h"
 #include "cause/excerpts.h"
 #include "trace/reader.h"
@@ -57,6 +58,7 @@ static fd_status conduct(void *context, fd_error *error) {
     if (study->options->wants_excerpts) {
         fd_gather_excerpts(report, study->runs);
     }
+    fd_collect_atlas(study);
     return fd_consult_catalogue_on_runs(report, study->options, study->runs, error);
 }
 
