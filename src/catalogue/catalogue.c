@@ -29,16 +29,15 @@ typedef struct candidate {
 
 static fd_status read_variable(void *context, fd_error *error) {
     consultation *asked = context;
-    for (const char *paths = getenv(VARIABLE); paths && *paths;) {
-        const size_t length = strcspn(paths, ":");
-        const char *path = fd_copy_string(&asked->scratch, paths, length);
+    const char *variable = getenv(VARIABLE);
+    char *paths = fd_format(&asked->scratch, "%s", variable ? variable : "");
+    for (const char *path; (path = strsep(&paths, ":"));) {
         fd_error problem;
         const fd_status status =
-            length ? fd_read_catalogue(&asked->scratch, path, &asked->catalogue, &problem) : FD_OK;
+            *path ? fd_read_catalogue(&asked->scratch, path, &asked->catalogue, &problem) : FD_OK;
         if (status != FD_OK) {
             return FD_FAIL(error, status, "%s (" VARIABLE " names this file)", problem.message);
         }
-        paths += length + (paths[length] == ':');
     }
     return FD_OK;
 }
