@@ -7,6 +7,7 @@
 
 #include "catalogue/catalogue.h"
 #include "cause/spot.h"
+#include "import/sightings.h"
 #include "import/timeline_calls.h"
 #include "import/timeline_origins.h"
 
@@ -193,31 +194,20 @@ static void tell_blindness(inquiry *asked) {
             100.0 * (double)timeline->zero_tensors / (double)timeline->tensors);
 }
 
-static void suggest(fd_report *report, const char *summary, const char *test) {
-    FD_PUSH(&report->arena, report->hypotheses, (fd_hypothesis){summary, test, "", ""});
-}
-
-static void add_general_hypotheses(inquiry *asked) {
+static void add_hypotheses(const inquiry *asked) {
     fd_report *report = asked->report;
-    const fd_cause cause = report->findings.items[0].cause;
-    if (asked->has_early_unpaired || cause == FD_CAUSE_ARGUMENT) {
-        suggest(report,
-                "The runs differ in code or configuration: they do not make the same calls before "
-                "the first difference.",
-                "Rerun both from one commit, with one configuration.");
+    if (asked->is_reordered && report->findings.count &&
+        report->findings.items[0].cause == FD_CAUSE_UPSTREAM) {
+        const fd_hypothesis order = {
+            .summary = "Unproven: the runs schedule their work differently, and the result depends "
+                       "on the order, as it does in a race or a regrouped sum.",
+            .test = "Rerun both with the same bucket and overlap settings, and with "
+                    "CUDA_LAUNCH_BLOCKING=1: the difference goes if this is it.",
+            .source = "",
+            .workaround = ""};
+        FD_PUSH(&report->arena, report->hypotheses, order);
     }
-    if (cause == FD_CAUSE_OPERATOR) {
-        suggest(report, "The op's kernel is nondeterministic, or differs between the machines.",
-                "Rerun both on one machine with torch.use_deterministic_algorithms(True).");
-    }
-    if (cause == FD_CAUSE_UPSTREAM && asked->is_reordered) {
-        suggest(report,
-                "The runs schedule their work differently, and the result depends on the order, as "
-                "it does in a race or a regrouped sum.",
-                "Rerun both with CUDA_LAUNCH_BLOCKING=1 and the same bucket and overlap settings.");
-    }
-    suggest(report, "The job does not repeat itself, whatever else differs between the runs.",
-            "Run one of the two configurations twice: firstdiff check -- COMMAND.");
+    fd_add_general_hypotheses(report, asked->has_early_unpaired);
 }
 
 static fd_status explain(void *context, fd_error *error) {
@@ -239,9 +229,7 @@ static fd_status explain(void *context, fd_error *error) {
             "What happened in calls that OpGuard did not wrap, and which versions and settings the "
             "runs had: a timeline holds neither.");
     FD_TRY(fd_consult_catalogue(report, asked->options, &(fd_clues){0}, error));
-    if (report->findings.count) {
-        add_general_hypotheses(asked);
-    }
+    add_hypotheses(asked);
     return FD_OK;
 }
 

@@ -10,6 +10,8 @@
 
 enum { BY_STACK, BY_LINE, BY_FILE };
 enum { PLACE_ALONE, INPUTS, ALL_CONTENTS };
+/* By this many ops at least, the tail of a run that went on outlasts that of one cut short. */
+enum { LONG_TAIL = 32 };
 
 typedef struct pass {
     int place;
@@ -19,7 +21,8 @@ typedef struct pass {
 typedef struct pairing {
     fd_timeline *timeline;
     fd_lane *const *lanes;
-    bool is_strict; /* in order, only ops of one line and one shape are alike */
+    uint32_t starts[2]; /* a pass leaves out the ops before these */
+    bool is_strict;     /* in order, only ops of one line and one shape are alike */
 } pairing;
 
 typedef struct keyed_op {
@@ -70,7 +73,7 @@ static void run_pass(pairing *state, pass how, bool needs_equal_counts) {
     FD_VECTOR(keyed_op) ops = {0};
     for (uint32_t side = 0; side < 2; side++) {
         const fd_lane *lane = state->lanes[side];
-        for (uint32_t i = 0; i < lane->ops.count; i++) {
+        for (uint32_t i = state->starts[side]; i < lane->ops.count; i++) {
             if (lane->ops.items[i].partner == FD_NO_PARTNER) {
                 FD_PUSH(&timeline->scratch, ops,
                         (keyed_op){key_of(timeline, &lane->ops.items[i], how), side, i});
@@ -91,6 +94,24 @@ static void run_pass(pairing *state, pass how, bool needs_equal_counts) {
         }
     }
     fd_arena_free(&timeline->scratch);
+}
+
+/* The last ops of a run that was cut short fit any later step of the other. Take the earliest. */
+static void pair_tails(const pairing *whole) {
+    pairing tails = *whole;
+    size_t lengths[2];
+    for (int side = 0; side < 2; side++) {
+        const fd_lane *lane = whole->lanes[side];
+        size_t start = lane->ops.count;
+        while (start > 0 && lane->ops.items[start - 1].partner == FD_NO_PARTNER) {
+            start--;
+        }
+        tails.starts[side] = (uint32_t)start;
+        lengths[side] = lane->ops.count - start;
+    }
+    if (lengths[0] >= lengths[1] + LONG_TAIL || lengths[1] >= lengths[0] + LONG_TAIL) {
+        run_pass(&tails, (pass){BY_STACK, PLACE_ALONE}, false);
+    }
 }
 
 static size_t partner(void *context, size_t a) {
@@ -146,6 +167,7 @@ void fd_pair_lanes(fd_timeline *timeline, fd_lane *const lanes[2]) {
     for (size_t i = 0; i < FD_COUNT(passes); i++) {
         run_pass(&state, passes[i], true);
     }
+    pair_tails(&state);
     fill_gaps(&state, true);
     /* What has both moved and been repeated, before it can be taken for its neighbour. */
     run_pass(&state, (pass){BY_LINE, ALL_CONTENTS}, false);
