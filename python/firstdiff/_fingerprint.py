@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -14,7 +14,7 @@ from ._report import Error
 if TYPE_CHECKING:
     import torch
 
-_FULL = 1
+_DIGEST_ONLY, _FULL = 0, 1
 _HAS_NAN, _HAS_INF, _HAS_BYTES = 1, 2, 8
 
 
@@ -141,4 +141,35 @@ def fingerprint(
         has_nan=bool(out.flags & _HAS_NAN),
         has_inf=bool(out.flags & _HAS_INF),
         exact_bytes=bytes(out.bytes[: out.byte_count]) if out.flags & _HAS_BYTES else None,
+    )
+
+
+def digests(tensors: Iterable[torch.Tensor]) -> list[int]:
+    """`fingerprint(tensor).digest` of each plain tensor, at a fraction of the cost for small ones."""
+    import torch
+
+    numbers = {getattr(torch, name, None): number for name, number in _dtype_numbers().items()}
+    length, out, message = ctypes.c_int64(), _Fingerprint(), Message()
+    # A digest goes by the elements' logical order, so a contiguous tensor may be read as one row.
+    row = _Tensor(ndim=1, shape=ctypes.pointer(length))
+    arguments = ctypes.byref(row), _DIGEST_ONLY, None, ctypes.byref(out), ctypes.byref(message)
+    read = load().fd_fingerprint_tensor
+    found = []
+    for tensor in tensors:
+        if tensor.dtype in numbers and tensor.layout == torch.strided and _is_dense_on_host(tensor):
+            row.data, row.dtype, length.value = tensor.data_ptr(), numbers[tensor.dtype], tensor.numel()
+            if read(*arguments):
+                raise Error(str(message))
+            found.append(out.digest)
+        else:
+            found.append(fingerprint(tensor).digest)
+    return found
+
+
+def _is_dense_on_host(tensor: torch.Tensor) -> bool:
+    return (
+        tensor.is_cpu
+        and not (tensor.is_nested or tensor.is_conj() or tensor.is_neg())
+        and tensor.is_contiguous()
+        and tensor.storage_offset() * tensor.itemsize + tensor.nbytes <= tensor.untyped_storage().nbytes()
     )
