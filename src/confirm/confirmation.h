@@ -13,6 +13,7 @@
 typedef struct fd_expected {
     const char *name; /* in the op's file */
     const fd_layout *layout;
+    uint64_t storage;
     uint64_t digest;
     bool has_digest;
     bool is_input;

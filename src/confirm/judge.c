@@ -139,6 +139,31 @@ static void give_verdict(fd_confirmation *confirmation) {
     }
 }
 
+static void add_notes(fd_confirmation *confirmation) {
+    fd_arena *arena = &confirmation->arena;
+    const fd_cause cause = confirmation->finding->cause;
+    for (int side = 0; side < 2 && (cause == FD_CAUSE_INPUT || cause == FD_CAUSE_RANDOM); side++) {
+        const fd_rerun *rerun = &confirmation->reruns[side];
+        if (rerun->following == FD_SAME_INPUTS && !rerun->departs_early &&
+            !rerun->has_other_setup) {
+            FD_PUSH(arena, confirmation->notes,
+                    fd_format(arena,
+                              "Run %c repeats itself up to this op and no further, so the source "
+                              "of these values has changed, or is not seeded.",
+                              fd_rerun_letter(confirmation, rerun)));
+        }
+    }
+    if (confirmation->reruns[0].exhibits[FD_PART_STATE].site) {
+        FD_PUSH(arena, confirmation->notes,
+                "The op's own tensors cannot show this difference, so the reruns went on to "
+                "training state that does.");
+    }
+    if (fd_finding_number(confirmation) > 1) {
+        FD_PUSH(arena, confirmation->notes,
+                "These tensors may also carry the effects of the earlier findings.");
+    }
+}
+
 fd_status fd_judge_reruns(fd_confirmation *confirmation, fd_error *error) {
     for (int side = 0; side < 2; side++) {
         if (confirmation->reruns[side].folder) {
@@ -149,15 +174,7 @@ fd_status fd_judge_reruns(fd_confirmation *confirmation, fd_error *error) {
     if (confirmation->finding->cause == FD_CAUSE_OPERATOR) {
         fd_judge_replays(confirmation);
     }
-    if (confirmation->reruns[0].exhibits[FD_PART_STATE].site) {
-        FD_PUSH(&confirmation->arena, confirmation->notes,
-                "The op's own tensors cannot show this difference, so the reruns went on to the "
-                "first training state that does.");
-    }
-    if (fd_finding_number(confirmation) > 1) {
-        FD_PUSH(&confirmation->arena, confirmation->notes,
-                "These tensors may also carry the effects of the earlier findings.");
-    }
+    add_notes(confirmation);
     give_verdict(confirmation);
     return FD_OK;
 }

@@ -1,6 +1,6 @@
 /* The finding's op is saved in each run that has it. The traces already tell whether its tensors
  * will differ. Where they will not, or cannot be paired, as when the op runs on one side only, the
- * reruns go on to the first loss, gradient or other training state that does. */
+ * reruns go on to a loss, gradient or other training state that does. */
 #include "base/hash.h"
 #include "base/text.h"
 #include "confirm/confirmation.h"
@@ -28,6 +28,7 @@ static void aim(fd_confirmation *confirmation, int side, fd_part part, const fd_
                     (fd_expected){
                         .name = fd_saved_name(arena, &counts, op->site, access->slot, access->use),
                         .layout = access->layout,
+                        .storage = access->storage,
                         .digest = access->digest,
                         .has_digest = has_digest,
                         .is_input = access->use == FD_READS});
@@ -109,6 +110,43 @@ static bool follows_op(const fd_rerun *rerun, const fd_op *mark) {
     return mark->serial > rerun->exhibits[FD_PART_OP].serial;
 }
 
+static bool is_written_by_op(const fd_rerun *rerun, const fd_op *mark) {
+    for (int part = FD_PART_OP; part <= FD_PART_WAIT; part++) {
+        const fd_exhibit *exhibit = &rerun->exhibits[part];
+        for (size_t i = 0; i < exhibit->tensors.count; i++) {
+            if (!exhibit->tensors.items[i].is_input &&
+                exhibit->tensors.items[i].storage == mark->accesses[0].storage) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* The state that the finding's chain leads to, if that is on the op's rank. */
+static const fd_hop *end_of_chain(const fd_finding *finding) {
+    const fd_hop *end =
+        finding->chain.count ? &finding->chain.items[finding->chain.count - 1] : NULL;
+    return end && end->rank == finding->rank ? end : NULL;
+}
+
+/* Other state may differ for other reasons, so the more surely the op reaches it the better.
+ * 0 if the marks will not do. */
+static int relevance(fd_confirmation *confirmation, const fd_op *a, const fd_op *b) {
+    const fd_rerun *reruns = confirmation->reruns;
+    if (!follows_op(&reruns[0], a) || !follows_op(&reruns[1], b) ||
+        (a->accesses[0].digest == b->accesses[0].digest &&
+         a->accesses[0].layout->type_key == b->accesses[0].layout->type_key)) {
+        return 0;
+    }
+    if (is_written_by_op(&reruns[0], a) || is_written_by_op(&reruns[1], b)) {
+        return 3;
+    }
+    const fd_hop *end = end_of_chain(confirmation->finding);
+    return end && fd_equal(end->name, fd_site_title(&confirmation->steps[0].arena, a->site)) ? 2
+                                                                                             : 1;
+}
+
 static bool aim_at_state_in_steps(fd_confirmation *confirmation, uint64_t roles) {
     fd_step *steps = confirmation->steps;
     fd_map counts[2] = {{0}, {0}};
@@ -119,20 +157,22 @@ static bool aim_at_state_in_steps(fd_confirmation *confirmation, uint64_t roles)
             fd_map_put(&steps[1].arena, &marks_of_b, key, i + 1);
         }
     }
+    const fd_op *best[2] = {NULL, NULL};
+    int most = 0;
     for (const fd_op *a = steps[0].ops; a < steps[0].ops + steps[0].op_count; a++) {
         const uint64_t key = state_key(&steps[0].arena, &counts[0], roles, a);
         const uint64_t found = key ? fd_map_get(&marks_of_b, key) : 0;
-        const fd_op *b = found ? &steps[1].ops[found - 1] : NULL;
-        if (b && follows_op(&confirmation->reruns[0], a) &&
-            follows_op(&confirmation->reruns[1], b) &&
-            (a->accesses[0].digest != b->accesses[0].digest ||
-             a->accesses[0].layout->type_key != b->accesses[0].layout->type_key)) {
-            aim(confirmation, 0, FD_PART_STATE, a);
-            aim(confirmation, 1, FD_PART_STATE, b);
-            return true;
+        const int score = found ? relevance(confirmation, a, &steps[1].ops[found - 1]) : 0;
+        if (score > most) {
+            most = score;
+            best[0] = a;
+            best[1] = &steps[1].ops[found - 1];
         }
     }
-    return false;
+    for (int side = 0; most && side < 2; side++) {
+        aim(confirmation, side, FD_PART_STATE, best[side]);
+    }
+    return most;
 }
 
 static bool state_may_differ(const fd_summary *a, const fd_summary *b, uint64_t roles) {
@@ -146,10 +186,12 @@ static bool state_may_differ(const fd_summary *a, const fd_summary *b, uint64_t 
 static fd_status aim_at_state(fd_confirmation *confirmation, fd_error *error) {
     const fd_process *a = confirmation->reruns[0].process;
     const fd_process *b = confirmation->reruns[1].process;
+    const fd_hop *end = end_of_chain(confirmation->finding);
+    const int64_t first_step = end ? end->step : confirmation->finding->step;
     for (size_t i = 0; a && b && i < a->steps.count; i++) {
         const fd_step_entry *entry = &a->steps.items[i];
         const fd_step_entry *other = fd_find_step(b, entry->number - confirmation->report->offset);
-        if (entry->number >= confirmation->finding->step && other &&
+        if (entry->number >= first_step && other &&
             state_may_differ(&entry->summary, &other->summary, state_roles(a))) {
             FD_TRY(fd_load_scratch_step(confirmation, 0, a, entry, error));
             FD_TRY(fd_load_scratch_step(confirmation, 1, b, other, error));

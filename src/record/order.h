@@ -13,8 +13,7 @@
 typedef enum fd_part {
     FD_PART_OP,
     FD_PART_WAIT,  /* the results of a collective */
-    FD_PART_STATE, /* the first training state to differ, where the op's own tensors cannot show it
-                    */
+    FD_PART_STATE, /* training state, where the op's own tensors show no difference */
     FD_PART_COUNT
 } fd_part;
 

@@ -11,7 +11,7 @@
 #include "base/text.h"
 
 /* The widest elements come first in the file, so that all are aligned without padding. */
-enum { WIDEST_ELEMENT = 16, HEADER_ALIGNMENT = 8 };
+enum { WIDEST_ELEMENT = 16 };
 
 const char *fd_safetensors_dtype(fd_dtype dtype) {
     static const char *const names[FD_DTYPE_COUNT] = {
@@ -168,7 +168,7 @@ const char *fd_bundle_header(fd_arena *arena, const fd_bundle *bundle, size_t *s
     if (fclose(out) != 0 || has_failed) {
         fd_give_up();
     }
-    while (text.chars.count % HEADER_ALIGNMENT) {
+    while (text.chars.count % WIDEST_ELEMENT) {
         fd_append_bytes(&text, " ", 1);
     }
     *size = text.chars.count;
