@@ -12,5 +12,6 @@
 #include "firstdiff/fingerprint.h"
 #include "firstdiff/outputs.h"
 #include "firstdiff/record.h"
+#include "firstdiff/replicas.h"
 
 #endif

@@ -164,7 +164,8 @@ class Models:
         reducers: dict[int, str] = {}
         for module in self._modules():
             if isinstance(module, torch.nn.parallel.DistributedDataParallel) and "reducer" in vars(module):
-                reduced = (p for p in module.module.parameters() if p.requires_grad)
+                ignored = module.parameters_to_ignore
+                reduced = (p for name, p in module.module.named_parameters() if p.requires_grad and name not in ignored)
                 reducers.update(dict.fromkeys(map(id, reduced), f"ddp_group={module.process_group.group_name}"))
         with self._trace.muted():
             for key, (name, model, parameter) in named.items():

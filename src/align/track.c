@@ -18,6 +18,14 @@ void fd_cohort_open(fd_cohort *cohort, const fd_run *run, int64_t attempt) {
     }
 }
 
+bool fd_face(fd_track *a, fd_track *b) {
+    if (!a->partner && !b->partner) {
+        a->partner = b;
+        b->partner = a;
+    }
+    return a->partner == b;
+}
+
 static fd_shelf *shelf_of(const fd_track *track, const fd_step_entry *entry) {
     return &track->shelves[entry - track->process->steps.items];
 }

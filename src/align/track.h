@@ -80,6 +80,9 @@ void fd_cohort_close(fd_cohort *cohort);
  * `other` is the cohort that it is paired with, or NULL. */
 void fd_cohort_trim(fd_cohort *cohort, fd_cohort *other, int64_t current_step);
 
+/* Makes two tracks partners, unless either has another. Returns whether they are. */
+bool fd_face(fd_track *a, fd_track *b);
+
 /* These give NULL where the process has no such step, or it is damaged. */
 const fd_step_entry *fd_track_entry(const fd_track *track, int64_t number);
 fd_page *fd_track_page(fd_track *track, int64_t number);

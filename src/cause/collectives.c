@@ -158,6 +158,22 @@ static fd_node *member_on(const fd_launches *members, size_t hint, const fd_trac
     return NULL;
 }
 
+/* Two ranks of one run are in two groups, whose members correspond in order. If they are in one,
+ * each member gave both the same. */
+static bool explain_peers(fd_walk *walk, const crossing *cross, const fd_launches members[2]) {
+    bool any_differs = false;
+    for (size_t i = 0; i < members[0].count && i < members[1].count; i++) {
+        fd_node *const member[] = {members[0].items[i], members[1].items[i]};
+        if (fd_rank_of(member[0]) != fd_rank_of(member[1])) {
+            any_differs |= !fd_face(fd_track_of(member[0]), fd_track_of(member[1])) ||
+                           explain_member(walk, cross, member);
+        } else {
+            any_differs |= member[0]->op->serial != member[1]->op->serial;
+        }
+    }
+    return any_differs;
+}
+
 void fd_cross_collective(fd_walk *walk, fd_value *const results[2], fd_value *const parts[2],
                          const fd_inquiry *why) {
     const crossing cross = {
@@ -183,9 +199,10 @@ void fd_cross_collective(fd_walk *walk, fd_value *const results[2], fd_value *co
     if (has_race) {
         return;
     }
-    bool any_differs = false;
+    const bool is_one_run = walk->report->question == FD_ASKED_REPLICAS;
+    bool any_differs = is_one_run && explain_peers(walk, &cross, members);
     bool same_members = true;
-    for (size_t i = 0; i < members[0].count; i++) {
+    for (size_t i = 0; !is_one_run && i < members[0].count; i++) {
         fd_node *const member[] = {
             members[0].items[i],
             member_on(&members[1], i, fd_track_of(members[0].items[i])->partner)};

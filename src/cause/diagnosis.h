@@ -94,6 +94,7 @@ typedef struct fd_finding {
     fd_size size;
     const char *summary; /* one sentence, with both values */
     const char *next;
+    int64_t ranks[2];        /* of the two sides, which differ only for `replicas` */
     const fd_spot *spots[2]; /* NULL on a side that has no such op */
     fd_strings notes;        /* sentences: further evidence, and why confidence is not high */
     FD_VECTOR(fd_related) related;
@@ -129,11 +130,12 @@ typedef struct fd_replicated {
     const char *reason;         /* why we think so */
     FD_VECTOR(fd_ranks) groups; /* the ranks of each must agree */
     bool has_drifted;           /* at the end */
-    bool is_synchronised;       /* a collective over each group reduces its gradient */
-    int64_t since;              /* the first step after which it differs, or -1 */
-    fd_ranks odd_ranks;         /* those that a majority contradicts */
-    FD_VECTOR(fd_gap) gaps;     /* from `since` on, thinned in a long run */
-    fd_strings drifted_state;   /* its optimizer state, by key */
+    bool is_trained;
+    bool is_synchronised;     /* a collective over each group reduces its gradient */
+    int64_t since;            /* the first step after which it differs, or -1 */
+    fd_ranks odd_ranks;       /* those that a majority contradicts */
+    FD_VECTOR(fd_gap) gaps;   /* from `since` on, thinned in a long run */
+    fd_strings drifted_state; /* its optimizer state, by key */
     fd_strings equal_state;
 } fd_replicated;
 
@@ -158,6 +160,7 @@ struct fd_report {
     fd_strings warnings;
     FD_VECTOR(fd_hypothesis) hypotheses; /* the likeliest first */
     FD_VECTOR(fd_replicated) replicated;
+    fd_strings unreplicated; /* the names of the other parameters */
     /* Each of these is NULL unless the question or an option asks for it. */
     struct fd_testimony *testimony; /* what evidence from elsewhere holds */
     struct fd_excerpts *excerpts;   /* the environment, source and tensors around the findings */

@@ -30,8 +30,7 @@ static void pair_ranks(fd_study *study) {
         fd_track *x = a->tracks.items[i];
         fd_track *y = b->tracks.items[k];
         if (x->process->rank == y->process->rank) {
-            x->partner = y;
-            y->partner = x;
+            fd_face(x, y);
             /* Ranks are mostly alike, and comparing a thousand environments would take long. */
             if (!paired++) {
                 fd_add_contrasts(report, x->process, y->process);

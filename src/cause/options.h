@@ -1,8 +1,18 @@
 #ifndef FD_CAUSE_OPTIONS_H
 #define FD_CAUSE_OPTIONS_H
 
+#include "base/map.h"
 #include "firstdiff/diff.h"
 #include "trace/model.h"
+
+typedef enum fd_rule_kind { FD_RULE_REPLICATED, FD_RULE_SHARDED, FD_RULE_TIED } fd_rule_kind;
+
+/* What the user says about which ranks must agree on some parameters. */
+typedef struct fd_rule {
+    fd_rule_kind kind;
+    fd_strings patterns;
+    fd_map groups; /* by rank, from 1; empty if all ranks are one group */
+} fd_rule;
 
 struct fd_options {
     fd_arena arena;
@@ -10,6 +20,7 @@ struct fd_options {
     bool has_offset;
     int64_t offset;
     fd_strings ignored;
+    FD_VECTOR(fd_rule) rules;
     fd_strings catalogues; /* files of known issues, beside the built-in ones */
     bool wants_excerpts;
     bool wants_page;

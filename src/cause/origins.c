@@ -104,8 +104,13 @@ static fd_finding make_finding(fd_walk *walk, const fd_lead *lead) {
                              lead->values[0]->access->evidence == FD_BYTES &&
                              lead->values[1]->access->evidence == FD_BYTES;
     finding.size = size_of(lead);
-    finding.spots[0] = fd_spot_of(report, lead->nodes[0]);
-    finding.spots[1] = fd_spot_of(report, lead->nodes[1]);
+    for (int side = 0; side < 2; side++) {
+        const fd_node *node = lead->nodes[side] ? lead->nodes[side] : fd_lead_node(lead);
+        const fd_track *track = fd_track_of(node);
+        finding.ranks[side] =
+            (lead->nodes[side] || !track->partner ? track : track->partner)->process->rank;
+        finding.spots[side] = fd_spot_of(report, lead->nodes[side]);
+    }
     lead->describe(walk, lead, &finding);
     state_confidence(report, lead, &finding);
     add_chain(report, lead, &finding);
@@ -286,7 +291,8 @@ size_t fd_list_findings(fd_origins *origins, fd_walk *walk) {
         const fd_spot *b = finding->spots[1] ? finding->spots[1] : a;
         const bool is_local =
             finding->cause != FD_CAUSE_COLLECTIVE && finding->cause != FD_CAUSE_UPSTREAM;
-        if (report->ranks > 1 && !standing[i]->on_several_ranks && is_local && a) {
+        if (report->question == FD_ASKED_DIFF && report->ranks > 1 &&
+            !standing[i]->on_several_ranks && is_local && a) {
             fd_note(report, finding, "It is born on rank %" PRId64 " alone, on host %s%s%s.",
                     finding->rank, a->host, fd_equal(a->host, b->host) ? "" : " against ",
                     fd_equal(a->host, b->host) ? "" : b->host);

@@ -289,6 +289,9 @@ static void blame_reads(fd_walk *walk, const reading *now, const fd_pairs *pairs
 
 fd_answer fd_explain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_inquiry *why) {
     fd_answer answer = {.differs = fd_values_differ(a->access, b->access)};
+    if (fd_stops_at(walk, (fd_value *const[]){a, b}, why)) {
+        return (fd_answer){.differs = true, .error = NAN};
+    }
     reading now;
     look_up(walk, &now, 0, a);
     look_up(walk, &now, 1, b);

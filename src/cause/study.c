@@ -102,7 +102,9 @@ fd_cohort *fd_study_open(fd_study *study, int side, int64_t attempt) {
     fd_cohort *cohort = &study->cohorts[side];
     fd_cohort_close(cohort);
     *cohort = (fd_cohort){.arena = &study->arena, .side = side};
-    fd_cohort_open(cohort, &study->runs[side], attempt);
+    /* For `replicas`, one run stands on both sides. */
+    fd_cohort_open(cohort, &study->runs[study->report->question == FD_ASKED_DIFF ? side : 0],
+                   attempt);
     return cohort;
 }
 

@@ -54,6 +54,8 @@ struct fd_lead {
     const fd_argument *arguments[2];
 };
 
+typedef struct fd_inquiry fd_inquiry;
+
 struct fd_walk {
     fd_arena *arena;  /* lasts as long as the comparison */
     fd_arena scratch; /* lasts for one step */
@@ -70,14 +72,17 @@ struct fd_walk {
     /* The first step that differs has more losses in one run, which changes sizes and divisors
      * alike. */
     bool splits_batches_otherwise;
+    /* If it is set, the walk does not look behind values for which it returns true. */
+    bool (*stops_at)(void *context, fd_value *const values[2], const fd_inquiry *why);
+    void *stops_context;
 };
 
 /* Why two reads are being explained. */
-typedef struct fd_inquiry {
+struct fd_inquiry {
     fd_value *downstream; /* the write, or the state, that they feed */
     double effect;        /* its relative error */
     bool is_sole;         /* no other input of it differs */
-} fd_inquiry;
+};
 
 typedef struct fd_answer {
     bool differs;
@@ -98,6 +103,11 @@ void fd_add_generator_key(fd_walk *walk, fd_lead *lead, const fd_node *draw);
 void fd_add_dtype_key(fd_walk *walk, fd_lead *lead, fd_dtype a, fd_dtype b);
 void fd_add_layout_keys(fd_walk *walk, fd_lead *lead, const fd_layout *a, const fd_layout *b);
 void fd_add_size_key(fd_walk *walk, fd_lead *lead, int64_t a, int64_t b);
+
+static inline bool fd_stops_at(const fd_walk *walk, fd_value *const values[2],
+                               const fd_inquiry *why) {
+    return walk->stops_at && walk->stops_at(walk->stops_context, values, why);
+}
 
 static inline fd_node *fd_lead_node(const fd_lead *lead) {
     return lead->nodes[0] ? lead->nodes[0] : lead->nodes[1];

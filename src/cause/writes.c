@@ -167,6 +167,9 @@ static bool has_uneven_list(const fd_values inputs[2], const fd_pairs *pairs) {
 void fd_explain_writes(fd_walk *walk, fd_value *a, fd_value *b) {
     fd_value *const writes[] = {a, b};
     const fd_inquiry why = {a, a->error, true};
+    if (fd_stops_at(walk, writes, &why)) {
+        return;
+    }
     if (fd_is_entry(a->node)) {
         fd_value *twins[] = {fd_earlier_twin(a), fd_earlier_twin(b)};
         if (twins[0] && twins[1]) {

@@ -11,9 +11,9 @@
 #include "trace/reader.h"
 
 static const fd_command *const commands[] = {
-    &fd_record_command,  &fd_diff_command,    &fd_check_command, &fd_races_command,
-    &fd_confirm_command, &fd_explain_command, &fd_guard_command, &fd_show_command,
-    &fd_doctor_command,  &fd_demo_command,
+    &fd_record_command, &fd_diff_command,    &fd_check_command,   &fd_replicas_command,
+    &fd_races_command,  &fd_confirm_command, &fd_explain_command, &fd_guard_command,
+    &fd_show_command,   &fd_doctor_command,  &fd_demo_command,
 };
 
 static void print_overview(FILE *out) {
@@ -29,6 +29,7 @@ static void print_overview(FILE *out) {
         "  firstdiff record -o bad -- python train.py --fused\n"
         "  firstdiff diff good bad\n"
         "  firstdiff check -- torchrun --nproc-per-node 2 train.py\n"
+        "  firstdiff replicas bad\n"
         "  firstdiff races bad\n"
         "  firstdiff confirm good bad\n"
         "  firstdiff guard -- torchrun --nproc-per-node 8 train.py\n"

@@ -6,6 +6,7 @@
 #include "report/hypotheses.h"
 #include "report/names.h"
 #include "report/pen.h"
+#include "report/replicas.h"
 #include "report/testimony.h"
 #include "trace/describe.h"
 
@@ -191,9 +192,11 @@ fd_status fd_report_write_json(const fd_report *report, FILE *out, fd_error *err
     fd_json_testimony(&json, report);
     fd_json_hypotheses(&json, report);
     write_contrasts(&json, report);
-    fd_json_strings(&json, "drifted",
-                    report->testimony ? &report->testimony->drifted : &(fd_strings){0},
-                    FD_JSON_LINES);
+    if (report->testimony) {
+        fd_json_strings(&json, "drifted", &report->testimony->drifted, FD_JSON_LINES);
+    } else {
+        fd_json_replicas(&json, report);
+    }
     write_warnings(&json, report);
     fd_json_finish(&json);
     return fd_finish_output(out, error);

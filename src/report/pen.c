@@ -122,6 +122,13 @@ void fd_write_count(fd_pen *pen, fd_style style, uint64_t count, const char *nou
     fd_write(pen, style, "%s %s%s", grouped, noun, count == 1 ? "" : plural);
 }
 
+void fd_write_remainder(fd_pen *pen, size_t count, size_t shown) {
+    if (count > shown) {
+        fd_write(pen, FD_DIM, "  and %zu more, which --json lists", count - shown);
+        fd_end_line(pen);
+    }
+}
+
 void fd_pad(fd_pen *pen, size_t column) {
     pen->spaces = column > pen->column ? column - pen->column : 1;
 }

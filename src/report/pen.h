@@ -29,6 +29,8 @@ void fd_write(fd_pen *pen, fd_style style, const char *format, ...) FD_PRINTF(3)
 void fd_write_lines(fd_pen *pen, const char *text, size_t indent);
 /* "1 step", "5,318 ops". The plural adds "s", or "es" after an "s". */
 void fd_write_count(fd_pen *pen, fd_style style, uint64_t count, const char *noun);
+/* The line that ends a list of which only `shown` entries were written. */
+void fd_write_remainder(fd_pen *pen, size_t count, size_t shown);
 /* Moves on to `column`, or by one space if it has been reached. */
 void fd_pad(fd_pen *pen, size_t column);
 void fd_end_line(fd_pen *pen);

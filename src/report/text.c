@@ -6,6 +6,7 @@
 #include "base/text.h"
 #include "report/hypotheses.h"
 #include "report/names.h"
+#include "report/replicas.h"
 #include "report/testimony.h"
 #include "report/text_finding.h"
 
@@ -65,7 +66,8 @@ static void write_verdict(fd_pen *pen, const fd_report *report) {
     static const fd_style styles[] = {
         [FD_IDENTICAL] = FD_GREEN, [FD_DIVERGED] = FD_RED, [FD_INCONCLUSIVE] = FD_YELLOW};
     const char *word = fd_verdict_name(report->verdict);
-    if (report->question != FD_ASKED_DIFF && report->verdict != FD_INCONCLUSIVE) {
+    if ((report->question == FD_ASKED_RACES || report->question == FD_ASKED_NAN) &&
+        report->verdict != FD_INCONCLUSIVE) {
         word = report->verdict == FD_IDENTICAL ? "clean" : "found";
     }
     fd_write(pen, styles[report->verdict], "%s", word);
@@ -79,6 +81,9 @@ static void write_verdict(fd_pen *pen, const fd_report *report) {
         break;
     case FD_ASKED_NAN:
         write_nan_verdict(pen, report);
+        break;
+    case FD_ASKED_REPLICAS:
+        fd_write_replicas_verdict(pen, report);
         break;
     default:
         break;
@@ -119,13 +124,6 @@ static void write_scope(fd_pen *pen, const fd_report *report) {
     }
 }
 
-static void write_remainder(fd_pen *pen, size_t count, size_t shown) {
-    if (count > shown) {
-        fd_write(pen, FD_DIM, "  and %zu more, which --json lists", count - shown);
-        fd_end_line(pen);
-    }
-}
-
 static void write_findings(fd_pen *pen, const fd_report *report) {
     for (size_t i = 0; i < report->findings.count && i < MOST_FINDINGS; i++) {
         if (i <= MOST_FULL_FINDINGS) {
@@ -137,7 +135,7 @@ static void write_findings(fd_pen *pen, const fd_report *report) {
             fd_write_finding_briefly(pen, &report->findings.items[i]);
         }
     }
-    write_remainder(pen, report->findings.count, MOST_FINDINGS);
+    fd_write_remainder(pen, report->findings.count, MOST_FINDINGS);
 }
 
 /* Enough digits that two losses which differ do not look alike. */
@@ -213,7 +211,7 @@ static void write_contrasts(fd_pen *pen, const fd_report *report) {
         write_value(pen, contrast->values[1], skipped);
         fd_end_line(pen);
     }
-    write_remainder(pen, report->contrasts.count, MOST_CONTRASTS);
+    fd_write_remainder(pen, report->contrasts.count, MOST_CONTRASTS);
 }
 
 static void write_sentences(fd_pen *pen, const char *label, const fd_strings *sentences) {
@@ -226,7 +224,7 @@ static void write_sentences(fd_pen *pen, const char *label, const fd_strings *se
         fd_write(pen, FD_PLAIN, ": %s", sentences->items[i]);
         fd_end_line(pen);
     }
-    write_remainder(pen, sentences->count, MOST_SENTENCES);
+    fd_write_remainder(pen, sentences->count, MOST_SENTENCES);
 }
 
 fd_status fd_report_write_text(const fd_report *report, FILE *out, bool colour, fd_error *error) {
@@ -240,6 +238,7 @@ fd_status fd_report_write_text(const fd_report *report, FILE *out, bool colour, 
     }
     write_findings(&pen, report);
     write_loss(&pen, report);
+    fd_write_replicas(&pen, report);
     fd_write_testimony(&pen, report);
     fd_write_hypotheses(&pen, report);
     write_sentences(&pen, "lacking", &report->lacking);

@@ -66,7 +66,21 @@ static bool same_op(const fd_spot *a, const fd_spot *b) {
            same_strings(&a->outputs, &b->outputs);
 }
 
-static const char *run_name(const fd_spot *spot) { return spot->side == 0 ? "A" : "B"; }
+typedef struct caption {
+    char text[64];
+} caption;
+
+/* "run A", or for two ranks of one run "rank 3", with some words around it. */
+static caption side_label(const sheet *page, int side, const char *before, const char *after) {
+    caption made;
+    if (page->report->question == FD_ASKED_REPLICAS) {
+        snprintf(made.text, sizeof made.text, "%srank %" PRId64 "%s", before,
+                 page->finding->ranks[side], after);
+    } else {
+        snprintf(made.text, sizeof made.text, "%srun %s%s", before, side ? "B" : "A", after);
+    }
+    return made;
+}
 
 static void begin_row(const sheet *page, const char *sign) {
     fd_write(page->pen, FD_BLUE, "%*s %s ", page->gutter, "", sign);
@@ -165,20 +179,24 @@ static void write_marked_line(const sheet *page, const fd_spot *spot, const char
 static void write_origin(const sheet *page) {
     const fd_spot *a = page->finding->spots[0];
     const fd_spot *b = page->finding->spots[1];
+    const bool is_one_run = page->report->question == FD_ASKED_REPLICAS;
     if (a && b && !same_line(line_of(a), line_of(b))) {
-        write_marked_line(page, a, " (run A)");
+        write_marked_line(page, a, side_label(page, 0, " (", ")").text);
         write_op(page, a, "");
-        write_marked_line(page, b, " (run B)");
+        write_marked_line(page, b, side_label(page, 1, " (", ")").text);
         write_op(page, b, "");
     } else if (a && b) {
         write_marked_line(page, a, "");
-        write_op(page, a, same_op(a, b) ? "" : "A: ");
+        const caption sides[] = {is_one_run ? side_label(page, 0, "", ": ") : (caption){"A: "},
+                                 is_one_run ? side_label(page, 1, "", ": ") : (caption){"B: "}};
+        write_op(page, a, same_op(a, b) ? "" : sides[0].text);
         if (!same_op(a, b)) {
-            write_op(page, b, "B: ");
+            write_op(page, b, sides[1].text);
         }
     } else if (a || b) {
-        const char *only = a ? " (only in run A)" : " (only in run B)";
-        write_marked_line(page, a ? a : b, page->report->question == FD_ASKED_DIFF ? only : "");
+        const caption only = side_label(page, !a, is_one_run ? " (only on " : " (only in ", ")");
+        write_marked_line(page, a ? a : b,
+                          is_one_run || page->report->question == FD_ASKED_DIFF ? only.text : "");
         write_op(page, a ? a : b, "");
     }
 }
@@ -202,7 +220,7 @@ static void write_related(const sheet *page, const fd_related *related) {
     write_mark(page, width < 3 ? width : 3, FD_BLUE, '-');
     fd_write(page->pen, FD_BLUE, "%s", related->label);
     if (page->report->question == FD_ASKED_DIFF) {
-        fd_write(page->pen, FD_BLUE, " in run %s", run_name(spot));
+        fd_write(page->pen, FD_BLUE, "%s", side_label(page, spot->side, " in ", "").text);
     }
     fd_write(page->pen, FD_PLAIN, ": %s, ", spot->op);
     write_moment(page->pen, spot->step, spot->rank, spot->phase);
@@ -237,7 +255,7 @@ static void write_library_line(const sheet *page, const fd_spot *spot, bool name
     begin_remark(page, "via");
     write_address(page->pen, spot->caller);
     if (name_run) {
-        fd_write(page->pen, FD_PLAIN, " (run %s)", run_name(spot));
+        fd_write(page->pen, FD_PLAIN, "%s", side_label(page, spot->side, " (", ")").text);
     }
     if (*spot->caller->text) {
         fd_write(page->pen, FD_PLAIN, ": %.*s", SOURCE_BYTES, spot->caller->text);

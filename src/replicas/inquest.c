@@ -1,0 +1,371 @@
+/* A parameter differs because it started so, because its gradient does, or because of what is done
+ * between the two. The gradient's route says which, and where the walk of `diff` should begin. */
+#include "replicas/inquest.h"
+
+#include <inttypes.h>
+
+#include "cause/races.h"
+
+enum { MOST_INQUESTS = 24, MOST_IN_ONE_STEP = 4 };
+
+typedef struct docket {
+    fd_cases initial;
+    fd_cases unsynced; /* the batches differ, and the gradient is not reduced */
+    fd_cases local;    /* the batches agree, and autograd's results do not */
+    fd_cases other;
+} docket;
+
+static uint64_t mark_key(const fd_holding *holding, uint64_t kind) {
+    return fd_mix((uintptr_t)holding, kind);
+}
+
+static void index_marks(fd_arena *scratch, fd_map *marks, const fd_sightings *seen,
+                        fd_values *all) {
+    for (size_t i = 0; i < seen->count; i++) {
+        const fd_sighting *sighting = &seen->items[i];
+        FD_PUSH(scratch, *all, sighting->mark);
+        fd_map_put(scratch, marks, mark_key(sighting->holding, sighting->role), all->count);
+        fd_map_put(scratch, marks, mark_key(sighting->holding, fd_quantity_key(sighting)),
+                   all->count);
+    }
+}
+
+static fd_value *mark_at(const fd_map *marks, const fd_values *all, uint64_t key) {
+    const uint64_t index = fd_map_get(marks, key);
+    return index ? all->items[index - 1] : NULL;
+}
+
+static void find_marks(fd_inquest *inquest, int side, fd_case *cases, size_t count) {
+    fd_arena *scratch = &inquest->walk->scratch;
+    const fd_page *page = inquest->pages[side];
+    fd_map marks = {0};
+    fd_values all = {0};
+    /* When a job ends, only what has been written since the last step is marked again. */
+    const fd_page *before = page->entry->summary.ending == FD_STEPPED
+                                ? NULL
+                                : fd_track_page(page->track, page->number - 1);
+    if (before) {
+        const fd_sightings earlier =
+            fd_sight(inquest->roster, cases->birth->sides[side]->member, before, NULL);
+        index_marks(scratch, &marks, &earlier, &all);
+    }
+    index_marks(scratch, &marks, &inquest->seen[side], &all);
+    for (size_t i = 0; i < count; i++) {
+        const fd_birth *birth = cases[i].birth;
+        const fd_holding *holding = birth->sides[side];
+        fd_value *state = mark_at(&marks, &all, mark_key(holding, birth->quantity));
+        fd_value *gradient = mark_at(&marks, &all, mark_key(holding, FD_GRADIENT));
+        if (state && !(page->entry->summary.roles & 1U << FD_GRADIENT)) {
+            gradient = fd_update_by_hand(state);
+        }
+        if (state && birth->is_initial) {
+            state =
+                fd_start_of(state, mark_at(&marks, &all, mark_key(holding, FD_INITIAL_PARAMETER)));
+        }
+        cases[i].state.sides[side] = state;
+        cases[i].gradient.sides[side] = gradient && gradient->node->page == page ? gradient : NULL;
+    }
+}
+
+static void find_routes(fd_walk *walk, fd_case *one) {
+    fd_route own[2] = {{.has_race = false}, {.has_race = false}};
+    for (int side = 0; side < 2; side++) {
+        if (one->gradient.sides[side]) {
+            own[side] = fd_route_of(walk, one->gradient.sides[side], NULL);
+        }
+    }
+    fd_strings shared = {0};
+    for (size_t i = 0; i < own[0].collectives.count; i++) {
+        const char *group = own[0].collectives.items[i]->op->collective->group;
+        for (size_t k = 0; k < own[1].collectives.count; k++) {
+            if (fd_equal(group, own[1].collectives.items[k]->op->collective->group)) {
+                fd_add_once(&walk->scratch, &shared, group);
+            }
+        }
+    }
+    for (int side = 0; side < 2; side++) {
+        fd_value *gradient = one->gradient.sides[side];
+        fd_node *reader = gradient ? fd_first_reader(gradient) : NULL;
+        if (gradient) {
+            one->routes[side] = fd_route_of(walk, gradient, &shared);
+            one->routes[side].has_race |= reader && fd_race_of(&walk->scratch, reader).launch;
+        }
+    }
+}
+
+/* Whether some of what autograd made on each rank reaches the optimizer with no collective that has
+ * both ranks in between, and differs. */
+static bool has_local_gradient(const fd_case *one) {
+    fd_value *const *gradients = one->gradient.sides;
+    for (int side = 0; side < 2; side++) {
+        const fd_route *route = &one->routes[side];
+        if (route->has_race || route->is_received ||
+            (gradients[side] && (gradients[side]->node->op->site->traits & FD_PARTIAL))) {
+            return false;
+        }
+    }
+    return (one->routes[0].sources.count || one->routes[1].sources.count) &&
+           !(gradients[0] && gradients[1] &&
+             fd_same_value(gradients[0]->access, gradients[1]->access));
+}
+
+static bool sources_pair_up_and_differ(const fd_case *one) {
+    const fd_values *a = &one->routes[0].sources;
+    const fd_values *b = &one->routes[1].sources;
+    bool any_differs = false;
+    for (size_t i = 0; a->count == b->count && i < a->count; i++) {
+        if (!fd_equal(fd_name_of(a->items[i]->node), fd_name_of(b->items[i]->node)) ||
+            !fd_face(fd_track_of(a->items[i]->node), fd_track_of(b->items[i]->node))) {
+            return false;
+        }
+        any_differs |= fd_values_differ(a->items[i]->access, b->items[i]->access);
+    }
+    return any_differs;
+}
+
+static void file_case(fd_inquest *inquest, fd_case *one, docket *cases) {
+    fd_arena *scratch = &inquest->walk->scratch;
+    find_routes(inquest->walk, one);
+    const bool is_unsynced = has_local_gradient(one) && inquest->fence.data_differs;
+    if (is_unsynced) {
+        FD_PUSH(scratch, cases->unsynced, one);
+    }
+    if (one->birth->is_initial) {
+        /* A recording that began late has not seen the start, and what it does see explains this.
+         */
+        if (!is_unsynced || !inquest->roster->began_late) {
+            FD_PUSH(scratch, cases->initial, one);
+        }
+    } else if (!is_unsynced && has_local_gradient(one) && sources_pair_up_and_differ(one)) {
+        FD_PUSH(scratch, cases->local, one);
+    } else if (!is_unsynced) {
+        FD_PUSH(scratch, cases->other, one);
+    }
+}
+
+/* The side that stepped while the other went on to its next batch, or -1. Ranks may rightly have
+ * unequal numbers of micro-batches, but then their gradients come from the same collective. */
+static int side_that_stepped_alone(const fd_inquest *inquest, const fd_case *one) {
+    const fd_batches *batches = inquest->batches;
+    const bool stepped[] = {inquest->pages[0]->entry->summary.ending == FD_STEPPED,
+                            inquest->pages[1]->entry->summary.ending == FD_STEPPED};
+    if (stepped[0] != stepped[1]) {
+        return stepped[1];
+    }
+    if (batches[0].losses == batches[1].losses || one->birth->is_initial) {
+        return -1;
+    }
+    const fd_launches *a = &one->routes[0].collectives;
+    const fd_launches *b = &one->routes[1].collectives;
+    const bool is_behind = a->count && b->count ? a->items[0]->op->collective->sequence !=
+                                                      b->items[0]->op->collective->sequence
+                                                : batches[0].first == batches[1].first;
+    return is_behind ? batches[1].losses < batches[0].losses : -1;
+}
+
+static void walk_from_state(fd_inquest *inquest, const fd_cases *cases) {
+    for (size_t i = 0; i < cases->count; i++) {
+        fd_walk_from(inquest->walk, &cases->items[i]->state);
+    }
+}
+
+/* A gradient that depends on a rank's own shards is a partial one, whatever else differs on the
+ * way: dropout between two shards is meant to. */
+static void explain_local_gradients(fd_inquest *inquest, const fd_cases *cases,
+                                    bool follows_drift) {
+    fd_walk *walk = inquest->walk;
+    const size_t earlier_leads = walk->leads.count;
+    inquest->fence.met = 0;
+    for (size_t i = 0; i < cases->count; i++) {
+        const fd_case *one = cases->items[i];
+        fd_value *state = one->state.sides[0];
+        state->error = fd_relative_error(state->access, one->state.sides[1]->access);
+        for (size_t k = 0; k < one->routes[0].sources.count; k++) {
+            const fd_pair source = {
+                {one->routes[0].sources.items[k], one->routes[1].sources.items[k]}};
+            if (fd_values_differ(source.sides[0]->access, source.sides[1]->access)) {
+                source.sides[0]->downstream = state;
+                fd_walk_from(walk, &source);
+            }
+        }
+    }
+    if (inquest->fence.met) {
+        walk->leads.count = earlier_leads;
+        if (!follows_drift) {
+            fd_blame_missing_sync(inquest, cases);
+        }
+    }
+}
+
+/* Whether the lead is on the way from the gradient to the parameter, and not in what feeds it. */
+static bool is_on_the_spine(const fd_lead *lead) {
+    const fd_value *value = lead->values[0] ? lead->values[0] : lead->downstream;
+    for (const fd_value *next = lead->downstream; value && next; next = next->downstream) {
+        if (next->access->layout->elements > value->access->layout->elements) {
+            return false;
+        }
+        value = next;
+    }
+    return value;
+}
+
+/* If what differs is made from a rank's own batch or shards, the origin is where it is let in. */
+static void explain_updates(fd_inquest *inquest, const fd_cases *cases, bool follows_drift) {
+    fd_walk *walk = inquest->walk;
+    const size_t earlier_leads = walk->leads.count;
+    inquest->fence.met = 0;
+    walk_from_state(inquest, cases);
+    if (!inquest->fence.met) {
+        return;
+    }
+    size_t kept = earlier_leads;
+    for (size_t i = earlier_leads; i < walk->leads.count; i++) {
+        fd_lead *lead = walk->leads.items[i];
+        if (is_on_the_spine(lead)) {
+            const bool is_let_in = lead->standing == FD_DERIVED && !follows_drift;
+            lead->standing = is_let_in ? FD_INDEPENDENT : lead->standing;
+            lead->is_certain |= is_let_in;
+            walk->leads.items[kept++] = lead;
+        }
+    }
+    walk->leads.count = kept;
+    if (kept == earlier_leads && !follows_drift) {
+        fd_blame_local_factor(inquest);
+    }
+}
+
+static void fence_gradients(fd_inquest *inquest, const fd_cases *cases) {
+    for (size_t i = 0; i < cases->count; i++) {
+        const fd_case *one = cases->items[i];
+        if (one->gradient.sides[0]) {
+            fd_fence_off(&inquest->fence, one->gradient.sides[0], FD_ACCOUNTED_FOR);
+        }
+    }
+}
+
+static void hear_cases(fd_inquest *inquest, const fd_cases *all) {
+    docket cases = {0};
+    bool follows_drift = false;
+    for (size_t i = 0; i < all->count; i++) {
+        file_case(inquest, all->items[i], &cases);
+        follows_drift |= all->items[i]->birth->follows_drift;
+    }
+    const int stepped = side_that_stepped_alone(inquest, all->items[0]);
+    if (stepped >= 0) {
+        if (!follows_drift) {
+            fd_blame_skipped_step(inquest, all->items[0], stepped);
+        }
+        return;
+    }
+    walk_from_state(inquest, &cases.initial);
+    for (size_t i = 0; i < cases.initial.count; i++) {
+        fd_fence_off(&inquest->fence, cases.initial.items[i]->state.sides[0], FD_ACCOUNTED_FOR);
+    }
+    for (size_t i = 0; inquest->fence.data_differs && i < inquest->batches[0].reads.count; i++) {
+        fd_fence_off(&inquest->fence, inquest->batches[0].reads.items[i], FD_OWN_DATA);
+    }
+    inquest->walk->stops_at = fd_is_fenced_off;
+    inquest->walk->stops_context = &inquest->fence;
+    fd_blame_missing_sync(inquest, &cases.unsynced);
+    explain_local_gradients(inquest, &cases.local, follows_drift);
+    fence_gradients(inquest, &cases.unsynced);
+    fence_gradients(inquest, &cases.local);
+    explain_updates(inquest, &cases.other, follows_drift);
+}
+
+static bool open_inquest(fd_inquest *inquest, int64_t attempt, const fd_birth *first) {
+    fd_study *study = inquest->roster->study;
+    fd_track *tracks[2];
+    for (int side = 0; side < 2; side++) {
+        fd_member *member = first->sides[side]->member;
+        tracks[side] = fd_study_open(study, side, attempt)->tracks.items[member->index];
+        fd_page *page = inquest->pages[side] = fd_track_page(tracks[side], first->step);
+        if (!page) {
+            return false;
+        }
+        inquest->seen[side] = fd_sight(inquest->roster, member, page, NULL);
+        inquest->batches[side] = fd_batches_of(&study->walk.scratch, page, &inquest->seen[side]);
+    }
+    const fd_batches *batches = inquest->batches;
+    inquest->fence.data_differs =
+        batches[0].inputs != batches[1].inputs || batches[0].targets != batches[1].targets;
+    return fd_face(tracks[0], tracks[1]);
+}
+
+static void hold_inquest(fd_roster *roster, int64_t attempt, const fd_birth *births, size_t count,
+                         fd_origins *origins) {
+    fd_walk *walk = &roster->study->walk;
+    fd_inquest inquest = {.roster = roster,
+                          .walk = walk,
+                          .fence = {.roster = roster, .births = births, .birth_count = count}};
+    if (!open_inquest(&inquest, attempt, births)) {
+        return;
+    }
+    fd_case *cases = FD_NEW(&walk->scratch, fd_case, count);
+    for (size_t i = 0; i < count; i++) {
+        cases[i].birth = &births[i];
+    }
+    find_marks(&inquest, 0, cases, count);
+    find_marks(&inquest, 1, cases, count);
+    fd_cases all = {0};
+    for (size_t i = 0; i < count; i++) {
+        if (cases[i].state.sides[0] && cases[i].state.sides[1]) {
+            FD_PUSH(&walk->scratch, all, &cases[i]);
+        }
+    }
+    if (!all.count) {
+        return;
+    }
+    hear_cases(&inquest, &all);
+    if (!walk->leads.count && !origins->all.count) {
+        fd_value *const *state = all.items[0]->state.sides;
+        fd_blame_nothing(walk, state, &(fd_inquiry){state[0], NAN, true});
+    }
+    fd_absorb_leads(origins, walk);
+}
+
+static bool go_together(const fd_birth *a, const fd_birth *b) {
+    return a->step == b->step && a->sides[0]->member == b->sides[0]->member &&
+           a->sides[1]->member == b->sides[1]->member;
+}
+
+/* Moves the births that go with the first to just behind it, and counts them. */
+static size_t gather(fd_arena *scratch, fd_birth *births, size_t count) {
+    FD_VECTOR(fd_birth) others = {0};
+    size_t gathered = 1;
+    size_t end = 1;
+    for (; end < count && births[end].step == births->step; end++) {
+        if (go_together(births, &births[end])) {
+            births[gathered++] = births[end];
+        } else {
+            FD_PUSH(scratch, others, births[end]);
+        }
+    }
+    for (size_t i = 0; i < others.count; i++) {
+        births[gathered + i] = others.items[i];
+    }
+    return gathered;
+}
+
+void fd_hold_inquests(fd_roster *roster, int64_t attempt, fd_origins *origins) {
+    fd_walk *walk = &roster->study->walk;
+    size_t held = 0;
+    size_t in_this_step = 0;
+    for (size_t next = 0, count = 0; next < roster->births.count; next += count) {
+        fd_birth *births = &roster->births.items[next];
+        if (held == MOST_INQUESTS) {
+            fd_tell(walk->report, &walk->report->warnings,
+                    "Drift that begins at step %" PRId64 " or later was not traced to an origin.",
+                    births->step);
+            return;
+        }
+        count = gather(&walk->scratch, births, roster->births.count - next);
+        in_this_step = next && births[-1].step == births->step ? in_this_step + 1 : 0;
+        /* A fault in the code shows in every group of ranks, and a few of them tell enough. */
+        if (in_this_step < MOST_IN_ONE_STEP) {
+            hold_inquest(roster, attempt, births, count, origins);
+            held++;
+        }
+        fd_walk_end_step(walk);
+    }
+}

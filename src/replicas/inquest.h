@@ -1,0 +1,41 @@
+/* Why two ranks parted in one step. They stand in for the two runs of `diff`. */
+#ifndef FD_REPLICAS_INQUEST_H
+#define FD_REPLICAS_INQUEST_H
+
+#include "cause/origins.h"
+#include "replicas/data.h"
+#include "replicas/fence.h"
+#include "replicas/gradient.h"
+
+/* One birth, with its marks on both ranks. Any of those may be NULL. */
+typedef struct fd_case {
+    const fd_birth *birth;
+    fd_pair state; /* what differs */
+    fd_pair gradient;
+    fd_route routes[2]; /* of the gradient, back to a collective that has both ranks */
+} fd_case;
+
+typedef FD_VECTOR(fd_case *) fd_cases;
+
+typedef struct fd_inquest {
+    fd_roster *roster;
+    fd_walk *walk;
+    fd_page *pages[2];
+    fd_sightings seen[2];
+    fd_batches batches[2];
+    fd_fence fence;
+} fd_inquest;
+
+/* Adds the origins of all the roster's births. */
+void fd_hold_inquests(fd_roster *roster, int64_t attempt, fd_origins *origins);
+
+/* unsynced.c: these file the leads that only two ranks of one run can have. */
+
+/* The gradients of these parameters rightly differ by rank, and nothing reduces them. */
+void fd_blame_missing_sync(fd_inquest *inquest, const fd_cases *cases);
+/* Equal gradients meet a number that is made from the batch or the shards that the fence met. */
+void fd_blame_local_factor(fd_inquest *inquest);
+/* The rank on `side` stepped after fewer backward passes than the other. */
+void fd_blame_skipped_step(fd_inquest *inquest, const fd_case *first, int side);
+
+#endif

@@ -1,0 +1,205 @@
+#include <inttypes.h>
+#include <math.h>
+
+#include "base/text.h"
+#include "report/replicas.h"
+#include "report/text_finding.h"
+
+enum {
+    MOST_ROWS = 10,
+    MOST_CLASSES = 6,
+    MOST_NAMES = 4,
+    MOST_GROUPS = 4,
+    MOST_RANKS = 8,
+    WIDEST_NAME = 44
+};
+
+void fd_write_replicas_verdict(fd_pen *pen, const fd_report *report) {
+    size_t parted = 0;
+    for (size_t i = 0; i < report->replicated.count; i++) {
+        parted += report->replicated.items[i].since >= 0;
+    }
+    if (report->verdict == FD_INCONCLUSIVE) {
+        fd_write(pen, FD_BOLD, "%s",
+                 parted                     ? "replicas differ, and the evidence is incomplete"
+                 : report->replicated.count ? "no drift was seen, but the evidence is incomplete"
+                                            : "no replicas could be compared");
+    } else if (report->verdict == FD_DIVERGED) {
+        fd_write(pen, FD_BOLD, "replicas first part at step %" PRId64,
+                 report->findings.items[0].step);
+        fd_write(pen, FD_BOLD, parted ? "; %zu of " : "", parted);
+        if (parted) {
+            fd_write_count(pen, FD_BOLD, report->replicated.count, "replicated parameter");
+            fd_write(pen, FD_BOLD, parted == 1 ? " drifts" : " drift");
+        }
+    } else if (report->replicated.count) {
+        fd_write(pen, FD_BOLD, "the ranks agree on ");
+        fd_write_count(pen, FD_BOLD, report->replicated.count, "replicated parameter");
+    } else {
+        fd_write(pen, FD_BOLD, "no parameter has a replica, so none can drift");
+    }
+}
+
+static void write_ranks(fd_pen *pen, const fd_ranks *ranks) {
+    const int64_t span = ranks->items[ranks->count - 1] - ranks->items[0];
+    if (ranks->count > MOST_NAMES && span + 1 == (int64_t)ranks->count) {
+        fd_write(pen, FD_PLAIN, "%" PRId64 "-%" PRId64, ranks->items[0], ranks->items[0] + span);
+        return;
+    }
+    for (size_t i = 0; i < ranks->count && i < MOST_RANKS; i++) {
+        fd_write(pen, FD_PLAIN, "%s%" PRId64, i ? "," : "", ranks->items[i]);
+    }
+    fd_write(pen, FD_PLAIN, "%s", ranks->count > MOST_RANKS ? ",..." : "");
+}
+
+static void write_growth(fd_pen *pen, const fd_replicated *row) {
+    if (!row->gaps.count) {
+        return;
+    }
+    const fd_gap *first = &row->gaps.items[0];
+    const fd_gap *last = &row->gaps.items[row->gaps.count - 1];
+    if (isnan(first->relative_error) || isnan(last->relative_error)) {
+        fd_write(pen, FD_PLAIN, "; the gap cannot be measured");
+        return;
+    }
+    fd_write(pen, FD_PLAIN, ", by ");
+    fd_write_relative_error(pen, first->relative_error, false);
+    if (last != first) {
+        fd_write(pen, FD_PLAIN, ", and by ");
+        fd_write_relative_error(pen, last->relative_error, false);
+        fd_write(pen, FD_PLAIN, " at step %" PRId64, last->step);
+    }
+    if (last->relative_error > fmax(first->relative_error, FD_ERROR_FLOOR)) {
+        fd_write(pen, FD_PLAIN, " (+%.1g a step)",
+                 (last->relative_error - first->relative_error) /
+                     (double)(last->step - first->step));
+    }
+}
+
+static void write_row(fd_pen *pen, const fd_replicated *row, size_t width) {
+    fd_write(pen, FD_RED, "  %s", row->name);
+    fd_pad(pen, width + 4);
+    pen->indent = width + 4;
+    fd_write(pen, FD_PLAIN, "from step %" PRId64, row->since);
+    if (row->has_drifted) {
+        write_growth(pen, row);
+    } else {
+        fd_write(pen, FD_PLAIN, "; the parameter itself is equal at the end");
+    }
+    for (size_t i = 0; i < row->drifted_state.count && i < MOST_NAMES; i++) {
+        fd_write(pen, FD_PLAIN, "%s%s", i ? ", " : "; state ", row->drifted_state.items[i]);
+    }
+    if (row->odd_ranks.count) {
+        fd_write(pen, FD_PLAIN, "; odd rank%s ", row->odd_ranks.count > 1 ? "s" : "");
+        write_ranks(pen, &row->odd_ranks);
+    }
+    fd_end_line(pen);
+}
+
+static void write_drift(fd_pen *pen, const fd_report *report) {
+    size_t width = 0;
+    size_t count = 0;
+    for (size_t i = 0; i < report->replicated.count; i++) {
+        const fd_replicated *row = &report->replicated.items[i];
+        const size_t length = strnlen(row->name, WIDEST_NAME);
+        width = row->since >= 0 && count++ < MOST_ROWS && length > width ? length : width;
+    }
+    if (!count) {
+        return;
+    }
+    fd_end_line(pen);
+    fd_write(pen, FD_BOLD, "What drifts (the gap is relative, in the L2 norm):");
+    fd_end_line(pen);
+    for (size_t i = 0, shown = 0; i < report->replicated.count && shown < MOST_ROWS; i++) {
+        if (report->replicated.items[i].since >= 0) {
+            write_row(pen, &report->replicated.items[i], width);
+            shown++;
+        }
+    }
+    fd_write_remainder(pen, count, MOST_ROWS);
+}
+
+/* Parameters that have the same ranks, reason and fate share a line. */
+static bool are_alike(const fd_replicated *a, const fd_replicated *b) {
+    bool alike = a->groups.count == b->groups.count && (a->since < 0) == (b->since < 0) &&
+                 fd_equal(a->reason, b->reason);
+    for (size_t i = 0; alike && i < a->groups.count; i++) {
+        const fd_ranks *ranks[] = {&a->groups.items[i], &b->groups.items[i]};
+        alike = ranks[0]->count == ranks[1]->count &&
+                !memcmp(ranks[0]->items, ranks[1]->items, ranks[0]->count * sizeof(int64_t));
+    }
+    return alike;
+}
+
+static void write_name(fd_pen *pen, const char *name, size_t index) {
+    if (index < MOST_NAMES) {
+        fd_write(pen, FD_PLAIN, "%s%s", index ? ", " : "", name);
+    }
+}
+
+static void end_names(fd_pen *pen, size_t count) {
+    if (count > MOST_NAMES) {
+        fd_write(pen, FD_PLAIN, " and %zu more", count - MOST_NAMES);
+    }
+    fd_end_line(pen);
+}
+
+static void write_class(fd_pen *pen, const fd_report *report, const fd_replicated *first) {
+    pen->indent = 4;
+    fd_write(pen, FD_PLAIN, "  ranks ");
+    for (size_t i = 0; i < first->groups.count && i < MOST_GROUPS; i++) {
+        fd_write(pen, FD_PLAIN, "%s", i ? " / " : "");
+        write_ranks(pen, &first->groups.items[i]);
+    }
+    fd_write(pen, FD_PLAIN, "%s, since %s", first->groups.count > MOST_GROUPS ? " / ..." : "",
+             first->reason);
+    fd_end_line(pen);
+    pen->indent = 6;
+    fd_write(pen, first->since < 0 ? FD_GREEN : FD_RED, "    %s",
+             first->since < 0 ? "equal" : "apart");
+    fd_write(pen, FD_PLAIN, ": ");
+    size_t count = 0;
+    for (size_t i = 0; i < report->replicated.count; i++) {
+        if (are_alike(first, &report->replicated.items[i])) {
+            write_name(pen, report->replicated.items[i].name, count++);
+        }
+    }
+    end_names(pen, count);
+}
+
+static void write_agreement(fd_pen *pen, const fd_report *report) {
+    fd_end_line(pen);
+    fd_write(pen, FD_BOLD, "Who must agree:");
+    fd_end_line(pen);
+    const fd_replicated *shown[MOST_CLASSES];
+    size_t classes = 0;
+    size_t left_out = 0;
+    for (size_t i = 0; i < report->replicated.count; i++) {
+        const fd_replicated *row = &report->replicated.items[i];
+        size_t known = 0;
+        while (known < classes && !are_alike(shown[known], row)) {
+            known++;
+        }
+        if (known == MOST_CLASSES) {
+            left_out++;
+        } else if (known == classes) {
+            write_class(pen, report, shown[classes++] = row);
+        }
+    }
+    fd_write_remainder(pen, left_out, 0);
+    if (report->unreplicated.count) {
+        pen->indent = 4;
+        fd_write(pen, FD_PLAIN, "  no two ranks, since each holds its own part: ");
+        for (size_t i = 0; i < report->unreplicated.count; i++) {
+            write_name(pen, report->unreplicated.items[i], i);
+        }
+        end_names(pen, report->unreplicated.count);
+    }
+}
+
+void fd_write_replicas(fd_pen *pen, const fd_report *report) {
+    if (report->ranks > 1 && (report->replicated.count || report->unreplicated.count)) {
+        write_drift(pen, report);
+        write_agreement(pen, report);
+    }
+}
