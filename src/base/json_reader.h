@@ -79,8 +79,10 @@ int64_t fd_json_integer_at(const fd_json_node *object, const char *key, int64_t 
 double fd_json_number_at(const fd_json_node *object, const char *key, double absent);
 bool fd_json_flag_at(const fd_json_node *object, const char *key);
 
+// NOLINTBEGIN(bugprone-macro-parentheses): `item` is a name that it declares
 #define FD_JSON_EACH(item, parent) \
-    for (const fd_json_node *item = fd_json_first(parent); item; (item) = (item)->next)
+    for (const fd_json_node *item = fd_json_first(parent); (item); (item) = (item)->next)
+// NOLINTEND(bugprone-macro-parentheses)
 
 /* For good JSON that holds the wrong thing: "NAME: line 3, column 7: ...". Returns FD_DAMAGED. */
 fd_status fd_json_reject(const char *name, const fd_json_node *node, fd_error *error,

@@ -35,9 +35,14 @@ static bool compare_unpaired(fd_report *report, const fd_sightings *sightings, i
     return true;
 }
 
-static bool is_same_text(fd_arena *arena, const char *a, const char *b) {
-    return fd_equal(a, b) ||
-           fd_equal(fd_single_spaced(arena, a, strlen(a)), fd_single_spaced(arena, b, strlen(b)));
+static bool is_same_but_for_spaces(const char *a, const char *b) {
+    for (;; a++, b++) {
+        a += strspn(a, " \t");
+        b += strspn(b, " \t");
+        if (*a != *b || !*a) {
+            return *a == *b;
+        }
+    }
 }
 
 static const char *without_run(const char *label) {
@@ -59,9 +64,9 @@ static void add_line_contrast(fd_report *report, const fd_window *const windows[
 }
 
 /* Lays the windows side by side at the observed lines, and reports the nearest pair that differs.
- */
-static bool compare_windows(fd_packet *packet, const fd_line *a, const fd_line *b) {
-    const fd_excerpts *excerpts = packet->report->excerpts;
+ * A window's last line is left out, since nothing marks its end once line breaks are lost. */
+static bool compare_windows(fd_report *report, const fd_line *a, const fd_line *b) {
+    const fd_excerpts *excerpts = report->excerpts;
     const fd_window *const windows[2] = {fd_window_at(excerpts, a->file, a->line),
                                          fd_window_at(excerpts, b->file, b->line)};
     for (size_t turn = 0; windows[0] && windows[1] && turn <= 2 * FD_WINDOW_REACH; turn++) {
@@ -69,10 +74,10 @@ static bool compare_windows(fd_packet *packet, const fd_line *a, const fd_line *
         const size_t step = turn % 2 ? 0 - (turn + 1) / 2 : turn / 2;
         const size_t indices[2] = {a->line - windows[0]->first + step,
                                    b->line - windows[1]->first + step};
-        if (indices[0] < windows[0]->lines.count && indices[1] < windows[1]->lines.count &&
-            !is_same_text(packet->scratch, windows[0]->lines.items[indices[0]],
-                          windows[1]->lines.items[indices[1]])) {
-            add_line_contrast(packet->report, windows, indices);
+        if (indices[0] < windows[0]->lines.count - 1 && indices[1] < windows[1]->lines.count - 1 &&
+            !is_same_but_for_spaces(windows[0]->lines.items[indices[0]],
+                                    windows[1]->lines.items[indices[1]])) {
+            add_line_contrast(report, windows, indices);
             return true;
         }
     }
@@ -96,7 +101,7 @@ static void state_shift(fd_report *report, const fd_sighting *sighting) {
 }
 
 /* One shift and one differing line say enough. */
-static bool compare_source(fd_packet *packet, const fd_sightings *sightings) {
+static bool compare_source(fd_report *report, const fd_sightings *sightings) {
     bool has_shift = false;
     bool has_edit = false;
     for (size_t i = 0; i < sightings->count; i++) {
@@ -107,11 +112,11 @@ static bool compare_source(fd_packet *packet, const fd_sightings *sightings) {
             continue;
         }
         if (!has_shift && a->line != b->line && *a->text && fd_equal(a->text, b->text)) {
-            state_shift(packet->report, &sightings->items[i]);
+            state_shift(report, &sightings->items[i]);
             has_shift = true;
         }
         has_edit =
-            has_edit || (fd_equal(calls[0].op, calls[1].op) && compare_windows(packet, a, b));
+            has_edit || (fd_equal(calls[0].op, calls[1].op) && compare_windows(report, a, b));
     }
     return has_shift || has_edit;
 }
@@ -147,12 +152,11 @@ static bool compare_environments(fd_report *report) {
     return report->contrasts.count > before;
 }
 
-bool fd_compare_circumstances(fd_packet *packet, const fd_sightings *sightings) {
-    fd_report *report = packet->report;
+bool fd_compare_circumstances(fd_report *report, const fd_sightings *sightings) {
     const size_t first = report->testimony->observed.count;
     bool differ = compare_unpaired(report, sightings, 0);
     differ |= compare_unpaired(report, sightings, 1);
-    differ |= compare_source(packet, sightings);
+    differ |= compare_source(report, sightings);
     differ |= compare_environments(report);
     if (differ) {
         fd_text warning = {.arena = &report->arena};

@@ -21,7 +21,7 @@ typedef struct request {
     fd_arena scratch;
 } request;
 
-/* Where a quoted key first stands in the window; its end if nowhere. */
+/* Where some text first stands in the window; its end if nowhere. */
 static const char *find(const fd_inflow *input, const char *key) {
     const char *found = memmem(input->at, fd_inflow_size(input), key, strlen(key));
     return found ? found : input->end;
@@ -37,15 +37,19 @@ static size_t opening_length(const fd_inflow *input) {
     return length;
 }
 
-/* JSON too long to see the end of can only be a timeline, unless it shows itself as a packet. */
-static bool is_timeline(const fd_inflow *input) {
+/* Where a timeline's JSON opens, or NULL for a packet. JSON that is too long to see the end of can
+ * only be a timeline, unless it shows itself as a packet. */
+static const char *find_timeline(const fd_inflow *input) {
     const char *start = input->at + opening_length(input);
-    if (start == input->end || (*start != '{' && *start != '[')) {
-        return false;
-    }
-    const char *events = find(input, *start == '{' ? "\"traceEvents\"" : "\"ph\"");
+    const bool is_json = start < input->end && (*start == '{' || *start == '[');
     const char *observations = find(input, "\"observations\"");
-    return events < observations || (observations == input->end && !input->has_ended);
+    const char *events = find(input, "\"traceEvents\"");
+    if (events < observations && find(input, FD_OBSERVATIONS_HEADING) == input->end) {
+        return is_json ? start : memrchr(input->at, '{', (size_t)(events - input->at));
+    }
+    const bool lists_events = is_json && *start == '[' && find(input, "\"ph\"") < observations;
+    return lists_events || (is_json && observations == input->end && !input->has_ended) ? start
+                                                                                        : NULL;
 }
 
 static fd_status check_packet_text(fd_inflow *input, fd_error *error) {
@@ -117,7 +121,7 @@ static fd_status explain_observations(request *asked, fd_packet *packet, fd_erro
         fd_tell(report, &report->testimony->limits, "%s", packet->caveats.items[i]);
     }
     fd_diagnose_sightings(packet, &sightings);
-    const bool circumstances_differ = fd_compare_circumstances(packet, &sightings);
+    const bool circumstances_differ = fd_compare_circumstances(report, &sightings);
     conclude(report);
     FD_TRY(consult_catalogue(asked, error));
     fd_add_general_hypotheses(report, circumstances_differ);
@@ -152,11 +156,12 @@ static fd_status explain(void *context, fd_error *error) {
     report->testimony = FD_NEW(&report->arena, fd_testimony, 1);
     report->testimony->question = "diff";
     FD_TRY(fd_inflow_fill(input, FD_LONGEST_PACKET + 1, error));
-    if (!is_timeline(input)) {
+    const char *timeline = find_timeline(input);
+    if (!timeline) {
         return explain_packet(asked, error);
     }
     report->testimony->kind = "timeline";
-    fd_inflow_advance(input, opening_length(input));
+    fd_inflow_advance(input, (size_t)(timeline - input->at));
     FD_TRY(fd_explain_timeline(input, asked->options, report, error));
     conclude(report);
     return FD_OK;

@@ -23,7 +23,7 @@ static void propose_own_cause(fd_report *report, const fd_finding *finding) {
         [FD_CAUSE_UNINITIALIZED] = "leaves memory unwritten that is later read",
         [FD_CAUSE_RANDOM] = "draws from a generator that is in another state in each run",
         [FD_CAUSE_INPUT] = "is handed other data in each run",
-        [FD_CAUSE_ARGUMENT] = "gets another dtype or shape from a setting that differs",
+        [FD_CAUSE_ARGUMENT] = "gets another argument, dtype or shape from a setting that differs",
         [FD_CAUSE_CODE_PATH] = "is on a branch that only one run takes",
         [FD_CAUSE_OPERATOR] = "is not deterministic, or runs another kernel or on faulty hardware"};
     if (finding->cause < FD_COUNT(claims) && claims[finding->cause]) {

@@ -6,7 +6,12 @@
 #include "base/json_reader.h"
 #include "cause/excerpts.h"
 
-enum { FD_LONGEST_PACKET = 16 << 20, FD_MOST_WINDOWS = 4096, FD_MOST_PACKET_RANKS = 16384 };
+enum {
+    FD_LONGEST_PACKET = 16 << 20,
+    FD_LONGEST_LINE = 2000,
+    FD_MOST_WINDOWS = 4096,
+    FD_MOST_PACKET_RANKS = 16384
+};
 
 typedef struct fd_packet {
     const char *name;  /* of the input, for messages */

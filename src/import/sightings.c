@@ -12,7 +12,7 @@ typedef struct reading {
 } reading;
 
 static const char *keep(const fd_packet *packet, const char *text) {
-    return fd_single_spaced(&packet->report->arena, text, strlen(text));
+    return fd_single_spaced(&packet->report->arena, text, strnlen(text, FD_LONGEST_LINE));
 }
 
 static fd_line read_line(const fd_packet *packet, const fd_json_node *entry, int side) {
@@ -32,7 +32,7 @@ static fd_line read_line(const fd_packet *packet, const fd_json_node *entry, int
     if (window) {
         line.text = keep(packet, window->lines.items[line.line - window->first]);
     }
-    FD_JSON_EACH(row, window ? NULL : quoted) {
+    FD_JSON_EACH(row, quoted) {
         if (fd_json_integer_at(row, "line", -1) == number) {
             line.text = keep(packet, fd_json_text_at(row, "text", ""));
         }

@@ -21,7 +21,7 @@ fd_status fd_read_sightings(fd_packet *packet, fd_sightings *out, fd_error *erro
 /* Makes the report's findings, and what it observes and infers of each rank. */
 void fd_diagnose_sightings(fd_packet *packet, const fd_sightings *sightings);
 /* Says what else differs between the runs, and returns whether anything does. */
-bool fd_compare_circumstances(fd_packet *packet, const fd_sightings *sightings);
+bool fd_compare_circumstances(fd_report *report, const fd_sightings *sightings);
 /* Appends the hypotheses that need no catalogue. */
 void fd_add_general_hypotheses(fd_report *report, bool circumstances_differ);
 

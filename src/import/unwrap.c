@@ -45,11 +45,12 @@ static void blank_reply_marks(char *text) {
 
 const char *fd_unwrap_packet(fd_arena *arena, char *text) {
     text = unescaped(arena, text);
-    if (strstr(text, "ranks" RIGHT_QUOTE)) {
+    const bool has_plain_quotes = strstr(text, "\"ranks\":") != NULL;
+    if (!has_plain_quotes && strstr(text, "ranks" RIGHT_QUOTE)) {
         replace_all(text, LEFT_QUOTE, '"');
         replace_all(text, RIGHT_QUOTE, '"');
     }
-    if (strstr(text, "\"\"ranks\"\"")) {
+    if (!has_plain_quotes && strstr(text, "\"\"ranks\"\"")) {
         replace_all(text, "\"\"", '"');
     }
     replace_all(text, NO_BREAK_SPACE, ' ');

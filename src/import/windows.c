@@ -5,7 +5,7 @@
 
 #include "import/packet.h"
 
-enum { LONGEST_HEADING = 1024, LONGEST_LINE = 2000, MOST_DIGITS = 9 };
+enum { LONGEST_HEADING = 1024, MOST_DIGITS = 9 };
 
 typedef struct heading {
     const char *start;
@@ -87,7 +87,7 @@ static const char *search_number(const char *from, const char *end, uint32_t num
 }
 
 static const char *find_number(const char *from, const char *end, uint32_t number) {
-    const char *line = memchr(from, '\n', at_most(from, end, LONGEST_LINE));
+    const char *line = memchr(from, '\n', at_most(from, end, FD_LONGEST_LINE));
     while (line && line < end && is_space(*line)) {
         line++;
     }
@@ -98,14 +98,14 @@ static const char *find_number(const char *from, const char *end, uint32_t numbe
     /* Line 14 may itself end in `if step > 15:`. */
     const char *other =
         found && strchr("<>=%", found[-2])
-            ? search_number(found + 1, found + at_most(found, end, LONGEST_LINE), number)
+            ? search_number(found + 1, found + at_most(found, end, FD_LONGEST_LINE), number)
             : NULL;
     return other ? other : found;
 }
 
 static const char *line_text(fd_arena *arena, const char *start, const char *end) {
     start += start < end && *start == ' ';
-    end = start + at_most(start, end, LONGEST_LINE);
+    end = start + at_most(start, end, FD_LONGEST_LINE);
     while (end > start && is_space(end[-1])) {
         end--;
     }

@@ -25,15 +25,15 @@ typedef struct writing {
     size_t document_size;
 } writing;
 
-/* A packet is pasted into terminals and tickets, so what they would obey or hide becomes U+FFFD.
- * Prose and paths may not hold three dashes either, which would end a heading. */
+/* A packet is pasted into terminals and tickets, so what they would obey or hide becomes U+FFFD. So
+ * does the first dash of what would pass for a heading. */
 static void write_plain(FILE *out, const char *text, bool is_source) {
     size_t count = 0;
     for (; *text && (count < LONGEST_LINE || !is_source); count++) {
         uint32_t character = 0;
         const size_t length = fd_decode_utf8(text, &character);
         if (!length || (fd_is_unprintable(character) && character != '\t') ||
-            (!is_source && fd_starts_with(text, "---"))) {
+            fd_starts_with(text, is_source ? FD_OBSERVATIONS_HEADING : "---")) {
             fputs("\xef\xbf\xbd", out);
         } else {
             fwrite(text, 1, length, out);
@@ -152,8 +152,13 @@ static void write_compactly(FILE *out, const char *document) {
 }
 
 static fd_status write_observations(writing *at, const fd_report *report, fd_error *error) {
+    /* The limits stand after the report, where OpGuard's are, and need not stand in it too. */
+    fd_testimony testimony = *report->testimony;
+    fd_report inner = *report;
+    testimony.limits.count = 0;
+    inner.testimony = &testimony;
     at->buffer = open_memstream(&at->document, &at->document_size);
-    if (!at->buffer || fd_report_write_json(report, at->buffer, NULL) != FD_OK) {
+    if (!at->buffer || fd_report_write_json(&inner, at->buffer, NULL) != FD_OK) {
         return FD_OUT_OF_MEMORY(error);
     }
     fputs("\n" FD_OBSERVATIONS_HEADING "\n", at->out);
