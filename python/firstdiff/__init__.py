@@ -6,13 +6,14 @@ Importing this package does not import torch.
 from ._fingerprint import Fingerprint, fingerprint
 from ._guard import Drift, ReplicaDriftError, ReplicaDriftWarning, ReplicaGuard, keep_replicas_equal
 from ._recording import record, step
-from ._report import Error, Finding, Report, diff
+from ._report import Error, Finding, Hypothesis, Report, diff
 
 __all__ = [
     "Drift",
     "Error",
     "Finding",
     "Fingerprint",
+    "Hypothesis",
     "ReplicaDriftError",
     "ReplicaDriftWarning",
     "ReplicaGuard",
