@@ -46,7 +46,7 @@ typedef FD_VECTOR(fd_observation) fd_observations;
 /* The lists of strings hold sentences. */
 typedef struct fd_testimony {
     const char *kind;     /* "packet", "timeline" or "firstdiff packet" */
-    const char *question; /* that a packet of ours answers, as in the JSON report; else "diff" */
+    fd_question question; /* that a packet of ours answers; other evidence is of a diff */
     fd_strings drifted;   /* the parameters that a packet of ours names */
     fd_observations observations;
     fd_strings observed;
@@ -54,6 +54,11 @@ typedef struct fd_testimony {
     fd_strings unknown;
     fd_strings limits; /* those that the evidence states itself */
 } fd_testimony;
+
+/* What the findings answer, even where `explain` has only read them. */
+static inline fd_question fd_original_question(const fd_report *report) {
+    return report->testimony ? report->testimony->question : report->question;
+}
 
 /* The elements that `size` bytes of this dtype hold; none if the dtype is unknown. */
 fd_elements fd_elements_of(fd_arena *arena, fd_dtype dtype, const uint8_t *bytes, size_t size);

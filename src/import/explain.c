@@ -154,7 +154,7 @@ static fd_status explain(void *context, fd_error *error) {
     }
     input->arena = &asked->scratch;
     report->testimony = FD_NEW(&report->arena, fd_testimony, 1);
-    report->testimony->question = "diff";
+    report->testimony->question = FD_ASKED_DIFF;
     FD_TRY(fd_inflow_fill(input, FD_LONGEST_PACKET + 1, error));
     const char *timeline = find_timeline(input);
     if (!timeline) {

@@ -134,6 +134,9 @@ fd_status fd_read_finding(const fd_packet *packet, const fd_json_node *node, fd_
                                   read_spot(report, fd_json_member(node, "b"))},
                         .chain_length = (size_t)fd_json_integer_at(node, "chain_length", 0),
                         .repeats = (uint64_t)fd_json_integer_at(node, "repeats", 0)};
+    for (int side = 0; side < 2; side++) {
+        out->ranks[side] = out->spots[side] ? out->spots[side]->rank : out->rank;
+    }
     read_surroundings(report, node, out);
     return FD_OK;
 }

@@ -129,7 +129,12 @@ fd_status fd_read_own_packet(fd_packet *packet, fd_error *error) {
         FD_PUSH(&report->arena, report->findings, finding);
     }
     report->testimony->kind = "firstdiff packet";
-    report->testimony->question = fd_kept_text(report, packet->observations, "question");
+    for (int question = FD_ASKED_DIFF; question < FD_ASKED_EXPLAIN; question++) {
+        if (fd_equal(fd_json_text_at(packet->observations, "question", ""),
+                     fd_question_name((fd_question)question))) {
+            report->testimony->question = (fd_question)question;
+        }
+    }
     read_scope(report, document);
     read_testimony(report, document);
     read_surroundings(report, document);

@@ -188,13 +188,13 @@ fd_history fd_trace_value(const fd_code *code, const char *op, bool is_input) {
         }
     }
     size_t indent = observed->indent;
-    for (size_t i = last; i-- > 0 && !starts_with(code, i, "def class async");) {
+    for (size_t i = last; i-- > 0;) {
         const fd_statement *statement = &code->statements.items[i];
         const bool encloses = statement->indent < indent || i + 1 == last;
         indent = statement->indent < indent ? statement->indent : indent;
         if (encloses && starts_with(code, i, "else elif")) {
             i = skip_other_branches(code, i);
-        } else if (!visit(&at, statement)) {
+        } else if (starts_with(code, i, "def class async") || !visit(&at, statement)) {
             break;
         }
     }

@@ -173,7 +173,9 @@ fd_likeness fd_compare_lists(const fd_signatures *a, const fd_signatures *b) {
     fd_likeness worst = a->count == b->count ? FD_SAME_VALUE : FD_OTHER_TYPE;
     for (size_t i = 0; i < a->count && i < b->count; i++) {
         const fd_likeness likeness = fd_compare_signatures(&a->items[i], &b->items[i]);
-        worst = likeness > worst ? likeness : worst;
+        if (likeness > worst) {
+            worst = likeness;
+        }
     }
     return worst;
 }

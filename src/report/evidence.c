@@ -166,7 +166,7 @@ static fd_status write_observations(writing *at, const fd_report *report, fd_err
     fd_json_object(&json, NULL, FD_JSON_LINES);
     fd_json_string(&json, "kind", "origins found by firstdiff");
     fd_json_integer(&json, FD_PACKET_FORMAT_KEY, FD_PACKET_FORMAT);
-    fd_json_string(&json, "question", report->testimony->question);
+    fd_json_string(&json, "question", fd_question_name(report->testimony->question));
     write_ranks(at, &json, report);
     fputs(",\n  \"report\": ", at->out);
     write_compactly(at->out, at->document);

@@ -3,7 +3,6 @@
 #include "base/secrets.h"
 #include "base/source_secrets.h"
 #include "base/text.h"
-#include "report/names.h"
 
 /* Gives a vector items of its own, which can then be changed. */
 #define DETACH(arena, vector)                              \
@@ -94,7 +93,7 @@ static fd_testimony *testimony_of(fd_arena *arena, const fd_report *report) {
         "Hypotheses are unproven.", "What looks like a credential is masked as ***."};
     fd_testimony *testimony = FD_NEW(arena, fd_testimony, 1);
     testimony->kind = "firstdiff packet";
-    testimony->question = fd_question_name(report->question);
+    testimony->question = report->question;
     testimony->observations = report->excerpts->observations;
     for (size_t i = 0; i < FD_COUNT(limits); i++) {
         FD_PUSH(arena, testimony->limits, limits[i]);

@@ -1,8 +1,5 @@
 #include "report/testimony.h"
 
-#include <inttypes.h>
-
-#include "base/text.h"
 #include "report/names.h"
 
 enum { MOST_STATEMENTS = 12 };
@@ -35,8 +32,8 @@ bool fd_write_testimony_heading(fd_pen *pen, const fd_report *report) {
     fd_end_line(pen);
     pen->indent = 2;
     fd_write(pen, FD_PLAIN, "  from a %s", testimony->kind);
-    if (!fd_equal(testimony->question, "diff")) {
-        fd_write(pen, FD_PLAIN, " about %s", testimony->question);
+    if (testimony->question != FD_ASKED_DIFF) {
+        fd_write(pen, FD_PLAIN, " about %s", fd_question_name(testimony->question));
     }
     if (*report->runs[1]) {
         fd_write(pen, FD_PLAIN, "; A is %s, B is %s; compared ", report->runs[0], report->runs[1]);

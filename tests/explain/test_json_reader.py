@@ -29,7 +29,8 @@ PIECES = [*'{}[],:"\\-+.eE01 \n\tu', "null", "true", "NaN", "Infinity", "\\u00e9
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
     driver = tmp_path_factory.mktemp("json") / "driver"
-    sources = [ROOT / f"src/base/{name}.c" for name in "arena error inflow json_node json_reader text utf16".split()]
+    names = ["arena", "error", "inflow", "json_node", "json_reader", "text", "utf16"]
+    sources = [ROOT / f"src/base/{name}.c" for name in names]
     flags = ["-std=c11", "-D_GNU_SOURCE", f"-I{ROOT}/src", f"-I{ROOT}/include"]
     subprocess.run(["cc", *flags, HERE / "json_driver.c", *sources, "-lz", "-lm", "-o", driver], check=True)
     return lambda data: subprocess.run([driver], input=data, capture_output=True, check=False)
