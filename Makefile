@@ -9,6 +9,8 @@ JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
 ACCURACY_ARGS ?=
+FUZZ_SECONDS ?= 60
+CLANG ?= clang
 
 export PATH := $(abspath $(BUILD)):$(abspath $(VENV))/bin:$(PATH)
 # Not exported, so that pip never mistakes the build tree for an installed package.
@@ -23,7 +25,7 @@ needs_lint = clang-format clang-tidy mypy ruff
 c_files = $(shell find include src tests examples python $(wildcard bench) \
                        -name '*.[ch]' -o -name '*.[ch]pp')
 
-.PHONY: build demo test test-c test-python bench accuracy lint format clean
+.PHONY: build demo test test-c test-python fuzz bench accuracy lint format clean
 # Two pips must not write to one environment at once. Compiling is parallel all the same.
 .NOTPARALLEL:
 
@@ -47,6 +49,13 @@ test-c: $(VENV)/has-build
 
 test-python: build $(VENV)/has-torch $(VENV)/has-test
 	$(with_package) $(tools)/python -m pytest $(PYTEST_ARGS)
+
+fuzz: $(VENV)/has-build
+	@command -v $(CLANG) >/dev/null || \
+	    { echo "make fuzz needs clang and its libFuzzer: install clang and libclang-rt-dev" >&2; exit 1; }
+	$(call compile,$(BUILD)/fuzz,-DCMAKE_C_COMPILER=$(CLANG) -DFIRSTDIFF_FUZZ=ON -DFIRSTDIFF_SANITIZE=ON \
+	    -DFIRSTDIFF_TESTS=OFF -DCMAKE_BUILD_TYPE=RelWithDebInfo)
+	tests/fuzz/run $(BUILD)/fuzz $(FUZZ_SECONDS)
 
 bench: build $(VENV)/has-torch $(VENV)/has-test
 	$(with_package) $(tools)/python bench/run.py $(BENCH_ARGS)

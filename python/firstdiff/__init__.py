@@ -6,7 +6,7 @@ Importing this package does not import torch.
 from ._fingerprint import Fingerprint, fingerprint
 from ._guard import Drift, ReplicaDriftError, ReplicaDriftWarning, ReplicaGuard, keep_replicas_equal
 from ._recording import record, step
-from ._report import Error, Finding, Hypothesis, Report, diff
+from ._report import Error, Finding, Hypothesis, Report, diff, explain
 
 __all__ = [
     "Drift",
@@ -19,6 +19,7 @@ __all__ = [
     "ReplicaGuard",
     "Report",
     "diff",
+    "explain",
     "fingerprint",
     "keep_replicas_equal",
     "record",

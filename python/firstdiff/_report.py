@@ -1,4 +1,4 @@
-"""`firstdiff.diff`: the C library's comparison, with its report as Python objects."""
+"""`firstdiff.diff` and `firstdiff.explain`: the C library's analyses, with their reports as Python objects."""
 
 from __future__ import annotations
 
@@ -36,7 +36,7 @@ class Place:
     """An op of one run. Stacks list the innermost frame first."""
 
     rank: int
-    step: int
+    step: int | None  # None where evidence from elsewhere does not give it
     op: str
     module: str
     user_line: Frame | None
@@ -50,7 +50,7 @@ class Finding:
 
     cause: str
     confidence: str
-    step: int
+    step: int | None
     rank: int
     phase: str
     module: str
@@ -137,6 +137,7 @@ def _functions() -> ctypes.CDLL:
         "fd_options_ignore": (status, [pointer, text, error]),
         "fd_options_catalogue": (status, [pointer, text, error]),
         "fd_diff": (status, [text, text, pointer, pointer, error]),
+        "fd_explain": (status, [text, pointer, pointer, error]),
         "fd_report_write_text": (status, [pointer, pointer, ctypes.c_bool, error]),
         "fd_report_write_json": (status, [pointer, pointer, error]),
         "fd_report_free": (None, [pointer]),
@@ -194,6 +195,23 @@ def diff(
     and `file:line` places to leave out. `catalogue` is a file of known issues to look for, beside the built-in ones.
     Raises `Error` if the runs cannot be compared.
     """
+    return _ask(_functions().fd_diff, [a, b], tolerance=tolerance, offset=offset, ignore=ignore, catalogue=catalogue)
+
+
+def explain(file: str | os.PathLike[str], *, catalogue: str | os.PathLike[str] | None = None) -> Report:
+    """Diagnose from an evidence packet or an OpGuard timeline. Raises `Error` if the file cannot be read as one."""
+    return _ask(_functions().fd_explain, [file], catalogue=catalogue)
+
+
+def _ask(
+    question: Callable[..., int],
+    paths: list[str | os.PathLike[str]],
+    *,
+    tolerance: float | None = None,
+    offset: int | None = None,
+    ignore: Iterable[str] = (),
+    catalogue: str | os.PathLike[str] | None = None,
+) -> Report:
     library = _functions()
     with ExitStack() as cleanup:
         options = library.fd_options_new()
@@ -211,7 +229,7 @@ def diff(
         if catalogue is not None:
             _call(library.fd_options_catalogue, options, _c_string(catalogue))
         report = ctypes.c_void_p()
-        _call(library.fd_diff, _c_string(a), _c_string(b), options, ctypes.byref(report))
+        _call(question, *map(_c_string, paths), options, ctypes.byref(report))
         cleanup.callback(library.fd_report_free, report)
         raw = json.loads(_written(library.fd_report_write_json, report))
         text = _written(library.fd_report_write_text, report, False)

@@ -154,8 +154,9 @@ static int telling_digits(const double losses[2]) {
 }
 
 static void write_loss(fd_pen *pen, const fd_report *report) {
-    const bool two_runs = report->question == FD_ASKED_DIFF;
-    if (!report->loss_differs && (!two_runs || report->verdict != FD_DIVERGED)) {
+    const bool two_runs = fd_original_question(report) == FD_ASKED_DIFF;
+    if (!report->loss_differs &&
+        (report->question != FD_ASKED_DIFF || report->verdict != FD_DIVERGED)) {
         return;
     }
     fd_end_line(pen);

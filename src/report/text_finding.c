@@ -73,7 +73,7 @@ typedef struct caption {
 /* "run A", or for two ranks of one run "rank 3", with some words around it. */
 static caption side_label(const sheet *page, int side, const char *before, const char *after) {
     caption made;
-    if (page->report->question == FD_ASKED_REPLICAS) {
+    if (fd_original_question(page->report) == FD_ASKED_REPLICAS) {
         snprintf(made.text, sizeof made.text, "%srank %" PRId64 "%s", before,
                  page->finding->ranks[side], after);
     } else {
@@ -179,7 +179,7 @@ static void write_marked_line(const sheet *page, const fd_spot *spot, const char
 static void write_origin(const sheet *page) {
     const fd_spot *a = page->finding->spots[0];
     const fd_spot *b = page->finding->spots[1];
-    const bool is_one_run = page->report->question == FD_ASKED_REPLICAS;
+    const bool is_one_run = fd_original_question(page->report) == FD_ASKED_REPLICAS;
     if (a && b && !same_line(line_of(a), line_of(b))) {
         write_marked_line(page, a, side_label(page, 0, " (", ")").text);
         write_op(page, a, "");
@@ -195,8 +195,9 @@ static void write_origin(const sheet *page) {
         }
     } else if (a || b) {
         const caption only = side_label(page, !a, is_one_run ? " (only on " : " (only in ", ")");
-        write_marked_line(page, a ? a : b,
-                          is_one_run || page->report->question == FD_ASKED_DIFF ? only.text : "");
+        write_marked_line(
+            page, a ? a : b,
+            is_one_run || fd_original_question(page->report) == FD_ASKED_DIFF ? only.text : "");
         write_op(page, a ? a : b, "");
     }
 }
@@ -219,7 +220,7 @@ static void write_related(const sheet *page, const fd_related *related) {
     begin_row(page, "|");
     write_mark(page, width < 3 ? width : 3, FD_BLUE, '-');
     fd_write(page->pen, FD_BLUE, "%s", related->label);
-    if (page->report->question == FD_ASKED_DIFF) {
+    if (fd_original_question(page->report) == FD_ASKED_DIFF) {
         fd_write(page->pen, FD_BLUE, "%s", side_label(page, spot->side, " in ", "").text);
     }
     fd_write(page->pen, FD_PLAIN, ": %s, ", spot->op);
