@@ -103,9 +103,8 @@ def main() -> None:
         torch.set_float32_matmul_precision(settings["matmul_precision"])
         results = [joined(run(OP, call, saved)) for _ in range(TIMES)]
         print(f"run {side}, which had {settings!a}:")
-        for result in dict.fromkeys(results):
-            sides = " and ".join(other for other, output in outputs.items() if output == result) or "neither run"
-            print(f"  {results.count(result)} of {TIMES} calls give the result of {sides}")
+        matches = ", ".join(f"{results.count(output)} as saved from {other}" for other, output in outputs.items())
+        print(f"  {TIMES} calls; distinct results: {len(set(results))}; {matches}")
 
 
 if __name__ == "__main__":

@@ -37,7 +37,8 @@ typedef enum fd_following {
     FD_FOLLOWED,
     FD_SAME_INPUTS, /* and other results */
     FD_DEPARTED,
-    FD_NOT_SAVED
+    FD_NOT_REACHED,
+    FD_NOT_SAVED /* for want of room */
 } fd_following;
 
 typedef struct fd_rerun {

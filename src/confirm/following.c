@@ -194,7 +194,7 @@ fd_status fd_check_following(fd_confirmation *confirmation, fd_rerun *rerun, fd_
         rerun->following = FD_NOT_SAVED;
         fd_append(&account, "could not save its tensors: %s.", trouble);
     } else if (seen.unsaved) {
-        rerun->following = FD_NOT_SAVED;
+        rerun->following = FD_NOT_REACHED;
         fd_append(&account,
                   "does not follow its trace: it %s without reaching %s of step %" PRId64 ".",
                   rerun->ending ? rerun->ending : "went on",
@@ -207,7 +207,7 @@ fd_status fd_check_following(fd_confirmation *confirmation, fd_rerun *rerun, fd_
         rerun->following = FD_FOLLOWED;
         fd_append(&account, "saved the very tensors that its trace fingerprinted.");
     }
-    if (rerun->following != FD_FOLLOWED && !size) {
+    if (rerun->following != FD_FOLLOWED && rerun->following != FD_NOT_SAVED) {
         FD_TRY(tell_why(confirmation, rerun, &account, error));
     }
     rerun->account = fd_text_string(&account);

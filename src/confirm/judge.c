@@ -106,6 +106,7 @@ static bool stands_for_its_run(const fd_confirmation *confirmation, const fd_rer
     case FD_NOT_RERUN:
     case FD_FOLLOWED:
         return true;
+    case FD_NOT_REACHED:
     case FD_NOT_SAVED:
         return false;
     default:
@@ -130,8 +131,10 @@ static void give_verdict(fd_confirmation *confirmation) {
     if (confirmation->verdict == FD_DIVERGED) {
         confirmation->summary =
             differs ? "the real tensors differ" : "the op does not repeat itself";
+    } else if (reruns[0].following == FD_NOT_SAVED || reruns[1].following == FD_NOT_SAVED) {
+        confirmation->summary = "the tensors could not be saved";
     } else if (!stand) {
-        confirmation->summary = "a rerun did not give the tensors of its trace";
+        confirmation->summary = "a rerun does not follow its trace";
     } else if (reruns[0].following > FD_FOLLOWED || reruns[1].following > FD_FOLLOWED) {
         confirmation->summary = "the recorded difference did not come again";
     } else {

@@ -15,17 +15,16 @@ static int by_bytes(const void *a, const void *b, void *width) {
 
 /* The elements of `tensor` that are not those of `other`, sorted. */
 static const char *sorted_strays(fd_arena *arena, const fd_tensor *tensor, const fd_tensor *other,
-                                 uint64_t elements, size_t *size) {
+                                 uint64_t elements, size_t *count) {
     size_t width = fd_dtype_size(tensor->dtype);
     char *strays = fd_allocate(arena, elements, width);
-    *size = 0;
+    *count = 0;
     for (size_t at = 0; at < elements * width; at += width) {
         if (memcmp((const char *)tensor->data + at, (const char *)other->data + at, width) != 0) {
-            memcpy(strays + *size, (const char *)tensor->data + at, width);
-            *size += width;
+            memcpy(strays + (*count)++ * width, (const char *)tensor->data + at, width);
         }
     }
-    qsort_r(strays, *size / width, width, by_bytes, &width);
+    qsort_r(strays, *count, width, by_bytes, &width);
     return strays;
 }
 
@@ -38,10 +37,10 @@ bool fd_is_permutation(fd_arena *arena, const fd_tensor *a, const fd_tensor *b, 
     if (balance) {
         return false;
     }
-    size_t size = 0;
-    const char *from_a = sorted_strays(arena, a, b, elements, &size);
-    const char *from_b = sorted_strays(arena, b, a, elements, &size);
-    return memcmp(from_a, from_b, size) == 0;
+    size_t count = 0;
+    const char *from_a = sorted_strays(arena, a, b, elements, &count);
+    const char *from_b = sorted_strays(arena, b, a, elements, &count);
+    return memcmp(from_a, from_b, count * fd_dtype_size(a->dtype)) == 0;
 }
 
 static uint64_t sum_of_slices(fd_arena *arena, const fd_tensor *tensor, uint64_t elements,

@@ -30,9 +30,10 @@ bool fd_split_command(fd_arena *arena, const char *text, fd_strings *words) {
             if (closing) {
                 fd_append_bytes(&word, text + 1, (size_t)(closing - text - 1));
                 text = closing + 1;
-            } else if (*text == '\'' || (*text == '\\' && !*++text)) {
+            } else if (*text == '\'' || fd_equal(text, "\\")) {
                 return false;
             } else {
+                text += *text == '\\';
                 fd_append_bytes(&word, text++, 1);
             }
         }
@@ -161,16 +162,15 @@ static void recall_python(fd_arena *arena, const fd_process *process, fd_recipe 
         return;
     }
     const char *name = fd_base_name(python);
-    for (const char *entry = path; *entry; entry += strspn(entry, ":")) {
-        const int length = (int)strcspn(entry, ":");
-        const char *candidate = fd_format(arena, "%.*s/%s", length, entry, name);
+    for (char *rest = fd_format(arena, "%s", path); rest;) {
+        const char *candidate = fd_format(arena, "%s/%s", strsep(&rest, ":"), name);
         if (fd_equal(candidate, python)) {
             return;
         }
-        if (access(candidate, X_OK) == 0) {
+        struct stat status;
+        if (stat(candidate, &status) == 0 && S_ISREG(status.st_mode)) {
             break;
         }
-        entry += length;
     }
     change(arena, recipe, "PATH",
            fd_format(arena, "%.*s:%s", (int)(name - python - 1), python, path));

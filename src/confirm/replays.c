@@ -21,11 +21,11 @@ typedef struct results {
 /* A line holds one replay's digests, or "!" and why there are no more. */
 static void read_replays(fd_arena *arena, fd_rerun *rerun, results *seen) {
     size_t size = 0;
-    const char *text = fd_read_file(arena, fd_format(arena, "%s/" FD_REPLAYS_FILE, rerun->folder),
-                                    LONGEST_REPLAYS, &size);
+    char *rest = fd_read_file(arena, fd_format(arena, "%s/" FD_REPLAYS_FILE, rerun->folder),
+                              LONGEST_REPLAYS, &size);
     fd_map distinct = {0};
-    for (const char *end; text && (end = strchr(text, '\n')); text = end + 1) {
-        const char *line = fd_copy_string(arena, text, (size_t)(end - text));
+    /* What follows the last newline was cut short. */
+    for (const char *line = strsep(&rest, "\n"); rest; line = strsep(&rest, "\n")) {
         if (*line == '!') {
             seen->obstacle = line + 1;
             break;

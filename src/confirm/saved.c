@@ -63,8 +63,8 @@ static bool add_tensor(fd_arena *arena, fd_saved *saved, const fd_json_node *ent
     fd_tensor tensor = {.dtype = dtype_named(fd_json_text_at(entry, "dtype", ""), true_name),
                         .ndim = read_sizes(fd_json_member(entry, "shape"), shape, FD_COUNT(shape)),
                         .shape = shape};
-    if (fd_is_stored_in_pairs(tensor.dtype) && (tensor.ndim < 1 || shape[--tensor.ndim] != 2)) {
-        return false;
+    if (fd_is_stored_in_pairs(tensor.dtype)) {
+        tensor.ndim = tensor.ndim > 0 && shape[tensor.ndim - 1] == 2 ? tensor.ndim - 1 : -1;
     }
     if (!tensor.dtype || tensor.ndim < 0 || tensor.ndim > FD_MAX_DIMS ||
         read_sizes(fd_json_member(entry, "data_offsets"), span, 2) != 2 || span[0] > span[1] ||

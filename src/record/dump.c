@@ -15,10 +15,11 @@ typedef struct addition {
 } addition;
 
 static void read_patterns(fd_arena *arena, const char *lines, fd_strings *patterns) {
-    while (*(lines += strspn(lines, "\n"))) {
-        const size_t length = strcspn(lines, "\n");
-        FD_PUSH(arena, *patterns, fd_copy_string(arena, lines, length));
-        lines += length;
+    for (char *rest = fd_format(arena, "%s", lines); rest;) {
+        const char *pattern = strsep(&rest, "\n");
+        if (*pattern) {
+            FD_PUSH(arena, *patterns, pattern);
+        }
     }
 }
 

@@ -97,11 +97,10 @@ static void write_comparison(fd_json *json, fd_arena *arena, const fd_confirmati
 }
 
 static void write_rerun(fd_json *json, const char *key, const fd_rerun *rerun) {
-    static const char *const outcomes[] = {[FD_NOT_RERUN] = "not_run",
-                                           [FD_FOLLOWED] = "followed",
-                                           [FD_SAME_INPUTS] = "other_results",
-                                           [FD_DEPARTED] = "other_inputs",
-                                           [FD_NOT_SAVED] = "not_saved"};
+    static const char *const outcomes[] = {
+        [FD_NOT_RERUN] = "not_run",         [FD_FOLLOWED] = "followed",
+        [FD_SAME_INPUTS] = "other_results", [FD_DEPARTED] = "other_inputs",
+        [FD_NOT_REACHED] = "not_reached",   [FD_NOT_SAVED] = "not_saved"};
     fd_json_object(json, key, FD_JSON_LINES);
     fd_json_string(json, "command", rerun->recipe.text);
     fd_json_string(json, "directory", rerun->recipe.directory);

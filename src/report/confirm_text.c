@@ -106,7 +106,7 @@ static void write_errors(fd_pen *pen, const fd_discrepancy *found) {
         fd_write_count(pen, FD_PLAIN, found->ulps, "ULP");
     }
     if (found->elements > 1 && isfinite(found->relative_l2)) {
-        fd_write(pen, FD_PLAIN, "; %.3g of the L2 norm in all", found->relative_l2);
+        fd_write(pen, FD_PLAIN, "; relative L2 %.3g", found->relative_l2);
     }
     fd_end_line(pen);
 }

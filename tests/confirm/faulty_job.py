@@ -14,16 +14,14 @@ import firstdiff
 BAD = sys.argv[1] == "bad"
 calls = itertools.count()
 
+torch.library.define(
+    "faulty::scatter_", "(Tensor(a!)[] parts, Tensor?[] maybe, float fill, *, str mode, ScalarType dtype) -> ()"
+)
+torch.library.define("faulty::double", "(Tensor x) -> Tensor")
 
-@torch.library.custom_op("faulty::scatter_", mutates_args={"parts"})
-def scatter_(
-    parts: list[torch.Tensor],
-    maybe: list[torch.Tensor | None],
-    fill: float,
-    *,
-    mode: str,
-    dtype: torch.dtype,
-) -> None:
+
+@torch.library.impl("faulty::scatter_", "cpu")
+def scatter_(parts, maybe, fill, *, mode, dtype):
     """A replay that gets one argument wrong fails here."""
     assert [part.stride() for part in parts] == [(1, 4), (2,)]
     assert maybe[0] is None
@@ -32,8 +30,8 @@ def scatter_(
     parts[1].add_(int.from_bytes(os.urandom(3), "little") / 2**24)
 
 
-@torch.library.custom_op("faulty::double", mutates_args=())
-def double(x: torch.Tensor) -> torch.Tensor:
+@torch.library.impl("faulty::double", "cpu")
+def double(x):
     result = x * 2
     if next(calls) == 1 and BAD and dist.get_rank() == 1:
         result.view(torch.int32)[2, 1] ^= 1 << 20
@@ -49,7 +47,9 @@ class Noisy(torch.autograd.Function):
     def backward(ctx, gradient):
         whole = torch.cat([gradient, gradient]).flatten()
         parts = [gradient.clone().t(), whole[1::2]]
-        scatter_(parts, [None, torch.tensor(7).expand(3)], float("-inf"), mode='a "b"', dtype=torch.bfloat16)
+        torch.ops.faulty.scatter_(
+            parts, [None, torch.tensor(7).expand(3)], float("-inf"), mode='a "b"', dtype=torch.bfloat16
+        )
         return parts[1].reshape(4, 4).clone()
 
 
@@ -78,7 +78,7 @@ def together():
     dist.init_process_group("gloo")
     local, shared = nn.Linear(4, 4), nn.Linear(4, 4)
     for step in range(3):
-        descend(local, local(double(torch.rand(4, 4))).sum())
+        descend(local, local(torch.ops.faulty.double(torch.rand(4, 4))).sum())
         scale = torch.full((4,), dist.get_rank() + 1.0)
         dist.all_reduce(scale, dist.ReduceOp.MAX if BAD and step == 2 else dist.ReduceOp.SUM)
         descend(shared, shared(scale).sum())

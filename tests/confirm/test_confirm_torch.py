@@ -61,7 +61,8 @@ def test_another_thread_count_is_another_kernel_and_the_script_shows_it(alone):
     done = jobs.run(sys.executable, "-I", report["replay"]["script"])
     assert done.returncode == 0, done.stderr
     results = [line.strip() for line in done.stdout.splitlines() if "calls" in line]
-    assert results == [f"10 of 10 calls give the result of {side}" for side in "AB"]
+    line = "10 calls; distinct results: 1; {} as saved from A, {} as saved from B"
+    assert results == [line.format(10, 0), line.format(0, 10)]
 
 
 def test_the_jobs_own_op_is_replayed_in_backward_with_its_lists_and_strides(alone):
