@@ -157,6 +157,16 @@ static void describe_unseen(fd_walk *walk, const fd_lead *lead, fd_finding *find
 
 void fd_blame_unseen_write(fd_walk *walk, fd_value *const reads[2], fd_value *const writes[2],
                            int side, const fd_inquiry *why) {
+    /* What races with the last good write can land after it. */
+    if ((side != 1 && fd_blame_race(walk, writes[0]->node, why)) ||
+        (side != 0 && fd_blame_race(walk, writes[1]->node, why))) {
+        return;
+    }
+    if (side < 0 && (writes[0]->access->evidence == FD_UNREADABLE ||
+                     writes[1]->access->evidence == FD_UNREADABLE)) {
+        fd_blame_nothing(walk, reads, why);
+        return;
+    }
     side = side < 0 ? 1 : side;
     fd_value *first[2] = {reads[0], reads[1]};
     /* Every read until the next write is bad, and one search finds the first for all of them. */
