@@ -121,6 +121,18 @@ static bool compare_source(fd_report *report, const fd_sightings *sightings) {
     return has_shift || has_edit;
 }
 
+static bool compare_devices(fd_report *report, const fd_sightings *sightings) {
+    for (size_t i = 0; i < sightings->count; i++) {
+        const char *const *devices = sightings->items[i].devices;
+        if (*devices[0] && *devices[1] && !fd_equal(devices[0], devices[1])) {
+            FD_PUSH(&report->arena, report->contrasts,
+                    (fd_contrast){"device", {devices[0], devices[1]}});
+            return true;
+        }
+    }
+    return false;
+}
+
 static const char *value_in(const fd_settings *settings, const char *key) {
     for (size_t i = 0; i < settings->count; i++) {
         if (fd_equal(settings->items[i].key, key)) {
@@ -157,6 +169,7 @@ bool fd_compare_circumstances(fd_report *report, const fd_sightings *sightings) 
     bool differ = compare_unpaired(report, sightings, 0);
     differ |= compare_unpaired(report, sightings, 1);
     differ |= compare_source(report, sightings);
+    differ |= compare_devices(report, sightings);
     differ |= compare_environments(report);
     if (differ) {
         fd_text warning = {.arena = &report->arena};

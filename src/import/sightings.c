@@ -62,6 +62,9 @@ static fd_status read_call(const fd_packet *packet, const fd_json_node *entry, i
     }
     sighting->unpaired[side] = fd_json_integer_at(entry, "unaligned_before", 0);
     sighting->original_lines[side] = fd_json_integer_at(entry, "operator_tag_line", 0);
+    const fd_json_node *tensor = fd_json_first(fd_json_member(io, "inputs"));
+    tensor = tensor ? tensor : fd_json_first(fd_json_member(io, "outputs"));
+    sighting->devices[side] = keep(packet, fd_json_text_at(tensor, "device", ""));
     FD_TRY(fd_read_signatures(packet->scratch, packet->name, fd_json_member(io, "inputs"),
                               &call->inputs, error));
     return fd_read_signatures(packet->scratch, packet->name, fd_json_member(io, "outputs"),

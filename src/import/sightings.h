@@ -9,6 +9,7 @@ typedef struct fd_sighting {
     fd_seen_call calls[2];
     int64_t unpaired[2];       /* earlier events that the other run lacks */
     int64_t original_lines[2]; /* before the source was instrumented; 0 if unknown */
+    const char *devices[2];    /* of the call's first tensor, or "" */
     bool differs;
     fd_observation seen;
     const char *collective; /* "dist.all_reduce at run1/file.py:12", or "" */

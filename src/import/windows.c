@@ -5,7 +5,7 @@
 
 #include "import/packet.h"
 
-enum { LONGEST_HEADING = 1024, MOST_DIGITS = 9 };
+enum { LONGEST_HEADING = 1024, MOST_DIGITS = 9, MOST_LINES = 100000 };
 
 typedef struct heading {
     const char *start;
@@ -120,7 +120,7 @@ static fd_window read_window(fd_arena *arena, const heading *head, const char *e
     const char *label = fd_format(arena, "%s", head->label);
     fd_window window = {.file = label, .label = label, .first = head->first};
     const char *at = find_number(head->end, end, head->first);
-    for (uint32_t number = head->first; at; number++) {
+    for (uint32_t number = head->first; at && window.lines.count <= MOST_LINES; number++) {
         const char *start = after_number(at, end, number);
         at = number < head->last ? find_number(start, end, number + 1) : NULL;
         const char *stop = at ? at : memchr(start, '\n', (size_t)(end - start));
@@ -135,15 +135,17 @@ fd_status fd_read_windows(fd_packet *packet, const char *start, const char *end,
     heading next = {0};
     bool more = find_heading(packet->scratch, start, end, &next);
     *first = more ? next.start : end;
-    for (size_t count = 0; more; count++) {
-        if (count == FD_MOST_WINDOWS) {
+    for (size_t count = 0, lines = 0; more || lines > MOST_LINES; count++) {
+        if (count == FD_MOST_WINDOWS || lines > MOST_LINES) {
             return FD_FAIL(error, FD_INVALID,
-                           "%s is over the limit of %d source windows; leave some of them out",
-                           packet->name, FD_MOST_WINDOWS);
+                           "%s is over the limit of %d source windows or %d quoted lines; leave "
+                           "some of them out",
+                           packet->name, FD_MOST_WINDOWS, MOST_LINES);
         }
         const heading head = next;
         more = find_heading(packet->scratch, head.end, end, &next);
         const fd_window window = read_window(&report->arena, &head, more ? next.start : end);
+        lines += window.lines.count;
         if (window.lines.count) {
             FD_PUSH(&report->arena, report->excerpts->windows, window);
         }

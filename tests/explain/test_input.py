@@ -102,6 +102,7 @@ BROKEN = {
     "deep": (HEADING + '{"ranks": ' + "[" * 100_000, "over the limit of 100 levels"),
     "long": (gzip.compress(PACKET.encode() + b" " * (17 << 20), 1), "over the limit of 16 MB"),
     "many ranks": (json.dumps({"ranks": [0] * 16385}), "over the limit of 16384"),
+    "much source": (packet(source="x\n" * 50_001), "100000 quoted lines"),
     "newer": ('{"firstdiff_packet": 2, "ranks": []}', "upgrade"),
 }
 

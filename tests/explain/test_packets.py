@@ -204,6 +204,12 @@ def test_other_source_and_versions_are_listed():
     assert version == {"key": "torch", "a": "2.4.0", "b": "2.5.1"}
 
 
+def test_another_device_is_listed():
+    moved = {**OTHER[0], "device": "cuda:0"}, {**OTHER[1], "device": "cpu"}
+    report = explain(packet(call("torch.stack#1", 16, [SAME], []), call("torch.stack#1", 16, [], [moved])))
+    assert only(report, "other_differences") == {"key": "device", "a": "cuda:0", "b": "cpu"}
+
+
 @pytest.mark.parametrize(
     ("version", "file", "appears"),
     [
