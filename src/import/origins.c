@@ -106,7 +106,8 @@ static void fold(fd_report *report, fd_finding *origin, const candidate *other) 
     if (++origin->repeats > MOST_RANKS_RELATED) {
         return;
     }
-    const char *label = seen->role == FD_RECEIVED ? "perhaps only received" : "also differs";
+    const char *label =
+        seen->role == FD_RECEIVED ? "possibly received value" : "another differing value";
     FD_PUSH(&report->arena, origin->related, (fd_related){label, other->finding.spots[0]});
 }
 
