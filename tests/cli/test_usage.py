@@ -30,7 +30,7 @@ def test_a_command_takes_every_option_that_its_help_names(command):
     assert done.stdout == run("help", command).stdout
     assert f"firstdiff {command}" in done.stdout.partition("Example")[2]
     assert max(map(len, done.stdout.splitlines())) <= 100
-    options = re.findall(r"^  (?:-\w, )?(--\w+)( \S)?", done.stdout, re.MULTILINE)
+    options = re.findall(r"^  (?:-\w, )?(--[\w-]+)( \S)?", done.stdout, re.MULTILINE)
     assert options
     for option, takes_value in options:
         value = ["1:2" if "step" in option else "1"] if takes_value else []
