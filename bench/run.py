@@ -5,10 +5,11 @@ import os
 import sys
 
 import fingerprinting
+import replicas
 import torch
 import training
 
-BENCHMARKS = {"fingerprint": fingerprinting.run, "training": training.run}
+BENCHMARKS = {"fingerprint": fingerprinting.run, "training": training.run, "replicas": replicas.run}
 
 
 def main() -> int:

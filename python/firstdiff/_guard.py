@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from ._replicas.drift import Drift
@@ -25,8 +25,8 @@ class ReplicaGuard:
 
     It checks after every `every` steps, and before `torch.distributed.checkpoint` saves. Make it on every rank, or on
     those of `group`. `model` and `optimizer` may be lists. `replicas` maps patterns of parameter names to "all",
-    "none", a process group or lists of ranks, and overrides what the guard would work out. It waits `timeout` seconds
-    for a rank.
+    "none", a process group or lists of ranks, and overrides what the guard would work out. `tied` lists the names that
+    pipeline stages have for one weight. It waits `timeout` seconds for a rank.
     """
 
     def __init__(
@@ -37,6 +37,7 @@ class ReplicaGuard:
         on_drift: OnDrift = "raise",
         *,
         replicas: Mapping[str, Any] | None = None,
+        tied: Iterable[Sequence[str]] = (),
         group: Any = None,
         timeout: float = _TIMEOUT_S,
     ) -> None:
@@ -49,7 +50,7 @@ class ReplicaGuard:
             raise Error(f"replicas is a {type(replicas).__name__}; pass a dict, such as {{'*.norm.*': 'all'}}")
         rules = [make_rule(pattern, who) for pattern, who in (replicas or {}).items()]
         ranks = None if group is None else sorted(dist.get_process_group_ranks(as_group(group)))
-        settings = Settings(every, on_drift, rules, timeout, ranks)
+        settings = Settings(every, on_drift, rules, list(tied), timeout, ranks)
         self._guard = GivenGuard(as_models(model), as_optimizers(optimizer), settings)
 
     def check(self) -> list[Drift]:
@@ -96,12 +97,22 @@ def start_from_environment() -> None:
     """Called when a process under `firstdiff guard` has imported torch."""
     from ._replicas.automatic import AutomaticGuard
 
-    given = (line.rpartition("=") for line in os.environ.get("FIRSTDIFF_REPLICAS", "").splitlines())
+    given = (line.partition(" ") for line in os.environ.get("FIRSTDIFF_RULES", "").split("\n") if line)
+    rules, ties = [], []
+    for option, _, text in given:
+        if option == "tied":
+            ties.append(text.split(","))
+        elif option == "sharded":
+            rules.append(make_rule(text, "none"))
+        else:
+            pattern, _, groups = text.partition("@")
+            rules.append(make_rule(pattern, groups or "all"))
     on_drift: Any = os.environ.get("FIRSTDIFF_ON_DRIFT", "raise")
     settings = Settings(
         int(os.environ.get("FIRSTDIFF_EVERY", "1")),
         on_drift,
-        [make_rule(pattern, who) for pattern, _, who in given],
+        rules,
+        ties,
         float(os.environ.get("FIRSTDIFF_TIMEOUT", _TIMEOUT_S)),
     )
     AutomaticGuard(settings, os.environ["FIRSTDIFF_GUARD"])

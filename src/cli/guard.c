@@ -8,6 +8,7 @@
 #include "cli/options.h"
 #include "cli/recording.h"
 #include "cli/terminal.h"
+#include "firstdiff/replicas.h"
 
 static const char help[] =
     "Usage: firstdiff guard [--every N] [--on-drift raise|warn|repair] -- COMMAND...\n"
@@ -18,57 +19,54 @@ static const char help[] =
     "status are passed through. On several machines, run it on each.\n"
     "\n"
     "Options:\n"
-    "  --every N            check after every N optimizer steps (default: 1)\n"
-    "  --on-drift ACTION    raise an error on all ranks (the default), warn, or repair the odd\n"
-    "                       ranks from one replica\n"
-    "  --replicas GLOB=WHO  say who must agree on the parameters that match: all, none, or groups\n"
-    "                       of ranks such as 0,1/2,3; it may be repeated, and the last match wins\n"
-    "  --timeout SECONDS    how long a check waits for a rank (default: 120)\n"
+    "  --every N          check after every N optimizer steps (default: 1)\n"
+    "  --on-drift ACTION  raise an error on all ranks (the default), warn, or repair the odd\n"
+    "                     ranks from one replica\n"
+    "  --replicated RULE  PATTERN: all ranks that hold such a parameter must agree on it;\n"
+    "                     PATTERN@0,1/2,3: the ranks of each of these groups must\n"
+    "  --sharded PATTERN  no two ranks need agree on these parameters\n"
+    "  --tied NAME,NAME   pipeline stages hold one weight under these names\n"
+    "  --timeout SECONDS  how long a check waits for a rank (default: 120)\n"
     "\n"
     "Examples:\n"
     "  firstdiff guard -- torchrun --nproc-per-node 8 train.py\n"
-    "  firstdiff guard --every 50 --on-drift repair --replicas '*.experts.*=none' -- ./train.sh\n";
+    "  firstdiff guard --every 50 --on-drift repair --sharded '*.experts.*' -- ./train.sh\n";
 
-enum { LONGEST_TIMEOUT = 1000 * 1000, LONGEST_RANK = 9 };
+enum { LONGEST_TIMEOUT = 1000 * 1000 };
 
-static bool lists_ranks_once(fd_cli *cli, const char *text) {
-    fd_strings seen = {0};
-    for (;; text++) {
-        const size_t length = strspn(text, "0123456789");
-        if (length == 0 || length > LONGEST_RANK) {
-            return false;
+/* The same as `replicas` takes, so its readers check them. */
+static const struct {
+    const char *name;
+    fd_status (*check)(fd_options *options, const char *text, fd_error *error);
+} rule_options[] = {{"replicated", fd_options_replicated},
+                    {"sharded", fd_options_sharded},
+                    {"tied", fd_options_tied}};
+
+static fd_status add_rule(fd_cli *cli, const fd_given *given, fd_text *lines, fd_error *error) {
+    for (size_t i = 0; i < FD_COUNT(rule_options); i++) {
+        if (!fd_equal(given->name, rule_options[i].name)) {
+            continue;
         }
-        const size_t zeros = strspn(text, "0");
-        const char *rank = fd_copy_string(&cli->arena, text + zeros, length - zeros);
-        for (size_t i = 0; i < seen.count; i++) {
-            if (fd_equal(seen.items[i], rank)) {
-                return false;
-            }
+        if (strchr(given->value, '\n')) {
+            return fd_misuse(cli, error, "--%s takes one line; repeat the option for more",
+                             given->name);
         }
-        FD_PUSH(&cli->arena, seen, rank);
-        text += length;
-        if (*text != ',' && *text != '/') {
-            return !*text;
-        }
+        FD_TRY(rule_options[i].check(cli->options, given->value, error));
+        fd_append(lines, "%s %s\n", given->name, given->value);
     }
+    return FD_OK;
 }
 
 static fd_status pass_rules(fd_cli *cli, const fd_request *request, fd_job *job, fd_error *error) {
-    const fd_strings rules = fd_own_values(cli, request, "replicas");
     fd_text lines = {.arena = &cli->arena};
-    for (size_t i = 0; i < rules.count; i++) {
-        const char *rule = rules.items[i];
-        const char *equals = strrchr(rule, '=');
-        if (!equals || equals == rule || strchr(rule, '\n') ||
-            !(fd_is_one_of(equals + 1, "all none") || lists_ranks_once(cli, equals + 1))) {
-            return fd_misuse(cli, error,
-                             "--replicas takes GLOB=all, GLOB=none, or groups that name no rank "
-                             "twice, as in 'norm.*=0,1/2,3'; got '%s'",
-                             rule);
-        }
-        fd_append(&lines, "%s\n", rule);
+    cli->options = fd_options_new();
+    if (!cli->options) {
+        return FD_FAIL(error, FD_NO_MEMORY, "out of memory");
     }
-    fd_set_variable(cli, job, "FIRSTDIFF_REPLICAS", fd_text_string(&lines));
+    for (size_t i = 0; i < request->own.count; i++) {
+        FD_TRY(add_rule(cli, &request->own.items[i], &lines, error));
+    }
+    fd_set_variable(cli, job, "FIRSTDIFF_RULES", fd_text_string(&lines));
     return FD_OK;
 }
 
@@ -106,8 +104,8 @@ static void warn_if_unchecked(fd_cli *cli, const char *folder) {
 
 static fd_status guard(fd_cli *cli, fd_error *error) {
     fd_request request;
-    FD_TRY(fd_parse_request(cli, "every= on-drift= replicas= timeout=", FD_THEN_COMMAND, &request,
-                            error));
+    FD_TRY(fd_parse_request(cli, "every= on-drift= replicated= sharded= tied= timeout=",
+                            FD_THEN_COMMAND, &request, error));
     if (request.answered) {
         return FD_OK;
     }

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
 from .notes import Note, Role, are_close
+from .rules import matches
 
 _Item = TypeVar("_Item")
 # A rank, and its name for the parameter.
@@ -72,6 +73,15 @@ def _claimed(notes: Sequence[Note]) -> Iterator[_Link]:
     for same in split(claims, lambda pair: (pair[0].name, pair[0].form, pair[1].group)):
         copies, claim = [note for note, _ in same], same[0][1]
         yield _Link(copies, claim.reason, claim.is_certain or len({copy.start for copy in copies}) == 1)
+
+
+def _tied(notes: Sequence[Note], ties: Sequence[Sequence[str]]) -> Iterator[_Link]:
+    """Each rank of a stage is tied to its like in the other stages."""
+    for tie in ties:
+        stages = [holders for name in tie if (holders := [note for note in notes if matches(note.name, [name])])]
+        for copies in zip(*stages, strict=False):
+            if len(_ranks(copies)) == len(copies):
+                yield _Link(copies, "you said that they are tied", True)
 
 
 class _Inference:
@@ -210,11 +220,12 @@ def _settles_late(notes: Sequence[Note], agreements: Sequence[Agreement]) -> boo
     return has_masters or any(0 < len(unstepped.intersection(a.members)) < len(a.members) for a in agreements)
 
 
-def work_out(notes: Sequence[Note], peers: Mapping[int, Sequence[int]]) -> Plan:
-    """`peers` gives, for each rank, those that it has sent to or received from, as pipeline stages do."""
+def work_out(notes: Sequence[Note], peers: Mapping[int, Sequence[int]], ties: Sequence[Sequence[str]] = ()) -> Plan:
+    """`peers` gives, for each rank, those that it passes activations to or from, as pipeline stages do."""
     notes = sorted(_with_starts(notes), key=lambda note: (note.rank, note.name))
     inference = _Inference(notes, peers)
-    found = [*_claimed(notes), *inference.equal_starts(), *inference.tied_weights(), *inference.shared_gradients()]
+    found = [*_claimed(notes), *_tied(notes, ties)]
+    found += [*inference.equal_starts(), *inference.tied_weights(), *inference.shared_gradients()]
     links = [link for link in found if len(link.copies) > 1]
     if not any(link.is_proven for link in links):
         # Nothing is shared at all, so this is no model parallelism: whole copies are training apart.

@@ -1,6 +1,7 @@
 """The guard of `firstdiff guard`, which finds the job's optimizers and models for itself."""
 
 import contextlib
+import gc
 import sys
 import weakref
 from collections.abc import Sequence
@@ -22,7 +23,7 @@ from .settings import Settings, Voice
 class _Terminal(Voice):
     """It prints, since the job may have turned Python's warnings off."""
 
-    overrides = ("--replicas 'NAME=none'", "--replicas 'NAME=all'")
+    overrides = ("--sharded PATTERN", "--replicated PATTERN")
 
     def __init__(self, folder: str) -> None:
         self._folder = folder
@@ -49,13 +50,13 @@ class AutomaticGuard(Guard):
         super().__init__(settings, _Terminal(folder))
         self._made: weakref.WeakKeyDictionary[Any, None] = weakref.WeakKeyDictionary()
         self._models: list[weakref.ref[Module]] = []
-        self._searched_for: list[int] = []
+        self._searched_for: set[int] = set()
+        self._is_shared: weakref.WeakKeyDictionary[Any, bool] = weakref.WeakKeyDictionary()
         self._last_outsider: int | None = None
-        events.install()
         replace(self._watch_making, "__init__", torch.optim.Optimizer)
         torch.nn.modules.module.register_module_module_registration_hook(notice_module)
         torch.nn.modules.module.register_module_parameter_registration_hook(notice_module)
-        events.listeners.append(self)
+        events.add(self)
 
     def _watch_making(self, make: Function) -> Function:
         def making(optimizer: Any, *args: Any, **kwargs: Any) -> None:
@@ -68,16 +69,16 @@ class AutomaticGuard(Guard):
     def follows(self, optimizer: Any) -> bool:
         return type(optimizer).__hash__ is not None
 
-    def models(self) -> Sequence[Module]:
-        models = [model for reference in self._models if (model := reference()) is not None]
+    def models(self) -> Sequence[Module | None]:
+        """One that has been freed leaves its place empty."""
         trained = [parameter for optimizer in self.optimizers for parameter in trained_by(optimizer)]
-        if len(models) < len(self._models) or list(map(id, trained)) != self._searched_for:
+        if not self._searched_for.issuperset(map(id, trained)):
             modules = live_modules()
             # An optimizer of master weights holds none of the model's own.
             found = models_holding(trained, modules) or models_holding(_learning(modules), modules)
-            models += [model for model in found if not any(model is known for known in models)]
-            self._models, self._searched_for = list(map(weakref.ref, models)), list(map(id, trained))
-        return models
+            self._models += [weakref.ref(model) for model in found if all(ref() is not model for ref in self._models)]
+        self._searched_for = set(map(id, trained))
+        return [reference() for reference in self._models]
 
     def _partners(self, optimizer: Any) -> list[Any]:
         """The optimizers that are about to step with it: they have gradients, for other parameters."""
@@ -86,20 +87,33 @@ class AutomaticGuard(Guard):
         return [other for other in others if any(parameter.grad is not None for parameter in trained_by(other))]
 
     def before_step(self, optimizer: Any) -> None:
+        if optimizer not in self.optimizers:
+            # So that all ranks find the same optimizers alive.
+            gc.collect()
+            self._searched_for.clear()
         if not self.crew:
             self.crew.add(optimizer)
             with self.carefully():
                 events.watch_checkpoints()
                 self.crew.update(self._partners(optimizer))
+            if optimizer not in self.optimizers:
+                self.optimizers.clear()
+                self._models.clear()
+                self.start_afresh()
         super().before_step(optimizer)
 
     def _is_on_every_rank(self, optimizer: Any) -> bool:
-        with self.carefully():
-            trained = trained_by(optimizer)
-            crew_models = models_holding([p for member in self.crew for p in trained_by(member)], self.models())
-            is_wrapped = not ddp_wrappers(self.models()).keys().isdisjoint(map(id, trained))
-            return is_wrapped or any(map(is_dtensor, trained)) or bool(models_holding(trained, crew_models))
-        return False
+        if optimizer not in self._is_shared:
+            self._is_shared[optimizer] = False
+            with self.carefully():
+                trained, modules = trained_by(optimizer), live_modules()
+                paced = models_holding([parameter for member in self.crew for parameter in trained_by(member)], modules)
+                known = {
+                    *ddp_wrappers(modules),
+                    *(id(parameter) for model in paced for parameter in model.parameters()),
+                }
+                self._is_shared[optimizer] = any(id(each) in known or is_dtensor(each) for each in trained)
+        return self._is_shared[optimizer]
 
     def after_step(self, optimizer: Any) -> None:
         if optimizer not in self.optimizers:

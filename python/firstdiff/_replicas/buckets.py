@@ -7,14 +7,14 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from .._shards import is_dtensor, local_part
+from .._shards import is_dtensor
 from .agreement import split
-from .inventory import Held
+from .inventory import Held, local
 from .prescription import Treatment
 
 
 def local_gradient(held: Held) -> Any:
-    return local_part(held.parameter.grad)[0]
+    return local(held.parameter.grad)
 
 
 class Bucket:
@@ -65,7 +65,7 @@ class Bucket:
         first = self.members[0].parameter
         # With FSDP's offloading the gradients are on the host, and the mesh is not.
         device = first.device_mesh.device_type if is_dtensor(first) else first.device
-        shapes = [local_part(held.parameter)[0].shape for held in self.members]
+        shapes = [local(held.parameter).shape for held in self.members]
         flat = torch.zeros(sum(map(math.prod, shapes)), dtype=dtype, device=device)
         parts = torch.split(flat, list(map(math.prod, shapes)))
         self._views = [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]
@@ -121,7 +121,7 @@ def fill_buckets(inventory: Sequence[Held], treatments: Mapping[str, Treatment],
         size = 0
         for held in kind:
             members.append(held)
-            size += local_part(held.parameter)[0].nbytes
+            size += local(held.parameter).nbytes
             if size >= limit or held is kind[-1]:
                 buckets.append(Bucket(members, treatments[held.name]))
                 members, size = [], 0

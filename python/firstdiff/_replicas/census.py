@@ -7,9 +7,8 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn import Module
 
-from .._shards import local_part
 from .agreement import split
-from .inventory import Held, ddp_wrappers, pieces, read
+from .inventory import Held, ddp_wrappers, local, pieces, read
 from .meshes import Meshes, Relation, shard_coordinates
 from .notes import Claim, Gradient, Note, Role
 from .rules import Rule, rule_for
@@ -19,7 +18,7 @@ _EMBEDDING_NAME = re.compile(r"(^|[._])(emb|wte)", re.IGNORECASE)
 
 def first_gradient(parameter: Any) -> Gradient | None:
     """None if it says nothing: zeros and overflows are equal by chance."""
-    seen = read(local_part(parameter.grad)[0])
+    seen = read(local(parameter.grad))
     if seen is None or not seen.max_abs or seen.has_nan or seen.has_inf:
         return None
     return Gradient(seen.digest, seen.sketch)
@@ -36,9 +35,14 @@ def is_marked_shard(parameter: Any) -> bool:
     )
 
 
+def _may_be_shard(held: Held) -> bool:
+    """Each rank's own experts start equal where the ranks seed alike."""
+    return is_marked_shard(held.parameter) or "expert" in held.name.lower()
+
+
 def _role(held: Held, relations: Iterable[Relation]) -> Role:
     marks, kind = vars(held.parameter), type(held.owner).__name__.lower()
-    if is_marked_shard(held.parameter):
+    if _may_be_shard(held):
         return Role.SHARD
     if "embedding" in kind or _EMBEDDING_NAME.search(held.name):
         return Role.EMBEDDING
@@ -102,7 +106,7 @@ class Census:
         claims = [
             _claim(axis.ranks, relation.value.format(axis.name), relation != Relation.PLAIN)
             for axis, relation in relations.items()
-            if isinstance(relation.value, str) and not (relation == Relation.PLAIN and is_marked_shard(held.parameter))
+            if isinstance(relation.value, str) and not (relation == Relation.PLAIN and _may_be_shard(held))
         ]
         if wrapper is not None:
             claims.append(_claim(dist.get_process_group_ranks(wrapper.process_group), "DDP replicates them"))
@@ -112,9 +116,13 @@ class Census:
         wrappers = ddp_wrappers(modules)
         for number, family in enumerate(split(inventory, lambda held: id(held.model))):
             meshes = Meshes(family)
+            is_wrapped = any(id(held.parameter) in wrappers for held in family)
             for held in family:
                 if held.name in self._seen:
                     note = self._describe(held, meshes, wrappers.get(id(held.parameter)), everyone)
+                    if is_wrapped and id(held.parameter) not in wrappers and note.role != Role.RULED:
+                        # DDP has been told to ignore it.
+                        note = note._replace(role=Role.SHARD)
                     model = "" if held.model is None else str(number)
                     yield note._replace(model=model, module=held.name.rpartition(".")[0])
         self.is_stale = False

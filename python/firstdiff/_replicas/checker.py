@@ -9,6 +9,8 @@ from typing import Any
 
 import torch
 
+from .._fingerprint import digests
+from .._report import Error
 from . import events
 from .agreement import Member, Plan, work_out
 from .census import Census
@@ -39,6 +41,8 @@ class Findings:
     drifts: list[Drift] = field(default_factory=list)
     # Those that are not known from an earlier check.
     news: list[Drift] = field(default_factory=list)
+    # The first step after the last check.
+    since: int = 0
     # Whether any of them breaks an agreement that is only presumed.
     is_presumed: bool = False
     # This rank's parameters that a repair has written.
@@ -51,7 +55,9 @@ class Checker:
         self._plan: Plan | None = None
         self._hosts: dict[int, str] = {}
         self._balance = Balance(channel.rank, ())
-        self._forms: object = None
+        # Of this rank's parameters that have replicas, and of their tensors.
+        self._names: set[str] = set()
+        self._keys: object = None
         # Drifts that have been reported and left as they are. The sum leaves them out, so that it stays cheap.
         self._known: set[tuple[tuple[Member, ...], str]] = set()
         self._checked_at = 0
@@ -63,41 +69,52 @@ class Checker:
 
     def check(self, inventory: Sequence[Held], optimizers: Sequence[Any], steps: int, moment: Moment) -> Findings:
         self.steps = steps
+        is_asked = moment == Moment.ASKED
         with events.unseen():
-            tensors = {held.name: tensors_of(held, optimizers) for held in inventory}
-            reading = {name: _read_all(own) for name, own in tensors.items()}
-            forms = [(name, key, value.form) for name, own in reading.items() for key, value in own.items()]
-            is_changed = forms != self._forms
-            term = 0 if is_changed else self._balance.term(reading)
+            tensors = self._replicated(inventory, optimizers)
+            term = self._term(tensors)
             needs_plan = self._census.is_stale or self._plan is None
-            is_asked = moment == Moment.ASKED
-            needs_details = is_changed or (is_asked and bool(self._known))
-            sums = self.channel.add_up([term, needs_plan, needs_details], _PATIENCE if is_asked else None)
+            needs_details = term is None or (is_asked and bool(self._known))
+            sums = self.channel.add_up([term or 0, needs_plan, needs_details], _PATIENCE if is_asked else None)
             if sums[1]:
                 self._take_census(inventory)
+                tensors = self._replicated(inventory, optimizers)
             if self.settles_late and moment == Moment.AFTER_STEP:
-                self._forms = None
+                self._keys = None
                 return Findings()
-            readings = self._exchange(reading) if any(sums) else None
-        self._forms = forms
+            readings = self._exchange(tensors) if any(sums) else None
         findings = self._examine(readings, tensors, is_asked) if readings else Findings()
         self._checked_at = self.steps
         return findings
+
+    def _replicated(self, inventory: Sequence[Held], optimizers: Sequence[Any]) -> _Tensors:
+        return {held.name: tensors_of(held, optimizers) for held in inventory if held.name in self._names}
+
+    def _term(self, tensors: _Tensors) -> int | None:
+        """None if tensors have come or gone since the balance was set up."""
+        if _keys_of(tensors) != self._keys:
+            return None
+        try:
+            return self._balance.term(digests(tensors[name][key] for name, key in self._balance.tensors))
+        except Error:
+            return None
 
     def _take_census(self, inventory: Sequence[Held]) -> None:
         notes = list(self._census.notes(inventory, live_modules(inventory), self.channel.ranks))
         answers = self.channel.exchange([socket.gethostname(), sorted(events.peers), notes])
         self._hosts = {rank: answer[0] for rank, answer in answers.items()}
         notes = [Note.from_json(fields) for answer in answers.values() for fields in answer[2]]
-        plan = work_out(notes, {rank: answer[1] for rank, answer in answers.items()})
+        plan = work_out(notes, {rank: answer[1] for rank, answer in answers.items()}, self._settings.ties)
         if self._plan is None:
             self._introduce(plan, {note.name for note in notes})
         self._plan = plan
+        self._names = {name for each in plan.agreements for rank, name in each.members if rank == self.channel.rank}
 
     def _introduce(self, plan: Plan, names: set[str]) -> None:
-        for rule in self._settings.rules:
-            if not any(matches(name, [rule.pattern]) for name in names):
-                self._voice.warn(f"no parameter is called {rule.pattern!r}; they are called {listed(sorted(names))}")
+        tied = [name for tie in self._settings.ties for name in tie]
+        for pattern in (*(rule.pattern for rule in self._settings.rules), *tied):
+            if not any(matches(name, [pattern]) for name in names):
+                self._voice.warn(f"no parameter is called {pattern!r}; they are called {listed(sorted(names))}")
         if plan.agreements:
             self._voice.announce(describe_plan(plan, len(self.channel.ranks), self._settings.every))
         else:
@@ -106,7 +123,9 @@ class Checker:
                 f"if some should be equal, say so with {self._voice.overrides[1]}"
             )
 
-    def _exchange(self, reading: Reading) -> dict[int, Reading]:
+    def _exchange(self, tensors: _Tensors) -> dict[int, Reading]:
+        self._keys = _keys_of(tensors)
+        reading = {name: _read_all(own) for name, own in tensors.items()}
         answers = self.channel.exchange([self.steps, self._checked_at, reading])
         # Ranks that have counted differently count alike from here on.
         self.steps = max(answer[0] for answer in answers.values())
@@ -123,7 +142,7 @@ class Checker:
 
     def _examine(self, readings: Mapping[int, Reading], tensors: _Tensors, is_asked: bool) -> Findings:
         assert self._plan is not None
-        findings = Findings()
+        findings = Findings(since=self._checked_at)
         watched, known = [], set()
         covered: set[tuple[Member, str]] = set()
         for comparison in comparisons(self._plan.agreements, readings):
@@ -173,3 +192,7 @@ def _read_all(tensors: Mapping[str, torch.Tensor]) -> dict[str, Value]:
         for key, tensor in tensors.items()
         if (seen := read(tensor)) is not None
     }
+
+
+def _keys_of(tensors: _Tensors) -> object:
+    return {name: list(own) for name, own in tensors.items()}

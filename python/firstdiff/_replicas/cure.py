@@ -28,7 +28,7 @@ class Cure(events.Listener):
     def __init__(self, models: Sequence[Module], optimizers: Sequence[Any], orders: Orders, bucket_bytes: int) -> None:
         self._models, self._orders, self._bucket_bytes = models, orders, bucket_bytes
         self._optimizers = weakref.WeakKeyDictionary(dict.fromkeys(optimizers))
-        self._inventory = take_inventory(models, optimizers)
+        self._inventory = take_inventory(models, optimizers, {})
         _check_orders(orders, [held.name for held in self._inventory])
         self._signature: object = None
         self._prescriber: Prescriber | None = None
@@ -41,8 +41,7 @@ class Cure(events.Listener):
         self._arrived: set[str] = set()
         self._is_in_backward = self._is_paused = self._has_stepped = False
         self._summed_norms: list[tuple[Held, float]] = []
-        events.install()
-        events.listeners.append(self)
+        events.add(self)
         weakref.finalize(optimizers[0], self.close).atexit = False
 
     @property
@@ -64,7 +63,7 @@ class Cure(events.Listener):
 
     def close(self) -> None:
         """Stops reducing."""
-        events.listeners[:] = [listener for listener in events.listeners if listener is not self]
+        events.remove(self)
         self.leave_group()
         self._models, self._inventory = (), []
 
@@ -83,7 +82,7 @@ class Cure(events.Listener):
         """The set of trained parameters has changed. What is decided stands, and gradients on their way stay due."""
         treatments, arrived = self._treatments, set(self._arrived)
         self.leave_group()
-        self._inventory = take_inventory(self._models, list(self._optimizers))
+        self._inventory = take_inventory(self._models, list(self._optimizers), {})
         self._signature, self._treatments, self._arrived = self._sign(), treatments, arrived
         with events.unseen():
             self._prescriber = Prescriber(self._inventory, self._orders)

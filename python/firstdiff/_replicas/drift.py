@@ -1,6 +1,7 @@
 """Compares the ranks' digests: by one number for all of them, and one by one when that shows a difference."""
 
 import hashlib
+import struct
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -89,18 +90,22 @@ class Balance:
 
     def __init__(self, rank: int, compared: Collection[Comparison]) -> None:
         self._rank = rank
-        self._rings: dict[tuple[int, ...], list[tuple[str, str]]] = {}
+        rings: dict[tuple[int, ...], list[tuple[str, str]]] = {}
         for comparison in compared:
             names = dict(comparison.members)
             if rank in names:
-                self._rings.setdefault(tuple(names), []).append((names[rank], comparison.key))
+                rings.setdefault(tuple(names), []).append((names[rank], comparison.key))
+        # The name and the key of each tensor that takes part.
+        self.tensors = [tensor for tensors in rings.values() for tensor in tensors]
+        self._rings = [(ring[(ring.index(rank) + 1) % len(ring)], len(tensors)) for ring, tensors in rings.items()]
 
-    def term(self, reading: Reading) -> int:
-        total = 0
-        for ring, tensors in self._rings.items():
-            digests = b"".join(reading[name][key].digest.to_bytes(8, "little") for name, key in tensors)
-            following = ring[(ring.index(self._rank) + 1) % len(ring)]
-            total += _hash(digests, self._rank) - _hash(digests, following)
+    def term(self, digests: Sequence[int]) -> int:
+        """From the digests of `tensors`."""
+        total = start = 0
+        for following, count in self._rings:
+            packed = struct.pack(f"<{count}Q", *digests[start : start + count])
+            total += _hash(packed, self._rank) - _hash(packed, following)
+            start += count
         return total
 
 

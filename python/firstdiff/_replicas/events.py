@@ -50,7 +50,7 @@ class Listener:
 
 
 listeners: list[Listener] = []
-# The ranks that this one has sent to or received from, as the stages of a pipeline do.
+# The ranks that this one has passed activations to or from, as pipeline stages and experts do.
 peers: set[int] = set()
 
 
@@ -61,6 +61,18 @@ class _Progress(threading.local):
 
 
 _progress = _Progress()
+
+
+def add(listener: Listener) -> None:
+    """The newest hears first, so the guard of `firstdiff guard` finds what the job's own has repaired."""
+    _install()
+    if not listeners:
+        peers.clear()
+    listeners.insert(0, listener)
+
+
+def remove(listener: Listener) -> None:
+    listeners[:] = [other for other in listeners if other is not listener]
 
 
 def is_distributed() -> bool:
@@ -88,7 +100,7 @@ def _callers() -> Iterator[FrameType]:
 
 def _followers(optimizer: Any) -> list[Listener]:
     """Those for whom this is a step. One inside another is not, nor one that only makes room for a checkpoint."""
-    followers = [listener for listener in listeners if listener.follows(optimizer)]
+    followers = [listener for listener in list(listeners) if listener.follows(optimizer)]
     if not followers or _progress.joins or not is_distributed():
         return []
     stepping = []
@@ -186,6 +198,16 @@ def _watch_transfer(transfer: Function) -> Function:
     return transferring
 
 
+def _watch_shuffle(shuffle: Function) -> Function:
+    def shuffling(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling():
+            with contextlib.suppress(KeyError, ValueError):
+                peers.update(rank for rank in dist.get_process_group_ranks(self) if rank != dist.get_rank())
+        return shuffle(self, *args, **kwargs)
+
+    return shuffling
+
+
 def _watch_joining(method: Function, change: int) -> Function:
     def joining(*args: Any) -> Any:
         _progress.joins = max(0, _progress.joins + change)
@@ -220,7 +242,7 @@ def watch_checkpoints() -> None:
 
 
 @functools.cache
-def install() -> None:
+def _install() -> None:
     if not dist.is_available():
         return
     from torch.distributed.algorithms.join import Join
@@ -235,6 +257,9 @@ def install() -> None:
     replace(_watch_scaled_step, "step", torch.amp.GradScaler)
     for name in ("send", "recv"):
         replace(_watch_transfer, name, dist.ProcessGroup)
+    for name in ("alltoall", "alltoall_base", "all_to_all_single"):
+        if hasattr(dist.ProcessGroup, name):
+            replace(_watch_shuffle, name, dist.ProcessGroup)
     for name, change in (("__enter__", 1), ("__exit__", -1)):
         replace(functools.partial(_watch_joining, change=change), name, Join)
     replace(_watch_default_group, "_update_default_pg", dist.distributed_c10d)

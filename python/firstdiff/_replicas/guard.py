@@ -33,27 +33,34 @@ class Guard(events.Listener, abc.ABC):
         self.steps = 0
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._checker: Checker | None = None
-        self._last_step_checked: int | None = None
+        self._holders: dict[str, str] = {}
         self._repaired: set[str] = set()
         self._is_off = False
         # For a job whose replicas settle late: a check is owed, and a backward pass has shown that they have settled.
         self._is_owed = self._has_run_backward = False
 
     @abc.abstractmethod
-    def models(self) -> Sequence[Module]: ...
+    def models(self) -> Sequence[Module | None]: ...
 
     def inventory(self) -> list[Held]:
-        return take_inventory(self.models(), list(self.optimizers))
+        return take_inventory(self.models(), list(self.optimizers), self._holders)
+
+    def start_afresh(self) -> None:
+        """For a job that goes on to train something else."""
+        self.census.forget()
+        self._holders.clear()
+        self._repaired.clear()
+        self._checker, self._is_owed = None, False
 
     def before_step(self, optimizer: Any) -> None:
         size = sum(len(group["params"]) for group in optimizer.param_groups)
-        if self.optimizers.get(optimizer) != size and not self._is_off:
+        if self.optimizers.get(optimizer) != size:
             self.optimizers[optimizer] = size
             with self.carefully():
                 self._observe(self.steps)
         if self._is_owed and self._has_run_backward:
             self._is_owed = False
-            self._respond(self._check(Moment.BEFORE_STEP), self._when())
+            self._respond(self._check(Moment.BEFORE_STEP))
 
     def before_backward(self) -> None:
         self._has_run_backward = True
@@ -88,11 +95,11 @@ class Guard(events.Listener, abc.ABC):
         findings = Findings() if self._settles_late() else self._check(Moment.AFTER_STEP)
         self._is_owed = self._settles_late()
         if not self._is_owed:
-            self._respond(findings, self._when())
+            self._respond(findings)
 
     def check_now(self) -> list[Drift]:
         findings = self._check(Moment.ASKED)
-        self._respond(findings, self._when())
+        self._respond(findings)
         return findings.drifts
 
     def before_save(self, state: Any, group: Any) -> None:
@@ -124,11 +131,9 @@ class Guard(events.Listener, abc.ABC):
     def _ranks(self) -> Sequence[int]:
         return self.settings.ranks or range(dist.get_world_size())
 
-    def _when(self) -> str:
-        before, self._last_step_checked = self._last_step_checked, self.steps - 1
+    def _when(self, first: int) -> str:
         if not self.steps:
             return "before the first step"
-        first = 0 if before is None else before + 1
         return f"after step {self.steps - 1}" if first >= self.steps - 1 else f"after steps {first} to {self.steps - 1}"
 
     @contextlib.contextmanager
@@ -176,13 +181,13 @@ class Guard(events.Listener, abc.ABC):
         self._checker, self._is_off = None, True
         self.voice.warn(f"the guard stops on rank {dist.get_rank()}, and the job goes on: {reason}", is_shared=False)
 
-    def _respond(self, findings: Findings, when: str, advice: Sequence[str] = ()) -> None:
+    def _respond(self, findings: Findings, when: str = "", advice: Sequence[str] = ()) -> None:
         """A parameter that needs repair at every step is spoken of once."""
         news = [drift for drift in findings.news if not (drift.is_repaired and drift.name in self._repaired)]
         self._repaired.update(drift.name for drift in news if drift.is_repaired)
         if not news:
             return
-        message = describe_drifts(news, when, [*advice, *self._advise(findings)])
+        message = describe_drifts(news, when or self._when(findings.since), [*advice, *self._advise(findings)])
         if self.settings.on_drift == "raise":
             raise ReplicaDriftError(message, news)
         self.voice.warn(message)
@@ -221,13 +226,11 @@ class GivenGuard(Guard):
         for optimizer in optimizers:
             self.optimizers[optimizer] = -1
             weakref.finalize(optimizer, self._close_if_unused).atexit = False
-        events.install()
         if dist.is_available():
             events.watch_checkpoints()
         with events.unseen():
             self.census.note_built(self.inventory())
-        # Before the guard of `firstdiff guard`, which should find what this one has repaired.
-        events.listeners.insert(0, self)
+        events.add(self)
 
     def models(self) -> Sequence[Module]:
         return self._models
@@ -240,6 +243,6 @@ class GivenGuard(Guard):
             self.close()
 
     def close(self) -> None:
-        events.listeners[:] = [listener for listener in events.listeners if listener is not self]
+        events.remove(self)
         self.leave_group()
         self._models, self._is_off = (), True

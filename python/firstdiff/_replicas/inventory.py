@@ -16,9 +16,9 @@ from torch.nn.parallel import DistributedDataParallel
 from .._fingerprint import Fingerprint, fingerprint
 from .._models import walk
 from .._report import Error
-from .._shards import local_part
 from .drift import ITSELF
 
+_PLAIN = (torch.Tensor, torch.nn.Parameter)
 _noticed: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
 
 
@@ -90,22 +90,30 @@ def _parameters_of(model: Module) -> Iterator[Held]:
                 yield Held(name, record.sharded_param if record else parameter, model, module, record)
 
 
-def take_inventory(models: Sequence[Module], optimizers: Sequence[Any]) -> list[Held]:
-    found = [(number, held) for number, model in enumerate(models) for held in _parameters_of(model)]
-    found += [
-        (number, Held(f"param_groups[{group_number}][{index}]", parameter))
-        for number, optimizer in enumerate(optimizers)
-        for group_number, group in enumerate(optimizer.param_groups)
-        for index, parameter in enumerate(group["params"])
-    ]
+def take_inventory(models: Sequence[Module | None], optimizers: Sequence[Any], holders: dict[str, str]) -> list[Held]:
+    """`holders` remembers who had each name first. Ranks free a model at different times, and must still name alike."""
     inventory: dict[int, Held] = {}
-    names = set()
-    for number, held in found:
-        inventory.get(id(held.parameter), held).is_stepped |= held.model is None
-        if inventory.setdefault(id(held.parameter), held) is held:
-            held.name += f" of {'optimizer' if held.model is None else 'model'} {number}" if held.name in names else ""
-            names.add(held.name)
+
+    def add(held: Held, holder: str) -> None:
+        held.name += f" of {holder}" if holders.setdefault(held.name, holder) != holder else ""
+        inventory[id(held.parameter)] = held
+
+    for number, model in enumerate(models):
+        for held in () if model is None else _parameters_of(model):
+            if id(held.parameter) not in inventory:
+                add(held, f"model {number}")
+    for number, optimizer in enumerate(optimizers):
+        for group_number, group in enumerate(optimizer.param_groups):
+            for index, parameter in enumerate(group["params"]):
+                if id(parameter) not in inventory:
+                    add(Held(f"param_groups[{group_number}][{index}]", parameter), f"optimizer {number}")
+                inventory[id(parameter)].is_stepped = True
     return list(inventory.values())
+
+
+def local(tensor: Any) -> Any:
+    """This rank's part of a DTensor; anything else as it is."""
+    return getattr(tensor, "_local_tensor", tensor)
 
 
 def notice_module(module: Module, *_: object) -> None:
@@ -121,6 +129,11 @@ def live_modules(inventory: Iterable[Held] = ()) -> list[Module]:
     return list({id(module): module for module in found}.values())
 
 
+def _unwrapped(model: Module) -> Module:
+    """A job may wrap one model in DDP again and again."""
+    return model.module if isinstance(model, DistributedDataParallel) else model
+
+
 def models_holding(parameters: Sequence[Any], modules: Sequence[Module]) -> list[Module]:
     """The fewest outermost modules that hold these parameters, in an order that every rank finds."""
     places = {id(parameter): place for place, parameter in enumerate(parameters)}
@@ -133,7 +146,7 @@ def models_holding(parameters: Sequence[Any], modules: Sequence[Module]) -> list
     models, covered = [], set[int]()
     for _, own, root in sorted(candidates, key=lambda candidate: candidate[0]):
         if not own <= covered:
-            models.append(root)
+            models.append(_unwrapped(root))
             covered |= own
     return models
 
@@ -146,30 +159,33 @@ def ddp_wrappers(modules: Iterable[Module]) -> dict[int, Any]:
 
 def pieces(tensor: Any, key: str = ITSELF) -> Iterator[tuple[str, torch.Tensor]]:
     """The plain tensors that hold this rank's part of it."""
-    local: Any = local_part(tensor)[0]
-    if hasattr(type(local), "__tensor_flatten__"):
-        for part in local.__tensor_flatten__()[0]:
-            yield from pieces(getattr(local, part), f"{key}.{part}")
-    elif isinstance(local, torch.Tensor) and not torch.nn.parameter.is_lazy(local):
-        yield key, local
+    own = local(tensor)
+    if type(own) in _PLAIN:
+        yield key, own
+    elif hasattr(type(own), "__tensor_flatten__"):
+        for part in own.__tensor_flatten__()[0]:
+            yield from pieces(getattr(own, part), f"{key}.{part}")
+    elif isinstance(own, torch.Tensor) and not torch.nn.parameter.is_lazy(own):
+        yield key, own
 
 
-def _is_whole_state(state: Any, parameter: Any) -> bool:
+def _is_whole_state(state: Any, shape: Sequence[int]) -> bool:
     """Factored moments count. A slice does not: that optimizer has cut its state over the ranks."""
     if not isinstance(state, torch.Tensor):
         return False
-    is_same_rank = state.ndim == parameter.ndim
-    sizes = zip(state.shape, parameter.shape, strict=False)
-    return state.ndim == 0 or (is_same_rank and all(size in (1, whole) for size, whole in sizes))
+    sizes = state.shape
+    if not sizes or sizes == shape:
+        return True
+    return len(sizes) == len(shape) and all(size in (1, whole) for size, whole in zip(sizes, shape, strict=True))
 
 
 def tensors_of(held: Held, optimizers: Sequence[Any]) -> dict[str, torch.Tensor]:
     """The parameter and its optimizer state."""
-    tensors = dict(pieces(held.parameter))
+    tensors, shape = dict(pieces(held.parameter)), held.parameter.shape
     for optimizer in optimizers:
         state = optimizer.state.get(held.parameter)
         for key, value in state.items() if isinstance(state, dict) else ():
-            if _is_whole_state(value, held.parameter):
+            if _is_whole_state(value, shape):
                 tensors.update(pieces(value, str(key)))
     return tensors
 

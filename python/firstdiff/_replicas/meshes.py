@@ -35,13 +35,15 @@ class Axis:
 
 
 class Relation(enum.Enum):
+    """Those with a sentence are reasons why the copies must agree."""
+
     REPLICATED = "their placement is Replicate on mesh dimension {!r}"
     LEFT_OUT = "their mesh leaves out dimension {!r}"
     PLAIN = "they are plain tensors in a model that spans mesh dimension {!r}"
     # No DTensor uses the dimension, so the job may have cut the parameter along it by hand.
-    UNKNOWN = enum.auto()
+    UNKNOWN = 1
     # The dimension is one of pipeline stages or of experts.
-    APART = enum.auto()
+    APART = 2
 
 
 def axes_of(mesh: Any) -> list[Axis]:

@@ -8,11 +8,10 @@ from typing import Any, NamedTuple
 import torch.distributed as dist
 
 from .._report import Error
-from .._shards import local_part
 from . import events
 from .agreement import split
 from .census import first_gradient, is_marked_shard
-from .inventory import Held, ddp_wrappers, live_modules, read
+from .inventory import Held, ddp_wrappers, live_modules, local, read
 from .meshes import Axis, Meshes, Relation
 from .notes import Gradient, are_close
 from .regions import Edge, Region, find_regions
@@ -38,6 +37,8 @@ class Treatment(NamedTuple):
 
 
 class Verdict(enum.Enum):
+    """Those with a sentence are refusals."""
+
     AVERAGE = enum.auto()
     SUM = enum.auto()
     LEAVE = enum.auto()
@@ -79,7 +80,7 @@ def _gather(message: Any, axis: Axis) -> list[Any]:
 
 
 def _sample(held: Held) -> _Sample:
-    seen = read(local_part(held.parameter)[0])
+    seen = read(local(held.parameter))
     return _Sample(seen.digest if seen else None, first_gradient(held.parameter))
 
 
@@ -108,6 +109,7 @@ class Prescriber:
             for parameter in bucket.parameters()
         }
         self._world = _axis_of(dist.group.WORLD, "the job")
+        self._given = None if orders.group is None else _axis_of(orders.group, "the group")
         self._regions: dict[str, Region] = {}
         # The DTensor gradients as autograd made them, before FSDP took their local parts.
         self._specs: dict[str, Any] = {}
@@ -136,12 +138,10 @@ class Prescriber:
             # It was frozen when DDP was made.
             yield _axis_of(wrapper.process_group, "ddp"), Relation.PLAIN
         relations = dict(self._meshes.relations(held))
-        if self._orders.group is not None:
-            given = _axis_of(self._orders.group, "the group")
-            is_sharded = given in self._meshes.used and given not in relations
-            yield from () if is_sharded or given in relations else [(given, Relation.UNKNOWN)]
-        elif not self._meshes.used:
+        if self._given is None and not self._meshes.used:
             yield self._world, Relation.UNKNOWN
+        elif self._given is not None and self._given not in self._meshes.axes:
+            yield self._given, Relation.UNKNOWN
         yield from relations.items()
 
     def _cases(self, held: Held) -> Iterator[_Case]:
@@ -187,7 +187,9 @@ class Prescriber:
     def _judge_all(self, cases: Sequence[_Case]) -> list[Verdict]:
         """They share one axis."""
         axis = cases[0].axis
-        is_guessed = all(case.relation == Relation.UNKNOWN for case in cases) and axis.name != "the group"
+        is_guessed = axis is self._world or (
+            axis in self._meshes.axes and axis not in (*self._meshes.used, self._given)
+        )
         # Stages run backward at different times, and would wait for each other for ever.
         if is_guessed and axis.ranks & events.peers:
             return [Verdict.NO_GROUP] * len(cases)
@@ -195,7 +197,7 @@ class Prescriber:
         names = [name for name in answers[0] if all(name in answer for answer in answers)]
         samples = {name: [answer[name] for answer in answers] for name in names}
         kinds = (len({sample.value for sample in own}) for own in samples.values())
-        if is_guessed and axis is self._world and (self._in_reducers or any(1 < k < len(answers) for k in kinds)):
+        if axis is self._world and (self._in_reducers or any(1 < k < len(answers) for k in kinds)):
             return [Verdict.NO_GROUP] * len(cases)
         return [self._judge(case, samples) for case in cases]
 

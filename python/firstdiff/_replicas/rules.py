@@ -44,4 +44,6 @@ def rule_for(name: str, rules: Sequence[Rule]) -> Rule | None:
 
 
 def matches(name: str, patterns: Iterable[str]) -> bool:
-    return any(name == pattern or fnmatchcase(name, pattern) for pattern in patterns)
+    """A name that two models share has "of model 1" after it, which a pattern may leave out."""
+    spellings = name, name.partition(" of ")[0]
+    return any(pattern in spellings or any(fnmatchcase(each, pattern) for each in spellings) for pattern in patterns)

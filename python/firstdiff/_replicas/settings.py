@@ -29,6 +29,7 @@ class Settings:
     every: int
     on_drift: OnDrift
     rules: Sequence[Rule]
+    ties: Sequence[Sequence[str]]
     timeout: float
     # The ranks that take part, if not all.
     ranks: Sequence[int] | None = None
@@ -40,6 +41,8 @@ class Settings:
             raise Error(f"every={every!r} is no number of steps; give a whole number from 1")
         if self.on_drift not in get_args(OnDrift):
             raise Error(f"on_drift={self.on_drift!r} is unknown; give 'raise', 'warn' or 'repair'")
+        if not all(isinstance(tie, (list, tuple)) and all(isinstance(name, str) for name in tie) for tie in self.ties):
+            raise Error(f"tied={self.ties!r} is no list of ties; write it as [('embed.weight', 'head.weight')]")
         if not isinstance(timeout, (int, float)) or not 0 < timeout < 1e9:
             raise Error(f"timeout={timeout!r} is no number of seconds; give one above 0 and under 1e9")
 
@@ -47,7 +50,7 @@ class Settings:
 class Voice:
     """That of a guard in the job's own code."""
 
-    overrides = ("replicas={'NAME': 'none'}", "replicas={'NAME': 'all'}")
+    overrides = ("replicas={PATTERN: 'none'}", "replicas={PATTERN: 'all'}")
 
     def announce(self, plan: str) -> None:
         """What will be checked."""
