@@ -136,6 +136,9 @@ def _functions() -> ctypes.CDLL:
         "fd_options_offset": (None, [pointer, ctypes.c_int64]),
         "fd_options_ignore": (status, [pointer, text, error]),
         "fd_options_catalogue": (status, [pointer, text, error]),
+        "fd_options_output": (None, [pointer, ctypes.c_int]),
+        "fd_output_check": (status, [ctypes.c_int, text, error]),
+        "fd_report_save": (status, [pointer, ctypes.c_int, text, error]),
         "fd_diff": (status, [text, text, pointer, pointer, error]),
         "fd_explain": (status, [text, pointer, pointer, error]),
         "fd_report_write_text": (status, [pointer, pointer, ctypes.c_bool, error]),
@@ -187,25 +190,60 @@ def diff(
     offset: int | None = None,
     ignore: Iterable[str] = (),
     catalogue: str | os.PathLike[str] | None = None,
+    html: str | os.PathLike[str] | None = None,
+    perfetto: str | os.PathLike[str] | None = None,
+    evidence: str | os.PathLike[str] | None = None,
 ) -> Report:
     """Say where the runs in the folders `a` and `b` first differ, and why.
 
     Training state within the relative error `tolerance` counts as the same. Step s of `b` is step s + `offset` of
     `a`; without it, the offset is found from the parameters. `ignore` holds shell patterns for state, modules, ops
     and `file:line` places to leave out. `catalogue` is a file of known issues to look for, beside the built-in ones.
-    Raises `Error` if the runs cannot be compared.
+    `html`, `perfetto` and `evidence` name files to write the page, the timeline and the packet to.
+    Raises `Error` if the runs cannot be compared, or a file cannot be written.
     """
-    return _ask(_functions().fd_diff, [a, b], tolerance=tolerance, offset=offset, ignore=ignore, catalogue=catalogue)
+    return _ask(
+        _functions().fd_diff,
+        [a, b],
+        (html, perfetto, evidence),
+        tolerance=tolerance,
+        offset=offset,
+        ignore=ignore,
+        catalogue=catalogue,
+    )
 
 
-def explain(file: str | os.PathLike[str], *, catalogue: str | os.PathLike[str] | None = None) -> Report:
+def explain(
+    file: str | os.PathLike[str],
+    *,
+    catalogue: str | os.PathLike[str] | None = None,
+    html: str | os.PathLike[str] | None = None,
+    perfetto: str | os.PathLike[str] | None = None,
+    evidence: str | os.PathLike[str] | None = None,
+) -> Report:
     """Diagnose from an evidence packet or an OpGuard timeline. Raises `Error` if the file cannot be read as one."""
-    return _ask(_functions().fd_explain, [file], catalogue=catalogue)
+    return _ask(_functions().fd_explain, [file], (html, perfetto, evidence), catalogue=catalogue)
+
+
+def _prepare_outputs(
+    options: int, files: Iterable[str | os.PathLike[str] | None], inputs: list[str | os.PathLike[str]]
+) -> dict[int, bytes]:
+    """`files` are in the order of fd_output_kind."""
+    outputs = {kind: _c_string(file) for kind, file in enumerate(files) if file is not None}
+    taken = [os.path.realpath(_c_string(path)) for path in inputs]
+    for kind, path in outputs.items():
+        if os.path.realpath(path) in taken:
+            raise Error(f"{os.fsdecode(path)!r} is also an input or another output; give each output its own file")
+        taken.append(os.path.realpath(path))
+        _call(_functions().fd_output_check, kind, path)
+        _functions().fd_options_output(options, kind)
+    return outputs
 
 
 def _ask(
     question: Callable[..., int],
     paths: list[str | os.PathLike[str]],
+    files: Iterable[str | os.PathLike[str] | None] = (),
     *,
     tolerance: float | None = None,
     offset: int | None = None,
@@ -228,9 +266,12 @@ def _ask(
             _call(library.fd_options_ignore, options, _c_string(pattern))
         if catalogue is not None:
             _call(library.fd_options_catalogue, options, _c_string(catalogue))
+        outputs = _prepare_outputs(options, files, paths)
         report = ctypes.c_void_p()
         _call(question, *map(_c_string, paths), options, ctypes.byref(report))
         cleanup.callback(library.fd_report_free, report)
+        for kind, path in outputs.items():
+            _call(library.fd_report_save, report, kind, path)
         raw = json.loads(_written(library.fd_report_write_json, report))
         text = _written(library.fd_report_write_text, report, False)
     compared = Compared(*(raw["compared"][key] for key in ("ranks", "steps", "ops", "unfingerprinted")))

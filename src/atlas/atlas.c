@@ -14,7 +14,7 @@ enum {
     PASSAGES = 12,
     PASSAGE_ROWS = 4000,
     TIMELINE_RANKS = 256,
-    TIMELINE_ROWS = 60000
+    TIMELINE_ROWS = 40000
 };
 
 typedef struct plan {

@@ -1,43 +1,9 @@
 /* The source around the lines that the findings name. */
-#include <ctype.h>
-
 #include "atlas/survey.h"
-#include "base/secrets.h"
+#include "base/source_secrets.h"
 #include "trace/reader.h"
 
-enum { MOST_LISTINGS = 300, CONTEXT_LINES = 7, LONGEST_LINE = 200, SHORTEST_SECRET = 8 };
-
-static bool is_in_name(char c) { return isalnum((unsigned char)c) || c == '_'; }
-
-/* Whether the string that opens at `quote` is given to a name such as `api_key`. */
-static bool follows_secret_name(const char *line, const char *quote) {
-    const char *end = quote;
-    bool is_assigned = false;
-    for (; end > line && strchr(" =:'\"]", end[-1]); end--) {
-        is_assigned |= end[-1] == '=' || end[-1] == ':';
-    }
-    const char *start = end;
-    while (start > line && is_in_name(start[-1])) {
-        start--;
-    }
-    return is_assigned && fd_is_secret_name(start, (size_t)(end - start));
-}
-
-/* A page goes on a ticket, with lines that its reader never asked to see. */
-static const char *without_secrets(fd_arena *scratch, const char *line) {
-    fd_text text = {.arena = scratch};
-    const char *at = line;
-    for (const char *open, *close; (open = strpbrk(at, "'\"")) && (close = strchr(open + 1, *open));
-         at = close + 1) {
-        if (close - open > SHORTEST_SECRET && follows_secret_name(line, open)) {
-            fd_append(&text, "%.*s***%c", (int)(open + 1 - at), at, *open);
-        } else {
-            fd_append_bytes(&text, at, (size_t)(close + 1 - at));
-        }
-    }
-    fd_append(&text, "%s", at);
-    return fd_text_string(&text);
-}
+enum { MOST_LISTINGS = 300, CONTEXT_LINES = 7, LONGEST_LINE = 200 };
 
 static bool is_listed(const fd_atlas *atlas, int side, const fd_line *line) {
     for (size_t i = 0; i < atlas->listings.count; i++) {
@@ -69,7 +35,7 @@ static void add_line(fd_survey *survey, const fd_spot *spot, const fd_line *line
                               line->line > CONTEXT_LINES ? line->line - CONTEXT_LINES : 1};
     for (uint32_t number = listing.first_line; number <= line->line + CONTEXT_LINES; number++) {
         const char *text =
-            without_secrets(&survey->scratch, fd_source_text(track->process, line->file, number));
+            fd_mask_source(&survey->scratch, fd_source_text(track->process, line->file, number));
         FD_PUSH(&survey->report->arena, listing.lines,
                 fd_say(survey->report, "%.*s%s", LONGEST_LINE, text,
                        strlen(text) > LONGEST_LINE ? "..." : ""));

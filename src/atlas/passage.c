@@ -40,9 +40,14 @@ static fd_node *node_at(const draft *work, int side, const fd_spot *spot) {
     return is_it ? node : NULL;
 }
 
+static bool is_pairable(const fd_node *node) {
+    const fd_kind kind = fd_kind_of(node);
+    return kind != FD_VIEW && kind != FD_ALLOCATE && kind != FD_MARK;
+}
+
 /* For marks and allocations, which the alignment leaves alone. */
 static void join_if_single(fd_node *a, fd_node *b) {
-    if (a && b && !fd_partner(a) && !fd_partner(b)) {
+    if (a && b && !is_pairable(a) && !is_pairable(b) && !fd_partner(a) && !fd_partner(b)) {
         a->partner = b;
         b->partner = a;
     }
@@ -81,11 +86,6 @@ static void pair_losses(draft *work) {
     for (size_t i = 0; i < losses.count; i++) {
         join_if_single(losses.items[i].sides[0]->node, losses.items[i].sides[1]->node);
     }
-}
-
-static bool is_pairable(const fd_node *node) {
-    const fd_kind kind = fd_kind_of(node);
-    return kind != FD_VIEW && kind != FD_ALLOCATE && kind != FD_MARK;
 }
 
 static bool is_listed(const draft *work, const fd_node *node) {
@@ -223,6 +223,7 @@ static fd_glimpse glimpse_of(fd_survey *survey, const fd_node *node) {
     const fd_site *site = node->op->site;
     const fd_frame *frame = fd_user_frame(fd_defining_stack(site));
     const char *name = site->kind == FD_MARK ? fd_op_title(survey->report, node) : site->name;
+    name = site->kind == FD_WAIT ? fd_format(&survey->scratch, "wait for %s", name) : name;
     const char *place =
         frame ? fd_format(&survey->scratch, "%s:%u", fd_base_name(frame->file), frame->line) : "";
     return (fd_glimpse){.op = fd_survey_word(survey, name),

@@ -3,6 +3,7 @@
 
 const MARGIN = { left: 62, right: 14, top: 24, bottom: 36 };
 const LANE = 22; // the height of the lanes below and above a logarithmic scale
+const BAND_KEY = ["band", "float32 rounding"];
 
 function linear(low, high, from, to) {
   return (value) => (high === low ? (from + to) / 2 : from + ((value - low) / (high - low)) * (to - from));
@@ -60,7 +61,6 @@ function errorAxis(box, errors) {
   const powers = range(top + 7).map((i) => i - 6).filter((power) => power > -6 && power % 2 === 0);
   const shapes = [
     svg("rect.band", band),
-    svg("text.hint.end", { x: box.right - 6, y: scale(-5) + 13 }, "float32 rounding"),
     powers.map((power) => gridLine(box, scale(power), power ? `1e${power}` : "1")),
     gridLine(box, scale(-7), "<1e-6"),
     gridLine(box, y(0), "equal"),

@@ -10,7 +10,8 @@ function stepMarkers(box, x) {
   const label = (step) => (report.findings.length > 1 ? `origin ${originsIn(step)[0]}` : `born at ${step}`);
   const all = born.map((step) => ({ x: x(step), label: label(step), style: "born" }));
   if (report.loss && isDrawn(report.loss.step)) {
-    all.splice(1, 0, { x: x(report.loss.step), label: `loss differs at ${report.loss.step}`, style: "shows" });
+    const { step } = report.loss;
+    all.splice(1, 0, { x: x(step), label: born.includes(step) ? "loss too" : `loss differs at ${step}`, style: "shows" });
   }
   return markers(box, all);
 }
@@ -103,7 +104,7 @@ function stateErrorCard() {
   return comparedParts().length > 0 &&
     card("Relative error across steps", "|A − B| / |A| for each kind of state, estimated.",
       chart("Relative error by step", CURVE_HEIGHT, drawStateErrors),
-      legend(...comparedParts().map((part) => [`part${part}`, PARTS[part]])));
+      legend(...comparedParts().map((part) => [`part${part}`, PARTS[part]]), BAND_KEY));
 }
 
 function stepsSection() {

@@ -21,7 +21,7 @@ function glimpseOf(numbers) {
 function rowOf([position, status, error, origin, remark, ...sides]) {
   const other = sides.length > 5 ? glimpseOf(sides.slice(5)) : null;
   const named = { status: atlas.words[status], remark: atlas.words[remark] };
-  return { position, error, origin, other, ...named, ...glimpseOf(sides.slice(0, 5)) };
+  return { position: position + 1, error, origin, other, ...named, ...glimpseOf(sides.slice(0, 5)) };
 }
 
 function loadData() {

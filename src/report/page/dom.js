@@ -34,6 +34,13 @@ function svg(selector, ...children) {
   return dress(document.createElementNS("http://www.w3.org/2000/svg", tag), classes, children);
 }
 
+// The report's sentences quote commands and code in backticks.
+function prose(text) {
+  return text.split(/`([^`]+)`/).map((piece, i) => (i % 2 ? html("code", piece) : piece));
+}
+
+const sentences = (list) => html("ul.sentences", list.map((sentence) => html("li", prose(sentence))));
+
 function section(id, title, ...children) {
   return html("section", { id, "aria-label": title, tabindex: -1 }, html("h2", title), children);
 }

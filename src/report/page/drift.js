@@ -48,7 +48,7 @@ function driftCurveCard() {
   return parameters.length > 0 && driftSteps().length > 0 &&
     card("Drift across steps", "The largest relative error between two replicas, for the first parameters to drift.",
       chart("Drift by step", CURVE_HEIGHT, (box) => drawDrift(box, parameters)),
-      legend(...parameters.map((parameter, i) => [`part${i}`, parameter.name])));
+      legend(...parameters.map((parameter, i) => [`part${i}`, parameter.name]), BAND_KEY));
 }
 
 function driftCells() {

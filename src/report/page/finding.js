@@ -15,7 +15,9 @@ function highlighted(line) {
 
 // Without a listing, the stack still has the line itself.
 function sourceAround(run, frame) {
-  const holds = ({ file, first, lines }) => file === frame.file && frame.line >= first && frame.line < first + lines.length;
+  // A packet puts each run's files in a folder of their own.
+  const names = [frame.file, `run${run === "a" ? 1 : 2}/${frame.file.replace(/^\//, "")}`];
+  const holds = ({ file, first, lines }) => names.includes(file) && frame.line >= first && frame.line < first + lines.length;
   const fitting = atlas.listings.filter((listing) => holds(listing) && (listing.run ?? run) === run);
   const listing = fitting.find(({ line }) => line === frame.line) ?? fitting[0];
   if (!listing) return frame.source ? [[frame.line, frame.source]] : [];
@@ -45,20 +47,26 @@ function stackView(title, frames, shown, choose) {
     const isLibrary = /\/(site|dist)-packages\/|\/lib\/python3/.test(frame.file);
     return html("li", html(isLibrary ? "button.library" : "button", attributes, html("b", frame.function), html("span", frameText(frame))));
   };
-  return frames.length > 0 && [html("h4", title), html("ol.stack", frames.map(item))];
+  const list = html("ol.stack", frames.map(item));
+  requestAnimationFrame(() => {
+    const chosen = list.querySelector("[aria-pressed=true]");
+    if (chosen) list.scrollTop = chosen.offsetTop - list.clientHeight / 2;
+  });
+  return frames.length > 0 && [html("h4", title), list];
 }
 
 function signature(spot) {
-  const outputs = spot.outputs.length ? ` → ${spot.outputs.join(", ")}` : "";
+  const list = (tensors) => tensors.slice(0, 4).join(", ") + (tensors.length > 4 ? ", …" : "");
+  const outputs = spot.outputs.length ? ` → ${list(spot.outputs)}` : "";
   const node = spot.backward_function ? `, in ${spot.backward_function}` : "";
-  return html("div.signature", html("b", spot.op), spot.inputs.length > 0 && `(${spot.inputs.join(", ")})`, outputs, node);
+  return html("div.signature", html("b", spot.op), spot.inputs.length > 0 && `(${list(spot.inputs)})`, outputs, node);
 }
 
 function spotPane(title, side, spot, hasStacks) {
   const heading = (detail) => html("h4.pane-title", html(`span.swatch.side${side}`), title, html("small", detail));
   if (!spot) return html("div.pane.absent", heading(""), html("p.caption.padded", "It has no such op."));
   const first = spot.user_line ?? spot.library_line ?? spot.stack[0];
-  const source = html("div", sourceView(spot.run, first));
+  const source = html("div.listing", sourceView(spot.run, first));
   const stacks = html("div.stacks");
   const choose = (frame, button) => {
     for (const each of stacks.querySelectorAll("button")) each.setAttribute("aria-pressed", each === button);
@@ -118,13 +126,13 @@ function originCard(index) {
   const related = relatedPanes(finding);
   const sides = sidePanes(finding);
   return html("div.card.origin",
-    html("h3.summary", html("span.badge", index + 1), html("span.cause", finding.cause), html("span", finding.summary)),
+    html("h3.summary", html("span.badge", index + 1), html("span.cause", finding.cause), html("span", prose(finding.summary))),
     factsOf(finding),
-    finding.notes.length > 0 && html("ul.sentences", finding.notes.map((note) => html("li", note))),
-    finding.next && html("p.try", html("b", "Try: "), finding.next),
+    finding.notes.length > 0 && sentences(finding.notes),
+    finding.next && html("p.try", html("b", "Try: "), prose(finding.next)),
     chainView(finding),
-    sides.length > 0 && [html("h3", "Source"), html("div.columns.panes", sides)],
-    related.length > 0 && [html("h3", "Other places that take part"), html("div.columns.panes", related)]);
+    sides.length > 0 && [html("h3", "Source"), html("div.panes", sides)],
+    related.length > 0 && [html("h3", "Other places that take part"), html("div.panes", related)]);
 }
 
 function chooseOrigin(index) {

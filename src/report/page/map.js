@@ -9,10 +9,17 @@ function shadeOf(error) {
   return error === 0 ? "calm" : HEATS.find(([limit]) => error <= limit)[1];
 }
 
-function stateCell({ step, rank, errors }) {
-  const thirds = [errors[0], errors[1], worstError(errors.slice(2))];
+// In the order in which a step computes them.
+const STAGES = [
+  ["its loss", (errors) => errors[0]],
+  ["its gradients", (errors) => errors[1]],
+  ["the state after it", (errors) => worstError(errors.slice(2))],
+];
+
+function stateCell({ step, rank, errors }, stages) {
   const whole = shadeOf(worstError(errors));
-  return { step, rank, whole, shades: thirds.map(shadeOf), describe: () => partLines(errors) };
+  const shades = stages.length ? stages.map(([, errorOf]) => shadeOf(errorOf(errors))) : [whole];
+  return { step, rank, whole, shades, describe: () => partLines(errors) };
 }
 
 function raceCell({ step, rank, races }) {
@@ -26,7 +33,7 @@ function everyFew(values, room) {
 }
 
 function drawMap(box, cells, steps, ranks) {
-  const width = Math.min(120, (box.right - box.left) / steps.length);
+  const width = Math.min(160, (box.right - box.left) / steps.length);
   const height = (box.bottom - box.top) / ranks.length;
   const [gapX, gapY] = [width >= 24 ? 4 : width >= 6 ? 1 : 0, height >= 12 ? 3 : height >= 5 ? 1 : 0];
   const paths = new Map();
@@ -70,8 +77,10 @@ function mapParts() {
     const caption = "The largest drift among the parameters for which a rank is the odd one out, or has no majority.";
     return { cells: driftCells(), keys: heats, title: "Which ranks drift", caption };
   }
-  const caption = "Relative error of training state. A wide cell shows, from left to right, the step's loss, its gradients, and the state after it.";
-  return { cells: atlas.map.map(stateCell), keys: heats, title: "Where it starts, and how it spreads", caption };
+  const stages = STAGES.filter(([, errorOf]) => atlas.map.some(({ errors }) => errorOf(errors) !== null));
+  const order = stages.length > 1 ? ` Where there is room, a step shows from left to right: ${stages.map(([name]) => name).join(", ")}.` : "";
+  const caption = `Relative error of training state.${order}`;
+  return { cells: atlas.map.map((reading) => stateCell(reading, stages)), keys: heats, title: "Where it starts, and how it spreads", caption };
 }
 
 function ranksSection() {

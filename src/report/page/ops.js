@@ -40,7 +40,7 @@ function phaseBands(box, x) {
 
 function drawOps(box) {
   const rows = ops.passage.rows.filter((row) => rowError(row) !== null);
-  const { x, shapes: xShapes } = countAxis(box, 0, ops.passage.length - 1, "ops, in order");
+  const { x, shapes: xShapes } = countAxis(box, 1, ops.passage.length, "ops, in order");
   const { y, shapes: yShapes } = errorAxis(box, rows.map(rowError));
   const at = (row) => ({ x: x(row.position), y: y(rowError(row)) });
   const describe = (row) => () => [
@@ -49,7 +49,8 @@ function drawOps(box) {
     row.place && ["line", row.place],
     ["error", statusText(row)],
   ];
-  const born = ops.passage.rows.filter((row) => row.origin).slice(0, MOST_MARKERS);
+  const named = ops.passage.rows.filter((row) => row.origin);
+  const born = named.filter((row) => named.find(({ origin }) => origin === row.origin) === row).slice(0, MOST_MARKERS);
   const shapes = [
     yShapes,
     xShapes,
@@ -66,18 +67,18 @@ function opsChart() {
   const key = (status, label) => has(status) && [STATUS_STYLES[status], label ?? statusText({ status })];
   return !ops.passage.ranks.includes(-1) && [
     chart("Relative error along the ops of a step", 270, drawOps),
-    legend(key("equal"), key("rounding", "within its dtype's rounding"), key("different", "more than rounding"), key("only_a"), key("only_b")),
+    legend(key("equal"), key("rounding", "within its dtype's rounding"), key("different", "more than rounding"), key("only_a"), key("only_b"), BAND_KEY),
   ];
 }
 
 function opRow(row) {
-  const both = (field) => [row[field], row.other && row.other[field] !== row[field] &&
+  const tags = [row.origin > 0 && html("span.tag.born", `origin ${row.origin}`), row.remark && html("span.tag", row.remark)];
+  const both = (field) => [row[field], field === "op" && tags, row.other && row.other[field] !== row[field] &&
     html("small", `${sideName(1, ops.passage.ranks[1])}: ${row.other[field]}`)];
   const isSized = ["rounding", "different"].includes(row.status);
-  const tags = [row.origin > 0 && html("span.tag.born", `origin ${row.origin}`), row.remark && html("span.tag", row.remark)];
   return html(row === ops.selected ? "tr.selected" : "tr",
     html("td.quiet", grouped(row.position)),
-    html("td.code", both("op"), tags),
+    html("td.code", both("op")),
     html("td.code", both("module")),
     html("td.quiet", row.phase),
     html("td.code.quiet", both("place")),

@@ -3,8 +3,6 @@
 
 const ORIGINS_AT_ONCE = 8;
 
-const sentences = (list) => html("ul.sentences", list.map((sentence) => html("li", sentence)));
-
 function scopeFacts() {
   const { ops: opCount, steps, ranks, unfingerprinted } = report.compared;
   const runs = [report.runs.a, report.runs.b].filter(Boolean);
@@ -31,7 +29,7 @@ function originButton(finding, index) {
     goTo("origin");
   };
   return html("li", html("button", { click: open, "aria-pressed": index === 0 },
-    html("span.badge", index + 1), html("span.cause", finding.cause), html("span.words", finding.summary, html("small", where))));
+    html("span.badge", index + 1), html("span.cause", finding.cause), html("span.words", prose(finding.summary), html("small", where))));
 }
 
 // The text report's first line is the verdict in words, for every question.
@@ -69,7 +67,7 @@ function hypothesisItem({ summary, test, workaround, source }) {
   const isAddress = /^https?:\/\/[!-~]+$/.test(source);
   const link = isAddress ? html("a", { href: source, rel: "noreferrer", target: "_blank" }, source) : source;
   const remark = (label, text) => text && html("p", html("b", `${label}: `), text);
-  return html("li", html("p.claim", summary), remark("Test", test), remark("Workaround", workaround), remark("Source", link));
+  return html("li", html("p.claim", prose(summary)), remark("Test", prose(test)), remark("Workaround", workaround && prose(workaround)), remark("Source", link));
 }
 
 function hypothesesSection() {
@@ -93,7 +91,7 @@ function environmentSection() {
   const row = ({ key, a, b }) => html("tr", html("td.code", key), html("td.code.long", markedAgainst(a, b)), html("td.code.long", markedAgainst(b, a)));
   if (!contrasts.length && !(isAbout("diff") && report.compared.ranks)) return false;
   return section("environment", "Environment", card("What else differs",
-    !contrasts.length && "Nothing that was recorded: commands, versions, settings, variables and your source agree.",
+    !contrasts.length && "No difference was found in the first rank's command, versions, settings, variables or source.",
     contrasts.length > 0 && table(["", ...(isAbout("replicas") ? ["One rank", "The other"] : ["Run A", "Run B"])], contrasts.map(row)),
     leftOut(contrasts.length, atlas.totals.contrasts, "difference")));
 }
