@@ -1,4 +1,6 @@
 /* Properties of how steps and ranks are sampled. */
+#include <stdbool.h>
+
 #include "atlas/sample.h"
 #include "check.h"
 
