@@ -7,11 +7,13 @@ const PARAMETERS_AT_ONCE = 25;
 
 const hasDiffered = (parameter) => parameter.drifted || parameter.since >= 0;
 
-// Gaps are thinned in a long run, so a step between two has the earlier one's.
+// Gaps are thinned in a long run, so a step between two has the earlier one's. One that was too
+// small to measure is still a gap.
 function gapAt(parameter, step) {
-  if (parameter.since < 0 || step < parameter.since) return 0;
+  const hasHealed = !parameter.drifted && step > (parameter.gaps.at(-1)?.[0] ?? parameter.since);
+  if (parameter.since < 0 || step < parameter.since || hasHealed) return 0;
   const [, error] = parameter.gaps.findLast(([at]) => at <= step) ?? [step, UNSIZED];
-  return error;
+  return error || ERROR_FLOOR / 10;
 }
 
 const lastGap = (parameter) => (parameter.drifted ? gapAt(parameter, Infinity) || UNSIZED : 0);
