@@ -55,13 +55,11 @@ static fd_stop stop_at(const plan *the, int64_t step, int64_t rank) {
 }
 
 static fd_stop stop_of(const fd_report *report, const fd_finding *finding) {
-    fd_stop stop = {finding->step, {finding->rank, finding->rank}};
-    if (report->question == FD_ASKED_REPLICAS) {
-        const fd_spot *const *spots = finding->spots;
-        stop.ranks[0] = spots[0] ? spots[0]->rank : finding->rank;
-        stop.ranks[1] = spots[1] ? spots[1]->rank : FD_NO_RANK;
+    if (report->question != FD_ASKED_REPLICAS) {
+        return (fd_stop){finding->step, {finding->rank, finding->rank}};
     }
-    return stop;
+    const int64_t *ranks = finding->ranks;
+    return (fd_stop){finding->step, {ranks[0], ranks[1] != ranks[0] ? ranks[1] : FD_NO_RANK}};
 }
 
 /* What follows the last optimizer step is no step, unless it computes a result. */
@@ -212,8 +210,7 @@ static void draw_timeline(const plan *the) {
     const size_t most = clamped(affordable / ranks.count, fewest_steps, SIZE_MAX);
     const fd_numbers steps =
         fd_sample_numbers(&survey->arena, &the->steps, &the->key_steps, most, most);
-    const bool has_replica =
-        survey->report->question == FD_ASKED_REPLICAS && the->focus[1] != the->focus[0];
+    const bool has_replica = survey->report->question == FD_ASKED_REPLICAS;
     const size_t count = steps.count * ranks.count;
     for (size_t i = 0; i < count; i++) {
         const int64_t rank = ranks.items[i % ranks.count];

@@ -30,14 +30,11 @@ typedef struct draft {
 static fd_node *node_at(const draft *work, int side, const fd_spot *spot) {
     const fd_page *page = work->pages[side];
     if (!spot || !page || page->track->process->rank != spot->rank ||
+        page->track->process->attempt != spot->attempt ||
         spot->serial - page->entry->first_serial >= page->step.op_count) {
         return NULL;
     }
-    fd_node *node = &page->nodes[spot->serial - page->entry->first_serial];
-    /* The spot may be in an earlier attempt, which numbers its ops in the same way. */
-    const bool is_it = page->entry->number == spot->step &&
-                       fd_equal(fd_op_title(work->survey->report, node), spot->op);
-    return is_it ? node : NULL;
+    return &page->nodes[spot->serial - page->entry->first_serial];
 }
 
 static bool is_pairable(const fd_node *node) {

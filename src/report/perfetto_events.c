@@ -64,6 +64,10 @@ fd_lane fd_lane_of(fd_timeline_writer *to, int side, int64_t rank) {
     const char *run = !has_two_runs ? "" : side ? ", run B" : ", run A";
     write_name(to, "process_name", added, FD_ORIGINS_TRACK,
                fd_format(&to->arena, "rank %" PRId64 "%s", rank, run));
+    fd_json *json = begin_event(to, "M", "process_sort_index", added, FD_ORIGINS_TRACK);
+    fd_json_object(json, "args", FD_JSON_ONE_LINE);
+    fd_json_count(json, "sort_index", key);
+    fd_json_finish(json);
     for (fd_lane_track which = FD_ORIGINS_TRACK; which < FD_TRACKS; which++) {
         write_name(to, "thread_name", added, which, threads[which]);
     }

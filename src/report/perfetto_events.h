@@ -33,7 +33,7 @@ typedef struct fd_timeline_writer {
     uint64_t flows;
 } fd_timeline_writer;
 
-/* Viewers list lanes in the order in which they are first asked for. */
+/* Names the lane and its tracks, the first time that it is asked for. */
 fd_lane fd_lane_of(fd_timeline_writer *to, int side, int64_t rank);
 /* The caller adds what else the event has, and calls fd_json_finish. */
 fd_json *fd_begin_slice(fd_timeline_writer *to, const char *category, const char *name, fd_lane on,

@@ -73,10 +73,10 @@ function errorAxis(box, errors) {
 function markers(box, all) {
   const taken = [];
   return all.map(({ x, label, style }) => {
-    const width = label.length * 6.4;
+    const width = label.length * 6.8;
     const isFree = (from) =>
       from >= 0 && from + width <= box.right + MARGIN.right && taken.every(([a, b]) => from > b || from + width < a);
-    const from = (style === "born" ? [x - width - 2, x + 2] : [x + 4, x - width - 4]).find(isFree);
+    const from = (style === "born" ? [x - width - 6, x + 6] : [x + 6, x - width - 6]).find(isFree);
     if (from !== undefined) taken.push([from, from + width]);
     return [
       svg(`line.marker.${style}`, { x1: x, x2: x, y1: box.top - 6, y2: box.bottom }),

@@ -11,7 +11,7 @@ function stepMarkers(box, x) {
   const all = born.map((step) => ({ x: x(step), label: label(step), style: "born" }));
   if (report.loss && isDrawn(report.loss.step)) {
     const { step } = report.loss;
-    all.splice(1, 0, { x: x(step), label: born.includes(step) ? "loss too" : `loss differs at ${step}`, style: "shows" });
+    all.splice(1, 0, { x: x(step), label: born.includes(step) ? "loss differs too" : `loss differs at ${step}`, style: "shows" });
   }
   return markers(box, all);
 }
@@ -56,7 +56,7 @@ function drawLoss(box) {
   const describe = ({ losses }) => lossSides().map((side) => [curveName(side), lossTexts(losses)[side]]);
   return {
     shapes: [
-      roundTicks(least - padding, most + padding, 5).map((tick) => gridLine(box, scale(tick), lossLabel(tick))),
+      roundTicks(least - padding, most + padding, 7).map((tick) => gridLine(box, scale(tick), lossLabel(tick))),
       shapes,
       stepMarkers(box, x),
       lossSides().map((side) => [polyline(`side${side}`, atlas.curve.map(at(side))), atlas.curve.map(overflow(side))]),

@@ -32,8 +32,12 @@ function sourceView(run, frame) {
   if (!frame) return html("p.caption.padded", "It has no Python stack.");
   const lines = sourceAround(run, frame);
   const indent = Math.min(...lines.map(([, text]) => text.search(/\S/)).filter((column) => column >= 0));
-  const row = ([number, text]) =>
-    html(number === frame.line ? "div.marked" : "div", html("span.number", number), html("code", highlighted(text.slice(indent))));
+  const row = ([number, text]) => {
+    const code = html("code", highlighted(text.slice(indent)));
+    // A line that wraps goes on deeper than it began, so that the structure stays readable.
+    code.style.setProperty("--hang", `${Math.min(24, Math.max(0, text.search(/\S/) - indent) + 4)}ch`);
+    return html(number === frame.line ? "div.marked" : "div", html("span.number", number), code);
+  };
   return [
     html("div.address", { title: frame.file }, html("b", frameText(frame)), frame.function && ` in ${frame.function}`),
     lines.length ? html("div.source", lines.map(row)) : html("p.caption.padded", "Its source was not kept."),
@@ -44,8 +48,8 @@ function stackView(title, frames, shown, choose) {
   const isShown = (frame) => frame.file === shown?.file && frame.line === shown?.line;
   const item = (frame) => {
     const attributes = { title: frame.file, "aria-pressed": isShown(frame), click: (event) => choose(frame, event.currentTarget) };
-    const isLibrary = /\/(site|dist)-packages\/|\/lib\/python3/.test(frame.file);
-    return html("li", html(isLibrary ? "button.library" : "button", attributes, html("b", frame.function), html("span", frameText(frame))));
+    const isFramework = /-packages\/torch\/|\/lib\/python3[^/]*\/(?!(site|dist)-packages)/.test(frame.file);
+    return html("li", html(isFramework ? "button.framework" : "button", attributes, html("b", frame.function), html("span", frameText(frame))));
   };
   const list = html("ol.stack", frames.map(item));
   requestAnimationFrame(() => {

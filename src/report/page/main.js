@@ -45,7 +45,7 @@ function onKey(event) {
 document.addEventListener("DOMContentLoaded", () => {
   loadData();
   const text = document.getElementById("text");
-  const parts = [stepsSection, ranksSection, parametersSection, originSection, opsSection, evidenceSection, hypothesesSection, environmentSection, warningsSection];
+  const parts = [stepsSection, ranksSection, parametersSection, originSection, evidenceSection, hypothesesSection, opsSection, environmentSection, warningsSection];
   const sections = [verdictSection(text.textContent), ...parts.map((part) => part())].filter(Boolean);
   document.body.prepend(topBar(sections), html("main", sections, footer(text)));
   showOpsAroundOrigin(1);

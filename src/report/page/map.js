@@ -74,7 +74,7 @@ function mapParts() {
     return { cells: atlas.map.map(raceCell), keys, title: "Where races occur", caption: "" };
   }
   if (isAbout("replicas")) {
-    const caption = "The largest drift among the parameters for which a rank is the odd one out, or has no majority.";
+    const caption = "The largest drift among the parameters for which a rank is the odd one out. With no majority, every rank that holds the parameter is shaded.";
     return { cells: driftCells(), keys: heats, title: "Which ranks drift", caption };
   }
   const stages = STAGES.filter(([, errorOf]) => atlas.map.some(({ errors }) => errorOf(errors) !== null));

@@ -2,7 +2,7 @@
 // The ops of one step: their errors as a chart, and a table that can be searched.
 
 const ROWS_AT_ONCE = 25;
-const STATUS_STYLES = { equal: "same", rounding: "close", different: "far", racing: "far", only_a: "side0", only_b: "side1" };
+const STATUS_STYLES = { equal: "same", rounding: "close", different: "far", only_a: "side0", only_b: "side1" };
 
 // The elements that change, and what they show.
 const ops = { passage: null, selected: null, rows: [], first: 0 };

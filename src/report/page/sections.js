@@ -78,7 +78,7 @@ function hypothesesSection() {
 // Marks the words of `value` that lie between what it shares with `other` at its start and end.
 function markedAgainst(value, other) {
   if (value === null) return html("span.quiet", "(none)");
-  const [own, theirs] = [value, other ?? ""].map((text) => text.split(/(?<=[\s/=])/));
+  const [own, theirs] = [value, other ?? ""].map((text) => text.split(/([\s/=])/));
   let [start, end] = [0, 0];
   while (start < own.length && own[start] === theirs[start]) start++;
   while (start + end < Math.min(own.length, theirs.length) && own.at(-1 - end) === theirs.at(-1 - end)) end++;
