@@ -52,7 +52,8 @@ FD_API double fd_dtype_epsilon(fd_dtype dtype);
 /* The element stored at `bytes`, which need no alignment; the real part of a complex one. */
 FD_API double fd_dtype_value(fd_dtype dtype, const void *bytes);
 
-/* A view of host memory. Everything is borrowed for the length of the call. */
+/* A view of memory: the host's, unless a function says otherwise. Everything is borrowed for the
+ * length of the call. */
 typedef struct fd_tensor {
     const void *data; /* the element whose indices are all 0 */
     fd_dtype dtype;
@@ -94,6 +95,19 @@ typedef struct fd_parallel {
 /* Allocates nothing on the heap, and may be called from any thread. `parallel` may be NULL. */
 FD_API fd_status fd_fingerprint_tensor(const fd_tensor *tensor, fd_detail detail,
                                        const fd_parallel *parallel, fd_fingerprint *out,
+                                       fd_error *error);
+
+/* A queue of work on an NVIDIA GPU. */
+typedef struct fd_stream {
+    uint32_t device_index;
+    void *handle; /* a cudaStream_t of the device's primary context; NULL for the default stream */
+} fd_stream;
+
+/* Fingerprints `count` tensors in that GPU's memory, as the work queued on the stream leaves them,
+ * and waits for that stream alone. The first call for a GPU loads the driver and NVRTC, compiles
+ * the kernel and tests it against the CPU's; FD_MISSING says that one of the two is not there. */
+FD_API fd_status fd_fingerprint_on_gpu(const fd_tensor *tensors, size_t count, fd_detail detail,
+                                       const fd_stream *stream, fd_fingerprint *out,
                                        fd_error *error);
 
 /* Adds a shard to `sum`, which starts as a copy of the first shard's fingerprint.

@@ -122,7 +122,7 @@ __attribute__((noinline)) static void sum_in_pieces(const fd_layout *layout, fd_
     }
 }
 
-static void store_statistics(const fd_sums *sums, fd_fingerprint *out) {
+void fd_store_statistics(const fd_sums *sums, fd_fingerprint *out) {
     const bool has_sketch = sums->flags == 0 && sums->max_abs <= LARGEST_SKETCHED;
     for (int lane = 0; lane < FD_SKETCH_LANES; lane++) {
         out->sketch[lane] = (float)sums->sketch[lane];
@@ -164,7 +164,7 @@ fd_status fd_fingerprint_tensor(const fd_tensor *tensor, fd_detail detail,
     memcpy(out, &blank, sizeof blank); /* the padding too, so that results compare as bytes */
     out->digest = sums.digest;
     if (detail == FD_FULL) {
-        store_statistics(&sums, out);
+        fd_store_statistics(&sums, out);
     }
     if (layout.is_whole && layout.bytes <= FD_EXACT_BYTES) {
         out->flags |= FD_HAS_BYTES;

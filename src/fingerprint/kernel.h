@@ -31,6 +31,9 @@ typedef struct fd_sums {
     uint8_t flags;
 } fd_sums;
 
+/* Sets the sketch, the norm, the largest magnitude and the flags. */
+void fd_store_statistics(const fd_sums *sums, fd_fingerprint *out);
+
 /* Evenly spaced runs, each of numbers that are adjacent both in memory and in logical index. */
 typedef struct fd_runs {
     const uint8_t *data;

@@ -1,0 +1,187 @@
+/* The ring of result slots. Batches take slots in order, and may give them back in any. */
+#include "gpu/gpu.h"
+
+typedef struct launch {
+    fd_gpu *gpu;
+    fd_cu_stream stream;
+    const fd_gpu_list *list;
+    fd_gpu_batch *batch;
+} launch;
+
+typedef struct mapping {
+    fd_gpu *gpu;
+    const void *pinned;
+    fd_cu_pointer mapped;
+} mapping;
+
+fd_status fd_gpu_within(fd_gpu *gpu, fd_status (*body)(void *context, fd_error *error),
+                        void *context, fd_error *error) {
+    const fd_driver *driver = &gpu->driver;
+    unsigned mode = FD_CU_STREAM_CAPTURE_MODE_RELAXED;
+    fd_cu_context popped = NULL;
+    FD_CU(driver, cuCtxPushCurrent_v2, gpu->context);
+    const bool is_relaxed = driver->cuThreadExchangeStreamCaptureMode(&mode) == FD_CU_SUCCESS;
+    const fd_status status = body(context, error);
+    if (is_relaxed) {
+        driver->cuThreadExchangeStreamCaptureMode(&mode);
+    }
+    driver->cuCtxPopCurrent_v2(&popped);
+    return status;
+}
+
+static size_t first_slot(const fd_gpu_batch *batch) {
+    return (size_t)(batch - batch->gpu->batches);
+}
+
+static void reclaim(fd_gpu *gpu) {
+    while (gpu->used) {
+        const fd_gpu_batch *batch = &gpu->batches[gpu->oldest];
+        if (!batch->is_released ||
+            (!batch->is_over && gpu->driver.cuEventQuery(batch->event) == FD_CU_ERROR_NOT_READY)) {
+            return;
+        }
+        if (batch->event) {
+            gpu->spare_events[gpu->spare_event_count++] = batch->event;
+        }
+        gpu->oldest = (gpu->oldest + batch->slots) % FD_GPU_SLOTS;
+        gpu->used -= batch->slots;
+    }
+    gpu->oldest = 0;
+}
+
+static fd_gpu_batch *append(fd_gpu *gpu, fd_gpu_batch batch) {
+    fd_gpu_batch *place = &gpu->batches[(gpu->oldest + gpu->used) % FD_GPU_SLOTS];
+    *place = batch;
+    gpu->used += batch.slots;
+    return place;
+}
+
+/* NULL if there is no room. */
+static fd_gpu_batch *reserve(fd_gpu *gpu, const fd_gpu_list *list) {
+    const uint32_t slots = (uint32_t)fd_gpu_list_slots(list);
+    fd_gpu_batch *batch = NULL;
+    pthread_mutex_lock(&gpu->lock);
+    reclaim(gpu);
+    const uint32_t before_end = FD_GPU_SLOTS - (gpu->oldest + gpu->used) % FD_GPU_SLOTS;
+    const uint32_t skipped = slots > before_end ? before_end : 0;
+    if (gpu->used + skipped + slots <= FD_GPU_SLOTS) {
+        if (skipped) {
+            append(gpu, (fd_gpu_batch){.slots = skipped, .is_over = true, .is_released = true});
+        }
+        batch = append(gpu, (fd_gpu_batch){.gpu = gpu, .slots = slots});
+        batch->count = (uint32_t)list->starts.count;
+        batch->event = gpu->spare_event_count ? gpu->spare_events[--gpu->spare_event_count] : NULL;
+    }
+    pthread_mutex_unlock(&gpu->lock);
+    return batch;
+}
+
+static fd_status enqueue(const launch *asked, fd_error *error) {
+    const fd_gpu *gpu = asked->gpu;
+    const fd_driver *driver = &gpu->driver;
+    fd_gpu_batch *batch = asked->batch;
+    const size_t slot = first_slot(batch);
+    if (!batch->event) {
+        fd_cu_event event = NULL;
+        FD_CU(driver, cuEventCreate, &event, FD_CU_EVENT_DISABLE_TIMING);
+        batch->event = event;
+    }
+    fd_gpu_order order = {.constants = gpu->constants,
+                          .sums = gpu->sums + slot * sizeof(fd_gpu_sums),
+                          .results = gpu->mapped_results + slot * sizeof(fd_gpu_result),
+                          .count = batch->count};
+    const size_t words = fd_gpu_list_words(asked->list);
+    if (words <= FD_GPU_SHORT_LIST) {
+        fd_gpu_list_write(asked->list, order.short_list);
+    } else {
+        uint64_t *staged = gpu->staged_lists + slot * FD_GPU_SLOT_WORDS;
+        order.long_list = gpu->lists + slot * FD_GPU_SLOT_WORDS * sizeof *staged;
+        fd_gpu_list_write(asked->list, staged);
+        FD_CU(driver, cuMemcpyHtoDAsync_v2, order.long_list, staged, words * sizeof *staged,
+              asked->stream);
+    }
+    FD_CU(driver, cuLaunchKernel, gpu->kernel, asked->list->blocks, 1, 1, FD_GPU_THREADS, 1, 1, 0,
+          asked->stream, (void *[]){&order}, NULL);
+    FD_CU(driver, cuEventRecord, batch->event, asked->stream);
+    return FD_OK;
+}
+
+static fd_status try_launch(void *context, fd_error *error) {
+    launch *asked = context;
+    unsigned capture = FD_CU_STREAM_CAPTURE_STATUS_NONE;
+    FD_CU(&asked->gpu->driver, cuStreamIsCapturing, asked->stream, &capture);
+    if (capture != FD_CU_STREAM_CAPTURE_STATUS_NONE) {
+        return FD_FAIL(error, FD_INVALID,
+                       "the stream is capturing a CUDA graph, and its tensors have no values yet");
+    }
+    asked->batch = reserve(asked->gpu, asked->list);
+    if (!asked->batch) {
+        return FD_FAIL(
+            error, FD_NO_MEMORY,
+            "the ring of %d results was full, since the GPU was that far behind the host",
+            FD_GPU_SLOTS);
+    }
+    const fd_status status = enqueue(asked, error);
+    if (status != FD_OK) {
+        asked->batch->is_over = true;
+        fd_gpu_release(asked->batch);
+    }
+    return status;
+}
+
+fd_status fd_gpu_launch(fd_gpu *gpu, fd_cu_stream stream, const fd_gpu_list *list,
+                        fd_gpu_batch **out, fd_error *error) {
+    launch asked = {gpu, stream, list, NULL};
+    const fd_status status = fd_gpu_within(gpu, try_launch, &asked, error);
+    *out = status == FD_OK ? asked.batch : NULL;
+    return status;
+}
+
+static fd_status query(void *context, fd_error *error) {
+    fd_gpu_batch *batch = context;
+    const fd_driver *driver = &batch->gpu->driver;
+    const fd_cu_result result = driver->cuEventQuery(batch->event);
+    batch->is_over = result != FD_CU_ERROR_NOT_READY;
+    return result == FD_CU_SUCCESS || result == FD_CU_ERROR_NOT_READY
+               ? FD_OK
+               : fd_driver_failure(driver, "cuEventQuery", result, error);
+}
+
+fd_status fd_gpu_poll(fd_gpu_batch *batch, fd_error *error) {
+    batch->is_over = true;
+    return fd_gpu_within(batch->gpu, query, batch, error);
+}
+
+static fd_status synchronize(void *context, fd_error *error) {
+    const fd_gpu_batch *batch = context;
+    FD_CU(&batch->gpu->driver, cuEventSynchronize, batch->event);
+    return FD_OK;
+}
+
+fd_status fd_gpu_await(fd_gpu_batch *batch, fd_error *error) {
+    batch->is_over = true;
+    return fd_gpu_within(batch->gpu, synchronize, batch, error);
+}
+
+void fd_gpu_collect(const fd_gpu_batch *batch, uint32_t index, fd_fingerprint *out) {
+    fd_gpu_read_result(&batch->gpu->results[first_slot(batch) + index], out);
+}
+
+void fd_gpu_release(fd_gpu_batch *batch) {
+    fd_gpu *gpu = batch->gpu;
+    pthread_mutex_lock(&gpu->lock);
+    batch->is_released = true;
+    pthread_mutex_unlock(&gpu->lock);
+}
+
+static fd_status map(void *context, fd_error *error) {
+    mapping *asked = context;
+    FD_CU(&asked->gpu->driver, cuMemHostGetDevicePointer_v2, &asked->mapped, (void *)asked->pinned,
+          0);
+    return FD_OK;
+}
+
+const void *fd_gpu_map(fd_gpu *gpu, const void *pinned) {
+    mapping asked = {gpu, pinned, 0};
+    return fd_gpu_within(gpu, map, &asked, NULL) == FD_OK ? fd_cu_address(asked.mapped) : NULL;
+}
