@@ -71,7 +71,7 @@ typedef struct fd_call fd_call;
 typedef uint32_t fd_id;
 
 /* The host keeps one of these, zeroed at first, for as long as each allocation lives and
- * `launches` is not 0. The recorder owns its fields, but for the last. */
+ * `launches` is not 0. The recorder owns its fields, but for the last two. */
 typedef struct fd_storage {
     uint64_t serial;
     uint64_t written_step;  /* from 1; 0 if nothing has written it */
@@ -79,6 +79,7 @@ typedef struct fd_storage {
     uint32_t launches;      /* in flight */
     bool has_data;          /* an op or an entry has filled some of it */
     bool expects_data;      /* code that runs no op may fill it, so its first read is an entry */
+    bool is_pinned;         /* page-locked memory of the host's that a queued copy uses */
 } fd_storage;
 
 /* Optional help from the host. Without `pin`, memory must outlive the launches that use it. */
@@ -108,7 +109,8 @@ enum { /* fd_place.traits */
        FD_GRAD_ENABLED = 1 << 0,
        FD_NONDETERMINISTIC = 1 << 1, /* its makers say that it may not repeat itself */
        FD_COPIES = 1 << 2,           /* it only moves values */
-       FD_PARTIAL = 1 << 3           /* the marked shard is yet to be reduced with other ranks' */
+       FD_PARTIAL = 1 << 3,          /* the marked shard is yet to be reduced with other ranks' */
+       FD_HOLDS = 1 << 4 /* its tensors' memory is not reused until its stream is done with it */
 };
 
 /* What is the same each time that an op runs at one place in a program. Zero what is unknown. */
@@ -127,7 +129,7 @@ typedef struct fd_place {
     fd_dtype autocast;
     uint32_t traits;
     uint32_t thread;
-    uint32_t stream;
+    uint32_t stream; /* the recorder sets it, if it follows streams */
 } fd_place;
 
 /* A random generator's part in an op. The states are hashes. */
@@ -154,7 +156,8 @@ FD_API fd_status fd_run_create(const char *folder, const char *const *command, f
 /* Adds a process to a run. Its file appears with its first op. `host` may be NULL. */
 FD_API fd_status fd_recorder_open(const char *folder, const fd_host *host, fd_recorder **out,
                                   fd_error *error);
-/* `finished` says that the job came to its own end. Frees the recorder, even on failure. */
+/* `finished` says that the job came to its own end. It waits for the fingerprints that
+ * GPUs still owe. Frees the recorder, even on failure. */
 FD_API fd_status fd_recorder_close(fd_recorder *recorder, bool finished, fd_error *error);
 /* Frees the recorder and removes its file: the process turned out to be no part of training. */
 FD_API void fd_recorder_discard(fd_recorder *recorder);
@@ -183,6 +186,24 @@ FD_API void fd_recorder_wait_storage(fd_recorder *recorder, const fd_storage *st
 /* The launch may now be waited for out of our sight. */
 FD_API void fd_recorder_lose_wait(fd_recorder *recorder, uint64_t launch);
 
+/* From now on, tensors on an NVIDIA GPU are fingerprinted there, and the calls below count. Call it
+ * before the first op. `current` gives the handle of the stream on which the calling thread queues
+ * that GPU's ops, and must not call the recorder. docs/gpu.md has the rest. */
+FD_API void fd_recorder_follow_streams(fd_recorder *recorder,
+                                       void *(*current)(uint32_t device_index));
+/* The host has recorded an event on a stream. */
+FD_API void fd_recorder_event(fd_recorder *recorder, const fd_stream *stream, const void *event);
+/* The stream waits for an event. With `stream` NULL, the host does. */
+FD_API void fd_recorder_wait_event(fd_recorder *recorder, const fd_stream *stream,
+                                   const void *event);
+/* The host waits for a stream or, with `stream` NULL, for all of them. */
+FD_API void fd_recorder_synchronize(fd_recorder *recorder, const fd_stream *stream);
+/* An allocator with a pool for each stream has handed out memory. What lay there has been freed. */
+FD_API void fd_recorder_allocation(fd_recorder *recorder, const fd_stream *stream,
+                                   const void *start);
+/* How many fingerprints the GPUs have not given so far, and why the first was lost. */
+FD_API uint64_t fd_recorder_lost(fd_recorder *recorder, fd_error *why);
+
 /* A reusable description of one op: begin, its arguments and reads, then its writes, then end.
  * NULL if memory has run out. */
 FD_API fd_call *fd_call_new(void);
@@ -199,6 +220,11 @@ FD_API void fd_call_read(fd_call *call, const fd_operand *operand);
 FD_API void fd_call_refer(fd_call *call, const fd_operand *operand);
 /* Before the op runs, for a destination that it does not read. */
 FD_API void fd_call_will_write(fd_call *call, const fd_operand *operand);
+/* Before its tensors, for an op that is queued on this stream and not waited for, such as a
+ * non-blocking copy. The GPU then reads its pinned tensors too, at their turn in the stream. */
+FD_API void fd_call_stream(fd_call *call, const fd_stream *stream);
+/* Between its reads and the op itself, where streams are followed: launches their fingerprints. */
+FD_API void fd_call_start(fd_call *call);
 /* After the op has run. A view, an allocation and a launch have nothing to fingerprint yet. */
 FD_API void fd_call_write(fd_call *call, const fd_operand *operand);
 FD_API void fd_call_draw(fd_call *call, const fd_draw *draw);

@@ -42,6 +42,10 @@ class _Fingerprint(ctypes.Structure):
     )
 
 
+class _Stream(ctypes.Structure):
+    _fields_ = (("device_index", ctypes.c_uint32), ("handle", ctypes.c_void_p))
+
+
 @dataclass(frozen=True, eq=False)
 class Fingerprint:
     """Two fingerprints are equal when their dtypes, shapes and digests are."""
@@ -86,7 +90,7 @@ def _readable(tensor: torch.Tensor) -> torch.Tensor:
         )
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
-    if not tensor.is_cpu:
+    if not tensor.is_cpu and not (tensor.is_cuda and torch.version.cuda):
         tensor = tensor.cpu()
     last = tensor.storage_offset() + sum(
         (size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True)
@@ -100,12 +104,42 @@ def _readable(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
+def _view_of(
+    tensor: torch.Tensor, global_shape: Sequence[int] | None = None, global_offset: Sequence[int] | None = None
+) -> _Tensor:
+    dtype = str(tensor.dtype).removeprefix("torch.")
+    if dtype not in _dtype_numbers():
+        raise Error(f"{dtype} cannot be fingerprinted; pass tensor.view(torch.uint8)")
+    dims = (as_dims(dims) for dims in (tensor.shape, tensor.stride(), global_shape, global_offset))
+    return _Tensor(tensor.data_ptr(), _dtype_numbers()[dtype], tensor.ndim, *dims)
+
+
+def _compute_on_host(view: _Tensor) -> _Fingerprint:
+    out, message = _Fingerprint(), Message()
+    if load().fd_fingerprint_tensor(ctypes.byref(view), _FULL, None, ctypes.byref(out), ctypes.byref(message)):
+        raise Error(str(message))
+    return out
+
+
+def _compute_on_gpu(views: Sequence[_Tensor], detail: int, device: torch.device) -> ctypes.Array[_Fingerprint]:
+    """In one launch, and with one wait for the current stream."""
+    import torch
+
+    stream = _Stream(device.index, torch.cuda.current_stream(device).cuda_stream)
+    tensors, count = (_Tensor * len(views))(*views), ctypes.c_size_t(len(views))
+    out, message = (_Fingerprint * len(views))(), Message()
+    if load().fd_fingerprint_on_gpu(tensors, count, detail, ctypes.byref(stream), out, ctypes.byref(message)):
+        raise Error(str(message))
+    return out
+
+
 def fingerprint(
     tensor: torch.Tensor, *, global_shape: Sequence[int] | None = None, global_offset: Sequence[int] | None = None
 ) -> Fingerprint:
     """Fingerprint a tensor, or a shard that starts at `global_offset` in a tensor of `global_shape`.
 
-    A DTensor is fingerprinted as the shard that this rank holds. A tensor on a GPU is copied to the host first.
+    A DTensor is fingerprinted as the shard that this rank holds. A tensor on an NVIDIA GPU is read there, on the
+    current stream, which the call waits for. One on another device is copied to the host first.
     """
     import torch
 
@@ -119,20 +153,10 @@ def fingerprint(
     if {None if dims is None else len(dims) for dims in (global_shape, global_offset)} not in ({None}, {tensor.ndim}):
         raise Error(f"give both global_shape and global_offset, each with {tensor.ndim} numbers")
     tensor = _readable(tensor)
-    dtype = str(tensor.dtype).removeprefix("torch.")
-    if dtype not in _dtype_numbers():
-        raise Error(f"{dtype} cannot be fingerprinted; pass tensor.view(torch.uint8)")
-    view = _Tensor(
-        tensor.data_ptr(),
-        _dtype_numbers()[dtype],
-        tensor.ndim,
-        *(as_dims(dims) for dims in (tensor.shape, tensor.stride(), global_shape, global_offset)),
-    )
-    out, message = _Fingerprint(), Message()
-    if load().fd_fingerprint_tensor(ctypes.byref(view), _FULL, None, ctypes.byref(out), ctypes.byref(message)):
-        raise Error(str(message))
+    view = _view_of(tensor, global_shape, global_offset)
+    out = _compute_on_gpu([view], _FULL, tensor.device)[0] if tensor.is_cuda else _compute_on_host(view)
     return Fingerprint(
-        dtype=dtype,
+        dtype=str(tensor.dtype).removeprefix("torch."),
         shape=tuple(tensor.shape),
         digest=out.digest,
         sketch=tuple(out.sketch),
@@ -154,15 +178,23 @@ def digests(tensors: Iterable[torch.Tensor]) -> list[int]:
     row = _Tensor(ndim=1, shape=ctypes.pointer(length))
     arguments = ctypes.byref(row), _DIGEST_ONLY, None, ctypes.byref(out), ctypes.byref(message)
     read = load().fd_fingerprint_tensor
-    found = []
+    found: list[int] = []
+    on_gpus: dict[torch.device, dict[int, torch.Tensor]] = {}
     for tensor in tensors:
         if tensor.dtype in numbers and tensor.layout == torch.strided and _is_dense_on_host(tensor):
             row.data, row.dtype, length.value = tensor.data_ptr(), numbers[tensor.dtype], tensor.numel()
             if read(*arguments):
                 raise Error(str(message))
             found.append(out.digest)
+        elif tensor.is_cuda and torch.version.cuda and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+            on_gpus.setdefault(tensor.device, {})[len(found)] = _readable(tensor)
+            found.append(0)
         else:
             found.append(fingerprint(tensor).digest)
+    for device, held in on_gpus.items():
+        results = _compute_on_gpu([_view_of(tensor) for tensor in held.values()], _DIGEST_ONLY, device)
+        for place, result in zip(held, results, strict=True):
+            found[place] = result.digest
     return found
 
 

@@ -18,7 +18,7 @@ from torch.nn import Module
 from . import _facts, _hook
 from ._library import PACKAGE, Message
 from ._models import Models
-from ._problems import report_problem
+from ._problems import report_problem, warn
 from ._report import Error
 from ._trace import Trace
 
@@ -51,6 +51,7 @@ class Session:
         self.steps = 0
         self.has_optimizer = False
         self._has_begun = False
+        self._has_told_of_losses = False
         self._loaders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()
         self._loader_numbers = itertools.count(1)
         current = self
@@ -144,12 +145,20 @@ class Session:
         if self.hook.step(ctypes.byref(message)):
             self._give_up(str(message))
         elif current is self:
+            self._tell_of_losses()
             self.steps += 1
             self._follow_plan()
+
+    def _tell_of_losses(self) -> None:
+        why = Message()
+        if not self._has_told_of_losses and (lost := self.hook.lost(ctypes.byref(why))):
+            self._has_told_of_losses = True
+            warn(f"{lost} tensors on a GPU have no fingerprint by step {self.steps}, and recording goes on: {why}")
 
     def _note_end(self, finished: bool) -> None:
         if listening is self and finished:
             self.models.after_step(None, 0, self.steps > self.plan.first_step)
+        self._tell_of_losses()
         _facts.note_surroundings(self.trace)
         _facts.note_settings(self.trace)
         _facts.note_notebook_cells(self.trace)

@@ -17,7 +17,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader, _utils
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from . import _facts, _process, _session, _trace, _watch_collectives
+from . import _facts, _process, _session, _trace, _watch_collectives, _watch_gpu
 from ._hook import Phase, Role
 from ._patching import Function, hide_from_dynamo, hide_members_from_dynamo, replace
 
@@ -172,7 +172,7 @@ def _after_step(optimizer: Any, _args: object, _kwargs: object) -> None:
 
 @functools.cache
 def install() -> None:
-    for module in (_process, _session, _trace, _watch_collectives, sys.modules[__name__]):
+    for module in (_process, _session, _trace, _watch_collectives, _watch_gpu, sys.modules[__name__]):
         hide_members_from_dynamo(module)
     _process.watch_process()
     replace(_watch_module_call, "_call_impl", Module)
@@ -196,6 +196,8 @@ def install() -> None:
     register_optimizer_step_post_hook(_after_step)
     # This frame calls those two, and computes nothing. If it were compiled, steps would go uncounted.
     hide_from_dynamo(torch.optim.Optimizer.profile_hook_step(install), with_callees=False)
+    if torch.version.cuda:
+        _watch_gpu.install()
     if torch.distributed.is_available():
         replace(_watch_joining, "init_process_group", torch.distributed.distributed_c10d, torch.distributed)
         _watch_collectives.install()

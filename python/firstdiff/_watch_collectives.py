@@ -1,5 +1,6 @@
 """Ties each wait in Python to the collective that it waits for. Waits are no ops, so the hook cannot see them."""
 
+import functools
 import weakref
 from typing import Any
 
@@ -8,9 +9,12 @@ import torch.distributed as dist
 
 from . import _session
 from ._patching import Function, replace
+from ._watch_gpu import note_finished
 
 # Works and their futures.
 _launches: weakref.WeakKeyDictionary[Any, tuple[_session.Session, int]] = weakref.WeakKeyDictionary()
+# The ids of the groups that are gathering their launches, to make them all at once later.
+_coalescing: set[int] = set()
 
 
 def _watch_launching(launch: Function) -> Function:
@@ -25,6 +29,8 @@ def _watch_launching(launch: Function) -> Function:
             serial = session.hook.launched()
         if serial and isinstance(work, dist.Work):
             _launches[work] = session, serial
+        elif serial and id(self) in _coalescing:
+            session.hook.lose_wait(serial)
         elif serial:
             session.hook.waited(serial)
         return work
@@ -32,12 +38,20 @@ def _watch_launching(launch: Function) -> Function:
     return launching
 
 
+def _watch_coalescing(call: Function, starts: bool) -> Function:
+    def coalescing(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        (_coalescing.add if starts else _coalescing.discard)(id(self))
+        return call(self, *args, **kwargs)
+
+    return coalescing
+
+
 def _launch_of(handle: Any) -> tuple[_session.Session, int] | None:
     known = _launches.get(handle)
     return known if known is not None and known[0] is _session.listening else None
 
 
-def _watch_waiting(wait: Function) -> Function:
+def _watch_waiting(wait: Function, only_asks: bool) -> Function:
     def waiting(self: Any, *args: Any, **kwargs: Any) -> Any:
         if (known := _launch_of(self)) is None:
             return wait(self, *args, **kwargs)
@@ -47,6 +61,9 @@ def _watch_waiting(wait: Function) -> Function:
             outcome = wait(self, *args, **kwargs)
         if outcome is not False:
             session.hook.waited(serial)
+            # The wait is recorded on the current stream, but an answer to the host holds for every stream.
+            if only_asks and torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+                note_finished(session, torch.cuda.current_stream())
         return outcome
 
     return waiting
@@ -94,7 +111,9 @@ def install() -> None:
             replace(_watch_launching, name, dist.ProcessGroup)
     for holder, names in ((dist.Work, ("wait", "is_completed")), (torch._C.Future, ("wait", "done"))):
         for name in names:
-            replace(_watch_waiting, name, holder)
+            replace(functools.partial(_watch_waiting, only_asks=name != "wait"), name, holder)
+    for name, starts in (("_start_coalescing", True), ("_end_coalescing", False)):
+        replace(functools.partial(_watch_coalescing, starts=starts), name, dist.ProcessGroup)
     replace(_watch_getting_future, "get_future", dist.Work)
     for holder, name in ((torch._C.Future, "then"), (torch._C.Future, "add_done_callback"), (dist.Work, "boxed")):
         replace(_watch_chaining, name, holder)

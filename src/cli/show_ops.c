@@ -122,6 +122,9 @@ static void write_op(fd_pen *pen, const row *item) {
         fd_write(pen, FD_PLAIN, "%s: ", site->module);
     }
     write_call(pen, item);
+    if (site->stream) {
+        fd_write(pen, FD_DIM, " on stream %" PRIu32, site->stream);
+    }
     const fd_frame *frame = fd_user_frame(fd_defining_stack(site));
     if (frame) {
         fd_write(pen, FD_BLUE, "  %s:%" PRIu32, fd_short_path(frame->file), frame->line);
@@ -207,6 +210,7 @@ static void add_op(fd_json *json, const row *item) {
     fd_json_string(json, "phase", fd_phase_name(site->phase));
     fd_json_string(json, "module", site->module);
     fd_json_string(json, "op", site->name);
+    fd_json_count(json, "stream", site->stream);
     fd_json_flag(json, "raised", item->op->threw);
     add_arguments(json, item);
     add_tensors(json, item, true);

@@ -48,6 +48,7 @@ enum {
     X(cuMemHostGetDevicePointer_v2, fd_cu_pointer *, void *, unsigned)                            \
     X(cuMemsetD8Async, fd_cu_pointer, unsigned char, size_t, fd_cu_stream)                        \
     X(cuMemcpyHtoDAsync_v2, fd_cu_pointer, const void *, size_t, fd_cu_stream)                    \
+    X(cuMemcpyDtoHAsync_v2, void *, fd_cu_pointer, size_t, fd_cu_stream)                          \
     X(cuStreamCreate, fd_cu_stream *, unsigned)                                                   \
     X(cuStreamIsCapturing, fd_cu_stream, unsigned *)                                              \
     X(cuStreamSynchronize, fd_cu_stream)                                                          \

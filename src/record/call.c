@@ -12,6 +12,8 @@ typedef struct addition {
     fd_call *call;
     const fd_operand *operand;
     bool is_describable;
+    fd_detail detail;
+    const void *on_gpu; /* its data, if a GPU is to fingerprint it */
     fd_new_access access;
 } addition;
 
@@ -20,10 +22,19 @@ fd_call *fd_call_new(void) { return calloc(1, sizeof(fd_call)); }
 void fd_call_free(fd_call *call) {
     if (call) {
         fd_dump_drop(call);
+        fd_late_forget(&call->late);
         fd_arena_free(&call->flight.arena);
         fd_arena_free(&call->arena);
         free(call);
     }
+}
+
+static void begin_on_streams(fd_call *call) {
+    fd_streams *streams = call->recorder->streams;
+    fd_late_forget(&call->late);
+    call->has_stream = call->is_queued = false;
+    call->op.order.after.count = 0;
+    call->op.order.time = streams ? __atomic_add_fetch(&streams->now, 1, __ATOMIC_RELAXED) : 0;
 }
 
 void fd_call_begin(fd_call *call, fd_recorder *recorder, const fd_place *place) {
@@ -33,6 +44,9 @@ void fd_call_begin(fd_call *call, fd_recorder *recorder, const fd_place *place) 
     op->flags = 0;
     op->link = op->module_call = op->loader = 0;
     op->arguments.count = op->accesses.count = 0;
+    if (recorder->streams || call->late.gpu) {
+        begin_on_streams(call);
+    }
     if (recorder->dumper || call->dump) {
         fd_dump_begin(call);
     }
@@ -86,12 +100,12 @@ static bool is_describable(const fd_operand *operand) {
            (!tensor->global_shape || tensor->global_offset) && fd_is_countable(tensor);
 }
 
-static void note_storage(fd_writer *writer, fd_storage *storage, fd_kind kind,
+static void note_storage(fd_recorder *recorder, fd_storage *storage, fd_kind kind,
                          fd_new_access *access) {
     if (!storage->serial) {
-        __atomic_store_n(&storage->serial, ++writer->storage_count, __ATOMIC_RELEASE);
+        __atomic_store_n(&storage->serial, ++recorder->writer.storage_count, __ATOMIC_RELEASE);
     }
-    const uint64_t step = writer->step + 1;
+    const uint64_t step = recorder->step + 1;
     access->storage = storage->serial;
     access->earlier_step =
         storage->written_step == step ? storage->previous_step : storage->written_step;
@@ -116,26 +130,40 @@ static fd_status append_access(void *context, fd_error *error) {
     added->access.layout = fd_tables_layout(&writer->tables, operand);
     added->access.type_key = fd_type_key(&operand->tensor);
     if (operand->storage) {
-        note_storage(writer, operand->storage, kind, &added->access);
+        note_storage(call->recorder, operand->storage, kind, &added->access);
         if (kind == FD_LAUNCH) {
             fd_flight_add_buffer(&call->flight, operand, added->access.use == FD_WILL_RECEIVE);
         }
+    }
+    if (call->recorder->streams) {
+        fd_streams_note_access(call, operand, &added->access);
+    }
+    if (added->on_gpu) {
+        fd_tensor tensor = operand->tensor;
+        tensor.data = added->on_gpu;
+        fd_late_add(call, &tensor, added->detail, &added->access);
     }
     FD_PUSH(&call->arena, call->op.accesses, added->access);
     return FD_OK;
 }
 
-static fd_evidence take_fingerprint(const fd_recorder *recorder, const fd_operand *operand,
-                                    fd_detail detail, fd_fingerprint *out) {
-    const fd_tensor *tensor = &operand->tensor;
-    if (operand->device != FD_CPU ||
-        fd_fingerprint_tensor(tensor, detail, recorder->host.parallel, out, NULL) != FD_OK) {
+/* One that a GPU is to give counts as unreadable until it comes. */
+static fd_evidence take_fingerprint(addition *added) {
+    const fd_recorder *recorder = added->call->recorder;
+    const fd_operand *operand = added->operand;
+    if (recorder->streams && fd_late_wants(added->call, operand)) {
+        added->on_gpu = fd_late_prepare(added->call, operand);
         return FD_UNREADABLE;
     }
-    if ((out->flags & FD_HAS_BYTES) && !tensor->global_shape) {
-        return FD_BYTES;
+    /* That leaves a GPU's tensors only if they have no elements. */
+    const bool is_here =
+        operand->device == FD_CPU || (recorder->streams && operand->device == FD_CUDA);
+    fd_fingerprint *out = &added->access.fingerprint;
+    if (!is_here || fd_fingerprint_tensor(&operand->tensor, added->detail, recorder->host.parallel,
+                                          out, NULL) != FD_OK) {
+        return FD_UNREADABLE;
     }
-    return detail == FD_FULL ? FD_STATISTICS : FD_DIGEST;
+    return fd_evidence_of(out, operand->tensor.global_shape != NULL);
 }
 
 static bool is_huge(const fd_operand *operand) {
@@ -155,9 +183,8 @@ static void add_access(fd_call *call, const fd_operand *operand, fd_use use) {
         !(is_entry && is_huge(operand))) {
         /* An op's inputs have their statistics where they were written. */
         const bool is_plain_input = use == FD_READS && kind != FD_MARK && kind != FD_ESCAPE;
-        added.access.evidence =
-            take_fingerprint(call->recorder, operand, is_plain_input ? FD_DIGEST_ONLY : FD_FULL,
-                             &added.access.fingerprint);
+        added.detail = is_plain_input ? FD_DIGEST_ONLY : FD_FULL;
+        added.access.evidence = take_fingerprint(&added);
     }
     if (call->dump && added.is_describable) {
         fd_dump_tensor(call, operand, use);
@@ -197,6 +224,11 @@ static void add_first_sight(const fd_call *reader, const fd_operand *operand) {
     fd_arena_free(&entry.arena);
 }
 
+static bool is_written_elsewhere(fd_recorder *recorder, const fd_operand *operand) {
+    return recorder->streams && operand->device == FD_CUDA && operand->tensor.data &&
+           !fd_streams_have_written(recorder, operand);
+}
+
 void fd_call_read(fd_call *call, const fd_operand *operand) {
     const fd_kind kind = call->op.place.kind;
     if (is_first_sight(operand) || (kind != FD_VIEW && was_filled_unseen(operand))) {
@@ -208,8 +240,8 @@ void fd_call_read(fd_call *call, const fd_operand *operand) {
     }
     const bool is_changing =
         is_in_flight(operand) && fd_flight_before_use(call->recorder, operand, &call->op.place);
-    /* A mark is our own look, and would catch the collective at a random moment. */
-    if (!is_changing || kind != FD_MARK) {
+    /* A mark is our own look, and would catch a collective or a stream at a random moment. */
+    if (kind != FD_MARK || !(is_changing || is_written_elsewhere(call->recorder, operand))) {
         add_access(call, operand, FD_READS);
     }
 }
@@ -228,6 +260,13 @@ void fd_call_will_write(fd_call *call, const fd_operand *operand) {
         fd_flight_before_use(call->recorder, operand, &call->op.place);
     }
 }
+
+void fd_call_stream(fd_call *call, const fd_stream *stream) {
+    call->stream = *stream;
+    call->has_stream = call->is_queued = call->recorder->streams != NULL;
+}
+
+void fd_call_start(fd_call *call) { fd_late_launch(call); }
 
 void fd_call_write(fd_call *call, const fd_operand *operand) {
     const fd_kind kind = call->op.place.kind;
@@ -251,7 +290,8 @@ void fd_call_belongs(fd_call *call, uint64_t module_call, uint64_t loader, uint6
     call->op.link = forward;
 }
 
-static bool is_well_formed(const fd_writer *writer, const fd_new_op *op) {
+static bool is_well_formed(const fd_recorder *recorder, const fd_new_op *op) {
+    const fd_writer *writer = &recorder->writer;
     const fd_id strings = writer->tables.counts[FD_TABLE_STRING];
     for (size_t i = 0; i < op->arguments.count; i++) {
         if (op->arguments.items[i].type == FD_TEXT && op->arguments.items[i].bits > strings) {
@@ -262,7 +302,7 @@ static bool is_well_formed(const fd_writer *writer, const fd_new_op *op) {
     if (is_launch && (op->launch.group > strings || (unsigned)op->launch.pattern > FD_BARRIER)) {
         return false;
     }
-    return fd_tables_know(&writer->tables, &op->place) && op->link <= writer->op_count &&
+    return fd_tables_know(&writer->tables, &op->place) && op->link <= recorder->op_count &&
            is_launch == (op->place.kind == FD_LAUNCH);
 }
 
@@ -270,14 +310,17 @@ static fd_status append_op(void *context, fd_error *error) {
     fd_call *call = context;
     fd_recorder *recorder = call->recorder;
     fd_new_op *op = &call->op;
-    if (!is_well_formed(&recorder->writer, op)) {
+    if (!is_well_formed(recorder, op)) {
         return FD_FAIL(error, FD_INVALID,
                        "an op names what this recorder does not know, or is half a launch");
     }
     const bool is_launch = op->place.kind == FD_LAUNCH;
     op->sequence = is_launch ? fd_flight_sequence(recorder, &op->launch) : 0;
-    FD_TRY(fd_writer_op(&recorder->writer, op, error));
-    call->flight.serial = recorder->writer.op_count;
+    call->flight.serial = ++recorder->op_count;
+    if (recorder->streams) {
+        fd_streams_note_op(call, call->flight.serial);
+    }
+    FD_TRY(fd_backlog_op(call, error));
     if (is_launch) {
         fd_flight_launch(recorder, call);
     }
@@ -289,7 +332,14 @@ uint64_t fd_call_end(fd_call *call, bool threw) {
         return 0;
     }
     call->op.flags |= threw ? FD_OP_THREW : 0;
+    if (call->recorder->streams) {
+        fd_late_launch(call);
+    }
     const uint64_t serial = fd_locked(call->recorder, append_op, call) ? call->flight.serial : 0;
+    if (call->recorder->streams) {
+        fd_late_forget(&call->late);
+        fd_backlog_trim(call->recorder);
+    }
     if (call->recorder->dumper) {
         fd_dump_end(call, serial);
     }

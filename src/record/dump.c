@@ -93,7 +93,7 @@ static fd_status choose(void *context, fd_error *error) {
         (part != FD_PART_COUNT || fd_matches_patterns(&dumper->patterns, &site)) &&
         (call->dump = calloc(1, sizeof *call->dump))) {
         call->dump->site = site;
-        call->dump->step = recorder->writer.step;
+        call->dump->step = recorder->step;
         call->dump->rank = fd_stated_rank(recorder);
         call->dump->will_replay = part == FD_PART_OP && dumper->order.replays;
     }

@@ -25,7 +25,7 @@ void fd_set_replayer(void (*replay)(const char *folder, uint32_t times)) { repla
 
 static bool is_like(const fd_recorder *recorder, fd_part part, const fd_site *site) {
     const fd_target *target = &recorder->dumper->order.targets[part];
-    return (recorder->dumper->missing & 1U << part) && target->step == recorder->writer.step &&
+    return (recorder->dumper->missing & 1U << part) && target->step == recorder->step &&
            target->key == fd_site_key(site);
 }
 
@@ -84,8 +84,7 @@ static bool has_ordered_values(const fd_call *call, fd_part part) {
 static bool can_still_save(const fd_recorder *recorder) {
     const fd_dumper *dumper = recorder->dumper;
     for (unsigned part = 0; part < FD_PART_COUNT; part++) {
-        if ((dumper->missing & 1U << part) &&
-            dumper->order.targets[part].step >= recorder->writer.step) {
+        if ((dumper->missing & 1U << part) && dumper->order.targets[part].step >= recorder->step) {
             return true;
         }
     }

@@ -5,6 +5,12 @@
 #include "record/recorder.h"
 #include "trace/extent.h"
 
+typedef enum ending {
+    WAITED_FOR, /* on a GPU, by the current stream */
+    SEEN_OVER,  /* by the host */
+    INFERRED
+} ending;
+
 typedef struct search {
     fd_recorder *recorder;
     bool (*matches)(const struct search *, const fd_flight *);
@@ -24,6 +30,7 @@ void fd_flight_add_buffer(fd_flight *flight, const fd_operand *operand, bool is_
     tensor->strides = tensor->strides ? fd_copy(&flight->arena, tensor->strides, size) : NULL;
     tensor->global_shape = tensor->global_offset = NULL;
     FD_PUSH(&flight->arena, flight->buffers, buffer);
+    flight->is_on_gpu |= operand->device == FD_CUDA;
     __atomic_add_fetch(&operand->storage->launches, 1, __ATOMIC_RELEASE);
 }
 
@@ -40,7 +47,7 @@ uint64_t fd_flight_sequence(fd_recorder *recorder, const fd_launch *launch) {
 
 void fd_flight_launch(fd_recorder *recorder, fd_call *call) {
     fd_flight *flight = &call->flight;
-    flight->step = recorder->writer.step;
+    flight->step = recorder->step;
     flight->launch = call->op.launch;
     flight->place = call->op.place;
     if (call->op.flags & FD_OP_THREW) {
@@ -63,13 +70,19 @@ void fd_flight_expire(fd_recorder *recorder) {
     size_t kept = 0;
     for (size_t i = 0; i < recorder->flights.count; i++) {
         fd_flight *flight = &recorder->flights.items[i];
-        if (recorder->writer.step - flight->step < FD_LONGEST_FLIGHT_STEPS) {
+        if (recorder->step - flight->step < FD_LONGEST_FLIGHT_STEPS) {
             recorder->flights.items[kept++] = *flight;
         } else {
             fd_flight_release(flight);
         }
     }
     recorder->flights.count = kept;
+}
+
+void fd_flight_lose_gpu_waits(fd_recorder *recorder) {
+    for (size_t i = 0; i < recorder->flights.count; i++) {
+        recorder->flights.items[i].launch.visible_wait &= !recorder->flights.items[i].is_on_gpu;
+    }
 }
 
 static size_t find(const search *wanted) {
@@ -113,7 +126,8 @@ static void write_result(fd_call *wait, fd_operand operand) {
     }
 }
 
-static void land(fd_recorder *recorder, fd_flight *flight, const fd_place *where, bool inferred) {
+static void land(fd_recorder *recorder, fd_flight *flight, const fd_place *where, ending how) {
+    const bool inferred = how == INFERRED;
     fd_place place = inferred || !where ? flight->place : *where;
     place.kind = FD_WAIT;
     place.role = FD_NO_ROLE;
@@ -123,6 +137,7 @@ static void land(fd_recorder *recorder, fd_flight *flight, const fd_place *where
     fd_call wait = {0};
     fd_call_begin(&wait, recorder, &place);
     wait.op.link = flight->serial;
+    wait.orders_stream = how == WAITED_FOR;
     wait.op.flags = inferred ? FD_OP_INFERRED : 0;
     for (size_t i = 0; i < flight->buffers.count; i++) {
         if (flight->buffers.items[i].is_result) {
@@ -136,11 +151,11 @@ static void land(fd_recorder *recorder, fd_flight *flight, const fd_place *where
     pthread_mutex_unlock(&recorder->lock);
 }
 
-static bool land_next(search *wanted, const fd_place *place, bool inferred) {
+static bool land_next(search *wanted, const fd_place *place, ending how) {
     if (!fd_locked(wanted->recorder, take, wanted) || !wanted->found) {
         return false;
     }
-    land(wanted->recorder, &wanted->taken, place, inferred);
+    land(wanted->recorder, &wanted->taken, place, how);
     return true;
 }
 
@@ -148,9 +163,13 @@ static bool has_serial(const search *wanted, const fd_flight *flight) {
     return flight->serial == wanted->serial;
 }
 
-static bool precedes_barrier(const search *wanted, const fd_flight *flight) {
+static bool is_message(const fd_flight *flight) {
+    return flight->launch.pattern == FD_SEND || flight->launch.pattern == FD_RECEIVE;
+}
+
+static bool precedes_in_group(const search *wanted, const fd_flight *flight) {
     return flight->launch.group == wanted->group && flight->serial < wanted->serial &&
-           flight->launch.pattern != FD_SEND && flight->launch.pattern != FD_RECEIVE;
+           !is_message(flight);
 }
 
 static bool uses(const search *wanted, const fd_flight *flight, bool results_only) {
@@ -174,14 +193,30 @@ static bool is_unseen_there(const search *wanted, const fd_flight *flight) {
     return !flight->launch.visible_wait && uses(wanted, flight, true);
 }
 
+static bool precedes_on_gpu(const search *wanted, const fd_flight *flight) {
+    return flight->is_on_gpu && precedes_in_group(wanted, flight);
+}
+
+/* A barrier returns only when its group's earlier collectives are over. On a GPU that holds for any
+ * collective, since NCCL runs a group's one after another. */
+static void land_earlier(fd_recorder *recorder, const fd_flight *over, const fd_place *place) {
+    const bool is_barrier = over->launch.pattern == FD_BARRIER;
+    search wanted = {.recorder = recorder,
+                     .matches = is_barrier ? precedes_in_group : precedes_on_gpu,
+                     .serial = over->serial,
+                     .group = over->launch.group};
+    if (is_barrier || (over->is_on_gpu && !is_message(over))) {
+        while (land_next(&wanted, place, is_barrier ? SEEN_OVER : WAITED_FOR)) {
+        }
+    }
+}
+
 void fd_recorder_wait(fd_recorder *recorder, uint64_t launch, const fd_place *place) {
     search wanted = {.recorder = recorder, .matches = has_serial, .serial = launch};
-    if (land_next(&wanted, place, false) && wanted.taken.launch.pattern == FD_BARRIER) {
-        /* A barrier returns only when its group's earlier collectives are over. */
-        wanted.matches = precedes_barrier;
-        wanted.group = wanted.taken.launch.group;
-        while (land_next(&wanted, place, false)) {
-        }
+    if (land_next(&wanted, place, WAITED_FOR)) {
+        land_earlier(recorder, &wanted.taken, place);
+    } else {
+        fd_streams_wait_again(recorder, launch);
     }
 }
 
@@ -189,7 +224,8 @@ void fd_recorder_wait_storage(fd_recorder *recorder, const fd_storage *storage,
                               const fd_place *place) {
     search wanted = {
         .recorder = recorder, .matches = writes_there, .storage = storage, .hull = {0, INT64_MAX}};
-    while (land_next(&wanted, place, false)) {
+    while (land_next(&wanted, place, WAITED_FOR)) {
+        land_earlier(recorder, &wanted.taken, place);
     }
 }
 
@@ -220,7 +256,7 @@ bool fd_flight_before_use(fd_recorder *recorder, const fd_operand *operand, cons
                      .matches = is_unseen_there,
                      .storage = operand->storage,
                      .hull = fd_tensor_hull(&operand->tensor, operand->offset)};
-    while (land_next(&wanted, place, true)) {
+    while (land_next(&wanted, place, INFERRED)) {
     }
     wanted.matches = writes_there;
     return fd_locked(recorder, look, &wanted) && wanted.found;

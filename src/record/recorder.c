@@ -13,6 +13,9 @@
 #include "record/dump.h"
 #include "trace/source.h"
 
+/* How long a GPU may do nothing before we close without it. After an error it may never go on. */
+enum { PATIENCE_SECONDS = 60, PATIENCE_AFTER_ERROR = 5 };
+
 typedef struct request {
     fd_recorder *recorder;
     const char *first;
@@ -37,7 +40,7 @@ bool fd_locked(fd_recorder *recorder, fd_status (*body)(void *context, fd_error 
 }
 
 static void put_fact(fd_recorder *recorder, const char *key, const char *value) {
-    fd_tables_fact(&recorder->writer.tables, key, value, recorder->writer.step);
+    fd_tables_fact(&recorder->writer.tables, key, value, recorder->step);
 }
 
 static fd_status start(void *context, fd_error *error) {
@@ -65,6 +68,7 @@ static fd_status start(void *context, fd_error *error) {
 }
 
 static void destroy(fd_recorder *recorder) {
+    pthread_mutex_destroy(&recorder->backlog.draining);
     for (size_t i = 0; i < recorder->flights.count; i++) {
         /* Not fd_flight_release: the host may have freed its storages by now. */
         fd_arena_free(&recorder->flights.items[i].arena);
@@ -82,6 +86,7 @@ fd_status fd_recorder_open(const char *folder, const fd_host *host, fd_recorder 
         return FD_OUT_OF_MEMORY(error);
     }
     pthread_mutex_init(&recorder->lock, NULL);
+    pthread_mutex_init(&recorder->backlog.draining, NULL);
     recorder->host = host ? *host : (fd_host){0};
     fd_locked(recorder, start, &(request){.recorder = recorder, .first = folder});
     const fd_status status = fd_recorder_status(recorder, error);
@@ -95,10 +100,12 @@ fd_status fd_recorder_open(const char *folder, const fd_host *host, fd_recorder 
 
 static fd_status finish(void *context, fd_error *error) {
     const request *asked = context;
+    fd_backlog_note_lost(asked->recorder);
     return fd_writer_finish(&asked->recorder->writer, asked->line, error);
 }
 
 fd_status fd_recorder_close(fd_recorder *recorder, bool finished, fd_error *error) {
+    fd_backlog_finish(recorder, finished ? PATIENCE_SECONDS : PATIENCE_AFTER_ERROR);
     fd_locked(recorder, finish,
               &(request){.recorder = recorder, .line = finished ? FD_FINISHED : FD_RAISED});
     const fd_status status = fd_recorder_status(recorder, error);
@@ -107,6 +114,7 @@ fd_status fd_recorder_close(fd_recorder *recorder, bool finished, fd_error *erro
 }
 
 void fd_recorder_discard(fd_recorder *recorder) {
+    fd_backlog_finish(recorder, 0);
     if (recorder->writer.output.exists) {
         unlink(recorder->writer.output.path);
     }
@@ -220,7 +228,8 @@ void fd_recorder_environment(fd_recorder *recorder) {
 static fd_status end_step(void *context, fd_error *error) {
     fd_recorder *recorder = context;
     fd_flight_expire(recorder);
-    return fd_writer_step(&recorder->writer, error);
+    recorder->step++;
+    return fd_backlog_step(recorder, error);
 }
 
 void fd_recorder_step(fd_recorder *recorder) { fd_locked(recorder, end_step, recorder); }

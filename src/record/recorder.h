@@ -4,6 +4,9 @@
 
 #include <pthread.h>
 
+#include "record/backlog.h"
+#include "record/late.h"
+#include "record/streams.h"
 #include "trace/writer.h"
 
 /* A tensor of a collective in flight. It keeps its own copy of the shape and strides. */
@@ -19,6 +22,7 @@ typedef struct fd_flight {
     fd_launch launch;
     fd_place place;
     FD_VECTOR(fd_buffer) buffers;
+    bool is_on_gpu;
 } fd_flight;
 
 struct fd_recorder {
@@ -28,6 +32,10 @@ struct fd_recorder {
     fd_host host;
     const char *folder;
     fd_writer writer;
+    uint64_t step; /* the writer's step and count are behind these while there is a backlog */
+    uint64_t op_count;
+    fd_backlog backlog;
+    fd_streams *streams; /* NULL unless they are followed */
     fd_arena scratch;
     fd_map stored_sources;
     fd_map launch_counts;
@@ -39,9 +47,21 @@ struct fd_call {
     fd_arena arena;
     fd_recorder *recorder;
     fd_new_op op;
-    fd_flight flight;     /* of a launch, until the call ends */
+    fd_flight flight; /* of a launch, until the call ends */
+    fd_late late;
+    fd_stream stream;
+    bool has_stream;
+    bool is_queued;       /* the host said so, and named the stream */
+    bool orders_stream;   /* a wait that the current stream makes */
     struct fd_dump *dump; /* NULL unless this op's tensors may be saved */
 };
+
+static inline fd_evidence fd_evidence_of(const fd_fingerprint *print, bool is_shard) {
+    if ((print->flags & FD_HAS_BYTES) && !is_shard) {
+        return FD_BYTES;
+    }
+    return print->flags & FD_HAS_STATISTICS ? FD_STATISTICS : FD_DIGEST;
+}
 
 /* Runs `body` under the lock, unless the recording has stopped, and stops it if `body` fails. */
 bool fd_locked(fd_recorder *recorder, fd_status (*body)(void *context, fd_error *error),
@@ -57,6 +77,9 @@ uint64_t fd_flight_sequence(fd_recorder *recorder, const fd_launch *launch);
 /* `operand` is about to be used: ends the launches on it whose waits we cannot see. Returns whether
  * another launch may still be writing to it. */
 bool fd_flight_before_use(fd_recorder *recorder, const fd_operand *operand, const fd_place *place);
+/* The GPUs have finished their collectives, so the job need not wait for them. It needs the lock.
+ */
+void fd_flight_lose_gpu_waits(fd_recorder *recorder);
 /* Forgets launches that nothing has waited for in several steps. It needs the lock. */
 void fd_flight_expire(fd_recorder *recorder);
 

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 
 #include "base/text.h"
+#include "trace/format.h"
+#include "trace/reader.h"
 
 enum { MOST_LISTED = 12 };
 
@@ -57,6 +59,16 @@ const char *fd_role_name(fd_role role) {
                                         "model input",
                                         "hyperparameters"};
     return (size_t)role < FD_COUNT(names) ? names[role] : "";
+}
+
+const char *fd_stream_title(fd_arena *arena, const fd_process *process, uint32_t stream) {
+    if (!stream) {
+        return "the host";
+    }
+    const char *key = fd_format(arena, FD_STREAM_KEY "%" PRIu32, stream);
+    const char *words = fd_fact_at(&process->facts, key, INT64_MAX);
+    return words ? fd_format(arena, "stream %" PRIu32 " (%s)", stream, words)
+                 : fd_format(arena, "stream %" PRIu32, stream);
 }
 
 const char *fd_layout_text(fd_arena *arena, const fd_layout *layout) {

@@ -10,6 +10,8 @@ bool fd_access_fingerprint(const fd_access *access, fd_fingerprint *out);
 const char *fd_phase_name(fd_phase phase);
 const char *fd_kind_name(fd_kind kind);
 const char *fd_role_name(fd_role role);
+/* "stream 2 (side, cuda:0)", or "the host" for stream 0. */
+const char *fd_stream_title(fd_arena *arena, const fd_process *process, uint32_t stream);
 /* "float32[8, 16]" */
 const char *fd_layout_text(fd_arena *arena, const fd_layout *layout);
 /* "alpha", "result" */

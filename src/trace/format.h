@@ -11,6 +11,7 @@
 #define FD_PROBLEM_PREFIX "problem-"
 #define FD_SOURCE_FOLDER "sources"
 #define FD_SOURCE_KEY "source."
+#define FD_STREAM_KEY "stream."
 
 enum { FD_FORMAT_VERSION = 1 };
 
@@ -36,8 +37,12 @@ enum {
     FD_OP_DRAW = 1 << 3,
     FD_OP_COLLECTIVE = 1 << 4,
     FD_OP_THREW = 1 << 5,
-    FD_OP_INFERRED = 1 << 6
+    FD_OP_INFERRED = 1 << 6,
+    FD_OP_ORDER = 1 << 7
 };
+
+/* The first field of an access's memory. Its pool lies above these. */
+enum { FD_MEMORY_FOLLOWED = 1, FD_MEMORY_HELD = 2, FD_MEMORY_BITS = 2 };
 
 enum {
     FD_SITE_FIELDS = 15,

@@ -101,6 +101,31 @@ typedef struct fd_collective {
     bool visible_wait;
 } fd_collective;
 
+enum { FD_MOST_STREAMS = 128 }; /* stream 0 is the host */
+
+/* The ops of a stream that began at this time or earlier. */
+typedef struct fd_stream_time {
+    uint32_t stream;
+    uint64_t time;
+} fd_stream_time;
+
+/* Where an access lies, in memory that streams share. */
+typedef struct fd_memory {
+    uint64_t address; /* of its storage on a GPU; 0 if unknown */
+    uint64_t born;    /* the time of that allocation, which tells it from others; 0 if unknown */
+    uint8_t pool;     /* the allocator gives freed memory only to the same pool */
+    bool is_held;     /* it will not do so until the op's stream is done with it */
+    bool is_followed; /* else the access is in no race between streams */
+} fd_memory;
+
+/* An op's place among the work of a process's streams. */
+typedef struct fd_stream_order {
+    uint64_t time;               /* when it began, counted in ops and allocations */
+    const fd_stream_time *after; /* what is sure to be over before it starts, by stream */
+    uint32_t after_count;
+    const fd_memory *memory; /* one for each access */
+} fd_stream_order;
+
 typedef struct fd_op {
     const fd_site *site;
     uint64_t serial;
@@ -114,6 +139,7 @@ typedef struct fd_op {
     uint32_t access_count;
     const fd_draw *draw;             /* or NULL */
     const fd_collective *collective; /* of a launch, else NULL */
+    const fd_stream_order *order;    /* if it uses a GPU's memory or pinned memory, else NULL */
     bool threw;
     bool inferred; /* a wait that we did not see */
 } fd_op;
@@ -137,6 +163,7 @@ typedef struct fd_summary {
     uint64_t not_finite;       /* tensors with NaN or Inf */
     uint64_t visible_launches; /* collectives whose wait we can see */
     uint64_t ending;           /* fd_ending */
+    uint64_t streams;          /* a bit for each that has an op with an order; 63 for those above */
 } fd_summary;
 
 typedef enum fd_ending {

@@ -153,6 +153,10 @@ static bool read_summary(scan *state, const fd_chunk *chunk, fd_cursor *payload)
     for (size_t role = 0; role < digest_count && role < FD_ROLE_COUNT; role++) {
         summary.digests[role] = fd_take_u64(payload);
     }
+    for (uint64_t role = FD_ROLE_COUNT; role < digest_count && !payload->failed; role++) {
+        fd_take_u64(payload);
+    }
+    summary.streams = payload->left ? fd_take_varint(payload) : 0;
     fd_step_entry *entry = last_step(state->process);
     if (payload->failed || !entry || entry->number != (int64_t)chunk->step) {
         return false;

@@ -40,7 +40,8 @@ static const fd_collective *read_collective(decoder *state, fd_cursor *record) {
     return collective;
 }
 
-static void read_context(decoder *state, fd_cursor *record, fd_op *op) {
+/* Returns the op's flags. */
+static uint64_t read_context(decoder *state, fd_cursor *record, fd_op *op) {
     const uint64_t flags = fd_take_varint(record);
     op->threw = flags & FD_OP_THREW;
     op->inferred = flags & FD_OP_INFERRED;
@@ -55,6 +56,7 @@ static void read_context(decoder *state, fd_cursor *record, fd_op *op) {
     op->loader = flags & FD_OP_LOADER ? fd_take_varint(record) : 0;
     op->draw = flags & FD_OP_DRAW ? read_draw(state, record) : NULL;
     op->collective = flags & FD_OP_COLLECTIVE ? read_collective(state, record) : NULL;
+    return flags;
 }
 
 static void read_argument(const decoder *state, fd_cursor *record, fd_argument *argument) {
@@ -114,12 +116,45 @@ static bool read_access(decoder *state, fd_cursor *record, fd_access *access) {
     return access->layout && access->use <= FD_WILL_RECEIVE && read_values(state, access);
 }
 
+static fd_memory read_memory(fd_cursor *record, uint64_t time) {
+    const uint64_t tag = fd_take_below(record, FD_MOST_STREAMS << FD_MEMORY_BITS);
+    fd_memory memory = {.pool = (uint8_t)(tag >> FD_MEMORY_BITS),
+                        .is_held = tag & FD_MEMORY_HELD,
+                        .is_followed = tag & FD_MEMORY_FOLLOWED};
+    if (memory.is_followed) {
+        memory.address = fd_take_varint(record);
+        const uint64_t age = (uint64_t)fd_unzigzag(fd_take_varint(record));
+        memory.born = age ? time - age : 0;
+    }
+    return memory;
+}
+
+static const fd_stream_order *read_order(decoder *state, fd_cursor *record, const fd_op *op) {
+    fd_arena *arena = &state->step->arena;
+    fd_stream_order *order = FD_NEW(arena, fd_stream_order, 1);
+    order->time = fd_take_varint(record);
+    order->after_count = fd_take_below(record, FD_MOST_STREAMS);
+    fd_stream_time *after = FD_NEW(arena, fd_stream_time, order->after_count);
+    for (uint32_t i = 0; i < order->after_count; i++) {
+        after[i].stream = fd_take_below(record, FD_MOST_STREAMS);
+        after[i].time = fd_take_varint(record);
+    }
+    fd_memory *memory = FD_NEW(arena, fd_memory, op->access_count);
+    for (uint32_t i = 0; i < op->access_count; i++) {
+        memory[i] = read_memory(record, order->time);
+    }
+    order->after = after;
+    order->memory = memory;
+    record->failed |= op->site && op->site->stream >= FD_MOST_STREAMS;
+    return order;
+}
+
 static bool read_op(decoder *state, fd_cursor *record, fd_op *op) {
     fd_arena *arena = &state->step->arena;
     op->site = state->process->sites.items[fd_take_below(record, state->process->sites.count)];
     state->time += fd_take_varint(&state->values);
     op->microseconds = state->time;
-    read_context(state, record, op);
+    const uint64_t flags = read_context(state, record, op);
 
     op->argument_count = fd_take_below(record, record->left);
     fd_argument *arguments = FD_NEW(arena, fd_argument, op->argument_count);
@@ -135,6 +170,7 @@ static bool read_op(decoder *state, fd_cursor *record, fd_op *op) {
             return false;
         }
     }
+    op->order = flags & FD_OP_ORDER ? read_order(state, record, op) : NULL;
     return op->site && !record->failed && !state->values.failed;
 }
 

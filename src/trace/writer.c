@@ -7,9 +7,9 @@
 
 #include "base/files.h"
 
-enum { FULL_CHUNK = 512 << 10, OP_FIELDS = 20, ACCESS_FIELDS = 6 };
+enum { FULL_CHUNK = 512 << 10, OP_FIELDS = 20, ACCESS_FIELDS = 6, MEMORY_FIELDS = 3 };
 
-static uint64_t microseconds_now(void) {
+uint64_t fd_microseconds(void) {
     struct timespec now;
     clock_gettime(CLOCK_MONOTONIC, &now);
     return (uint64_t)now.tv_sec * 1000000 + (uint64_t)now.tv_nsec / 1000;
@@ -21,7 +21,7 @@ void fd_writer_start(fd_writer *writer, const char *folder, const char *prefix) 
     writer->output.identity = fd_unique_number();
     writer->output.path = fd_format(&writer->arena, "%s/%s%016" PRIx64 FD_TRACE_SUFFIX, folder,
                                     prefix, writer->output.identity);
-    writer->start_time = microseconds_now();
+    writer->start_time = fd_microseconds();
 }
 
 static fd_status queue_tables(fd_writer *writer, fd_error *error) {
@@ -132,6 +132,30 @@ static void put_access(fd_writer *writer, const fd_new_access *access) {
     put_values(&writer->values, access);
 }
 
+static void put_order(fd_writer *writer, const fd_new_op *op) {
+    fd_bytes *record = &writer->record;
+    const size_t fields = 2 + 2 * op->order.after.count + MEMORY_FIELDS * op->accesses.count;
+    fd_bytes_reserve(&writer->arena, record, fields * FD_VARINT_BYTES);
+    fd_put_varint(record, op->order.time);
+    fd_put_varint(record, op->order.after.count);
+    for (size_t i = 0; i < op->order.after.count; i++) {
+        fd_put_varint(record, op->order.after.items[i].stream);
+        fd_put_varint(record, op->order.after.items[i].time);
+    }
+    for (size_t i = 0; i < op->accesses.count; i++) {
+        const fd_memory *memory = &op->accesses.items[i].memory;
+        const uint64_t tag = (uint64_t)memory->pool << FD_MEMORY_BITS | FD_MEMORY_FOLLOWED |
+                             (memory->is_held ? FD_MEMORY_HELD : 0);
+        fd_put_varint(record, memory->is_followed ? tag : 0);
+        if (memory->is_followed) {
+            fd_put_varint(record, memory->address);
+            fd_put_varint(record,
+                          memory->born ? fd_zigzag((int64_t)(op->order.time - memory->born)) : 0);
+        }
+    }
+    writer->summary.streams |= (uint64_t)1 << (op->place.stream < 63 ? op->place.stream : 63);
+}
+
 static void summarise(fd_writer *writer, const fd_new_op *op) {
     fd_summary *summary = &writer->summary;
     const fd_kind kind = op->place.kind;
@@ -168,7 +192,7 @@ fd_status fd_writer_op(fd_writer *writer, const fd_new_op *op, fd_error *error) 
     fd_bytes_reserve(&writer->arena, record, fields * FD_VARINT_BYTES);
     fd_bytes_reserve(&writer->arena, &writer->values,
                      FD_VARINT_BYTES + op->accesses.count * FD_STATISTICS_BYTES);
-    const uint64_t time = microseconds_now() - writer->start_time;
+    const uint64_t time = (op->ended ? op->ended : fd_microseconds()) - writer->start_time;
     fd_put_varint(&writer->values, time - writer->last_time);
     writer->last_time = time;
 
@@ -181,6 +205,9 @@ fd_status fd_writer_op(fd_writer *writer, const fd_new_op *op, fd_error *error) 
     fd_put_varint(record, op->accesses.count);
     for (size_t i = 0; i < op->accesses.count; i++) {
         put_access(writer, &op->accesses.items[i]);
+    }
+    if (op->flags & FD_OP_ORDER) {
+        put_order(writer, op);
     }
     fd_bytes_reserve(&writer->arena, &writer->structure, FD_VARINT_BYTES + record->count);
     fd_put_varint(&writer->structure, record->count);
@@ -212,11 +239,14 @@ static fd_status queue_step(fd_writer *writer, fd_ending ending, fd_error *error
     fd_bytes *record = &writer->record;
     record->count = 0;
     fd_bytes_reserve(&writer->arena, record,
-                     FD_COUNT(fields) * FD_VARINT_BYTES + sizeof summary->digests);
+                     (FD_COUNT(fields) + 1) * FD_VARINT_BYTES + sizeof summary->digests);
     for (size_t i = 0; i < FD_COUNT(fields); i++) {
         fd_put_varint(record, fields[i]);
     }
     fd_put(record, summary->digests, sizeof summary->digests);
+    if (summary->streams) {
+        fd_put_varint(record, summary->streams);
+    }
     writer->summary = (fd_summary){0};
     writer->step_op_count = 0;
     const fd_chunk chunk = {.kind = FD_CHUNK_SUMMARY, .step = writer->step};

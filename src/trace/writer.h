@@ -16,6 +16,11 @@ typedef struct fd_new_access {
     fd_use use;
     fd_evidence evidence;
     fd_fingerprint fingerprint;
+    fd_memory memory;
+    /* The rest is the recorder's. */
+    bool is_late; /* a GPU is to give its fingerprint */
+    bool is_shard;
+    bool is_on_host;
 } fd_new_access;
 
 typedef struct fd_new_argument {
@@ -26,13 +31,18 @@ typedef struct fd_new_argument {
 
 typedef struct fd_new_op {
     fd_place place;
-    uint32_t flags; /* FD_OP_DRAW, FD_OP_COLLECTIVE, FD_OP_THREW, FD_OP_INFERRED */
+    uint32_t flags; /* FD_OP_DRAW, FD_OP_COLLECTIVE, FD_OP_THREW, FD_OP_INFERRED, FD_OP_ORDER */
     uint64_t link;
     uint64_t module_call;
     uint64_t loader;
     fd_draw draw;
     fd_launch launch;
     uint64_t sequence;
+    uint64_t ended; /* by fd_microseconds; 0 for now */
+    struct {
+        uint64_t time;
+        FD_VECTOR(fd_stream_time) after;
+    } order;
     FD_VECTOR(fd_new_argument) arguments;
     FD_VECTOR(fd_new_access) accesses;
 } fd_new_op;
@@ -58,6 +68,8 @@ typedef struct fd_writer {
     uint64_t last_module_call;
     uint64_t last_time;
 } fd_writer;
+
+uint64_t fd_microseconds(void);
 
 void fd_writer_start(fd_writer *writer, const char *folder, const char *prefix);
 /* The op's serial number is `op_count` afterwards. */

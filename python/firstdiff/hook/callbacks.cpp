@@ -6,6 +6,7 @@
 
 #include <algorithm>
 
+#include "gpu.h"
 #include "ops.h"
 
 namespace firstdiff {
@@ -60,9 +61,17 @@ bool is_outermost(const Thread &thread) {
     return thread.open.empty() || !thread.open.back().rule->has_schema;
 }
 
+// The engine calls record_stream, out of our sight, on the gradients that it passes between
+// streams. A leaf's hooks in Python get none of those, and they are where gradients are sent
+// elsewhere.
+bool may_be_held(const Thread &thread) {
+    return thread.place.phase == FD_BACKWARD &&
+           (thread.is_in_engine() || thread.scopes.empty() || !thread.scopes.back().accumulates);
+}
+
 // Settles how an op with a schema is treated this time, and finds its place if it is recorded.
 Treatment decide(Thread &thread, const Rule &rule, Values inputs) {
-    if (is_tracing()) {
+    if (is_tracing() || thread.session->captures > 0) {
         return Treatment::ignore;
     }
     if (inputs.size() != rule.uses.size()) {
@@ -85,16 +94,18 @@ Treatment decide(Thread &thread, const Rule &rule, Values inputs) {
     }
     const fd_id stack = thread.capture_stack();
     // A communication library's own threads copy its buffers about, in no fixed order.
-    if (!stack && thread.scopes.empty()) {
+    if (!stack && thread.scopes.empty() && !thread.is_autograd_worker) {
         return Treatment::ignore;
     }
     thread.place = thread.locate(stack);
-    if (thread.scopes.empty() && arguments.requires_grad && treatment == Treatment::compute &&
-        (thread.place.traits & FD_GRAD_ENABLED)) {
+    if (thread.scopes.empty() && !thread.is_autograd_worker && arguments.requires_grad &&
+        treatment == Treatment::compute && (thread.place.traits & FD_GRAD_ENABLED)) {
         thread.place.phase = FD_FORWARD;
     }
-    if (arguments.device == FD_CUDA && rule.is_nondeterministic_on_cuda) {
-        thread.place.traits |= FD_NONDETERMINISTIC;
+    if (arguments.device == FD_CUDA) {
+        keep_hearing_streams(*thread.session);
+        thread.place.traits |= rule.is_nondeterministic_on_cuda ? FD_NONDETERMINISTIC : 0;
+        thread.place.traits |= treatment != Treatment::view && may_be_held(thread) ? FD_HOLDS : 0;
     }
     return treatment;
 }
@@ -118,6 +129,7 @@ void open_call(Thread &thread, const Rule &rule, Treatment treatment, Values inp
         report_region(thread, rule.name);
         break;
     case Treatment::backward_task:
+        thread.is_autograd_worker |= thread.scopes.empty() && !thread.capture_stack();
         thread.scopes.emplace_back().phase = FD_BACKWARD;
         break;
     case Treatment::functional_collective:
@@ -225,7 +237,8 @@ Context on_node_start(const at::RecordFunction &function) {
         if (name == "CompiledFunctionBackward") {
             report_region(thread, fd_recorder_string(thread.recorder(), "torch.compile"));
         }
-        if (name == "torch::autograd::AccumulateGrad" && thread.session->marks_leaf_gradients) {
+        scope.accumulates = name == "torch::autograd::AccumulateGrad";
+        if (scope.accumulates && thread.session->marks_leaf_gradients) {
             fd_place place = thread.locate(scope.node_stack);
             place.kind = FD_MARK;
             place.role = FD_LEAF_GRADIENT;

@@ -2,6 +2,7 @@
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "callbacks.h"
+#include "gpu.h"
 #include "host.h"
 #include "ops.h"
 
@@ -31,6 +32,7 @@ FD_API int fd_hook_open(const char *folder, const char *own_files, fd_error *err
         session->own_files = own_files;
         const fd_status status = fd_recorder_open(folder, torch_host(), &session->recorder, error);
         if (status == FD_OK) {
+            follow_gpus(*session);
             publish_session(session.release());
         }
         return status;
@@ -170,6 +172,39 @@ FD_API void fd_hook_reseeded(fd_id name) {
         fd_call_draw(thread.call.get(), &draw);
         fd_call_end(thread.call.get(), false);
     });
+}
+
+FD_API void fd_hook_region(fd_id name) {
+    with_thread([&](Thread &thread) {
+        if (thread.muted) {
+            return;
+        }
+        thread.begin(place_here(thread, FD_REGION, name));
+        fd_call_end(thread.call.get(), false);
+    });
+}
+
+FD_API void fd_hook_capture(int change) {
+    with_thread([&](Thread &thread) {
+        if ((thread.session->captures += change) < 0) {
+            thread.session->captures = 0;
+        }
+    });
+}
+
+FD_API void fd_hook_event_happened(const void *event) {
+    with_thread([&](Thread &thread) { fd_recorder_wait_event(thread.recorder(), nullptr, event); });
+}
+
+FD_API void fd_hook_stream_finished(uint32_t device_index, void *handle) {
+    const fd_stream stream = {device_index, handle};
+    with_thread([&](Thread &thread) { fd_recorder_synchronize(thread.recorder(), &stream); });
+}
+
+FD_API uint64_t fd_hook_lost(fd_error *why) {
+    uint64_t lost = 0;
+    with_thread([&](Thread &thread) { lost = fd_recorder_lost(thread.recorder(), why); });
+    return lost;
 }
 
 FD_API void fd_hook_will_launch() {

@@ -6,6 +6,7 @@
 #include <exception>
 
 #include "arguments.h"
+#include "gpu.h"
 #ifdef FIRSTDIFF_DISTRIBUTED
 #include "collectives.h"
 #endif
@@ -18,6 +19,9 @@ using Report = void (*)(fd_call *, const fd_operand *);
 void report_tensor(Thread &thread, const at::TensorBase &tensor, uint32_t slot, Report report) {
     for (const c10::TensorImpl *part : parts_of(tensor.unsafeGetTensorImpl())) {
         const fd_operand operand = operand_of(thread.session->storages, part, slot);
+        if (thread.is_queued_copy) {
+            note_pinning(operand);
+        }
         report(thread.call.get(), &operand);
     }
 }
@@ -95,6 +99,7 @@ bool has_data(const Thread &thread, const at::TensorBase &tensor) {
 fd_kind kind_of(const Thread &thread, Treatment treatment, Values inputs) {
     switch (treatment) {
     case Treatment::view:
+    case Treatment::hold:
         return FD_VIEW;
     case Treatment::allocate:
         return FD_ALLOCATE;
@@ -141,8 +146,8 @@ void report_hidden_results(Thread &thread) {
         fd_operand operand{};
         operand.slot = FD_HIDDEN_SLOT;
         operand.storage = thread.session->storages.track(storage.get());
-        operand.device = storage->device().is_cpu() ? FD_CPU : FD_OTHER_DEVICE;
-        operand.tensor.data = operand.device == FD_CPU ? storage->data() : nullptr;
+        set_device(operand, storage->device());
+        operand.tensor.data = operand.device == FD_OTHER_DEVICE ? nullptr : storage->data();
         operand.tensor.dtype = inner.dtype;
         operand.tensor.ndim = 1;
         operand.tensor.shape = &elements;
@@ -170,8 +175,7 @@ bool exposes_result(const Thread &thread, const Rule &rule, Values inputs) {
     }
     const size_t depth = thread.open.size();
     const bool is_in_composite = depth > 1 && thread.open[depth - 2].rule->is_composite_on[FD_CPU];
-    const bool is_in_builtin_node =
-        thread.place.node && thread.place.stack == thread.scopes.back().node_stack;
+    const bool is_in_builtin_node = thread.place.node && thread.is_in_engine();
     return is_in_composite || is_in_builtin_node || allocates_integers_for_cpp(rule, inputs);
 }
 
@@ -200,6 +204,18 @@ bool settle_entry(Thread &thread, Treatment treatment, const at::RecordFunction 
            treatment == Treatment::entry;
 }
 
+at::Generator generator_of(const Thread &thread, Values inputs) {
+    bool may_use_gpu = thread.session->follows_gpus;
+    for (const c10::IValue &input : inputs) {
+        if (input.isGenerator() && input.toGenerator().defined()) {
+            return input.toGenerator();
+        }
+        may_use_gpu &= !input.isDevice() || input.toDevice().is_cuda();
+    }
+    const auto gpu = may_use_gpu ? gpu_of(inputs) : std::nullopt;
+    return gpu ? default_gpu_generator(*gpu) : at::detail::getDefaultCPUGenerator();
+}
+
 } // namespace
 
 void begin_op(Thread &thread, const Rule &rule, Treatment treatment, Values inputs) {
@@ -214,6 +230,9 @@ void begin_op(Thread &thread, const Rule &rule, Treatment treatment, Values inpu
         return;
     }
     note_arguments(thread, rule, inputs);
+    if (thread.session->follows_gpus) {
+        report_stream(thread, rule, inputs);
+    }
     const std::vector<Use> &uses = uses_of(rule, inputs);
     Use updating = Use::updates;
 #ifdef FIRSTDIFF_DISTRIBUTED
@@ -225,6 +244,7 @@ void begin_op(Thread &thread, const Rule &rule, Treatment treatment, Values inpu
         const Use use = uses[slot];
         report_argument(thread, slot, use == Use::updates ? updating : use, inputs[slot]);
     }
+    fd_call_start(thread.call.get());
 }
 
 void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &function) {
@@ -254,6 +274,7 @@ void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &funct
         }
         thread.last_launch = treatment == Treatment::collective ? serial : thread.last_launch;
     }
+    thread.is_queued_copy = false;
     thread.destinations.clear();
     thread.inner.clear();
     thread.generator = at::Generator();
@@ -263,13 +284,8 @@ void note_generator(Thread &thread, Values inputs) {
     if (thread.generator.defined()) {
         return;
     }
-    at::Generator generator = at::detail::getDefaultCPUGenerator();
-    for (const c10::IValue &input : inputs) {
-        if (input.isGenerator() && input.toGenerator().defined()) {
-            generator = input.toGenerator();
-        }
-    }
-    if (generator.device().is_cpu()) {
+    at::Generator generator = generator_of(thread, inputs);
+    if (generator.device().is_cpu() || generator.device().is_cuda()) {
         thread.draw.generator = thread.session->generators.number(generator.getIntrusivePtr());
         thread.draw.seed = generator.current_seed();
         thread.draw.state_before = generator_state(generator.unsafeGetGeneratorImpl());
@@ -295,7 +311,7 @@ void note_inner_outputs(Thread &thread, const at::RecordFunction &function) {
 }
 
 void mark(Thread &thread, fd_place where, const c10::TensorImpl *tensor, const Shard *shard) {
-    if (!is_wrapper(tensor) && tensor->is_meta()) {
+    if ((!is_wrapper(tensor) && tensor->is_meta()) || thread.session->captures > 0) {
         return;
     }
     where.traits |= shard && shard->is_partial ? FD_PARTIAL : 0;
@@ -303,7 +319,7 @@ void mark(Thread &thread, fd_place where, const c10::TensorImpl *tensor, const S
     for (const c10::TensorImpl *part : parts_of(tensor)) {
         fd_operand operand = operand_of(thread.session->storages, part, 0);
         // A storage that FSDP has shrunk holds no value, which is not the same as one we missed.
-        if (operand.device == FD_CPU && !operand.tensor.data && part->numel()) {
+        if (operand.device != FD_OTHER_DEVICE && !operand.tensor.data && part->numel()) {
             return;
         }
         if (shard && part == tensor && operand.tensor.ndim) {

@@ -106,6 +106,9 @@ Treatment treat_aten(const c10::OperatorHandle &op, std::string_view name) {
     if (name == "resolve_neg") {
         return Treatment::escape_if_outermost;
     }
+    if (name == "record_stream") {
+        return Treatment::hold;
+    }
     if (among(name, escapes)) {
         return Treatment::escape;
     }
@@ -114,7 +117,7 @@ Treatment treat_aten(const c10::OperatorHandle &op, std::string_view name) {
         return Treatment::view;
     }
     const bool is_query = !writes && std::none_of(returns.begin(), returns.end(), holds_tensors);
-    return is_query || name == "record_stream" ? Treatment::ignore : Treatment::compute;
+    return is_query ? Treatment::ignore : Treatment::compute;
 }
 
 Treatment treat(const c10::OperatorHandle &op, std::string_view space, std::string_view name) {
@@ -166,6 +169,9 @@ Use use_of(const Rule &rule, std::string_view name, const c10::Argument &argumen
     }
     if (rule.treatment == Treatment::collective) {
         return collective_use(argument, rule.pattern);
+    }
+    if (rule.treatment == Treatment::hold) {
+        return Use::reads;
     }
     if (rule.treatment == Treatment::view || rule.treatment == Treatment::resize) {
         return is_first && rule.treatment == Treatment::view ? Use::reads : Use::shape_only;
@@ -261,6 +267,9 @@ Rule make_rule(const at::RecordFunction &function, fd_recorder *recorder) {
     describe_dispatch(rule, *op, space == "aten");
     std::string parameters;
     for (const c10::Argument &argument : op->schema().arguments()) {
+        if (argument.name() == "non_blocking" && among(aten_name, copies)) {
+            rule.non_blocking_slot = static_cast<int>(rule.uses.size());
+        }
         parameters += (rule.uses.empty() ? "" : ",") + argument.name();
         rule.uses.push_back(use_of(rule, aten_name, argument, rule.uses.empty()));
         rule.names.push_back(argument.name());
@@ -269,6 +278,7 @@ Rule make_rule(const at::RecordFunction &function, fd_recorder *recorder) {
     const bool is_listed = among(aten_name, nondeterministic);
     rule.traits =
         (among(aten_name, copies) ? FD_COPIES : 0) | (is_listed ? FD_NONDETERMINISTIC : 0);
+    rule.traits |= rule.treatment == Treatment::hold ? FD_HOLDS : 0;
     rule.is_nondeterministic_on_cuda =
         among(aten_name, nondeterministic_on_cuda) || op->hasTag(at::Tag::nondeterministic_bitwise);
     const bool is_export = rule.treatment == Treatment::escape_if_outermost;

@@ -16,6 +16,7 @@ enum class Treatment : uint8_t {
     ignore,
     compute,
     view,
+    hold, // record_stream
     allocate,
     resize,
     entry,
@@ -40,6 +41,7 @@ struct Rule {
     fd_id parameters = 0;
     uint32_t traits = 0;
     fd_pattern pattern = FD_EXCHANGE;
+    int non_blocking_slot = -1;
     bool has_schema = false;
     bool draws = false;
     bool is_nondeterministic_on_cuda = false;

@@ -142,6 +142,10 @@ fd_place Thread::locate(fd_id stack) const {
     where.autocast = autocast_dtype();
     where.traits = c10::GradMode::is_enabled() ? FD_GRAD_ENABLED : 0;
     where.phase = session->is_set_up ? FD_OTHER : FD_SETUP;
+    if (scopes.empty() && is_autograd_worker) {
+        where.phase = FD_BACKWARD;
+        where.stack = stack ? stack : session->backward_stack.load();
+    }
     if (scopes.empty()) {
         return where;
     }
@@ -161,6 +165,11 @@ fd_place Thread::locate(fd_id stack) const {
         where.stack = session->backward_stack;
     }
     return where;
+}
+
+bool Thread::is_in_engine() const {
+    const fd_id node_stack = scopes.empty() ? 0 : scopes.back().node_stack;
+    return place.stack == (node_stack ? node_stack : session->backward_stack.load());
 }
 
 void Thread::begin(const fd_place &where) const {

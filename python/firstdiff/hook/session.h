@@ -33,6 +33,8 @@ struct Session {
     std::atomic<uint64_t> step{0};
     std::atomic<uint64_t> module_calls{0};
     std::atomic<uint32_t> threads{0};
+    bool follows_gpus = false;
+    std::atomic<int> captures{0}; // of CUDA graphs, during which no op runs
     std::atomic<bool> is_set_up{false};
     std::atomic<bool> marks_leaf_gradients{true};
     std::atomic<fd_id> backward_stack{0}; // for autograd's own threads, which have none
@@ -49,6 +51,7 @@ struct Scope {
     uint64_t loader = 0;
     fd_id node = 0;
     fd_id node_stack = 0;
+    bool accumulates = false; // the node gives a leaf its gradient, and runs the leaf's hooks
     Forward forward;
 };
 
@@ -85,10 +88,12 @@ struct Thread {
     uint64_t next_sequence_number = 0; // of the first node that no op has claimed for good
     uint64_t claimed_until = 0;
     int wrapper_calls = 0;
+    bool is_autograd_worker = false; // each GPU has one, which runs nothing but backward passes
 
     // The op being recorded. There is one at most, since those inside it are muted.
     bool in_op = false;
     bool exposes_result = false; // to code that may fill it without an op
+    bool is_queued_copy = false;
     fd_place place{};
     std::vector<Destination> destinations;
     std::vector<Inner> inner;
@@ -103,6 +108,8 @@ struct Thread {
     fd_id capture_stack();
     // Fills what the thread's scopes say about an op or a mark that starts now.
     fd_place locate(fd_id stack) const;
+    // Whether the op being recorded is run by a backward function in C++, or by the engine.
+    bool is_in_engine() const;
     void begin(const fd_place &where) const;
     void leave_scopes(size_t count) { scopes.resize(std::min(count, scopes.size())); }
     // Ties the autograd nodes made since the last op to this one. A DTensor's op runs as several

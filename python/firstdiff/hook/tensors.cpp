@@ -45,6 +45,10 @@ uint64_t Generators::number(const c10::intrusive_ptr<c10::GeneratorImpl> &genera
 }
 
 uint64_t generator_state(c10::GeneratorImpl *generator) {
+    if (generator->device().is_cuda()) {
+        return c10::twang_mix64(c10::twang_mix64(generator->current_seed()) +
+                                generator->get_offset());
+    }
     auto *cpu = static_cast<at::CPUGeneratorImpl *>(generator);
     const at::mt19937_data_pod data = cpu->engine().data();
     // Every word changes when the state is refilled, so a few stand for all.
@@ -118,6 +122,11 @@ c10::SmallVector<const c10::TensorImpl *, 2> parts_of(const c10::TensorImpl *ten
     return {tensor};
 }
 
+void set_device(fd_operand &operand, c10::Device device) {
+    operand.device = device.is_cpu() ? FD_CPU : device.is_cuda() ? FD_CUDA : FD_OTHER_DEVICE;
+    operand.device_index = std::max<int>(device.index(), 0);
+}
+
 fd_operand operand_of(Storages &storages, const c10::TensorImpl *tensor, uint32_t slot) {
     fd_operand operand{};
     operand.slot = slot;
@@ -127,16 +136,16 @@ fd_operand operand_of(Storages &storages, const c10::TensorImpl *tensor, uint32_
     if (!storage) {
         return operand;
     }
-    if (tensor->is_cpu() || tensor->is_cuda()) {
-        operand.device = tensor->is_cpu() ? FD_CPU : FD_CUDA;
+    // A tensor may claim a device that its storage is not on, and must then not be read.
+    if (tensor->is_cpu() == storage->device().is_cpu()) {
+        set_device(operand, storage->device());
     }
-    operand.device_index = std::max<int>(storage->device().index(), 0);
     operand.tensor.ndim = static_cast<int>(tensor->dim());
     operand.tensor.shape = tensor->sizes().data();
     operand.tensor.strides = tensor->strides().data();
     operand.storage = storages.track(storage);
     operand.offset = tensor->storage_offset() * static_cast<int64_t>(tensor->itemsize());
-    if (tensor->is_cpu() && storage->data() && fits_in_storage(tensor, storage)) {
+    if (operand.device != FD_OTHER_DEVICE && storage->data() && fits_in_storage(tensor, storage)) {
         operand.tensor.data = static_cast<const char *>(storage->data()) + operand.offset;
     }
     return operand;

@@ -20,7 +20,7 @@ private:
     uint64_t count_ = 0;
 };
 
-// A hash of the state of a CPU generator.
+// A hash of the state of a generator for the CPU or for CUDA.
 uint64_t generator_state(c10::GeneratorImpl *generator);
 
 fd_dtype dtype_of(c10::ScalarType type);
@@ -31,6 +31,7 @@ bool is_wrapper(const c10::TensorImpl *tensor);
 c10::StorageImpl *dense_storage(const c10::TensorImpl *tensor);
 // The tensor itself, or a sparse one's indices and values.
 c10::SmallVector<const c10::TensorImpl *, 2> parts_of(const c10::TensorImpl *tensor);
+void set_device(fd_operand &operand, c10::Device device);
 // Borrows the tensor's shape and strides.
 fd_operand operand_of(Storages &storages, const c10::TensorImpl *tensor, uint32_t slot);
 

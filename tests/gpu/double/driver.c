@@ -292,6 +292,10 @@ fd_cu_result cuMemcpyHtoDAsync_v2(fd_cu_pointer to, const void *from, size_t siz
     return 0;
 }
 
+fd_cu_result cuMemcpyDtoHAsync_v2(void *to, fd_cu_pointer from, size_t size, fd_cu_stream stream) {
+    return cuMemcpyHtoDAsync_v2((uintptr_t)to, (const void *)from, size, stream);
+}
+
 fd_cu_result cuStreamCreate(fd_cu_stream *stream, unsigned flags) {
     CHECK(flags == FD_CU_STREAM_NON_BLOCKING);
     *stream = new_stream(current());
