@@ -1,9 +1,11 @@
-/* `race`: a value that differs was touched while a collective could still be using it. */
+/* `race`: a value that differs was touched while a collective, or another stream, could still be
+ * using it. */
 #include "cause/races.h"
 #include "cause/walk.h"
 
 static void describe(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
-    fd_describe_race(walk->report, &(fd_race){lead->launch, lead->nodes[lead->side]}, finding);
+    const fd_race race = {lead->launch, lead->nodes[lead->side], (fd_race_kind)lead->slot};
+    fd_describe_race(walk->report, &race, finding);
     fd_note(walk->report, finding, "The race is in run %s.", fd_run_name(lead->side));
 }
 
@@ -22,6 +24,7 @@ bool fd_blame_race(fd_walk *walk, fd_node *node, const fd_inquiry *why) {
         lead->describe = describe;
         lead->side = side;
         lead->launch = race.launch;
+        lead->slot = race.kind;
         FD_PUSH(&walk->scratch, lead->keys, fd_race_key(&race));
         fd_file(walk, lead);
     }

@@ -1,4 +1,4 @@
-/* `firstdiff races`: one finding for each launch site that is raced with. */
+/* `firstdiff races`: one finding for each launch site that is raced with, and each missing wait. */
 #include "cause/races.h"
 #include "cause/study.h"
 

@@ -3,7 +3,8 @@
 #include "align/keys.h"
 #include "base/hash.h"
 #include "cause/spot.h"
-#include "trace/extent.h"
+#include "cause/stream_races.h"
+#include "cause/touches.h"
 
 static bool is_in_flight(const fd_node *launch, const fd_node *node) {
     return node && node->page->number - launch->page->number <= FD_LONGEST_FLIGHT_STEPS &&
@@ -73,7 +74,7 @@ static uint64_t mark_racers(fd_arena *scratch, fd_node *launch, fd_race *first) 
             node->raced_launch = node->raced_launch ? node->raced_launch : launch->op->serial;
             if (!count++) {
                 launch->first_racer = node->op->serial;
-                *first = (fd_race){launch, node};
+                *first = (fd_race){launch, node, FD_WITH_COLLECTIVE};
             }
         }
     }
@@ -84,9 +85,8 @@ static bool may_hold_races(const fd_step_entry *entry) {
     return entry && (entry->summary.visible_launches || entry->summary.ending == FD_CUT);
 }
 
-void fd_find_races(fd_arena *scratch, fd_track *track, int64_t step,
-                   void (*found)(void *context, const fd_race *race, uint64_t accesses),
-                   void *context) {
+static void find_collective_races(fd_arena *scratch, fd_track *track, int64_t step,
+                                  fd_race_found *found, void *context) {
     const fd_page *page =
         may_hold_races(fd_track_entry(track, step)) ? fd_track_page(track, step) : NULL;
     for (size_t i = 0; page && i < page->step.op_count; i++) {
@@ -98,27 +98,69 @@ void fd_find_races(fd_arena *scratch, fd_track *track, int64_t step,
     }
 }
 
+void fd_find_races(fd_arena *scratch, fd_track *track, int64_t step, fd_race_found *found,
+                   void *context) {
+    const fd_step_entry *entry = fd_track_entry(track, step);
+    /* The search among streams loads the step before, which may have lost its marks. */
+    if (entry && entry->summary.streams) {
+        find_collective_races(scratch, track, step - 1, NULL, NULL);
+    }
+    find_collective_races(scratch, track, step, found, context);
+    fd_find_stream_races(track, step, found, context);
+}
+
+static fd_race stream_race_of(fd_arena *scratch, const fd_node *node) {
+    fd_race race = {fd_track_node(fd_track_of(node), node->stream_race[0]),
+                    fd_track_node(fd_track_of(node), node->stream_race[1]), FD_BETWEEN_STREAMS};
+    fd_touch touches[2];
+    if (race.launch && race.access &&
+        fd_find_clash(scratch, race.launch, race.access, touches) == FD_REUSED_MEMORY) {
+        race.kind = FD_AFTER_FREE;
+    }
+    return race;
+}
+
 fd_race fd_race_of(fd_arena *scratch, fd_node *node) {
     fd_track *track = fd_track_of(node);
+    const int64_t step = node->page->number;
     if (!node->page->races_are_marked) {
         node->page->races_are_marked = true;
-        fd_find_races(scratch, track, node->page->number - 1, NULL, NULL);
-        fd_find_races(scratch, track, node->page->number, NULL, NULL);
+        find_collective_races(scratch, track, step - 1, NULL, NULL);
+        find_collective_races(scratch, track, step, NULL, NULL);
+        fd_find_stream_races(track, step, NULL, NULL);
+        fd_find_stream_races(track, step + 1, NULL, NULL);
     }
     fd_race race = {0};
     if (node->raced_launch) {
-        race = (fd_race){fd_track_node(track, node->raced_launch), node};
+        race = (fd_race){fd_track_node(track, node->raced_launch), node, FD_WITH_COLLECTIVE};
     } else if (node->first_racer) {
-        race = (fd_race){node, fd_track_node(track, node->first_racer)};
+        race = (fd_race){node, fd_track_node(track, node->first_racer), FD_WITH_COLLECTIVE};
+    } else if (node->stream_race[0]) {
+        race = stream_race_of(scratch, node);
     }
     return race.launch && race.access ? race : (fd_race){0};
 }
 
+/* A wait is missing before the later access. Which op is given freed memory is chance. */
 uint64_t fd_race_key(const fd_race *race) {
-    return fd_mix(fd_hash_string("race"), fd_keys_of(race->launch)->line);
+    static const char *const kinds[] = {"race", "stream race", "race after free"};
+    const fd_node *place = race->kind == FD_BETWEEN_STREAMS ? race->access : race->launch;
+    return fd_mix(fd_hash_string(kinds[race->kind]), fd_keys_of(place)->line);
+}
+
+const char *fd_race_text(fd_report *report, const fd_race *race) {
+    static const char *const links[] = {"uses a buffer of the collective launched at",
+                                        "uses a buffer that another stream uses at",
+                                        "uses freed memory that another stream uses at"};
+    return fd_say(report, "%s %s %s", fd_place_text(report, race->access), links[race->kind],
+                  fd_place_text(report, race->launch));
 }
 
 void fd_describe_race(fd_report *report, const fd_race *race, fd_finding *finding) {
+    if (race->kind != FD_WITH_COLLECTIVE) {
+        fd_describe_stream_race(report, race, finding);
+        return;
+    }
     const fd_access *access = conflict(&report->arena, race->launch, race->access);
     bool is_cut = false;
     const fd_node *wait = find_wait(race->launch, &is_cut);
