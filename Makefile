@@ -19,7 +19,7 @@ tools = $(VENV)/bin
 
 needs_build = cmake ninja
 needs_torch = torch numpy
-needs_test = pytest hypothesis safetensors transformers accelerate build scikit-build-core 'pip>=22.3'
+needs_test = pytest hypothesis playwright viztracer safetensors transformers accelerate build scikit-build-core 'pip>=22.3'
 needs_lint = clang-format clang-tidy mypy ruff
 
 c_files = $(shell find include src tests examples python $(wildcard bench) \

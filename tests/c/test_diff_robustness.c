@@ -1,5 +1,6 @@
 /* Traces that are well formed and make no sense. Every analysis must end, and give a report. */
 #include "cause/diagnosis.h"
+#include "firstdiff/outputs.h"
 #include "trace_support.h"
 
 enum { TRIALS = 250, RANKS = 2, STORAGES = 5, ELEMENTS = 24, EVENTS = 120 };
@@ -128,26 +129,33 @@ static size_t check_report(fd_status status, fd_report **made, FILE *sink) {
     }
     CHECK(fd_report_write_text(*made, sink, false, NULL) == FD_OK);
     CHECK(fd_report_write_json(*made, sink, NULL) == FD_OK);
+    CHECK(fd_report_write_html(*made, sink, NULL) == FD_OK);
+    CHECK(fd_report_write_perfetto(*made, sink, NULL) == FD_OK);
     fd_report_free(*made);
     return findings;
 }
 
 static void nonsense_gets_a_report(void) {
     FILE *sink = fopen("/dev/null", "w");
-    CHECK(sink);
+    fd_options *options = fd_options_new();
+    CHECK(sink && options);
+    fd_options_output(options, FD_OUTPUT_HTML);
+    fd_options_output(options, FD_OUTPUT_PERFETTO);
     size_t findings = 0;
     for (uint64_t trial = 1; trial <= TRIALS; trial++) {
         const scratch_run a = record_nonsense(trial * 7919, 2 * trial);
         const scratch_run b = record_nonsense(trial * 7919, 2 * trial + 1);
         fd_report *report = NULL;
-        findings += check_report(fd_diff(a.folder, b.folder, NULL, &report, NULL), &report, sink);
+        findings +=
+            check_report(fd_diff(a.folder, b.folder, options, &report, NULL), &report, sink);
         CHECK(check_report(fd_diff(a.folder, a.folder, NULL, &report, NULL), &report, sink) == 0);
-        check_report(fd_races(a.folder, NULL, &report, NULL), &report, sink);
-        check_report(fd_first_nan(a.folder, NULL, &report, NULL), &report, sink);
+        check_report(fd_races(a.folder, options, &report, NULL), &report, sink);
+        check_report(fd_first_nan(a.folder, options, &report, NULL), &report, sink);
         remove_run(&a);
         remove_run(&b);
     }
     CHECK(findings > TRIALS);
+    fd_options_free(options);
     fclose(sink);
 }
 
