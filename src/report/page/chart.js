@@ -1,4 +1,3 @@
-
 // What the charts share: scales, axes, markers, and a cursor for the pointer and the keyboard.
 
 const MARGIN = { left: 62, right: 14, top: 24, bottom: 36 };
@@ -58,7 +57,9 @@ function errorAxis(box, errors) {
     return scale(error < ERROR_FLOOR ? -7 : Math.min(top, Math.log10(error)));
   };
   const band = { x: box.left, width: box.right - box.left, y: scale(-5), height: scale(-7) - scale(-5) + 6 };
-  const powers = range(top + 7).map((i) => i - 6).filter((power) => power > -6 && power % 2 === 0);
+  const powers = range(top + 7)
+    .map((i) => i - 6)
+    .filter((power) => power > -6 && power % 2 === 0);
   const shapes = [
     svg("rect.band", band),
     powers.map((power) => gridLine(box, scale(power), power ? `1e${power}` : "1")),

@@ -1,4 +1,3 @@
-
 // The loss and the error of training state, step by step.
 
 const CURVE_HEIGHT = 250;
@@ -11,7 +10,11 @@ function stepMarkers(box, x) {
   const all = born.map((step) => ({ x: x(step), label: label(step), style: "born" }));
   if (report.loss && isDrawn(report.loss.step)) {
     const { step } = report.loss;
-    all.splice(1, 0, { x: x(step), label: born.includes(step) ? "loss differs too" : `loss differs at ${step}`, style: "shows" });
+    all.splice(1, 0, {
+      x: x(step),
+      label: born.includes(step) ? "loss differs too" : `loss differs at ${step}`,
+      style: "shows",
+    });
   }
   return markers(box, all);
 }
@@ -19,7 +22,11 @@ function stepMarkers(box, x) {
 // Enough digits that two losses which differ do not look alike.
 function lossTexts(losses) {
   const texts = (digits) => losses.map((loss) => (loss === null ? "none" : loss.toPrecision(digits)));
-  return texts(range(13).map((i) => i + 5).find((digits) => new Set(texts(digits)).size > 1) ?? 5);
+  return texts(
+    range(13)
+      .map((i) => i + 5)
+      .find((digits) => new Set(texts(digits)).size > 1) ?? 5,
+  );
 }
 
 function curveStops(x, yOf, describe) {
@@ -51,7 +58,8 @@ function drawLoss(box) {
   const at = (side) => (reading) =>
     Number.isFinite(reading.losses[side]) ? { x: x(reading.step), y: scale(reading.losses[side]) } : null;
   const overflow = (side) => (reading) =>
-    reading.losses[side] !== null && !Number.isFinite(reading.losses[side]) &&
+    reading.losses[side] !== null &&
+    !Number.isFinite(reading.losses[side]) &&
     svg(`text.cross.middle.side${side}`, { x: x(reading.step), y: box.top + 10 + 10 * side }, "×");
   const describe = ({ losses }) => lossSides().map((side) => [curveName(side), lossTexts(losses)[side]]);
   return {
@@ -78,12 +86,19 @@ function lossCaption() {
 function lossCard() {
   const hasOverflow = atlas.curve.some(({ losses }) => losses.some((loss) => loss !== null && !Number.isFinite(loss)));
   const keys = lossSides().map((side) => [`side${side}`, curveName(side)]);
-  return lossSides().length > 0 &&
-    card("Loss", lossCaption() + (hasOverflow ? " A cross is NaN or Inf." : ""),
-      chart("Loss by step", CURVE_HEIGHT, drawLoss), legend(...keys));
+  return (
+    lossSides().length > 0 &&
+    card(
+      "Loss",
+      lossCaption() + (hasOverflow ? " A cross is NaN or Inf." : ""),
+      chart("Loss by step", CURVE_HEIGHT, drawLoss),
+      legend(...keys),
+    )
+  );
 }
 
-const comparedParts = () => range(PARTS.length).filter((part) => atlas.curve.some(({ errors }) => errors[part] !== null));
+const comparedParts = () =>
+  range(PARTS.length).filter((part) => atlas.curve.some(({ errors }) => errors[part] !== null));
 
 function partLines(errors) {
   return PARTS.map((name, part) => errors[part] !== null && [name, errorText(errors[part])]);
@@ -91,24 +106,43 @@ function partLines(errors) {
 
 function drawStateErrors(box) {
   const { x, shapes: xShapes } = stepAxis(box);
-  const { y, shapes: yShapes } = errorAxis(box, atlas.curve.flatMap((reading) => reading.errors));
-  const at = (part) => ({ step, errors }) => (errors[part] === null ? null : { x: x(step), y: y(errors[part]) });
-  const lines = comparedParts().reverse().map((part) => polyline(`part${part}`, atlas.curve.map(at(part))));
+  const { y, shapes: yShapes } = errorAxis(
+    box,
+    atlas.curve.flatMap((reading) => reading.errors),
+  );
+  const at =
+    (part) =>
+    ({ step, errors }) =>
+      errors[part] === null ? null : { x: x(step), y: y(errors[part]) };
+  const lines = comparedParts()
+    .reverse()
+    .map((part) => polyline(`part${part}`, atlas.curve.map(at(part))));
   return {
     shapes: [yShapes, xShapes, stepMarkers(box, x), lines],
-    ...curveStops(x, ({ errors }) => y(worstError(errors) ?? 0), ({ errors }) => partLines(errors)),
+    ...curveStops(
+      x,
+      ({ errors }) => y(worstError(errors) ?? 0),
+      ({ errors }) => partLines(errors),
+    ),
   };
 }
 
 function stateErrorCard() {
-  return comparedParts().length > 0 &&
-    card("Relative error across steps", "|A − B| / |A| for each kind of state, estimated.",
+  return (
+    comparedParts().length > 0 &&
+    card(
+      "Relative error across steps",
+      "|A − B| / |A| for each kind of state, estimated.",
       chart("Relative error by step", CURVE_HEIGHT, drawStateErrors),
-      legend(...comparedParts().map((part) => [`part${part}`, PARTS[part]]), BAND_KEY));
+      legend(...comparedParts().map((part) => [`part${part}`, PARTS[part]]), BAND_KEY),
+    )
+  );
 }
 
 function stepsSection() {
   const cards = [lossCard(), stateErrorCard(), driftCurveCard()].filter(Boolean);
-  return cards.length > 0 &&
-    section("steps", "Steps", html("div.columns", cards), leftOut(atlas.curve.length, atlas.totals.steps, "step"));
+  return (
+    cards.length > 0 &&
+    section("steps", "Steps", html("div.columns", cards), leftOut(atlas.curve.length, atlas.totals.steps, "step"))
+  );
 }

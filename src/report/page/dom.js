@@ -1,4 +1,3 @@
-
 // Building elements. Data only ever becomes a text node or a plain attribute, never markup.
 
 // What could reorder or hide the text around it is shown as an escape, as it is in a terminal.
@@ -39,7 +38,11 @@ function prose(text) {
   return text.split(/`([^`]+)`/).map((piece, i) => (i % 2 ? html("code", piece) : piece));
 }
 
-const sentences = (list) => html("ul.sentences", list.map((sentence) => html("li", prose(sentence))));
+const sentences = (list) =>
+  html(
+    "ul.sentences",
+    list.map((sentence) => html("li", prose(sentence))),
+  );
 
 function section(id, title, ...children) {
   return html("section", { id, "aria-label": title, tabindex: -1 }, html("h2", title), children);
@@ -50,7 +53,10 @@ function card(title, caption, ...children) {
 }
 
 function table(headings, rows) {
-  const head = html("tr", headings.map((heading) => html("th", { scope: "col" }, heading)));
+  const head = html(
+    "tr",
+    headings.map((heading) => html("th", { scope: "col" }, heading)),
+  );
   return html("div.scroll", { tabindex: 0 }, html("table", html("thead", head), html("tbody", rows)));
 }
 

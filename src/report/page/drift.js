@@ -1,4 +1,3 @@
-
 // For `replicas`: how far apart the copies of each parameter are.
 
 const MOST_DRIFT_LINES = 6;
@@ -35,7 +34,11 @@ function drawDrift(box, parameters) {
   const { x, shapes: xShapes } = countAxis(box, steps[0], steps.at(-1), "step");
   const gaps = (step) => parameters.map((parameter) => gapAt(parameter, step));
   const { y, shapes: yShapes } = errorAxis(box, steps.flatMap(gaps));
-  const line = (parameter, i) => polyline(`part${i}`, steps.map((step) => ({ x: x(step), y: y(gapAt(parameter, step)) })));
+  const line = (parameter, i) =>
+    polyline(
+      `part${i}`,
+      steps.map((step) => ({ x: x(step), y: y(gapAt(parameter, step)) })),
+    );
   const stop = (step) => ({
     x: x(step),
     y: y(worstError(gaps(step))),
@@ -47,10 +50,16 @@ function drawDrift(box, parameters) {
 
 function driftCurveCard() {
   const parameters = worstParameters().slice(0, MOST_DRIFT_LINES);
-  return parameters.length > 0 && driftSteps().length > 0 &&
-    card("Drift across steps", "The largest relative error between two replicas, for the first parameters to drift.",
+  return (
+    parameters.length > 0 &&
+    driftSteps().length > 0 &&
+    card(
+      "Drift across steps",
+      "The largest relative error between two replicas, for the first parameters to drift.",
       chart("Drift by step", CURVE_HEIGHT, (box) => drawDrift(box, parameters)),
-      legend(...parameters.map((parameter, i) => [`part${i}`, parameter.name]), BAND_KEY));
+      legend(...parameters.map((parameter, i) => [`part${i}`, parameter.name]), BAND_KEY),
+    )
+  );
 }
 
 function driftCells() {
@@ -63,9 +72,15 @@ function driftCells() {
   return driftSteps().flatMap((step) => {
     const gaps = differing.map((parameter) => gapAt(parameter, step));
     return ranks.map((rank) => {
-      const own = blamed.get(rank).map((i) => gaps[i]).filter(Boolean);
+      const own = blamed
+        .get(rank)
+        .map((i) => gaps[i])
+        .filter(Boolean);
       const error = worstError([0, ...own]);
-      const describe = () => [["parameters adrift", grouped(own.length)], ["largest", errorText(error)]];
+      const describe = () => [
+        ["parameters adrift", grouped(own.length)],
+        ["largest", errorText(error)],
+      ];
       return { step, rank, whole: shadeOf(error), shades: [shadeOf(error)], describe };
     });
   });
@@ -76,15 +91,20 @@ function rankList(ranks) {
 }
 
 function parameterRow(parameter) {
-  const groups = parameter.groups.slice(0, 3).map((group) => `{${rankList(group)}}`).join(" ");
+  const groups = parameter.groups
+    .slice(0, 3)
+    .map((group) => `{${rankList(group)}}`)
+    .join(" ");
   const state = parameter.state.length > 0 && html("small", `also ${parameter.state.join(", ")}`);
-  return html("tr",
+  return html(
+    "tr",
     html("td.code", parameter.name, state),
     html("td", errorBar(lastGap(parameter), errorText(lastGap(parameter)))),
     html("td", parameter.since >= 0 && stepText(parameter.since)),
     html("td", rankList(parameter.odd) || (parameter.drifted && "no majority")),
     html("td", parameter.synchronised ? "yes" : "not seen"),
-    html("td", groups + (parameter.groups.length > 3 ? " …" : ""), html("small", parameter.reason)));
+    html("td", groups + (parameter.groups.length > 3 ? " …" : ""), html("small", parameter.reason)),
+  );
 }
 
 function parametersSection() {
@@ -100,7 +120,15 @@ function parametersSection() {
   };
   search.addEventListener("input", () => show(PARAMETERS_AT_ONCE));
   show(PARAMETERS_AT_ONCE);
-  return section("parameters", "Parameters",
-    card("Drift by parameter", "", html("div.controls", search), list,
-      leftOut(all.length, atlas.totals.parameters, "parameter")));
+  return section(
+    "parameters",
+    "Parameters",
+    card(
+      "Drift by parameter",
+      "",
+      html("div.controls", search),
+      list,
+      leftOut(all.length, atlas.totals.parameters, "parameter"),
+    ),
+  );
 }

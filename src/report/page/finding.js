@@ -1,4 +1,3 @@
-
 // One origin in full: what it is, what to try, its chain, and both sides' source and stacks.
 
 const PYTHON_TOKENS = new RegExp(
@@ -17,11 +16,14 @@ function highlighted(line) {
 function sourceAround(run, frame) {
   // A packet puts each run's files in a folder of their own.
   const names = [frame.file, `run${run === "a" ? 1 : 2}/${frame.file.replace(/^\//, "")}`];
-  const holds = ({ file, first, lines }) => names.includes(file) && frame.line >= first && frame.line < first + lines.length;
+  const holds = ({ file, first, lines }) =>
+    names.includes(file) && frame.line >= first && frame.line < first + lines.length;
   const fitting = atlas.listings.filter((listing) => holds(listing) && (listing.run ?? run) === run);
   const listing = fitting.find(({ line }) => line === frame.line) ?? fitting[0];
   if (!listing) return frame.source ? [[frame.line, frame.source]] : [];
-  const lines = listing.lines.map((text, i) => [listing.first + i, text]).filter(([n]) => Math.abs(n - frame.line) <= 7);
+  const lines = listing.lines
+    .map((text, i) => [listing.first + i, text])
+    .filter(([n]) => Math.abs(n - frame.line) <= 7);
   while (lines.at(-1)[0] > frame.line && !lines.at(-1)[1]) lines.pop();
   return lines;
 }
@@ -47,9 +49,21 @@ function sourceView(run, frame) {
 function stackView(title, frames, shown, choose) {
   const isShown = (frame) => frame.file === shown?.file && frame.line === shown?.line;
   const item = (frame) => {
-    const attributes = { title: frame.file, "aria-pressed": isShown(frame), click: (event) => choose(frame, event.currentTarget) };
+    const attributes = {
+      title: frame.file,
+      "aria-pressed": isShown(frame),
+      click: (event) => choose(frame, event.currentTarget),
+    };
     const isFramework = /-packages\/torch\/|\/lib\/python3[^/]*\/(?!(site|dist)-packages)/.test(frame.file);
-    return html("li", html(isFramework ? "button.framework" : "button", attributes, html("b", frame.function), html("span", frameText(frame))));
+    return html(
+      "li",
+      html(
+        isFramework ? "button.framework" : "button",
+        attributes,
+        html("b", frame.function),
+        html("span", frameText(frame)),
+      ),
+    );
   };
   const list = html("ol.stack", frames.map(item));
   requestAnimationFrame(() => {
@@ -76,10 +90,16 @@ function spotPane(title, side, spot, hasStacks) {
     for (const each of stacks.querySelectorAll("button")) each.setAttribute("aria-pressed", each === button);
     fill(source, sourceView(spot.run, frame));
   };
-  fill(stacks,
+  fill(
+    stacks,
     stackView("Forward op's stack, innermost first", spot.forward_stack, first, choose),
-    stackView("Stack, innermost first", spot.stack, spot.forward_stack.length ? null : first, choose));
-  const where = joined(spot.step !== null && spot.step >= 0 && stepText(spot.step), `rank ${spot.rank}`, report.compared.ranks > 1 && spot.host);
+    stackView("Stack, innermost first", spot.stack, spot.forward_stack.length ? null : first, choose),
+  );
+  const where = joined(
+    spot.step !== null && spot.step >= 0 && stepText(spot.step),
+    `rank ${spot.rank}`,
+    report.compared.ranks > 1 && spot.host,
+  );
   return html("div.pane", heading(where), signature(spot), source, hasStacks && stacks.childElementCount > 0 && stacks);
 }
 
@@ -90,11 +110,14 @@ function sidePanes(finding) {
 }
 
 function relatedPanes(finding) {
-  const isOrigin = (place) => [finding.a, finding.b].some((spot) => ["run", "rank", "serial", "op"].every((key) => spot?.[key] === place[key]));
-  return finding.related.filter(({ place }) => place && !isOrigin(place)).map(({ label, place }) => {
-    const side = place.run === "b" ? 1 : 0;
-    return spotPane(isAbout("diff", "explain") ? `${label}, in run ${"AB"[side]}` : label, side, place, false);
-  });
+  const isOrigin = (place) =>
+    [finding.a, finding.b].some((spot) => ["run", "rank", "serial", "op"].every((key) => spot?.[key] === place[key]));
+  return finding.related
+    .filter(({ place }) => place && !isOrigin(place))
+    .map(({ label, place }) => {
+      const side = place.run === "b" ? 1 : 0;
+      return spotPane(isAbout("diff", "explain") ? `${label}, in run ${"AB"[side]}` : label, side, place, false);
+    });
 }
 
 function chainView(finding) {
@@ -104,11 +127,18 @@ function chainView(finding) {
     const moved = joined(hop.rank !== last.rank && `rank ${hop.rank}`, hop.step !== last.step && stepText(hop.step));
     return [
       skipped > 0 && i === Math.floor(finding.chain.length / 2) && html("li.skipped", `${grouped(skipped)} more`),
-      html("li", html("b", hop.name), html("small", joined(hop.module, moved)),
-        hop.relative_error !== null && errorBar(hop.relative_error || ERROR_FLOOR / 10, differenceText(hop.relative_error))),
+      html(
+        "li",
+        html("b", hop.name),
+        html("small", joined(hop.module, moved)),
+        hop.relative_error !== null &&
+          errorBar(hop.relative_error || ERROR_FLOOR / 10, differenceText(hop.relative_error)),
+      ),
     ];
   };
-  return finding.chain.length > 1 && [html("h3", "How it reaches training state"), html("ol.chain", finding.chain.map(link))];
+  return (
+    finding.chain.length > 1 && [html("h3", "How it reaches training state"), html("ol.chain", finding.chain.map(link))]
+  );
 }
 
 function factsOf(finding) {
@@ -118,25 +148,40 @@ function factsOf(finding) {
     ["Rank", finding.rank],
     ["Phase", finding.phase],
     ["Module", finding.module || null],
-    ["Relative error", finding.relative_error === null ? null : differenceText(finding.relative_error, finding.error_is_exact) + size],
+    [
+      "Relative error",
+      finding.relative_error === null ? null : differenceText(finding.relative_error, finding.error_is_exact) + size,
+    ],
     ["Confidence", finding.confidence],
     ["Also covers", finding.repeats ? counted(finding.repeats, "more place") : null],
   ];
-  return html("dl.facts", facts.filter(([, value]) => value !== null).map(([name, value]) => html("div", html("dt", name), html("dd", value))));
+  return html(
+    "dl.facts",
+    facts
+      .filter(([, value]) => value !== null)
+      .map(([name, value]) => html("div", html("dt", name), html("dd", value))),
+  );
 }
 
 function originCard(index) {
   const finding = report.findings[index];
   const related = relatedPanes(finding);
   const sides = sidePanes(finding);
-  return html("div.card.origin",
-    html("h3.summary", html("span.badge", index + 1), html("span.cause", finding.cause), html("span", prose(finding.summary))),
+  return html(
+    "div.card.origin",
+    html(
+      "h3.summary",
+      html("span.badge", index + 1),
+      html("span.cause", finding.cause),
+      html("span", prose(finding.summary)),
+    ),
     factsOf(finding),
     finding.notes.length > 0 && sentences(finding.notes),
     finding.next && html("p.try", html("b", "Try: "), prose(finding.next)),
     chainView(finding),
     sides.length > 0 && [html("h3", "Source"), html("div.panes", sides)],
-    related.length > 0 && [html("h3", "Other places that take part"), html("div.panes", related)]);
+    related.length > 0 && [html("h3", "Other places that take part"), html("div.panes", related)],
+  );
 }
 
 function chooseOrigin(index) {

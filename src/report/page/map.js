@@ -1,7 +1,11 @@
-
 // Ranks against steps. A cell is { step, rank, shades, describe }: its shades stand side by side.
 
-const HEATS = [[1e-5, "heat1", "up to 1e-5"], [1e-3, "heat2", "1e-3"], [1e-1, "heat3", "0.1"], [Infinity, "heat4", "more"]];
+const HEATS = [
+  [1e-5, "heat1", "up to 1e-5"],
+  [1e-3, "heat2", "1e-3"],
+  [1e-1, "heat3", "0.1"],
+  [Infinity, "heat4", "more"],
+];
 
 function shadeOf(error) {
   if (error === null) return "blank";
@@ -47,14 +51,17 @@ function drawMap(box, cells, steps, ranks) {
       paths.set(shade, (paths.get(shade) ?? "") + square);
     });
     const origins = originsIn(cell.step, cell.rank);
-    if (origins.length) rings.push(svg("rect.ring", { x: x - 1, y: y - 1, width: width - gapX + 2, height: height - gapY + 2, rx: 2 }));
+    if (origins.length)
+      rings.push(svg("rect.ring", { x: x - 1, y: y - 1, width: width - gapX + 2, height: height - gapY + 2, rx: 2 }));
     const title = joined(`Step ${cell.step}, rank ${cell.rank}`, origins.length && `origin ${origins.join(", ")}`);
     const centre = { x: x + (width - gapX) / 2, y: y + (height - gapY) / 2 };
     return { ...centre, describe: () => [title, ...cell.describe()], activate: () => openStep(cell.step, cell.rank) };
   });
   const used = { ...box, right: box.left + width * steps.length };
-  const stepLabel = ([step, i]) => svg("text.tick.middle", { x: box.left + (i + 0.5) * width - gapX / 2, y: box.bottom + 15 }, step);
-  const rankLabel = ([rank, i]) => svg("text.tick.end", { x: box.left - 8, y: box.top + (i + 0.5) * height + 3 }, `rank ${rank}`);
+  const stepLabel = ([step, i]) =>
+    svg("text.tick.middle", { x: box.left + (i + 0.5) * width - gapX / 2, y: box.bottom + 15 }, step);
+  const rankLabel = ([rank, i]) =>
+    svg("text.tick.end", { x: box.left - 8, y: box.top + (i + 0.5) * height + 3 }, `rank ${rank}`);
   const shapes = [
     [...paths].map(([shade, d]) => svg(`path.cell.${shade}`, { d })),
     rings,
@@ -70,17 +77,29 @@ function drawMap(box, cells, steps, ranks) {
 function mapParts() {
   const heats = [["calm", "equal"], ...HEATS.map(([, shade, label]) => [shade, label]), ["unsized", "size unknown"]];
   if (isAbout("races")) {
-    const keys = [["calm", "no race"], ["heat4", "a race"]];
+    const keys = [
+      ["calm", "no race"],
+      ["heat4", "a race"],
+    ];
     return { cells: atlas.map.map(raceCell), keys, title: "Where races occur", caption: "" };
   }
   if (isAbout("replicas")) {
-    const caption = "The largest drift among the parameters for which a rank is the odd one out. With no majority, every rank that holds the parameter is shaded.";
+    const caption =
+      "The largest drift among the parameters for which a rank is the odd one out. With no majority, every rank that holds the parameter is shaded.";
     return { cells: driftCells(), keys: heats, title: "Which ranks drift", caption };
   }
   const stages = STAGES.filter(([, errorOf]) => atlas.map.some(({ errors }) => errorOf(errors) !== null));
-  const order = stages.length > 1 ? ` Where there is room, a step shows from left to right: ${stages.map(([name]) => name).join(", ")}.` : "";
+  const order =
+    stages.length > 1
+      ? ` Where there is room, a step shows from left to right: ${stages.map(([name]) => name).join(", ")}.`
+      : "";
   const caption = `Relative error of training state.${order}`;
-  return { cells: atlas.map.map((reading) => stateCell(reading, stages)), keys: heats, title: "Where it starts, and how it spreads", caption };
+  return {
+    cells: atlas.map.map((reading) => stateCell(reading, stages)),
+    keys: heats,
+    title: "Where it starts, and how it spreads",
+    caption,
+  };
 }
 
 function ranksSection() {
@@ -90,8 +109,16 @@ function ranksSection() {
   const ranks = distinct(cells.map((cell) => cell.rank));
   const height = MARGIN.top + MARGIN.bottom + ranks.length * Math.max(3, Math.min(26, Math.floor(390 / ranks.length)));
   const picture = chart("Ranks against steps", height, (box) => drawMap(box, cells, steps, ranks));
-  return section("ranks", "Ranks",
-    card(report.verdict === "diverged" ? title : "What was checked", caption, picture,
+  return section(
+    "ranks",
+    "Ranks",
+    card(
+      report.verdict === "diverged" ? title : "What was checked",
+      caption,
+      picture,
       legend(...keys, report.findings.length > 0 && ["ring", "an origin"]),
-      leftOut(steps.length, atlas.totals.steps, "step"), leftOut(ranks.length, atlas.totals.ranks, "rank")));
+      leftOut(steps.length, atlas.totals.steps, "step"),
+      leftOut(ranks.length, atlas.totals.ranks, "rank"),
+    ),
+  );
 }

@@ -1,4 +1,3 @@
-
 // The ops of one step: their errors as a chart, and a table that can be searched.
 
 const ROWS_AT_ONCE = 25;
@@ -31,10 +30,12 @@ function phaseBands(box, x) {
   const starts = rows.filter((row, i) => row.phase !== rows[i - 1]?.phase);
   return starts.map((row, i) => {
     const [from, to] = [x(row.position), x(starts[i + 1]?.position ?? rows.at(-1).position)];
-    return to - from > 64 && [
-      svg("line.grid", { x1: from, x2: from, y1: box.top, y2: box.bottom }),
-      svg("text.hint", { x: from + 5, y: box.bottom - 13 }, row.phase),
-    ];
+    return (
+      to - from > 64 && [
+        svg("line.grid", { x1: from, x2: from, y1: box.top, y2: box.bottom }),
+        svg("text.hint", { x: from + 5, y: box.bottom - 13 }, row.phase),
+      ]
+    );
   });
 }
 
@@ -55,8 +56,13 @@ function drawOps(box) {
     yShapes,
     xShapes,
     phaseBands(box, x),
-    markers(box, born.map((row) => ({ x: x(row.position), label: `origin ${row.origin}`, style: "born" }))),
-    Object.entries(STATUS_STYLES).map(([status, style]) => dots(`small.${style}`, rows.filter((row) => row.status === status).map(at))),
+    markers(
+      box,
+      born.map((row) => ({ x: x(row.position), label: `origin ${row.origin}`, style: "born" })),
+    ),
+    Object.entries(STATUS_STYLES).map(([status, style]) =>
+      dots(`small.${style}`, rows.filter((row) => row.status === status).map(at)),
+    ),
   ];
   const stops = rows.map((row) => ({ ...at(row), describe: describe(row), activate: () => selectRow(row) }));
   return { shapes, stops, start: rows.indexOf(ops.selected) };
@@ -65,25 +71,44 @@ function drawOps(box) {
 function opsChart() {
   const has = (status) => ops.passage.rows.some((row) => row.status === status);
   const key = (status, label) => has(status) && [STATUS_STYLES[status], label ?? statusText({ status })];
-  return !ops.passage.ranks.includes(-1) && [
-    chart("Relative error along the ops of a step", 270, drawOps),
-    legend(key("equal"), key("rounding", "within its dtype's rounding"), key("different", "more than rounding"), key("only_a"), key("only_b"), BAND_KEY),
-  ];
+  return (
+    !ops.passage.ranks.includes(-1) && [
+      chart("Relative error along the ops of a step", 270, drawOps),
+      legend(
+        key("equal"),
+        key("rounding", "within its dtype's rounding"),
+        key("different", "more than rounding"),
+        key("only_a"),
+        key("only_b"),
+        BAND_KEY,
+      ),
+    ]
+  );
 }
 
 function opRow(row) {
-  const tags = [row.origin > 0 && html("span.tag.born", `origin ${row.origin}`), row.remark && html("span.tag", row.remark)];
-  const both = (field) => [row[field], field === "op" && tags, row.other && row.other[field] !== row[field] &&
-    html("small", `${sideName(1, ops.passage.ranks[1])}: ${row.other[field]}`)];
+  const tags = [
+    row.origin > 0 && html("span.tag.born", `origin ${row.origin}`),
+    row.remark && html("span.tag", row.remark),
+  ];
+  const both = (field) => [
+    row[field],
+    field === "op" && tags,
+    row.other &&
+      row.other[field] !== row[field] &&
+      html("small", `${sideName(1, ops.passage.ranks[1])}: ${row.other[field]}`),
+  ];
   const isSized = ["rounding", "different"].includes(row.status);
-  return html(row === ops.selected ? "tr.selected" : "tr",
+  return html(
+    row === ops.selected ? "tr.selected" : "tr",
     html("td.quiet", grouped(row.position)),
     html("td.code", both("op")),
     html("td.code", both("module")),
     html("td.quiet", row.phase),
     html("td.code.quiet", both("place")),
     html("td.code.quiet", both("result")),
-    html(`td.status.${row.status}`, isSized ? errorBar(rowError(row), statusText(row)) : statusText(row)));
+    html(`td.status.${row.status}`, isSized ? errorBar(rowError(row), statusText(row)) : statusText(row)),
+  );
 }
 
 function showRows(first) {
@@ -92,7 +117,12 @@ function showRows(first) {
   const shown = ops.rows.slice(ops.first, ops.first + ROWS_AT_ONCE);
   const headings = ["#", "Op", "Module", "Phase", "Line", "Result", isAbout("races") ? "Status" : "Relative error"];
   fill(ops.table, count > 0 && table(headings, shown.map(opRow)));
-  fill(ops.count, count ? `${grouped(ops.first + 1)} to ${grouped(ops.first + shown.length)} of ${counted(count, "op")}` : "No op matches.");
+  fill(
+    ops.count,
+    count
+      ? `${grouped(ops.first + 1)} to ${grouped(ops.first + shown.length)} of ${counted(count, "op")}`
+      : "No op matches.",
+  );
   ops.earlier.setAttribute("aria-disabled", ops.first === 0);
   ops.later.setAttribute("aria-disabled", ops.first + shown.length === count);
 }
@@ -101,7 +131,8 @@ function filterRows() {
   const words = ops.search.value.toLowerCase().split(/\s+/).filter(Boolean);
   const textOf = (side) => (side ? `${side.op} ${side.module} ${side.place} ${side.phase}`.toLowerCase() : "");
   const isWanted = (row) =>
-    (!ops.onlyOdd.checked || rowError(row)) && words.every((word) => textOf(row).includes(word) || textOf(row.other).includes(word));
+    (!ops.onlyOdd.checked || rowError(row)) &&
+    words.every((word) => textOf(row).includes(word) || textOf(row.other).includes(word));
   ops.rows = ops.passage.rows.filter(isWanted);
   showRows(ops.rows.indexOf(ops.selected) - Math.floor(ROWS_AT_ONCE / 3));
 }
@@ -157,8 +188,18 @@ function opsSection() {
   if (!atlas.passages.length) return false;
   const options = atlas.passages.map((passage, i) => html("option", { value: i }, passageName(passage)));
   Object.assign(ops, {
-    choice: html("select", { "aria-label": "Step", change: () => showPassage(atlas.passages[ops.choice.value]) }, options),
-    search: html("input", { id: "search", type: "search", placeholder: "Search by module, op or line   /", "aria-label": "Search ops", input: filterRows }),
+    choice: html(
+      "select",
+      { "aria-label": "Step", change: () => showPassage(atlas.passages[ops.choice.value]) },
+      options,
+    ),
+    search: html("input", {
+      id: "search",
+      type: "search",
+      placeholder: "Search by module, op or line   /",
+      "aria-label": "Search ops",
+      input: filterRows,
+    }),
     onlyOdd: html("input", { type: "checkbox", change: filterRows }),
     earlier: html("button.plain", { click: () => showRows(ops.first - ROWS_AT_ONCE) }, "Earlier"),
     later: html("button.plain", { click: () => showRows(ops.first + ROWS_AT_ONCE) }, "Later"),
@@ -169,10 +210,20 @@ function opsSection() {
   });
   showPassage(atlas.passages.findLast(({ ranks }) => !ranks.includes(-1)) ?? atlas.passages[0]);
   const title = isAbout("races") ? "The ops of a step" : "Relative error along the ops of a step";
-  return section("ops", "Ops", html("div.card",
-    html("div.card-head", html("div", html("h3", title), ops.caption), ops.choice),
-    ops.chart,
-    html("div.controls", ops.search, html("label", ops.onlyOdd, isAbout("races") ? "Only races" : "Only differences"),
-      html("div.pager", ops.count, ops.earlier, ops.later)),
-    ops.table));
+  return section(
+    "ops",
+    "Ops",
+    html(
+      "div.card",
+      html("div.card-head", html("div", html("h3", title), ops.caption), ops.choice),
+      ops.chart,
+      html(
+        "div.controls",
+        ops.search,
+        html("label", ops.onlyOdd, isAbout("races") ? "Only races" : "Only differences"),
+        html("div.pager", ops.count, ops.earlier, ops.later),
+      ),
+      ops.table,
+    ),
+  );
 }
