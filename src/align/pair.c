@@ -42,7 +42,8 @@ typedef struct alignment {
     size_t *next_alike;
     fd_map first_alike;
     fd_map counts[2];
-    fd_map state_names[2]; /* by place in memory */
+    fd_map state_names[2];    /* by place in memory */
+    uint64_t names_marked[2]; /* a hash of them all */
 } alignment;
 
 static uint64_t memory_key(const fd_access *access) {
@@ -55,7 +56,16 @@ static void name_state(alignment *state, const fd_node *mark) {
     if (site->role >= FD_GRADIENT && site->role <= FD_OPTIMIZER_STATE && mark->op->access_count) {
         fd_map_put(&state->scratch, &state->state_names[fd_side_of(mark)],
                    memory_key(mark->op->accesses), fd_hash_string(site->name) | 1);
+        state->names_marked[fd_side_of(mark)] += fd_hash_string(site->name);
     }
+}
+
+/* Clipping, too, runs one line for every gradient. The name of what such an op changes, or 0. */
+static uint64_t state_changed_by(const fd_map *state_names, const fd_op *op) {
+    const fd_access *last = op->access_count ? &op->accesses[op->access_count - 1] : NULL;
+    return op->site->phase == FD_OTHER && last && last->use == FD_WRITES
+               ? fd_map_get(state_names, memory_key(last))
+               : 0;
 }
 
 /* 0 if the op sits this pass out. */
@@ -65,6 +75,7 @@ static uint64_t key_of(const fd_map *state_names, const fd_node *node, const pas
     const uint64_t places[] = {keys->full, keys->near, keys->module, keys->name};
     uint64_t key = fd_mix(places[how->place], op->site->phase);
     key = how->contents & ARGUMENTS ? fd_mix_arguments(key, op) : key;
+    key += how->contents & NAMES ? state_changed_by(state_names, op) : 0;
     bool reads = false;
     for (uint32_t i = 0; i < op->access_count; i++) {
         const fd_access *access = &op->accesses[i];
@@ -133,6 +144,22 @@ static void run_pass(alignment *state, const pass *how) {
     drop_paired(&state->waiting[1]);
 }
 
+/* Where both runs have the same names, ops on two different tensors are no pair, however alike. */
+static void part_mismatches(const alignment *state) {
+    const fd_page *page = state->pages[0];
+    for (size_t i = 0; state->names_marked[0] == state->names_marked[1] && i < page->step.op_count;
+         i++) {
+        fd_node *node = &page->nodes[i];
+        const uint64_t own = node->partner ? state_changed_by(&state->state_names[0], node->op) : 0;
+        const uint64_t other =
+            own ? state_changed_by(&state->state_names[1], node->partner->op) : 0;
+        if (other && other != own) {
+            node->partner->partner = NULL;
+            node->partner = NULL;
+        }
+    }
+}
+
 static fd_status align(void *context, fd_error *error) {
     (void)error;
     alignment *state = context;
@@ -154,6 +181,7 @@ static fd_status align(void *context, fd_error *error) {
         run_pass(state, &passes[i]);
     }
     fd_fill_gaps(&state->scratch, state->pages[0], state->waiting);
+    part_mismatches(state);
     return FD_OK;
 }
 

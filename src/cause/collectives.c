@@ -158,17 +158,40 @@ static fd_node *member_on(const fd_launches *members, size_t hint, const fd_trac
     return NULL;
 }
 
+static void describe_order(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    finding->summary = fd_say(
+        walk->report,
+        "The ranks make their collectives in different orders: this tensor goes through "
+        "number %" PRIu64 " of its group against number %" PRIu64 ", and so is mixed with another.",
+        lead->nodes[0]->op->collective->sequence, lead->nodes[1]->op->collective->sequence);
+    finding->next = "Look for a set, a dict or a hook that decides their order, and sort it.";
+}
+
+static bool blame_order(fd_walk *walk, const crossing *cross) {
+    const fd_collective *a = cross->launches[0]->op->collective;
+    const fd_collective *b = cross->launches[1]->op->collective;
+    if (!fd_equal(a->group, b->group) || a->sequence == b->sequence || a->pattern == FD_RECEIVE) {
+        return false;
+    }
+    fd_lead *lead =
+        fd_new_lead(walk, FD_CAUSE_CODE_PATH, cross->launches[0], cross->launches[1], cross->why);
+    lead->describe = describe_order;
+    fd_file(walk, lead);
+    return true;
+}
+
 /* Two ranks of one run are in two groups, whose members correspond in order. If they are in one,
  * each member gave both the same. */
 static bool explain_peers(fd_walk *walk, const crossing *cross, const fd_launches members[2]) {
+    if (blame_order(walk, cross)) {
+        return true;
+    }
     bool any_differs = false;
     for (size_t i = 0; i < members[0].count && i < members[1].count; i++) {
         fd_node *const member[] = {members[0].items[i], members[1].items[i]};
         if (fd_rank_of(member[0]) != fd_rank_of(member[1])) {
             any_differs |= !fd_face(fd_track_of(member[0]), fd_track_of(member[1])) ||
                            explain_member(walk, cross, member);
-        } else {
-            any_differs |= member[0]->op->serial != member[1]->op->serial;
         }
     }
     return any_differs;

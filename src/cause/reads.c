@@ -153,6 +153,31 @@ static void skip_lone_copies(fd_walk *walk, reading *now, const fd_inquiry *why)
     }
 }
 
+static bool overwrites_value_of(fd_walk *walk, const fd_value *write, const fd_value *other) {
+    fd_access access = *write->access;
+    fd_value before = *write;
+    access.use = FD_READS;
+    before.access = &access;
+    const fd_sources sources = fd_sources_of(&walk->flow, &before);
+    const fd_value *earlier = sole_write(&sources);
+    return earlier && earlier->access->digest && fd_same_value(earlier->access, other->access);
+}
+
+/* Ranks come by one value in different ways, as the two ends of a broadcast do. If one of them then
+ * overwrites it, how the other got it is beside the point. */
+static bool drop_shared_past(fd_walk *walk, reading *now) {
+    fd_value *const writes[] = {sole_write(&now->sources[0]), sole_write(&now->sources[1])};
+    for (int side = 0; side < 2 && writes[0] && writes[1]; side++) {
+        if (!fd_sure_partner(writes[side]->node) &&
+            fd_values_differ(writes[0]->access, writes[1]->access) &&
+            overwrites_value_of(walk, writes[side], writes[1 - side])) {
+            now->sources[1 - side].writes.count = 0;
+            return true;
+        }
+    }
+    return false;
+}
+
 static int64_t offset_within(const fd_value *read, const fd_value *write) {
     return read->access->offset - write->access->offset;
 }
@@ -300,7 +325,9 @@ fd_answer fd_explain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_inq
         /* One wrong index or flag can change a result by any amount. */
         answer.error = NAN;
     }
-    skip_lone_copies(walk, &now, why);
+    if (walk->report->question != FD_ASKED_REPLICAS || !drop_shared_past(walk, &now)) {
+        skip_lone_copies(walk, &now, why);
+    }
 
     fd_values alone[2] = {{0}, {0}};
     const fd_pairs pairs = match_writes(walk, &now, alone);

@@ -80,10 +80,10 @@ fd_status fd_run_study(const char *const folders[2], fd_question question,
     fd_study *study = &asked.study;
     study->walk = (fd_walk){.arena = &study->arena, .report = report};
     const fd_status status = fd_guard(conduct, &asked, error);
-    for (int side = 0; side < 2; side++) {
-        fd_cohort_close(&study->cohorts[side]);
-        fd_run_close(&study->runs[side]);
-    }
+    fd_cohort_close(&study->cohorts[0]);
+    fd_cohort_close(&study->cohorts[1]);
+    fd_run_close(&study->runs[0]);
+    fd_run_close(&study->runs[1]);
     fd_arena_free(&study->walk.scratch);
     fd_arena_free(&study->arena);
     if (status == FD_OK) {

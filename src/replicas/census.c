@@ -18,8 +18,7 @@ static uint64_t whole_name_key(const fd_site *site) {
 
 static uint64_t memory_key(const fd_value *mark) {
     const fd_access *access = mark->access;
-    return fd_mix(fd_mix(whole_name_key(mark->node->op->site), access->layout->type_key),
-                  fd_mix(access->storage, (uint64_t)access->offset));
+    return fd_mix(fd_mix(access->storage, (uint64_t)access->offset), access->layout->type_key);
 }
 
 static fd_holding *holding_at(const fd_member *member, const fd_map *map, uint64_t key) {
@@ -70,6 +69,9 @@ static fd_sightings sight_parameters(fd_roster *roster, fd_member *member, const
     roster->stamp++;
     for (size_t i = 0; i < marks.count; i++) {
         known[i] = holding_at(member, &member->by_memory, memory_key(marks.items[i]));
+        /* Two parameters may share their memory. */
+        known[i] = known[i] && fd_equal(known[i]->name, fd_name_of(marks.items[i]->node)) ? known[i]
+                                                                                          : NULL;
         if (known[i]) {
             known[i]->stamp = roster->stamp;
         }
@@ -86,6 +88,22 @@ static fd_sightings sight_parameters(fd_roster *roster, fd_member *member, const
         }
     }
     return found;
+}
+
+/* When a job ends, its model may be gone, and then the last writes show how it was left. */
+static void sight_last_writes(fd_roster *roster, const fd_member *member, const fd_page *page,
+                              fd_sightings *found) {
+    for (size_t i = page->value_count; i-- > 0;) {
+        fd_value *write = &page->values[i];
+        fd_holding *holding = write->access->use == FD_WRITES && fd_has_digest(write->access)
+                                  ? holding_at(member, &member->by_memory, memory_key(write))
+                                  : NULL;
+        if (holding && holding->stamp != roster->stamp) {
+            holding->stamp = roster->stamp;
+            FD_PUSH(&roster->study->walk.scratch, *found,
+                    (fd_sighting){holding, write, FD_PARAMETER, ""});
+        }
+    }
 }
 
 /* The length of a dotted name without its last part. */
@@ -115,6 +133,9 @@ fd_sightings fd_sight(fd_roster *roster, fd_member *member, const fd_page *page,
                       fd_holdings *newcomers) {
     fd_arena *scratch = &roster->study->walk.scratch;
     fd_sightings found = sight_parameters(roster, member, page, newcomers);
+    if (page->entry->summary.ending == FD_CLOSED) {
+        sight_last_writes(roster, member, page, &found);
+    }
     /* Of two parameters with one name, the optimizer's is marked first. */
     fd_map parameters = {0};
     fd_map modules = {0};
@@ -171,19 +192,21 @@ fd_value *fd_update_by_hand(const fd_value *parameter) {
                : NULL;
 }
 
-fd_value *fd_start_of(fd_value *parameter, fd_value *initial) {
-    if (initial) {
-        return initial;
+/* A forward pass may change a parameter too, as a codebook's update and `max_norm` do. */
+static bool is_training(const fd_value *write, bool is_by_hand) {
+    return fd_kind_of(write->node) == FD_COMPUTE && (write->node->op->site->phase == FD_FORWARD ||
+                                                     (is_by_hand && follows_backward(write->node)));
+}
+
+fd_value *fd_start_of(fd_value *mark) {
+    const bool is_by_hand = !(mark->node->page->entry->summary.roles & 1U << FD_GRADIENT);
+    fd_value *write = mark->previous_write;
+    while (write && is_training(write, is_by_hand)) {
+        write = write->previous_write;
     }
-    fd_value *start = parameter;
-    while (fd_update_by_hand(start)) {
-        start = start->previous_write;
-    }
-    fd_value *earlier = start != parameter ? start->previous_write : NULL;
-    return earlier && fd_has_digest(earlier->access) &&
-                   fd_same_view(earlier->access, parameter->access)
-               ? earlier
-               : parameter;
+    const bool is_usable = write && write != mark->previous_write && fd_has_digest(write->access) &&
+                           fd_same_view(write->access, mark->access);
+    return is_usable ? write : mark;
 }
 
 static void note_start(fd_holding *holding, const fd_value *start) {
@@ -250,10 +273,10 @@ void fd_take_census(fd_roster *roster, fd_member *member, fd_page *page, fd_hold
         if (!fd_has_digest(sighting->mark->access) || sighting->role == FD_GRADIENT) {
             continue;
         }
-        if (holding->stamp == is_new && sighting->role == FD_PARAMETER) {
-            note_start(holding, is_by_hand ? fd_start_of(sighting->mark, NULL) : sighting->mark);
-        } else if (holding->stamp == is_new && sighting->role == FD_INITIAL_PARAMETER) {
-            note_start(holding, sighting->mark);
+        /* The initial mark, where there is one, comes later in the list. */
+        if (holding->stamp == is_new &&
+            (sighting->role == FD_PARAMETER || sighting->role == FD_INITIAL_PARAMETER)) {
+            note_start(holding, fd_start_of(sighting->mark));
         }
         if (sighting->role != FD_INITIAL_PARAMETER) {
             note_value(roster, sighting);

@@ -19,9 +19,8 @@ fd_sightings fd_sight(fd_roster *roster, fd_member *member, const fd_page *page,
                       fd_holdings *newcomers);
 uint64_t fd_quantity_key(const fd_sighting *sighting);
 
-/* The parameter as it was before the step updated it. `initial` is its mark of that role, or NULL.
- */
-fd_value *fd_start_of(fd_value *parameter, fd_value *initial);
+/* The marked parameter as it was before this step's training changed it. */
+fd_value *fd_start_of(fd_value *mark);
 /* Where to look for the gradient when no optimizer marks it: the update by hand, or NULL. */
 fd_value *fd_update_by_hand(const fd_value *parameter);
 

@@ -16,6 +16,10 @@ static bool runs_forward(const fd_node *node) {
     return node->op->site->phase != FD_BACKWARD && node->op->site->phase != FD_OPTIMIZER;
 }
 
+static bool is_in_loss(const fd_node *node) {
+    return fd_ends_with(node->op->site->module_class, "Loss");
+}
+
 static uint64_t kind_of_inputs(const scan *pass, const fd_op *op) {
     uint64_t kind = op->site->kind == FD_WAIT ? fd_map_get(&pass->launches, op->link) : DATA;
     for (uint32_t i = 0; i < op->access_count; i++) {
@@ -79,7 +83,7 @@ static void find_data(scan *pass, const fd_page *page, const fd_sightings *seen)
         if (site->kind != FD_MARK && runs_forward(node)) {
             pass_op(pass, node,
                     *site->module ||
-                        (*site->module_class && !fd_ends_with(site->module_class, "Loss")));
+                        (*site->module_class && !is_in_loss(node)));
         }
     }
 }
@@ -101,10 +105,12 @@ fd_batches fd_batches_of(fd_arena *scratch, const fd_page *page, const fd_sighti
     find_data(&pass, page, seen);
     fd_batches batches = {.losses = fd_marked(scratch, page, FD_LOSS).count};
     fd_map needed = {0};
+ bool feeds_loss_module = false;
     for (size_t i = page->step.op_count, losses_left = batches.losses; i-- > 0;) {
         fd_node *node = &page->nodes[i];
         const fd_role role = node->op->site->role;
-        uint64_t loss = batches.losses ? loss_fed_by(&needed, node->op) : 1;
+        feeds_loss_module = role ? feeds_loss_module : is_in_loss(node);
+ uint64_t loss = batches.losses ? loss_fed_by(&needed, node->op) : 1;
         loss = role == FD_LOSS && losses_left ? losses_left-- : loss;
         for (uint32_t k = 0;
              loss && (runs_forward(node) || role == FD_LOSS) && k < node->op->access_count; k++) {
@@ -114,7 +120,9 @@ fd_batches fd_batches_of(fd_arena *scratch, const fd_page *page, const fd_sighti
             }
             if (pass.is_data[value - page->values]) {
                 const uint64_t key = fd_content_key(value->access);
-                *(role == FD_MODEL_INPUT ? &batches.inputs : &batches.targets) += key;
+                /* A mark does not say which module it enters, and the op after it does. */
+                const bool is_input = role == FD_MODEL_INPUT && !feeds_loss_module;
+                *(is_input ? &batches.inputs : &batches.targets) += key;
                 batches.first += loss == 1 ? key : 0;
                 FD_PUSH(scratch, batches.reads, value);
             }

@@ -58,7 +58,7 @@ static void declare_by_mesh(const declarations *known, fd_holding *holding,
     const uint64_t place = fd_mesh_place(root, fd_holder(holding), left_out & ~dims);
     const char *reason =
         fd_format(scratch,
-                  mesh ? "its mesh leaves out %s"
+                  mesh ? "its own mesh leaves out %s"
                        : "it is a plain tensor among DTensors, and so whole along %s",
                   fd_dims_text(scratch, root, dims));
     fd_bind(assembly, holding,

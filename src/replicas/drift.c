@@ -73,9 +73,10 @@ static const ballot *commonest(fd_arena *scratch, const ballots *cast, size_t *m
     return best;
 }
 
-static int64_t last_step_of(const fd_holding *holding) {
+static int64_t steps_made(const fd_holding *holding) {
     const fd_process *process = holding->member->process;
-    return process->steps.items[process->steps.count - 1].number;
+    const fd_step_entry *last = &process->steps.items[process->steps.count - 1];
+    return last->number + (last->summary.ending == FD_STEPPED);
 }
 
 static void add_birth(const poll *asked, fd_holding *odd, fd_holding *usual, size_t majority) {
@@ -88,7 +89,7 @@ static void add_birth(const poll *asked, fd_holding *odd, fd_holding *usual, siz
                       .follows_drift = asked->follows_drift};
     if (asked->when == AT_END) {
         birth.step =
-            last_step_of(odd) < last_step_of(usual) ? last_step_of(odd) : last_step_of(usual);
+            steps_made(odd) < steps_made(usual) ? steps_made(odd) : steps_made(usual);
     }
     fd_family *family = asked->family;
     family->since = family->since < 0 ? birth.step : family->since;

@@ -4,6 +4,7 @@
 
 #include <inttypes.h>
 
+#include "cause/one_sided_words.h"
 #include "cause/races.h"
 
 enum { MOST_INQUESTS = 24, MOST_IN_ONE_STEP = 4 };
@@ -59,8 +60,8 @@ static void find_marks(fd_inquest *inquest, int side, fd_case *cases, size_t cou
             gradient = fd_update_by_hand(state);
         }
         if (state && birth->is_initial) {
-            state =
-                fd_start_of(state, mark_at(&marks, &all, mark_key(holding, FD_INITIAL_PARAMETER)));
+            fd_value *initial = mark_at(&marks, &all, mark_key(holding, FD_INITIAL_PARAMETER));
+            state = fd_start_of(initial ? initial : state);
         }
         cases[i].state.sides[side] = state;
         cases[i].gradient.sides[side] = gradient && gradient->node->page == page ? gradient : NULL;
@@ -149,6 +150,9 @@ static int side_that_stepped_alone(const fd_inquest *inquest, const fd_case *one
     const fd_batches *batches = inquest->batches;
     const bool stepped[] = {inquest->pages[0]->entry->summary.ending == FD_STEPPED,
                             inquest->pages[1]->entry->summary.ending == FD_STEPPED};
+    if (inquest->pages[0]->number != inquest->pages[1]->number) {
+        return inquest->pages[0]->number < inquest->pages[1]->number;
+    }
     if (stepped[0] != stepped[1]) {
         return stepped[1];
     }
@@ -209,13 +213,27 @@ static bool is_on_the_spine(const fd_lead *lead) {
     return value;
 }
 
+/* An optimizer is wired alike on all ranks. Where it seems not to be, its ops were paired by values
+ * that two parameters have swapped. */
+static void drop_rewirings(fd_walk *walk, size_t first) {
+    size_t kept = first;
+    for (size_t i = first; i < walk->leads.count; i++) {
+        fd_lead *lead = walk->leads.items[i];
+        if (lead->describe != fd_describe_wiring || fd_lead_node(lead)->op->site->phase != FD_OPTIMIZER) {
+            walk->leads.items[kept++] = lead;
+        }
+    }
+    walk->leads.count = kept > first ? kept : walk->leads.count;
+}
+
 /* If what differs is made from a rank's own batch or shards, the origin is where it is let in. */
 static void explain_updates(fd_inquest *inquest, const fd_cases *cases, bool follows_drift) {
     fd_walk *walk = inquest->walk;
     const size_t earlier_leads = walk->leads.count;
     inquest->fence.met = 0;
     walk_from_state(inquest, cases);
-    if (!inquest->fence.met) {
+ drop_rewirings(walk, earlier_leads);
+ if (!inquest->fence.met) {
         return;
     }
     size_t kept = earlier_leads;
@@ -253,7 +271,7 @@ static void hear_cases(fd_inquest *inquest, const fd_cases *all) {
     const int stepped = side_that_stepped_alone(inquest, all->items[0]);
     if (stepped >= 0) {
         if (!follows_drift) {
-            fd_blame_skipped_step(inquest, all->items[0], stepped);
+            fd_blame_lone_step(inquest, all->items[0], stepped);
         }
         return;
     }
@@ -279,7 +297,9 @@ static bool open_inquest(fd_inquest *inquest, int64_t attempt, const fd_birth *f
     for (int side = 0; side < 2; side++) {
         fd_member *member = first->sides[side]->member;
         tracks[side] = fd_study_open(study, side, attempt)->tracks.items[member->index];
-        fd_page *page = inquest->pages[side] = fd_track_page(tracks[side], first->step);
+        /* A rank that ran no op after its last step has no trace of what came next. */
+        const bool has_ended = !fd_track_entry(tracks[side], first->step);
+        fd_page *page = inquest->pages[side] = fd_track_page(tracks[side], first->step - has_ended);
         if (!page) {
             return false;
         }

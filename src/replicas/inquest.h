@@ -35,7 +35,7 @@ void fd_hold_inquests(fd_roster *roster, int64_t attempt, fd_origins *origins);
 void fd_blame_missing_sync(fd_inquest *inquest, const fd_cases *cases);
 /* Equal gradients meet a number that is made from the batch or the shards that the fence met. */
 void fd_blame_local_factor(fd_inquest *inquest);
-/* The rank on `side` stepped after fewer backward passes than the other. */
-void fd_blame_skipped_step(fd_inquest *inquest, const fd_case *first, int side);
+/* The rank on `side` made a step, or changed a parameter after its last, and the other did not. */
+void fd_blame_lone_step(fd_inquest *inquest, const fd_case *first, int side);
 
 #endif

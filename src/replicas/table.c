@@ -107,7 +107,7 @@ static void add_family(const fd_roster *roster, fd_replicated *row, const fd_fam
     FD_PUSH(&report->arena, row->groups, ranks);
     for (size_t i = 0; i < family->reasons.count; i++) {
         if (!strstr(row->reason, family->reasons.items[i])) {
-            row->reason = fd_say(report, "%s%s%s", row->reason, *row->reason ? ", and " : "",
+            row->reason = fd_say(report, "%s%s%s", row->reason, *row->reason ? "; " : "",
                                  family->reasons.items[i]);
         }
     }

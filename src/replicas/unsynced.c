@@ -53,16 +53,23 @@ static const char *group_shared_with(const fd_holding *holding, const fd_member 
     return NULL;
 }
 
-/* The parameter most like this one that the two ranks do keep equal. */
-static const fd_sighting *find_sibling(const fd_inquest *inquest, const fd_birth *birth) {
+/* The parameter most like this one whose gradient the two ranks do reduce. */
+static const fd_sighting *find_sibling(const charge *made) {
+    const fd_inquest *inquest = made->inquest;
+    const fd_birth *birth = made->own->birth;
+    fd_map charged = {0};
+    for (size_t i = 0; i < made->all.count; i++) {
+        fd_map_put(&inquest->walk->scratch, &charged,
+                   (uintptr_t)made->all.items[i]->birth->sides[0], 1);
+    }
     const fd_holding *own = birth->sides[0];
     const fd_sighting *best = NULL;
     size_t best_likeness = 0;
     for (size_t i = 0; i < inquest->seen[0].count; i++) {
         const fd_sighting *sighting = &inquest->seen[0].items[i];
         const fd_holding *other = sighting->holding;
-        if (sighting->role != FD_GRADIENT || !group_shared_with(other, birth->sides[1]->member) ||
-            (other->family->since >= 0 && other->family->since <= birth->step)) {
+        if (sighting->role != FD_GRADIENT || fd_map_get(&charged, (uintptr_t)other) ||
+            !group_shared_with(other, birth->sides[1]->member)) {
             continue;
         }
         const size_t likeness = 1 + 4 * shared_prefix(own->name, other->name) +
@@ -74,11 +81,11 @@ static const fd_sighting *find_sibling(const fd_inquest *inquest, const fd_birth
     return best;
 }
 
-/* Returns the sibling's name, or NULL. */
-static const char *note_sibling(const charge *made, fd_finding *finding) {
+/* Returns the sibling, or NULL. */
+static const fd_holding *note_sibling(const charge *made, fd_finding *finding) {
     fd_walk *walk = made->inquest->walk;
     const fd_birth *birth = made->own->birth;
-    const fd_sighting *sibling = find_sibling(made->inquest, birth);
+    const fd_sighting *sibling = find_sibling(made);
     const char *group = sibling ? group_shared_with(sibling->holding, birth->sides[1]->member) : "";
     const fd_launches launches =
         sibling ? fd_route_of(walk, sibling->mark, NULL).collectives : (fd_launches){0};
@@ -89,7 +96,7 @@ static const char *note_sibling(const charge *made, fd_finding *finding) {
                     sibling->holding->name, fd_name_of(launches.items[i]),
                     fd_place_text(walk->report, launches.items[i]));
             fd_relate(walk->report, finding, "reduction of a sibling", launches.items[i]);
-            return sibling->holding->name;
+            return sibling->holding;
         }
     }
     fd_note(walk->report, finding,
@@ -112,7 +119,7 @@ static bool is_reduced_in_part(const fd_case *one) {
                     one->routes[1].collectives.items[0]->op->collective->group);
 }
 
-static const char *advice(fd_report *report, const charge *made, const char *sibling) {
+static const char *advice(fd_report *report, const charge *made, const fd_holding *sibling) {
     const fd_holding *holding = made->own->birth->sides[0];
     if (is_reduced_in_part(made->own)) {
         return "Reduce after the last backward pass of the step; under DDP, run that one outside "
@@ -122,16 +129,18 @@ static const char *advice(fd_report *report, const charge *made, const char *sib
         return "Each rank has only a part of this gradient. Sum it over these ranks, or sum the "
                "gradient of the activation that enters the shards, in backward.";
     }
-    if (holding->is_under_ddp) {
+    if (holding->is_under_ddp && !sibling) {
         return "Call the DDP wrapper and not the module inside it, and run the step's last "
                "backward "
                "pass outside no_sync().";
     }
+    if (sibling && sibling->is_under_ddp) {
+        return "Wrap the model in DDP again: it reduces only the parameters that needed a gradient "
+               "when it was made, and that it was not told to ignore.";
+    }
     return sibling
-               ? fd_say(report,
-                        "Reduce it as %s is reduced. DDP leaves out parameters that are added "
-                        "or unfrozen after it has wrapped the model.",
-                        sibling)
+               ? fd_say(report, "Reduce these gradients where that of %s is reduced.",
+                        sibling->name)
                : "All-reduce these gradients over that group before the optimizer steps, or call "
                  "firstdiff.keep_replicas_equal(model, optimizer).";
 }
@@ -233,15 +242,29 @@ static void describe_skipped_step(fd_walk *walk, const fd_lead *lead, fd_finding
                     "GradScaler's check for Inf. Give every rank the same number of batches.";
 }
 
-void fd_blame_skipped_step(fd_inquest *inquest, const fd_case *first, int side) {
+static void describe_late_write(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
+    const fd_node *node = lead->nodes[lead->side];
+    finding->summary =
+        fd_say(walk->report, "%s changes %s only on rank %" PRId64 ", after the last step.",
+               fd_op_title(walk->report, node),
+               ((const charge *)lead)->own->birth->sides[lead->side]->name, fd_rank_of(node));
+    finding->next =
+        "Do the same on every rank, unless only this rank's model is used from here on.";
+}
+
+void fd_blame_lone_step(fd_inquest *inquest, const fd_case *first, int side) {
     fd_node *nodes[2] = {NULL, NULL};
     const fd_value *gradient = first->gradient.sides[side];
-    nodes[side] = gradient ? reader_of(gradient) : first->state.sides[side]->node;
+    const fd_value *state = first->state.sides[side];
+    const fd_value *write =
+        state->access->use == FD_READS && state->previous_write ? state->previous_write : state;
+    nodes[side] = gradient ? reader_of(gradient) : write->node;
     charge *made = new_charge(inquest, FD_CAUSE_CODE_PATH, nodes, NULL);
     made->own = first;
     made->lead.side = side;
-    made->lead.is_certain = true;
-    made->lead.describe = describe_skipped_step;
+    made->lead.describe = inquest->pages[side]->entry->summary.ending == FD_STEPPED
+                              ? describe_skipped_step
+                              : describe_late_write;
     fd_add_place_keys(inquest->walk, &made->lead, nodes[side]);
     FD_PUSH(&inquest->walk->scratch, inquest->walk->leads, &made->lead);
 }

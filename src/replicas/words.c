@@ -123,15 +123,19 @@ static const char *reworded(fd_report *report, const fd_finding *finding, const 
 
 /* The engine's advice is for making two runs match. NULL where that holds for two ranks too. */
 static const char *advice_for(const fd_finding *finding) {
-    const bool is_setup = finding->phase == FD_SETUP;
+    /* Reducing the gradients helps only against what comes before them. */
+    const bool is_curable = finding->phase == FD_FORWARD || finding->phase == FD_BACKWARD;
     switch (finding->cause) {
     case FD_CAUSE_RANDOM:
-        return is_setup ? "Seed these ranks alike while the model is built, or broadcast its "
-                          "parameters from one of them afterwards."
-                        : "Make this draw from a generator that these ranks seed alike, or call "
-                          "firstdiff.keep_replicas_equal(model, optimizer).";
+        if (finding->phase == FD_SETUP) {
+            return "Seed these ranks alike while the model is built, or broadcast its "
+                   "parameters from one of them afterwards.";
+        }
+        return is_curable ? "Make this draw from a generator that these ranks seed alike, or call "
+                            "firstdiff.keep_replicas_equal(model, optimizer)."
+                          : "Make this draw from a generator that these ranks seed alike.";
     case FD_CAUSE_OPERATOR:
-        return finding->phase == FD_OPTIMIZER || is_setup
+        return !is_curable
                    ? NULL
                    : "Call firstdiff.keep_replicas_equal(model, optimizer), or make this op "
                      "deterministic. If it is always one rank that differs, test its host.";

@@ -1,6 +1,7 @@
 /* Traces that are well formed and make no sense. Every analysis must end, and give a report. */
 #include "cause/diagnosis.h"
 #include "firstdiff/outputs.h"
+#include "firstdiff/replicas.h"
 #include "trace_support.h"
 
 enum { TRIALS = 250, RANKS = 2, STORAGES = 5, ELEMENTS = 24, EVENTS = 120 };
@@ -51,8 +52,9 @@ static void add_tensor(rank_state *state, bool writes) {
 }
 
 static fd_place random_place(rank_state *state) {
-    static const char *const names[] = {"aten::add_",          "aten::mm",  "aten::set_",
-                                        "aten::_foreach_mul_", "aten::cat", "x"};
+    static const char *const names[] = {
+        "aten::add_", "aten::mm", "aten::set_",       "aten::_foreach_mul_",
+        "aten::cat",  "x",        "aten::_chunk_cat", "c10d::reduce_scatter_"};
     fd_place place = {.phase = roll(state, FD_OTHER + 1), .traits = roll(state, 8)};
     const uint32_t kind = roll(state, 3 * (FD_REGION + 1));
     place.kind = kind <= FD_REGION ? kind : (kind % 3 ? FD_COMPUTE : FD_MARK);
@@ -62,6 +64,36 @@ static fd_place random_place(rank_state *state) {
     const uint32_t line = roll(state, 4);
     place.stack = line ? fd_recorder_frame(state->recorder, 0, "program", "main", line) : 0;
     return place;
+}
+
+static void mark_parameters(rank_state *state) {
+    static const int64_t shape[] = {4, 6};
+    static const char *const names[] = {"a.weight", "b.weight"};
+    static const fd_role roles[] = {FD_GRADIENT, FD_PARAMETER};
+    for (uint32_t i = 0; i < 4; i++) {
+        const fd_place place = {.kind = FD_MARK,
+                                .role = roles[i / 2],
+                                .phase = FD_OPTIMIZER,
+                                .name = fd_recorder_string(state->recorder, names[i % 2])};
+        fd_call_begin(state->call, state->recorder, &place);
+        fd_call_read(state->call, &(fd_operand){.tensor = {.data = state->memory[i],
+                                                           .dtype = FD_FLOAT32,
+                                                           .ndim = 2,
+                                                           .shape = shape},
+                                                .storage = &state->storages[i]});
+        fd_call_end(state->call, false);
+    }
+}
+
+/* A real declaration, with a few characters changed or cut off. */
+static void declare_sharding(rank_state *state) {
+    char words[] =
+        "placements=S(0),R mesh=a:1,b:2@0,1 root_mesh=c:2,b:2@all tensor_model_parallel=1";
+    for (uint32_t changes = roll(state, 3); changes > 0; changes--) {
+        words[roll(state, sizeof words - 1)] = ":,@=09( "[roll(state, 9)];
+    }
+    fd_recorder_fact(state->recorder, "sharding..a.weight", words);
+    fd_recorder_fact(state->recorder, "group.", roll(state, 2) ? "0,1" : ",x,");
 }
 
 static void add_event(rank_state *state, uint32_t rank) {
@@ -100,6 +132,7 @@ static void add_event(rank_state *state, uint32_t rank) {
         fd_recorder_wait(state->recorder, state->last_launch, &place);
     }
     if (roll(state, 30) == 0) {
+        mark_parameters(state);
         fd_recorder_step(state->recorder);
     }
 }
@@ -112,6 +145,7 @@ static scratch_run record_nonsense(uint64_t shared, uint64_t own) {
         CHECK(!rank || fd_recorder_open(run.folder, NULL, &state.recorder, NULL) == FD_OK);
         fd_recorder_fact(state.recorder, "process.rank", rank ? "1" : "0");
         fd_recorder_fact(state.recorder, "process.world_size", "2");
+        declare_sharding(&state);
         for (int event = 0; event < EVENTS; event++) {
             add_event(&state, rank);
         }
@@ -138,9 +172,10 @@ static size_t check_report(fd_status status, fd_report **made, FILE *sink) {
 static void nonsense_gets_a_report(void) {
     FILE *sink = fopen("/dev/null", "w");
     fd_options *options = fd_options_new();
-    CHECK(sink && options);
+    CHECK(sink && options && fd_options_replicated(options, "*", NULL) == FD_OK);
     fd_options_output(options, FD_OUTPUT_HTML);
     fd_options_output(options, FD_OUTPUT_PERFETTO);
+    size_t drifts = 0;
     size_t findings = 0;
     for (uint64_t trial = 1; trial <= TRIALS; trial++) {
         const scratch_run a = record_nonsense(trial * 7919, 2 * trial);
@@ -151,10 +186,12 @@ static void nonsense_gets_a_report(void) {
         CHECK(check_report(fd_diff(a.folder, a.folder, NULL, &report, NULL), &report, sink) == 0);
         check_report(fd_races(a.folder, options, &report, NULL), &report, sink);
         check_report(fd_first_nan(a.folder, options, &report, NULL), &report, sink);
+        check_report(fd_replicas(a.folder, NULL, &report, NULL), &report, sink);
+        drifts += check_report(fd_replicas(b.folder, options, &report, NULL), &report, sink);
         remove_run(&a);
         remove_run(&b);
     }
-    CHECK(findings > TRIALS);
+    CHECK(findings > TRIALS && drifts > TRIALS / 4);
     fd_options_free(options);
     fclose(sink);
 }
