@@ -228,10 +228,10 @@ fd_route fd_route_of(fd_walk *walk, fd_value *gradient, const fd_strings *stops)
 }
 
 fd_node *fd_first_reader(const fd_value *gradient) {
-    const fd_page *page = gradient->node->page;
-    if (gradient->access->use == FD_WRITES) {
-        return gradient->node;
+    if (!gradient || gradient->access->use == FD_WRITES) {
+        return gradient ? gradient->node : NULL;
     }
+    const fd_page *page = gradient->node->page;
     for (const fd_value *value = gradient; value < page->values + page->value_count; value++) {
         const bool computes =
             fd_kind_of(value->node) == FD_COMPUTE || fd_kind_of(value->node) == FD_LAUNCH;
@@ -241,5 +241,5 @@ fd_node *fd_first_reader(const fd_value *gradient) {
             return value->node;
         }
     }
-    return NULL;
+    return gradient->node;
 }

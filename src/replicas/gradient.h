@@ -16,8 +16,8 @@ typedef struct fd_route {
  * any other reduction. With NULL it passes them all, and stays on its own rank. */
 fd_route fd_route_of(fd_walk *walk, fd_value *gradient, const fd_strings *stops);
 
-/* The first op of the optimizer that reads a marked gradient, or NULL. For an update by hand, that.
- */
+/* The first op that reads a marked gradient, or else the mark. For an update by hand, that op. NULL
+ * for NULL. */
 fd_node *fd_first_reader(const fd_value *gradient);
 
 #endif

@@ -86,10 +86,11 @@ static void find_routes(fd_walk *walk, fd_case *one) {
     }
     for (int side = 0; side < 2; side++) {
         fd_value *gradient = one->gradient.sides[side];
-        fd_node *reader = gradient ? fd_first_reader(gradient) : NULL;
+
         if (gradient) {
             one->routes[side] = fd_route_of(walk, gradient, &shared);
-            one->routes[side].has_race |= reader && fd_race_of(&walk->scratch, reader).launch;
+            one->routes[side].has_race |=
+                fd_race_of(&walk->scratch, fd_first_reader(gradient)).launch != NULL;
         }
     }
 }
@@ -144,29 +145,6 @@ static void file_case(fd_inquest *inquest, fd_case *one, docket *cases) {
     }
 }
 
-/* The side that stepped while the other went on to its next batch, or -1. Ranks may rightly have
- * unequal numbers of micro-batches, but then their gradients come from the same collective. */
-static int side_that_stepped_alone(const fd_inquest *inquest, const fd_case *one) {
-    const fd_batches *batches = inquest->batches;
-    const bool stepped[] = {inquest->pages[0]->entry->summary.ending == FD_STEPPED,
-                            inquest->pages[1]->entry->summary.ending == FD_STEPPED};
-    if (inquest->pages[0]->number != inquest->pages[1]->number) {
-        return inquest->pages[0]->number < inquest->pages[1]->number;
-    }
-    if (stepped[0] != stepped[1]) {
-        return stepped[1];
-    }
-    if (batches[0].losses == batches[1].losses || one->birth->is_initial) {
-        return -1;
-    }
-    const fd_launches *a = &one->routes[0].collectives;
-    const fd_launches *b = &one->routes[1].collectives;
-    const bool is_behind = a->count && b->count ? a->items[0]->op->collective->sequence !=
-                                                      b->items[0]->op->collective->sequence
-                                                : batches[0].first == batches[1].first;
-    return is_behind ? batches[1].losses < batches[0].losses : -1;
-}
-
 static void walk_from_state(fd_inquest *inquest, const fd_cases *cases) {
     for (size_t i = 0; i < cases->count; i++) {
         fd_walk_from(inquest->walk, &cases->items[i]->state);
@@ -219,7 +197,8 @@ static void drop_rewirings(fd_walk *walk, size_t first) {
     size_t kept = first;
     for (size_t i = first; i < walk->leads.count; i++) {
         fd_lead *lead = walk->leads.items[i];
-        if (lead->describe != fd_describe_wiring || fd_lead_node(lead)->op->site->phase != FD_OPTIMIZER) {
+        if (lead->describe != fd_describe_wiring ||
+            fd_lead_node(lead)->op->site->phase != FD_OPTIMIZER) {
             walk->leads.items[kept++] = lead;
         }
     }
@@ -232,8 +211,8 @@ static void explain_updates(fd_inquest *inquest, const fd_cases *cases, bool fol
     const size_t earlier_leads = walk->leads.count;
     inquest->fence.met = 0;
     walk_from_state(inquest, cases);
- drop_rewirings(walk, earlier_leads);
- if (!inquest->fence.met) {
+    drop_rewirings(walk, earlier_leads);
+    if (!inquest->fence.met) {
         return;
     }
     size_t kept = earlier_leads;
@@ -268,11 +247,7 @@ static void hear_cases(fd_inquest *inquest, const fd_cases *all) {
         file_case(inquest, all->items[i], &cases);
         follows_drift |= all->items[i]->birth->follows_drift;
     }
-    const int stepped = side_that_stepped_alone(inquest, all->items[0]);
-    if (stepped >= 0) {
-        if (!follows_drift) {
-            fd_blame_lone_step(inquest, all->items[0], stepped);
-        }
+    if (fd_blame_lone_step(inquest, all->items[0])) {
         return;
     }
     walk_from_state(inquest, &cases.initial);
@@ -288,7 +263,9 @@ static void hear_cases(fd_inquest *inquest, const fd_cases *all) {
     explain_local_gradients(inquest, &cases.local, follows_drift);
     fence_gradients(inquest, &cases.unsynced);
     fence_gradients(inquest, &cases.local);
-    explain_updates(inquest, &cases.other, follows_drift);
+    if (!cases.other.count || !fd_blame_lone_state(inquest)) {
+        explain_updates(inquest, &cases.other, follows_drift);
+    }
 }
 
 static bool open_inquest(fd_inquest *inquest, int64_t attempt, const fd_birth *first) {

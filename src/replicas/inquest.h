@@ -29,13 +29,14 @@ typedef struct fd_inquest {
 /* Adds the origins of all the roster's births. */
 void fd_hold_inquests(fd_roster *roster, int64_t attempt, fd_origins *origins);
 
-/* unsynced.c: these file the leads that only two ranks of one run can have. */
-
-/* The gradients of these parameters rightly differ by rank, and nothing reduces them. */
+/* unsynced.c: the gradients of these parameters rightly differ by rank, and nothing reduces them.
+ */
 void fd_blame_missing_sync(fd_inquest *inquest, const fd_cases *cases);
 /* Equal gradients meet a number that is made from the batch or the shards that the fence met. */
 void fd_blame_local_factor(fd_inquest *inquest);
-/* The rank on `side` made a step, or changed a parameter after its last, and the other did not. */
-void fd_blame_lone_step(fd_inquest *inquest, const fd_case *first, int side);
+
+/* lone.c: these return whether the ranks' steps are too unlike to be walked side by side. */
+bool fd_blame_lone_step(fd_inquest *inquest, const fd_case *first);
+bool fd_blame_lone_state(fd_inquest *inquest);
 
 #endif

@@ -187,9 +187,9 @@ static void warn_of_rows(fd_report *report, fd_arena *scratch) {
     if (unguarded.count) {
         fd_tell(
             report, &report->warnings,
-            "Nothing synchronises %s over all the ranks that hold a replica. They agree only "
-            "while those ranks compute the very same gradient, and one nondeterministic op would "
-            "part them for good. firstdiff.keep_replicas_equal(model, optimizer) prevents that.",
+            "Nothing synchronises %s over all the ranks that hold a replica. Replicas then agree "
+            "only while their ranks compute the very same gradient, and one nondeterministic op "
+            "parts them for good. firstdiff.keep_replicas_equal(model, optimizer) prevents that.",
             fd_names_text(scratch, &unguarded));
     }
     if (healed.count) {

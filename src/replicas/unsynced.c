@@ -1,6 +1,4 @@
-/* `missing_sync`, and a step that only some ranks make. */
-#include <inttypes.h>
-
+/* `missing_sync`: what rightly differs by rank reaches a replica, with no reduction on the way. */
 #include "replicas/inquest.h"
 #include "replicas/words.h"
 
@@ -172,21 +170,16 @@ static void describe_missing_sync(fd_walk *walk, const fd_lead *lead, fd_finding
     }
 }
 
-static fd_node *reader_of(const fd_value *gradient) {
-    fd_node *reader = gradient ? fd_first_reader(gradient) : NULL;
-    return reader || !gradient ? reader : gradient->node;
-}
-
 void fd_blame_missing_sync(fd_inquest *inquest, const fd_cases *cases) {
     for (size_t i = 0; i < cases->count; i++) {
         const fd_case *one = cases->items[i];
         fd_value *const *gradients = one->gradient.sides;
         fd_value *state = one->state.sides[0];
         state->error = fd_relative_error(state->access, one->state.sides[1]->access);
-        charge *made =
-            new_charge(inquest, FD_CAUSE_MISSING_SYNC,
-                       (fd_node *const[]){reader_of(gradients[0]), reader_of(gradients[1])},
-                       one->birth->is_initial ? NULL : state);
+        charge *made = new_charge(
+            inquest, FD_CAUSE_MISSING_SYNC,
+            (fd_node *const[]){fd_first_reader(gradients[0]), fd_first_reader(gradients[1])},
+            one->birth->is_initial ? NULL : state);
         made->own = one;
         made->all = *cases;
         made->lead.describe = describe_missing_sync;
@@ -229,42 +222,4 @@ void fd_blame_local_factor(fd_inquest *inquest) {
     made->lead.error = entry->error;
     made->lead.describe = describe_local_factor;
     fd_file(inquest->walk, &made->lead);
-}
-
-static void describe_skipped_step(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
-    const charge *made = (const charge *)lead;
-    const fd_birth *birth = made->own->birth;
-    finding->summary = fd_say(
-        walk->report, "Rank %" PRId64 " makes this optimizer step, and rank %" PRId64 " skips it.",
-        fd_holder(birth->sides[lead->side]), fd_holder(birth->sides[1 - lead->side]));
-    fd_note(walk->report, finding, "From here on, the two ranks number their steps differently.");
-    finding->next = "Decide on all ranks together whether to step: all-reduce the flag, such as "
-                    "GradScaler's check for Inf. Give every rank the same number of batches.";
-}
-
-static void describe_late_write(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
-    const fd_node *node = lead->nodes[lead->side];
-    finding->summary =
-        fd_say(walk->report, "%s changes %s only on rank %" PRId64 ", after the last step.",
-               fd_op_title(walk->report, node),
-               ((const charge *)lead)->own->birth->sides[lead->side]->name, fd_rank_of(node));
-    finding->next =
-        "Do the same on every rank, unless only this rank's model is used from here on.";
-}
-
-void fd_blame_lone_step(fd_inquest *inquest, const fd_case *first, int side) {
-    fd_node *nodes[2] = {NULL, NULL};
-    const fd_value *gradient = first->gradient.sides[side];
-    const fd_value *state = first->state.sides[side];
-    const fd_value *write =
-        state->access->use == FD_READS && state->previous_write ? state->previous_write : state;
-    nodes[side] = gradient ? reader_of(gradient) : write->node;
-    charge *made = new_charge(inquest, FD_CAUSE_CODE_PATH, nodes, NULL);
-    made->own = first;
-    made->lead.side = side;
-    made->lead.describe = inquest->pages[side]->entry->summary.ending == FD_STEPPED
-                              ? describe_skipped_step
-                              : describe_late_write;
-    fd_add_place_keys(inquest->walk, &made->lead, nodes[side]);
-    FD_PUSH(&inquest->walk->scratch, inquest->walk->leads, &made->lead);
 }

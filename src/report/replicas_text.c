@@ -62,10 +62,10 @@ static void write_growth(fd_pen *pen, const fd_replicated *row) {
         fd_write(pen, FD_PLAIN, "; the gap cannot be measured");
         return;
     }
-    fd_write(pen, FD_PLAIN, ", by ");
+    fd_write(pen, FD_PLAIN, "; gap ");
     fd_write_relative_error(pen, first->relative_error, false);
-    if (last != first) {
-        fd_write(pen, FD_PLAIN, ", and by ");
+    if (last != first && fmax(first->relative_error, last->relative_error) >= FD_ERROR_FLOOR) {
+        fd_write(pen, FD_PLAIN, ", then ");
         fd_write_relative_error(pen, last->relative_error, false);
         fd_write(pen, FD_PLAIN, " at step %" PRId64, last->step);
     }
@@ -119,10 +119,9 @@ static void write_drift(fd_pen *pen, const fd_report *report) {
     fd_write_remainder(pen, count, MOST_ROWS);
 }
 
-/* Parameters that have the same ranks, reason and fate share a line. */
+/* Parameters that have the same ranks, for the same reason, are listed together. */
 static bool are_alike(const fd_replicated *a, const fd_replicated *b) {
-    bool alike = a->groups.count == b->groups.count && (a->since < 0) == (b->since < 0) &&
-                 fd_equal(a->reason, b->reason);
+    bool alike = a->groups.count == b->groups.count && fd_equal(a->reason, b->reason);
     for (size_t i = 0; alike && i < a->groups.count; i++) {
         const fd_ranks *ranks[] = {&a->groups.items[i], &b->groups.items[i]};
         alike = ranks[0]->count == ranks[1]->count &&
@@ -144,6 +143,26 @@ static void end_names(fd_pen *pen, size_t count) {
     fd_end_line(pen);
 }
 
+static void write_fate(fd_pen *pen, const fd_report *report, const fd_replicated *first,
+                       bool is_apart) {
+    size_t count = 0;
+    for (size_t i = 0; i < report->replicated.count; i++) {
+        const fd_replicated *row = &report->replicated.items[i];
+        if ((row->since >= 0) != is_apart || !are_alike(first, row)) {
+            continue;
+        }
+        if (!count) {
+            pen->indent = 6;
+            fd_write(pen, is_apart ? FD_RED : FD_GREEN, "    %s", is_apart ? "apart" : "equal");
+            fd_write(pen, FD_PLAIN, ": ");
+        }
+        write_name(pen, row->name, count++);
+    }
+    if (count) {
+        end_names(pen, count);
+    }
+}
+
 static void write_class(fd_pen *pen, const fd_report *report, const fd_replicated *first) {
     pen->indent = 4;
     fd_write(pen, FD_PLAIN, "  ranks ");
@@ -154,17 +173,8 @@ static void write_class(fd_pen *pen, const fd_report *report, const fd_replicate
     fd_write(pen, FD_PLAIN, "%s, since %s", first->groups.count > MOST_GROUPS ? " / ..." : "",
              first->reason);
     fd_end_line(pen);
-    pen->indent = 6;
-    fd_write(pen, first->since < 0 ? FD_GREEN : FD_RED, "    %s",
-             first->since < 0 ? "equal" : "apart");
-    fd_write(pen, FD_PLAIN, ": ");
-    size_t count = 0;
-    for (size_t i = 0; i < report->replicated.count; i++) {
-        if (are_alike(first, &report->replicated.items[i])) {
-            write_name(pen, report->replicated.items[i].name, count++);
-        }
-    }
-    end_names(pen, count);
+    write_fate(pen, report, first, true);
+    write_fate(pen, report, first, false);
 }
 
 static void write_agreement(fd_pen *pen, const fd_report *report) {

@@ -1,4 +1,3 @@
-import os
 from pathlib import Path
 
 import jobs
@@ -14,9 +13,9 @@ def record_jobs(tmp_path_factory, script, ranks):
 
 @pytest.fixture(scope="session")
 def two(tmp_path_factory):
-    return Path(os.environ["TWO"]) if "TWO" in os.environ else record_jobs(tmp_path_factory, "two_ranks.py", 2)
+    return record_jobs(tmp_path_factory, "two_ranks.py", 2)
 
 
 @pytest.fixture(scope="session")
 def four(tmp_path_factory):
-    return Path(os.environ["FOUR"]) if "FOUR" in os.environ else record_jobs(tmp_path_factory, "four_ranks.py", 4)
+    return record_jobs(tmp_path_factory, "four_ranks.py", 4)

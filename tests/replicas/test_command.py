@@ -1,6 +1,7 @@
 """The table of parameters, the warnings, the user's own rules, and runs that cannot be judged."""
 
 import shutil
+from pathlib import Path
 
 import jobs
 import pytest
@@ -117,3 +118,10 @@ def test_a_missing_or_cut_rank_is_never_identical(four, tmp_path, kept):
     file.write_bytes(file.read_bytes()[: int(kept * file.stat().st_size)])
     report = jobs.report("replicas", run)
     assert (report["verdict"], report["drifted"]) == ("inconclusive", [])
+
+
+def test_the_example_with_a_nondeterministic_op(tmp_path):
+    example = Path(__file__).parents[2] / "examples" / "replica_drift.py"
+    jobs.record(tmp_path / "run", jobs.python(example, "--noise", "operator", "--steps", 3, ranks=4))
+    (finding,) = jobs.report("replicas", tmp_path / "run")["findings"]
+    assert (finding["cause"], finding["a"]["op"]) == ("operator", "example::unordered_sum")

@@ -210,7 +210,7 @@ def forward_updates_a_parameter(bad):
     train(DDP(nn.Sequential(mlp(), Codebook(bad))), dist.get_rank())  # finds: missing_sync at step 0
 
 
-@job(ALL)
+@job(ALL, says="with none on rank 1")
 def one_rank_restores_the_optimizer(bad):
     model = DDP(mlp())
     optimizer = torch.optim.Adam(model.parameters())
