@@ -6,6 +6,8 @@ VENV ?= .venv
 BUILD ?= build
 WERROR ?= OFF
 JOBS ?= $(shell getconf _NPROCESSORS_ONLN)
+# More would help little: the tests of one folder share their recordings, and so a process.
+TEST_JOBS ?= 2
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
 ACCURACY_ARGS ?=
@@ -19,7 +21,7 @@ tools = $(VENV)/bin
 
 needs_build = cmake ninja
 needs_torch = torch numpy
-needs_test = pytest hypothesis playwright viztracer safetensors transformers accelerate build scikit-build-core 'pip>=22.3'
+needs_test = pytest pytest-xdist hypothesis playwright viztracer safetensors transformers accelerate build scikit-build-core 'pip>=22.3'
 needs_lint = clang-format clang-tidy mypy ruff
 
 c_files = $(shell find include src tests examples python $(wildcard bench) \
@@ -44,11 +46,11 @@ demo: build $(VENV)/has-torch
 test: test-c test-python
 
 test-c: $(VENV)/has-build
-	$(call compile,$(BUILD)/sanitize,-DFIRSTDIFF_SANITIZE=ON -DCMAKE_BUILD_TYPE=RelWithDebInfo)
+	$(call compile,$(BUILD)/sanitize,-DFIRSTDIFF_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-Og)
 	$(tools)/ctest --test-dir $(BUILD)/sanitize --parallel $(JOBS) --output-on-failure --no-tests=error
 
 test-python: build $(VENV)/has-torch $(VENV)/has-test
-	$(with_package) $(tools)/python -m pytest $(PYTEST_ARGS)
+	$(with_package) $(tools)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadgroup $(PYTEST_ARGS)
 
 fuzz: $(VENV)/has-build
 	@command -v $(CLANG) >/dev/null || \

@@ -5,6 +5,13 @@ import itertools
 import pytest
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config, items):
+    """The tests of one folder share their recordings, so pytest-xdist must keep them in one process."""
+    for item in items if config.pluginmanager.hasplugin("xdist") else ():
+        item.add_marker(pytest.mark.xdist_group(item.path.parent.name))
+
+
 @pytest.fixture
 def recorded(tmp_path):
     """Calls a function under `firstdiff.record` in this process, and returns the run's folder."""

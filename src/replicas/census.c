@@ -43,10 +43,10 @@ static void enrol(fd_roster *roster, fd_member *member, const fd_value *mark, ui
 static fd_holding *find_by_name(fd_roster *roster, fd_member *member, const fd_value *mark,
                                 fd_holdings *newcomers) {
     uint64_t key = fd_mix(whole_name_key(mark->node->op->site), mark->access->layout->type_key);
-    fd_holding *holding = NULL;
-    while ((holding = holding_at(member, &member->by_key, key)) &&
-           holding->stamp == roster->stamp) {
+    fd_holding *holding = holding_at(member, &member->by_key, key);
+    while (holding && holding->stamp == roster->stamp) {
         key = fd_mix(key, 1);
+        holding = holding_at(member, &member->by_key, key);
     }
     if (!holding && newcomers) {
         enrol(roster, member, mark, key);
@@ -108,9 +108,8 @@ static void sight_last_writes(fd_roster *roster, const fd_member *member, const 
 
 /* The length of a dotted name without its last part. */
 static size_t parent_length(const char *name, size_t length) {
-    while (length && name[--length] != '.') {
-    }
-    return length;
+    const char *dot = memrchr(name, '.', length);
+    return dot ? (size_t)(dot - name) : 0;
 }
 
 static void claim(fd_arena *arena, fd_map *map, uint64_t key, size_t index) {
@@ -162,7 +161,8 @@ fd_sightings fd_sight(fd_roster *roster, fd_member *member, const fd_page *page,
             index = find_ancestor(&modules, site, &length);
             suffix = site->name;
         }
-        if (index && !page->values[i].position && !fd_ignores_state(roster->study->options, site)) {
+        if (index && index <= found.count && !page->values[i].position &&
+            !fd_ignores_state(roster->study->options, site)) {
             const fd_sighting sighting = {found.items[index - 1].holding, &page->values[i],
                                           site->role, suffix};
             FD_PUSH(scratch, found, sighting);
@@ -216,7 +216,11 @@ static void note_start(fd_holding *holding, const fd_value *start) {
     holding->was_drawn = draw && !draw->generator;
 }
 
-static void note_gradient(fd_roster *roster, fd_holding *holding, fd_value *gradient) {
+static void note_gradient(fd_roster *roster, fd_holding *holding, fd_value *mark) {
+    fd_value *gradient = mark->node->op->site->role == FD_GRADIENT ? mark : fd_update_by_hand(mark);
+    if (!gradient) {
+        return;
+    }
     const fd_route route = fd_route_of(&roster->study->walk, gradient, NULL);
     if (!route.sources.count && !route.collectives.count && gradient->access->use == FD_WRITES) {
         return;
@@ -263,12 +267,8 @@ void fd_take_census(fd_roster *roster, fd_member *member, fd_page *page, fd_hold
     for (size_t i = 0; i < seen.count; i++) {
         const fd_sighting *sighting = &seen.items[i];
         fd_holding *holding = sighting->holding;
-        fd_value *gradient = sighting->role == FD_GRADIENT ? sighting->mark : NULL;
-        if (sighting->role == FD_PARAMETER && is_by_hand && !holding->is_trained) {
-            gradient = fd_update_by_hand(sighting->mark);
-        }
-        if (gradient && !holding->is_trained) {
-            note_gradient(roster, holding, gradient);
+        if (!holding->is_trained && sighting->role == (is_by_hand ? FD_PARAMETER : FD_GRADIENT)) {
+            note_gradient(roster, holding, sighting->mark);
         }
         if (!fd_has_digest(sighting->mark->access) || sighting->role == FD_GRADIENT) {
             continue;

@@ -88,8 +88,7 @@ static void add_birth(const poll *asked, fd_holding *odd, fd_holding *usual, siz
                       .is_initial = asked->when == AT_START,
                       .follows_drift = asked->follows_drift};
     if (asked->when == AT_END) {
-        birth.step =
-            steps_made(odd) < steps_made(usual) ? steps_made(odd) : steps_made(usual);
+        birth.step = steps_made(odd) < steps_made(usual) ? steps_made(odd) : steps_made(usual);
     }
     fd_family *family = asked->family;
     family->since = family->since < 0 ? birth.step : family->since;
@@ -128,7 +127,7 @@ static double widest_gap(const ballots *cast, fd_dtype dtype) {
         if (!(first->flags & other->flags & FD_HAS_STATISTICS)) {
             return NAN;
         }
-        const double norm = fmax(first->norm, other->norm);
+        const double norm = fmaxf(first->norm, other->norm);
         gap = fd_worse(gap,
                        norm > 0 ? fd_fingerprint_distance(first, dtype, other, dtype) / norm : 0);
     }

@@ -83,7 +83,7 @@ static fd_plot plot_of(const fd_fence *fence, fd_value *const values[2]) {
     if (fence->data_differs && (phase == FD_FORWARD || phase == FD_DATA)) {
         return FD_OWN_DATA;
     }
-    return are_dealt_apart(values) ? FD_OWN_SHARD : 0;
+    return are_dealt_apart(values) ? FD_OWN_SHARD : FD_OPEN;
 }
 
 bool fd_is_fenced_off(void *context, fd_value *const values[2], const fd_inquiry *why) {

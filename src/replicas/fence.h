@@ -5,7 +5,7 @@
 
 #include "replicas/roster.h"
 
-typedef enum fd_plot { FD_OWN_DATA = 1, FD_OWN_SHARD, FD_ACCOUNTED_FOR } fd_plot;
+typedef enum fd_plot { FD_OPEN, FD_OWN_DATA, FD_OWN_SHARD, FD_ACCOUNTED_FOR } fd_plot;
 
 typedef struct fd_post {
     fd_span bytes;

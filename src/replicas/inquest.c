@@ -33,7 +33,7 @@ static void index_marks(fd_arena *scratch, fd_map *marks, const fd_sightings *se
 
 static fd_value *mark_at(const fd_map *marks, const fd_values *all, uint64_t key) {
     const uint64_t index = fd_map_get(marks, key);
-    return index ? all->items[index - 1] : NULL;
+    return index && index <= all->count ? all->items[index - 1] : NULL;
 }
 
 static void find_marks(fd_inquest *inquest, int side, fd_case *cases, size_t count) {
@@ -157,7 +157,7 @@ static void explain_local_gradients(fd_inquest *inquest, const fd_cases *cases,
                                     bool follows_drift) {
     fd_walk *walk = inquest->walk;
     const size_t earlier_leads = walk->leads.count;
-    inquest->fence.met = 0;
+    inquest->fence.met = FD_OPEN;
     for (size_t i = 0; i < cases->count; i++) {
         const fd_case *one = cases->items[i];
         fd_value *state = one->state.sides[0];
@@ -209,7 +209,7 @@ static void drop_rewirings(fd_walk *walk, size_t first) {
 static void explain_updates(fd_inquest *inquest, const fd_cases *cases, bool follows_drift) {
     fd_walk *walk = inquest->walk;
     const size_t earlier_leads = walk->leads.count;
-    inquest->fence.met = 0;
+    inquest->fence.met = FD_OPEN;
     walk_from_state(inquest, cases);
     drop_rewirings(walk, earlier_leads);
     if (!inquest->fence.met) {

@@ -38,7 +38,7 @@ static fd_status read_groups(fd_arena *arena, const char *text, fd_rule *rule, f
 static fd_status add_rule(void *context, fd_error *error) {
     const addition *added = context;
     fd_arena *arena = &added->options->arena;
-    const char *text = added->text ? added->text : "";
+    const char *text = fd_format(arena, "%s", added->text ? added->text : "");
     fd_rule rule = {.kind = added->kind};
     const char *groups = added->kind == FD_RULE_REPLICATED ? strchr(text, '@') : NULL;
     if (groups) {

@@ -30,7 +30,7 @@ static fd_holding *parameter_in(const scan *pass, const fd_access *access) {
 
 static context context_at(const scan *pass, const fd_map *map, uint64_t key) {
     const uint64_t index = fd_map_get(map, key);
-    return index ? pass->contexts.items[index - 1] : (context){0};
+    return index && index <= pass->contexts.count ? pass->contexts.items[index - 1] : (context){0};
 }
 
 static context context_of_reads(const scan *pass, const fd_op *op) {
