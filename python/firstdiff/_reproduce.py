@@ -39,7 +39,7 @@ def rebuild(layout: dict[str, Any], saved: list[torch.Tensor]) -> torch.Tensor:
     if saved:
         places = torch.arange(size, device="cpu").as_strided(shape, strides, offset).flatten()
         memory.view(size, width)[places] = saved.pop(0).view(len(places), width)
-    return memory.view(dtype).as_strided(shape, strides, offset)
+    return memory.to(layout["device"]).view(dtype).as_strided(shape, strides, offset)
 
 
 def decode(value: Any, saved: list[torch.Tensor]) -> Any:
@@ -80,7 +80,7 @@ def run(name: str, call: dict[str, Any], saved: Tensors) -> list[torch.Tensor]:
 
 
 def joined(tensors: list[torch.Tensor]) -> bytes:
-    copies = (tensor.flatten().clone(memory_format=torch.contiguous_format) for tensor in tensors)
+    copies = (tensor.cpu().flatten().clone(memory_format=torch.contiguous_format) for tensor in tensors)
     return b"".join(ctypes.string_at(copy.data_ptr(), copy.nbytes) for copy in copies)
 
 

@@ -82,7 +82,7 @@ void fd_sum_up_dumps(fd_cli *cli, const fd_request *request) {
                    size ? reason : "the disk may be full");
     } else if (!files) {
         fd_cli_say(cli, FD_WARNING,
-                   "--dump saved nothing: no op on the CPU matched. `firstdiff show RUN --ops` "
+                   "--dump saved nothing: no op with tensors matched. `firstdiff show RUN --ops` "
                    "lists the names of ops and modules");
     }
 }

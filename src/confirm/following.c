@@ -24,8 +24,8 @@ static bool has_layout(const fd_tensor *tensor, const fd_layout *layout) {
 }
 
 static void check_tensor(const fd_tensor *saved, fd_expected *expected) {
-    expected->follows = saved ? has_layout(saved, expected->layout) : !expected->has_digest;
-    if (saved && expected->follows) {
+    expected->follows = saved && has_layout(saved, expected->layout);
+    if (expected->follows) {
         fd_tensor tensor = *saved;
         tensor.global_shape = expected->layout->global_shape;
         tensor.global_offset = expected->layout->global_offset;
@@ -51,7 +51,7 @@ static fd_status check_exhibit(fd_confirmation *confirmation, fd_rerun *rerun, f
     for (size_t i = 0; i < exhibit->tensors.count; i++) {
         fd_expected *expected = &exhibit->tensors.items[i];
         const fd_tensor *saved = fd_saved_tensor(&exhibit->saved, expected->name);
-        if (!saved && (expected->layout->device != FD_CPU || !expected->has_digest)) {
+        if (!saved && !expected->has_digest) {
             left_out++;
             continue;
         }
@@ -65,8 +65,8 @@ static fd_status check_exhibit(fd_confirmation *confirmation, fd_rerun *rerun, f
     if (left_out) {
         FD_PUSH(arena, confirmation->notes,
                 fd_format(arena,
-                          "In run %c, %zu of the tensors of %s could not be saved: only dense ones "
-                          "in the CPU's memory can.",
+                          "In run %c, %zu of the tensors of %s could not be saved: they have no "
+                          "values that firstdiff can read.",
                           fd_rerun_letter(confirmation, rerun), left_out,
                           fd_site_title(arena, exhibit->site)));
     }

@@ -22,8 +22,8 @@ static void aim(fd_confirmation *confirmation, int side, fd_part part, const fd_
     for (const fd_access *access = op->accesses; access < op->accesses + op->access_count;
          access++) {
         const bool has_digest = access->evidence >= FD_DIGEST;
-        target->digests += has_digest ? access->digest : 0;
         if (fd_is_saved_access(op->site, access->slot, access->use)) {
+            target->digests += has_digest ? access->digest : 0;
             FD_PUSH(arena, exhibit->tensors,
                     (fd_expected){
                         .name = fd_saved_name(arena, &counts, op->site, access->slot, access->use),

@@ -47,6 +47,10 @@ static results results_of(fd_arena *arena, fd_rerun *rerun) {
     const fd_exhibit *op = &rerun->exhibits[FD_PART_OP];
     results seen = {0};
     for (size_t i = 0; i < op->tensors.count; i++) {
+        if (!op->tensors.items[i].has_digest) {
+            seen.obstacle = "its trace lacks the fingerprint of one of the op's tensors";
+            return seen;
+        }
         if (!op->tensors.items[i].is_input) {
             seen.recorded = fd_mix(seen.recorded, op->tensors.items[i].digest);
             seen.rerun = fd_mix(seen.rerun, op->tensors.items[i].saved_digest);

@@ -12,6 +12,7 @@ typedef struct addition {
     const fd_operand *operand;
     fd_use use;
     uint64_t serial;
+    fd_arena staging;
 } addition;
 
 static void read_patterns(fd_arena *arena, const char *lines, fd_strings *patterns) {
@@ -89,9 +90,9 @@ static fd_status choose(void *context, fd_error *error) {
     const fd_dumper *dumper = recorder->dumper;
     const fd_site site = fd_site_of_call(call);
     const fd_part part = fd_ordered_part(recorder, &site);
-    if (!dumper->has_stopped &&
-        (part != FD_PART_COUNT || fd_matches_patterns(&dumper->patterns, &site)) &&
-        (call->dump = calloc(1, sizeof *call->dump))) {
+    const bool is_wanted = part != FD_PART_COUNT || fd_matches_patterns(&dumper->patterns, &site);
+    call->dump = is_wanted && !dumper->has_stopped ? calloc(1, sizeof *call->dump) : NULL;
+    if (call->dump) {
         call->dump->site = site;
         call->dump->step = recorder->step;
         call->dump->rank = fd_stated_rank(recorder);
@@ -118,14 +119,17 @@ void fd_dump_begin(fd_call *call) {
 bool fd_call_will_replay(const fd_call *call) { return call->dump && call->dump->will_replay; }
 
 static fd_status copy_tensor(void *context, fd_error *error) {
-    const addition *added = context;
-    const fd_tensor *tensor = &added->operand->tensor;
+    addition *added = context;
+    const fd_operand *operand = added->operand;
+    fd_tensor tensor = operand->tensor;
     fd_dump *dump = added->call->dump;
-    const char *name = fd_saved_name(&dump->arena, &dump->name_counts, &dump->site,
-                                     added->operand->slot, added->use);
-    const size_t bytes = fd_dense_bytes(tensor);
-    if (added->operand->device != FD_CPU || !fd_dtype_size(tensor->dtype) ||
-        (bytes && !tensor->data)) {
+    const char *name =
+        fd_saved_name(&dump->arena, &dump->name_counts, &dump->site, operand->slot, added->use);
+    const size_t bytes = fd_dense_bytes(&tensor);
+    const bool follows_gpus = added->call->recorder->streams;
+    const bool is_readable =
+        operand->device == FD_CPU || (follows_gpus && operand->device == FD_CUDA);
+    if (!is_readable || !fd_dtype_size(tensor.dtype) || (bytes && !tensor.data)) {
         return FD_OK;
     }
     const uint64_t limit = added->call->recorder->dumper->limit;
@@ -135,16 +139,22 @@ static fd_status copy_tensor(void *context, fd_error *error) {
                        " bytes; raise --dump-limit",
                        dump->site.name, dump->step, limit);
     }
-    dump->bytes += bytes;
-    fd_bundle_add(&dump->arena, &dump->bundle, name, tensor);
+    if (follows_gpus && fd_late_wants(added->call, operand)) {
+        FD_TRY(fd_fetch_from_gpu(added->call, operand, &added->staging, &tensor.data, error));
+    }
+    if (tensor.data || !bytes) {
+        dump->bytes += bytes;
+        fd_bundle_add(&dump->arena, &dump->bundle, name, &tensor);
+    }
     return FD_OK;
 }
 
 void fd_dump_tensor(fd_call *call, const fd_operand *operand, fd_use use) {
     fd_dump *dump = call->dump;
     if (dump->status == FD_OK && fd_is_saved_access(&dump->site, operand->slot, use)) {
-        dump->status = fd_guard(
-            copy_tensor, &(addition){.call = call, .operand = operand, .use = use}, &dump->error);
+        addition added = {.call = call, .operand = operand, .use = use};
+        dump->status = fd_guard(copy_tensor, &added, &dump->error);
+        fd_arena_free(&added.staging);
     }
 }
 

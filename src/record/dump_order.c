@@ -12,6 +12,8 @@
 #include "record/dumper.h"
 #include "trace/reader.h"
 
+enum { GPU_PATIENCE_SECONDS = 10 };
+
 typedef struct turn {
     fd_call *call;
     fd_part part;
@@ -72,13 +74,17 @@ static bool is_ordered_process(turn *now) {
 /* A spawned process learns its rank only when it joins its group. Until then its values tell. */
 static bool has_ordered_values(const fd_call *call, fd_part part) {
     const fd_order *order = &call->recorder->dumper->order;
-    uint64_t digests = 0;
-    for (size_t i = 0; i < call->op.accesses.count; i++) {
-        const fd_new_access *access = &call->op.accesses.items[i];
-        digests += access->evidence >= FD_DIGEST ? access->fingerprint.digest : 0;
+    if (!order->rank || fd_stated_rank(call->recorder)) {
+        return false;
     }
-    return order->rank && !fd_stated_rank(call->recorder) &&
-           digests == order->targets[part].digests;
+    const fd_bundle *bundle = &call->dump->bundle;
+    uint64_t digests = 0;
+    for (size_t i = 0; i < bundle->tensors.count; i++) {
+        fd_fingerprint print = {0};
+        fd_fingerprint_tensor(&bundle->tensors.items[i].tensor, FD_DIGEST_ONLY, NULL, &print, NULL);
+        digests += print.digest;
+    }
+    return digests == order->targets[part].digests;
 }
 
 static bool can_still_save(const fd_recorder *recorder) {
@@ -154,6 +160,7 @@ void fd_follow_order(fd_call *call) {
     if (!now.is_over && !has_failed) {
         return;
     }
+    fd_backlog_finish(recorder, GPU_PATIENCE_SECONDS);
     fd_locked(recorder, close_trace, recorder);
     if (is_wanted && !has_failed && dump->will_replay && replayer) {
         replayer(recorder->folder, (uint32_t)recorder->dumper->order.replays);

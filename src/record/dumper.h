@@ -36,6 +36,10 @@ typedef struct fd_dump {
 fd_site fd_site_of_call(const fd_call *call);
 const char *fd_stated_rank(const fd_recorder *recorder);
 
+/* For an operand that fd_late_wants. `data` is NULL if its stream is capturing a graph. */
+fd_status fd_fetch_from_gpu(const fd_call *call, const fd_operand *operand, fd_arena *arena,
+                            const void **data, fd_error *error);
+
 bool fd_matches_patterns(const fd_strings *patterns, const fd_site *site);
 /* Under a guard. */
 fd_status fd_save_match(fd_recorder *recorder, fd_dump *dump, uint64_t serial, fd_error *error);

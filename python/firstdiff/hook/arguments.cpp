@@ -61,15 +61,16 @@ std::string json_number(const c10::TensorImpl *number, fd_dtype dtype) {
 std::string json_tensor(const at::TensorBase &tensor, Use use) {
     const c10::TensorImpl *impl = tensor.unsafeGetTensorImpl();
     const fd_dtype dtype = dtype_of(tensor.scalar_type());
-    if (!dense_storage(impl) || !dtype || !tensor.is_cpu() || tensor.is_quantized() ||
-        tensor.is_conj() || tensor.is_neg()) {
-        return tagged("unknown", json_text("a tensor that is not plain, dense and on the CPU"));
+    if (!dense_storage(impl) || !dtype || tensor.is_quantized() || tensor.is_conj() ||
+        tensor.is_neg()) {
+        return tagged("unknown", json_text("a tensor that is not plain and dense"));
     }
-    if (use == Use::reads && impl->is_wrapped_number() && !tensor.is_complex()) {
+    if (use == Use::reads && impl->is_wrapped_number() && tensor.is_cpu() && !tensor.is_complex()) {
         return json_number(impl, dtype);
     }
     const auto number = [](int64_t value) { return std::to_string(value); };
     return tagged("tensor", "{\"dtype\":" + json_text(fd_dtype_name(dtype)) +
+                                ",\"device\":" + json_text(tensor.device().str()) +
                                 ",\"shape\":" + json_list(tensor.sizes(), number) +
                                 ",\"strides\":" + json_list(tensor.strides(), number) +
                                 ",\"offset\":" + number(tensor.storage_offset()) + "}");
