@@ -1,6 +1,7 @@
 #include "cause/contrasts.h"
 
 #include "base/hash.h"
+#include "base/source_secrets.h"
 #include "base/text.h"
 #include "cause/spot.h"
 #include "trace/describe.h"
@@ -84,8 +85,9 @@ static void add_source(fd_report *report, const fd_process *a, const fd_process 
                                fd_source_line(b, files[1], line)};
         blanks = *texts[0] ? 0 : blanks + 1;
         if (!fd_equal(texts[0], texts[1])) {
-            add(report, key, fd_say(report, "line %u: %s", line, texts[0]),
-                fd_say(report, "line %u: %s", line, texts[1]));
+            add(report, key,
+                fd_say(report, "line %u: %s", line, fd_mask_source(&report->arena, texts[0])),
+                fd_say(report, "line %u: %s", line, fd_mask_source(&report->arena, texts[1])));
             return;
         }
     }

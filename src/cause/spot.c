@@ -2,6 +2,7 @@
 
 #include <math.h>
 
+#include "base/source_secrets.h"
 #include "base/text.h"
 #include "cause/measure.h"
 #include "trace/describe.h"
@@ -48,8 +49,10 @@ static const char *keep(fd_report *report, const char *text) {
 }
 
 static fd_line line_of(fd_report *report, const fd_process *process, const fd_frame *frame) {
-    return (fd_line){keep(report, frame->file), keep(report, frame->function),
-                     keep(report, fd_source_line(process, frame->file, frame->line)), frame->line};
+    return (fd_line){
+        keep(report, frame->file), keep(report, frame->function),
+        fd_mask_source(&report->arena, fd_source_line(process, frame->file, frame->line)),
+        frame->line};
 }
 
 static fd_lines lines_of(fd_report *report, const fd_process *process, const fd_frame *stack) {

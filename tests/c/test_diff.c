@@ -1,13 +1,12 @@
 /* Properties of the analysis, on random programs that are recorded through the C API. */
 #include <fcntl.h>
-#include <ftw.h>
 #include <string.h>
 #include <unistd.h>
 
 #include "base/files.h"
 #include "base/text.h"
 #include "cause/diagnosis.h"
-#include "check.h"
+#include "trace_support.h"
 
 enum { WIDTH = 32, STEPS = 4, OPS = 40, TRIALS = 150 };
 
@@ -200,11 +199,6 @@ static void damage_is_neither_identical_nor_blamed_on_training(void) {
         CHECK(report->verdict == FD_INCONCLUSIVE && report->lacking.count);
         fd_report_free(report);
     }
-}
-
-static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *walk) {
-    (void)status, (void)type, (void)walk;
-    return remove(path);
 }
 
 int main(void) {

@@ -189,3 +189,12 @@ def test_what_is_born_in_compiled_code_gets_no_confident_cause(recorded):
 
     report = firstdiff.diff(recorded(job, 1.5), recorded(job, 2.5))
     assert [(finding.cause, finding.confidence) for finding in report.findings] == [("upstream", "low")]
+
+
+def test_a_secret_on_the_line_of_an_origin_is_masked(recorded):
+    def job(factor):
+        (torch.ones(4, requires_grad=True) * factor).sum().backward(), {"api_key": "swordfish"}
+
+    report = firstdiff.diff(recorded(job, 1), recorded(job, 2))
+    assert '{"api_key": "***"}' in str(report)
+    assert "swordfish" not in str(report) + str(report.raw)
