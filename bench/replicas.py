@@ -174,6 +174,7 @@ def _row(steps: dict[str, list[Step]], rival: str) -> dict[str, str]:
     return {
         "": rival,
         "cost": f"{1 + _added(steps, rival):.3f}x",
+        "in its hooks": f"{statistics.median(step.in_hooks for step in steps[rival]) * 1e3:.1f} ms",
         "collectives a step": f"{own.collectives - plain.collectives:.0f}",
         "bytes from each rank": f"{own.size - plain.size:,.0f}",
     }
