@@ -4,6 +4,7 @@
 
 #include <ctype.h>
 #include <fnmatch.h>
+#include <strings.h>
 
 #include "base/text.h"
 #include "catalogue/version.h"
@@ -38,11 +39,26 @@ static bool fits(fd_clue_kind kind, const char *pattern, const char *clue) {
     }
 }
 
+/* Whether another run, rank or step has another value for this NAME=VALUE. */
+static bool is_contested(const fd_strings *settings, const char *setting) {
+    const size_t name_length = strcspn(setting, "=") + 1;
+    for (size_t i = 0; i < settings->count; i++) {
+        if (strncmp(settings->items[i], setting, name_length) == 0 &&
+            strcasecmp(settings->items[i], setting) != 0) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static bool fits_any(const fd_condition *condition, const fd_clues *clues) {
     const fd_strings *candidates = &clues->of[condition->kind];
+    /* A feature that is off in one run only rules nothing out: that is how its bugs are found. */
+    const bool needs_all_runs = condition->is_exception && condition->kind == FD_CLUE_SETTING;
     for (size_t i = 0; i < condition->patterns.count; i++) {
         for (size_t k = 0; k < candidates->count; k++) {
-            if (fits(condition->kind, condition->patterns.items[i], candidates->items[k])) {
+            if (fits(condition->kind, condition->patterns.items[i], candidates->items[k]) &&
+                !(needs_all_runs && is_contested(candidates, candidates->items[k]))) {
                 return true;
             }
         }

@@ -138,6 +138,17 @@ static void versions_code_settings_and_symptoms_all_count(void) {
     CHECK(fd_equal(in_deepspeed("unknown", ZERO, "1 against 2", "true"), "5545 7805"));
 }
 
+static void a_feature_that_is_off_in_one_run_only_rules_nothing_out(void) {
+    fd_report report = {.question = FD_ASKED_DIFF};
+    add_finding(&report, FD_CAUSE_RACE, ZERO, "");
+    fd_clues clues = {0};
+    fd_add_environment_clue(&arena, &clues, "deepspeed", "0.14.2");
+    fd_add_environment_clue(&arena, &clues, "deepspeed.overlap_comm", "False");
+    fd_add_environment_clue(&arena, &clues, "deepspeed.overlap_comm", "True");
+    CHECK(fd_consult_catalogue(&report, NULL, &clues, NULL) == FD_OK);
+    CHECK(fd_equal(issues_named(&report), "5545"));
+}
+
 static void conditions_must_hold_for_one_finding(void) {
     fd_report report = {.question = FD_ASKED_DIFF};
     add_finding(&report, FD_CAUSE_RANDOM, ZERO, "");
@@ -177,6 +188,7 @@ int main(void) {
     RUN(damaged_text_is_read_or_refused);
     RUN(built_in_entries_say_where_they_come_from);
     RUN(versions_code_settings_and_symptoms_all_count);
+    RUN(a_feature_that_is_off_in_one_run_only_rules_nothing_out);
     RUN(conditions_must_hold_for_one_finding);
     RUN(drift_is_told_apart_by_how_the_parameter_is_sharded);
     fd_arena_free(&arena);
