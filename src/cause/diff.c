@@ -192,6 +192,21 @@ static void apply_tolerance(comparison *state) {
     report->findings.count = kept;
 }
 
+/* A finding about other shapes has no size, and reads as grave even where the results agree. */
+static void note_mere_rounding(const comparison *state) {
+    fd_report *report = state->study->report;
+    bool lacks_size = false;
+    for (size_t i = 0; i < report->findings.count; i++) {
+        lacks_size |= isnan(report->findings.items[i].relative_error);
+    }
+    if (lacks_size && state->tally.differs && !state->tally.exceeds_rounding) {
+        fd_tell(report, &report->warnings,
+                "The results differ by no more than rounding. If the runs are meant to reach them "
+                "in different ways, such as with and without a cache, add --tolerance %.2g.",
+                state->tally.rounding);
+    }
+}
+
 static void conclude(comparison *state) {
     fd_study *study = state->study;
     fd_report *report = study->report;
@@ -199,6 +214,8 @@ static void conclude(comparison *state) {
     report->tolerance = study->options->tolerance;
     if (report->tolerance > 0) {
         apply_tolerance(state);
+    } else {
+        note_mere_rounding(state);
     }
     if (ignored && state->tally.differs) {
         fd_tell(report, report->findings.count ? &report->warnings : &report->lacking,

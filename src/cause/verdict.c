@@ -99,6 +99,9 @@ static void judge(fd_study *study, const fd_pair *pair, double error, int64_t st
     }
     tally->first_differing_step = tally->differs ? tally->first_differing_step : step;
     tally->differs = true;
+    const double rounding = fd_rounding_limit(pair->sides[0]->access->layout->dtype);
+    tally->rounding = fmax(tally->rounding, rounding);
+    tally->exceeds_rounding |= !(error <= rounding);
     note_loss(report, pair, step);
 }
 

@@ -8,6 +8,8 @@ typedef struct fd_tally {
     bool has_compared; /* some state */
     bool differs;      /* beyond the tolerance */
     int64_t first_differing_step;
+    bool exceeds_rounding;
+    double rounding; /* the limit of the shortest dtype that differs */
 } fd_tally;
 
 /* Returns the state of one rank that differs, losses first. */
