@@ -21,7 +21,7 @@ static void print_overview(FILE *out) {
           "Usage: firstdiff COMMAND [OPTIONS]\n\nCommands:\n",
           out);
     for (size_t i = 0; i < FD_COUNT(commands); i++) {
-        fprintf(out, "  %-8s %s\n", commands[i]->name, commands[i]->summary);
+        fprintf(out, "  %-9s %s\n", commands[i]->name, commands[i]->summary);
     }
     fputs(
         "\nExamples:\n"

@@ -8,7 +8,7 @@ import pytest
 
 from .launch import assert_trouble, run
 
-COMMANDS = ["record", "diff", "check", "races", "confirm", "show", "doctor", "demo"]
+COMMANDS = ["record", "diff", "check", "replicas", "races", "confirm", "explain", "guard", "show", "doctor", "demo"]
 
 
 def test_help_lists_each_command_with_an_example():
