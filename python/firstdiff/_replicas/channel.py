@@ -37,6 +37,18 @@ def _zeros(count: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.zeros(count, dtype=dtype, device="cpu")
 
 
+def _options(timeout: timedelta) -> Any:
+    """On the job's gloo device if it has one, since each device keeps a thread polling."""
+    world: Any = dist.group.WORLD
+    try:
+        devices = world._get_backend(torch.device("cpu")).options._devices
+    except (AttributeError, RuntimeError):
+        return timeout
+    options = _c10d.ProcessGroupGloo._Options()
+    options._devices, options._threads, options._timeout = devices[:1], 1, timeout
+    return options
+
+
 class Channel:
     def __init__(self, ranks: Sequence[int], timeout: float) -> None:
         self.ranks = ranks
@@ -50,7 +62,7 @@ class Channel:
             store = _c10d.PrefixStore(f"{prefix}/{meeting}", store)
             store.set(f"here/{self.rank}", "")
         try:
-            self._group = _c10d.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), self._timeout)
+            self._group = _c10d.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), _options(self._timeout))
         except RuntimeError as error:
             with _contact():
                 absent = [rank for rank in ranks if not store.check([f"here/{rank}"])]
