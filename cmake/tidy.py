@@ -25,6 +25,9 @@ def arguments_for(source: Path, build: Path, built: set[Path]) -> list[str] | No
         return ["-p", str(build)]
     if source.is_relative_to(HOOK):
         return ["--", *_build.compile_flags(source), "-Wall", "-Wextra"]
+    if "#include <cuda" in source.read_text():
+        nvcc = shutil.which("nvcc")
+        return ["--", *C_FLAGS, "-isystem", str(Path(nvcc).resolve().parents[1] / "include")] if nvcc else None
     if not source.is_relative_to(ROOT / "src"):
         return ["--", *C_FLAGS, '-DFD_TEST_DATA="."']
     if source.stem.startswith("neon") and shutil.which(f"{ARM}-gcc"):

@@ -43,6 +43,19 @@ def _check_torch() -> Result:
     return "ok", "torch", torch.__version__
 
 
+def _check_gpu() -> Iterator[Result]:
+    import torch
+
+    import firstdiff
+
+    if torch.version.cuda and torch.cuda.is_available():
+        try:
+            firstdiff.fingerprint(torch.ones(1).cuda())
+            yield "ok", "CUDA kernel", f"agrees with the CPU's, on {torch.cuda.get_device_name()}"
+        except (firstdiff.Error, RuntimeError) as error:
+            yield "FAIL", "CUDA kernel", str(error)
+
+
 def _checks() -> Iterator[Result]:
     yield "ok", "python", f"{platform.python_version()} at {sys.executable}"
     torch_result = _check_torch()
@@ -59,6 +72,8 @@ def _checks() -> Iterator[Result]:
             yield "ok", subject, f"built, at {_build.build_hook()}"
     except _build.BuildError as error:
         yield "FAIL", subject, str(error)
+    if torch_result[0] == "ok":
+        yield from _check_gpu()
 
 
 def main() -> None:

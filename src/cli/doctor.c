@@ -123,8 +123,10 @@ static fd_status doctor(fd_cli *cli, fd_error *error) {
     }
     print_result(cli, "ok", "fingerprint",
                  fd_format(&cli->arena, "the %s code path", fd_fingerprint_path()));
-    print_result(cli, "note", "GPU",
-                 "tensors on a GPU are not fingerprinted yet, so only CPU values are compared");
+    print_result(
+        cli, "note", "GPU",
+        "firstdiff's CUDA path has not yet run on a GPU in its own tests, so each process\n"
+        "first checks the kernel against the CPU's, and stops recording if they disagree");
     fd_write(&cli->out, FD_BOLD, "%s",
              cli->exit_status ? "This Python cannot be recorded yet." : "Ready to record.");
     fd_end_line(&cli->out);

@@ -193,8 +193,9 @@ static bool is_unseen_there(const search *wanted, const fd_flight *flight) {
     return !flight->launch.visible_wait && uses(wanted, flight, true);
 }
 
+/* One whose wait is out of our sight may have been over for long. */
 static bool precedes_on_gpu(const search *wanted, const fd_flight *flight) {
-    return flight->is_on_gpu && precedes_in_group(wanted, flight);
+    return flight->is_on_gpu && flight->launch.visible_wait && precedes_in_group(wanted, flight);
 }
 
 /* A barrier returns only when its group's earlier collectives are over. On a GPU that holds for any

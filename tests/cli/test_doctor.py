@@ -30,8 +30,8 @@ def test_it_turns_to_the_python_that_has_torch(bare_python, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
     assert "python3 (the first on PATH)" in done.stdout
     checked = ["python", "torch", "C++", "hook", "recording", "fingerprint"]
-    assert states(done) == {**dict.fromkeys(checked, "ok"), "GPU": "note"}
-    assert "not fingerprinted yet" in done.stdout
+    assert {"CUDA": "ok", **states(done)} == {**dict.fromkeys([*checked, "CUDA"], "ok"), "GPU": "note"}
+    assert "has not yet run on a GPU" in done.stdout
 
 
 def test_a_python_without_torch(bare_python):

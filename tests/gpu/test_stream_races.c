@@ -38,7 +38,8 @@ static void record_stream(const scratch_run *run, view tensor, const fd_stream *
 
 static uint64_t all_reduce(const scratch_run *run, int line, view buffer) {
     begin_at(run, (fd_place){.kind = FD_LAUNCH}, "allreduce", line);
-    fd_call_launch(run->call, &(fd_launch){FD_ELEMENTWISE, .group_size = 1, .peer = -1, .visible_wait = true});
+    fd_call_launch(run->call,
+                   &(fd_launch){FD_ELEMENTWISE, .group_size = 1, .peer = -1, .visible_wait = true});
     return finish_addition(run, buffer, buffer, 1);
 }
 
@@ -288,6 +289,21 @@ static void the_host_must_wait_for_a_queued_copy(void) {
     }
 }
 
+static void a_trace_with_no_data_needs_no_gpu(void) {
+    const scratch_run run = start();
+    const uint64_t launches = double_count().launches;
+    for (int op = 0; op < 3; op++) {
+        const fd_operand operand = {
+            .tensor = {.dtype = FD_FLOAT32}, .storage = &storages[op % 2], .device = FD_CUDA};
+        switch_to(op ? side : compute);
+        begin_at(&run, (fd_place){0}, "op", op + 1);
+        fd_call_write(run.call, &operand);
+        fd_call_end(run.call, false);
+    }
+    check_race(&run, 1, 3, "writes a buffer");
+    CHECK(double_count().launches == launches);
+}
+
 enum { STREAMS = 3, LONGEST_PROGRAM = 12 };
 
 /* The oracle keeps, for each stream and event, the set of the ops that come before it. */
@@ -356,6 +372,7 @@ int main(void) {
     RUN(a_collective_is_over_only_for_streams_that_wait);
     RUN(freed_memory_needs_record_stream_or_a_wait);
     RUN(the_host_must_wait_for_a_queued_copy);
+    RUN(a_trace_with_no_data_needs_no_gpu);
     RUN(random_programs_agree_with_an_oracle);
     return finish();
 }

@@ -104,6 +104,13 @@ class Collective(NamedTuple):
     visible_wait: bool
 
 
+class Memory(NamedTuple):
+    address: int
+    born: int
+    pool: int
+    is_held: bool
+
+
 @dataclass
 class Access:
     slot: str
@@ -124,6 +131,7 @@ class Access:
     norm: float | None = None
     largest: float | None = None
     sketch: tuple = ()
+    memory: Memory | None = None
 
     @property
     def content(self):
@@ -188,6 +196,7 @@ class Process:
             names = ("ending", "roles", "kinds", "computed", "unreadable", "unreadable_roles", "not_finite", "launches")
             self.summaries[step] = dict(zip(names, unpacked.varints(8), strict=True))
             self.summaries[step]["digests"] = list(unpacked.unpack(f"{unpacked.varint()}Q"))
+            self.summaries[step]["streams"] = unpacked.varint() if unpacked else 0
         else:
             self.fate = {1: "finished", 2: "raised"}[unpacked.varint()]
         assert not unpacked and not plain
@@ -235,8 +244,18 @@ class Process:
             value = self._strings[value] if kind == 3 else bool(value) if kind == 2 else value
             op.arguments.setdefault(_slot_name(op, slot), []).append(value)
         op.accesses = [self._read_access(record, plain, op) for _ in range(record.varint())]
+        op.time, op.after = self._read_order(record, op) if flags & 128 else (None, {})
         assert not record
         return op
+
+    def _read_order(self, record, op):
+        time = record.varint()
+        after = dict(record.varints(2) for _ in range(record.varint()))
+        for access in op.accesses:
+            if tag := record.varint():
+                address, age = record.varint(), record.signed()
+                access.memory = Memory(address, time - age if age else 0, tag // 4, bool(tag & 2))
+        return time, after
 
     def _read_collective(self, record):
         pattern, group, size, rank = record.varints(4)

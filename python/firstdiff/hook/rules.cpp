@@ -212,6 +212,10 @@ void describe_switches(Rule &rule, std::string_view name) {
         add_switch(rule, "beta", false, "self", unread);
     } else if (name == "_fused_sgd_") {
         add_switch(rule, "is_first_step", true, "momentum_buffer_list", Use::overwrites);
+    } else if (ends_with(name, "attention_backward")) {
+        // Without dropout, CUDA's attention kernels return these two unwritten.
+        add_switch(rule, "dropout_p", false, "philox_seed", Use::shape_only);
+        add_switch(rule, "dropout_p", false, "philox_offset", Use::shape_only);
     }
 }
 

@@ -1,0 +1,202 @@
+/* A test double of CUDA's runtime, on top of that of its driver, so that a CUDA build of PyTorch
+ * runs without a GPU. Its allocator, streams, events, generators and autograd threads are then the
+ * real ones. Copies work; its kernels do nothing, so most values mean nothing. */
+#include <cuda_runtime_api.h>
+#include <pthread.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "double/double.h"
+
+enum { MOST_PINNED = 4096 };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+static struct {
+    uintptr_t start;
+    size_t size;
+} pinned[MOST_PINNED];
+static size_t pinned_count;
+static cudaStream_t capturing;
+
+static int succeed(void) { return 0; }
+
+/* Under another name in C, since the header declares its parameters. */
+#define SUCCEEDS(name) int stub_of_##name(void) __asm__(#name) __attribute__((alias("succeed")))
+
+SUCCEEDS(cudaSetDevice);
+SUCCEEDS(cudaGetLastError);
+SUCCEEDS(cudaPeekAtLastError);
+SUCCEEDS(cudaDeviceSynchronize);
+SUCCEEDS(cudaStreamSynchronize);
+SUCCEEDS(cudaStreamQuery);
+SUCCEEDS(cudaStreamWaitEvent);
+SUCCEEDS(cudaEventRecord);
+SUCCEEDS(cudaEventRecordWithFlags);
+SUCCEEDS(cudaEventQuery);
+SUCCEEDS(cudaEventSynchronize);
+SUCCEEDS(cudaEventDestroy);
+SUCCEEDS(cudaFree);
+SUCCEEDS(cudaFreeHost);
+SUCCEEDS(cudaThreadExchangeStreamCaptureMode);
+SUCCEEDS(cudaFuncSetAttribute);
+SUCCEEDS(cudaLaunchKernel);
+SUCCEEDS(cudaLaunchKernelExC);
+SUCCEEDS(__cudaLaunchKernel);
+SUCCEEDS(__cudaGetKernel);
+SUCCEEDS(__cudaPushCallConfiguration);
+SUCCEEDS(__cudaPopCallConfiguration);
+SUCCEEDS(cudaGraphLaunch);
+SUCCEEDS(cudaGraphDestroy);
+SUCCEEDS(cudaGraphExecDestroy);
+SUCCEEDS(cudaGraphInstantiateWithFlags);
+SUCCEEDS(cudaGraphGetNodes);
+SUCCEEDS(cudaEventElapsedTime);
+SUCCEEDS(cublasCreate_v2);
+SUCCEEDS(cublasSetStream_v2);
+SUCCEEDS(cublasSetWorkspace_v2);
+SUCCEEDS(cublasSetMathMode);
+SUCCEEDS(cublasGetMathMode);
+SUCCEEDS(cublasSgemm_v2);
+SUCCEEDS(cublasGemmEx);
+SUCCEEDS(cublasGemmStridedBatchedEx);
+SUCCEEDS(cublasSgemmStridedBatched);
+
+static cudaError_t give(int *place, int value) {
+    *place = value;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGetDeviceCount(int *count) { return give(count, 1); }
+cudaError_t cudaGetDevice(int *device) { return give(device, 0); }
+cudaError_t cudaDriverGetVersion(int *driverVersion) { return give(driverVersion, CUDART_VERSION); }
+
+cudaError_t cudaDeviceGetStreamPriorityRange(int *leastPriority, int *greatestPriority) {
+    *greatestPriority = -1;
+    return give(leastPriority, 0);
+}
+
+cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device) {
+    *prop = (struct cudaDeviceProp){.name = "test double",
+                                    .totalGlobalMem = (size_t)1 << 32,
+                                    .sharedMemPerBlock = 48 << 10,
+                                    .warpSize = 32,
+                                    .maxThreadsPerBlock = 1024,
+                                    .maxThreadsDim = {1024, 1024, 64},
+                                    .maxGridSize = {INT32_MAX, 65535, 65535},
+                                    .major = 9,
+                                    .multiProcessorCount = 4,
+                                    .maxThreadsPerMultiProcessor = 2048};
+    return device ? cudaErrorInvalidDevice : cudaSuccess;
+}
+
+cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
+    *free = *total = (size_t)1 << 32;
+    return cudaSuccess;
+}
+
+cudaError_t cudaMalloc(void **devPtr, size_t size) {
+    const size_t alignment = 512;
+    *devPtr = aligned_alloc(alignment, (size + alignment - 1) / alignment * alignment);
+    return *devPtr ? cudaMemset(*devPtr, 0, size) : cudaErrorMemoryAllocation;
+}
+
+cudaError_t cudaHostAlloc(void **pHost, size_t size, unsigned flags) {
+    (void)flags;
+    pthread_mutex_lock(&lock);
+    const bool succeeded = pinned_count < MOST_PINNED && cudaMalloc(pHost, size) == cudaSuccess;
+    if (succeeded) {
+        pinned[pinned_count].start = (uintptr_t)*pHost;
+        pinned[pinned_count++].size = size;
+    }
+    pthread_mutex_unlock(&lock);
+    return succeeded ? cudaSuccess : cudaErrorMemoryAllocation;
+}
+
+cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, const void *ptr) {
+    *attributes = (struct cudaPointerAttributes){.type = cudaMemoryTypeUnregistered};
+    pthread_mutex_lock(&lock);
+    for (size_t i = 0; i < pinned_count; i++) {
+        if ((uintptr_t)ptr - pinned[i].start < pinned[i].size) {
+            attributes->type = cudaMemoryTypeHost;
+        }
+    }
+    pthread_mutex_unlock(&lock);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemset(void *devPtr, int value, size_t count) {
+    memset(devPtr, value, count);
+    return cudaSuccess;
+}
+
+cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t stream) {
+    (void)stream;
+    return cudaMemset(devPtr, value, count);
+}
+
+cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, enum cudaMemcpyKind kind,
+                            cudaStream_t stream) {
+    (void)kind, (void)stream;
+    memmove(dst, src, count);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, int priority) {
+    (void)flags, (void)priority;
+    *pStream = double_stream(0);
+    return cudaSuccess;
+}
+
+cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
+    (void)flags;
+    return cudaMalloc((void **)event, 1);
+}
+
+cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {
+    (void)mode;
+    capturing = stream;
+    double_set_capturing(stream, true);
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *pGraph) {
+    capturing = NULL;
+    double_set_capturing(stream, false);
+    return cudaMalloc((void **)pGraph, 1);
+}
+
+cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
+    *status = stream && stream == capturing;
+    return cudaSuccess;
+}
+
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status,
+                                     unsigned long long *id, cudaGraph_t *graph,
+                                     const cudaGraphNode_t **dependencies,
+                                     const cudaGraphEdgeData **edges, size_t *count) {
+    (void)graph, (void)dependencies, (void)edges;
+    if (id) {
+        *id = 1;
+    }
+    if (count) {
+        *count = 0;
+    }
+    return cudaStreamIsCapturing(stream, status);
+}
+
+/* The two that PyTorch asks of the driver itself. */
+fd_cu_result cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
+    *flags = 0;
+    return give(active, !device);
+}
+
+fd_cu_result cuCtxGetCurrent(fd_cu_context *context) {
+    return cuDevicePrimaryCtxRetain(context, 0);
+}
+
+/* NVRTC asks for this to reach the driver's cache, and does without. */
+fd_cu_result cuGetExportTable(const void **table, const void *name) {
+    (void)name;
+    *table = NULL;
+    return cudaErrorSymbolNotFound;
+}
