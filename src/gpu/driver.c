@@ -13,6 +13,7 @@
 static void *open_library(const char *variable, const char *const *names) {
     const char *chosen = getenv(variable);
     if (chosen && *chosen) {
+        /* NOLINTNEXTLINE(clang-analyzer-optin.taint.GenericTaint): the user's own choice */
         return dlopen(chosen, RTLD_LAZY);
     }
     void *library = NULL;

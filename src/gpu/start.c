@@ -60,7 +60,7 @@ static fd_status allocate(start *job, fd_error *error) {
     FD_CU(driver, cuMemHostAlloc, &pinned, result_bytes + list_bytes, FD_CU_MEMHOSTALLOC_DEVICEMAP);
     FD_CU(driver, cuMemHostGetDevicePointer_v2, &gpu->mapped_results, pinned, 0);
     gpu->results = pinned;
-    gpu->staged_lists = (uint64_t *)pinned + result_bytes / sizeof(uint64_t);
+    gpu->staged_lists = (uint64_t *)((char *)pinned + result_bytes);
 
     fd_gpu_constants *constants = FD_NEW(&job->arena, fd_gpu_constants, 1);
     fd_gpu_fill_constants(constants);
