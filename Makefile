@@ -14,6 +14,8 @@ ACCURACY_ARGS ?=
 FUZZ_SECONDS ?= 60
 CLANG ?= clang
 
+# Before PATH changes: gpu-check runs offline, in the environment that is already there.
+own_python := $(shell command -v $(PYTHON))
 export PATH := $(abspath $(BUILD)):$(abspath $(VENV))/bin:$(PATH)
 # Not exported, so that pip never mistakes the build tree for an installed package.
 with_package = PYTHONPATH="$(abspath $(BUILD))/python$${PYTHONPATH:+:$$PYTHONPATH}"
@@ -21,13 +23,14 @@ tools = $(VENV)/bin
 
 needs_build = cmake ninja
 needs_torch = torch numpy
-needs_test = pytest pytest-xdist hypothesis playwright viztracer safetensors transformers accelerate build scikit-build-core 'pip>=22.3'
+needs_test = pytest pytest-xdist hypothesis playwright viztracer safetensors transformers accelerate build scikit-build-core 'pip>=22.3' \
+             nvidia-cuda-nvrtc
 needs_lint = clang-format clang-tidy mypy ruff
 
 c_files = $(shell find include src tests examples python $(wildcard bench) \
-                       -name '*.[ch]' -o -name '*.[ch]pp')
+                       -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test test-c test-python fuzz bench accuracy lint format clean
+.PHONY: build demo test test-c test-python gpu-check fuzz bench accuracy lint format clean
 # Two pips must not write to one environment at once. Compiling is parallel all the same.
 .NOTPARALLEL:
 
@@ -51,6 +54,14 @@ test-c: $(VENV)/has-build
 
 test-python: build $(VENV)/has-torch $(VENV)/has-test
 	$(with_package) $(tools)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadgroup $(PYTEST_ARGS)
+
+gpu-check:
+	@python='$(own_python)'; \
+	if ! "$$python" -c 'import pytest, torch' 2>/dev/null; then \
+	    $(MAKE) --no-print-directory $(addprefix $(VENV)/has-,build torch test) || exit; \
+	    python=$(tools)/python; \
+	fi; \
+	"$$python" tests/gpu/check.py --build $(BUILD)/gpu-check --jobs $(JOBS)
 
 fuzz: $(VENV)/has-build
 	@command -v $(CLANG) >/dev/null || \

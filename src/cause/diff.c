@@ -65,10 +65,9 @@ static void note_race(void *context, const fd_race *race, uint64_t accesses) {
     if (!fd_map_put(&study->arena, &study->warned, fd_mix(fd_race_key(race), (uint64_t)side), 1)) {
         const char *warning =
             fd_say(study->report,
-                   "Run %s has a race that was not seen to change a value: %s uses a buffer of "
-                   "the collective launched at %s. `firstdiff races` says more.",
-                   fd_run_name(side), fd_place_text(study->report, race->access),
-                   fd_place_text(study->report, race->launch));
+                   "Run %s has a race that was not seen to change a value: %s. `firstdiff races` "
+                   "says more.",
+                   fd_run_name(side), fd_race_text(study->report, race));
         FD_PUSH(&study->arena, state->races, (harmless_race){fd_race_key(race), warning});
     }
 }
@@ -115,7 +114,7 @@ static void compare_step(comparison *state, int64_t step) {
         report->unfingerprinted += a->summary.unreadable + b->summary.unreadable;
         if ((a->summary.kinds | b->summary.kinds) & 1U << FD_REGION) {
             fd_tell(report, &report->warnings,
-                    "The kernels that torch.compile generates are not seen, "
+                    "The kernels of torch.compile and of CUDA graphs are not seen, "
                     "so a difference born in one cannot be placed.");
         }
         const fd_pairs found = fd_compare_state(study, track, step, &state->tally);

@@ -46,8 +46,8 @@ static fd_status conduct(void *context, fd_error *error) {
     asked->analyse(study);
     if (report->unfingerprinted) {
         fd_tell(report, &report->warnings,
-                "%" PRIu64 " tensor%s could not be fingerprinted, as those on a GPU and meta, "
-                "nested and compressed sparse ones cannot.",
+                "%" PRIu64 " tensor%s could not be fingerprinted: meta, nested or compressed "
+                "sparse ones, or those that a GPU was too far behind to read.",
                 report->unfingerprinted, report->unfingerprinted > 1 ? "s" : "");
     }
     if (report->findings.count) {

@@ -112,8 +112,7 @@ fd_pairs fd_compare_state(fd_study *study, fd_track *track, int64_t step, fd_tal
     const fd_summary *b = &fd_track_entry(track->partner, step)->summary;
     const uint64_t roles = fd_state_roles(track->process, track->partner->process);
     if ((a->unreadable_roles | b->unreadable_roles) & roles) {
-        fd_tell(report, &report->lacking,
-                "Some training state could not be fingerprinted; tensors on a GPU cannot be yet.");
+        fd_tell(report, &report->lacking, "Some training state could not be fingerprinted.");
     }
     fd_pairs differing = {0};
     if (summaries_agree(a, b, roles)) {

@@ -132,7 +132,8 @@ static void describe_compiled(fd_walk *walk, const fd_lead *lead, fd_finding *fi
                "The difference is first seen at %s, in memory that compiled code may "
                "have written, and firstdiff cannot see into that code.",
                fd_op_title(walk->report, fd_lead_node(lead)));
-    finding->next = "Record both runs with TORCHDYNAMO_DISABLE=1, so that every op is seen.";
+    finding->next =
+        "Record both runs with TORCHDYNAMO_DISABLE=1 and no CUDA graphs, so that every op is seen.";
 }
 
 void fd_file(fd_walk *walk, fd_lead *lead) {

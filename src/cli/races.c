@@ -3,8 +3,8 @@
 static const char help[] =
     "Usage: firstdiff races RUN [OPTIONS]\n"
     "\n"
-    "Says where one run used a tensor that a collective could still be using: the launch, the\n"
-    "access and the wait. It finds a race even if the values came out right.\n"
+    "Says where one run used a tensor that a collective, or another CUDA stream, could still be\n"
+    "using: both accesses, and the wait. It finds a race even if the values came out right.\n"
     "\n"
     "Options:\n" FD_HELP_JSON FD_HELP_IGNORE FD_HELP_OUTPUTS "\n"
     "Exit status: 0 no race, 1 a race was found, 2 inconclusive or trouble.\n"
@@ -27,4 +27,4 @@ static fd_status races(fd_cli *cli, fd_error *error) {
 }
 
 const fd_command fd_races_command = {
-    "races", "Find tensors that a run used while a collective was still using them", help, races};
+    "races", "Find tensors used while a collective or another stream still had them", help, races};

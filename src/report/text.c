@@ -42,12 +42,13 @@ static void write_diff_verdict(fd_pen *pen, const fd_report *report) {
 static void write_races_verdict(fd_pen *pen, const fd_report *report) {
     if (report->verdict == FD_DIVERGED) {
         fd_write_count(pen, FD_BOLD, report->findings.count, "race");
-        fd_write(pen, FD_BOLD, " with a collective in flight");
+        fd_write(pen, FD_BOLD, " with a collective in flight or another stream");
     } else {
-        fd_write(pen, FD_BOLD, "%s",
-                 report->verdict == FD_IDENTICAL
-                     ? "no tensor was used while a collective could still be using it"
-                     : "no race was seen, but the evidence is incomplete");
+        fd_write(
+            pen, FD_BOLD, "%s",
+            report->verdict == FD_IDENTICAL
+                ? "no tensor was used while a collective or another stream could still be using it"
+                : "no race was seen, but the evidence is incomplete");
     }
 }
 
