@@ -32,6 +32,7 @@ static void print_overview(FILE *out) {
         "  firstdiff replicas bad\n"
         "  firstdiff races bad\n"
         "  firstdiff confirm good bad\n"
+        "  firstdiff explain packet.txt\n"
         "  firstdiff guard -- torchrun --nproc-per-node 8 train.py\n"
         "  firstdiff show bad --step 3 --module 'blocks.0.*'\n"
         "  firstdiff doctor --python /opt/envs/nightly/bin/python\n"
