@@ -16,6 +16,20 @@ from ._hook import encode
 from ._trace import Trace
 
 _LONGEST_VERSION = 64
+# The engine's methods give the values that are in force, where its config may say "auto" or nothing.
+_DEEPSPEED_SETTINGS = {
+    "stage": "zero_optimization_stage",
+    "overlap_comm": "zero_overlap_comm",
+    "contiguous_gradients": "zero_contiguous_gradients",
+    "reduce_scatter": "zero_reduce_scatter",
+    "reduce_bucket_size": "zero_reduce_bucket_size",
+    "offload_optimizer": "zero_use_cpu_optimizer",
+    "gradient_accumulation_steps": "gradient_accumulation_steps",
+    "train_micro_batch_size_per_gpu": "train_micro_batch_size_per_gpu",
+    "gradient_clipping": "gradient_clipping",
+    "fp16": "fp16_enabled",
+    "bf16": "bfloat16_enabled",
+}
 
 
 def _cpu_model() -> str:
@@ -104,6 +118,12 @@ def note_settings(trace: Trace) -> None:
     with contextlib.suppress(RuntimeError):
         trace.fact("setting.float32_matmul_precision", torch.get_float32_matmul_precision())
         trace.fact("setting.cudnn_tf32", torch._C._get_cudnn_allow_tf32())
+
+
+def note_deepspeed(trace: Trace, engine: Any) -> None:
+    for name, method in _DEEPSPEED_SETTINGS.items():
+        if hasattr(type(engine), method):
+            trace.fact(f"setting.deepspeed.{name}", getattr(engine, method)())
 
 
 def note_notebook_cells(trace: Trace) -> None:

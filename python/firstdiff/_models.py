@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch.nn import Module
 
+from ._flat import Master, Span, cut, fsdp_buffers, zero3_span
 from ._hook import Role
 from ._shards import describe_sharding
 from ._trace import Trace
@@ -35,12 +36,16 @@ class Member:
     name: int
     class_name: int
     model: Model
+    prefix: str
 
 
 # By the tensor's id: its name, its model and itself.
 _Named = dict[int, tuple[str, Model, torch.Tensor]]
 # The name, the owner and the tensor of each of an optimizer's parameters.
 _Trained = list[tuple[str, int, Any]]
+# The name, the owner and the span of each parameter in a flat buffer; and those by the buffer's id.
+_Spans = list[tuple[str, int, Span]]
+_Cuts = dict[int, _Spans]
 
 
 def _children(module: Module) -> list[tuple[str, Module]]:
@@ -79,6 +84,8 @@ class Models:
         self._models: list[Model] = []
         self._is_stale = True
         self._started: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # Set only during the step of a framework that wraps the optimizer, and may call it many times.
+        self.masters: list[Master] | None = None
 
     def notice(self, module: Module) -> None:
         """The module is new, or has a new part."""
@@ -122,10 +129,10 @@ class Models:
             for module, name in tree:
                 if id(module) in members:
                     continue
-                reference = weakref.ref(module)
+                reference, prefix = weakref.ref(module), f"{name}." if name else ""
                 ids = self._trace.id_of(name), self._trace.id_of(_class_name(module))
-                members[id(module)] = Member(reference, *ids, model)
-                model.members.append((reference, f"{name}." if name else ""))
+                members[id(module)] = Member(reference, *ids, model, prefix)
+                model.members.append((reference, prefix))
                 if (before := self._members.get(id(module))) and before.module() is module:
                     model.last_called = max(model.last_called, before.model.last_called)
             models.append(model)
@@ -143,6 +150,22 @@ class Models:
                             named[id(tensor)] = prefix + key, model, tensor
         return named
 
+    def _cuts(self, named: _Named) -> _Cuts:
+        cuts: _Cuts = {}
+        for buffer, spans in fsdp_buffers(self._modules()):
+            cuts[id(buffer)] = [
+                (member.prefix + key, self._trace.id_of(member.model.owner), span)
+                for module, key, span in spans
+                if (member := self.member(module))
+            ]
+        for buffer, parameters, _ in self.masters or ():
+            cuts[id(buffer)] = [
+                (known[0], self._trace.id_of(known[1].owner), span)
+                for parameter, span in parameters
+                if (known := named.get(id(parameter)))
+            ]
+        return cuts
+
     def _trained(self, optimizer: Any, named: _Named) -> _Trained:
         trained = []
         for number, group in enumerate(optimizer.param_groups):
@@ -152,11 +175,43 @@ class Models:
                 trained.append((name, self._trace.id_of(known[1].owner if known else "optimizer"), parameter))
         return trained
 
-    def _mark_state(self, role: Role, optimizer: Any, trained: _Trained) -> None:
-        for name, owner, parameter in trained:
-            state = optimizer.state.get(parameter)
+    def _updated(self, optimizer: Any, named: _Named) -> _Trained:
+        """The model's parameters, also where the optimizer sees only their masters."""
+        if not self.masters:
+            return self._trained(optimizer, named)
+        found = (named.get(id(parameter)) for master in self.masters for parameter, _ in master.spans)
+        return [(name, self._trace.id_of(model.owner), tensor) for name, model, tensor in filter(None, found)]
+
+    def _mark_spans(self, role: Role, spans: _Spans, suffix: str, buffer: Any, only_if_written: bool = False) -> None:
+        with self._trace.muted(), torch._C._DisableTorchDispatch():
+            parts = [(name, owner, cut(buffer, span)) for name, owner, span in spans if span.length]
+        for name, owner, part in parts:
+            if part is not None:
+                self._trace.mark(role, name + suffix, owner, part, only_if_written)
+
+    def _mark_parameters(self, role: Role, parameters: _Trained, cuts: _Cuts, only_if_written: bool = False) -> None:
+        for name, owner, parameter in parameters:
+            if id(parameter) in cuts:
+                self._mark_spans(role, cuts[id(parameter)], "", parameter, only_if_written)
+            elif span := zero3_span(parameter):
+                self._mark_spans(role, [(name, owner, span)], "", parameter.ds_tensor, only_if_written)
+            else:
+                self._trace.mark(role, name, owner, parameter, only_if_written)
+
+    def _mark_state(self, role: Role, optimizer: Any, trained: _Trained, cuts: _Cuts) -> None:
+        for master in self.masters or ():
+            self._mark_spans(role, cuts[id(master.buffer)], ".master", master.buffer)
+        holders = [("", 0, master.buffer) for master in self.masters] if self.masters else trained
+        for name, owner, holder in holders:
+            state, spans = optimizer.state.get(holder), cuts.get(id(holder))
             for key, value in state.items() if isinstance(state, dict) else ():
-                self._trace.mark_all(role, f"{name}.{key}", value, owner)
+                if spans is None:
+                    self._trace.mark_all(role, f"{name}.{key}", value, owner)
+                elif isinstance(value, torch.Tensor) and value.ndim and value.shape == holder.shape:
+                    self._mark_spans(role, spans, f".{key}", value)
+                else:
+                    for part, model in ((part, model) for part, model, span in spans if span.length):
+                        self._trace.mark_all(role, f"{part}.{key}", value, model)
 
     def _note_sharding(self, named: _Named, trained: _Trained) -> None:
         """Only of the models that are trained: another of the same class would overwrite their facts."""
@@ -167,25 +222,49 @@ class Models:
                 ignored = module.parameters_to_ignore
                 reduced = (p for name, p in module.module.named_parameters() if p.requires_grad and name not in ignored)
                 reducers.update(dict.fromkeys(map(id, reduced), f"ddp_group={module.process_group.group_name}"))
+        for master in self.masters or ():
+            if group := getattr(master.gathered_over, "group_name", None):
+                reducers.update((id(parameter), f"zero_group={group}") for parameter, _ in master.spans)
         with self._trace.muted():
             for key, (name, model, parameter) in named.items():
                 words = describe_sharding(parameter) + ([reducers[key]] if key in reducers else [])
                 if words and id(model) in owners:
                     self._trace.fact(f"sharding.{model.owner}.{name}", " ".join(words))
 
-    def before_step(self, optimizer: Any) -> None:
-        named = self._named("_parameters")
-        trained = self._trained(optimizer, named)
+    def _mark_start(self, optimizer: Any, named: _Named, cuts: _Cuts) -> None:
         if self._started.get(id(optimizer)) is not optimizer:
             self._started[id(optimizer)] = optimizer
-            self._note_sharding(named, trained)
-            for name, owner, parameter in trained:
-                self._trace.mark(Role.INITIAL_PARAMETER, name, owner, parameter)
-            self._mark_state(Role.INITIAL_OPTIMIZER_STATE, optimizer, trained)
+            updated = self._updated(optimizer, named)
+            self._note_sharding(named, updated)
+            self._mark_parameters(Role.INITIAL_PARAMETER, updated, cuts)
+            self._mark_state(Role.INITIAL_OPTIMIZER_STATE, optimizer, updated, cuts)
         for number, group in enumerate(optimizer.param_groups):
             self._trace.hyperparameters(f"param_groups[{number}]", group)
-        for name, owner, parameter in trained:
-            if (parameter.is_leaf or parameter.retains_grad) and parameter.grad is not None:
+
+    def before_wrapped_step(self, optimizer: Any, masters: list[Master]) -> None:
+        self.masters = masters
+        named = self._named("_parameters")
+        self._mark_start(optimizer, named, self._cuts(named))
+
+    def before_step(self, optimizer: Any, has_gradients: bool = True) -> None:
+        named = self._named("_parameters")
+        cuts = self._cuts(named)
+        if self.masters is None:
+            self._mark_start(optimizer, named, cuts)
+        if has_gradients:
+            self._mark_gradients(optimizer, named, cuts)
+
+    def after_closure(self, optimizer: Any) -> None:
+        named = self._named("_parameters")
+        self._mark_gradients(optimizer, named, self._cuts(named))
+
+    def _mark_gradients(self, optimizer: Any, named: _Named, cuts: _Cuts) -> None:
+        for name, owner, parameter in self._trained(optimizer, named):
+            if not (parameter.is_leaf or parameter.retains_grad) or parameter.grad is None:
+                continue
+            if id(parameter) in cuts:
+                self._mark_spans(Role.GRADIENT, cuts[id(parameter)], "", parameter.grad)
+            else:
                 self._trace.mark(Role.GRADIENT, name, owner, parameter.grad)
 
     def after_step(self, optimizer: Any, called_since: int, follows_a_step: bool) -> None:
@@ -195,14 +274,15 @@ class Models:
         leftover, which the garbage collector may have taken in one run and not in the other.
         """
         named = self._named("_parameters")
+        cuts = self._cuts(named)
         if optimizer is not None:
-            trained = self._trained(optimizer, named)
-            for name, owner, parameter in trained:
-                self._trace.mark(Role.PARAMETER, name, owner, parameter)
+            updated = self._updated(optimizer, named)
+            self._mark_parameters(Role.PARAMETER, updated, cuts)
+            self._mark_state(Role.OPTIMIZER_STATE, optimizer, updated, cuts)
+            for _, _, parameter in updated:
                 named.pop(id(parameter), None)
-            self._mark_state(Role.OPTIMIZER_STATE, optimizer, trained)
         for role, tensors in ((Role.PARAMETER, named), (Role.BUFFER, self._named("_buffers"))):
             for name, model, tensor in tensors.values():
                 is_idle = model.last_called < called_since
                 if follows_a_step or not is_idle:
-                    self._trace.mark(role, name, self._trace.id_of(model.owner), tensor, is_idle)
+                    self._mark_parameters(role, [(name, self._trace.id_of(model.owner), tensor)], cuts, is_idle)

@@ -17,6 +17,13 @@ class Place(NamedTuple):
     is_partial: bool
 
 
+class Cut(NamedTuple):
+    """A tensor that was cut out of a flat buffer. It has no place if it is the whole."""
+
+    tensor: torch.Tensor
+    place: Place | None
+
+
 def is_dtensor(tensor: torch.Tensor) -> bool:
     module = sys.modules.get("torch.distributed.tensor")
     return isinstance(tensor, getattr(module, "DTensor", ()))
@@ -48,7 +55,7 @@ def _place(spec: Any, local_shape: tuple[int, ...]) -> Place | None:
 def local_part(tensor: Any) -> tuple[torch.Tensor, Place | None]:
     """The tensor that this rank holds and, for a shard, where it lies."""
     if not is_dtensor(tensor):
-        return tensor, None
+        return tensor if type(tensor) is Cut else (tensor, None)
     local = tensor._local_tensor
     return local, _place(tensor._spec, tuple(local.shape))
 
