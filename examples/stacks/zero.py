@@ -1,0 +1,70 @@
+"""DeepSpeed on its CPU accelerator: DS_ACCELERATOR=cpu deepspeed --num_accelerators 2 zero.py stage2"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import deepspeed
+import torch
+from harness import STEPS, Model, batches, loss_of, main, plant
+from torch import Tensor
+
+MICRO_BATCHES = 2
+
+
+def _train(zero: dict[str, Any], **settings: Any) -> Iterable[Tensor]:
+    """Two parameter groups, since ZeRO calls the optimizer once for each; and buckets that fill many times a step."""
+    model = Model()
+    groups = [
+        {"params": [weight for weight in model.parameters() if weight.ndim == 2]},
+        {"params": [weight for weight in model.parameters() if weight.ndim == 1], "weight_decay": 0.0},
+    ]
+    config = {
+        "train_micro_batch_size_per_gpu": 4,
+        "gradient_accumulation_steps": MICRO_BATCHES,
+        "gradient_clipping": 0.5,
+        "zero_optimization": {"reduce_bucket_size": 600, **zero},
+        **settings,
+    }
+    engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups, lr=1e-2), config=config)
+    plant(model.blocks["1"].mlp.up, lambda: engine.global_steps)
+    for tokens in batches(STEPS * MICRO_BATCHES):
+        engine.backward(loss_of(engine(tokens), tokens))
+        engine.step()
+    with deepspeed.zero.GatheredParameters(list(model.parameters())):
+        weights = [weight.detach().clone() for weight in model.parameters()]
+    engine.destroy()
+    return weights
+
+
+def stage0_bfloat16() -> Iterable[Tensor]:
+    return _train({"stage": 0}, bf16={"enabled": True})
+
+
+def stage1() -> Iterable[Tensor]:
+    return _train({"stage": 1})
+
+
+def stage2() -> Iterable[Tensor]:
+    return _train({"stage": 2, "overlap_comm": False})
+
+
+def stage2_overlap() -> Iterable[Tensor]:
+    return _train({"stage": 2, "overlap_comm": True})
+
+
+def stage2_bfloat16() -> Iterable[Tensor]:
+    return _train({"stage": 2}, bf16={"enabled": True})
+
+
+def stage3() -> Iterable[Tensor]:
+    return _train({"stage": 3, "stage3_param_persistence_threshold": 20, "sub_group_size": 500})
+
+
+def join() -> None:
+    deepspeed.init_distributed("gloo")
+
+
+JOBS = (stage0_bfloat16, stage1, stage2, stage2_overlap, stage2_bfloat16, stage3)
+
+if __name__ == "__main__":
+    main(JOBS, __doc__, join)
