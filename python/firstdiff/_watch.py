@@ -7,7 +7,7 @@ is tracing, so that it causes no graph break.
 import functools
 import sys
 import threading
-from types import FrameType
+from types import FrameType, FunctionType, MethodType
 from typing import Any
 
 import torch
@@ -17,9 +17,11 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader, _utils
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from . import _facts, _process, _session, _trace, _watch_collectives, _watch_gpu
+from . import _facts, _process, _session, _trace, _watch_collectives, _watch_deepspeed, _watch_gpu
 from ._hook import Phase, Role
 from ._patching import Function, hide_from_dynamo, hide_members_from_dynamo, replace
+
+_Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 class _Progress(threading.local):
@@ -145,20 +147,54 @@ def _is_inside(step: FrameType, wanted: int) -> bool:
     return frame is not None
 
 
-def _before_step(optimizer: Any, _args: object, _kwargs: object) -> None:
+def _watch_closure(closure: Function, optimizer: Any) -> Function:
+    """Lightning and LBFGS run the forward and backward passes in it. Only then are there gradients."""
+    has_run = False
+
+    @functools.wraps(closure)
+    def evaluating(*args: Any, **kwargs: Any) -> Any:
+        nonlocal has_run
+        if is_dynamo_compiling() or _progress.stepping is None or (session := _session.listening) is None:
+            return closure(*args, **kwargs)
+        session.hook.leave(_progress.stepping[1])
+        try:
+            loss = closure(*args, **kwargs)
+        finally:
+            session.hook.enter(Phase.OPTIMIZER, 0)
+        if not has_run:
+            has_run = True
+            session.safely(session.models.after_closure, optimizer)
+        return loss
+
+    return hide_from_dynamo(evaluating, with_callees=False)
+
+
+def _with_closure_watched(args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
+    """The arguments of `step` begin with the optimizer."""
+    closure = args[1] if len(args) > 1 else kwargs.get("closure")
+    if not isinstance(closure, (FunctionType, MethodType, functools.partial)):
+        return None
+    watched = _watch_closure(closure, args[0])
+    return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": watched})
+
+
+def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> _Call | None:
     """An optimizer that wraps another, or calls its base class, makes one step and not two."""
-    if is_dynamo_compiling() or (session := _session.current) is None:
-        return
+    if is_dynamo_compiling() or (session := _session.current) is None or _watch_deepspeed.is_configuring:
+        return None
     caller = sys._getframe(1)
     if _progress.stepping is not None:
         if _is_inside(caller, _progress.stepping[0]):
-            return
+            return None
         # That step ended by an exception.
         session.hook.leave(_progress.stepping[1])
     session.has_optimizer = True
     _progress.stepping = id(caller), session.hook.enter(Phase.OPTIMIZER, 0)
-    if _session.listening:
-        session.safely(session.models.before_step, optimizer)
+    if not _session.listening:
+        return None
+    call = _with_closure_watched(args, kwargs)
+    session.safely(session.models.before_step, optimizer, has_gradients=call is None)
+    return call
 
 
 def _after_step(optimizer: Any, _args: object, _kwargs: object) -> None:
@@ -166,7 +202,8 @@ def _after_step(optimizer: Any, _args: object, _kwargs: object) -> None:
         return
     depth, _progress.stepping = _progress.stepping[1], None
     if session := _session.current:
-        session.safely(session.end_step, optimizer)
+        if session.models.masters is None:
+            session.safely(session.end_step, optimizer)
         session.hook.leave(depth)
 
 
@@ -175,6 +212,7 @@ def install() -> None:
     for module in (_process, _session, _trace, _watch_collectives, _watch_gpu, sys.modules[__name__]):
         hide_members_from_dynamo(module)
     _process.watch_process()
+    _watch_deepspeed.install()
     replace(_watch_module_call, "_call_impl", Module)
     replace(_watch_unpickling, "__setstate__", Module)
     replace(_watch_backward, "_engine_run_backward", torch.autograd, torch.autograd.graph)
