@@ -82,6 +82,11 @@ static void declare(const declarations *known, fd_holding *holding) {
                 fd_mix(fd_mix(holding->key, holding->piece), fd_hash_string(sharding.ddp_group)),
                 "DDP wraps it", FD_DECLARED);
     }
+    holding->is_gathered = sharding.zero_group;
+    if (sharding.zero_group) {
+        fd_bind(assembly, holding, fd_mix(holding->key, fd_hash_string(sharding.zero_group)),
+                "ZeRO gathers it after each step", FD_DECLARED);
+    }
     if (known->uses_megatron && !is_cut_by_hand && !fd_is_expert(holding) &&
         !fd_is_outside_models(holding)) {
         fd_bind(assembly, holding,

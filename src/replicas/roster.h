@@ -45,6 +45,7 @@ typedef struct fd_holding {
     bool is_marked_shard;      /* these two by Megatron's attributes */
     bool is_marked_shared;
     bool is_under_ddp;
+    bool is_gathered; /* after each step, from the ranks that each update a part of it */
     bool has_parted;
     bool was_outvoted;
     FD_VECTOR(fd_quantity) quantities; /* the parameter's own first */

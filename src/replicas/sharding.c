@@ -114,6 +114,7 @@ static fd_sharding read_sharding(fd_arena *arena, const char *words) {
                             .root = read_mesh(arena, value_of(arena, words, "root_mesh")),
                             .cut_dims = read_cuts(value_of(arena, words, "placements")),
                             .ddp_group = value_of(arena, words, "ddp_group"),
+                            .zero_group = value_of(arena, words, "zero_group"),
                             .is_megatron_shard =
                                 has_value(arena, words, "tensor_model_parallel", "1"),
                             .is_megatron_expert = has_value(arena, words, "allreduce", "0"),

@@ -20,8 +20,9 @@ typedef struct fd_sharding {
     const fd_mesh *mesh; /* NULL unless it is a DTensor */
     const fd_mesh *root;
     uint32_t cut_dims; /* a bit for each dimension of `mesh` along which ranks hold other parts */
-    uint32_t spanned_dims; /* a bit for each dimension of `root` that `mesh` runs along */
-    const char *ddp_group; /* or NULL */
+    uint32_t spanned_dims;  /* a bit for each dimension of `root` that `mesh` runs along */
+    const char *ddp_group;  /* or NULL */
+    const char *zero_group; /* or NULL */
     bool is_megatron_shard;
     bool is_megatron_expert;
     bool is_megatron_shared;

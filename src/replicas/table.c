@@ -23,7 +23,7 @@ static bool is_synchronised(fd_arena *scratch, const fd_family *family) {
         has_grown = false;
         for (size_t i = 0; i < holdings->count; i++) {
             const fd_holding *holding = holdings->items[i];
-            bool joins = !linked || holding->gradient_is_received;
+            bool joins = !linked || holding->gradient_is_received || holding->is_gathered;
             for (size_t k = 0; k < holding->reductions.count; k++) {
                 joins |= fd_map_get(&groups, fd_hash_string(holding->reductions.items[k])) != 0;
             }
