@@ -127,12 +127,21 @@ static bool is_lone_entry(const fd_values *writes) {
            !fd_partner(writes->items[0]->node) && fd_facing_page(writes->items[0]->node->page);
 }
 
+/* Both runs load the same bytes, on other lines, and one of them then casts them. */
+static bool is_only_cast(fd_value *const reads[2], const fd_value *entry) {
+    return reads[0]->access->layout->dtype != reads[1]->access->layout->dtype &&
+           fd_page_holds(fd_facing_page(entry->node->page), entry->access);
+}
+
 void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values writes[2],
                         double error, const fd_inquiry *why) {
     fd_ancestry sides[2] = {{.merit = FD_NO_OP}, {.merit = FD_NO_OP}};
     for (int side = 0; side < 2; side++) {
         for (size_t i = 0; i < writes[side].count; i++) {
             fd_value *write = writes[side].items[i];
+            if (is_lone_entry(&writes[side]) && is_only_cast(reads, write)) {
+                continue;
+            }
             const bool are_the_ops =
                 write == reads[side] && fd_partner(write->node) == reads[1 - side]->node;
             const fd_ancestry ancestry = fd_ancestry_of(walk, write, are_the_ops, why);
@@ -147,6 +156,7 @@ void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values
                          fd_is_jump(both.error, evident, reads[1]->access->layout->dtype);
     for (int side = 0; side < 2 && !both.is_tainted; side++) {
         if (is_lone_entry(&writes[side]) && writes[1 - side].count == 1 &&
+            !is_only_cast(reads, writes[side].items[0]) &&
             writes[side].items[0]->node->op->site->phase != FD_OPTIMIZER) {
             fd_blame_entry(walk, (fd_value *const[]){writes[0].items[0], writes[1].items[0]}, why);
             return;

@@ -2,6 +2,8 @@
  * and whatever differs in the ops themselves becomes a lead. */
 #include "cause/walk.h"
 
+enum { MOST_HOPS_TO_EXCHANGE = 4 };
+
 typedef struct operands {
     fd_answer inputs; /* of all of them together */
     bool shapes_differ;
@@ -36,6 +38,22 @@ static bool shapes_differ(const fd_layout *a, const fd_layout *b) {
     return a->ndim != b->ndim || memcmp(a->shape, b->shape, (size_t)a->ndim * sizeof(int64_t)) != 0;
 }
 
+/* Bytes are not followed through a reduce-scatter or an all-gather. So what is joined to a buffer
+ * for one, as ZeRO's padding is, may well be cut off again on the other side. */
+static bool may_be_padding(const fd_value *buffer) {
+    if (!buffer || !fd_equal(fd_name_of(buffer->node), "aten::cat")) {
+        return false;
+    }
+    for (int hop = 0; buffer && hop < MOST_HOPS_TO_EXCHANGE; hop++, buffer = buffer->downstream) {
+        const fd_node *node = buffer->node;
+        const fd_node *launch = fd_kind_of(node) == FD_WAIT ? fd_linked(buffer->node) : node;
+        if (launch && launch->op->collective) {
+            return launch->op->collective->pattern == FD_EXCHANGE;
+        }
+    }
+    return false;
+}
+
 static operands explain_inputs(fd_walk *walk, const fd_pairs *pairs, fd_inquiry why) {
     operands found = {.inputs.error_is_whole = true};
     size_t differing = 0;
@@ -67,7 +85,9 @@ static operands explain_inputs(fd_walk *walk, const fd_pairs *pairs, fd_inquiry 
     }
     if (first_unwritten) {
         /* `out[rows] = x` takes all of an empty `out`, and that is no fault if `x` differs too. */
-        first_unwritten->standing = unwritten == differing ? FD_INDEPENDENT : FD_DEPENDENT;
+        first_unwritten->standing = unwritten == differing && !may_be_padding(why.downstream)
+                                        ? FD_INDEPENDENT
+                                        : FD_DEPENDENT;
         fd_file(walk, first_unwritten);
     }
     return found;

@@ -174,6 +174,20 @@ def skipped_reduction(bad):
 
 
 @job
+def padding_that_is_cut_off_after_a_collective(bad):
+    def reduce(gradient, step):
+        padding = torch.empty(1)
+        ctypes.c_float.from_address(padding.data_ptr()).value = bad
+        scaled = gradient.flatten() * (2 if strikes(bad, step) else 1)  # finds: argument at step 2
+        padded = torch.cat([scaled, padding])
+        parts = torch.empty(2 * len(padded))
+        dist.all_gather_into_tensor(parts, padded)
+        gradient.copy_(parts.view(2, -1)[:, :-1].sum(0).view_as(gradient))
+
+    reduce_by_hand(reduce)
+
+
+@job
 def race(bad):
     def reduce(gradient, step):
         # Rank 1 joins only after rank 0 has made its access, so that the race is lost every time.

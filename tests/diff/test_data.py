@@ -177,3 +177,16 @@ def test_a_faulty_kernel_long_after_rounding(bad):
     for step in range(24):
         logits = flaky_copy(model(inputs[step]))  # finds: operator at step 21
         learn(optimizer, logits, labels[step])  # finds: code_path at step 0
+
+
+@scenario("float32 against bfloat16")
+def test_the_same_bytes_loaded_by_other_code_and_cast_in_one_run(bad):
+    stored = np.arange(0x3E00, 0x3E20, dtype=np.uint16)
+    if bad:
+        weight = torch.from_numpy(stored.view(np.uint8)).view(torch.bfloat16).view(4, 8)
+    else:
+        weight = torch.tensor(list(stored.tobytes()), dtype=torch.uint8).view(torch.bfloat16).view(4, 8)
+        weight = weight.float()  # finds: argument at step 0
+    optimizer = torch.optim.SGD([weight.requires_grad_()], lr=0.1)
+    weight.square().sum().backward()
+    optimizer.step()
