@@ -23,23 +23,15 @@ tools = $(VENV)/bin
 
 needs_build = cmake ninja
 needs_torch = torch numpy
-<<<<<<< Updated upstream
 needs_test = pytest pytest-xdist hypothesis playwright viztracer safetensors transformers accelerate build scikit-build-core 'pip>=22.3' \
              nvidia-cuda-nvrtc
-=======
-needs_test = pytest pytest-xdist hypothesis playwright viztracer safetensors transformers accelerate build scikit-build-core 'pip>=22.3'
 needs_stacks = deepspeed lightning
->>>>>>> Stashed changes
 needs_lint = clang-format clang-tidy mypy ruff
 
 c_files = $(shell find include src tests examples python $(wildcard bench) \
                        -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-<<<<<<< Updated upstream
-.PHONY: build demo test test-c test-python gpu-check fuzz bench accuracy lint format clean
-=======
-.PHONY: build demo test test-c test-python test-stacks fuzz bench accuracy lint format clean
->>>>>>> Stashed changes
+.PHONY: build demo test test-c test-python test-stacks gpu-check fuzz bench accuracy lint format clean
 # Two pips must not write to one environment at once. Compiling is parallel all the same.
 .NOTPARALLEL:
 
@@ -64,7 +56,9 @@ test-c: $(VENV)/has-build
 test-python: build $(VENV)/has-torch $(VENV)/has-test
 	$(with_package) $(tools)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadgroup $(PYTEST_ARGS)
 
-<<<<<<< Updated upstream
+test-stacks: build $(VENV)/has-torch $(VENV)/has-test $(VENV)/has-stacks
+	$(with_package) $(tools)/python -m pytest -m '' tests/stacks $(PYTEST_ARGS)
+
 gpu-check:
 	@python='$(own_python)'; \
 	if ! "$$python" -c 'import pytest, torch' 2>/dev/null; then \
@@ -72,10 +66,6 @@ gpu-check:
 	    python=$(tools)/python; \
 	fi; \
 	"$$python" tests/gpu/check.py --build $(BUILD)/gpu-check --jobs $(JOBS)
-=======
-test-stacks: build $(VENV)/has-torch $(VENV)/has-test $(VENV)/has-stacks
-	$(with_package) $(tools)/python -m pytest -m '' tests/stacks $(PYTEST_ARGS)
->>>>>>> Stashed changes
 
 fuzz: $(VENV)/has-build
 	@command -v $(CLANG) >/dev/null || \
