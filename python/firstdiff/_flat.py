@@ -71,9 +71,10 @@ def fsdp_buffers(modules: Iterable[Module]) -> Iterator[tuple[torch.Tensor, list
 def zero3_span(parameter: Any) -> Span | None:
     """What `ds_tensor` holds of a parameter that ZeRO stage 3 has partitioned. The last ranks' are padded."""
     partition = vars(parameter).get("ds_tensor")
-    if partition is None:
+    # The group itself is asked, since the job may have left it by the time that it ends.
+    if partition is None or (group := parameter.ds_process_group or torch.distributed.group.WORLD) is None:
         return None
-    first = min(partition.ds_numel * torch.distributed.get_rank(parameter.ds_process_group), parameter.ds_numel)
+    first = min(partition.ds_numel * group.rank(), parameter.ds_numel)
     return Span(tuple(parameter.ds_shape), first, min(partition.ds_numel, parameter.ds_numel - first))
 
 
@@ -88,7 +89,7 @@ def _joined_partitions(buffer: torch.Tensor, parameters: list[Any]) -> Master:
 
 def _partition_of_joined(buffer: torch.Tensor, parameters: list[Any], group: Any = None) -> Master:
     """The parameters are views of one flat tensor, so their offsets hold whatever order and padding it has."""
-    rank = 0 if group is None else torch.distributed.get_rank(group)
+    rank = 0 if group is None else group.rank()
     start = min((parameter.storage_offset() for parameter in parameters), default=0) + rank * buffer.numel()
     spans = []
     for parameter in parameters:

@@ -1,0 +1,19 @@
+"""`generate` with a cache against `generate` without one: other ops on other shapes, for the same logits."""
+
+import re
+
+import firstdiff
+
+
+def test_the_report_says_that_a_cache_only_rounds_otherwise(rehearsed):
+    runs = rehearsed("cached") / "clean", rehearsed("uncached") / "clean"
+    report = firstdiff.diff(*runs)
+    assert report.verdict == "diverged"
+    (tolerance,) = re.findall(r"no more than rounding.* --tolerance (\S+)\.$", "\n".join(report.warnings), re.MULTILINE)
+    assert firstdiff.diff(*runs, tolerance=float(tolerance)).verdict == "identical"
+
+
+def test_a_fault_is_not_taken_for_rounding(rehearsed):
+    runs = rehearsed("cached") / "clean", rehearsed("uncached") / "forward"
+    assert not any("no more than rounding" in warning for warning in firstdiff.diff(*runs).warnings)
+    assert firstdiff.diff(*runs, tolerance=1e-5).verdict == "diverged"
