@@ -25,7 +25,7 @@ needs_build = cmake ninja
 needs_torch = torch numpy
 needs_test = pytest pytest-xdist hypothesis playwright viztracer safetensors transformers accelerate build scikit-build-core 'pip>=22.3' \
              nvidia-cuda-nvrtc
-needs_stacks = deepspeed lightning
+needs_stacks = deepspeed lightning setuptools triton
 needs_lint = clang-format clang-tidy mypy ruff
 
 c_files = $(shell find include src tests examples python $(wildcard bench) \

@@ -110,7 +110,9 @@ enum { /* fd_place.traits */
        FD_NONDETERMINISTIC = 1 << 1, /* its makers say that it may not repeat itself */
        FD_COPIES = 1 << 2,           /* it only moves values */
        FD_PARTIAL = 1 << 3,          /* the marked shard is yet to be reduced with other ranks' */
-       FD_HOLDS = 1 << 4 /* its tensors' memory is not reused until its stream is done with it */
+       FD_HOLDS = 1 << 4,  /* its tensors' memory is not reused until its stream is done with it */
+       FD_KERNEL = 1 << 5, /* no op of PyTorch's: it may leave alone what it is said to write */
+       FD_SEEN_THROUGH = 1 << 6 /* the region's work is recorded after it */
 };
 
 /* What is the same each time that an op runs at one place in a program. Zero what is unknown. */

@@ -17,7 +17,17 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from torch.utils.data import DataLoader, _utils
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
-from . import _facts, _process, _session, _trace, _watch_collectives, _watch_deepspeed, _watch_gpu
+from . import (
+    _facts,
+    _process,
+    _session,
+    _trace,
+    _watch_collectives,
+    _watch_compiled,
+    _watch_deepspeed,
+    _watch_gpu,
+    _watch_kernels,
+)
 from ._hook import Phase, Role
 from ._patching import Function, hide_from_dynamo, hide_members_from_dynamo, replace
 
@@ -234,6 +244,8 @@ def install() -> None:
     register_optimizer_step_post_hook(_after_step)
     # This frame calls those two, and computes nothing. If it were compiled, steps would go uncounted.
     hide_from_dynamo(torch.optim.Optimizer.profile_hook_step(install), with_callees=False)
+    _watch_compiled.install()
+    _watch_kernels.install()
     if torch.version.cuda:
         _watch_gpu.install()
     if torch.distributed.is_available():

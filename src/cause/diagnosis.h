@@ -139,6 +139,14 @@ typedef struct fd_replicated {
     fd_strings equal_state;
 } fd_replicated;
 
+/* Of the recorded runs together. */
+typedef struct fd_coverage {
+    uint64_t ops;            /* that compute; 0 if the report rests on no trace */
+    uint64_t seen;           /* those of them whose tensors all have fingerprints */
+    uint64_t unseen_regions; /* each counts as one op, whatever it did */
+    bool has_kernels;        /* some ops are kernels, seen from the outside */
+} fd_coverage;
+
 struct fd_report {
     fd_arena arena;
     fd_question question;
@@ -148,9 +156,10 @@ struct fd_report {
     uint64_t steps;
     uint64_t ops;
     uint64_t unfingerprinted; /* tensors */
-    int64_t offset;           /* step s of B is step s + offset of A; findings use A's numbers */
-    double tolerance;         /* 0 if none was given */
-    double largest_error;     /* in training state, or NaN */
+    fd_coverage coverage;
+    int64_t offset;       /* step s of B is step s + offset of A; findings use A's numbers */
+    double tolerance;     /* 0 if none was given */
+    double largest_error; /* in training state, or NaN */
     bool loss_differs;
     int64_t loss_step; /* where it first does */
     double losses[2];  /* there; NaN unless it is a single number */

@@ -112,11 +112,6 @@ static void compare_step(comparison *state, int64_t step) {
         report->ops +=
             a->summary.computed < b->summary.computed ? a->summary.computed : b->summary.computed;
         report->unfingerprinted += a->summary.unreadable + b->summary.unreadable;
-        if ((a->summary.kinds | b->summary.kinds) & 1U << FD_REGION) {
-            fd_tell(report, &report->warnings,
-                    "The kernels of torch.compile and of CUDA graphs are not seen, "
-                    "so a difference born in one cannot be placed.");
-        }
         const fd_pairs found = fd_compare_state(study, track, step, &state->tally);
         for (size_t k = 0; k < found.count; k++) {
             FD_PUSH(scratch, differing, found.items[k]);

@@ -2,6 +2,7 @@
 
 #include "align/keys.h"
 #include "base/hash.h"
+#include "cause/kernels.h"
 #include "cause/spot.h"
 #include "cause/stream_races.h"
 #include "cause/touches.h"
@@ -48,7 +49,7 @@ static const fd_access *conflict(fd_arena *scratch, const fd_node *launch, const
         for (uint32_t k = 0; k < launch->op->access_count; k++) {
             const fd_access *buffer = &launch->op->accesses[k];
             if (buffer->storage == access->storage &&
-                (buffer->use != FD_READS || access->use != FD_READS) &&
+                (buffer->use != FD_READS || fd_changes_memory(node->op, access)) &&
                 share_bytes(scratch, buffer, access)) {
                 return access;
             }

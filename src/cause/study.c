@@ -5,6 +5,7 @@
 
 #include "atlas/atlas.h"
 #include "catalogue/catalogue.h"
+#include "cause/coverage.h"
 #include "cause/excerpts.h"
 #include "trace/reader.h"
 
@@ -31,6 +32,7 @@ static fd_status conduct(void *context, fd_error *error) {
         }
         fd_run *run = &study->runs[side];
         FD_TRY(fd_run_open(asked->folders[side], run, error));
+        fd_measure_coverage(report, run);
         for (size_t i = 0; i < run->problems.count; i++) {
             fd_tell(report, &report->lacking, "%s: %s.", run_title(study, side),
                     run->problems.items[i]);

@@ -1,6 +1,7 @@
 #include "cause/touches.h"
 
 #include "cause/dataflow.h"
+#include "cause/kernels.h"
 
 static void add_accesses(fd_arena *arena, fd_node *node, const fd_op *op, bool reads_only,
                          fd_touches *touches) {
@@ -13,7 +14,7 @@ static void add_accesses(fd_arena *arena, fd_node *node, const fd_op *op, bool r
         const fd_touch touch = {node, access, memory, base + (uint64_t)hull.start,
                                 base + (uint64_t)hull.end};
         if (memory->is_followed && touch.start < touch.end &&
-            (!reads_only || access->use == FD_READS)) {
+            (access->use == FD_READS || (!reads_only && fd_changes_memory(op, access)))) {
             FD_PUSH(arena, *touches, touch);
         }
     }

@@ -1,5 +1,7 @@
 #include "cause/walk.h"
 
+#include "cause/kernels.h"
+
 void fd_follow(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream) {
     if (fd_was_seen(a) && fd_was_seen(b)) {
         return;
@@ -112,38 +114,8 @@ void fd_add_place_keys(fd_walk *walk, fd_lead *lead, const fd_node *node) {
     }
 }
 
-/* What a compiled kernel writes looks to us like memory that changed or came from nowhere. */
-static bool could_be_compiled_code(const fd_lead *lead) {
-    const bool looks_so =
-        lead->cause == FD_CAUSE_UNSEEN_WRITE || lead->cause == FD_CAUSE_UNINITIALIZED;
-    for (int side = 0; side < 2; side++) {
-        const fd_node *node = lead->nodes[side];
-        if (node && (node->page->entry->summary.kinds & 1U << FD_REGION) &&
-            (looks_so || fd_kind_of(node) == FD_FIRST_SEEN)) {
-            return true;
-        }
-    }
-    return false;
-}
-
-static void describe_compiled(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
-    finding->summary =
-        fd_say(walk->report,
-               "The difference is first seen at %s, in memory that compiled code may "
-               "have written, and firstdiff cannot see into that code.",
-               fd_op_title(walk->report, fd_lead_node(lead)));
-    finding->next =
-        "Record both runs with TORCHDYNAMO_DISABLE=1 and no CUDA graphs, so that every op is seen.";
-}
-
 void fd_file(fd_walk *walk, fd_lead *lead) {
-    if (could_be_compiled_code(lead)) {
-        lead->cause = FD_CAUSE_UPSTREAM;
-        lead->standing = FD_BLIND;
-        lead->confidence = FD_LOW;
-        lead->describe = describe_compiled;
-        lead->keys.count = 0;
-    }
+    fd_mind_kernels(walk, lead);
     fd_blame_hyperparameters(walk, lead);
     const bool can_come_through_python = lead->cause == FD_CAUSE_INPUT ||
                                          lead->cause == FD_CAUSE_ARGUMENT ||

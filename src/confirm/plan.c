@@ -220,11 +220,12 @@ static void address_order(fd_rerun *rerun) {
     rerun->order.attempt = has_attempts ? (uint64_t)process->attempt + 1 : 0;
 }
 
-/* A replay could not draw the same numbers. */
+/* A replay could not draw the same numbers, nor call a kernel that is no op of PyTorch's. */
 static bool can_replay(const fd_confirmation *confirmation) {
     const fd_exhibit *a = &confirmation->reruns[0].exhibits[FD_PART_OP];
     return confirmation->finding->cause == FD_CAUSE_OPERATOR &&
-           will_differ(confirmation, FD_PART_OP) && a->site->kind == FD_COMPUTE && !a->draws;
+           will_differ(confirmation, FD_PART_OP) && a->site->kind == FD_COMPUTE && !a->draws &&
+           !(a->site->traits & FD_KERNEL);
 }
 
 fd_status fd_plan_reruns(fd_confirmation *confirmation, uint64_t replays, fd_error *error) {

@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "base/text.h"
+#include "report/coverage.h"
 #include "report/hypotheses.h"
 #include "report/names.h"
 #include "report/replicas.h"
@@ -104,6 +105,7 @@ static void write_scope(fd_pen *pen, const fd_report *report) {
     fd_write_count(pen, FD_PLAIN, report->steps, "step");
     fd_write(pen, FD_PLAIN, " on ");
     fd_write_count(pen, FD_PLAIN, report->ranks, "rank");
+    fd_write_coverage(pen, report);
     if (report->unfingerprinted > 0) {
         fd_write(pen, FD_PLAIN, "; ");
         fd_write_count(pen, FD_YELLOW, report->unfingerprinted, "tensor");

@@ -35,4 +35,10 @@ def test_steps_and_compiled_regions_are_recorded(folder, run):
     for step in range(12):
         assert {"forward", "backward"} <= {op.phase for op in process.find(kind="region", step=step)}
         assert {"0.weight"} <= {op.name for op in process.find(role="parameter", step=step)}
-        assert process.summaries[step]["unreadable_roles"] < 2
+        assert process.summaries[step]["unreadable"] == 0
+
+
+@pytest.mark.parametrize("run", ["block", "command"])
+def test_the_ops_of_the_compiler_are_left_out(folder, run):
+    ops = [op for op in read_process(folder / run).ops if op.kind != "reseed"]
+    assert [op.name for op in ops if any(frame.file.endswith("convert_frame.py") for frame in op.stack)] == []

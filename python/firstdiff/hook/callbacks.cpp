@@ -114,6 +114,7 @@ void report_region(Thread &thread, fd_id name) {
     fd_place place = thread.locate(thread.capture_stack());
     place.kind = FD_REGION;
     place.name = name;
+    place.traits |= FD_SEEN_THROUGH;
     thread.begin(place);
     fd_call_end(thread.call.get(), false);
 }
@@ -234,7 +235,8 @@ Context on_node_start(const at::RecordFunction &function) {
         scope.node = fd_recorder_string(thread.recorder(), function.name());
         scope.node_stack = thread.capture_stack();
         scope.forward = thread.find_forward(function.forwardThreadId(), function.seqNr());
-        if (name == "CompiledFunctionBackward") {
+        scope.is_compiled = name == "CompiledFunctionBackward";
+        if (scope.is_compiled) {
             report_region(thread, fd_recorder_string(thread.recorder(), "torch.compile"));
         }
         scope.accumulates = name == "torch::autograd::AccumulateGrad";

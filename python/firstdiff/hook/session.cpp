@@ -8,6 +8,8 @@
 
 #include <thread>
 
+#include "kernels.h"
+
 // ATen/autocast_mode.h would bring in every operator, and double the time to build.
 namespace at::autocast {
 TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
@@ -51,7 +53,9 @@ fd_id name_frame(const Session &session, fd_id caller, const fd_python_frame &fr
     if (std::string_view(place.file).substr(0, session.own_files.size()) == session.own_files) {
         return caller;
     }
-    return fd_recorder_frame(session.recorder, caller, place.file, place.function, place.line);
+    const fd_id id =
+        fd_recorder_frame(session.recorder, caller, place.file, place.function, place.line);
+    return inline_origin(session.recorder, id, place);
 }
 
 } // namespace
@@ -157,7 +161,7 @@ fd_place Thread::locate(fd_id stack) const {
     const bool is_recomputing = where.traits && stack != scope.node_stack;
     if (scope.node && !is_recomputing) {
         where.node = scope.node;
-        where.forward_stack = scope.forward.stack;
+        where.forward_stack = scope.is_compiled ? stack : scope.forward.stack;
         where.module = scope.forward.module;
         where.module_class = scope.forward.module_class;
     }

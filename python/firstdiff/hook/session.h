@@ -52,6 +52,7 @@ struct Scope {
     fd_id node = 0;
     fd_id node_stack = 0;
     bool accumulates = false; // the node gives a leaf its gradient, and runs the leaf's hooks
+    bool is_compiled = false; // the node is a whole graph, whose ops have their own forward lines
     Forward forward;
 };
 

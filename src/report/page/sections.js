@@ -15,6 +15,10 @@ function scopeFacts() {
   const facts = [
     ...runs.map((run, side) => [name(side), html("code", run)]),
     extent && [isAbout("diff") ? "Compared" : "Checked", extent],
+    report.coverage && [
+      "Saw",
+      `${report.coverage.unseen_regions ? "at most " : ""}${Math.floor(report.coverage.share * 1000) / 10}% of the work`,
+    ],
     unfingerprinted > 0 && ["Not fingerprinted", counted(unfingerprinted, "tensor")],
     report.offset !== 0 && [
       "Offset",
