@@ -28,6 +28,8 @@ FD_API void fd_options_free(fd_options *options);
 FD_API fd_status fd_options_tolerance(fd_options *options, double tolerance, fd_error *error);
 /* Step s of B is step s + offset of A. Without it, the offset is found from the parameters. */
 FD_API void fd_options_offset(fd_options *options, int64_t offset);
+/* Compares modules' outputs and training state, and pairs no ops, as if the layouts differed. */
+FD_API void fd_options_boundaries(fd_options *options);
 /* Leaves out state, modules, ops and `file:line` places that match a shell pattern. */
 FD_API fd_status fd_options_ignore(fd_options *options, const char *pattern, fd_error *error);
 FD_API void fd_options_progress(fd_options *options,

@@ -134,6 +134,7 @@ def _functions() -> ctypes.CDLL:
         "fd_options_free": (None, [pointer]),
         "fd_options_tolerance": (status, [pointer, ctypes.c_double, error]),
         "fd_options_offset": (None, [pointer, ctypes.c_int64]),
+        "fd_options_boundaries": (None, [pointer]),
         "fd_options_ignore": (status, [pointer, text, error]),
         "fd_options_catalogue": (status, [pointer, text, error]),
         "fd_options_output": (None, [pointer, ctypes.c_int]),
@@ -189,6 +190,7 @@ def diff(
     tolerance: float | None = None,
     offset: int | None = None,
     ignore: Iterable[str] = (),
+    boundaries: bool = False,
     catalogue: str | os.PathLike[str] | None = None,
     html: str | os.PathLike[str] | None = None,
     perfetto: str | os.PathLike[str] | None = None,
@@ -199,6 +201,7 @@ def diff(
     Training state within the relative error `tolerance` counts as the same. Step s of `b` is step s + `offset` of
     `a`; without it, the offset is found from the parameters. `ignore` holds shell patterns for state, modules, ops
     and `file:line` places to leave out. `catalogue` is a file of known issues to look for, beside the built-in ones.
+    `boundaries` compares modules' outputs and training state and pairs no ops, as is done when the layouts differ.
     `html`, `perfetto` and `evidence` name files to write the page, the timeline and the packet to.
     Raises `Error` if the runs cannot be compared, or a file cannot be written.
     """
@@ -209,6 +212,7 @@ def diff(
         tolerance=tolerance,
         offset=offset,
         ignore=ignore,
+        boundaries=boundaries,
         catalogue=catalogue,
     )
 
@@ -248,6 +252,7 @@ def _ask(
     tolerance: float | None = None,
     offset: int | None = None,
     ignore: Iterable[str] = (),
+    boundaries: bool = False,
     catalogue: str | os.PathLike[str] | None = None,
 ) -> Report:
     library = _functions()
@@ -264,6 +269,8 @@ def _ask(
             library.fd_options_offset(options, offset)
         for pattern in [ignore] if isinstance(ignore, str) else ignore:
             _call(library.fd_options_ignore, options, _c_string(pattern))
+        if boundaries:
+            library.fd_options_boundaries(options)
         if catalogue is not None:
             _call(library.fd_options_catalogue, options, _c_string(catalogue))
         outputs = _prepare_outputs(options, files, paths)

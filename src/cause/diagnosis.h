@@ -173,7 +173,8 @@ struct fd_report {
     /* Each of these is NULL unless the question or an option asks for it. */
     struct fd_testimony *testimony; /* what evidence from elsewhere holds */
     struct fd_excerpts *excerpts;   /* the environment, source and tensors around the findings */
-    struct fd_atlas *atlas;         /* what the page and the timeline draw */
+    struct fd_boundary_scope *boundaries; /* how runs whose ops cannot be paired were compared */
+    struct fd_atlas *atlas;               /* what the page and the timeline draw */
 };
 
 const char *fd_cause_name(fd_cause cause);

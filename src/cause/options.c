@@ -29,6 +29,8 @@ fd_status fd_options_tolerance(fd_options *options, double tolerance, fd_error *
     return FD_OK;
 }
 
+void fd_options_boundaries(fd_options *options) { options->wants_boundaries = true; }
+
 void fd_options_offset(fd_options *options, int64_t offset) {
     options->has_offset = true;
     /* No run is this long, and sums of steps must not overflow. */

@@ -22,6 +22,7 @@ struct fd_options {
     fd_strings ignored;
     FD_VECTOR(fd_rule) rules;
     fd_strings catalogues; /* files of known issues, beside the built-in ones */
+    bool wants_boundaries;
     bool wants_excerpts;
     bool wants_page;
     bool wants_timeline;

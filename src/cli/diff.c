@@ -6,8 +6,10 @@ static const char help[] =
     "Says where two recorded runs first differ, and why. Only what reaches a loss, a gradient, a\n"
     "parameter, a buffer or optimizer state counts.\n"
     "\n"
-    "Options:\n" FD_HELP_JSON FD_HELP_TOLERANCE FD_HELP_OFFSET FD_HELP_IGNORE
-        FD_HELP_CATALOGUE FD_HELP_OUTPUTS "\n"
+    "Options:\n" FD_HELP_JSON FD_HELP_TOLERANCE
+    "  --boundaries      compare modules' outputs and training state, and pair no ops; runs\n"
+    "                    with different ranks or sharding are always compared so\n" FD_HELP_OFFSET
+        FD_HELP_IGNORE FD_HELP_CATALOGUE FD_HELP_OUTPUTS "\n"
     "Exit status: 0 identical, 1 diverged, 2 inconclusive or trouble.\n"
     "\n"
     "Examples:\n"
@@ -16,13 +18,17 @@ static const char help[] =
 
 static fd_status diff(fd_cli *cli, fd_error *error) {
     fd_request request;
-    FD_TRY(fd_parse_request(cli, "json tolerance offset ignore catalogue=" FD_OUTPUT_OPTIONS,
+    FD_TRY(fd_parse_request(cli,
+                            "json tolerance offset ignore boundaries catalogue=" FD_OUTPUT_OPTIONS,
                             FD_OPTIONS_ANYWHERE, &request, error));
     if (request.answered) {
         return FD_OK;
     }
     FD_TRY(fd_expect_words(cli, &request, 2, "the folders of two runs", error));
     FD_TRY(fd_prepare_analysis(cli, &request, "comparing", error));
+    if (fd_own_option(&request, "boundaries")) {
+        fd_options_boundaries(cli->options);
+    }
     FD_TRY(fd_diff(request.words[0], request.words[1], cli->options, &cli->report, error));
     return fd_deliver_report(cli, &request, error);
 }
