@@ -5,6 +5,7 @@ CMake's list of commands is not enough: it lacks the hook, which is compiled ins
 
 import argparse
 import json
+import os
 import shutil
 import subprocess
 import sys
@@ -17,6 +18,7 @@ ROOT = Path(__file__).resolve().parent.parent
 HOOK = ROOT / "python" / "firstdiff" / "hook"
 C_FLAGS = ["-std=c11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Wshadow", f"-I{ROOT}/src", f"-I{ROOT}/include"]
 ARM = "aarch64-linux-gnu"
+CUDA_HEADERS = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
 
 
 def arguments_for(source: Path, build: Path, built: set[Path]) -> list[str] | None:
@@ -26,8 +28,7 @@ def arguments_for(source: Path, build: Path, built: set[Path]) -> list[str] | No
     if source.is_relative_to(HOOK):
         return ["--", *_build.compile_flags(source), "-Wall", "-Wextra"]
     if "#include <cuda" in source.read_text():
-        nvcc = shutil.which("nvcc")
-        return ["--", *C_FLAGS, "-isystem", str(Path(nvcc).resolve().parents[1] / "include")] if nvcc else None
+        return ["--", *C_FLAGS, "-isystem", str(CUDA_HEADERS)] if (CUDA_HEADERS / "cuda.h").exists() else None
     if not source.is_relative_to(ROOT / "src"):
         return ["--", *C_FLAGS, '-DFD_TEST_DATA="."']
     if source.stem.startswith("neon") and shutil.which(f"{ARM}-gcc"):

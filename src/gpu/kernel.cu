@@ -226,6 +226,7 @@ INLINE void deliver(uint32_t thread, const block_state *state, fd_gpu_sums *tota
     }
 }
 
+/* NOLINTBEGIN(performance-no-int-to-ptr): the host knows the GPU's addresses as numbers */
 INLINE void run_block(block_state *state, const fd_gpu_order *order, uint32_t block) {
     STAGE(find_job, state, order, block);
     STAGE(read_tensor, state, (const fd_gpu_constants *)order->constants);
@@ -238,6 +239,7 @@ INLINE void run_block(block_state *state, const fd_gpu_order *order, uint32_t bl
     }
     STAGE(deliver, state, total, (fd_gpu_result *)order->results + state->slot);
 }
+/* NOLINTEND(performance-no-int-to-ptr) */
 
 #ifdef __CUDACC__
 extern "C" __global__ void __launch_bounds__(FD_GPU_THREADS, 3)

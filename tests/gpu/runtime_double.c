@@ -170,18 +170,20 @@ cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureSta
     return cudaSuccess;
 }
 
-cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream, enum cudaStreamCaptureStatus *status,
-                                     unsigned long long *id, cudaGraph_t *graph,
-                                     const cudaGraphNode_t **dependencies,
-                                     const cudaGraphEdgeData **edges, size_t *count) {
-    (void)graph, (void)dependencies, (void)edges;
-    if (id) {
-        *id = 1;
+cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream,
+                                     enum cudaStreamCaptureStatus *captureStatus_out,
+                                     unsigned long long *id_out, cudaGraph_t *graph_out,
+                                     const cudaGraphNode_t **dependencies_out,
+                                     const cudaGraphEdgeData **edgeData_out,
+                                     size_t *numDependencies_out) {
+    (void)graph_out, (void)dependencies_out, (void)edgeData_out;
+    if (id_out) {
+        *id_out = 1;
     }
-    if (count) {
-        *count = 0;
+    if (numDependencies_out) {
+        *numDependencies_out = 0;
     }
-    return cudaStreamIsCapturing(stream, status);
+    return cudaStreamIsCapturing(stream, captureStatus_out);
 }
 
 /* The two that PyTorch asks of the driver itself. */

@@ -12,7 +12,7 @@ HERE = ROOT / "tests" / "gpu"
 
 
 @pytest.mark.skipif(
-    torch.cuda.is_available() or not (torch.version.cuda or "").startswith("13.") or not toolkit.NVCC,
+    torch.cuda.is_available() or not (torch.version.cuda or "").startswith("13.") or not toolkit.find("include/crt"),
     reason="needs a CUDA 13 build of PyTorch, that toolkit's headers, and no GPU",
 )
 def test_pytorch_on_the_doubles(tmp_path):

@@ -146,7 +146,9 @@ def test_the_host_never_waits(recorded):
 
 
 @pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=computes)])
-def test_collectives(recorded, tmp_path, backend):
+def test_collectives(recorded, tmp_path, monkeypatch, backend):
+    monkeypatch.setenv(f"{backend.upper()}_SOCKET_IFNAME", "lo")
+
     def job():
         train(nn.parallel.DistributedDataParallel)
         x = torch.arange(WIDTH, dtype=torch.float32).cuda()

@@ -3,6 +3,7 @@
 from collections import Counter
 from pathlib import Path
 
+import jobs
 import pytest
 import torch
 import trace_reader
@@ -29,6 +30,19 @@ def test_the_sample_holds_every_kind_of_record():
     assert op.stack == (("/sample/train.py", "main", 2), ("/sample/train.py", "<module>", 3))
     (launch,) = map(Process, SAMPLE.glob("launch-*"))
     assert (launch.facts["launch.host"], launch.facts["launch.directory"]) == ("sample-host", "/sample")
+
+
+def test_the_sample_of_streams_holds_their_order():
+    """It has the pattern of test_stream_races.c's `run_deepspeed`, and then a record_stream."""
+    sample = SAMPLE.with_name("format-1-streams")
+    (process,) = read_run(sample)
+    launch, (*_, fill), hold = process.find(kind="launch")[0], process.find("fill"), process.one("record_stream")
+    copy = process.ops[launch.serial - 2]
+    assert (copy.stream, copy.after, launch.stream, launch.after) == (1, {}, 2, {1: copy.time})
+    assert copy.writes[0].memory == launch.reads[0].memory and 0 < copy.writes[0].memory.born < copy.time
+    assert hold.accesses[0].memory == fill.writes[0].memory._replace(is_held=True)
+    assert (process.summaries[0]["streams"], process.facts["stream.2"]) == (0b110, "side, cuda:0")
+    assert [finding["cause"] for finding in jobs.report("races", sample)["findings"]] == ["race"]
 
 
 def digest_of(access):

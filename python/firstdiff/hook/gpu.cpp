@@ -192,7 +192,7 @@ void report_stream(Thread &thread, const Rule &rule, Values inputs) {
         thread.is_queued_copy = device.has_value();
     }
     if (device) {
-        const auto index = static_cast<uint32_t>(*device);
+        const uint32_t index = static_cast<uint8_t>(*device);
         const fd_stream stream = {index, current_stream(index)};
         fd_call_stream(thread.call.get(), &stream);
     }

@@ -29,11 +29,11 @@ typedef struct double_counts {
 
 /* Makes firstdiff load this library in place of the real ones. */
 void double_install(void);
-void double_set_pace(double_pace pace);
+void double_set_pace(double_pace chosen);
 fd_cu_stream double_stream(int device);
 /* Queues work of the job's own, with a copy of `size` bytes at `argument`. NULL is GPU 0's default
  * stream. */
-void double_queue(fd_cu_stream stream, void (*work)(void *argument), const void *argument,
+void double_queue(fd_cu_stream stream, void (*run)(void *argument), const void *argument,
                   size_t size);
 void double_finish(fd_cu_stream stream);
 void double_finish_all(void);

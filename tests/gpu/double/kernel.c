@@ -6,8 +6,7 @@
 
 #include "double.h"
 
-/* NOLINTBEGIN(performance-no-int-to-ptr,bugprone-suspicious-include): a GPU's addresses are numbers
- */
+/* NOLINTBEGIN(performance-no-int-to-ptr): a GPU's addresses are numbers */
 
 #define INLINE static inline
 #define UNROLL
@@ -73,9 +72,9 @@ INLINE uint64_t atomic_take(uint64_t *word) {
     return value;
 }
 
-#include "gpu/kernel.cu"
+/* NOLINTEND(performance-no-int-to-ptr) */
 
-/* NOLINTEND(performance-no-int-to-ptr,bugprone-suspicious-include) */
+#include "gpu/kernel.cu" /* NOLINT(bugprone-suspicious-include) */
 
 void double_run_kernel(const fd_gpu_order *order, uint32_t blocks, uint64_t seed) {
     static block_state state;
