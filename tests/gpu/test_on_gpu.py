@@ -169,6 +169,31 @@ def test_collectives(recorded, tmp_path, monkeypatch, backend):
     assert jobs.report("races", run)["findings"] == []
 
 
+def test_fsdp_with_its_streams_and_freed_storages_has_no_race(recorded, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+    from torch.testing._internal.distributed.fake_pg import FakeStore
+
+    def job():
+        # So that it waits as a real backend's work does.
+        monkeypatch.setattr(torch._C._distributed_c10d.FakeWork, "wait", dist.Work.wait)
+        model = nn.Sequential(*(nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3))).cuda()
+        for module in (*model, model):
+            fully_shard(module)
+        optimizer = torch.optim.AdamW(model.parameters())
+        for _ in range(3):
+            model(torch.randn(8, WIDTH, device="cuda")).square().mean().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    dist.init_process_group("fake", rank=0, world_size=2, store=FakeStore())
+    try:
+        run = recorded(job)
+    finally:
+        dist.destroy_process_group()
+    assert len({op.stream for op in read_process(run).find(kind="launch")}) > 1
+    assert jobs.report("races", run)["findings"] == []
+
+
 def reuse_without_record_stream():
     side = torch.cuda.Stream()
     torch.cuda.empty_cache()
