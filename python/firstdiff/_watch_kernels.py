@@ -1,6 +1,7 @@
 """Makes an op of each call that would pass PyTorch's callback by: Triton kernels, C++ extensions and custom ops."""
 
 import functools
+import gc
 import importlib.machinery
 import inspect
 import itertools
@@ -16,7 +17,7 @@ from torch.compiler import is_dynamo_compiling
 from . import _kernels, _session
 from ._imports import apply_patch, when_imported
 from ._kernels import Argument, Kernel, Use, hash_code, run_as_op
-from ._patching import Function, hide_from_dynamo, hide_members_from_dynamo, replace
+from ._patching import Function, hide_members_from_dynamo, replace
 
 _PYBIND_SIGNATURE = re.compile(r"\w+\((.*torch\.Tensor.*)\) -> ")
 _PYBIND_PARAMETER = re.compile(r"(\w+): ")
@@ -59,14 +60,25 @@ def _patch_triton(class_name: str, module: ModuleType) -> None:
     replace(_watch_triton, "run", getattr(module, class_name))
 
 
-def _watch_extension_function(function: Function, kernel: Kernel, names: Sequence[str]) -> Function:
-    def calling(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or _session.listening is None:
-            return function(*args, **kwargs)
-        return run_as_op(kernel, _arguments(names, args, kwargs), functools.partial(function, *args, **kwargs))
+class _ExtensionFunction:
+    """No plain function, since that would become a method where a class holds it, and the original does not."""
 
-    hide_from_dynamo(calling)
-    return functools.update_wrapper(calling, function)
+    def __init__(self, module: str, name: str, function: Function, parameters: Sequence[str]) -> None:
+        functools.update_wrapper(self, function)
+        self.__module__ = module
+        self._name = name
+        self._function = function
+        self._kernel = Kernel(f"{module}::{name}")
+        self._parameters = parameters
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or _session.listening is None:
+            return self._function(*args, **kwargs)
+        call = functools.partial(self._function, *args, **kwargs)
+        return run_as_op(self._kernel, _arguments(self._parameters, args, kwargs), call)
+
+    def __reduce__(self) -> str:
+        return self._name
 
 
 def _patch_extension(module: ModuleType) -> None:
@@ -75,11 +87,8 @@ def _patch_extension(module: ModuleType) -> None:
         return
     for name, function in list(vars(module).items()):
         if type(function) is BuiltinFunctionType and (signature := _PYBIND_SIGNATURE.search(function.__doc__ or "")):
-            kernel = Kernel(f"{module.__name__}::{name}")
-            wrapper = _watch_extension_function(function, kernel, _PYBIND_PARAMETER.findall(signature[1]))
-            # Pickle finds a function by these.
-            wrapper.__module__, wrapper.__qualname__ = module.__name__, name
-            setattr(module, name, wrapper)
+            parameters = _PYBIND_PARAMETER.findall(signature[1])
+            setattr(module, name, _ExtensionFunction(module.__name__, name, function, parameters))
 
 
 def _watch_extension_loading(execute: Function) -> Function:
@@ -94,7 +103,8 @@ def _watch_extension_loading(execute: Function) -> Function:
 def _watch_extensions() -> None:
     loader = importlib.machinery.ExtensionFileLoader
     replace(_watch_extension_loading, "exec_module", loader)
-    for module in list(sys.modules.values()):
+    # One that cpp_extension.load made is not in sys.modules.
+    for module in gc.get_objects():
         if type(module) is ModuleType and isinstance(vars(module).get("__loader__"), loader):
             apply_patch(_patch_extension, module)
 

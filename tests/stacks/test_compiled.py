@@ -105,3 +105,26 @@ def test_a_fault_in_a_kernel_that_is_launched_directly_is_placed_there(runs_of, 
     assert (slip["cause"], slip["step"], slip["b"]["op"]) == ("operator", 1, KERNELS[kind])
     assert (factor["cause"], factor["step"]) == ("argument", 0)
     assert factor["summary"] == f"{KERNELS[kind]} is given factor = 2 against 3."
+
+
+USES_OF_AN_EXTENSION = """
+import pickle, sys, torch
+from torch._dynamo.utils import counters
+sys.path.append(sys.argv[1])
+from scaling import scale
+
+class Holder:
+    held = pickle.loads(pickle.dumps(scale))
+
+x = torch.ones(8)
+compiled = torch.compile(lambda x: Holder().held(x.sin(), x.cos(), 2).tanh(), backend="eager")
+print(compiled(x), compiled(x), counters["stats"])
+x.requires_grad_().sum().backward()
+"""
+
+
+def test_a_job_can_do_with_an_extension_what_it_could_unrecorded(runs_of, tmp_path):
+    command = jobs.python("-c", USES_OF_AN_EXTENSION, runs_of("extension"))
+    assert jobs.record(tmp_path / "run", command).stdout == jobs.run(*command).stdout
+    calls = read_process(tmp_path / "run").find(KERNELS["extension"])
+    assert [[access.slot for access in call.writes] for call in calls] == [["x", "copy", "result"]] * 2
