@@ -7,6 +7,7 @@
 #include "cause/races.h"
 #include "cause/resume.h"
 #include "cause/verdict.h"
+#include "layouts/layouts.h"
 
 typedef struct harmless_race {
     uint64_t key;
@@ -232,6 +233,11 @@ static void conclude(comparison *state) {
 }
 
 static void compare_runs(fd_study *study) {
+    const char *reason = fd_reason_for_boundaries(study);
+    if (reason) {
+        fd_compare_at_boundaries(study, reason);
+        return;
+    }
     comparison state = {.study = study, .origins.options = study->options};
     const int64_t counts[] = {fd_attempt_count(&study->runs[0]), fd_attempt_count(&study->runs[1])};
     /* A job that was restarted is compared, attempt by attempt, with the other's last. */

@@ -1,50 +1,45 @@
 #include "cause/verdict.h"
 
-/* A tensor that is only rounding noise, such as the gradient of a key's bias, differs by 100%. So
- * each is measured against at least this share of the typical size of state of its kind. */
-static const double noise_floor = 1e-2;
-
-typedef struct magnitude {
-    double squares;
-    double elements;
-} magnitude;
-
-typedef struct scales {
-    fd_map by_kind;
-    FD_VECTOR(magnitude) sums;
-} scales;
-
-static magnitude *scale_of(fd_arena *arena, scales *known, const fd_value *value) {
-    const fd_site *site = value->node->op->site;
+static fd_magnitude *scale_of(fd_arena *arena, fd_scales *known, const fd_site *site) {
     const char *suffix = site->role == FD_OPTIMIZER_STATE ? strrchr(site->name, '.') : NULL;
     const uint64_t key = fd_mix(site->role, fd_hash_string(suffix ? suffix : ""));
     if (!fd_map_get(&known->by_kind, key)) {
-        FD_PUSH(arena, known->sums, (magnitude){0, 0});
+        FD_PUSH(arena, known->sums, (fd_magnitude){0, 0});
         fd_map_put(arena, &known->by_kind, key, known->sums.count);
     }
     return &known->sums.items[fd_map_get(&known->by_kind, key) - 1];
 }
 
-static scales measure_scales(fd_arena *arena, const fd_pairs *pairs) {
-    scales known = {0};
+void fd_add_to_scale(fd_arena *arena, fd_scales *known, const fd_site *mark, double norm,
+                     double elements) {
+    if (isfinite(norm)) {
+        fd_magnitude *sum = scale_of(arena, known, mark);
+        sum->squares += norm * norm;
+        sum->elements += elements;
+    }
+}
+
+double fd_typical_size(fd_arena *arena, fd_scales *known, const fd_site *mark, double elements) {
+    const fd_magnitude *sum = scale_of(arena, known, mark);
+    return sqrt(sum->squares / sum->elements * elements);
+}
+
+static fd_scales measure_scales(fd_arena *arena, const fd_pairs *pairs) {
+    fd_scales known = {0};
     for (size_t i = 0; i < pairs->count; i++) {
         const fd_value *value = pairs->items[i].sides[0];
-        const double norm = fd_norm(value->access);
-        if (isfinite(norm)) {
-            magnitude *sum = scale_of(arena, &known, value);
-            sum->squares += norm * norm;
-            sum->elements += (double)value->access->layout->elements;
-        }
+        fd_add_to_scale(arena, &known, value->node->op->site, fd_norm(value->access),
+                        (double)value->access->layout->elements);
     }
     return known;
 }
 
-static double state_error(fd_arena *arena, scales *known, const fd_pair *pair) {
+static double state_error(fd_arena *arena, fd_scales *known, const fd_pair *pair) {
     const fd_access *a = pair->sides[0]->access;
-    const fd_role role = pair->sides[0]->node->op->site->role;
-    const magnitude *sum = scale_of(arena, known, pair->sides[0]);
-    const double typical = sqrt(sum->squares / sum->elements * (double)a->layout->elements);
-    const double floor = role == FD_LOSS || role == FD_BUFFER ? 0 : noise_floor * typical;
+    const fd_site *site = pair->sides[0]->node->op->site;
+    const double typical = fd_typical_size(arena, known, site, (double)a->layout->elements);
+    const double floor =
+        site->role == FD_LOSS || site->role == FD_BUFFER ? 0 : FD_NOISE_FLOOR * typical;
     if (!fd_dtype_is_float(a->layout->dtype)) {
         return NAN;
     }
@@ -127,7 +122,7 @@ fd_pairs fd_compare_state(fd_study *study, fd_track *track, int64_t step, fd_tal
     }
     const fd_state state = fd_pair_state(arena, pages, roles);
     note_lone_state(study, &state.alone);
-    scales known = measure_scales(arena, &state.pairs);
+    fd_scales known = measure_scales(arena, &state.pairs);
     for (size_t i = 0; i < state.pairs.count; i++) {
         const fd_pair *pair = &state.pairs.items[i];
         const fd_site *site = pair->sides[0]->node->op->site;

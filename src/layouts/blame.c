@@ -1,0 +1,131 @@
+#include "layouts/blame.h"
+
+#include <inttypes.h>
+
+#include "trace/describe.h"
+
+const char *fd_boundary_title(fd_report *report, const fd_boundary *boundary) {
+    const char *module = *boundary->module ? boundary->module : "the model";
+    const char *article = *boundary->name ? "" : "the ";
+    switch (boundary->role) {
+    case FD_MODEL_INPUT:
+        return fd_say(report, "%sinput%s of %s", article, boundary->name, module);
+    case FD_MODULE_OUTPUT:
+        return fd_say(report, "%soutput%s of %s", article, boundary->name, module);
+    case FD_LOSS:
+        return "the loss";
+    case FD_GRADIENT:
+        return fd_say(report, "the gradient of %s", boundary->name);
+    default:
+        return fd_say(report, "the %s %s", fd_role_name(boundary->role), boundary->name);
+    }
+}
+
+const char *fd_sizes_text(fd_report *report, const fd_boundary *boundary) {
+    return fd_say(report, "with a root mean square of %.6g against %.6g", boundary->sizes[0],
+                  boundary->sizes[1]);
+}
+
+static bool is_any_op(const fd_node *node) { return fd_kind_of(node) != FD_REGION; }
+
+const fd_node *fd_last_writer(const fd_case *the) {
+    const fd_node *writer = fd_latest_op(&the->lineages[the->odd], is_any_op);
+    return writer ? writer : the->lineages[the->odd].mark;
+}
+
+void fd_accuse(fd_case *the, fd_cause cause, fd_confidence confidence, const fd_node *node) {
+    fd_finding *finding = &the->finding;
+    const fd_boundary *boundary = the->boundary;
+    const int side = fd_side_of(node);
+    the->at = node;
+    *finding = fd_finding_at(the->report, cause, node);
+    finding->confidence = confidence;
+    finding->rank = fd_rank_of(side == the->odd ? node : the->lineages[the->odd].mark);
+    if (!fd_is_forward(boundary) && boundary->role != FD_LOSS && !*finding->module) {
+        finding->module = fd_say(the->report, "%s", boundary->module);
+    }
+    finding->spots[side] = fd_spot_of(the->report, node);
+    finding->spots[!side] = fd_spot_of(the->report, the->lineages[!side].mark);
+}
+
+/* The run whose replicas disagree, or else the one that is not the guide. */
+static int odd_side(const fd_case *the) {
+    const int guide = the->match->guide;
+    return fd_is_spread(the->boundary, guide, the->bar) &&
+                   !fd_is_spread(the->boundary, !guide, the->bar)
+               ? guide
+               : !guide;
+}
+
+/* Of the first whole that differs. A plain one is its rank's own. */
+static const fd_node *odd_mark(fd_case *the) {
+    const fd_wholes *wholes = &the->boundary->wholes[the->odd];
+    the->knows_rank = the->match->study->cohorts[the->odd].tracks.count == 1;
+    for (size_t i = 0; the->boundary->method == FD_BY_SKETCH && i < wholes->count; i++) {
+        if (wholes->items[i].error > the->bar) {
+            the->knows_rank |= !wholes->items[i].first->access->layout->global_shape;
+            return wholes->items[i].first->mark;
+        }
+    }
+    return fd_first_mark(the->boundary, the->odd);
+}
+
+static void list_agreeing(fd_case *the) {
+    for (size_t i = 0; i < the->all->count; i++) {
+        const fd_boundary *other = the->all->items[i];
+        for (int side = 0; side < 2 && fd_agrees(other, the->bar); side++) {
+            for (size_t k = 0; k < other->pieces[side].count; k++) {
+                fd_map_put(the->match->scratch, &the->agreeing,
+                           (uintptr_t)other->pieces[side].items[k].mark, 1);
+            }
+        }
+    }
+}
+
+static void add_evidence(fd_case *the) {
+    fd_report *report = the->report;
+    fd_finding *finding = &the->finding;
+    const fd_boundary *boundary = the->boundary;
+    const fd_lineage *lineage = &the->lineages[the->odd];
+    finding->relative_error = isfinite(boundary->error) ? boundary->error : NAN;
+    finding->size = the->may_be_rounding ? FD_SIZE_UNKNOWN : FD_BEYOND_ROUNDING;
+    if (the->at != lineage->mark) {
+        fd_relate(report, finding, "first difference", lineage->mark);
+    }
+    if (lineage->last_agreeing) {
+        fd_relate(report, finding, "last agreement", lineage->last_agreeing);
+    }
+    if (boundary->method == FD_BY_MAGNITUDE) {
+        fd_note(report, finding,
+                "The pieces of %s do not say where they lie in the whole, so only their "
+                "magnitudes were compared, and the true error may be larger.",
+                fd_boundary_title(report, boundary));
+    }
+    if (!the->knows_rank) {
+        fd_note(report, finding,
+                "The ranks' pieces were compared together, so it may be born on any of them, and "
+                "not only on rank %" PRId64 ".",
+                finding->rank);
+    }
+    for (int side = 0; side < 2; side++) {
+        finding->ranks[side] = finding->spots[side] ? finding->spots[side]->rank : finding->rank;
+    }
+}
+
+fd_case fd_blame_boundary(fd_match *match, const fd_boundaries *all, const fd_boundary *boundary,
+                          double bar) {
+    fd_case the = {.match = match,
+                   .report = match->study->report,
+                   .all = all,
+                   .boundary = boundary,
+                   .bar = bar};
+    the.odd = odd_side(&the);
+    list_agreeing(&the);
+    for (int side = 0; side < 2; side++) {
+        const fd_node *mark = side == the.odd ? odd_mark(&the) : fd_first_mark(boundary, side);
+        the.lineages[side] = fd_trace_lineage(match->scratch, mark, &the.agreeing);
+    }
+    fd_apply_rules(&the);
+    add_evidence(&the);
+    return the;
+}

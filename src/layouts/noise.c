@@ -1,0 +1,45 @@
+/* Adam divides a gradient by its own size. So where a gradient is nothing but rounding noise, as
+ * that of an attention key's bias is, the parameter moves by up to the learning rate in a direction
+ * that the order of a sum decides. Such a parameter is not held against a run as long as its
+ * gradient and optimizer state agree. If it matters, the next loss or gradients show it. */
+#include "cause/verdict.h"
+#include "layouts/course.h"
+
+enum { HAS_GRADIENT = 1, IS_ADAPTIVE = 2, DISAGREES = 4 };
+
+static bool is_second_moment(const fd_boundary *boundary) {
+    const char *dot = strrchr(boundary->name, '.');
+    return boundary->role == FD_OPTIMIZER_STATE && dot &&
+           fd_is_one_of(dot + 1, "exp_avg_sq square_avg sum exp_inf variance");
+}
+
+static unsigned evidence_of(const fd_boundary *boundary, double bar) {
+    return (boundary->role == FD_GRADIENT && fd_agrees(boundary, bar) ? HAS_GRADIENT : 0) |
+           (is_second_moment(boundary) ? IS_ADAPTIVE : 0) |
+           (fd_disagrees(boundary, bar) ? DISAGREES : 0);
+}
+
+static double gap_per_element(const fd_boundary *parameter) {
+    return parameter->error * fmax(parameter->sizes[0], FD_NOISE_FLOOR * parameter->typical);
+}
+
+void fd_excuse_noise(fd_course *course, const fd_boundaries *all, double bar) {
+    fd_match *match = course->match;
+    fd_map by_parameter = {0};
+    /* Parameters come after their gradients and their optimizer state. */
+    for (size_t i = 0; i < all->count; i++) {
+        fd_boundary *boundary = all->items[i];
+        const bool is_state = boundary->role == FD_OPTIMIZER_STATE;
+        const uint64_t key = fd_hash_string(
+            is_state ? fd_parent_name(match->scratch, boundary->name) : boundary->name);
+        const uint64_t known = fd_map_get(&by_parameter, key);
+        if ((is_state || boundary->role == FD_GRADIENT) && evidence_of(boundary, bar)) {
+            fd_map_put(match->scratch, &by_parameter, key, known | evidence_of(boundary, bar));
+        }
+        boundary->is_noise = boundary->role == FD_PARAMETER &&
+                             known == (HAS_GRADIENT | IS_ADAPTIVE) &&
+                             fd_disagrees(boundary, match->tolerance) &&
+                             gap_per_element(boundary) <= 2 * course->travel &&
+                             !fd_is_spread(boundary, 0, bar) && !fd_is_spread(boundary, 1, bar);
+    }
+}

@@ -1,0 +1,55 @@
+#include "report/boundaries.h"
+
+#include "layouts/scope.h"
+
+enum { MOST_NAMES = 3 };
+
+static void write_noisy(fd_pen *pen, const fd_strings *names) {
+    if (!names->count) {
+        return;
+    }
+    fd_write(pen, FD_PLAIN, "  left out, as rounding noise that the optimizer magnifies: ");
+    for (size_t i = 0; i < names->count && i < MOST_NAMES; i++) {
+        fd_write(pen, FD_PLAIN, "%s%s", i ? ", " : "", names->items[i]);
+    }
+    if (names->count > MOST_NAMES) {
+        fd_write(pen, FD_PLAIN, " and %zu more", names->count - MOST_NAMES);
+    }
+    fd_end_line(pen);
+}
+
+void fd_write_boundaries(fd_pen *pen, const fd_report *report) {
+    const fd_boundary_scope *scope = report->boundaries;
+    if (!scope) {
+        return;
+    }
+    fd_write(pen, FD_PLAIN, "  compared at module boundaries, because %s: ", scope->reason);
+    fd_write_count(pen, FD_PLAIN, scope->by_sketch, "tensor");
+    fd_write(pen, FD_PLAIN, " by sketch, %llu by magnitude alone, %llu not at all",
+             (unsigned long long)scope->by_magnitude, (unsigned long long)scope->uncompared);
+    fd_end_line(pen);
+    if (*scope->default_for) {
+        fd_write(pen, FD_PLAIN,
+                 "  the tolerance of %g is the default for %s; --tolerance sets another",
+                 report->tolerance, scope->default_for);
+        fd_end_line(pen);
+    }
+    write_noisy(pen, &scope->noisy);
+}
+
+void fd_json_boundaries(fd_json *json, const fd_report *report) {
+    const fd_boundary_scope *scope = report->boundaries;
+    if (!scope) {
+        return;
+    }
+    fd_json_object(json, "boundaries", FD_JSON_LINES);
+    fd_json_string(json, "reason", scope->reason);
+    fd_json_count(json, "ranks_a", scope->ranks[0]);
+    fd_json_count(json, "ranks_b", scope->ranks[1]);
+    fd_json_string(json, "default_tolerance_for", *scope->default_for ? scope->default_for : NULL);
+    fd_json_count(json, "by_sketch", scope->by_sketch);
+    fd_json_count(json, "by_magnitude", scope->by_magnitude);
+    fd_json_count(json, "uncompared", scope->uncompared);
+    fd_json_strings(json, "noisy", &scope->noisy, FD_JSON_LINES);
+    fd_json_close(json);
+}
