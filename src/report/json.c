@@ -3,6 +3,7 @@
 #include <math.h>
 
 #include "base/json_writer.h"
+#include "report/boundaries.h"
 #include "report/coverage.h"
 #include "report/hypotheses.h"
 #include "report/names.h"
@@ -133,6 +134,7 @@ static void write_scope(fd_json *json, const fd_report *report) {
     fd_json_count(json, "unfingerprinted", report->unfingerprinted);
     fd_json_close(json);
     fd_json_coverage(json, report);
+    fd_json_boundaries(json, report);
     fd_json_integer(json, "offset", report->offset);
     fd_json_real(json, "tolerance", report->tolerance > 0 ? report->tolerance : NAN);
 }

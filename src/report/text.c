@@ -4,6 +4,7 @@
 #include <math.h>
 
 #include "base/text.h"
+#include "report/boundaries.h"
 #include "report/coverage.h"
 #include "report/hypotheses.h"
 #include "report/names.h"
@@ -112,6 +113,7 @@ static void write_scope(fd_pen *pen, const fd_report *report) {
         fd_write(pen, FD_YELLOW, " could not be fingerprinted");
     }
     fd_end_line(pen);
+    fd_write_boundaries(pen, report);
     if (report->offset != 0) {
         const uint64_t distance =
             report->offset > 0 ? (uint64_t)report->offset : 0 - (uint64_t)report->offset;
