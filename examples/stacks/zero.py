@@ -41,7 +41,11 @@ def stage0_bfloat16() -> Iterable[Tensor]:
 
 
 def stage1() -> Iterable[Tensor]:
-    return _train({"stage": 1})
+    return _train({"stage": 1, "round_robin_gradients": True})
+
+
+def stage1_bfloat16() -> Iterable[Tensor]:
+    return _train({"stage": 1}, bf16={"enabled": True}, data_types={"grad_accum_dtype": "fp32"})
 
 
 def stage2() -> Iterable[Tensor]:
@@ -64,7 +68,7 @@ def join() -> None:
     deepspeed.init_distributed("gloo")
 
 
-JOBS = (stage0_bfloat16, stage1, stage2, stage2_overlap, stage2_bfloat16, stage3)
+JOBS = (stage0_bfloat16, stage1, stage1_bfloat16, stage2, stage2_overlap, stage2_bfloat16, stage3)
 
 if __name__ == "__main__":
     main(JOBS, __doc__, join)

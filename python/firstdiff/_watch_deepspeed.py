@@ -4,18 +4,14 @@ ZeRO calls the optimizer once for each group of parameters, on flat copies, and 
 the optimizer's own hooks would count too many steps, and end each before the parameters have changed.
 """
 
-import importlib.machinery
-import importlib.util
-import sys
 from types import ModuleType
 from typing import Any
 
 from . import _facts, _session
 from ._flat import deepspeed_masters
 from ._hook import Phase
+from ._imports import when_imported
 from ._patching import Function, replace
-
-_ENGINE = "deepspeed.runtime.engine"
 
 # Some of its wrappers step the optimizer on zeros as they are made, to allocate its state. That is no step.
 is_configuring = False
@@ -70,33 +66,5 @@ def _patch(module: ModuleType) -> None:
             replace(watch, name, engine)
 
 
-class _EngineFinder:
-    """A job may import DeepSpeed at any time, as Transformers does once training starts."""
-
-    def __init__(self) -> None:
-        self._is_searching = False
-
-    def find_spec(self, name: str, _path: object, _target: object = None) -> importlib.machinery.ModuleSpec | None:
-        if name != _ENGINE or self._is_searching:
-            return None
-        self._is_searching = True
-        try:
-            spec = importlib.util.find_spec(name)
-        finally:
-            self._is_searching = False
-        if spec is not None and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
-            execute = spec.loader.exec_module
-
-            def execute_and_patch(module: ModuleType) -> None:
-                execute(module)
-                _patch(module)
-
-            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
-        return spec
-
-
 def install() -> None:
-    if _ENGINE in sys.modules:
-        _patch(sys.modules[_ENGINE])
-    else:
-        sys.meta_path.insert(0, _EngineFinder())
+    when_imported("deepspeed.runtime.engine", _patch)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import socket
 import sys
 from dataclasses import dataclass
@@ -66,7 +67,9 @@ LAUNCHES = (
     Launch("parallel", "ddp fsdp2 tensor_parallel restart", torchrun),
     Launch("hugging_face", "trainer accelerate", accelerate, module=IN_LLAMA),
     Launch("lightning_trainer", "fit", torchrun, module="model.blocks.1.mlp.up"),
-    Launch("zero", "stage0_bfloat16 stage1 stage2 stage2_overlap stage2_bfloat16 stage3", deepspeed),
+    Launch("zero", "stage0_bfloat16 stage1 stage1_bfloat16 stage2 stage2_overlap stage2_bfloat16", deepspeed),
+    # Stage 3 replaces F.linear for the rest of the process, so it shares its launch with no other.
+    Launch("zero", "stage3", deepspeed),
 )
 LAUNCH_OF = {job: launch for launch in LAUNCHES for job in launch.jobs.split()}
 
@@ -92,8 +95,10 @@ def weights_of(runs):
 
 
 def alarms(warnings):
-    """ZeRO makes meta tensors as it starts, and reports count those as not fingerprinted."""
-    return [warning for warning in warnings if not warning.startswith(("30 tensors could", "60 tensors could"))]
+    """Two are as they should be: of the meta tensors that ZeRO makes as it starts, and of an attempt that died."""
+    return [
+        warning for warning in warnings if not re.match("[36]0 tensors could|The run was cut short in step 1", warning)
+    ]
 
 
 def check_healthy(run, job):

@@ -64,7 +64,7 @@ def test_the_shards_add_up_to_the_models_own_parameters(rehearsed, job):
         assert whole(found[name], parameter.numel()) == firstdiff.fingerprint(parameter).digest, name
 
 
-@each([*FLOAT32, "stage0_bfloat16", "stage2_bfloat16"])
+@each([*FLOAT32, "stage0_bfloat16", "stage1_bfloat16", "stage2_bfloat16"])
 def test_gradients_and_optimizer_state_cover_each_parameter(rehearsed, job):
     gradients, state = (marks(rehearsed(job) / "clean", 1, role) for role in ("gradient", "optimizer state"))
     sizes = {name: parameter.numel() for name, parameter in Model().named_parameters()}
