@@ -3,16 +3,18 @@
 import sys
 from types import ModuleType, SimpleNamespace
 
+import jobs
 import numpy as np
 import pytest
 import torch
+import torch.distributed as dist
 from audit import audit
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from trace_reader import read_process
 
 import firstdiff
-from firstdiff import _generated, _watch_compiled
+from firstdiff import _generated, _session, _watch_compiled
 from firstdiff._kernels import Kernel, Use, run_as_op
 
 SOURCE = """
@@ -95,9 +97,9 @@ def test_a_stack_from_the_cache_follows_its_line_or_is_dropped():
         stack = f'  File "{file}", line {line}, in forward\n    {text}\n'
         return dict(_generated.origins(SOURCE, _generated.definitions(SOURCE), [(16, stack)]))[17]
 
-    here = [(__file__, "forward", 6)]
-    assert frames(6, "import numpy as np") == frames(60, "import numpy as np") == here
-    assert frames(6, "a line that was deleted") == frames(6, "import numpy as np", "/no/such/file.py") == []
+    here = [(__file__, "forward", 3)]
+    assert frames(3, "import sys") == frames(60, "import sys") == here
+    assert frames(3, "a line that was deleted") == frames(3, "import sys", "/no/such/file.py") == []
 
 
 @settings(max_examples=100, derandomize=True, deadline=None)
@@ -151,3 +153,28 @@ def test_a_kernel_that_raises_leaves_the_recording_whole(recorded):
     process = read_process(recorded(job))
     assert process.fate == "finished"
     assert process.one("test::fails").serial < process.one("aten::sin").serial
+
+
+def test_what_changes_behind_unseen_code_gets_no_confident_cause(recorded):
+    def job(spoil_at):
+        _session.current.hook.region(_session.current.trace.id_of("CUDA graph"))
+        training(spoil_at=spoil_at)
+
+    report = firstdiff.diff(recorded(job, None), recorded(job, 0))
+    assert [(finding.cause, finding.confidence) for finding in report.findings] == [("upstream", "low")]
+
+
+def test_a_kernel_that_only_reads_a_buffer_is_in_no_race(recorded, tmp_path):
+    def job(change):
+        buffer, gathered = torch.ones(8), [torch.empty(8)]
+        work = dist.all_gather(gathered, buffer, async_op=True)
+        run_as_op(Kernel("test::touch"), [("x", Use.UPDATES, buffer)], lambda: memory_of(buffer).__iadd__(change))
+        work.wait()
+        gathered[0].requires_grad_().sum().backward()
+
+    dist.init_process_group("gloo", f"file://{tmp_path}/store", rank=0, world_size=1)
+    try:
+        verdicts = [jobs.report("races", recorded(job, change))["verdict"] for change in (0, 1)]
+    finally:
+        dist.destroy_process_group()
+    assert verdicts == ["identical", "diverged"]
