@@ -179,7 +179,7 @@ def test_an_operator_finding_shows_the_settings_that_differ(recorded):
     assert {"key": "setting.threads", "a": "1", "b": "2"} in report.raw["other_differences"]
 
 
-def test_what_is_born_in_compiled_code_gets_no_confident_cause(recorded):
+def test_what_is_born_in_a_fused_kernel_is_placed_there(recorded):
     def job(gain):
         torch.compiler.reset()
         model, (inputs, labels) = mlp(), batches()
@@ -188,7 +188,9 @@ def test_what_is_born_in_compiled_code_gets_no_confident_cause(recorded):
             learn(optimizer, model(squash(inputs[step])), labels[step])
 
     report = firstdiff.diff(recorded(job, 1.5), recorded(job, 2.5))
-    assert [(finding.cause, finding.confidence) for finding in report.findings] == [("upstream", "low")]
+    (finding,) = report.findings
+    assert finding.summary == "inductor::cpp_fused_mul_tanh was compiled with the constant 1.5 against 2.5."
+    assert "(x * gain).tanh()" in finding.a.user_line.source
 
 
 def test_a_secret_on_the_line_of_an_origin_is_masked(recorded):
