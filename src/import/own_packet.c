@@ -65,6 +65,16 @@ static void read_testimony(fd_report *report, const fd_json_node *document) {
     }
 }
 
+static fd_coverage read_coverage(const fd_json_node *node) {
+    const int64_t ops = fd_json_integer_at(node, "ops", 0);
+    const int64_t seen = fd_json_integer_at(node, "seen", 0);
+    const int64_t regions = fd_json_integer_at(node, "unseen_regions", 0);
+    return seen < 0 || seen > ops || regions < 0
+               ? (fd_coverage){0}
+               : (fd_coverage){(uint64_t)ops, (uint64_t)seen, (uint64_t)regions,
+                               fd_json_flag_at(node, "has_kernels")};
+}
+
 static void read_scope(fd_report *report, const fd_json_node *document) {
     const fd_json_node *runs = fd_json_member(document, "runs");
     report->runs[0] = fd_kept_text(report, runs, "a");
@@ -74,6 +84,7 @@ static void read_scope(fd_report *report, const fd_json_node *document) {
     report->steps = (uint64_t)fd_json_integer_at(compared, "steps", 0);
     report->ops = (uint64_t)fd_json_integer_at(compared, "ops", 0);
     report->unfingerprinted = (uint64_t)fd_json_integer_at(compared, "unfingerprinted", 0);
+    report->coverage = read_coverage(fd_json_member(document, "coverage"));
     report->offset = fd_json_integer_at(document, "offset", 0);
     report->tolerance = fd_json_number_at(document, "tolerance", 0);
     report->largest_error = fd_json_number_at(document, "largest_error", NAN);

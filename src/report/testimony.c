@@ -1,5 +1,6 @@
 #include "report/testimony.h"
 
+#include "report/coverage.h"
 #include "report/names.h"
 
 enum { MOST_STATEMENTS = 12 };
@@ -43,6 +44,7 @@ bool fd_write_testimony_heading(fd_pen *pen, const fd_report *report) {
     fd_write_count(pen, FD_PLAIN, report->ops, "op");
     fd_write(pen, FD_PLAIN, " on ");
     fd_write_count(pen, FD_PLAIN, report->ranks, "rank");
+    fd_write_coverage(pen, report);
     fd_end_line(pen);
     return true;
 }
