@@ -253,7 +253,8 @@ static void a_collective_is_read_at_its_wait_and_a_mark_skips_what_is_being_writ
     double_set_pace(DOUBLE_HELD);
     fill(&run, 1, x, 1);
     begin_at(&run, (fd_place){.kind = FD_LAUNCH}, "allreduce", 2);
-    fd_call_launch(run.call, &(fd_launch){FD_ELEMENTWISE, .group_size = 1, .peer = -1, .visible_wait = true});
+    fd_call_launch(run.call,
+                   &(fd_launch){FD_ELEMENTWISE, .group_size = 1, .peer = -1, .visible_wait = true});
     const uint64_t launch = finish_addition(&run, x, x, 1);
     fd_recorder_wait(run.recorder, launch, NULL);
     switch_to(new_stream(0));

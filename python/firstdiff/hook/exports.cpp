@@ -186,7 +186,8 @@ FD_API void fd_hook_region(fd_id name) {
 
 FD_API void fd_hook_capture(int change) {
     with_thread([&](Thread &thread) {
-        if ((thread.session->captures += change) < 0) {
+        // A capture may have begun before the recording did.
+        if (thread.session->captures.fetch_add(change) + change < 0) {
             thread.session->captures = 0;
         }
     });
