@@ -4,6 +4,8 @@
 
 #include "trace/describe.h"
 
+static const double shown_precision = 1e-5;
+
 const char *fd_boundary_title(fd_report *report, const fd_boundary *boundary) {
     const char *module = *boundary->module ? boundary->module : "the model";
     const char *article = *boundary->name ? "" : "the ";
@@ -21,9 +23,29 @@ const char *fd_boundary_title(fd_report *report, const fd_boundary *boundary) {
     }
 }
 
+static double largest_element(const fd_wholes *wholes) {
+    double largest = 0;
+    for (size_t i = 0; i < wholes->count; i++) {
+        largest = fmax(largest, wholes->items[i].print.max_abs);
+    }
+    return largest;
+}
+
 const char *fd_sizes_text(fd_report *report, const fd_boundary *boundary) {
-    return fd_say(report, "with a root mean square of %.6g against %.6g", boundary->sizes[0],
-                  boundary->sizes[1]);
+    const double *sizes = boundary->sizes;
+    const double largest[] = {largest_element(&boundary->wholes[0]),
+                              largest_element(&boundary->wholes[1])};
+    if (isinf(boundary->error) && sizes[0] > 0) {
+        return "with NaN or Inf on one side only";
+    }
+    if (fabs(sizes[1] - sizes[0]) > shown_precision * sizes[0]) {
+        return fd_say(report, "with a root mean square of %.6g against %.6g", sizes[0], sizes[1]);
+    }
+    if (fabs(largest[1] - largest[0]) > shown_precision * largest[0]) {
+        return fd_say(report, "with a largest magnitude of %.6g against %.6g", largest[0],
+                      largest[1]);
+    }
+    return "though its magnitudes are alike";
 }
 
 static bool is_any_op(const fd_node *node) { return fd_kind_of(node) != FD_REGION; }
@@ -48,13 +70,17 @@ void fd_accuse(fd_case *the, fd_cause cause, fd_confidence confidence, const fd_
     finding->spots[!side] = fd_spot_of(the->report, the->lineages[!side].mark);
 }
 
+static bool stays_spread(const fd_case *the, int side) {
+    return fd_is_spread(the->boundary, side, the->bar) &&
+           !fd_is_reduced_later(the->match->scratch, fd_first_mark(the->boundary, side));
+}
+
 /* The run whose replicas disagree, or else the one that is not the guide. */
 static int odd_side(const fd_case *the) {
     const int guide = the->match->guide;
-    return fd_is_spread(the->boundary, guide, the->bar) &&
-                   !fd_is_spread(the->boundary, !guide, the->bar)
-               ? guide
-               : !guide;
+    const bool is_dealt = the->match->guide_deals_batch &&
+                          (fd_is_forward(the->boundary) || the->boundary->role == FD_LOSS);
+    return !is_dealt && stays_spread(the, guide) && !stays_spread(the, !guide) ? guide : !guide;
 }
 
 /* Of the first whole that differs. A plain one is its rank's own. */
@@ -76,7 +102,7 @@ static void list_agreeing(fd_case *the) {
         for (int side = 0; side < 2 && fd_agrees(other, the->bar); side++) {
             for (size_t k = 0; k < other->pieces[side].count; k++) {
                 fd_map_put(the->match->scratch, &the->agreeing,
-                           (uintptr_t)other->pieces[side].items[k].mark, 1);
+                           (uintptr_t)other->pieces[side].items[k].mark, i + 1);
             }
         }
     }
@@ -93,7 +119,10 @@ static void add_evidence(fd_case *the) {
         fd_relate(report, finding, "first difference", lineage->mark);
     }
     if (lineage->last_agreeing) {
+        const fd_boundary *last =
+            the->all->items[fd_map_get(&the->agreeing, (uintptr_t)lineage->last_agreeing) - 1];
         fd_relate(report, finding, "last agreement", lineage->last_agreeing);
+        fd_note(report, finding, "Before it, %s still agrees.", fd_boundary_title(report, last));
     }
     if (boundary->method == FD_BY_MAGNITUDE) {
         fd_note(report, finding,

@@ -11,8 +11,8 @@ typedef struct fd_case {
     const fd_boundaries *all;
     const fd_boundary *boundary;
     double bar;
-    int odd; /* the run that is held to have gone wrong */
-    fd_map agreeing;
+    int odd;         /* the run that is held to have gone wrong */
+    fd_map agreeing; /* by the address of a mark; indices into `all`, from 1 */
     fd_lineage lineages[2];
     bool knows_rank;
     bool may_be_rounding; /* nothing explains it, and an op in between can turn rounding into it */
@@ -31,6 +31,17 @@ const char *fd_boundary_title(fd_report *report, const fd_boundary *boundary);
 const char *fd_sizes_text(fd_report *report, const fd_boundary *boundary);
 /* The op that made the value in the odd run, or else its mark. */
 const fd_node *fd_last_writer(const fd_case *the);
+
+static inline const char *fd_case_title(const fd_case *the) {
+    return fd_boundary_title(the->report, the->boundary);
+}
+
+static inline const char *fd_case_sizes(const fd_case *the) {
+    return fd_sizes_text(the->report, the->boundary);
+}
+
+/* rules_at_start.c: returns whether one of them applies. */
+bool fd_blame_start(fd_case *the);
 
 /* rules.c: one of them always applies. */
 void fd_apply_rules(fd_case *the);

@@ -58,15 +58,19 @@ typedef FD_VECTOR(fd_boundary *) fd_boundaries;
 /* What lasts for the whole comparison. */
 typedef struct fd_match {
     fd_study *study;
-    fd_arena *scratch; /* lasts for one step */
-    int guide;         /* the run that is simpler, and gives the order and the names */
-    bool cuts_differ;  /* the two runs spread their tensors over ranks differently */
+    fd_arena *scratch;      /* lasts for one step */
+    int guide;              /* the run that is simpler, and gives the order and the names */
+    bool cuts_differ;       /* the two runs spread their tensors over ranks differently */
+    bool guide_deals_batch; /* its ranks have been given different inputs */
     bool has_loss;
     double tolerance;
     double rounding; /* the relative error that one step of rounding explains */
     fd_map aliases;  /* by rank and module; indices into `alias_names`, from 1 */
     fd_strings alias_names;
 } fd_match;
+
+/* choices.c: opens the last attempt of each run. The report must have its scope. */
+fd_match fd_open_match(fd_study *study);
 
 /* gather.c: the boundaries of a step that every rank has, by place. */
 fd_boundaries fd_gather_boundaries(fd_match *match, int64_t step);

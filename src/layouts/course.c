@@ -100,13 +100,17 @@ static bool is_contained(fd_arena *arena, const fd_map *modules, const fd_bounda
 /* A term of a sum is judged by what becomes of the sum, unless the terms are known to be wrong. */
 static bool is_pending(const fd_match *match, const fd_boundary *boundary) {
     const double as_terms = fd_error_as_terms(boundary);
-    const int guide = match->guide;
     if (!match->cuts_differ || as_terms > fmax(match->tolerance, boundary->error / longest_reach)) {
         return false;
     }
-    return fd_is_reduced_later(match->scratch, fd_first_mark(boundary, !guide)) ||
-           (fd_is_reduced_later(match->scratch, fd_first_mark(boundary, guide)) &&
-            (isnan(as_terms) || !fd_is_spread(boundary, !guide, match->tolerance)));
+    const bool is_reduced[] = {fd_is_reduced_later(match->scratch, fd_first_mark(boundary, 0)),
+                               fd_is_reduced_later(match->scratch, fd_first_mark(boundary, 1))};
+    /* If one run reduces its terms, the other must too, unless its values differ by their batches.
+     */
+    const int other = is_reduced[0];
+    const bool has_terms = !isnan(as_terms) && fd_is_spread(boundary, other, match->tolerance) &&
+                           !(other == match->guide && match->guide_deals_batch);
+    return is_reduced[!other] && (is_reduced[other] || !has_terms);
 }
 
 static bool is_excused(const fd_course *course, const fd_map *modules,

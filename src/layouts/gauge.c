@@ -251,6 +251,8 @@ void fd_measure_boundaries(fd_match *match, const fd_boundaries *all) {
             const fd_site *site = fd_first_mark(boundary, match->guide)->op->site;
             boundary->typical = fmax(0, fd_typical_size(match->scratch, &scales, site, 1));
             measure(match, boundary);
+            match->guide_deals_batch |= boundary->role == FD_MODEL_INPUT &&
+                                        !holds_one_value(&boundary->wholes[match->guide]);
         }
     }
 }

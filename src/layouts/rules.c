@@ -3,124 +3,13 @@
 #include <inttypes.h>
 
 #include "layouts/blame.h"
+#include "layouts/scope.h"
 #include "trace/describe.h"
 
 enum { MOST_RANKS_TRIED = 256 };
 
 /* One flipped decision among many elements moves a tensor by no more than this. */
 static const double largest_flip = 0.03;
-
-static const char *title(const fd_case *the) {
-    return fd_boundary_title(the->report, the->boundary);
-}
-
-static const char *sizes(const fd_case *the) { return fd_sizes_text(the->report, the->boundary); }
-
-static bool draws(const fd_node *node) { return node->op->draw != NULL; }
-
-static bool is_initial(const fd_boundary *boundary) {
-    return boundary->role == FD_INITIAL_PARAMETER || boundary->role == FD_INITIAL_OPTIMIZER_STATE;
-}
-
-/* A piece that has the same values as an earlier one, and no reason to; or NULL. */
-static const fd_piece *repeated_shard(const fd_case *the) {
-    const fd_pieces *pieces = &the->boundary->pieces[the->odd];
-    const fd_piece *first = pieces->items;
-    for (size_t i = 1; i < pieces->count; i++) {
-        const fd_piece *piece = &pieces->items[i];
-        const bool has_other_place =
-            piece->access->layout->type_key != first->access->layout->type_key;
-        const bool is_part = !piece->access->layout->global_shape &&
-                             the->boundary->method == FD_BY_MAGNITUDE &&
-                             piece->access->digest == first->access->digest && i == 1;
-        if ((has_other_place || is_part) && fd_norm(piece->access) == fd_norm(first->access)) {
-            return piece;
-        }
-    }
-    return NULL;
-}
-
-static bool wrong_shard(fd_case *the) {
-    const fd_boundary *boundary = the->boundary;
-    const fd_whole *whole = boundary->wholes[!the->odd].items;
-    const fd_access *own = boundary->pieces[the->odd].items->access;
-    const bool is_cut = (double)own->layout->elements < whole->elements;
-    /* The odd run has made the other's whole tensor too, and so only the cutting is left. */
-    const bool had_whole = (double)whole->first->access->layout->elements == whole->elements &&
-                           fd_page_holds(the->lineages[the->odd].mark->page, whole->first->access);
-    const bool is_permuted = fabs(boundary->sizes[1] / boundary->sizes[0] - 1) <= FD_ERROR_FLOOR;
-    if (!is_initial(boundary) || !is_cut || !(had_whole || is_permuted)) {
-        return false;
-    }
-    const fd_piece *repeated = repeated_shard(the);
-    if (repeated) {
-        the->lineages[the->odd] =
-            fd_trace_lineage(the->match->scratch, repeated->mark, &the->agreeing);
-        the->knows_rank = true;
-    }
-    fd_accuse(the, FD_CAUSE_ARGUMENT, had_whole ? FD_HIGH : FD_MEDIUM, fd_last_writer(the));
-    const char *how = is_permuted ? "they hold its values in other places" : sizes(the);
-    the->finding.summary = fd_say(
-        the->report, "Run %s's shards do not make up %s of run %s: %s.", fd_run_name(the->odd),
-        title(the), fd_run_name(!the->odd),
-        repeated ? fd_say(the->report, "ranks %" PRId64 " and %" PRId64 " hold the same part",
-                          fd_rank_of(fd_first_mark(boundary, the->odd)), fd_rank_of(repeated->mark))
-                 : how);
-    the->finding.next = "Check which slice each rank takes, and along which dimension.";
-    return true;
-}
-
-/* A lineage through a broadcast has every parameter's draws, so only the tensor's own will do. */
-static const fd_node *own_draw(const fd_lineage *lineage) {
-    for (size_t i = 0; i < lineage->ops.count; i++) {
-        const fd_op *op = lineage->ops.items[i]->op;
-        if (op->draw && op->access_count &&
-            op->accesses[op->access_count - 1].storage == lineage->mark->op->accesses->storage) {
-            return lineage->ops.items[i];
-        }
-    }
-    return NULL;
-}
-
-static bool other_start(fd_case *the) {
-    if (!is_initial(the->boundary)) {
-        return false;
-    }
-    const fd_node *draw = own_draw(&the->lineages[the->odd]);
-    draw = draw ? draw : own_draw(&the->lineages[!the->odd]);
-    bool is_drawn = true;
-    for (int side = 0; side < 2; side++) {
-        is_drawn &= fd_latest_op(&the->lineages[side], draws) &&
-                    !fd_latest_op(&the->lineages[side], fd_is_entry);
-    }
-    fd_accuse(the, is_drawn ? FD_CAUSE_RANDOM : FD_CAUSE_INPUT, FD_MEDIUM,
-              is_drawn && draw ? draw : fd_last_writer(the));
-    the->finding.summary =
-        fd_say(the->report, "The runs start apart: %s differs, %s.", title(the), sizes(the));
-    the->finding.next = "Start both from one checkpoint, or seed all ranks alike and initialise "
-                        "the model before it is sharded.";
-    return true;
-}
-
-static bool starts_afresh(const fd_lineage *lineage) {
-    const uint64_t roles = lineage->mark->page->entry->summary.roles;
-    return roles >> FD_INITIAL_PARAMETER & 1 && !(roles >> FD_INITIAL_OPTIMIZER_STATE & 1);
-}
-
-static bool state_not_restored(fd_case *the) {
-    const int side = starts_afresh(&the->lineages[1]);
-    if (the->boundary->role != FD_OPTIMIZER_STATE || starts_afresh(&the->lineages[0]) == side) {
-        return false;
-    }
-    fd_accuse(the, FD_CAUSE_INPUT, FD_HIGH, the->lineages[side].mark);
-    the->knows_rank = true;
-    the->finding.summary =
-        fd_say(the->report, "Run %s starts with no optimizer state, so %s differs, %s.",
-               fd_run_name(side), title(the), sizes(the));
-    the->finding.next =
-        "Save the optimizer's state_dict() with the checkpoint, and load it on resuming.";
-    return true;
-}
 
 static bool other_data(fd_case *the) {
     const fd_lineage *lineage = &the->lineages[the->odd];
@@ -130,7 +19,7 @@ static bool other_data(fd_case *the) {
     fd_accuse(the, FD_CAUSE_INPUT, FD_HIGH, lineage->mark);
     the->finding.phase = FD_DATA;
     the->finding.summary = fd_say(the->report, "The runs are given other data: %s differs, %s.",
-                                  title(the), sizes(the));
+                                  fd_case_title(the), fd_case_sizes(the));
     the->finding.next = "Make the ranks' batches of a step add up to the same samples in both "
                         "runs: check the batch size per rank, the sampler and its seed.";
     return true;
@@ -149,7 +38,7 @@ static bool not_reduced(fd_case *the) {
         fd_say(the->report,
                "In run %s each rank holds only its own term of %s: their sum or mean is run %s's "
                "value, but no collective forms it.",
-               fd_run_name(the->odd), title(the), fd_run_name(!the->odd));
+               fd_run_name(the->odd), fd_case_title(the), fd_run_name(!the->odd));
     the->finding.next = boundary->role == FD_GRADIENT
                             ? "All-reduce this gradient before the step or, with tensor "
                               "parallelism, that of the next split layer's input."
@@ -158,8 +47,8 @@ static bool not_reduced(fd_case *the) {
 }
 
 static bool other_draw(fd_case *the) {
-    const fd_node *a = fd_latest_op(&the->lineages[the->odd], draws);
-    const fd_node *b = fd_latest_op(&the->lineages[!the->odd], draws);
+    const fd_node *a = fd_latest_op(&the->lineages[the->odd], fd_draws);
+    const fd_node *b = fd_latest_op(&the->lineages[!the->odd], fd_draws);
     if (!a || !b ||
         (a->op->draw->state_before == b->op->draw->state_before &&
          a->op->draw->state_after == b->op->draw->state_after)) {
@@ -168,7 +57,7 @@ static bool other_draw(fd_case *the) {
     fd_accuse(the, FD_CAUSE_RANDOM, FD_HIGH, a);
     the->finding.spots[!the->odd] = fd_spot_of(the->report, b);
     the->finding.summary = fd_say(the->report, "%s draws other numbers, so %s differs, %s.",
-                                  fd_name_of(a), title(the), sizes(the));
+                                  fd_name_of(a), fd_case_title(the), fd_case_sizes(the));
     the->finding.next = "Turn dropout and other noise off in both runs: a tensor that is cut or "
                         "computed in another way gets other random numbers.";
     return true;
@@ -204,7 +93,7 @@ static bool other_argument(fd_case *the) {
         fd_say(the->report, "%s is given %s = %s against %s, and %s differs.", fd_name_of(nodes[0]),
                fd_slot_name(arena, nodes[0]->op->site, clash.slot),
                fd_argument_text(arena, nodes[0]->op, clash.slot),
-               fd_argument_text(arena, nodes[1]->op, clash.slot), title(the));
+               fd_argument_text(arena, nodes[1]->op, clash.slot), fd_case_title(the));
     the->finding.next = "Find where this value is set in each run, and whether it is worked out "
                         "from a size that sharding changes.";
     return true;
@@ -217,8 +106,8 @@ static bool other_dtype(fd_case *the) {
         return false;
     }
     fd_accuse(the, FD_CAUSE_ARGUMENT, FD_HIGH, the->lineages[the->odd].mark);
-    the->finding.summary = fd_say(the->report, "The runs compute %s in %s against %s.", title(the),
-                                  fd_dtype_name(a), fd_dtype_name(b));
+    the->finding.summary = fd_say(the->report, "The runs compute %s in %s against %s.",
+                                  fd_case_title(the), fd_dtype_name(a), fd_dtype_name(b));
     the->finding.next = "Use one precision in both runs, or pass a --tolerance for the shorter.";
     return true;
 }
@@ -243,7 +132,7 @@ static bool other_factor(fd_case *the) {
               is_sum ? reduction : fd_last_writer(the));
     the->knows_rank |= is_sum;
     the->finding.summary =
-        fd_say(the->report, "In run B %s is %.4g times run A's%s.", title(the), factor,
+        fd_say(the->report, "In run B %s is %.4g times run A's%s.", fd_case_title(the), factor,
                is_sum ? ", as when ranks are summed in one and averaged in the other" : "");
     the->finding.next = is_sum ? "Divide by the number of ranks exactly once: in the loss, in the "
                                  "reduction or after it."
@@ -263,7 +152,7 @@ static bool local_statistics(fd_case *the) {
     fd_accuse(the, FD_CAUSE_CODE_PATH, FD_MEDIUM, norm);
     the->finding.summary =
         fd_say(the->report, "Batch normalisation sees only its rank's samples, and %s differs, %s.",
-               title(the), sizes(the));
+               fd_case_title(the), fd_case_sizes(the));
     the->finding.next = "Use SyncBatchNorm, or put the layer in eval mode to compare the rest.";
     return true;
 }
@@ -295,8 +184,8 @@ static bool other_ops(fd_case *the) {
         ops = fd_say(the->report, "The runs use %s against %s", fd_name_of(the->odd ? other : own),
                      fd_name_of(the->odd ? own : other));
     }
-    the->finding.summary =
-        fd_say(the->report, "%s on the way to %s, which differs, %s.", ops, title(the), sizes(the));
+    the->finding.summary = fd_say(the->report, "%s on the way to %s, which differs, %s.", ops,
+                                  fd_case_title(the), fd_case_sizes(the));
     the->finding.next = "Compare what the two runs compute since the last agreement.";
     return true;
 }
@@ -318,26 +207,38 @@ static const char *advice_for(fd_role role) {
     }
 }
 
+static void note_noisy_parameters(fd_case *the) {
+    const fd_strings *noisy = &the->report->boundaries->noisy;
+    for (size_t i = 0; i < noisy->count; i++) {
+        if (fd_equal(fd_parent_name(the->match->scratch, noisy->items[i]), the->boundary->module)) {
+            fd_note(the->report, &the->finding,
+                    "The optimizer had already moved %s apart, though its gradient agreed, so the "
+                    "fault may be in the last update.",
+                    noisy->items[i]);
+        }
+    }
+}
+
 static bool unexplained(fd_case *the) {
     const bool is_forward = fd_is_forward(the->boundary);
     fd_accuse(the, FD_CAUSE_CODE_PATH, FD_LOW,
               is_forward ? the->lineages[the->odd].mark : fd_last_writer(the));
-    the->finding.summary =
-        fd_say(the->report, "The first value to differ is %s, %s.", title(the), sizes(the));
+    the->finding.summary = fd_say(the->report, "The first value to differ is %s, %s.",
+                                  fd_case_title(the), fd_case_sizes(the));
     the->finding.next = advice_for(the->boundary->role);
     the->may_be_rounding =
         the->boundary->error < largest_flip &&
         (fd_latest_op(&the->lineages[0], decides) || fd_latest_op(&the->lineages[1], decides));
     fd_note(the->report, &the->finding,
             "The place is measured, but the cause is not: the runs' ops cannot be paired.");
+    note_noisy_parameters(the);
     return true;
 }
 
 void fd_apply_rules(fd_case *the) {
-    static bool (*const rules[])(fd_case *) = {wrong_shard,      other_start, state_not_restored,
-                                               other_data,       not_reduced, other_draw,
-                                               other_argument,   other_dtype, other_factor,
-                                               local_statistics, other_ops,   unexplained};
+    static bool (*const rules[])(fd_case *) = {
+        fd_blame_start, other_data,   not_reduced,      other_draw, other_argument,
+        other_dtype,    other_factor, local_statistics, other_ops,  unexplained};
     for (size_t i = 0; i < FD_COUNT(rules) && !rules[i](the); i++) {
     }
 }

@@ -8,6 +8,7 @@ static void write_noisy(fd_pen *pen, const fd_strings *names) {
     if (!names->count) {
         return;
     }
+    pen->indent = 2;
     fd_write(pen, FD_PLAIN, "  left out, as rounding noise that the optimizer magnifies: ");
     for (size_t i = 0; i < names->count && i < MOST_NAMES; i++) {
         fd_write(pen, FD_PLAIN, "%s%s", i ? ", " : "", names->items[i]);
@@ -23,6 +24,7 @@ void fd_write_boundaries(fd_pen *pen, const fd_report *report) {
     if (!scope) {
         return;
     }
+    pen->indent = 2;
     fd_write(pen, FD_PLAIN, "  compared at module boundaries, because %s: ", scope->reason);
     fd_write_count(pen, FD_PLAIN, scope->by_sketch, "tensor");
     fd_write(pen, FD_PLAIN, " by sketch, %llu by magnitude alone, %llu not at all",
