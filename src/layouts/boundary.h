@@ -114,7 +114,7 @@ static inline bool fd_disagrees(const fd_boundary *boundary, double bar) {
 }
 
 static inline fd_node *fd_first_mark(const fd_boundary *boundary, int side) {
-    return boundary->pieces[side].items[0].mark;
+    return boundary->pieces[side != 0].items[0].mark;
 }
 
 #endif

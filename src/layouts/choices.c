@@ -83,7 +83,7 @@ static bool rounds_more(fd_dtype a, fd_dtype b) {
     return fd_dtype_epsilon(a) > fd_dtype_epsilon(b);
 }
 
-/* The shortest floating-point type that the run's modules return. TF32 has float16's digits. */
+/* The shortest floating-point type that the run's tensors have. TF32 has float16's digits. */
 static fd_dtype precision_of(fd_match *match, int side) {
     const fd_cohort *cohort = &match->study->cohorts[side];
     const fd_process *process = cohort->tracks.items[0]->process;

@@ -101,6 +101,7 @@ static bool identify(const gathering *the, const fd_node *mark, fd_boundary *out
 static void add_piece(gathering *the, const fd_boundary *named, uint32_t position, fd_piece piece) {
     const uint64_t key = fd_mix(fd_mix(fd_hash_string(named->module), fd_hash_string(named->name)),
                                 fd_mix(named->role, position));
+    FD_RESERVE(the->arena, the->all, the->all.count + 1);
     if (!fd_map_get(&the->by_key, key)) {
         FD_PUSH(the->arena, the->all, fd_copy(the->arena, named, sizeof *named));
         fd_map_put(the->arena, &the->by_key, key, the->all.count);

@@ -77,7 +77,7 @@ static void compare_steps(fd_course *course) {
                              (uint64_t)(last - first + 1));
         }
     }
-    fd_tell_omissions(study, &left);
+    fd_tell_omissions(match, &left);
     if (last_step(a) != last_step(b)) {
         fd_tell(study->report, &study->report->warnings,
                 "Run A ends after step %" PRId64 " and run B after step %" PRId64

@@ -67,6 +67,7 @@ void fd_learn_aliases(fd_match *match, int64_t step) {
     const fd_cohort *other = &match->study->cohorts[!match->guide];
     fd_map by_content = {0};
     fd_strings names = {0};
+    FD_RESERVE(match->scratch, names, 1);
     for (size_t i = 0; i < guide->tracks.count; i++) {
         const fd_values marked = first_parameters(match, guide->tracks.items[i], step);
         for (size_t k = 0; k < marked.count; k++) {

@@ -31,7 +31,8 @@ void fd_count_boundary(fd_match *match, const fd_boundary *boundary, fd_omission
     }
 }
 
-void fd_tell_omissions(fd_study *study, const fd_omissions *left) {
+void fd_tell_omissions(const fd_match *match, const fd_omissions *left) {
+    fd_study *study = match->study;
     fd_report *report = study->report;
     if (left->misfit.count) {
         fd_tell(report, &report->lacking,
@@ -49,8 +50,9 @@ void fd_tell_omissions(fd_study *study, const fd_omissions *left) {
                 "compared by magnitude alone: %s.",
                 fd_names_text(&study->arena, &left->by_magnitude));
     }
-    if (report->steps && !left->has_parameters) {
+    if (match->has_loss && !left->has_parameters) {
         fd_tell(report, &report->lacking,
-                "No parameter could be compared. Give the modules the same names in both runs.");
+                "No parameter could be compared. Give the modules the same names in both runs, and "
+                "call firstdiff.step() where no torch.optim optimizer steps.");
     }
 }

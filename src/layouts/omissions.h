@@ -13,6 +13,6 @@ typedef struct fd_omissions {
 } fd_omissions;
 
 void fd_count_boundary(fd_match *match, const fd_boundary *boundary, fd_omissions *left);
-void fd_tell_omissions(fd_study *study, const fd_omissions *left);
+void fd_tell_omissions(const fd_match *match, const fd_omissions *left);
 
 #endif

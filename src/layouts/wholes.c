@@ -25,6 +25,7 @@ fd_wholes fd_assemble(fd_arena *arena, const fd_pieces *pieces) {
     fd_wholes wholes = {0};
     fd_map holders = {0};
     fd_map groups = {0}; /* indices into `wholes`, from 1 */
+    FD_RESERVE(arena, wholes, pieces->count);
     for (size_t i = 0; i < pieces->count; i++) {
         const fd_piece *piece = &pieces->items[i];
         const fd_layout *layout = piece->access->layout;
