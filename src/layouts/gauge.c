@@ -239,6 +239,8 @@ void fd_measure_boundaries(fd_match *match, const fd_boundaries *all) {
             boundary->wholes[side] = fd_assemble(match->scratch, &boundary->pieces[side]);
             const bulk whole = bulk_of(&boundary->wholes[side]);
             boundary->sizes[side] = sqrt(whole.squares / whole.elements);
+            match->guide_deals_batch |= side == match->guide && boundary->role == FD_MODEL_INPUT &&
+                                        !holds_one_value(&boundary->wholes[side]);
             if (side == match->guide && whole.elements > 0 && has_floor(boundary->role)) {
                 fd_add_to_scale(match->scratch, &scales, fd_first_mark(boundary, side)->op->site,
                                 sqrt(whole.squares), whole.elements);
@@ -251,8 +253,6 @@ void fd_measure_boundaries(fd_match *match, const fd_boundaries *all) {
             const fd_site *site = fd_first_mark(boundary, match->guide)->op->site;
             boundary->typical = fmax(0, fd_typical_size(match->scratch, &scales, site, 1));
             measure(match, boundary);
-            match->guide_deals_batch |= boundary->role == FD_MODEL_INPUT &&
-                                        !holds_one_value(&boundary->wholes[match->guide]);
         }
     }
 }
