@@ -13,6 +13,7 @@ from ._kernels import Kernel, Use, hash_code
 _DEFINITION = re.compile(r"^(\w+) = async_compile\.(\w+)\((?:[^\n]*?'''(.*?)''')?", re.MULTILINE | re.DOTALL)
 _CPP_SIGNATURE = re.compile(r'extern "C"\s+(?:\w+\s+)?void\s+\w+\(([^)]*)\)')
 _REAL = re.compile(r"(?<![\w.])-?\d+(?:\.\d+(?:e[-+]?\d+)?|e[-+]?\d+)(?![\w.])")
+_NUMBER = re.compile(r"-?\b\d[\d.]*(?:e[-+]?\d+)?")
 _COMMENT = re.compile(r"^\s*(?:#|//) .*", re.MULTILINE)
 _CALL = re.compile(r"\s+(?:\w+ = )?([\w.]+)\(")
 _OP_PREFIXES = ("extern_kernels.", "aten.", "torch.ops.", "inductor_ops.")
@@ -47,22 +48,21 @@ def _cpp_parameters(source: str) -> Parameters | None:
     return [(words[-1], Use.READS if words[0] == "const" else use_by_name(words[-1])) for words in declarations]
 
 
-def _constants(source: str) -> tuple[float, ...]:
-    return tuple(dict.fromkeys(map(float, _REAL.findall(source))))[:_MOST_CONSTANTS]
+def _describe(name: str, body: str, reuses_inputs: bool = False) -> Kernel:
+    constants = tuple(dict.fromkeys(map(float, _REAL.findall(body))))[:_MOST_CONSTANTS]
+    return Kernel(f"inductor::{name}", hash_code(body), constants, hash_code(_NUMBER.sub("", body)), reuses_inputs)
 
 
 @functools.lru_cache(maxsize=1024)
 def whole_graph(source: str, is_backward: bool) -> Kernel:
     """Its comments hold paths, and a count of the graphs before it."""
-    body = _COMMENT.sub("", source)
-    name = "inductor::backward_graph" if is_backward else "inductor::graph"
-    return Kernel(name, hash_code(body), _constants(body), reuses_inputs=is_backward)
+    return _describe("backward_graph" if is_backward else "graph", _COMMENT.sub("", source), is_backward)
 
 
 def _kernel(name: str, source: str) -> Kernel:
     """Leaves out what differs between equal kernels: the number in the name, and what precedes Triton's `def`."""
     body = source.rpartition("@triton.jit")[2].replace(name, "")
-    return Kernel("inductor::" + re.sub(r"_\d+$", "", name), hash_code(body), _constants(body))
+    return _describe(re.sub(r"_\d+$", "", name), body)
 
 
 def definitions(source: str) -> dict[str, Definition] | None:

@@ -62,7 +62,7 @@ class Hook:
         self.hyperparameters = bind("hyperparameters", None, c_uint32, c_uint32, c_void_p, c_size_t)
         self.reseeded = bind("reseeded", None, c_uint32)
         self.region = bind("region", None, c_uint32)
-        self.kernel_begin = bind("kernel_begin", c_bool, c_uint32, c_uint32, c_void_p, c_size_t)
+        self.kernel_begin = bind("kernel_begin", c_bool, c_uint32, c_uint32, c_uint32, c_void_p, c_size_t)
         self.kernel_end = bind("kernel_end", None, c_void_p, c_size_t, c_bool)
         self.allocated = bind("allocated", None, c_uint32, c_void_p)
         self.enter_graph = bind("enter_graph", c_size_t, c_bool)

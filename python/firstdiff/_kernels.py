@@ -52,6 +52,7 @@ class Kernel:
     name: str
     code: str = ""  # a hash of its source, if that is known
     constants: tuple[float, ...] = ()  # the numbers in its source
+    form: str = ""  # a hash of its source without any number: kernels that share it take their tensors alike
     # A result that lies in an input's memory was written there, and is not just a view of the input.
     reuses_inputs: bool = False
 
@@ -88,7 +89,7 @@ def _begin(session: _session.Session, kernel: Kernel, arguments: Iterable[Argume
     slots = [*baked, *arguments]
     fields = [field for slot, (_, use, value) in enumerate(slots) for field in _fields_of(trace, slot, use, value)]
     names = trace.id_of(",".join(name for name, _, _ in slots))
-    began.append(session.hook.kernel_begin(trace.id_of(kernel.name), names, *_pack(fields)))
+    began.append(session.hook.kernel_begin(trace.id_of(kernel.name), trace.id_of(kernel.form), names, *_pack(fields)))
 
 
 def _end(session: _session.Session, kernel: Kernel, result: Any) -> None:

@@ -34,6 +34,10 @@ const fd_site_keys *fd_keys_of(const fd_node *node) {
     if (!keys->full) {
         const fd_frame *stack = fd_defining_stack(site);
         keys->name = fd_mix(fd_hash_string(site->name), site->kind);
+        /* Generated kernels of one name may take their tensors in any order. */
+        if (site->traits & FD_KERNEL) {
+            keys->name = fd_mix(keys->name, fd_hash_string(site->overload));
+        }
         keys->line = frame_key(process, fd_caller_frame(stack));
         keys->module =
             fd_mix(fd_mix(keys->name, fd_hash_string(site->module)), fd_hash_string(site->node));

@@ -74,13 +74,12 @@ static void note_fusion(fd_walk *walk, const fd_lead *lead, fd_finding *finding)
 }
 
 static void describe_other_code(fd_walk *walk, const fd_lead *lead, fd_finding *finding) {
-    finding->summary = fd_say(walk->report, "The kernel %s has other code in each run: %s.",
-                              fd_op_title(walk->report, lead->nodes[0]),
-                              fd_both_values(walk->report, lead->values[0], lead->values[1]));
+    finding->summary = fd_say(walk->report, "The kernel %s has other code in each run.",
+                              fd_op_title(walk->report, lead->nodes[0]));
     note_fusion(walk, lead, finding);
     finding->next = is_generated(lead->nodes[0])
-                        ? "Compare the generated files that the two stacks name, or record both "
-                          "runs with TORCHDYNAMO_DISABLE=1, so that every op is seen."
+                        ? "If the two are meant to be equivalent, pass --tolerance to look past "
+                          "them. If not, record both runs with TORCHDYNAMO_DISABLE=1."
                         : "Compare the two versions of the kernel's source.";
 }
 
@@ -148,6 +147,12 @@ static void mind_source(fd_walk *walk, fd_lead *lead) {
     }
 }
 
+static bool is_rewritten(const fd_lead *lead) {
+    const fd_site *a = lead->nodes[0]->op->site;
+    const fd_site *b = lead->nodes[1]->op->site;
+    return fd_equal(a->name, b->name) && !fd_equal(a->overload, b->overload);
+}
+
 void fd_mind_kernels(fd_walk *walk, fd_lead *lead) {
     const bool is_at_kernel =
         lead->nodes[0] && lead->nodes[1] && (lead->nodes[0]->op->site->traits & FD_KERNEL);
@@ -161,5 +166,7 @@ void fd_mind_kernels(fd_walk *walk, fd_lead *lead) {
         mind_source(walk, lead);
     } else if (is_at_kernel && lead->cause == FD_CAUSE_OPERATOR && reads_agree(lead)) {
         lead->describe = describe_other_result;
+    } else if (is_at_kernel && lead->cause == FD_CAUSE_CODE_PATH && is_rewritten(lead)) {
+        lead->describe = describe_other_code;
     }
 }

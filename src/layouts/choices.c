@@ -60,6 +60,11 @@ static bool is_compiled(const fd_run *run) {
     return false;
 }
 
+static const char *torch_version(const fd_run *run) {
+    const char *version = fd_fact_at(&last_process(run)->facts, "torch.version", INT64_MAX);
+    return version ? version : "";
+}
+
 const char *fd_reason_for_boundaries(fd_study *study) {
     const fd_run *runs = study->runs;
     if (!runs[0].processes.count || !runs[1].processes.count) {
@@ -75,6 +80,10 @@ const char *fd_reason_for_boundaries(fd_study *study) {
     }
     if (study->options->tolerance > 0 && is_compiled(&runs[0]) != is_compiled(&runs[1])) {
         return fd_say(study->report, "only %s is compiled", fd_run_name(is_compiled(&runs[1])));
+    }
+    if (study->options->tolerance > 0 && is_compiled(&runs[0]) &&
+        !fd_equal(torch_version(&runs[0]), torch_version(&runs[1]))) {
+        return "two versions of PyTorch compiled the runs";
     }
     return study->options->wants_boundaries ? "that was asked for" : NULL;
 }

@@ -1,6 +1,7 @@
 """Kernels as ops, with numpy standing in for compiled code. tests/stacks has the real compilers."""
 
 import sys
+from functools import partial
 from types import ModuleType, SimpleNamespace
 
 import jobs
@@ -178,3 +179,16 @@ def test_a_kernel_that_only_reads_a_buffer_is_in_no_race(recorded, tmp_path):
     finally:
         dist.destroy_process_group()
     assert verdicts == ["identical", "diverged"]
+
+
+def test_kernels_of_one_name_that_take_their_tensors_in_another_order_are_other_code(recorded):
+    def job(form, order, rounding):
+        x, y, out = torch.arange(8.0), torch.ones(8), torch.empty(8)
+        arguments = [*zip(("in_ptr0", "in_ptr1"), [Use.READS] * 2, (x, y)[::order], strict=True)]
+        add = partial(np.add, memory_of(x) * rounding, memory_of(y), out=memory_of(out))
+        run_as_op(Kernel("inductor::add", form, (), form), [*arguments, ("out_ptr0", Use.FILLS, out)], add)
+        out.requires_grad_().square().sum().backward()
+
+    (finding,) = firstdiff.diff(recorded(job, "a", 1, 1), recorded(job, "b", -1, 1 + 2e-7)).findings
+    assert (finding.cause, finding.summary) == ("code_path", "The kernel inductor::add has other code in each run.")
+    assert finding.relative_error < 1e-5

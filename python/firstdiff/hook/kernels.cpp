@@ -91,10 +91,12 @@ void report_operand(Thread &thread, const KernelOperand &given) {
     }
 }
 
-void begin_kernel(Thread &thread, fd_id name, fd_id parameters, KernelOperands operands) {
+void begin_kernel(Thread &thread, fd_id name, fd_id form, fd_id parameters,
+                  KernelOperands operands) {
     thread.place = thread.locate(thread.capture_stack());
     thread.place.kind = FD_COMPUTE;
     thread.place.name = name;
+    thread.place.overload = form;
     thread.place.parameters = parameters;
     thread.place.traits |= FD_KERNEL;
     bool is_on_gpu = false;
@@ -158,13 +160,13 @@ fd_id inline_origin(fd_recorder *recorder, fd_id stack, const fd_python_place &p
 extern "C" {
 
 // Returns whether it is being recorded, and so whether fd_hook_kernel_end must follow.
-FD_API bool fd_hook_kernel_begin(fd_id name, fd_id parameters,
+FD_API bool fd_hook_kernel_begin(fd_id name, fd_id form, fd_id parameters,
                                  const firstdiff::KernelOperand *operands, size_t count) {
     bool has_begun = false;
     firstdiff::with_thread([&](firstdiff::Thread &thread) {
         if (firstdiff::is_listening(thread)) {
             has_begun = true;
-            firstdiff::begin_kernel(thread, name, parameters, {operands, count});
+            firstdiff::begin_kernel(thread, name, form, parameters, {operands, count});
         }
     });
     return has_begun;
