@@ -127,12 +127,20 @@ static bool is_excused(const fd_course *course, const fd_map *modules,
            is_contained(match->scratch, modules, boundary) || is_pending(match, boundary);
 }
 
+/* The smallest error that neither this step's rounding nor that of earlier ones explains. */
+static double least_fault(const fd_course *course) {
+    return fmax(course->match->rounding, step_growth * course->level);
+}
+
 static const fd_boundary *first_to_differ(const fd_course *course, const fd_boundaries *all,
                                           double bar) {
     const double quiet = fmax(course->match->rounding / 5, step_growth * course->forward_level);
     const fd_map modules = survey_modules(course->match->scratch, all, fmin(quiet, bar));
     for (size_t i = 0; i < all->count; i++) {
-        if (fd_disagrees(all->items[i], bar) && !is_excused(course, &modules, all->items[i])) {
+        /* A loss near its starting value hardly moves, however its terms are weighted. */
+        const double own_bar =
+            all->items[i]->role == FD_LOSS ? fmin(bar, least_fault(course)) : bar;
+        if (fd_disagrees(all->items[i], own_bar) && !is_excused(course, &modules, all->items[i])) {
             return all->items[i];
         }
     }
@@ -222,7 +230,7 @@ void fd_judge_step(fd_course *course, const fd_boundaries *all, int64_t step) {
     }
     course->has_other_settings =
         course->has_other_settings || fd_blame_settings(match, step, &course->settings);
-    const double least = fmax(match->rounding, step_growth * course->level);
+    const double least = least_fault(course);
     if (worst > bar || (worst > match->tolerance && course->has_other_settings)) {
         place_fault(course, all, step, fmin(bar, fmax(least, worst / longest_reach)));
     } else if (worst > match->tolerance) {

@@ -196,8 +196,9 @@ static const char *advice_for(fd_role role) {
         return "Compare the targets, and how the ranks' losses are weighted: a mean of means is "
                "wrong if they count different numbers of tokens.";
     case FD_GRADIENT:
-        return "Look at the backward pass just before this module's, and at what changes gradients "
-               "before the step: a missing reduction, or clipping by one rank's norm.";
+        return "Look at the backward pass just before this module's, and at what scales gradients: "
+               "a missing reduction, clipping by one rank's norm, or losses that count other "
+               "tokens.";
     case FD_MODEL_INPUT:
     case FD_MODULE_OUTPUT:
         return "Look between the last agreement and this place for a missing collective, a slice "
