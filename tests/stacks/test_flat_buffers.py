@@ -90,3 +90,12 @@ def test_overlap_comm_on_against_off(rehearsed):
     report = jobs.report("diff", off / "clean", on / "backward")
     assert [(f["step"], f["rank"], f["module"]) for f in report["findings"]] == [(2, 1, "blocks.1.mlp.up")]
     assert {"key": "setting.deepspeed.overlap_comm", "a": "False", "b": "True"} in report["other_differences"]
+
+
+@pytest.mark.stacks
+@pytest.mark.parametrize("other", ["stage1", "stage3"])
+def test_one_stage_against_another(rehearsed, other):
+    clean, runs = rehearsed("stage2") / "clean", rehearsed(other)
+    assert firstdiff.diff(clean, runs / "clean").verdict == "identical"
+    findings = firstdiff.diff(clean, runs / "backward").findings
+    assert [(finding.step, finding.module) for finding in findings] == [(2, "blocks.1.mlp.up")]
