@@ -81,9 +81,7 @@ static void find_data(scan *pass, const fd_page *page, const fd_sightings *seen)
         }
         pass->is_mid_pass &= site->role != FD_LOSS;
         if (site->kind != FD_MARK && runs_forward(node)) {
-            pass_op(pass, node,
-                    *site->module ||
-                        (*site->module_class && !is_in_loss(node)));
+            pass_op(pass, node, *site->module || (*site->module_class && !is_in_loss(node)));
         }
     }
 }
@@ -105,12 +103,12 @@ fd_batches fd_batches_of(fd_arena *scratch, const fd_page *page, const fd_sighti
     find_data(&pass, page, seen);
     fd_batches batches = {.losses = fd_marked(scratch, page, FD_LOSS).count};
     fd_map needed = {0};
- bool feeds_loss_module = false;
+    bool feeds_loss_module = false;
     for (size_t i = page->step.op_count, losses_left = batches.losses; i-- > 0;) {
         fd_node *node = &page->nodes[i];
         const fd_role role = node->op->site->role;
         feeds_loss_module = role ? feeds_loss_module : is_in_loss(node);
- uint64_t loss = batches.losses ? loss_fed_by(&needed, node->op) : 1;
+        uint64_t loss = batches.losses ? loss_fed_by(&needed, node->op) : 1;
         loss = role == FD_LOSS && losses_left ? losses_left-- : loss;
         for (uint32_t k = 0;
              loss && (runs_forward(node) || role == FD_LOSS) && k < node->op->access_count; k++) {
