@@ -1,6 +1,6 @@
 #include "trace/scan.h"
 
-#include "trace/chunk.h"
+#include "trace/input.h"
 
 typedef struct scan {
     fd_process *process;

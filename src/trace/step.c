@@ -1,6 +1,6 @@
 /* Decodes the ops of one step. */
-#include "trace/chunk.h"
 #include "trace/describe.h"
+#include "trace/input.h"
 #include "trace/reader.h"
 
 typedef struct decoder {

@@ -2,8 +2,8 @@
 #ifndef FD_TRACE_WRITER_H
 #define FD_TRACE_WRITER_H
 
-#include "trace/chunk.h"
 #include "trace/model.h"
+#include "trace/output.h"
 #include "trace/tables.h"
 
 typedef struct fd_new_access {

@@ -4,8 +4,9 @@
 #include <zlib.h>
 
 #include "base/files.h"
-#include "trace/chunk.h"
 #include "trace/extent.h"
+#include "trace/input.h"
+#include "trace/output.h"
 #include "trace_support.h"
 
 enum { SAMPLE_OPS = 33, LARGEST_FILE = 1 << 14 };
