@@ -179,6 +179,7 @@ typedef struct fd_step_entry {
     uint64_t start; /* in the file */
     uint64_t end;
     fd_summary summary;
+    bool is_dropped; /* the flight recorder kept only its summary, so its ops cannot be loaded */
 } fd_step_entry;
 
 typedef struct fd_fact {

@@ -218,6 +218,11 @@ static fd_status read_step(void *context, fd_error *error) {
 
 fd_status fd_step_load(const fd_process *process, const fd_step_entry *entry, fd_step *step,
                        fd_error *error) {
+    if (entry->is_dropped) {
+        return FD_FAIL(error, FD_MISSING,
+                       "%s keeps only a summary of step %lld; record that step with --steps",
+                       process->path, (long long)entry->number);
+    }
     decoder state = {.process = process, .entry = entry, .step = step};
     const fd_status status = fd_guard(read_step, &state, error);
     fd_input_close(&state.input);
