@@ -163,6 +163,11 @@ FD_API fd_status fd_recorder_open(const char *folder, const fd_host *host, fd_re
 FD_API fd_status fd_recorder_close(fd_recorder *recorder, bool finished, fd_error *error);
 /* Frees the recorder and removes its file: the process turned out to be no part of training. */
 FD_API void fd_recorder_discard(fd_recorder *recorder);
+/* Makes it a flight recorder: of all but the last `steps` steps, only summaries stay on disk. Above
+ * 16 steps, up to a sixteenth more may be kept. Call it before the first op; 0 keeps all. */
+FD_API void fd_recorder_keep_last(fd_recorder *recorder, uint64_t steps);
+/* Says that only marks and collectives will be reported. Call it before the first op. */
+FD_API void fd_recorder_make_light(fd_recorder *recorder);
 FD_API fd_status fd_recorder_status(fd_recorder *recorder, fd_error *error);
 /* Stops the recording for a reason of the host's. */
 FD_API void fd_recorder_fail(fd_recorder *recorder, const char *reason);

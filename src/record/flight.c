@@ -230,6 +230,17 @@ void fd_recorder_wait_storage(fd_recorder *recorder, const fd_storage *storage,
     }
 }
 
+static bool is_unseen(const search *wanted, const fd_flight *flight) {
+    (void)wanted;
+    return !flight->launch.visible_wait;
+}
+
+void fd_flight_infer_waits(fd_recorder *recorder) {
+    search wanted = {.recorder = recorder, .matches = is_unseen};
+    while (land_next(&wanted, NULL, INFERRED)) {
+    }
+}
+
 static fd_status hide_wait(void *context, fd_error *error) {
     (void)error;
     const search *wanted = context;

@@ -23,6 +23,7 @@ typedef struct request {
     fd_id caller;
     uint32_t line;
     fd_id result;
+    uint64_t steps;
 } request;
 
 bool fd_locked(fd_recorder *recorder, fd_status (*body)(void *context, fd_error *error),
@@ -115,10 +116,30 @@ fd_status fd_recorder_close(fd_recorder *recorder, bool finished, fd_error *erro
 
 void fd_recorder_discard(fd_recorder *recorder) {
     fd_backlog_finish(recorder, 0);
-    if (recorder->writer.output.exists) {
-        unlink(recorder->writer.output.path);
-    }
+    fd_writer_erase(&recorder->writer);
     destroy(recorder);
+}
+
+static fd_status start_rotation(void *context, fd_error *error) {
+    const request *asked = context;
+    fd_recorder *recorder = asked->recorder;
+    if (recorder->op_count) {
+        return FD_FAIL(error, FD_INVALID, "fd_recorder_keep_last must come before the first op");
+    }
+    fd_rotation_start(&recorder->writer.rotation, &recorder->writer.output, asked->steps);
+    put_fact(recorder, "record.last", fd_format(&recorder->scratch, "%" PRIu64, asked->steps));
+    return FD_OK;
+}
+
+void fd_recorder_keep_last(fd_recorder *recorder, uint64_t steps) {
+    if (steps) {
+        fd_locked(recorder, start_rotation, &(request){.recorder = recorder, .steps = steps});
+    }
+}
+
+void fd_recorder_make_light(fd_recorder *recorder) {
+    recorder->is_light = true;
+    fd_recorder_fact(recorder, "record.level", "light");
 }
 
 fd_status fd_recorder_status(fd_recorder *recorder, fd_error *error) {
@@ -177,7 +198,7 @@ static fd_status add_frame(void *context, fd_error *error) {
 
 fd_id fd_recorder_frame(fd_recorder *recorder, fd_id caller, const char *file, const char *function,
                         uint32_t line) {
-    request asked = {recorder, file, function, caller, line, 0};
+    request asked = {recorder, file, function, caller, line, 0, 0};
     fd_locked(recorder, add_frame, &asked);
     return asked.result;
 }
@@ -232,4 +253,9 @@ static fd_status end_step(void *context, fd_error *error) {
     return fd_backlog_step(recorder, error);
 }
 
-void fd_recorder_step(fd_recorder *recorder) { fd_locked(recorder, end_step, recorder); }
+void fd_recorder_step(fd_recorder *recorder) {
+    if (recorder->is_light) {
+        fd_flight_infer_waits(recorder);
+    }
+    fd_locked(recorder, end_step, recorder);
+}

@@ -30,6 +30,7 @@ struct fd_recorder {
     fd_status status;
     fd_error error;
     fd_host host;
+    bool is_light; /* only marks and collectives are reported */
     const char *folder;
     fd_writer writer;
     uint64_t step; /* the writer's step and count are behind these while there is a backlog */
@@ -80,6 +81,8 @@ bool fd_flight_before_use(fd_recorder *recorder, const fd_operand *operand, cons
 /* The GPUs have finished their collectives, so the job need not wait for them. It needs the lock.
  */
 void fd_flight_lose_gpu_waits(fd_recorder *recorder);
+/* With no ops there is no next use of a result, so the end of a step stands for it. */
+void fd_flight_infer_waits(fd_recorder *recorder);
 /* Forgets launches that nothing has waited for in several steps. It needs the lock. */
 void fd_flight_expire(fd_recorder *recorder);
 

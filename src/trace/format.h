@@ -7,19 +7,23 @@
 
 #define FD_LAUNCH_PREFIX "launch-"
 #define FD_PROCESS_PREFIX "process-"
+#define FD_SEGMENT_PREFIX "ops-"
+#define FD_POSITION_PREFIX "position-"
 #define FD_TRACE_SUFFIX ".fdt"
 #define FD_PROBLEM_PREFIX "problem-"
 #define FD_SOURCE_FOLDER "sources"
 #define FD_SOURCE_KEY "source."
 #define FD_STREAM_KEY "stream."
 
-enum { FD_FORMAT_VERSION = 1 };
+/* Only a trace with segments is written in the latest, so that earlier releases read the rest. */
+enum { FD_FIRST_FORMAT = 1, FD_FORMAT_VERSION = 2 };
 
 typedef enum fd_chunk_kind {
     FD_CHUNK_TABLES = 1,
     FD_CHUNK_OPS = 2,
     FD_CHUNK_SUMMARY = 3,
-    FD_CHUNK_END = 4
+    FD_CHUNK_END = 4,
+    FD_CHUNK_POINTER = 5
 } fd_chunk_kind;
 
 typedef enum fd_table {

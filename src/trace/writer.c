@@ -4,6 +4,7 @@
 
 #include <inttypes.h>
 #include <time.h>
+#include <unistd.h>
 
 #include "base/files.h"
 
@@ -34,14 +35,24 @@ static fd_status queue_tables(fd_writer *writer, fd_error *error) {
     return FD_OK;
 }
 
-static fd_status queue_ops(fd_writer *writer, fd_error *error) {
+static fd_status commit(fd_writer *writer, fd_error *error) {
+    FD_TRY(fd_output_commit(&writer->output, error));
+    fd_rotation_drop(&writer->rotation, &writer->output);
+    return FD_OK;
+}
+
+static fd_status queue_ops(fd_writer *writer, bool ends_step, fd_error *error) {
     FD_TRY(queue_tables(writer, error));
     if (writer->chunk_op_count) {
         const fd_chunk chunk = {.kind = FD_CHUNK_OPS,
                                 .step = writer->step,
                                 .op_count = writer->chunk_op_count,
                                 .first_serial = writer->op_count - writer->chunk_op_count + 1};
-        FD_TRY(fd_output_add(&writer->output, chunk, &writer->structure, &writer->values, error));
+        const fd_bytes parts[] = {writer->structure, writer->values};
+        FD_TRY(writer->rotation.kept_steps
+                   ? fd_rotation_add(&writer->rotation, &writer->output, chunk, parts, ends_step,
+                                     error)
+                   : fd_output_add(&writer->output, chunk, &parts[0], &parts[1], error));
         writer->chunk_op_count = 0;
     }
     return FD_OK;
@@ -217,12 +228,12 @@ fd_status fd_writer_op(fd_writer *writer, const fd_new_op *op, fd_error *error) 
     if (writer->structure.count + writer->values.count < FULL_CHUNK) {
         return FD_OK;
     }
-    FD_TRY(queue_ops(writer, error));
-    return fd_output_commit(&writer->output, error);
+    FD_TRY(queue_ops(writer, false, error));
+    return commit(writer, error);
 }
 
 static fd_status queue_step(fd_writer *writer, fd_ending ending, fd_error *error) {
-    FD_TRY(queue_ops(writer, error));
+    FD_TRY(queue_ops(writer, ending == FD_STEPPED, error));
     if (!writer->step_op_count) {
         return FD_OK;
     }
@@ -256,7 +267,8 @@ static fd_status queue_step(fd_writer *writer, fd_ending ending, fd_error *error
 fd_status fd_writer_step(fd_writer *writer, fd_error *error) {
     if (writer->step_op_count) {
         FD_TRY(queue_step(writer, FD_STEPPED, error));
-        FD_TRY(fd_output_commit(&writer->output, error));
+        FD_TRY(commit(writer, error));
+        writer->rotation.finished_steps++;
     }
     writer->step++;
     return FD_OK;
@@ -276,10 +288,18 @@ fd_status fd_writer_finish(fd_writer *writer, fd_fate fate, fd_error *error) {
     const fd_bytes payload = {&byte, 1, 1};
     const fd_chunk chunk = {.kind = FD_CHUNK_END, .step = writer->step};
     FD_TRY(fd_output_add(&writer->output, chunk, &payload, NULL, error));
-    return fd_output_commit(&writer->output, error);
+    return commit(writer, error);
+}
+
+void fd_writer_erase(fd_writer *writer) {
+    if (writer->output.exists) {
+        unlink(writer->output.path);
+    }
+    fd_rotation_drop_all(&writer->rotation, &writer->output);
 }
 
 void fd_writer_free(fd_writer *writer) {
     fd_output_close(&writer->output);
+    fd_output_close(&writer->rotation.output);
     fd_arena_free(&writer->arena);
 }

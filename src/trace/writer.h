@@ -3,7 +3,7 @@
 #define FD_TRACE_WRITER_H
 
 #include "trace/model.h"
-#include "trace/output.h"
+#include "trace/rotation.h"
 #include "trace/tables.h"
 
 typedef struct fd_new_access {
@@ -51,6 +51,7 @@ typedef struct fd_new_op {
 typedef struct fd_writer {
     fd_arena arena;
     fd_output output;
+    fd_rotation rotation;
     fd_tables tables;
     uint64_t step;
     uint64_t op_count;
@@ -79,6 +80,8 @@ fd_status fd_writer_step(fd_writer *writer, fd_error *error);
 fd_status fd_writer_flush_tables(fd_writer *writer, fd_error *error);
 /* Leaves no file if there has been no op. */
 fd_status fd_writer_finish(fd_writer *writer, fd_fate fate, fd_error *error);
+/* Removes all that has been written. */
+void fd_writer_erase(fd_writer *writer);
 void fd_writer_free(fd_writer *writer);
 
 #endif
