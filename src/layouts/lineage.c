@@ -61,6 +61,19 @@ const fd_node *fd_latest_op(const fd_lineage *lineage, bool (*fits)(const fd_nod
     return NULL;
 }
 
+bool fd_passes_through(const fd_lineage *lineage, const fd_piece *piece) {
+    for (size_t i = 0; piece->mark->page == lineage->mark->page && i < lineage->ops.count; i++) {
+        const fd_op *op = lineage->ops.items[i]->op;
+        for (uint32_t k = 0; k < op->access_count; k++) {
+            if (op->accesses[k].use == FD_WRITES &&
+                op->accesses[k].storage == piece->access->storage) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
 bool fd_is_reduction(const fd_node *node) {
     return fd_kind_of(node) == FD_LAUNCH && strstr(fd_name_of(node), "reduce");
 }

@@ -15,6 +15,9 @@ fd_lineage fd_trace_lineage(fd_arena *arena, const fd_node *mark, const fd_map *
 /* The latest op that fits, or NULL. */
 const fd_node *fd_latest_op(const fd_lineage *lineage, bool (*fits)(const fd_node *node));
 
+/* Whether one of its ops wrote this piece. */
+bool fd_passes_through(const fd_lineage *lineage, const fd_piece *piece);
+
 static inline bool fd_draws(const fd_node *node) { return node->op->draw != NULL; }
 bool fd_is_reduction(const fd_node *node);
 /* Whether the marked value, perhaps copied or added to others, goes into a reduction. */

@@ -78,6 +78,43 @@ static fd_scalar_pair clash_on_any_rank(fd_case *the) {
     return clash;
 }
 
+/* The last output on the way that both runs have, in sizes that do not fit each other. */
+static const fd_boundary *last_misfit(const fd_case *the) {
+    for (size_t i = the->all->count; i-- > 0;) {
+        const fd_boundary *other = the->all->items[i];
+        const fd_pieces *pieces = &other->pieces[the->odd];
+        if (other->role != FD_MODULE_OUTPUT || other->method != FD_UNCOMPARED ||
+            !other->wholes[0].count || !other->wholes[1].count) {
+            continue;
+        }
+        for (size_t k = 0; k < pieces->count; k++) {
+            if (fd_passes_through(&the->lineages[the->odd], &pieces->items[k])) {
+                return other;
+            }
+        }
+    }
+    return NULL;
+}
+
+/* Where the runs work on other amounts of data, as with and without a cache, other ops and other
+ * scalars may be just what makes their results equal. */
+static bool out_of_sight(fd_case *the) {
+    const fd_boundary *misfit = fd_is_forward(the->boundary) ? last_misfit(the) : NULL;
+    if (!misfit) {
+        return false;
+    }
+    fd_accuse(the, FD_CAUSE_UPSTREAM, FD_LOW, the->lineages[the->odd].mark);
+    the->finding.summary =
+        fd_say(the->report, "The first value that can be seen to differ is %s, %s.",
+               fd_case_title(the), fd_case_sizes(the));
+    fd_note(the->report, &the->finding,
+            "It may be born anywhere since the last agreement: values on the way, such as %s, have "
+            "other sizes in the two runs, and could not be compared.",
+            fd_boundary_title(the->report, misfit));
+    the->finding.next = "To place it, compare two runs that give their modules the same shapes.";
+    return true;
+}
+
 static bool other_argument(fd_case *the) {
     fd_arena *arena = the->match->scratch;
     const fd_scalar_pair clash = clash_on_any_rank(the);
@@ -238,7 +275,7 @@ static bool unexplained(fd_case *the) {
 
 void fd_apply_rules(fd_case *the) {
     static bool (*const rules[])(fd_case *) = {
-        fd_blame_start, other_data,   not_reduced,      other_draw, other_argument,
+        fd_blame_start, other_data,   not_reduced,      other_draw, out_of_sight, other_argument,
         other_dtype,    other_factor, local_statistics, other_ops,  unexplained};
     for (size_t i = 0; i < FD_COUNT(rules) && !rules[i](the); i++) {
     }

@@ -17,3 +17,10 @@ def test_a_fault_is_not_taken_for_rounding(rehearsed):
     runs = rehearsed("cached") / "clean", rehearsed("uncached") / "forward"
     assert not any("no more than rounding" in warning for warning in firstdiff.diff(*runs).warnings)
     assert firstdiff.diff(*runs, tolerance=1e-5).verdict == "diverged"
+
+
+def test_what_a_cache_rightly_changes_is_not_blamed_for_a_fault(rehearsed):
+    runs = rehearsed("cached") / "clean", rehearsed("uncached") / "forward"
+    (finding,) = firstdiff.diff(*runs, boundaries=True).findings
+    assert (finding.cause, finding.confidence) == ("upstream", "low")
+    assert firstdiff.diff(runs[0], rehearsed("uncached") / "clean", boundaries=True).verdict == "identical"
