@@ -43,7 +43,8 @@ add_subdirectory(src/fingerprint)
 
 file(GLOB library_sources CONFIGURE_DEPENDS
      src/base/*.c src/trace/*.c src/record/*.c src/align/*.c src/cause/*.c src/report/*.c
-     src/atlas/*.c src/catalogue/*.c src/confirm/*.c src/import/*.c src/replicas/*.c)
+     src/atlas/*.c src/catalogue/*.c src/confirm/*.c src/import/*.c src/replicas/*.c
+     src/layouts/*.c src/levels/*.c)
 add_library(fd_core OBJECT ${library_sources})
 target_link_libraries(fd_core PRIVATE ZLIB::ZLIB Threads::Threads)
 

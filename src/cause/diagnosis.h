@@ -174,6 +174,7 @@ struct fd_report {
     struct fd_testimony *testimony; /* what evidence from elsewhere holds */
     struct fd_excerpts *excerpts;   /* the environment, source and tensors around the findings */
     struct fd_boundary_scope *boundaries; /* how runs whose ops cannot be paired were compared */
+    struct fd_level_scope *levels;        /* what light runs and dropped steps leave out */
     struct fd_atlas *atlas;               /* what the page and the timeline draw */
 };
 

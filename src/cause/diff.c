@@ -8,6 +8,7 @@
 #include "cause/resume.h"
 #include "cause/verdict.h"
 #include "layouts/layouts.h"
+#include "levels/levels.h"
 
 typedef struct harmless_race {
     uint64_t key;
@@ -121,7 +122,11 @@ static void compare_step(comparison *state, int64_t step) {
         fd_find_races(scratch, track->partner, step, note_race, state);
     }
     report->steps += has_stepped;
-    search(state, &differing);
+    if (fd_is_light(report)) {
+        fd_outline_step(study, &differing);
+    } else {
+        search(state, &differing);
+    }
 }
 
 static int64_t end_of(const fd_track *track) {

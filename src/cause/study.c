@@ -7,6 +7,7 @@
 #include "catalogue/catalogue.h"
 #include "cause/coverage.h"
 #include "cause/excerpts.h"
+#include "levels/levels.h"
 #include "trace/reader.h"
 
 enum { MOST_RANKS_NAMED = 4 };
@@ -45,7 +46,9 @@ static fd_status conduct(void *context, fd_error *error) {
                 run_title(study, side));
         }
     }
+    fd_note_levels(study);
     asked->analyse(study);
+    fd_qualify_by_level(study);
     if (report->unfingerprinted) {
         fd_tell(report, &report->warnings,
                 "%" PRIu64 " tensor%s could not be fingerprinted: meta, nested or compressed "

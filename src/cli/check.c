@@ -2,6 +2,7 @@
 
 #include "cli/analysis.h"
 #include "cli/folders.h"
+#include "cli/level.h"
 #include "cli/recording.h"
 #include "cli/terminal.h"
 
@@ -14,8 +15,9 @@ static const char help[] =
     "Options:\n"
     "  --keep DIR        keep the runs, as DIR/a and DIR/b; DIR must be new or empty\n"
     "  --deterministic   seed every generator, and pin what PyTorch and its libraries let us pin\n"
-    "  --steps A:B       record only the steps from A up to but not including B\n" FD_HELP_JSON
-        FD_HELP_TOLERANCE FD_HELP_OFFSET FD_HELP_IGNORE FD_HELP_CATALOGUE FD_HELP_OUTPUTS "\n"
+    "  --steps A:B       record only the steps from A up to but not including B\n" FD_HELP_LEVEL
+        FD_HELP_JSON FD_HELP_TOLERANCE FD_HELP_OFFSET FD_HELP_IGNORE
+            FD_HELP_CATALOGUE FD_HELP_OUTPUTS "\n"
     "Exit status: 0 identical, 1 diverged, 2 inconclusive, a failed job or other trouble.\n"
     "\n"
     "Examples:\n"
@@ -26,11 +28,14 @@ static fd_status check(fd_cli *cli, fd_error *error) {
     static const char *const descriptions[] = {"the first run", "the second run"};
     fd_request request;
     FD_TRY(fd_parse_request(
-        cli, "keep deterministic steps json tolerance offset ignore catalogue=" FD_OUTPUT_OPTIONS,
+        cli,
+        "keep deterministic steps json tolerance offset ignore catalogue=" FD_LEVEL_OPTIONS
+            FD_OUTPUT_OPTIONS,
         FD_THEN_COMMAND, &request, error));
     if (request.answered) {
         return FD_OK;
     }
+    FD_TRY(fd_ask_for_level(cli, &request, error));
     FD_TRY(fd_prepare_analysis(cli, &request, "comparing", error));
     const char *work = NULL;
     FD_TRY(fd_work_folder(cli, request.keep, &work, error));

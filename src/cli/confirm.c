@@ -13,6 +13,7 @@
 #include "cli/folders.h"
 #include "cli/terminal.h"
 #include "confirm/script.h"
+#include "levels/scope.h"
 
 #define DEFAULT_FOLDER "firstdiff-confirm"
 
@@ -230,6 +231,13 @@ static fd_status confirm_finding(session *state, fd_error *error) {
                          state->finding, count);
     }
     confirmation->finding = &confirmation->report->findings.items[state->finding - 1];
+    const fd_finding *finding = confirmation->finding;
+    if (fd_is_light(confirmation->report) || !(finding->spots[0] || finding->spots[1])) {
+        return FD_FAIL(error, FD_INVALID,
+                       "the ops of step %" PRId64 " are not in these runs, so none can be "
+                       "confirmed. %s",
+                       finding->step, finding->next);
+    }
     FD_TRY(prepare(state, error));
     for (int side = 0; side < 2; side++) {
         if (fd_is_planned(&confirmation->reruns[side])) {

@@ -1,9 +1,10 @@
 #include "cli/dumps.h"
+#include "cli/level.h"
 #include "cli/recording.h"
 #include "cli/terminal.h"
 
 static const char help[] =
-    "Usage: firstdiff record -o RUN [--deterministic] [--steps A:B] -- COMMAND...\n"
+    "Usage: firstdiff record -o RUN [OPTIONS] -- COMMAND...\n"
     "\n"
     "Runs any command unchanged (python, torchrun, accelerate, a shell script), and records every\n"
     "training process that it starts. Its output, signals and exit status are passed through.\n"
@@ -12,7 +13,7 @@ static const char help[] =
     "  -o, --output RUN  the folder to record into; it must be new or empty\n"
     "  --deterministic   seed every generator, and pin what PyTorch and its libraries let us pin\n"
     "  --steps A:B       record only the steps from A up to but not including B; steps count\n"
-    "                    optimizer steps from 0, and either end may be left out\n"
+    "                    optimizer steps from 0, and either end may be left out\n" FD_HELP_LEVEL
     "  --dump PATTERN    also save, in RUN/tensors, the real tensors of the ops, modules and\n"
     "                    state that match this shell pattern; may be repeated. At most 1G is\n"
     "                    saved, or what --dump-limit gives, such as 500M\n"
@@ -20,18 +21,20 @@ static const char help[] =
     "Examples:\n"
     "  firstdiff record -o good -- python train.py\n"
     "  firstdiff record -o late --steps 100:105 -- torchrun --nproc-per-node 2 train.py\n"
+    "  firstdiff record -o long --level light -- python train.py\n"
     "  firstdiff record -o close --steps 3:4 --dump blocks.0.mlp -- python train.py\n";
 
 static fd_status record(fd_cli *cli, fd_error *error) {
     fd_request request;
-    FD_TRY(fd_parse_request(cli, "output deterministic steps dump= dump-limit=", FD_THEN_COMMAND,
-                            &request, error));
+    FD_TRY(fd_parse_request(cli, "output deterministic steps dump= dump-limit=" FD_LEVEL_OPTIONS,
+                            FD_THEN_COMMAND, &request, error));
     if (request.answered) {
         return FD_OK;
     }
     if (!request.output) {
         return fd_misuse(cli, error, "record needs a folder to record into: give -o RUN before --");
     }
+    FD_TRY(fd_ask_for_level(cli, &request, error));
     FD_TRY(fd_ask_for_dumps(cli, &request, error));
     const fd_recording recording = {.folder = request.output,
                                     .command = (const char *const *)request.words,

@@ -6,6 +6,7 @@
 #include "report/boundaries.h"
 #include "report/coverage.h"
 #include "report/hypotheses.h"
+#include "report/levels.h"
 #include "report/names.h"
 #include "report/pen.h"
 #include "report/replicas.h"
@@ -135,6 +136,7 @@ static void write_scope(fd_json *json, const fd_report *report) {
     fd_json_close(json);
     fd_json_coverage(json, report);
     fd_json_boundaries(json, report);
+    fd_json_levels(json, report);
     fd_json_integer(json, "offset", report->offset);
     fd_json_real(json, "tolerance", report->tolerance > 0 ? report->tolerance : NAN);
 }

@@ -4,9 +4,11 @@
 #include <math.h>
 
 #include "base/text.h"
+#include "levels/scope.h"
 #include "report/boundaries.h"
 #include "report/coverage.h"
 #include "report/hypotheses.h"
+#include "report/levels.h"
 #include "report/names.h"
 #include "report/replicas.h"
 #include "report/testimony.h"
@@ -23,8 +25,9 @@ enum {
 static void write_diff_verdict(fd_pen *pen, const fd_report *report) {
     if (report->verdict == FD_INCONCLUSIVE) {
         fd_write(pen, FD_BOLD, "%s",
-                 report->ops > 0 ? "no difference was seen, but the evidence is incomplete"
-                                 : "nothing could be compared");
+                 report->ops || report->steps
+                     ? "no difference was seen, but the evidence is incomplete"
+                     : "nothing could be compared");
     } else if (report->verdict == FD_IDENTICAL && report->tolerance > 0) {
         fd_write(pen, FD_BOLD, "training state agrees within a relative error of %g",
                  report->tolerance);
@@ -101,8 +104,10 @@ static void write_scope(fd_pen *pen, const fd_report *report) {
     } else {
         fd_write(pen, FD_PLAIN, "  in %s; checked ", report->runs[0]);
     }
-    fd_write_count(pen, FD_PLAIN, report->ops, "op");
-    fd_write(pen, FD_PLAIN, " in ");
+    if (!fd_is_light(report)) {
+        fd_write_count(pen, FD_PLAIN, report->ops, "op");
+        fd_write(pen, FD_PLAIN, " in ");
+    }
     fd_write_count(pen, FD_PLAIN, report->steps, "step");
     fd_write(pen, FD_PLAIN, " on ");
     fd_write_count(pen, FD_PLAIN, report->ranks, "rank");
@@ -113,6 +118,7 @@ static void write_scope(fd_pen *pen, const fd_report *report) {
         fd_write(pen, FD_YELLOW, " could not be fingerprinted");
     }
     fd_end_line(pen);
+    fd_write_levels(pen, report);
     fd_write_boundaries(pen, report);
     if (report->offset != 0) {
         const uint64_t distance =

@@ -1,0 +1,32 @@
+#include "report/levels.h"
+
+#include <inttypes.h>
+
+#include "levels/scope.h"
+
+void fd_write_levels(fd_pen *pen, const fd_report *report) {
+    const fd_level_scope *scope = report->levels;
+    pen->indent = 2;
+    if (scope && scope->is_light) {
+        fd_write(pen, FD_PLAIN, "  at the light level: training state and module boundaries alone");
+        fd_end_line(pen);
+    }
+    if (scope && scope->has_dropped_steps) {
+        fd_write(pen, FD_PLAIN, "  the steps before %" PRId64 " have only their digests",
+                 scope->first_kept);
+        fd_end_line(pen);
+    }
+}
+
+void fd_json_levels(fd_json *json, const fd_report *report) {
+    const fd_level_scope *scope = report->levels;
+    if (!scope) {
+        return;
+    }
+    fd_json_object(json, "level", FD_JSON_LINES);
+    fd_json_flag(json, "is_light", scope->is_light);
+    fd_json_count(json, "first_kept_step", (uint64_t)scope->first_kept);
+    fd_json_string(json, "record_a", scope->again[0]);
+    fd_json_string(json, "record_b", scope->again[1]);
+    fd_json_close(json);
+}
