@@ -176,7 +176,8 @@ typedef struct fd_step_entry {
     int64_t number;
     uint64_t first_serial;
     uint64_t op_count;
-    uint64_t start; /* in the file */
+    uint64_t segment; /* the file that has its ops: 0 for the trace itself */
+    uint64_t start;   /* in that file */
     uint64_t end;
     fd_summary summary;
     bool is_dropped; /* the flight recorder kept only its summary, so its ops cannot be loaded */

@@ -1,6 +1,6 @@
 #include "trace/scan.h"
 
-#include "trace/input.h"
+#include "trace/segments.h"
 
 typedef struct scan {
     fd_process *process;
@@ -8,6 +8,7 @@ typedef struct scan {
     fd_arena scratch;
     fd_input input;
     uint64_t next_serial;
+    uint64_t first_kept;
 } scan;
 
 #define TAKE_FROM(cursor, table) ((table).items[fd_take_below(cursor, (table).count)])
@@ -116,24 +117,28 @@ static fd_step_entry *last_step(const fd_process *process) {
     return process->steps.count ? &process->steps.items[process->steps.count - 1] : NULL;
 }
 
-static bool index_ops(scan *state, const fd_chunk *chunk, uint64_t position) {
+static bool index_ops(scan *state, const fd_chunk *chunk, const fd_pointer *ops) {
     fd_process *process = state->process;
     const fd_step_entry *last = last_step(process);
     const int64_t number = (int64_t)chunk->step;
     const bool continues = last && last->summary.ending == FD_CUT;
-    if (chunk->first_serial != state->next_serial || !chunk->op_count ||
-        (last && (continues ? number != last->number : number <= last->number))) {
+    if (ops->first_serial != state->next_serial || !ops->op_count ||
+        (last && (continues ? number != last->number || ops->segment != last->segment
+                            : number <= last->number))) {
         return false;
     }
     if (!continues) {
         FD_PUSH(state->arena, process->steps,
-                (fd_step_entry){
-                    .number = number, .first_serial = chunk->first_serial, .start = position});
+                (fd_step_entry){.number = number,
+                                .first_serial = ops->first_serial,
+                                .segment = ops->segment,
+                                .start = ops->start});
     }
     fd_step_entry *entry = &process->steps.items[process->steps.count - 1];
-    entry->op_count += chunk->op_count;
-    entry->end = position + fd_chunk_bytes(chunk);
-    state->next_serial += chunk->op_count;
+    entry->op_count += ops->op_count;
+    entry->end = ops->end;
+    state->next_serial += ops->op_count;
+    state->first_kept = ops->first_kept;
     return true;
 }
 
@@ -170,7 +175,11 @@ static fd_status read_chunk(scan *state, const fd_chunk *chunk, uint64_t positio
                             fd_error *error) {
     bool sound = true;
     if (chunk->kind == FD_CHUNK_OPS) {
-        sound = index_ops(state, chunk, position);
+        sound = index_ops(state, chunk,
+                          &(fd_pointer){.first_serial = chunk->first_serial,
+                                        .op_count = chunk->op_count,
+                                        .start = position,
+                                        .end = position + fd_chunk_bytes(chunk)});
     } else {
         fd_cursor payload;
         fd_cursor plain;
@@ -180,6 +189,9 @@ static fd_status read_chunk(scan *state, const fd_chunk *chunk, uint64_t positio
             sound = read_tables(state, &payload);
         } else if (chunk->kind == FD_CHUNK_SUMMARY) {
             sound = read_summary(state, chunk, &payload);
+        } else if (chunk->kind == FD_CHUNK_POINTER) {
+            fd_pointer ops;
+            sound = fd_read_pointer(&payload, &ops) && index_ops(state, chunk, &ops);
         } else if (chunk->kind == FD_CHUNK_END) {
             state->process->fate =
                 fd_take_varint(&payload) == FD_FINISHED ? FD_FINISHED : FD_RAISED;
@@ -220,5 +232,8 @@ fd_status fd_scan_process(fd_process *process, fd_error *error) {
         process->fate = FD_CORRUPT;
     }
     /* A last chunk that is cut short is what a killed job leaves. */
-    return status == FD_MISSING ? FD_OK : status;
+    const bool is_sound = status == FD_OK || status == FD_MISSING;
+    const fd_status settled =
+        fd_settle_segments(process, state.first_kept, is_sound ? error : NULL);
+    return is_sound ? settled : status;
 }

@@ -1,7 +1,7 @@
 /* Decodes the ops of one step. */
 #include "trace/describe.h"
-#include "trace/input.h"
 #include "trace/reader.h"
+#include "trace/segments.h"
 
 typedef struct decoder {
     const fd_process *process;
@@ -201,8 +201,8 @@ static fd_status read_step(void *context, fd_error *error) {
     decoder *state = context;
     const fd_step_entry *entry = state->entry;
     state->step->number = entry->number;
+    FD_TRY(fd_open_ops(state->process, entry, &state->step->arena, &state->input, error));
     state->step->ops = FD_NEW(&state->step->arena, fd_op, entry->op_count);
-    FD_TRY(fd_input_open(&state->input, state->process->path, error));
     for (uint64_t position = entry->start; position < entry->end;) {
         fd_chunk chunk;
         FD_TRY(fd_input_chunk(&state->input, position, &chunk, error));
@@ -218,11 +218,6 @@ static fd_status read_step(void *context, fd_error *error) {
 
 fd_status fd_step_load(const fd_process *process, const fd_step_entry *entry, fd_step *step,
                        fd_error *error) {
-    if (entry->is_dropped) {
-        return FD_FAIL(error, FD_MISSING,
-                       "%s keeps only a summary of step %lld; record that step with --steps",
-                       process->path, (long long)entry->number);
-    }
     decoder state = {.process = process, .entry = entry, .step = step};
     const fd_status status = fd_guard(read_step, &state, error);
     fd_input_close(&state.input);
