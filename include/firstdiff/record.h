@@ -155,7 +155,8 @@ typedef struct fd_launch {
 /* Makes `folder` a run, or fails with FD_EXISTS if it holds anything. `command` ends with NULL. */
 FD_API fd_status fd_run_create(const char *folder, const char *const *command, fd_error *error);
 
-/* Adds a process to a run. Its file appears with its first op. `host` may be NULL. */
+/* Adds a process to a run. Its files appear with its first op, and so does a handler for SIGBUS
+ * that passes on what is not ours: docs/faults.md says why. `host` may be NULL. */
 FD_API fd_status fd_recorder_open(const char *folder, const fd_host *host, fd_recorder **out,
                                   fd_error *error);
 /* `finished` says that the job came to its own end. It waits for the fingerprints that
@@ -190,6 +191,10 @@ FD_API void fd_recorder_wait(fd_recorder *recorder, uint64_t launch, const fd_pl
 /* The same, for each launch whose results go to `storage`. */
 FD_API void fd_recorder_wait_storage(fd_recorder *recorder, const fd_storage *storage,
                                      const fd_place *place);
+/* Before either, if the thread may block: should it never return, the run says where it waits. */
+FD_API void fd_recorder_will_wait(fd_recorder *recorder, uint64_t launch, const fd_place *place);
+FD_API void fd_recorder_will_wait_storage(fd_recorder *recorder, const fd_storage *storage,
+                                          const fd_place *place);
 /* The launch may now be waited for out of our sight. */
 FD_API void fd_recorder_lose_wait(fd_recorder *recorder, uint64_t launch);
 

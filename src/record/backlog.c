@@ -34,11 +34,12 @@ static void *keep_draining(void *context) {
     return NULL;
 }
 
-/* Signals are for the job's own threads. */
+/* Signals are for the job's own threads, but for the one that the position file may raise. */
 static fd_status start_thread(fd_recorder *recorder, fd_error *error) {
     sigset_t all;
     sigset_t earlier;
     sigfillset(&all);
+    sigdelset(&all, SIGBUS);
     pthread_sigmask(SIG_SETMASK, &all, &earlier);
     const int failure = pthread_create(&recorder->backlog.thread, NULL, keep_draining, recorder);
     pthread_sigmask(SIG_SETMASK, &earlier, NULL);
@@ -72,12 +73,20 @@ static void *move_array(char **room, const void *items, size_t bytes) {
 #define BYTES_OF(vector) ((vector).count * sizeof(__typeof__(*(vector).items)))
 #define MOVE(room, vector) ((vector).items = move_array(room, (vector).items, BYTES_OF(vector)))
 
+static fd_status write_op(fd_recorder *recorder, const fd_new_op *op, fd_error *error) {
+    if (op->place.kind == FD_WAIT && op->link) {
+        fd_position_land(&recorder->position, op->link);
+    }
+    return fd_writer_op(&recorder->writer, op, error);
+}
+
 fd_status fd_backlog_op(fd_call *call, fd_error *error) {
     fd_recorder *recorder = call->recorder;
     const fd_new_op *op = &call->op;
     fd_batches *batches = &call->late.batches;
+    fd_position_end(call);
     if (!recorder->backlog.first && !batches->count) {
-        return fd_writer_op(&recorder->writer, op, error);
+        return write_op(recorder, op, error);
     }
     if (!recorder->backlog.has_thread) {
         FD_TRY(start_thread(recorder, error));
@@ -114,6 +123,7 @@ void fd_backlog_note_lost(fd_recorder *recorder) {
 
 static fd_status write_step(fd_recorder *recorder, fd_error *error) {
     fd_backlog_note_lost(recorder);
+    fd_position_expire(&recorder->position, recorder->writer.step);
     return fd_writer_step(&recorder->writer, error);
 }
 
@@ -182,7 +192,7 @@ static bool collect(waiting *entry, const char *reason_to_give_up) {
 static fd_status write_entry(void *context, fd_error *error) {
     const waiting *entry = context;
     return entry->is_step ? write_step(entry->recorder, error)
-                          : fd_writer_op(&entry->recorder->writer, &entry->op, error);
+                          : write_op(entry->recorder, &entry->op, error);
 }
 
 /* The entry stays in the list until it is written, so that no later op is written before it. */

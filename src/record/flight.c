@@ -18,6 +18,7 @@ typedef struct search {
     fd_id group;
     const fd_storage *storage;
     fd_span hull;
+    const fd_place *place;
     bool found;
     fd_flight taken;
 } search;
@@ -36,7 +37,7 @@ void fd_flight_add_buffer(fd_flight *flight, const fd_operand *operand, bool is_
 
 uint64_t fd_flight_sequence(fd_recorder *recorder, const fd_launch *launch) {
     uint64_t channel = fd_mix(0, launch->group);
-    if (launch->pattern == FD_SEND || launch->pattern == FD_RECEIVE) {
+    if (fd_is_message(launch->pattern)) {
         channel = fd_mix(fd_mix(channel, launch->pattern), (uint32_t)launch->peer);
         channel = fd_mix(channel, (uint32_t)launch->tag);
     }
@@ -48,12 +49,14 @@ uint64_t fd_flight_sequence(fd_recorder *recorder, const fd_launch *launch) {
 void fd_flight_launch(fd_recorder *recorder, fd_call *call) {
     fd_flight *flight = &call->flight;
     flight->step = recorder->step;
+    flight->sequence = call->op.sequence;
     flight->launch = call->op.launch;
     flight->place = call->op.place;
     if (call->op.flags & FD_OP_THREW) {
         fd_flight_release(flight);
     } else {
         FD_PUSH(&recorder->writer.arena, recorder->flights, *flight);
+        fd_position_launch(recorder, flight);
     }
     *flight = (fd_flight){.serial = flight->serial};
 }
@@ -134,6 +137,9 @@ static void land(fd_recorder *recorder, fd_flight *flight, const fd_place *where
     place.name = flight->place.name;
     place.overload = flight->place.overload;
     place.parameters = flight->place.parameters;
+    if (!inferred) {
+        fd_position_wait(recorder, flight, &place, true);
+    }
     fd_call wait = {0};
     fd_call_begin(&wait, recorder, &place);
     wait.op.link = flight->serial;
@@ -163,13 +169,9 @@ static bool has_serial(const search *wanted, const fd_flight *flight) {
     return flight->serial == wanted->serial;
 }
 
-static bool is_message(const fd_flight *flight) {
-    return flight->launch.pattern == FD_SEND || flight->launch.pattern == FD_RECEIVE;
-}
-
 static bool precedes_in_group(const search *wanted, const fd_flight *flight) {
     return flight->launch.group == wanted->group && flight->serial < wanted->serial &&
-           !is_message(flight);
+           !fd_is_message(flight->launch.pattern);
 }
 
 static bool uses(const search *wanted, const fd_flight *flight, bool results_only) {
@@ -206,7 +208,7 @@ static void land_earlier(fd_recorder *recorder, const fd_flight *over, const fd_
                      .matches = is_barrier ? precedes_in_group : precedes_on_gpu,
                      .serial = over->serial,
                      .group = over->launch.group};
-    if (is_barrier || (over->is_on_gpu && !is_message(over))) {
+    if (is_barrier || (over->is_on_gpu && !fd_is_message(over->launch.pattern))) {
         while (land_next(&wanted, place, is_barrier ? SEEN_OVER : WAITED_FOR)) {
         }
     }
@@ -228,6 +230,33 @@ void fd_recorder_wait_storage(fd_recorder *recorder, const fd_storage *storage,
     while (land_next(&wanted, place, WAITED_FOR)) {
         land_earlier(recorder, &wanted.taken, place);
     }
+}
+
+static fd_status begin_wait(void *context, fd_error *error) {
+    (void)error;
+    const search *wanted = context;
+    const size_t at = find(wanted);
+    if (at < wanted->recorder->flights.count) {
+        const fd_flight *flight = &wanted->recorder->flights.items[at];
+        fd_position_wait(wanted->recorder, flight, wanted->place ? wanted->place : &flight->place,
+                         false);
+    }
+    return FD_OK;
+}
+
+void fd_recorder_will_wait(fd_recorder *recorder, uint64_t launch, const fd_place *place) {
+    search wanted = {.recorder = recorder, .matches = has_serial, .serial = launch, .place = place};
+    fd_locked(recorder, begin_wait, &wanted);
+}
+
+void fd_recorder_will_wait_storage(fd_recorder *recorder, const fd_storage *storage,
+                                   const fd_place *place) {
+    search wanted = {.recorder = recorder,
+                     .matches = writes_there,
+                     .storage = storage,
+                     .hull = {0, INT64_MAX},
+                     .place = place};
+    fd_locked(recorder, begin_wait, &wanted);
 }
 
 static bool is_unseen(const search *wanted, const fd_flight *flight) {

@@ -26,11 +26,22 @@ typedef struct request {
     uint64_t steps;
 } request;
 
+static fd_status copy_definitions(void *context, fd_error *error) {
+    return fd_position_copy_definitions(context, error);
+}
+
 bool fd_locked(fd_recorder *recorder, fd_status (*body)(void *context, fd_error *error),
                void *context) {
     pthread_mutex_lock(&recorder->lock);
     if (recorder->status == FD_OK) {
         recorder->status = fd_guard(body, context, &recorder->error);
+        if (recorder->status == FD_OK &&
+            fd_position_is_behind(&recorder->position, &recorder->writer)) {
+            recorder->status = fd_guard(copy_definitions, recorder, &recorder->error);
+        }
+        if (recorder->status != FD_OK) {
+            fd_position_stop(recorder);
+        }
         if (recorder->scratch.blocks) {
             fd_arena_free(&recorder->scratch);
         }
@@ -68,7 +79,8 @@ static fd_status start(void *context, fd_error *error) {
     return FD_OK;
 }
 
-static void destroy(fd_recorder *recorder) {
+static void destroy(fd_recorder *recorder, bool keeps_position) {
+    fd_position_close(&recorder->position, keeps_position);
     pthread_mutex_destroy(&recorder->backlog.draining);
     for (size_t i = 0; i < recorder->flights.count; i++) {
         /* Not fd_flight_release: the host may have freed its storages by now. */
@@ -94,7 +106,7 @@ fd_status fd_recorder_open(const char *folder, const fd_host *host, fd_recorder 
     if (status == FD_OK) {
         *out = recorder;
     } else {
-        destroy(recorder);
+        destroy(recorder, false);
     }
     return status;
 }
@@ -102,6 +114,7 @@ fd_status fd_recorder_open(const char *folder, const fd_host *host, fd_recorder 
 static fd_status finish(void *context, fd_error *error) {
     const request *asked = context;
     fd_backlog_note_lost(asked->recorder);
+    fd_position_note_launches(asked->recorder);
     return fd_writer_finish(&asked->recorder->writer, asked->line, error);
 }
 
@@ -110,14 +123,14 @@ fd_status fd_recorder_close(fd_recorder *recorder, bool finished, fd_error *erro
     fd_locked(recorder, finish,
               &(request){.recorder = recorder, .line = finished ? FD_FINISHED : FD_RAISED});
     const fd_status status = fd_recorder_status(recorder, error);
-    destroy(recorder);
+    destroy(recorder, status != FD_OK || (!finished && recorder->op_count));
     return status;
 }
 
 void fd_recorder_discard(fd_recorder *recorder) {
     fd_backlog_finish(recorder, 0);
     fd_writer_erase(&recorder->writer);
-    destroy(recorder);
+    destroy(recorder, false);
 }
 
 static fd_status start_rotation(void *context, fd_error *error) {
@@ -249,7 +262,7 @@ void fd_recorder_environment(fd_recorder *recorder) {
 static fd_status end_step(void *context, fd_error *error) {
     fd_recorder *recorder = context;
     fd_flight_expire(recorder);
-    recorder->step++;
+    __atomic_store_n(&recorder->step, recorder->step + 1, __ATOMIC_RELAXED);
     return fd_backlog_step(recorder, error);
 }
 

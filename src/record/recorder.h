@@ -6,6 +6,7 @@
 
 #include "record/backlog.h"
 #include "record/late.h"
+#include "record/position.h"
 #include "record/streams.h"
 #include "trace/writer.h"
 
@@ -19,6 +20,7 @@ typedef struct fd_flight {
     fd_arena arena;
     uint64_t serial;
     uint64_t step;
+    uint64_t sequence;
     fd_launch launch;
     fd_place place;
     FD_VECTOR(fd_buffer) buffers;
@@ -36,6 +38,7 @@ struct fd_recorder {
     uint64_t step; /* the writer's step and count are behind these while there is a backlog */
     uint64_t op_count;
     fd_backlog backlog;
+    fd_position position;
     fd_streams *streams; /* NULL unless they are followed */
     fd_arena scratch;
     fd_map stored_sources;
@@ -49,6 +52,7 @@ struct fd_call {
     fd_recorder *recorder;
     fd_new_op op;
     fd_flight flight; /* of a launch, until the call ends */
+    fd_begun begun;
     fd_late late;
     fd_stream stream;
     bool has_stream;

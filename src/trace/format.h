@@ -3,7 +3,7 @@
 #define FD_TRACE_FORMAT_H
 
 #include "base/hash.h"
-#include "firstdiff/fingerprint.h"
+#include "firstdiff/record.h"
 
 #define FD_LAUNCH_PREFIX "launch-"
 #define FD_PROCESS_PREFIX "process-"
@@ -13,6 +13,7 @@
 #define FD_PROBLEM_PREFIX "problem-"
 #define FD_SOURCE_FOLDER "sources"
 #define FD_SOURCE_KEY "source."
+#define FD_LAUNCHES_KEY "record.launches."
 #define FD_STREAM_KEY "stream."
 
 /* Only a trace with segments is written in the latest, so that earlier releases read the rest. */
@@ -72,6 +73,10 @@ static inline bool fd_is_countable(const fd_tensor *tensor) {
         span += (double)(tensor->shape[dim] - 1) * (stride < 0 ? -stride : stride);
     }
     return elements < (double)FD_NUMBER_LIMIT && span < (double)FD_NUMBER_LIMIT;
+}
+
+static inline bool fd_is_message(fd_pattern pattern) {
+    return pattern == FD_SEND || pattern == FD_RECEIVE;
 }
 
 /* Equal values have equal keys and equal digests. */

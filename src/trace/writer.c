@@ -31,6 +31,9 @@ static fd_status queue_tables(fd_writer *writer, fd_error *error) {
         const fd_chunk chunk = {.kind = FD_CHUNK_TABLES, .step = writer->step};
         FD_TRY(fd_output_add(&writer->output, chunk, pending, NULL, error));
         pending->count = 0;
+        writer->written.chunks++;
+        writer->written.strings = writer->tables.counts[FD_TABLE_STRING];
+        writer->written.frames = writer->tables.counts[FD_TABLE_FRAME];
     }
     return FD_OK;
 }
@@ -225,11 +228,8 @@ fd_status fd_writer_op(fd_writer *writer, const fd_new_op *op, fd_error *error) 
     fd_put(&writer->structure, record->items, record->count);
     summarise(writer, op);
 
-    if (writer->structure.count + writer->values.count < FULL_CHUNK) {
-        return FD_OK;
-    }
-    FD_TRY(queue_ops(writer, false, error));
-    return commit(writer, error);
+    const bool is_full = writer->structure.count + writer->values.count >= FULL_CHUNK;
+    return is_full ? fd_writer_flush_tables(writer, error) : FD_OK;
 }
 
 static fd_status queue_step(fd_writer *writer, fd_ending ending, fd_error *error) {
@@ -275,12 +275,13 @@ fd_status fd_writer_step(fd_writer *writer, fd_error *error) {
 }
 
 fd_status fd_writer_flush_tables(fd_writer *writer, fd_error *error) {
-    FD_TRY(queue_tables(writer, error));
-    return fd_output_commit(&writer->output, error);
+    FD_TRY(queue_ops(writer, false, error));
+    return commit(writer, error);
 }
 
 fd_status fd_writer_finish(fd_writer *writer, fd_fate fate, fd_error *error) {
     if (!writer->op_count) {
+        fd_writer_erase(writer);
         return FD_OK;
     }
     FD_TRY(queue_step(writer, FD_CLOSED, error));

@@ -53,6 +53,11 @@ typedef struct fd_writer {
     fd_output output;
     fd_rotation rotation;
     fd_tables tables;
+    struct {
+        uint64_t chunks;
+        uint32_t strings;
+        uint32_t frames;
+    } written; /* of the tables, without what is pending */
     uint64_t step;
     uint64_t op_count;
     uint64_t storage_count;
@@ -76,7 +81,7 @@ void fd_writer_start(fd_writer *writer, const char *folder, const char *prefix);
 /* The op's serial number is `op_count` afterwards. */
 fd_status fd_writer_op(fd_writer *writer, const fd_new_op *op, fd_error *error);
 fd_status fd_writer_step(fd_writer *writer, fd_error *error);
-/* Writes the definitions and facts so far, even if there has been no op. */
+/* Writes the ops, definitions and facts so far, even if there has been no op. */
 fd_status fd_writer_flush_tables(fd_writer *writer, fd_error *error);
 /* Leaves no file if there has been no op. */
 fd_status fd_writer_finish(fd_writer *writer, fd_fate fate, fd_error *error);
