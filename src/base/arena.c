@@ -1,20 +1,27 @@
 #include "base/arena.h"
 
 #include <setjmp.h>
+#include <stdbool.h>
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* A request of OWN_BLOCK bytes or more gets a block to itself, so that a vector grows in place. */
-enum { ALIGNMENT = 16, OWN_BLOCK = 8 << 10, SHARED_BLOCK = 32 << 10 };
+enum { SHARED_BLOCK = 32 << 10, SIZE_CLASSES = 48, MOST_SPARE_BYTES = 128 << 20 };
 
 typedef struct fd_block {
-    struct fd_block *previous;
+    _Alignas(FD_ALIGNMENT) struct fd_block *previous;
     struct fd_block *next;
+    size_t capacity;
 } fd_block;
 
+typedef struct spares {
+    fd_block *by_class[SIZE_CLASSES];
+    size_t bytes;
+} spares;
+
 static _Thread_local jmp_buf *innermost_guard;
+static _Thread_local spares *recycled;
 
 _Noreturn void fd_give_up(void) { longjmp(*innermost_guard, 1); }
 
@@ -32,6 +39,44 @@ fd_status fd_guard(fd_status (*body)(void *context, fd_error *error), void *cont
     return status;
 }
 
+static void free_blocks(fd_block *block) {
+    while (block) {
+        fd_block *next = block->next;
+        free(block);
+        block = next;
+    }
+}
+
+fd_status fd_guard_recycling(fd_status (*body)(void *context, fd_error *error), void *context,
+                             fd_error *error) {
+    spares own = {.bytes = 0};
+    spares *outer = recycled;
+    /* AddressSanitizer must see each block freed. */
+#ifndef __SANITIZE_ADDRESS__
+    recycled = outer ? outer : &own;
+#endif
+    const fd_status status = fd_guard(body, context, error);
+    recycled = outer;
+    for (int i = 0; i < SIZE_CLASSES; i++) {
+        free_blocks(own.by_class[i]);
+    }
+    return status;
+}
+
+/* Four sizes to each doubling. */
+static size_t class_size(int number) {
+    return (size_t)(4 + number % 4) * (FD_OWN_BLOCK / 4) << number / 4;
+}
+
+/* The first class that holds `size`, or SIZE_CLASSES. */
+static int class_of(size_t size) {
+    int number = 0;
+    while (number < SIZE_CLASSES && class_size(number) < size) {
+        number++;
+    }
+    return number;
+}
+
 static size_t total_size(size_t count, size_t size) {
     size_t total = 0;
     if (__builtin_mul_overflow(count, size, &total) || total > SIZE_MAX / 4) {
@@ -41,11 +86,19 @@ static size_t total_size(size_t count, size_t size) {
 }
 
 static void *new_block(fd_arena *arena, size_t size) {
-    fd_block *block = malloc(sizeof *block + size);
+    const int number = recycled ? class_of(size) : SIZE_CLASSES;
+    const size_t capacity = number < SIZE_CLASSES ? class_size(number) : size;
+    fd_block *block = number < SIZE_CLASSES ? recycled->by_class[number] : NULL;
+    if (block) {
+        recycled->by_class[number] = block->next;
+        recycled->bytes -= capacity;
+    } else {
+        block = malloc(sizeof *block + capacity);
+    }
     if (!block) {
         fd_give_up();
     }
-    *block = (fd_block){.next = arena->blocks};
+    *block = (fd_block){.next = arena->blocks, .capacity = capacity};
     if (block->next) {
         block->next->previous = block;
     }
@@ -59,6 +112,7 @@ static void *resize_block(fd_arena *arena, void *items, size_t old_size, size_t 
     if (!block) {
         fd_give_up();
     }
+    block->capacity = size;
     *(block->previous ? &block->previous->next : &arena->blocks) = block;
     if (block->next) {
         block->next->previous = block;
@@ -68,10 +122,10 @@ static void *resize_block(fd_arena *arena, void *items, size_t old_size, size_t 
 }
 
 static void *take(fd_arena *arena, size_t size) {
-    if (size >= OWN_BLOCK) {
+    if (size >= FD_OWN_BLOCK) {
         return new_block(arena, size);
     }
-    size = (size + ALIGNMENT - 1) & ~(size_t)(ALIGNMENT - 1);
+    size = (size + FD_ALIGNMENT - 1) & ~(size_t)(FD_ALIGNMENT - 1);
     if (!arena->next || size > arena->room) {
         arena->next = new_block(arena, SHARED_BLOCK);
         arena->room = SHARED_BLOCK;
@@ -80,6 +134,10 @@ static void *take(fd_arena *arena, size_t size) {
     arena->next += size;
     arena->room -= size;
     return start;
+}
+
+void *fd_take_new_room(fd_arena *arena, size_t count, size_t size) {
+    return take(arena, total_size(count, size));
 }
 
 void *fd_allocate(fd_arena *arena, size_t count, size_t size) {
@@ -126,7 +184,7 @@ void *fd_grow(fd_arena *arena, void *items, size_t *capacity, size_t needed, siz
     const size_t old_size = *capacity * size;
     const size_t new_size = total_size(grown, size);
     void *moved = NULL;
-    if (items && old_size >= OWN_BLOCK) {
+    if (items && old_size >= FD_OWN_BLOCK) {
         moved = resize_block(arena, items, old_size, new_size);
     } else {
         moved = take(arena, new_size);
@@ -138,12 +196,26 @@ void *fd_grow(fd_arena *arena, void *items, size_t *capacity, size_t needed, siz
     return moved;
 }
 
+static bool recycle(fd_block *block) {
+    const int number = recycled ? class_of(block->capacity) : SIZE_CLASSES;
+    if (number == SIZE_CLASSES || class_size(number) != block->capacity ||
+        recycled->bytes + block->capacity > MOST_SPARE_BYTES) {
+        return false;
+    }
+    block->next = recycled->by_class[number];
+    recycled->by_class[number] = block;
+    recycled->bytes += block->capacity;
+    return true;
+}
+
 void fd_arena_free(fd_arena *arena) {
     fd_block *block = arena->blocks;
     *arena = (fd_arena){0};
     while (block) {
         fd_block *next = block->next;
-        free(block);
+        if (!recycle(block)) {
+            free(block);
+        }
         block = next;
     }
 }

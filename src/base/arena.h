@@ -11,6 +11,10 @@
 
 #include "base/error.h"
 
+/* A request of FD_OWN_BLOCK bytes or more gets a block to itself, so that a vector can be resized.
+ */
+enum { FD_ALIGNMENT = 16, FD_OWN_BLOCK = 8 << 10 };
+
 /* All zeros is an empty arena. It may be copied to move it. */
 typedef struct fd_arena {
     struct fd_block *blocks;
@@ -22,17 +26,35 @@ typedef struct fd_arena {
 fd_status fd_guard(fd_status (*body)(void *context, fd_error *error), void *context,
                    fd_error *error);
 
+/* The same, and until it returns this thread uses the blocks of freed arenas again. Memory that
+ * goes back to the system and comes anew costs more than what is then written to it. */
+fd_status fd_guard_recycling(fd_status (*body)(void *context, fd_error *error), void *context,
+                             fd_error *error);
+
 /* Leaves as a failed allocation does, for a function that has cleaned up after an inner guard. */
 _Noreturn void fd_give_up(void);
 
 /* Zeroed, and aligned for any type. */
 void *fd_allocate(fd_arena *arena, size_t count, size_t size) __attribute__((returns_nonnull));
+/* The slow path of fd_take_room. */
+void *fd_take_new_room(fd_arena *arena, size_t count, size_t size) __attribute__((returns_nonnull));
 void *fd_copy(fd_arena *arena, const void *bytes, size_t size) __attribute__((returns_nonnull));
 char *fd_copy_string(fd_arena *arena, const char *text, size_t length)
     __attribute__((returns_nonnull));
 char *fd_format(fd_arena *arena, const char *format, ...) FD_PRINTF(2);
 char *fd_vformat(fd_arena *arena, const char *format, va_list arguments);
 void fd_arena_free(fd_arena *arena);
+
+/* As fd_allocate, but not zeroed. */
+static inline void *fd_take_room(fd_arena *arena, size_t count, size_t size) {
+    const size_t total = (count * size + FD_ALIGNMENT - 1) & ~(size_t)(FD_ALIGNMENT - 1);
+    if ((count | size | total) >= FD_OWN_BLOCK || total >= arena->room) {
+        return fd_take_new_room(arena, count, size);
+    }
+    arena->room -= total;
+    arena->next += total;
+    return arena->next - total;
+}
 
 /* Returns `items` with room for `needed` of them. The added room is not zeroed. */
 void *fd_grow(fd_arena *arena, void *items, size_t *capacity, size_t needed, size_t size)

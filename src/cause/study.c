@@ -84,7 +84,7 @@ fd_status fd_run_study(const char *const folders[2], fd_question question,
                      .analyse = analyse};
     fd_study *study = &asked.study;
     study->walk = (fd_walk){.arena = &study->arena, .report = report};
-    const fd_status status = fd_guard(conduct, &asked, error);
+    const fd_status status = fd_guard_recycling(conduct, &asked, error);
     fd_cohort_close(&study->cohorts[0]);
     fd_cohort_close(&study->cohorts[1]);
     fd_run_close(&study->runs[0]);
