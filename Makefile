@@ -75,6 +75,7 @@ fuzz: $(VENV)/has-build
 	tests/fuzz/run $(BUILD)/fuzz $(FUZZ_SECONDS)
 
 bench: build $(VENV)/has-torch $(VENV)/has-test
+	@$(tools)/cmake --build $(BUILD) --target bench_replay
 	$(with_package) $(tools)/python bench/run.py $(BENCH_ARGS)
 
 accuracy: build $(VENV)/has-torch

@@ -4,12 +4,18 @@ import argparse
 import os
 import sys
 
+import analysis
 import fingerprinting
 import replicas
 import torch
 import training
 
-BENCHMARKS = {"fingerprint": fingerprinting.run, "training": training.run, "replicas": replicas.run}
+BENCHMARKS = {
+    "fingerprint": fingerprinting.run,
+    "training": training.run,
+    "analysis": analysis.run,
+    "replicas": replicas.run,
+}
 
 
 def main() -> int:
