@@ -12,9 +12,17 @@
 #include "base/hash.h"
 #include "base/text.h"
 
+int fd_open(const char *path, int flags) {
+    int descriptor = -1;
+    do {
+        descriptor = open(path, flags | O_CLOEXEC, 0666);
+    } while (descriptor < 0 && errno == EINTR);
+    return descriptor;
+}
+
 fd_status fd_write_file(const char *path, int flags, const void *bytes, size_t size,
                         fd_error *error) {
-    const int descriptor = open(path, O_WRONLY | O_CLOEXEC | flags, 0666);
+    const int descriptor = fd_open(path, O_WRONLY | flags);
     int failure = descriptor < 0 ? errno : 0;
     for (size_t done = 0; !failure && done < size;) {
         const ssize_t count = write(descriptor, (const char *)bytes + done, size - done);
@@ -42,7 +50,7 @@ char *fd_read_file(fd_arena *arena, const char *path, size_t limit, size_t *size
     }
     const size_t expected = (size_t)status.st_size;
     char *text = FD_NEW(arena, char, expected + 1);
-    const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    const int descriptor = fd_open(path, O_RDONLY | O_NONBLOCK);
     if (descriptor < 0) {
         return NULL;
     }

@@ -6,6 +6,8 @@
 
 #include "base/arena.h"
 
+/* As open(2), but a signal does not interrupt it, and exec closes the file. */
+int fd_open(const char *path, int flags);
 /* `flags` are open(2)'s, beyond O_WRONLY. */
 fd_status fd_write_file(const char *path, int flags, const void *bytes, size_t size,
                         fd_error *error);

@@ -7,6 +7,7 @@
 #include "cli/terminal.h"
 #include "trace/describe.h"
 #include "trace/reader.h"
+#include "trace/segments.h"
 
 static const char help[] =
     "Usage: firstdiff show RUN [--rank N] [--json]\n"
@@ -14,7 +15,8 @@ static const char help[] =
     "       firstdiff show RUN --environment\n"
     "       firstdiff show RUN --nan [--ignore PATTERN]...\n"
     "\n"
-    "Lists what a run holds: by default its command, processes, steps and losses.\n"
+    "Lists what a run holds: by default its command, processes, steps and losses. For a\n"
+    "job that died or hangs, also each rank's last op and the collectives that it waits in.\n"
     "\n"
     "Options:\n"
     "  --ops             list ops, one on each line; the next four options imply it\n"
@@ -36,7 +38,16 @@ fd_status fd_listing_load(fd_cli *cli, const fd_process *process, const fd_step_
                           fd_error *error) {
     fd_arena_free(&cli->step.arena);
     cli->step = (fd_step){0};
-    return fd_step_load(process, entry, &cli->step, error);
+    const fd_status status = fd_step_load(process, entry, &cli->step, error);
+    if (status == FD_OK || status == FD_NO_MEMORY) {
+        return status;
+    }
+    cli->step.op_count = 0;
+    if (!cli->exit_status && !fd_is_dropped_now(process, entry)) {
+        fd_cli_say(cli, FD_WARNING, "%s", error->message);
+        cli->exit_status = FD_EXIT_TROUBLE;
+    }
+    return FD_OK;
 }
 
 void fd_write_process_name(fd_pen *pen, fd_style style, const fd_process *process) {
@@ -82,14 +93,15 @@ static fd_status check_combination(fd_cli *cli, const fd_request *request, fd_er
 }
 
 static fd_status select_processes(fd_listing *listing, fd_error *error) {
-    const fd_run *run = &listing->cli->run;
+    fd_cli *cli = listing->cli;
     const fd_request *request = listing->request;
-    for (size_t i = 0; i < run->processes.count; i++) {
-        if (!request->has_rank || run->processes.items[i]->rank == request->rank) {
-            FD_PUSH(&listing->cli->arena, listing->processes, run->processes.items[i]);
+    listing->roll = fd_call_roll(&cli->run, &cli->step.arena);
+    for (size_t i = 0; i < listing->roll.count; i++) {
+        if (!request->has_rank || listing->roll.items[i].process->rank == request->rank) {
+            FD_PUSH(&cli->arena, listing->admitted, listing->roll.items[i]);
         }
     }
-    if (request->has_rank && listing->processes.count == 0) {
+    if (request->has_rank && listing->admitted.count == 0) {
         return FD_FAIL(error, FD_MISSING,
                        "'%s' has no rank %" PRId64 "; without --rank, show lists those that it has",
                        request->words[0], request->rank);

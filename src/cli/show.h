@@ -5,11 +5,13 @@
 
 #include "base/json_writer.h"
 #include "cli/options.h"
+#include "trace/roll.h"
 
 typedef struct fd_listing {
     fd_cli *cli;
     const fd_request *request;
-    FD_VECTOR(const fd_process *) processes; /* those that --rank admits */
+    fd_roll roll;
+    fd_roll admitted; /* by --rank */
     fd_json *json;
 } fd_listing;
 
@@ -17,9 +19,21 @@ fd_status fd_list_overview(const fd_listing *listing, fd_error *error);
 void fd_list_environment(const fd_listing *listing);
 fd_status fd_list_ops(const fd_listing *listing, fd_error *error);
 
-/* Replaces `cli->step`. */
+void fd_write_position(fd_pen *pen, const fd_last_position *position, size_t column);
+void fd_add_position(fd_json *json, const fd_last_position *position);
+void fd_write_standoffs(const fd_listing *listing);
+void fd_add_standoffs(const fd_listing *listing);
+
+/* Replaces `cli->step`, with no ops if they are dropped or damaged. The first damage is told of,
+ * and sets the exit status. */
 fd_status fd_listing_load(fd_cli *cli, const fd_process *process, const fd_step_entry *entry,
                           fd_error *error);
+/* "[view] " or "[loss] ", and nothing for an op that computes. */
+void fd_write_kind(fd_pen *pen, const fd_site *site);
+void fd_write_user_line(fd_pen *pen, const fd_site *site);
+/* Its kind, role, phase, module and op. */
+void fd_add_site(fd_json *json, const fd_site *site);
+void fd_add_user_line(fd_json *json, const fd_site *site);
 /* "rank 0", or "rank 0 (attempt 1)" for a process that was started again. */
 void fd_write_process_name(fd_pen *pen, fd_style style, const fd_process *process);
 /* The values of a tensor so small that the trace holds them whole; returns how many. */

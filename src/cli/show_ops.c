@@ -87,13 +87,24 @@ static bool write_tensors(fd_pen *pen, const row *item, bool inputs, const char 
     return count > 0;
 }
 
+void fd_write_kind(fd_pen *pen, const fd_site *site) {
+    if (site->kind == FD_MARK) {
+        fd_write(pen, FD_BLUE, "[%s] ", fd_role_name(site->role));
+    } else if (site->kind != FD_COMPUTE) {
+        fd_write(pen, FD_BLUE, "[%s] ", fd_kind_name(site->kind));
+    }
+}
+
+void fd_write_user_line(fd_pen *pen, const fd_site *site) {
+    const fd_frame *frame = fd_user_frame(fd_defining_stack(site));
+    if (frame) {
+        fd_write(pen, FD_BLUE, "  %s:%" PRIu32, fd_short_path(frame->file), frame->line);
+    }
+}
+
 static void write_call(fd_pen *pen, const row *item) {
     const fd_op *op = item->op;
-    if (op->site->kind == FD_MARK) {
-        fd_write(pen, FD_BLUE, "[%s] ", fd_role_name(op->site->role));
-    } else if (op->site->kind != FD_COMPUTE) {
-        fd_write(pen, FD_BLUE, "[%s] ", fd_kind_name(op->site->kind));
-    }
+    fd_write_kind(pen, op->site);
     fd_write(pen, FD_BOLD, "%s", op->site->name);
     if (op->site->kind == FD_MARK) {
         write_tensors(pen, item, true, *op->site->name ? " " : "");
@@ -125,10 +136,7 @@ static void write_op(fd_pen *pen, const row *item) {
     if (site->stream) {
         fd_write(pen, FD_DIM, " on stream %" PRIu32, site->stream);
     }
-    const fd_frame *frame = fd_user_frame(fd_defining_stack(site));
-    if (frame) {
-        fd_write(pen, FD_BLUE, "  %s:%" PRIu32, fd_short_path(frame->file), frame->line);
-    }
+    fd_write_user_line(pen, site);
     fd_end_line(pen);
 }
 
@@ -186,7 +194,8 @@ static void add_arguments(fd_json *json, const row *item) {
     fd_json_close(json);
 }
 
-static void add_user_line(fd_json *json, const fd_frame *frame) {
+void fd_add_user_line(fd_json *json, const fd_site *site) {
+    const fd_frame *frame = fd_user_frame(fd_defining_stack(site));
     if (!frame) {
         fd_json_null(json, "user_line");
         return;
@@ -198,6 +207,14 @@ static void add_user_line(fd_json *json, const fd_frame *frame) {
     fd_json_close(json);
 }
 
+void fd_add_site(fd_json *json, const fd_site *site) {
+    fd_json_string(json, "kind", fd_kind_name(site->kind));
+    fd_json_string(json, "role", site->kind == FD_MARK ? fd_role_name(site->role) : NULL);
+    fd_json_string(json, "phase", fd_phase_name(site->phase));
+    fd_json_string(json, "module", site->module);
+    fd_json_string(json, "op", site->name);
+}
+
 static void add_op(fd_json *json, const row *item) {
     const fd_site *site = item->op->site;
     fd_json_object(json, NULL, FD_JSON_ONE_LINE);
@@ -205,17 +222,13 @@ static void add_op(fd_json *json, const row *item) {
     fd_json_integer(json, "attempt", item->process->attempt);
     fd_json_integer(json, "step", item->step);
     fd_json_count(json, "serial", item->op->serial);
-    fd_json_string(json, "kind", fd_kind_name(site->kind));
-    fd_json_string(json, "role", site->kind == FD_MARK ? fd_role_name(site->role) : NULL);
-    fd_json_string(json, "phase", fd_phase_name(site->phase));
-    fd_json_string(json, "module", site->module);
-    fd_json_string(json, "op", site->name);
+    fd_add_site(json, site);
     fd_json_count(json, "stream", site->stream);
     fd_json_flag(json, "raised", item->op->threw);
     add_arguments(json, item);
     add_tensors(json, item, true);
     add_tensors(json, item, false);
-    add_user_line(json, fd_user_frame(fd_defining_stack(site)));
+    fd_add_user_line(json, site);
     fd_json_close(json);
 }
 
@@ -241,21 +254,26 @@ static fd_status list_step(const fd_listing *listing, const fd_process *process,
 fd_status fd_list_ops(const fd_listing *listing, fd_error *error) {
     const fd_step_range *steps = &listing->request->steps;
     uint64_t listed = 0;
+    bool lacks_ops = false;
     if (listing->json) {
         fd_json_array(listing->json, "ops", FD_JSON_LINES);
     }
-    for (size_t p = 0; p < listing->processes.count; p++) {
-        const fd_process *process = listing->processes.items[p];
+    for (size_t p = 0; p < listing->admitted.count; p++) {
+        const fd_process *process = listing->admitted.items[p].process;
         const size_t count = process->steps.count;
         for (size_t i = 0; i < count && !ferror(stdout); i++) {
             const fd_step_entry *entry = &process->steps.items[i];
             if (entry->number >= steps->first && entry->number < steps->end) {
                 FD_TRY(list_step(listing, process, entry, &listed, error));
+                lacks_ops |= entry->is_dropped;
             }
-            fd_draw_progress(listing->cli, (p * count) + i, listing->processes.count * count);
+            fd_draw_progress(listing->cli, (p * count) + i, listing->admitted.count * count);
         }
     }
-    if (listed == 0) {
+    if (lacks_ops) {
+        fd_cli_say(listing->cli, FD_NEWS,
+                   "--last kept only a summary of some of these steps; record them with --steps");
+    } else if (listed == 0) {
         fd_cli_say(listing->cli, FD_NEWS,
                    "no op matches; without filters, show lists the run's steps");
     }

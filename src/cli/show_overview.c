@@ -56,12 +56,17 @@ static void write_row(fd_pen *pen, const char *label, const char *value) {
 static void write_header(const fd_listing *listing) {
     fd_pen *pen = &listing->cli->out;
     const fd_facts *launch = &listing->cli->run.facts;
-    const fd_facts *first = listing->processes.count ? &listing->processes.items[0]->facts : launch;
+    const fd_facts *first =
+        listing->admitted.count ? &listing->admitted.items[0].process->facts : launch;
     const char *command = last_fact(launch, "launch.command");
     write_row(pen, "run", listing->request->words[0]);
     write_row(pen, "command", command && *command ? command : last_fact(first, "process.command"));
     write_row(pen, "directory", last_fact(launch, "launch.directory"));
     write_row(pen, "exit status", last_fact(launch, "launch.status"));
+    write_row(pen, "level",
+              last_fact(first, "record.level")
+                  ? "light: module boundaries, gradients, parameters and collectives"
+                  : NULL);
     write_row(pen, "python", last_fact(first, "python.version"));
     write_row(pen, "torch", last_fact(first, "torch.version"));
     write_row(pen, "cpu", last_fact(first, "cpu.model"));
@@ -69,20 +74,39 @@ static void write_header(const fd_listing *listing) {
     fd_end_line(pen);
 }
 
-static void write_process(fd_pen *pen, const fd_process *process) {
+/* Those before it have only their summaries. NULL if none is dropped, or all are. */
+static const fd_step_entry *first_kept_step(const fd_process *process) {
+    size_t at = process->steps.count;
+    while (at && !process->steps.items[at - 1].is_dropped) {
+        at--;
+    }
+    return at && at < process->steps.count ? &process->steps.items[at] : NULL;
+}
+
+static void write_process(fd_pen *pen, const fd_attendee *attendee) {
+    const fd_process *process = attendee->process;
+    const fd_last_position *position = attendee->position;
+    const fd_step_entry *first_kept = first_kept_step(process);
     const fd_totals totals = fd_process_totals(process);
     const char *host = last_fact(&process->facts, "process.host");
     const char *pid = last_fact(&process->facts, "process.pid");
     fd_write_process_name(pen, FD_BOLD, process);
     fd_pad(pen, VALUE_COLUMN);
     fd_write_totals(pen, &totals);
+    if (first_kept) {
+        fd_write(pen, FD_PLAIN, "; in full from step %" PRId64, first_kept->number);
+    }
     if (host && pid) {
         fd_write(pen, FD_PLAIN, "; pid %s on %s", pid, host);
     }
     fd_write(pen, FD_PLAIN, "; ");
     fd_write(pen, process->fate == FD_FINISHED ? FD_PLAIN : FD_YELLOW, "%s",
-             fates[process->fate].text);
+             position && position->stopped_because ? "the trace is incomplete"
+                                                   : fates[process->fate].text);
     fd_end_line(pen);
+    if (position) {
+        fd_write_position(pen, position, VALUE_COLUMN);
+    }
 }
 
 static fd_status write_step(fd_cli *cli, const fd_process *process, const fd_step_entry *entry,
@@ -96,6 +120,9 @@ static fd_status write_step(fd_cli *cli, const fd_process *process, const fd_ste
     }
     if (losses.count > MOST_LOSSES) {
         fd_write(pen, FD_DIM, "and %zu more ", losses.count - MOST_LOSSES);
+    }
+    if (entry->is_dropped) {
+        fd_write(pen, FD_DIM, "(summary only) ");
     }
     if (entry->summary.ending != FD_STEPPED) {
         fd_write(pen, FD_DIM, "(%s) ",
@@ -114,7 +141,7 @@ static fd_status write_steps(const fd_listing *listing, const fd_process *proces
     fd_pen *pen = &listing->cli->out;
     fd_end_line(pen);
     fd_write(pen, FD_BOLD, "  step       ops  loss");
-    if (listing->processes.count > 1) {
+    if (listing->admitted.count > 1) {
         fd_write(pen, FD_PLAIN, ", on ");
         fd_write_process_name(pen, FD_PLAIN, process);
     }
@@ -134,20 +161,27 @@ static fd_status write_steps(const fd_listing *listing, const fd_process *proces
 static fd_status write_text(const fd_listing *listing, fd_error *error) {
     fd_pen *pen = &listing->cli->out;
     write_header(listing);
-    for (size_t i = 0; i < listing->processes.count; i++) {
-        write_process(pen, listing->processes.items[i]);
+    for (size_t i = 0; i < listing->admitted.count; i++) {
+        write_process(pen, &listing->admitted.items[i]);
     }
     if (listing->cli->run.bystanders > 0) {
         fd_write_count(pen, FD_DIM, listing->cli->run.bystanders, "other process");
         fd_write(pen, FD_DIM, " ran ops and did not train");
         fd_end_line(pen);
     }
-    if (listing->processes.count == 0) {
+    if (listing->admitted.count == 0) {
         fd_write(pen, FD_YELLOW, "Nothing was recorded. `firstdiff doctor` checks an environment.");
         fd_end_line(pen);
         return FD_OK;
     }
-    return write_steps(listing, listing->processes.items[0], error);
+    for (size_t i = 0; i < listing->admitted.count; i++) {
+        if (listing->admitted.items[i].process->steps.count) {
+            FD_TRY(write_steps(listing, listing->admitted.items[i].process, error));
+            break;
+        }
+    }
+    fd_write_standoffs(listing);
+    return FD_OK;
 }
 
 static fd_status add_step(const fd_listing *listing, const fd_process *process,
@@ -159,6 +193,7 @@ static fd_status add_step(const fd_listing *listing, const fd_process *process,
     fd_json_integer(json, "step", entry->number);
     fd_json_count(json, "ops", fd_step_total(entry));
     fd_json_flag(json, "stepped", entry->summary.ending == FD_STEPPED);
+    fd_json_flag(json, "summary_only", entry->is_dropped);
     fd_json_count(json, "not_finite", entry->summary.not_finite);
     fd_json_array(json, "losses", FD_JSON_ONE_LINE);
     for (size_t i = 0; i < losses.count; i++) {
@@ -169,8 +204,9 @@ static fd_status add_step(const fd_listing *listing, const fd_process *process,
     return FD_OK;
 }
 
-static fd_status add_process(const fd_listing *listing, const fd_process *process,
+static fd_status add_process(const fd_listing *listing, const fd_attendee *attendee,
                              fd_error *error) {
+    const fd_process *process = attendee->process;
     fd_json *json = listing->json;
     const fd_totals totals = fd_process_totals(process);
     fd_json_object(json, NULL, FD_JSON_LINES);
@@ -181,6 +217,8 @@ static fd_status add_process(const fd_listing *listing, const fd_process *proces
     fd_json_string(json, "python", last_fact(&process->facts, "python.version"));
     fd_json_string(json, "torch", last_fact(&process->facts, "torch.version"));
     fd_json_string(json, "ending", fates[process->fate].name);
+    fd_json_string(json, "level", last_fact(&process->facts, "record.level") ? "light" : "full");
+    fd_add_position(json, attendee->position);
     fd_json_count(json, "ops", totals.ops);
     fd_json_count(json, "unfingerprinted", totals.unfingerprinted);
     fd_json_count(json, "bytes", totals.bytes);
@@ -204,9 +242,10 @@ fd_status fd_list_overview(const fd_listing *listing, fd_error *error) {
     fd_json_string(json, "command", last_fact(launch, "launch.command"));
     fd_json_real(json, "exit_status", status ? strtod(status, NULL) : NAN);
     fd_json_array(json, "processes", FD_JSON_LINES);
-    for (size_t i = 0; i < listing->processes.count; i++) {
-        FD_TRY(add_process(listing, listing->processes.items[i], error));
+    for (size_t i = 0; i < listing->admitted.count; i++) {
+        FD_TRY(add_process(listing, &listing->admitted.items[i], error));
     }
     fd_json_close(json);
+    fd_add_standoffs(listing);
     return FD_OK;
 }

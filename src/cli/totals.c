@@ -13,6 +13,7 @@ fd_totals fd_process_totals(const fd_process *process) {
         const fd_step_entry *entry = &process->steps.items[i];
         totals.steps += entry->summary.ending == FD_STEPPED;
         totals.ops += fd_step_total(entry);
+        totals.bytes += entry->segment && !entry->is_dropped ? entry->end - entry->start : 0;
         totals.unfingerprinted += entry->summary.unreadable;
     }
     return totals;

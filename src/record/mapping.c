@@ -86,7 +86,7 @@ static bool exchange(char *old, char *fresh) {
 }
 
 static void *map_file(const char *path) {
-    const int descriptor = open(path, O_RDWR | O_CLOEXEC);
+    const int descriptor = fd_open(path, O_RDWR);
     if (descriptor < 0) {
         return NULL;
     }

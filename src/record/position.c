@@ -124,15 +124,14 @@ static void note_latest(fd_recorder *recorder, fd_cell_content content) {
         position->groups[at].name = content.op.group;
         position->groups[at].launches = content.op.sequence + 1;
         content.op.type = FD_CELL_LATEST;
-        replace(recorder, FIRST_GROUP_PAIR + at, &content, false);
+        if (position->file) {
+            replace(recorder, FIRST_GROUP_PAIR + at, &content, false);
+        }
     }
 }
 
 void fd_position_launch(fd_recorder *recorder, const fd_flight *flight) {
     fd_position *position = &recorder->position;
-    if (!position->file) {
-        return;
-    }
     fd_cell_content content = describe_flight(recorder, flight, &flight->place);
     const bool is_message = fd_is_message(flight->launch.pattern);
     if (!is_message) {
@@ -143,7 +142,7 @@ void fd_position_launch(fd_recorder *recorder, const fd_flight *flight) {
         at++;
     }
     /* When there is no room the oldest stay, since the later ones queue behind them. */
-    if (at < FD_FLIGHT_CELLS) {
+    if (position->file && at < FD_FLIGHT_CELLS) {
         position->flight_end += at == position->flight_end;
         position->flights[at].serial = flight->serial;
         position->flights[at].step = flight->step;

@@ -1,0 +1,215 @@
+/* Where the processes that did not finish were last, and whom they wait for. */
+#include <inttypes.h>
+
+#include "base/text.h"
+#include "cli/show.h"
+#include "trace/describe.h"
+#include "trace/format.h"
+
+enum { MOST_IN_FLIGHT = 3, MOST_RANGES = 8, MOST_ODD_RANKS = 4 };
+
+static bool is_waiting(const fd_moment *moment) {
+    return moment && moment->is_running && moment->site.kind == FD_WAIT;
+}
+
+static void write_collective(fd_pen *pen, const fd_moment *moment) {
+    const fd_collective *collective = &moment->collective;
+    fd_write(pen, FD_BOLD, "%s", moment->site.name);
+    fd_write(pen, FD_PLAIN, ", %s %" PRIu64,
+             fd_is_message(collective->pattern) ? "message" : "collective", collective->sequence);
+    if (fd_is_message(collective->pattern) && collective->peer >= 0) {
+        fd_write(pen, FD_PLAIN, " %s member %" PRId32,
+                 collective->pattern == FD_SEND ? "to" : "from", collective->peer);
+    }
+    if (*collective->group) {
+        fd_write(pen, FD_PLAIN, " of group %s", collective->group);
+    }
+}
+
+static void write_place(fd_pen *pen, const fd_moment *moment) {
+    const fd_site *site = &moment->site;
+    fd_write(pen, FD_PLAIN, "; step %" PRId64 ", %s%s%s", moment->step, fd_phase_name(site->phase),
+             *site->module ? ", module " : "", site->module);
+    fd_write_user_line(pen, site);
+    fd_end_line(pen);
+}
+
+static void write_last_op(fd_pen *pen, const fd_moment *op) {
+    fd_write(pen, is_waiting(op) ? FD_YELLOW : FD_PLAIN,
+             is_waiting(op) ? "waiting in " : "last op: ");
+    if (!is_waiting(op)) {
+        fd_write_kind(pen, &op->site);
+    }
+    if (op->collective.group_size) {
+        write_collective(pen, op);
+    } else {
+        fd_write(pen, FD_BOLD, "%s", op->site.name);
+    }
+    if (!is_waiting(op)) {
+        fd_write(pen, op->is_running ? FD_YELLOW : FD_PLAIN,
+                 op->is_running ? ", begun and not ended" : ", ended");
+    }
+    write_place(pen, op);
+}
+
+static bool is_awaited(const fd_moment *launch, const fd_moment *op) {
+    return is_waiting(op) && fd_equal(op->collective.group, launch->collective.group) &&
+           op->collective.pattern == launch->collective.pattern &&
+           op->collective.peer == launch->collective.peer &&
+           op->collective.sequence == launch->collective.sequence;
+}
+
+void fd_write_position(fd_pen *pen, const fd_last_position *position, size_t column) {
+    if (position->stopped_because) {
+        fd_pad(pen, column);
+        fd_write(pen, FD_YELLOW, "recording stopped at step %" PRId64 ": %s",
+                 position->stopped_step, position->stopped_because);
+        fd_end_line(pen);
+    }
+    if (position->op) {
+        fd_pad(pen, column);
+        write_last_op(pen, position->op);
+    }
+    size_t count = 0;
+    for (size_t i = 0; i < position->in_flight.count; i++) {
+        const fd_moment *launch = &position->in_flight.items[i];
+        if (!is_awaited(launch, position->op) && count++ < MOST_IN_FLIGHT) {
+            fd_pad(pen, column);
+            fd_write(pen, FD_PLAIN, "in flight: ");
+            write_collective(pen, launch);
+            write_place(pen, launch);
+        }
+    }
+    if (count > MOST_IN_FLIGHT) {
+        fd_pad(pen, column);
+        fd_write(pen, FD_DIM, "and %zu more, which --json lists", count - MOST_IN_FLIGHT);
+        fd_end_line(pen);
+    }
+}
+
+/* "rank 3", or "ranks 0-2, 4". */
+static void write_ranks(fd_pen *pen, fd_style style, const fd_rank_list *ranks) {
+    fd_write(pen, style, ranks->count > 1 ? "ranks" : "rank");
+    size_t first = 0;
+    for (int ranges = 0; first < ranks->count && ranges < MOST_RANGES; ranges++) {
+        size_t last = first;
+        while (last + 1 < ranks->count &&
+               (uint64_t)ranks->items[last + 1] == (uint64_t)ranks->items[last] + 1) {
+            last++;
+        }
+        fd_write(pen, style, "%s %" PRId64, first ? "," : "", ranks->items[first]);
+        if (last > first) {
+            fd_write(pen, style, "-%" PRId64, ranks->items[last]);
+        }
+        first = last + 1;
+    }
+    if (first < ranks->count) {
+        fd_write(pen, style, " and %zu more", ranks->count - first);
+    }
+}
+
+static void write_side(fd_pen *pen, fd_style style, const char *label, const fd_rank_list *ranks) {
+    if (ranks->count) {
+        fd_write(pen, FD_PLAIN, "  %s ", label);
+        write_ranks(pen, style, ranks);
+        fd_end_line(pen);
+    }
+}
+
+static void write_absentee(fd_pen *pen, const fd_roll *roll, int64_t attempt, int64_t rank) {
+    for (const fd_attendee *one = roll->items; one < roll->items + roll->count; one++) {
+        if (one->process->attempt == attempt && one->process->rank == rank) {
+            fd_write(pen, FD_PLAIN, "    rank %" PRId64 ", ", rank);
+            if (one->position) {
+                write_last_op(pen, one->position->op);
+            } else {
+                fd_write(pen, FD_PLAIN, "finished");
+                fd_end_line(pen);
+            }
+        }
+    }
+}
+
+void fd_write_standoffs(const fd_listing *listing) {
+    fd_pen *pen = &listing->cli->out;
+    fd_arena *arena = &listing->cli->arena;
+    const fd_standoffs standoffs = fd_find_standoffs(arena, &listing->roll);
+    for (size_t i = 0; i < standoffs.count; i++) {
+        const fd_standoff *standoff = &standoffs.items[i];
+        fd_end_line(pen);
+        write_collective(pen, standoff->launch);
+        if (standoff->attempt) {
+            fd_write(pen, FD_PLAIN, " in attempt %" PRId64, standoff->attempt);
+        }
+        write_place(pen, standoff->launch);
+        write_side(pen, FD_PLAIN, "launched by", &standoff->launched);
+        write_side(pen, FD_RED, "not launched by", &standoff->absent);
+        for (size_t r = 0; r < standoff->absent.count && r < MOST_ODD_RANKS; r++) {
+            write_absentee(pen, &listing->roll, standoff->attempt, standoff->absent.items[r]);
+        }
+        write_side(pen, FD_RED, "another op in its place on", &standoff->otherwise);
+        if (standoff->rival) {
+            fd_write(pen, FD_PLAIN, "    rank %" PRId64 ", ", standoff->otherwise.items[0]);
+            fd_write(pen, FD_BOLD, "%s", standoff->rival->site.name);
+            write_place(pen, standoff->rival);
+        }
+        write_side(pen, FD_YELLOW, "not known of", &standoff->unknown);
+    }
+}
+
+static void add_moment(fd_json *json, const char *key, const fd_moment *moment) {
+    if (!moment) {
+        fd_json_null(json, key);
+        return;
+    }
+    const fd_collective *collective = &moment->collective;
+    fd_json_object(json, key, FD_JSON_ONE_LINE);
+    fd_json_integer(json, "step", moment->step);
+    fd_add_site(json, &moment->site);
+    fd_json_flag(json, "running", moment->is_running);
+    if (collective->group_size) {
+        fd_json_string(json, "group", collective->group);
+        fd_json_count(json, "sequence", collective->sequence);
+        fd_json_integer(json, "peer", collective->peer);
+    }
+    fd_add_user_line(json, &moment->site);
+    fd_json_close(json);
+}
+
+void fd_add_position(fd_json *json, const fd_last_position *position) {
+    const fd_last_position known = position ? *position : (fd_last_position){0};
+    fd_json_string(json, "stopped_because", known.stopped_because);
+    add_moment(json, "last_op", known.op);
+    add_moment(json, "waiting_in", is_waiting(known.op) ? known.op : NULL);
+    fd_json_array(json, "in_flight", FD_JSON_LINES);
+    for (size_t i = 0; i < known.in_flight.count; i++) {
+        add_moment(json, NULL, &known.in_flight.items[i]);
+    }
+    fd_json_close(json);
+}
+
+static void add_ranks(fd_json *json, const char *key, const fd_rank_list *ranks) {
+    fd_json_array(json, key, FD_JSON_ONE_LINE);
+    for (size_t i = 0; i < ranks->count; i++) {
+        fd_json_integer(json, NULL, ranks->items[i]);
+    }
+    fd_json_close(json);
+}
+
+void fd_add_standoffs(const fd_listing *listing) {
+    fd_json *json = listing->json;
+    const fd_standoffs standoffs = fd_find_standoffs(&listing->cli->arena, &listing->roll);
+    fd_json_array(json, "standoffs", FD_JSON_LINES);
+    for (size_t i = 0; i < standoffs.count; i++) {
+        const fd_standoff *standoff = &standoffs.items[i];
+        fd_json_object(json, NULL, FD_JSON_LINES);
+        fd_json_integer(json, "attempt", standoff->attempt);
+        add_moment(json, "collective", standoff->launch);
+        add_ranks(json, "launched", &standoff->launched);
+        add_ranks(json, "not_launched", &standoff->absent);
+        add_ranks(json, "launched_another", &standoff->otherwise);
+        add_ranks(json, "unknown", &standoff->unknown);
+        fd_json_close(json);
+    }
+    fd_json_close(json);
+}
