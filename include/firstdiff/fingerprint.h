@@ -97,6 +97,11 @@ FD_API fd_status fd_fingerprint_tensor(const fd_tensor *tensor, fd_detail detail
                                        const fd_parallel *parallel, fd_fingerprint *out,
                                        fd_error *error);
 
+/* The same result from up to `threads` threads, the caller's included. The others are started for a
+ * large tensor, and have ended when the call returns. */
+FD_API fd_status fd_fingerprint_on_threads(const fd_tensor *tensor, fd_detail detail,
+                                           size_t threads, fd_fingerprint *out, fd_error *error);
+
 /* A queue of work on an NVIDIA GPU. */
 typedef struct fd_stream {
     uint32_t device_index;

@@ -114,9 +114,16 @@ def _view_of(
     return _Tensor(tensor.data_ptr(), _dtype_numbers()[dtype], tensor.ndim, *dims)
 
 
+def _threads() -> ctypes.c_size_t:
+    import torch
+
+    return ctypes.c_size_t(torch.get_num_threads())
+
+
 def _compute_on_host(view: _Tensor) -> _Fingerprint:
     out, message = _Fingerprint(), Message()
-    if load().fd_fingerprint_tensor(ctypes.byref(view), _FULL, None, ctypes.byref(out), ctypes.byref(message)):
+    read = load().fd_fingerprint_on_threads
+    if read(ctypes.byref(view), _FULL, _threads(), ctypes.byref(out), ctypes.byref(message)):
         raise Error(str(message))
     return out
 
@@ -139,7 +146,8 @@ def fingerprint(
     """Fingerprint a tensor, or a shard that starts at `global_offset` in a tensor of `global_shape`.
 
     A DTensor is fingerprinted as the shard that this rank holds. A tensor on an NVIDIA GPU is read there, on the
-    current stream, which the call waits for. One on another device is copied to the host first.
+    current stream, which the call waits for. One on another device is copied to the host first. On the host, a large
+    tensor is read by up to `torch.get_num_threads()` threads.
     """
     import torch
 
@@ -176,8 +184,8 @@ def digests(tensors: Iterable[torch.Tensor]) -> list[int]:
     length, out, message = ctypes.c_int64(), _Fingerprint(), Message()
     # A digest goes by the elements' logical order, so a contiguous tensor may be read as one row.
     row = _Tensor(ndim=1, shape=ctypes.pointer(length))
-    arguments = ctypes.byref(row), _DIGEST_ONLY, None, ctypes.byref(out), ctypes.byref(message)
-    read = load().fd_fingerprint_tensor
+    arguments = ctypes.byref(row), _DIGEST_ONLY, _threads(), ctypes.byref(out), ctypes.byref(message)
+    read = load().fd_fingerprint_on_threads
     found: list[int] = []
     on_gpus: dict[torch.device, dict[int, torch.Tensor]] = {}
     for tensor in tensors:
