@@ -9,9 +9,15 @@
 #error "the fingerprint needs a little-endian machine"
 #endif
 
-/* For functions whose constant arguments pick the code, so that each use is compiled apart. */
+/* For functions whose constant arguments pick the code, so that each use is compiled apart. With a
+ * sanitizer's checks in every copy, that would take minutes to compile. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__SANITIZE_THREAD__)
+#define FD_SPECIALISED static __attribute__((noinline, unused))
+#define UNROLLED
+#else
 #define FD_SPECIALISED static inline __attribute__((always_inline))
 #define UNROLLED _Pragma("GCC unroll 64")
+#endif
 
 enum { FD_CACHE_LINE = 64 };
 

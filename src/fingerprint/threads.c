@@ -6,7 +6,7 @@
 #include "firstdiff/fingerprint.h"
 
 enum {
-    MOST_THREADS = 16,  /* enough to fill any memory bus */
+    MOST_THREADS = 16, /* enough to fill any memory bus */
     TASKS_A_THREAD = 4 /* fewer take less time than starting it does */
 };
 
