@@ -1,4 +1,4 @@
-"""A training step that is recorded, against a plain one and one under PyTorch's DebugMode.
+"""A training step that is recorded at each level, against a plain one and one under PyTorch's DebugMode.
 
 Each runs in a process of its own, so that the plain step is free of firstdiff's wrappers and of the others' heaps.
 """
@@ -11,28 +11,47 @@ import multiprocessing
 import statistics
 import subprocess
 import tempfile
+from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
+from typing import NamedTuple
 
+import footprint
 import torch
 from llama import Shape, Training
 from timing import cpu_seconds, median_ratio, print_table, take_turns
 
-import firstdiff
+from firstdiff import _hook
 from firstdiff._library import PACKAGE
 
-# Each with its steps to a turn, and the most that recording may cost.
-SHAPES = (
-    (Shape(width=32, hidden=88, heads=4, layers=4, vocabulary=256, batch=2, tokens=32), 20, None),
-    (Shape(width=256, hidden=688, heads=4, layers=4, vocabulary=2048, batch=4, tokens=128), 1, 1.35),
-    (Shape(width=768, hidden=2048, heads=12, layers=4, vocabulary=2048, batch=2, tokens=128), 1, 1.35),
+
+class Case(NamedTuple):
+    shape: Shape
+    steps: int  # to a turn
+    limit: float  # of recording every op
+    rivals: tuple[str, ...] = tuple(footprint.WAYS)
+
+
+EMPTY, DEBUG = "empty callback", "DebugMode"
+CASES = (
+    Case(
+        Shape(width=32, hidden=88, heads=4, layers=4, vocabulary=256, batch=2, tokens=32),
+        8,
+        1.5,
+        (*footprint.WAYS, EMPTY),
+    ),
+    Case(Shape(width=256, hidden=688, heads=4, layers=4, vocabulary=2048, batch=4, tokens=128), 1, 1.15),
+    Case(Shape(width=768, hidden=2048, heads=12, layers=4, vocabulary=2048, batch=2, tokens=128), 1, 1.15),
 )
-MODES = ("plain", "recorded", "debug")
+LIGHT_LIMIT = 1.02
+MOST_BYTES_AN_OP = 128
+# It is slow, and so far off that a few turns place it.
+DEBUG_ROUNDS = 2
 Processes = dict[str, ProcessPoolExecutor]
 
 
 class Worker:
-    """What one of the three processes is in the middle of."""
+    """What one of the processes is in the middle of."""
 
     training: Training
     mode: str
@@ -41,8 +60,11 @@ class Worker:
     @classmethod
     def start(cls, mode: str, shape: Shape, run: Path) -> None:
         torch.set_num_threads(1)
-        if mode == "recorded":
-            cls.recording.enter_context(firstdiff.record(run))
+        cls.recording.enter_context(footprint.recording(mode, run))
+        if mode == EMPTY:
+            # With no recording open, the hook's callbacks are given inputs and outputs, and return at once.
+            _hook.load().listen(True, False)
+            cls.recording.callback(_hook.load().listen, False, False)
         cls.mode, cls.training = mode, Training(shape)
 
     @classmethod
@@ -54,13 +76,14 @@ class Worker:
 
     @classmethod
     def take_turn(cls, steps: int) -> float:
-        return cpu_seconds(cls.step_in_debug_mode if cls.mode == "debug" else cls.training.step, steps)
+        return cpu_seconds(cls.step_in_debug_mode if cls.mode == DEBUG else cls.training.step, steps)
 
     @classmethod
     def finish(cls) -> str:
         """Returns a hash of the weights."""
         cls.recording.close()
         weights = torch.nn.utils.parameters_to_vector(cls.training.model.parameters())
+        del cls.training
         return hashlib.sha256(weights.detach().numpy().tobytes()).hexdigest()
 
 
@@ -69,16 +92,17 @@ def _turn_of(process: ProcessPoolExecutor, steps: int) -> float:
 
 
 def _against_plain(
-    processes: Processes, rival: str, shape: Shape, steps: int, rounds: int, run: Path
-) -> tuple[float, float]:
-    """The seconds of a plain step, and the rival's ratio to it."""
-    pair = {mode: processes[mode] for mode in ("plain", rival)}
-    for mode, process in pair.items():
-        process.submit(Worker.start, mode, shape, run).result()
-    times = take_turns({mode: functools.partial(_turn_of, process, steps) for mode, process in pair.items()}, rounds)
-    if len({process.submit(Worker.finish).result() for process in pair.values()}) != 1:
-        raise SystemExit(f"at width {shape.width}, the {rival} steps end with other weights than the plain ones")
-    return statistics.median(times["plain"]), median_ratio(times[rival], times["plain"])
+    processes: Processes, rivals: Sequence[str], case: Case, rounds: int, folder: Path
+) -> tuple[float, dict[str, float]]:
+    """The seconds of a plain step, and each rival's ratio to it."""
+    chosen = {mode: processes[mode] for mode in ("plain", *rivals)}
+    for mode, process in chosen.items():
+        process.submit(Worker.start, mode, case.shape, folder / mode).result()
+    turns = {mode: functools.partial(_turn_of, process, case.steps) for mode, process in chosen.items()}
+    times = take_turns(turns, rounds)
+    if len({process.submit(Worker.finish).result() for process in chosen.values()}) != 1:
+        raise SystemExit(f"at width {case.shape.width}, one of {rivals} ends with other weights than the plain steps")
+    return statistics.median(times["plain"]), {mode: median_ratio(times[mode], times["plain"]) for mode in rivals}
 
 
 def _count_ops(run: Path, steps: int) -> int:
@@ -90,35 +114,44 @@ def _count_ops(run: Path, steps: int) -> int:
     return int(report["compared"]["ops"])
 
 
-def _measure(processes: Processes, shape: Shape, steps: int, rounds: int) -> tuple[float, dict[str, str]]:
-    all_steps = (rounds + 1) * steps
-    with tempfile.TemporaryDirectory() as folder:
-        run = Path(folder)
-        seconds, cost = _against_plain(processes, "recorded", shape, steps, rounds, run)
-        ops = _count_ops(run, all_steps)
-        size = sum(path.stat().st_size for path in run.glob("process-*.fdt"))
-        # It is slow, and so far off that a few turns place it.
-        _, debug_cost = _against_plain(processes, "debug", shape, -(-steps // 5), -(-rounds // 5), run)
-    return cost, {
-        "width": str(shape.width),
+def _size_of(run: Path) -> int:
+    return sum(path.stat().st_size for path in run.glob("process-*.fdt"))
+
+
+def _measure(processes: Processes, case: Case, rounds: int, misses: list[str]) -> dict[str, str]:
+    steps, width = (rounds + 1) * case.steps, case.shape.width
+    with tempfile.TemporaryDirectory() as name:
+        folder = Path(name)
+        seconds, costs = _against_plain(processes, case.rivals, case, rounds, folder)
+        ops = _count_ops(folder / "full", steps)
+        size, light_size = _size_of(folder / "full") / ops, _size_of(folder / "light") / steps
+        costs |= _against_plain(processes, [DEBUG], case, min(rounds, DEBUG_ROUNDS), folder)[1]
+    for mode in footprint.WAYS:
+        limit = LIGHT_LIMIT if mode == "light" else case.limit
+        if costs[mode] > limit:
+            misses.append(f"recording ({mode}) at width {width} costs {costs[mode]:.3f}x; the limit is {limit}x")
+    if size > MOST_BYTES_AN_OP:
+        misses.append(f"an op takes {size:.1f} bytes at width {width}; the limit is {MOST_BYTES_AN_OP}")
+    return {
+        "width": str(width),
         "plain step": f"{seconds * 1e3:.1f} ms",
-        "recorded / plain": f"{cost:.2f}x",
-        "DebugMode / plain": f"{debug_cost:.1f}x",
-        "ops a step": str(ops // all_steps),
-        "bytes an op": f"{size / ops:.0f}",
+        **{mode: f"{costs[mode]:.3f}x" if mode in costs else "" for mode in (*footprint.WAYS, EMPTY)},
+        DEBUG: f"{costs[DEBUG]:.1f}x",
+        "limits": f"{case.limit}x, {LIGHT_LIMIT}x",
+        "ops a step": str(ops // steps),
+        f"bytes an op (limit {MOST_BYTES_AN_OP})": f"{size:.0f}",
+        "bytes a light step": f"{light_size:.0f}",
     }
 
 
 def run(rounds: int) -> list[str]:
     """Prints the figures, and returns the limits that they miss."""
-    rows, misses = [], []
+    misses: list[str] = []
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
-        processes = {mode: stack.enter_context(ProcessPoolExecutor(1, spawn)) for mode in MODES}
-        for shape, steps, limit in SHAPES:
-            cost, row = _measure(processes, shape, steps, rounds)
-            rows.append(row)
-            if limit and cost > limit:
-                misses.append(f"recording at width {shape.width} costs {cost:.2f}x; the limit is {limit}x")
-    print_table("Llama step with AdamW; the final weights are bit-identical to the plain ones", rows)
-    return misses
+        modes = ("plain", *footprint.WAYS, EMPTY)
+        processes = {mode: stack.enter_context(ProcessPoolExecutor(1, spawn)) for mode in modes}
+        processes[DEBUG] = processes[EMPTY]
+        rows = [_measure(processes, case, rounds, misses) for case in CASES]
+    print_table("Llama step with AdamW, over the plain step; the final weights are bit-identical", rows)
+    return misses + footprint.run()

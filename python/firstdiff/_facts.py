@@ -61,6 +61,10 @@ def note_ranks(trace: Trace) -> None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         trace.fact("process.rank", torch.distributed.get_rank())
         trace.fact("process.world_size", torch.distributed.get_world_size())
+        for group, ranks in list(torch.distributed.distributed_c10d._world.pg_group_ranks.items()):
+            # A rank that is not in a group holds a number in its place.
+            if isinstance(group, torch.distributed.ProcessGroup):
+                trace.fact(f"group.{group.group_name}", ",".join(map(str, ranks)))
 
 
 def _attributes(module: object) -> dict[str, Any]:
@@ -98,11 +102,7 @@ def note_surroundings(trace: Trace) -> None:
         trace.fact(f"package.{name}", version)
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
         trace.fact("gpu.model", torch.cuda.get_device_name())
-    if torch.distributed.is_available() and torch.distributed.is_initialized():
-        for group, ranks in list(torch.distributed.distributed_c10d._world.pg_group_ranks.items()):
-            # A rank that is not in a group holds a number in its place.
-            if isinstance(group, torch.distributed.ProcessGroup):
-                trace.fact(f"group.{group.group_name}", ",".join(map(str, ranks)))
+    note_ranks(trace)
 
 
 def note_settings(trace: Trace) -> None:

@@ -46,9 +46,10 @@ class Hook:
             function.restype, function.argtypes = result, arguments
             return function
 
-        self.open = bind("open", c_int, c_char_p, c_char_p, c_void_p)
-        self.listen = bind("listen", None, c_bool)
+        self.open = bind("open", c_int, c_char_p, c_char_p, c_bool, c_uint64, c_void_p)
+        self.listen = bind("listen", None, c_bool, c_bool)
         self.close = bind("close", c_int, c_bool, c_bool, c_void_p, library=releasing)
+        self.fail = bind("fail", None, c_char_p)
         self.step = bind("step", c_int, c_void_p)
         self.string = bind("string", c_uint32, c_char_p)
         self.fact = bind("fact", None, c_char_p, c_char_p)
@@ -73,6 +74,7 @@ class Hook:
         self.lost = bind("lost", c_uint64, c_void_p)
         self.will_launch = bind("will_launch", None)
         self.launched = bind("launched", c_uint64)
+        self.will_wait = bind("will_wait", None, c_uint64)
         self.waited = bind("waited", None, c_uint64)
         self.arguments = bind("arguments", c_char_p)
         self.lose_wait = bind("lose_wait", None, c_uint64)

@@ -20,6 +20,9 @@ from ._trace import Trace
 _WRAPPED_AS = ("_fsdp_wrapped_module", "_checkpoint_wrapped_module", "_orig_mod", "_forward_module")
 _WRAPPERS_OF_MODULE = ("DistributedDataParallel", "DataParallel", "DeepSpeedEngine")
 
+# Adam's state is twice the size of the parameters, and a difference in it soon shows in them.
+_STEPS_BETWEEN_LIGHT_STATES = 32
+
 
 @dataclass
 class Model:
@@ -76,9 +79,20 @@ def _class_name(module: Module) -> str:
     return kind.__name__.removeprefix("Parametrized")
 
 
+def _version_of(tensor: torch.Tensor) -> int:
+    try:
+        return tensor._version
+    except RuntimeError:
+        # One that was made in inference mode has none.
+        return 0
+
+
 class Models:
-    def __init__(self, trace: Trace) -> None:
+    def __init__(self, trace: Trace, is_light: bool) -> None:
         self._trace = trace
+        self._is_light = is_light
+        # Of the idle models' tensors, by their ids. With no ops, only these say which have been written.
+        self._versions: dict[int, int] = {}
         self._alive: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._members: dict[int, Member] = {}
         self._models: list[Model] = []
@@ -278,11 +292,18 @@ class Models:
         if optimizer is not None:
             updated = self._updated(optimizer, named)
             self._mark_parameters(Role.PARAMETER, updated, cuts)
-            self._mark_state(Role.OPTIMIZER_STATE, optimizer, updated, cuts)
+            if not self._is_light or called_since % _STEPS_BETWEEN_LIGHT_STATES == 0:
+                self._mark_state(Role.OPTIMIZER_STATE, optimizer, updated, cuts)
             for _, _, parameter in updated:
                 named.pop(id(parameter), None)
+        earlier, self._versions = self._versions, {}
         for role, tensors in ((Role.PARAMETER, named), (Role.BUFFER, self._named("_buffers"))):
-            for name, model, tensor in tensors.values():
+            for key, (name, model, tensor) in tensors.items():
                 is_idle = model.last_called < called_since
+                if is_idle and self._is_light:
+                    version = self._versions[key] = _version_of(tensor)
+                    if earlier.get(key, version) == version:
+                        continue
+                    is_idle = False
                 if follows_a_step or not is_idle:
                     self._mark_parameters(role, [(name, self._trace.id_of(model.owner), tensor)], cuts, is_idle)

@@ -47,7 +47,7 @@ def _after_fork() -> None:
     global _dormant
     if _session.current is not None:
         _dormant = _session.current.plan
-    _session.current = _session.listening = None
+    _session.forget()
 
 
 def wake() -> Session | None:

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import ctypes
+import dataclasses
 import operator
 import os
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Literal
 
 from . import _library
 from ._build import BuildError
@@ -17,7 +18,7 @@ from ._problems import report_problem
 from ._report import Error
 
 if TYPE_CHECKING:
-    from ._session import Session
+    from ._session import Plan, Session
 
 
 def _parse_steps(steps: str | None) -> tuple[int, int | None]:
@@ -27,11 +28,30 @@ def _parse_steps(steps: str | None) -> tuple[int, int | None]:
     raise Error(f"steps={steps!r} is not a range; write it as '10:20', which records steps 10 to 19")
 
 
-def _start(folder: str, steps: str | None, deterministic: bool, joins_late: bool) -> Session:
-    from . import _determinism, _watch
-    from ._session import Plan, Session
+def _make_plan(folder: str, steps: str | None, level: str, last: int | None) -> Plan:
+    from ._session import Plan
 
-    plan = Plan(os.path.abspath(folder), *_parse_steps(steps), _determinism.pin() if deterministic else "")
+    if level not in ("full", "light"):
+        raise Error(f"level={level!r} is not a level; choose 'full' or 'light'")
+    if last is not None and not (type(last) is int and 0 < last < 2**32):
+        raise Error(f"last={last!r} is not a number of steps; give a whole number above 0, such as 10")
+    return Plan(os.path.abspath(folder), *_parse_steps(steps), level == "light", last or 0)
+
+
+def _plan_from_environment(folder: str) -> Plan:
+    last = os.environ.get("FIRSTDIFF_LAST")
+    if last and not last.isdecimal():
+        raise Error(f"FIRSTDIFF_LAST={last!r} is not a number of steps; unset it, and use --last")
+    level = os.environ.get("FIRSTDIFF_LEVEL") or "full"
+    return _make_plan(folder, os.environ.get("FIRSTDIFF_STEPS"), level, int(last) if last else None)
+
+
+def _start(plan: Plan, deterministic: bool, joins_late: bool) -> Session:
+    from . import _determinism, _watch
+    from ._session import Session
+
+    if deterministic:
+        plan = dataclasses.replace(plan, pinned=_determinism.pin())
     _watch.install()
     return Session(plan, joins_late)
 
@@ -51,7 +71,7 @@ def start_from_environment() -> None:
             _replay.install()
         # Where one `firstdiff record` runs inside another, each has a sitecustomize that calls this.
         if _session.current is None:
-            _start(folder, os.environ.get("FIRSTDIFF_STEPS"), bool(os.environ.get("FIRSTDIFF_DETERMINISTIC")), False)
+            _start(_plan_from_environment(folder), bool(os.environ.get("FIRSTDIFF_DETERMINISTIC")), False)
     except (BuildError, Error) as error:
         report_problem(folder, f"the job runs unrecorded: {error}")
     except Exception as error:
@@ -118,6 +138,8 @@ def record(
     run: str | os.PathLike[str],
     *,
     steps: str | None = None,
+    level: Literal["full", "light"] = "full",
+    last: int | None = None,
     deterministic: bool = False,
     dump: str | Iterable[str] = (),
     dump_limit: int | None = None,
@@ -130,7 +152,7 @@ def record(
 
     if _session.current is not None:
         raise Error(f"this process is already being recorded into {_session.current.plan.folder}; end that first")
-    _parse_steps(steps)
+    plan = _make_plan(os.fspath(run), steps, level, last)
     variables = _dump_variables(dump, dump_limit)
     try:
         _hook.load()
@@ -138,7 +160,7 @@ def record(
         raise Error(str(error)) from None
     _create_shared_run(os.fspath(run))
     with _environment(variables):
-        session = _start(os.fspath(run), steps, deterministic, joins_late=True)
+        session = _start(plan, deterministic, joins_late=True)
     finished = False
     try:
         yield

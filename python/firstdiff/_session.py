@@ -30,12 +30,20 @@ class Plan:
     folder: str
     first_step: int = 0
     end_step: int | None = None
+    is_light: bool = False
+    last: int = 0  # how many steps are kept in full; 0 for all
     pinned: str = ""
 
 
-# The open session, and the same one while its steps are among those asked for.
+# The open session, and the same one while its steps are among those asked for, and while their ops are too.
 current: Session | None = None
 listening: Session | None = None
+following: Session | None = None
+
+
+def forget() -> None:
+    global current, listening, following
+    current = listening = following = None
 
 
 class Session:
@@ -44,10 +52,11 @@ class Session:
         self.plan = plan
         self.hook = _hook.load()
         message = Message()
-        if self.hook.open(os.fsencode(plan.folder), os.fsencode(PACKAGE / "_"), ctypes.byref(message)):
+        paths = os.fsencode(plan.folder), os.fsencode(PACKAGE / "_")
+        if self.hook.open(*paths, plan.is_light, plan.last, ctypes.byref(message)):
             raise Error(str(message))
         self.trace = Trace(self.hook)
-        self.models = Models(self.trace)
+        self.models = Models(self.trace, plan.is_light)
         self.steps = 0
         self.has_optimizer = False
         self._has_begun = False
@@ -67,7 +76,7 @@ class Session:
         if joins_late or self.plan.first_step:
             self.trace.fact("record.joined_late", 1)
         # A forked child has its parent's callbacks.
-        self.hook.listen(False)
+        self.hook.listen(False, False)
         self._follow_plan()
 
     def safely(self, work: Callable[_Arguments, object], *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
@@ -84,25 +93,26 @@ class Session:
 
     def _give_up(self, reason: str) -> None:
         if self._forget():
+            self.hook.fail(_hook.encode(reason))
             self.hook.close(False, True, None)
             report_problem(self.plan.folder, f"recording stopped at step {self.steps}, and the job goes on: {reason}")
 
     def _forget(self) -> bool:
-        global current, listening
         if current is not self:
             return False
-        current = listening = None
+        forget()
         return True
 
     def _follow_plan(self) -> None:
-        global listening
+        global listening, following
         if self.steps == self.plan.end_step:
             self.trace.fact("record.reached_end", 1)
-            listening = None
+            listening = following = None
             self.close(finished=True)
         elif self.steps == self.plan.first_step:
             listening = self
-            self.hook.listen(True)
+            following = None if self.plan.is_light else self
+            self.hook.listen(True, self.plan.is_light)
 
     def enter_module(self, module: Module) -> int:
         """Returns what fd_hook_enter_module does."""

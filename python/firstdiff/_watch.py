@@ -114,7 +114,7 @@ def _watch_worker(work: Function) -> Function:
 def _watch_reseeding(reseed: Function, name: str) -> Function:
     def reseeding(*args: Any, **kwargs: Any) -> Any:
         result = reseed(*args, **kwargs)
-        if not is_dynamo_compiling() and (session := _session.listening):
+        if not is_dynamo_compiling() and (session := _session.following):
             session.hook.reseeded(session.trace.id_of(f"torch.{name}"))
         return result
 
@@ -122,13 +122,13 @@ def _watch_reseeding(reseed: Function, name: str) -> Function:
 
 
 def _watch_joining(join: Function) -> Function:
-    def init_process_group(*args: Any, **kwargs: Any) -> Any:
+    def joining(*args: Any, **kwargs: Any) -> Any:
         result = join(*args, **kwargs)
         if session := _session.current or _process.wake():
             session.safely(_facts.note_ranks, session.trace)
         return result
 
-    return init_process_group
+    return joining
 
 
 def _notice(module: Module, *_: object) -> None:
@@ -250,4 +250,6 @@ def install() -> None:
         _watch_gpu.install()
     if torch.distributed.is_available():
         replace(_watch_joining, "init_process_group", torch.distributed.distributed_c10d, torch.distributed)
+        if hasattr(torch.distributed.distributed_c10d, "_new_group_with_tag"):
+            replace(_watch_joining, "_new_group_with_tag", torch.distributed.distributed_c10d)
         _watch_collectives.install()

@@ -56,6 +56,8 @@ def _watch_waiting(wait: Function, only_asks: bool) -> Function:
         if (known := _launch_of(self)) is None:
             return wait(self, *args, **kwargs)
         session, serial = known
+        if not only_asks:
+            session.hook.will_wait(serial)
         # Some backends copy the result into place during the wait, which is still the collective's own work.
         with session.trace.muted():
             outcome = wait(self, *args, **kwargs)

@@ -45,7 +45,7 @@ class _TritonKernel:
 def _watch_allocation(allocate: Function) -> Function:
     def allocating(*args: Any, **kwargs: Any) -> Any:
         tensor = allocate(*args, **kwargs)
-        if session := _session.listening:
+        if session := _session.following:
             session.hook.allocated(session.trace.id_of("inductor::empty_strided"), tensor._cdata)
         return tensor
 
@@ -101,7 +101,7 @@ def _graph_arguments(graph: Any, inputs: Any) -> Iterator[Argument]:
 
 def _watch_graph(run: Function) -> Function:
     def running(graph: Any, inputs: Any) -> Any:
-        session = _session.listening
+        session = _session.following
         if session is None:
             return run(graph, inputs)
         is_backward = bool(graph.fx_kwargs.get("is_backward"))

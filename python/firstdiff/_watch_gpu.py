@@ -62,7 +62,7 @@ def _watch_capture_end(end: Function) -> Function:
 
 def _watch_replay(replay: Function) -> Function:
     def replaying(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or (session := _session.listening) is None:
+        if is_dynamo_compiling() or (session := _session.following) is None:
             return replay(*args, **kwargs)
         session.hook.region(session.trace.id_of("CUDA graph"))
         # It fills tensors of its own with the generators' states.

@@ -42,7 +42,7 @@ def _triton_kernel(function: Function) -> Kernel:
 
 def _watch_triton(run: Function) -> Function:
     def running(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or _session.listening is None or kwargs.get("warmup"):
+        if is_dynamo_compiling() or _session.following is None or kwargs.get("warmup"):
             return run(self, *args, **kwargs)
         function = self
         while hasattr(function, "fn"):
@@ -72,7 +72,7 @@ class _ExtensionFunction:
         self._parameters = parameters
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or _session.listening is None:
+        if is_dynamo_compiling() or _session.following is None:
             return self._function(*args, **kwargs)
         call = functools.partial(self._function, *args, **kwargs)
         return run_as_op(self._kernel, _arguments(self._parameters, args, kwargs), call)

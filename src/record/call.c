@@ -50,6 +50,7 @@ void fd_call_begin(fd_call *call, fd_recorder *recorder, const fd_place *place) 
     if (recorder->dumper || call->dump) {
         fd_dump_begin(call);
     }
+    fd_position_begin(call);
 }
 
 static fd_status make_argument_room(void *context, fd_error *error) {
@@ -179,8 +180,10 @@ static void add_access(fd_call *call, const fd_operand *operand, fd_use use) {
         .is_describable = is_describable(operand),
         .access = {.offset = operand->offset, .slot = stored_slot(operand->slot), .use = use}};
     const bool is_entry = kind == FD_ENTRY || kind == FD_FIRST_SEEN;
+    /* With no ops, a wait is inferred so late that its results may have been overwritten. */
+    const bool is_stale = (call->op.flags & FD_OP_INFERRED) && call->recorder->is_light;
     if ((use == FD_READS || use == FD_WRITES) && kind != FD_ALLOCATE && added.is_describable &&
-        !(is_entry && is_huge(operand))) {
+        !is_stale && !(is_entry && is_huge(operand))) {
         /* An op's inputs have their statistics where they were written. */
         const bool is_plain_input = use == FD_READS && kind != FD_MARK && kind != FD_ESCAPE;
         added.detail = is_plain_input ? FD_DIGEST_ONLY : FD_FULL;
@@ -231,7 +234,8 @@ static bool is_written_elsewhere(fd_recorder *recorder, const fd_operand *operan
 
 void fd_call_read(fd_call *call, const fd_operand *operand) {
     const fd_kind kind = call->op.place.kind;
-    if (is_first_sight(operand) || (kind != FD_VIEW && was_filled_unseen(operand))) {
+    if (!call->recorder->is_light &&
+        (is_first_sight(operand) || (kind != FD_VIEW && was_filled_unseen(operand)))) {
         add_first_sight(call, operand);
     }
     if (kind == FD_VIEW) {

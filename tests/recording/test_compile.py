@@ -13,16 +13,16 @@ SCRIPT = Path(__file__).with_name("scripts") / "compiled.py"
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("compiled")
-    done = jobs.run(*jobs.python(SCRIPT, folder / "plain", folder / "block"))
+    done = jobs.run(*jobs.python(SCRIPT, folder / "plain", folder / "block", folder / "light"))
     assert done.returncode == 0, done.stderr
     jobs.record(folder / "command", jobs.python(SCRIPT, folder / "whole"))
     return folder
 
 
 def test_graphs_and_results_stay_the_same_with_no_more_breaks(folder):
-    plain, in_a_block = pickle.loads((folder / "plain").read_bytes())
+    plain, *in_blocks = pickle.loads((folder / "plain").read_bytes())
     (in_the_command,) = pickle.loads((folder / "whole").read_bytes())
-    for recorded in (in_a_block, in_the_command):
+    for recorded in (*in_blocks, in_the_command):
         for way, (graphs, breaks, weights) in plain.items():
             assert recorded[way][::2] == (graphs, weights), way
             assert recorded[way][1] <= breaks, way
@@ -36,6 +36,13 @@ def test_steps_and_compiled_regions_are_recorded(folder, run):
         assert {"forward", "backward"} <= {op.phase for op in process.find(kind="region", step=step)}
         assert {"0.weight"} <= {op.name for op in process.find(role="parameter", step=step)}
         assert process.summaries[step]["unreadable"] == 0
+
+
+def test_the_light_level_marks_the_same_state(folder):
+    full, light = read_process(folder / "block"), read_process(folder / "light")
+    assert {op.kind for op in light.ops} == {"mark"}
+    for step in range(12):
+        assert light.summaries[step]["digests"][1:3] == full.summaries[step]["digests"][1:3] != [0, 0]
 
 
 @pytest.mark.parametrize("run", ["block", "command"])

@@ -17,18 +17,18 @@ def folder(tmp_path_factory):
     folder = tmp_path_factory.mktemp("parallel")
     done = jobs.run(*jobs.python(Path(__file__).with_name("scripts") / "parallel.py", folder, ranks=4))
     assert done.returncode == 0, done.stderr
-    return folder
+    return folder / "full"
 
 
 def results_of(folder, rank):
-    return pickle.loads((folder / f"rank-{rank}.pickle").read_bytes())
+    return pickle.loads((folder.parent / f"rank-{rank}.pickle").read_bytes())
 
 
 def test_results_stay_the_same(folder):
     for rank in range(4):
-        for name, (plain, recorded) in results_of(folder, rank).items():
-            assert plain == recorded != {}, name
-            assert problems_of(folder / name) == []
+        for name, (plain, full, light) in results_of(folder, rank).items():
+            assert plain == full == light != {}, name
+            assert problems_of(folder / name) == problems_of(folder.with_name("light") / name) == []
 
 
 @pytest.mark.parametrize("name", [*TRAINING, "collectives"])
@@ -115,3 +115,24 @@ def test_each_launch_has_its_group_peer_and_wait(folder):
             pair,
             ["MAX"],
         )
+
+
+@pytest.mark.parametrize("name", [*TRAINING, "collectives"])
+def test_the_light_level_has_the_same_collectives_and_state(folder, name):
+    def launches(process):
+        return [
+            (op.name, op.phase, op.collective[2:6], [a.content for a in op.reads]) for op in process.find(kind="launch")
+        ]
+
+    def results(process):
+        return [[access.content for access in op.writes] for op in process.find(kind="wait", inferred=False)]
+
+    for full, light in zip(read_run(folder / name), read_run(folder.with_name("light") / name), strict=True):
+        assert {op.kind for op in light.ops} <= {"mark", "launch", "wait"}
+        assert launches(light) == launches(full) != []
+        assert results(light) == results(full)
+        assert {access.evidence for op in light.find(inferred=True) for access in op.writes} <= {"not read"}
+        for step in range(3 if name in TRAINING else 0):
+            assert light.summaries[step]["digests"][1:4] == full.summaries[step]["digests"][1:4]
+            waited = {op.link for op in light.find(kind="wait", step=step)}
+            assert {op.serial for op in light.find(kind="launch", step=step, phase="backward")} <= waited

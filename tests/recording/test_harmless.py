@@ -219,8 +219,9 @@ def test_tensors_that_cannot_be_read_are_counted(recorded):
     assert process.summaries[0]["unreadable"] >= 2
 
 
-def test_trying_a_model_out_on_fake_tensors_computes_and_marks_nothing(recorded):
-    process = read_process(recorded(fake))
+@pytest.mark.parametrize("case", [fake, meta])
+def test_trying_a_model_out_without_values_computes_and_marks_nothing(recorded, case):
+    process = read_process(recorded(case))
     assert [op.name for op in process.ops if op.accesses and op.kind in ("compute", "mark")] == []
 
 

@@ -119,6 +119,17 @@ void report_region(Thread &thread, fd_id name) {
     fd_call_end(thread.call.get(), false);
 }
 
+void report_wait(const Thread &thread, Values values, decltype(fd_recorder_wait_storage) report) {
+    for (const c10::IValue &value : values) {
+        for_each_tensor(value, [&](const at::TensorBase &tensor) {
+            const c10::StorageImpl *storage = dense_storage(tensor.unsafeGetTensorImpl());
+            if (const TrackedStorage *tracked = thread.session->storages.find(storage)) {
+                report(thread.recorder(), tracked, &thread.place);
+            }
+        });
+    }
+}
+
 void open_call(Thread &thread, const Rule &rule, Treatment treatment, Values inputs) {
     switch (treatment) {
     case Treatment::look_inside:
@@ -137,24 +148,16 @@ void open_call(Thread &thread, const Rule &rule, Treatment treatment, Values inp
         thread.visible_launches++;
         break;
     case Treatment::ignore:
+        thread.muted++;
+        break;
     case Treatment::wait:
         thread.muted++;
+        report_wait(thread, inputs, fd_recorder_will_wait_storage);
         break;
     default:
         thread.muted++;
         thread.in_op = true;
         begin_op(thread, rule, treatment, inputs);
-    }
-}
-
-void report_wait(const Thread &thread, const at::RecordFunction &function) {
-    for (const c10::IValue &output : function.outputs()) {
-        for_each_tensor(output, [&](const at::TensorBase &tensor) {
-            const c10::StorageImpl *storage = dense_storage(tensor.unsafeGetTensorImpl());
-            if (const TrackedStorage *tracked = thread.session->storages.find(storage)) {
-                fd_recorder_wait_storage(thread.recorder(), tracked, &thread.place);
-            }
-        });
     }
 }
 
@@ -180,7 +183,8 @@ void close_call(Thread &thread, const OpenCall &call, const at::RecordFunction &
         break;
     case Treatment::wait:
         thread.muted--;
-        report_wait(thread, function);
+        report_wait(thread, Values(function.outputs().data(), function.outputs().size()),
+                    fd_recorder_wait_storage);
         break;
     default:
         thread.muted--;
@@ -224,55 +228,86 @@ void on_op_end(const at::RecordFunction &function, at::ObserverContext * /*conte
     });
 }
 
+bool accumulates(const at::RecordFunction &node) {
+    return std::string_view(node.name()) == "torch::autograd::AccumulateGrad";
+}
+
+void mark_leaf_gradients(Thread &thread, const at::RecordFunction &node) {
+    fd_place place = thread.locate(thread.capture_stack());
+    place.kind = FD_MARK;
+    place.role = FD_LEAF_GRADIENT;
+    for (const c10::IValue &input : node.inputs()) {
+        for_each_tensor(input, [&](const at::TensorBase &gradient) {
+            if (!is_wrapper(gradient.unsafeGetTensorImpl())) {
+                mark(thread, place, gradient.unsafeGetTensorImpl(), nullptr);
+            }
+        });
+    }
+}
+
 // The node stays in force until its task ends, since the engine sums its results after it.
 Context on_node_start(const at::RecordFunction &function) {
     with_thread([&](Thread &thread) {
         if (thread.muted || thread.scopes.empty() || thread.scopes.back().phase != FD_BACKWARD) {
             return;
         }
-        const std::string_view name = function.name();
         Scope &scope = thread.scopes.back();
         scope.node = fd_recorder_string(thread.recorder(), function.name());
         scope.node_stack = thread.capture_stack();
-        scope.forward = thread.find_forward(function.forwardThreadId(), function.seqNr());
-        scope.is_compiled = name == "CompiledFunctionBackward";
+        scope.forward = thread.session->forwards.find(function.forwardThreadId(), function.seqNr());
+        scope.is_compiled = std::string_view(function.name()) == "CompiledFunctionBackward";
         if (scope.is_compiled) {
             report_region(thread, fd_recorder_string(thread.recorder(), "torch.compile"));
         }
-        scope.accumulates = name == "torch::autograd::AccumulateGrad";
+        scope.accumulates = accumulates(function);
         if (scope.accumulates && thread.session->marks_leaf_gradients) {
-            fd_place place = thread.locate(scope.node_stack);
-            place.kind = FD_MARK;
-            place.role = FD_LEAF_GRADIENT;
-            for (const c10::IValue &input : function.inputs()) {
-                for_each_tensor(input, [&](const at::TensorBase &gradient) {
-                    if (!is_wrapper(gradient.unsafeGetTensorImpl())) {
-                        mark(thread, place, gradient.unsafeGetTensorImpl(), nullptr);
-                    }
-                });
-            }
+            mark_leaf_gradients(thread, function);
         }
     });
     return nullptr;
 }
 
+Context on_light_node_start(const at::RecordFunction &function) {
+    if (accumulates(function)) {
+        with_thread([&](Thread &thread) {
+            if (!thread.muted && !is_tracing() && thread.session->marks_leaf_gradients) {
+                mark_leaf_gradients(thread, function);
+            }
+        });
+    }
+    return nullptr;
+}
+
+void set_callback(at::CallbackHandle &handle, bool on, at::RecordFunctionCallback callback,
+                  at::RecordScope scope) {
+    if (on && !handle) {
+        handle = at::addGlobalCallback(callback.needsInputs(true).scopes({scope}));
+    } else if (!on && handle) {
+        at::removeCallback(std::exchange(handle, 0));
+    }
+}
+
 } // namespace
 
-void set_callbacks(bool on) {
-    static std::vector<at::CallbackHandle> handles;
-    if (on && handles.empty()) {
-        handles.push_back(at::addGlobalCallback(at::RecordFunctionCallback(on_op_start, on_op_end)
-                                                    .needsInputs(true)
-                                                    .needsOutputs(true)
-                                                    .scopes({at::RecordScope::FUNCTION})));
-        handles.push_back(at::addGlobalCallback(at::RecordFunctionCallback(on_node_start)
-                                                    .needsInputs(true)
-                                                    .scopes({at::RecordScope::BACKWARD_FUNCTION})));
-    }
-    while (!on && !handles.empty()) {
-        at::removeCallback(handles.back());
-        handles.pop_back();
-    }
+void hear_ops(bool on) {
+    static at::CallbackHandle ops = 0;
+    static at::CallbackHandle nodes = 0;
+    set_callback(ops, on, at::RecordFunctionCallback(on_op_start, on_op_end).needsOutputs(true),
+                 at::RecordScope::FUNCTION);
+    set_callback(nodes, on, at::RecordFunctionCallback(on_node_start),
+                 at::RecordScope::BACKWARD_FUNCTION);
+}
+
+void hear_leaves(bool on) {
+    static at::CallbackHandle nodes = 0;
+    set_callback(nodes, on, at::RecordFunctionCallback(on_light_node_start),
+                 at::RecordScope::BACKWARD_FUNCTION);
+}
+
+at::StepCallbacks op_callbacks() {
+    at::StepCallbacks callbacks(at::RecordFunction::currentThreadId(), at::RecordScope::FUNCTION);
+    callbacks.callbacks_.push_back({on_op_start, on_op_end});
+    return callbacks;
 }
 
 } // namespace firstdiff

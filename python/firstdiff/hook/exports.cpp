@@ -4,6 +4,7 @@
 #include "callbacks.h"
 #include "gpu.h"
 #include "host.h"
+#include "light.h"
 #include "ops.h"
 
 using namespace firstdiff;
@@ -26,12 +27,21 @@ bool was_written_this_step(const Thread &thread, const c10::TensorImpl *tensor) 
 
 extern "C" {
 
-FD_API int fd_hook_open(const char *folder, const char *own_files, fd_error *error) {
+// `last` is 0 to keep every step.
+FD_API int fd_hook_open(const char *folder, const char *own_files, bool is_light, uint64_t last,
+                        fd_error *error) {
     try {
         auto session = std::make_unique<Session>();
         session->own_files = own_files;
+        session->is_light = is_light;
         const fd_status status = fd_recorder_open(folder, torch_host(), &session->recorder, error);
         if (status == FD_OK) {
+            if (is_light) {
+                fd_recorder_make_light(session->recorder);
+            }
+            if (last) {
+                fd_recorder_keep_last(session->recorder, last);
+            }
             follow_gpus(*session);
             publish_session(session.release());
         }
@@ -42,15 +52,23 @@ FD_API int fd_hook_open(const char *folder, const char *own_files, fd_error *err
     }
 }
 
-FD_API void fd_hook_listen(bool on) { set_callbacks(on); }
+FD_API void fd_hook_listen(bool on, bool is_light) {
+    hear_ops(on && !is_light);
+    hear_leaves(on && is_light);
+    hear_collectives(on && is_light);
+}
 
 FD_API int fd_hook_close(bool finished, bool keep, fd_error *error) {
-    set_callbacks(false);
+    fd_hook_listen(false, false);
     const std::unique_ptr<Session> session = end_session();
     if (session && !keep) {
         fd_recorder_discard(session->recorder);
     }
     return session && keep ? fd_recorder_close(session->recorder, finished, error) : FD_OK;
+}
+
+FD_API void fd_hook_fail(const char *reason) {
+    with_thread([&](Thread &thread) { fd_recorder_fail(thread.recorder(), reason); });
 }
 
 FD_API int fd_hook_step(fd_error *error) {
@@ -96,6 +114,7 @@ FD_API size_t fd_hook_enter(fd_phase phase, uint64_t loader) {
         }
         if (phase == FD_OPTIMIZER) {
             thread.session->marks_leaf_gradients = false;
+            hear_leaves(false);
         }
     });
     return depth;
@@ -105,7 +124,10 @@ FD_API size_t fd_hook_enter(fd_phase phase, uint64_t loader) {
 FD_API size_t fd_hook_enter_module(fd_id name, fd_id module_class) {
     size_t result = 0;
     with_thread([&](Thread &thread) {
-        const Scope outer = thread.scopes.empty() ? Scope{} : thread.scopes.back();
+        Scope outer = thread.scopes.empty() ? Scope{} : thread.scopes.back();
+        if (thread.scopes.empty() && thread.is_autograd_worker) {
+            outer.phase = FD_BACKWARD;
+        }
         const bool keeps_phase = outer.phase == FD_DATA || outer.phase == FD_BACKWARD;
         const bool is_model = !keeps_phase && !outer.module_call;
         result = 2 * thread.scopes.size() + is_model;
@@ -223,6 +245,13 @@ FD_API uint64_t fd_hook_launched() {
         launch = thread.last_launch;
     });
     return launch;
+}
+
+FD_API void fd_hook_will_wait(uint64_t launch) {
+    with_thread([&](Thread &thread) {
+        const fd_place place = place_here(thread, FD_WAIT, 0);
+        fd_recorder_will_wait(thread.recorder(), launch, &place);
+    });
 }
 
 FD_API void fd_hook_waited(uint64_t launch) {

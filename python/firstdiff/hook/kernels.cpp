@@ -138,7 +138,8 @@ void end_kernel(Thread &thread, KernelOperands results, bool reuses_inputs) {
 }
 
 bool is_listening(const Thread &thread) {
-    return !thread.muted && !is_tracing() && thread.session->captures == 0;
+    return !thread.muted && !thread.session->is_light && !is_tracing() &&
+           thread.session->captures == 0;
 }
 
 } // namespace

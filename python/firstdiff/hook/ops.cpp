@@ -204,6 +204,23 @@ bool settle_entry(Thread &thread, Treatment treatment, const at::RecordFunction 
            treatment == Treatment::entry;
 }
 
+// It has worked out shapes, and no value.
+bool gives_only_meta(const Thread &thread, const at::RecordFunction &function) {
+    bool has_meta = false;
+    bool has_other = false;
+    const auto look = [&](const at::TensorBase &tensor) {
+        (!is_wrapper(tensor.unsafeGetTensorImpl()) && tensor.is_meta() ? has_meta : has_other) =
+            true;
+    };
+    for (const Destination &destination : thread.destinations) {
+        look(destination.tensor);
+    }
+    for (const c10::IValue &output : function.outputs()) {
+        for_each_tensor(output, look);
+    }
+    return has_meta && !has_other;
+}
+
 at::Generator generator_of(const Thread &thread, Values inputs) {
     bool may_use_gpu = thread.session->follows_gpus;
     for (const c10::IValue &input : inputs) {
@@ -251,7 +268,8 @@ void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &funct
     const bool threw = function.outputs().empty() &&
                        (function.num_outputs() > 0 || std::uncaught_exceptions() > 0);
     const bool is_shell = thread.place.kind == FD_ENTRY || thread.place.kind == FD_ALLOCATE;
-    if (!is_shell || settle_entry(thread, treatment, function)) {
+    const bool is_void = treatment != Treatment::collective && gives_only_meta(thread, function);
+    if (!is_void && (!is_shell || settle_entry(thread, treatment, function))) {
         for (const Destination &destination : thread.destinations) {
             report_tensor(thread, destination.tensor, destination.slot, fd_call_write);
         }

@@ -15,12 +15,15 @@ namespace at::autocast {
 TORCH_API at::ScalarType get_autocast_dtype(at::DeviceType device_type);
 } // namespace at::autocast
 
+// Its header is as costly.
+namespace torch::autograd {
+TORCH_API int get_current_graph_task_id();
+} // namespace torch::autograd
+
 namespace firstdiff {
 namespace {
 
 constexpr int deepest_stack = 256;
-// A graph with more nodes than this loses the links of its oldest.
-constexpr size_t most_forwards = size_t{1} << 18;
 
 std::atomic<Session *> current{nullptr};
 std::atomic<int> visitors{0};
@@ -30,12 +33,6 @@ void forget_session() {
     current = nullptr;
     visitors = 0;
 }
-
-uint64_t forward_key(uint64_t thread_id, uint64_t sequence_number) {
-    return (thread_id << 48) + sequence_number;
-}
-
-size_t forward_slot(uint64_t key) { return (key + (key >> 48) * 40503) % most_forwards; }
 
 fd_dtype autocast_dtype() {
     if (!c10::impl::tls_is_dispatch_key_excluded(c10::DispatchKey::AutocastCUDA)) {
@@ -106,6 +103,8 @@ Thread &Visit::thread() const {
     fresh->generation = session_->generation;
     fresh->number = session_->threads++;
     fresh->next_sequence_number = at::sequence_number::peek();
+    // A thread that starts a backward pass has been here before it.
+    fresh->is_autograd_worker = torch::autograd::get_current_graph_task_id() != -1;
     fresh->call.reset(fd_call_new());
     if (!fresh->call) {
         throw std::bad_alloc();
@@ -189,32 +188,18 @@ void Thread::claim_nodes(uint64_t serial) {
     const uint64_t end = at::sequence_number::peek();
     const uint64_t first = place.kind == FD_VIEW ? std::max(next_sequence_number, claimed_until)
                                                  : next_sequence_number;
-    if (first >= end) {
+    if (first >= end || session->is_light) {
         return;
     }
-    const uint64_t thread_id = at::RecordFunction::currentThreadId();
     const uint64_t module_call = scopes.empty() ? 0 : scopes.back().module_call;
-    const std::lock_guard<std::mutex> held(session->forwards_lock);
     // A longer run of nodes was made while we were not looking.
     constexpr uint64_t most_in_one_op = 4096;
-    for (uint64_t made = std::max(first, end - std::min(end, most_in_one_op)); made < end; made++) {
-        const uint64_t key = forward_key(thread_id, made);
-        if (forward_slot(key) >= session->forwards.size()) {
-            session->forwards.resize(forward_slot(key) + 1);
-        }
-        session->forwards[forward_slot(key)] = {key,         serial,       module_call,
-                                                place.stack, place.module, place.module_class};
-    }
+    session->forwards.note(at::RecordFunction::currentThreadId(),
+                           std::max(first, end - std::min(end, most_in_one_op)), end,
+                           {0, serial, module_call, place.stack, place.module, place.module_class,
+                            static_cast<uint32_t>(session->step)});
     claimed_until = end;
     next_sequence_number = wrapper_calls ? next_sequence_number : end;
-}
-
-Forward Thread::find_forward(uint64_t thread_id, uint64_t sequence_number) const {
-    const uint64_t key = forward_key(thread_id, sequence_number);
-    const size_t slot = forward_slot(key);
-    const std::lock_guard<std::mutex> held(session->forwards_lock);
-    const bool is_known = slot < session->forwards.size() && session->forwards[slot].key == key;
-    return is_known ? session->forwards[slot] : Forward{};
 }
 
 } // namespace firstdiff

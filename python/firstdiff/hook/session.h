@@ -8,26 +8,18 @@
 #include <memory>
 #include <unordered_map>
 
+#include "forwards.h"
 #include "python_stack.h"
 #include "rules.h"
 #include "tensors.h"
 
 namespace firstdiff {
 
-// Where an autograd node was made.
-struct Forward {
-    uint64_t key = 0;
-    uint64_t serial = 0;
-    uint64_t module_call = 0;
-    fd_id stack = 0;
-    fd_id module = 0;
-    fd_id module_class = 0;
-};
-
 struct Session {
     fd_recorder *recorder = nullptr;
     uint64_t generation = 0;
     std::string own_files; // the prefix of the Python files whose frames are ours
+    bool is_light = false; // only marks and collectives are recorded
     Storages storages;
     Generators generators;
     std::atomic<uint64_t> step{0};
@@ -38,8 +30,7 @@ struct Session {
     std::atomic<bool> is_set_up{false};
     std::atomic<bool> marks_leaf_gradients{true};
     std::atomic<fd_id> backward_stack{0}; // for autograd's own threads, which have none
-    std::mutex forwards_lock;
-    std::vector<Forward> forwards; // a ring, by sequence number
+    Forwards forwards;
 };
 
 // A module call, a loader's turn, a backward pass or task, or an optimizer step.
@@ -116,7 +107,6 @@ struct Thread {
     // Ties the autograd nodes made since the last op to this one. A DTensor's op runs as several
     // local ones, and the last of those that is no view keeps them.
     void claim_nodes(uint64_t serial);
-    Forward find_forward(uint64_t thread_id, uint64_t sequence_number) const;
 };
 
 // Compilers and DTensor try ops out on tensors that have no values.

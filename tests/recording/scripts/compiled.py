@@ -1,4 +1,4 @@
-"""Trains under torch.compile in four ways, and saves the graphs and weights. Given a run, it repeats into that."""
+"""Trains under torch.compile in four ways, and saves the graphs and weights. It repeats into each run given."""
 
 import pickle
 import sys
@@ -57,6 +57,6 @@ def train_all():
 
 results = [train_all()]
 for run in sys.argv[2:]:
-    with firstdiff.record(run):
+    with firstdiff.record(run, level="light" if run.endswith("light") else "full"):
         results.append(train_all())
 Path(sys.argv[1]).write_bytes(pickle.dumps(results))

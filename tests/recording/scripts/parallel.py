@@ -124,11 +124,11 @@ SQUARE = init_device_mesh("cpu", (2, 2), mesh_dim_names=("dp", "tp"))
 JOBS = (ddp, ddp_with_views_and_a_hook, uneven_fsdp, fsdp_and_tensor_parallel, partial_output, collectives)
 folder = Path(sys.argv[1])
 results = {}
-for is_recorded in (False, True):
+for level in (None, "full", "light"):
     for job in (*JOBS, own_process_group):
         torch.manual_seed(dist.get_rank())
-        if is_recorded:
-            with firstdiff.record(folder / job.__name__):
+        if level:
+            with firstdiff.record(folder / level / job.__name__, level=level):
                 tensors = job()
         else:
             tensors = job()

@@ -33,7 +33,9 @@ def meet_trouble():
     if "vanish" in WORDS:
         shutil.rmtree(os.environ["FIRSTDIFF_RUN"])
     if "fill" in WORDS:
-        written = max(entry.stat().st_size for entry in os.scandir(os.environ["FIRSTDIFF_RUN"]))
+        written = max(
+            e.stat().st_size for e in os.scandir(os.environ["FIRSTDIFF_RUN"]) if e.name.startswith("process-")
+        )
         resource.setrlimit(resource.RLIMIT_FSIZE, (written + 100, written + 100))
 
 

@@ -1,0 +1,63 @@
+"""The memory that a long recording adds to a job whose shapes change in every step."""
+
+import contextlib
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+from timing import print_table
+from torch import nn
+
+import firstdiff
+
+WAYS: dict[str, dict[str, Any]] = {"full": {}, "last 4": {"last": 4}, "light": {"level": "light"}}
+STEPS = (2_000, 10_000)
+MOST_MEGABYTES = 100
+MOST_GROWTH = 2
+
+
+def recording(way: str, run: Path) -> contextlib.AbstractContextManager[None]:
+    return firstdiff.record(run, **WAYS[way]) if way in WAYS else contextlib.nullcontext()
+
+
+def _peak_megabytes() -> float:
+    status = dict(line.split(":", 1) for line in Path("/proc/self/status").read_text().splitlines())
+    return int(status["VmHWM"].split()[0]) * 1024 / 1e6
+
+
+def _train(way: str) -> list[float]:
+    """The peak of resident memory after each number of STEPS."""
+    torch.set_num_threads(1)
+    peaks = []
+    with tempfile.TemporaryDirectory() as folder, recording(way, Path(folder)):
+        model = nn.Sequential(nn.Linear(2, 2), nn.Tanh(), nn.Linear(2, 1))
+        optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
+        for step in range(STEPS[-1]):
+            # No pair of sizes comes twice, and the largest come as often at the start as at the end.
+            model(torch.randn(1 + step % 101, 1 + step % 103, 2)).square().mean().backward()  # type: ignore[no-untyped-call]
+            optimizer.step()
+            optimizer.zero_grad()
+            if step + 1 in STEPS:
+                peaks.append(_peak_megabytes())
+    return peaks
+
+
+def _in_a_new_process(way: str) -> list[float]:
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        return process.submit(_train, way).result()
+
+
+def run() -> list[str]:
+    """Prints the figures, and returns the limits that they miss."""
+    rows, misses = [], []
+    plain = _in_a_new_process("plain")
+    for way in WAYS:
+        early, late = (peak - base for peak, base in zip(_in_a_new_process(way), plain, strict=True))
+        rows.append({"recording": way, f"{STEPS[0]:,} steps": f"{early:.1f}", f"{STEPS[1]:,} steps": f"{late:.1f}"})
+        if late > MOST_MEGABYTES or late - early > MOST_GROWTH:
+            misses.append(f"recording ({way}) adds {early:.1f} MB and then {late:.1f} MB")
+    print_table(f"Extra peak memory in MB; the limits are {MOST_MEGABYTES}, and a growth of {MOST_GROWTH}", rows)
+    return misses
