@@ -39,7 +39,8 @@ FD_API void fd_options_progress(fd_options *options,
 /* `options` may be NULL. On success the caller frees `*out` with fd_report_free. */
 FD_API fd_status fd_diff(const char *run_a, const char *run_b, const fd_options *options,
                          fd_report **out, fd_error *error);
-/* Finds accesses in one run that overlap a collective in flight. FD_DIVERGED means a race. */
+/* Finds accesses in one run that overlap a collective in flight, or work on another CUDA stream
+ * that nothing has waited for. FD_DIVERGED means a race. */
 FD_API fd_status fd_races(const char *run, const fd_options *options, fd_report **out,
                           fd_error *error);
 /* Finds where the first NaN or Inf that reaches training state is made. FD_DIVERGED means one. */

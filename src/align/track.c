@@ -2,6 +2,7 @@
 
 #include "base/hash.h"
 #include "trace/reader.h"
+#include "trace/segments.h"
 
 enum { CACHE_BYTES = 96 << 20, VERIFIED_BYTES = 32 << 20 };
 
@@ -109,9 +110,18 @@ static void index_page(fd_page *page) {
     }
 }
 
+/* A job that still runs may have dropped the step since its run was opened. */
+static void give_up_step(fd_track *track, const fd_step_entry *entry, const fd_error *why) {
+    fd_cohort *cohort = track->cohort;
+    shelf_of(track, entry)->is_unreadable = true;
+    if (!fd_is_dropped_now(track->process, entry)) {
+        FD_PUSH(cohort->arena, cohort->damage, fd_format(cohort->arena, "%s", why->message));
+    }
+}
+
 static fd_page *load(fd_track *track, const fd_step_entry *entry) {
     fd_shelf *shelf = entry ? shelf_of(track, entry) : NULL;
-    if (!shelf || shelf->page || shelf->is_damaged) {
+    if (!shelf || shelf->page || shelf->is_unreadable || entry->is_dropped) {
         return shelf ? shelf->page : NULL;
     }
     fd_cohort *cohort = track->cohort;
@@ -126,8 +136,7 @@ static fd_page *load(fd_track *track, const fd_step_entry *entry) {
     cohort->loaded.items[cohort->loaded.count++] = page;
     fd_error error;
     if (fd_step_load(track->process, entry, &page->step, &error) != FD_OK) {
-        shelf->is_damaged = true;
-        FD_PUSH(cohort->arena, cohort->damage, fd_format(cohort->arena, "%s", error.message));
+        give_up_step(track, entry, &error);
         return NULL;
     }
     index_page(page);
@@ -145,7 +154,7 @@ fd_page *fd_track_page(fd_track *track, int64_t number) {
 
 void fd_track_verify(fd_track *track, int64_t number) {
     const fd_step_entry *entry = fd_track_entry(track, number);
-    if (entry && track->cohort->verified_bytes < VERIFIED_BYTES) {
+    if (entry && !entry->is_dropped && track->cohort->verified_bytes < VERIFIED_BYTES) {
         track->cohort->verified_bytes += entry->end - entry->start;
         load(track, entry);
     }

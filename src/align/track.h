@@ -51,7 +51,7 @@ typedef struct fd_page {
 typedef struct fd_shelf {
     fd_page *page;
     uint8_t *seen; /* a bit for each value; it outlives the page */
-    bool is_damaged;
+    bool is_unreadable;
 } fd_shelf;
 
 typedef struct fd_track {
@@ -83,7 +83,7 @@ void fd_cohort_trim(fd_cohort *cohort, fd_cohort *other, int64_t current_step);
 /* Makes two tracks partners, unless either has another. Returns whether they are. */
 bool fd_face(fd_track *a, fd_track *b);
 
-/* These give NULL where the process has no such step, or it is damaged. */
+/* These give NULL where the process has no such step, or it is damaged or dropped. */
 const fd_step_entry *fd_track_entry(const fd_track *track, int64_t number);
 fd_page *fd_track_page(fd_track *track, int64_t number);
 fd_node *fd_track_node(fd_track *track, uint64_t serial);

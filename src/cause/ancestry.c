@@ -5,6 +5,7 @@ void fd_merge_ancestry(fd_ancestry *into, const fd_ancestry *other) {
         into->error = into->is_tainted ? fd_worse(into->error, other->error) : other->error;
         into->is_tainted = true;
     }
+    into->is_cut_off |= other->is_cut_off;
     into->draw = into->draw ? into->draw : other->draw;
     if (other->first && (!into->first || other->merit < into->merit ||
                          (other->merit == into->merit &&
@@ -29,6 +30,10 @@ static bool other_run_has(const fd_value *value) {
 
 static void taint(fd_ancestry *ancestry, double error) {
     fd_merge_ancestry(ancestry, &(fd_ancestry){.is_tainted = true, .error = error});
+}
+
+static bool faces_lost_step(const fd_page *page) {
+    return !fd_facing_page(page) && fd_track_entry(page->track->partner, page->number);
 }
 
 /* Ops that pack tensors into buffers all look alike, so a pair of them that differs may well be a
@@ -60,7 +65,9 @@ static bool settle(fd_walk *walk, fd_value *write, bool is_seed, const fd_inquir
     }
     /* It is from before the other run begins, or is no news to it. */
     if (!fd_facing_page(write->node->page) || (!is_seed && other_run_has(write))) {
-        attach(write)->is_shared = true;
+        fd_ancestry *ancestry = attach(write);
+        ancestry->is_cut_off = faces_lost_step(write->node->page);
+        ancestry->is_shared = !ancestry->is_cut_off;
         return true;
     }
     /* An earlier step's walk has been here, and its pages have been dropped since. */
@@ -126,7 +133,9 @@ static bool gather(fd_walk *walk, fd_value *write, const fd_inquiry *why, fd_val
             forks |= is_data;
             continue;
         }
-        const fd_values writes = fd_sources_of(&walk->flow, inputs.items[i]).writes;
+        const fd_sources sources = fd_sources_of(&walk->flow, inputs.items[i]);
+        const fd_values writes = sources.writes;
+        sum->is_cut_off |= sources.is_cut_off;
         for (size_t k = 0; k < writes.count; k++) {
             fd_value *source = writes.items[k];
             if (!source->ancestry && !settle(walk, source, false, why)) {
@@ -168,7 +177,8 @@ bool fd_is_fed_a_difference(fd_walk *walk, fd_value *read, const fd_inquiry *why
          */
         const bool is_repacked = counterpart && counterpart->access->layout->elements !=
                                                     writes.items[i]->access->layout->elements;
-        is_tainted |= fd_ancestry_of(walk, writes.items[i], is_repacked, why).is_tainted;
+        const fd_ancestry ancestry = fd_ancestry_of(walk, writes.items[i], is_repacked, why);
+        is_tainted |= ancestry.is_tainted || ancestry.is_cut_off;
     }
     return is_tainted;
 }
@@ -183,7 +193,8 @@ fd_ancestry fd_ancestry_of(fd_walk *walk, fd_value *write, bool as_one_sided,
         return *write->ancestry;
     }
     if (!fd_facing_page(write->node->page)) {
-        return (fd_ancestry){.is_shared = true, .merit = FD_NO_OP};
+        const bool is_cut_off = faces_lost_step(write->node->page);
+        return (fd_ancestry){.is_cut_off = is_cut_off, .is_shared = !is_cut_off, .merit = FD_NO_OP};
     }
     /* Writes only depend on earlier ones, so this ends. It keeps its own stack, as chains are long.
      */

@@ -11,6 +11,7 @@ typedef enum fd_merit { FD_COMMUNICATES, FD_FORKS, FD_COMPUTES, FD_ONLY_MOVES, F
 typedef struct fd_ancestry {
     bool is_tainted;       /* a value that differs between the runs flows in */
     double error;          /* the largest such difference */
+    bool is_cut_off;       /* one flows in from a step that a run has lost, and may differ */
     bool is_shared;        /* the other run has this very value */
     bool is_accounted_for; /* a lead has been filed for it, and the value has its error */
     fd_value *first;       /* the write that stands for the one-sided ops, or NULL */

@@ -51,6 +51,9 @@ static void measure_process(fd_coverage *coverage, const fd_process *process) {
     }
     for (size_t i = 0; i < process->steps.count; i++) {
         const fd_step_entry *entry = &process->steps.items[i];
+        if (entry->is_dropped) {
+            continue;
+        }
         coverage->ops += entry->summary.computed;
         coverage->seen += entry->summary.computed;
         if (entry->summary.unreadable || (hides_work && (entry->summary.kinds & 1U << FD_REGION))) {

@@ -6,7 +6,7 @@
 /* A buffer that gets one row in each step would otherwise load the whole run. */
 enum { MOST_STEPS_BACK = 64, MOST_WRITES_TRIED = 1 << 16 };
 
-static fd_value *last_write_before_step(const fd_value *latest, bool *is_lost) {
+static fd_value *last_write_before_step(const fd_value *latest, fd_sources *sources) {
     const int64_t step = latest->access->earlier_step;
     if (step < 0) {
         return NULL;
@@ -14,7 +14,8 @@ static fd_value *last_write_before_step(const fd_value *latest, bool *is_lost) {
     fd_track *track = fd_track_of(latest->node);
     const fd_page *page = fd_track_page(track, step + track->cohort->shift);
     const uint64_t index = page ? fd_map_get(&page->last_writes, latest->access->storage) : 0;
-    *is_lost |= !index;
+    sources->is_lost |= !index;
+    sources->is_cut_off |= !page;
     return index ? &page->values[index - 1] : NULL;
 }
 
@@ -59,7 +60,7 @@ fd_sources fd_sources_of(fd_flow *flow, fd_value *read) {
             sources.is_lost = true;
             break;
         }
-        write = write ? write : last_write_before_step(latest, &sources.is_lost);
+        write = write ? write : last_write_before_step(latest, &sources);
         if (!write) {
             sources.has_gap = is_exact && !sources.is_lost;
             break;

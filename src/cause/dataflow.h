@@ -10,7 +10,8 @@ typedef struct fd_sources {
     fd_values writes;     /* the latest first */
     fd_value *allocation; /* if some of the bytes were never written, where they were allocated */
     bool has_gap;         /* some were there before anything that we know of */
-    bool is_lost;         /* the search met a damaged step, or gave up */
+    bool is_lost;         /* the search gave up */
+    bool is_cut_off;      /* it did so at a step that is damaged or dropped */
 } fd_sources;
 
 typedef struct fd_flow {

@@ -20,7 +20,7 @@ typedef enum fd_cause {
     FD_CAUSE_OPERATOR,
     FD_CAUSE_UPSTREAM,
     FD_CAUSE_NOT_FINITE,  /* only from fd_first_nan */
-    FD_CAUSE_MISSING_SYNC /* only from fd_replicas */
+    FD_CAUSE_MISSING_SYNC /* from fd_replicas, and from fd_diff across layouts */
 } fd_cause;
 
 typedef enum fd_confidence { FD_HIGH, FD_MEDIUM, FD_LOW } fd_confidence;

@@ -176,8 +176,9 @@ void fd_blame_unseen_write(fd_walk *walk, fd_value *const reads[2], fd_value *co
     }
     fd_value *earliest = history_of(writes[side], reads[side]).first_bad;
     if (earliest->node != reads[side]->node) {
-        first[side] = earliest;
-        first[1 - side] = fd_counterpart(earliest);
+        fd_value *counterpart = fd_counterpart(earliest);
+        first[0] = side ? counterpart : earliest;
+        first[1] = side ? earliest : counterpart;
     }
     fd_lead *lead = fd_new_lead(walk, FD_CAUSE_UNSEEN_WRITE, first[0]->node, first[1]->node, why);
     lead->describe = describe_unseen;

@@ -150,6 +150,10 @@ void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values
     }
     fd_ancestry both = sides[0];
     fd_merge_ancestry(&both, &sides[1]);
+    if (both.is_cut_off) {
+        fd_blame_nothing(walk, reads, why);
+        return;
+    }
     const double evident =
         error_of_total(isnan(error) && why->is_sole ? why->effect : error, why->downstream);
     const bool is_jump = fd_is_jump(both.error, evident, reads[0]->access->layout->dtype) &&

@@ -346,6 +346,9 @@ fd_answer fd_explain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_inq
         fd_value *const writes[] = {sole_write(&now.sources[0]), sole_write(&now.sources[1])};
         fd_blame_unseen_write(walk, now.reads, writes, changed[1], why);
         answer.error = NAN;
+    } else if ((alone[0].count && now.sources[1].is_cut_off) ||
+               (alone[1].count && now.sources[0].is_cut_off)) {
+        fd_blame_nothing(walk, now.reads, why);
     } else if (alone[0].count || alone[1].count) {
         fd_blame_code_path(walk, now.reads, alone, measured, why);
         answer.error = measured;

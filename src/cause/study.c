@@ -203,10 +203,12 @@ void fd_each_step(fd_study *study, bool (*visit)(fd_study *study, int64_t step, 
             bool has_stepped = false;
             for (size_t i = 0; i < cohort->tracks.count; i++) {
                 const fd_step_entry *entry = fd_track_entry(cohort->tracks.items[i], step);
-                report->ops += entry ? entry->summary.computed : 0;
-                report->unfingerprinted += entry ? entry->summary.unreadable : 0;
-                fd_track_verify(cohort->tracks.items[i], step);
-                has_stepped |= entry && entry->summary.ending == FD_STEPPED;
+                if (entry && !entry->is_dropped) {
+                    report->ops += entry->summary.computed;
+                    report->unfingerprinted += entry->summary.unreadable;
+                    fd_track_verify(cohort->tracks.items[i], step);
+                    has_stepped |= entry->summary.ending == FD_STEPPED;
+                }
             }
             report->steps += has_stepped;
             study->walk.flow.arena = &study->walk.scratch;

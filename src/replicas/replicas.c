@@ -36,8 +36,8 @@ static bool needs_no_reading(const fd_roster *roster, const fd_cohort *cohort, i
         const fd_step_entry *entry = fd_track_entry(track, step);
         const fd_step_entry *before = fd_track_entry(track, step - 1);
         const fd_step_entry *after = fd_track_entry(track, step + 1);
-        if (!first || !entry || !before || !after || after->summary.ending != FD_STEPPED ||
-            entry->op_count != before->op_count ||
+        if (!first || !entry || !before || before->is_dropped || !after ||
+            after->summary.ending != FD_STEPPED || entry->op_count != before->op_count ||
             !hold_the_same(&entry->summary, &first->summary)) {
             return false;
         }
@@ -49,7 +49,7 @@ static void count_step(fd_report *report, const fd_cohort *cohort, int64_t step)
     bool has_stepped = false;
     for (size_t i = 0; i < cohort->tracks.count; i++) {
         const fd_step_entry *entry = fd_track_entry(cohort->tracks.items[i], step);
-        if (!entry) {
+        if (!entry || entry->is_dropped) {
             continue;
         }
         report->ops += entry->summary.computed;

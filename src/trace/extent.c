@@ -117,20 +117,6 @@ void fd_spans_subtract(fd_arena *arena, const fd_spans *from, const fd_spans *ta
     }
 }
 
-void fd_spans_intersect(fd_arena *arena, const fd_spans *a, const fd_spans *b, fd_spans *out) {
-    out->count = 0;
-    for (size_t i = 0, j = 0; i < a->count && j < b->count;) {
-        const fd_span x = a->items[i];
-        const fd_span y = b->items[j];
-        if (fd_span_overlaps(x, y)) {
-            FD_PUSH(
-                arena, *out,
-                (fd_span){x.start > y.start ? x.start : y.start, x.end < y.end ? x.end : y.end});
-        }
-        ++*(x.end < y.end ? &i : &j);
-    }
-}
-
 bool fd_same_arrangement(const fd_layout *a, const fd_layout *b) {
     if (a->dtype != b->dtype || a->ndim != b->ndim) {
         return false;

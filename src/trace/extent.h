@@ -25,7 +25,6 @@ bool fd_access_spans(fd_arena *arena, const fd_access *access, fd_spans *out);
 bool fd_spans_overlap(const fd_spans *a, const fd_spans *b);
 /* `out` must be neither of the others. */
 void fd_spans_subtract(fd_arena *arena, const fd_spans *from, const fd_spans *taken, fd_spans *out);
-void fd_spans_intersect(fd_arena *arena, const fd_spans *a, const fd_spans *b, fd_spans *out);
 
 /* Same dtype, shape and strides, so that only the offsets are left to compare. */
 bool fd_same_arrangement(const fd_layout *a, const fd_layout *b);

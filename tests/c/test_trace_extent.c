@@ -89,24 +89,23 @@ static void a_views_spans_are_its_bytes_or_else_its_hull(void) {
     CHECK(exact > TRIALS / 2 && exact < TRIALS);
 }
 
-static void overlap_difference_and_intersection(void) {
+static void overlap_and_difference(void) {
     uint64_t seed = 2;
     for (size_t trial = 0; trial < TRIALS; trial++) {
         view a;
         view b;
         make_view(&seed, &a, 12);
         make_view(&seed, &b, 12);
-        bool both[BYTES];
+        bool overlaps = false;
         bool only_a[BYTES];
         for (size_t at = 0; at < BYTES; at++) {
-            both[at] = a.bytes[at] && b.bytes[at];
+            overlaps |= a.bytes[at] && b.bytes[at];
             only_a[at] = a.bytes[at] && !b.bytes[at];
         }
         const fd_spans x = spans_of(a.bytes);
         const fd_spans y = spans_of(b.bytes);
         fd_spans result = {0};
-        fd_spans_intersect(&arena, &x, &y, &result);
-        CHECK(covers_exactly(&result, both) && fd_spans_overlap(&x, &y) == (result.count > 0));
+        CHECK(fd_spans_overlap(&x, &y) == overlaps);
         fd_spans_subtract(&arena, &x, &y, &result);
         CHECK(covers_exactly(&result, only_a));
         fd_arena_free(&arena);
@@ -132,7 +131,7 @@ static void the_same_view_has_the_same_elements_in_order(void) {
 
 int main(void) {
     RUN(a_views_spans_are_its_bytes_or_else_its_hull);
-    RUN(overlap_difference_and_intersection);
+    RUN(overlap_and_difference);
     RUN(the_same_view_has_the_same_elements_in_order);
     return finish();
 }
