@@ -121,7 +121,7 @@ static int compare_fields(const fd_version *a, const fd_version *b, size_t count
     return 0;
 }
 
-int fd_compare_versions(const fd_version *a, const fd_version *b) {
+static int compare_versions(const fd_version *a, const fd_version *b) {
     return compare_fields(a, b, FD_VERSION_FIELDS);
 }
 
@@ -136,7 +136,7 @@ static bool take_comparison(const char **at, const fd_version *version, bool *ho
     if (!fd_is_one_of(sign, "< <= > >= == != ~=") || !take_version(at, &bound)) {
         return false;
     }
-    int order = fd_compare_versions(version, &bound);
+    int order = compare_versions(version, &bound);
     if (fd_is_one_of(sign, "== !=") && fd_starts_with(*at, ".*")) {
         order = compare_fields(version, &bound, RELEASE + bound.parts);
         *at += 2;

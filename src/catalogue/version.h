@@ -15,8 +15,6 @@ typedef struct fd_version {
 } fd_version;
 
 bool fd_parse_version(const char *text, fd_version *version);
-/* Negative, 0 or positive, as strcmp. */
-int fd_compare_versions(const fd_version *a, const fd_version *b);
 
 /* A range is comparisons that must all hold, such as ">=0.8, <0.14.3, !=0.9.*". They go by order
  * alone, so 0.14.3rc1 is below 0.14.3: a build from before a release may lack its fixes. */
