@@ -184,7 +184,8 @@ static void warn_of_rows(fd_report *report, fd_arena *scratch) {
             FD_PUSH(scratch, healed, row->name);
         }
     }
-    if (unguarded.count) {
+    /* Without ops, no collective can be tied to a gradient. */
+    if (unguarded.count && !fd_is_light(report)) {
         fd_tell(
             report, &report->warnings,
             "Nothing synchronises %s over all the ranks that hold a replica. Replicas then agree "

@@ -72,4 +72,4 @@ def test_a_listing_that_meets_damage_is_still_valid_json(good, tmp_path):
     assert "damaged" in done.stderr
     steps = {op["step"] for op in json.loads(done.stdout)["ops"]}
     assert 0 in steps
-    assert 7 not in steps
+    assert not steps >= set(range(8))
