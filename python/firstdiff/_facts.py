@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from . import _job
 from ._hook import encode
 from ._trace import Trace
 
@@ -48,6 +49,7 @@ def note_start(trace: Trace) -> None:
     for key, variable in (("rank", "RANK"), ("world_size", "WORLD_SIZE"), ("local_rank", "LOCAL_RANK")):
         if os.environ.get(variable, "").isdecimal():
             trace.fact(f"process.{key}", os.environ[variable])
+    _job.note_task(trace)
     trace.fact("python.version", platform.python_version())
     trace.fact("torch.version", torch.__version__)
     trace.fact("torch.commit", torch.version.git_version)
@@ -61,6 +63,7 @@ def note_ranks(trace: Trace) -> None:
     if torch.distributed.is_available() and torch.distributed.is_initialized():
         trace.fact("process.rank", torch.distributed.get_rank())
         trace.fact("process.world_size", torch.distributed.get_world_size())
+        _job.note_meeting(trace)
         for group, ranks in list(torch.distributed.distributed_c10d._world.pg_group_ranks.items()):
             # A rank that is not in a group holds a number in its place.
             if isinstance(group, torch.distributed.ProcessGroup):

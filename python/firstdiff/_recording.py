@@ -62,8 +62,9 @@ def start_from_environment() -> None:
     if not folder:
         return
     try:
-        from . import _hook, _session
+        from . import _hook, _job, _session
 
+        _job.make_folder(folder)
         _hook.load()
         if os.environ.get("FIRSTDIFF_CONFIRM"):
             from . import _replay

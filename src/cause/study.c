@@ -140,7 +140,8 @@ static void note_missing_ranks(fd_study *study, int side) {
 }
 
 static bool was_cut_short(const fd_process *process) {
-    const char *status = fd_fact_at(&process->run->facts, "launch.status", INT64_MAX);
+    const fd_facts *launch = process->launch ? process->launch : &process->run->facts;
+    const char *status = fd_fact_at(launch, "launch.status", INT64_MAX);
     return process->fate != FD_FINISHED ||
            (status && !fd_equal(status, "0") &&
             !fd_fact_at(&process->facts, "record.reached_end", INT64_MAX));

@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <stdlib.h>
 
+#include "base/files.h"
 #include "base/text.h"
 #include "cli/folders.h"
 #include "cli/signals.h"
@@ -11,6 +12,7 @@
 #include "cli/totals.h"
 #include "trace/launch.h"
 #include "trace/reader.h"
+#include "trace/scan.h"
 
 /* What is read before any Python of ours runs, or as a library loads. */
 static const fd_variable pins[] = {
@@ -100,14 +102,16 @@ static fd_status record_held(fd_cli *cli, const fd_recording *recording, fd_outc
                              fd_error *error) {
     fd_job job = {.command = recording->command, .output = recording->output};
     FD_TRY(fd_set_python_path(cli, &job, error));
-    FD_TRY(fd_run_create(recording->folder, recording->command, error));
+    fd_launch_file launch = {.arena = &cli->arena, .folder = recording->folder};
+    FD_TRY(fd_launch_begin(&launch, recording->command, error));
+    fd_set_variable(cli, &job, FD_LAUNCH_VARIABLE, launch.identity);
     const fd_status status = run_in_folder(cli, recording, &job, outcome, error);
     if (status != FD_OK) {
-        fd_run_abandon(recording->folder);
+        fd_launch_abandon(&launch);
     } else if (outcome->start_errno) {
-        fd_run_abandon(recording->folder);
+        fd_launch_abandon(&launch);
         fd_explain_no_start(cli, recording->command[0], outcome->start_errno);
-    } else if (fd_run_finish(recording->folder, outcome->status, error) != FD_OK) {
+    } else if (fd_launch_finish(&launch, outcome->status, error) != FD_OK) {
         fd_cli_say(cli, FD_WARNING, "%s", error->message);
     }
     return status;
@@ -149,10 +153,32 @@ static void explain_empty_run(fd_cli *cli, const fd_recording *recording,
     fd_cli_say(cli, FD_WARNING, "%s", text.chars.items);
 }
 
+/* The job's other launches may still be running, and a thousand must not each read all traces. */
+static bool sum_up_part(fd_cli *cli, const char *folder) {
+    fd_strings names = {0};
+    fd_list_folder(&cli->arena, folder, &names);
+    size_t launches = 0;
+    size_t traces = 0;
+    for (size_t i = 0; i < names.count; i++) {
+        launches += fd_is_trace_name(names.items[i], FD_LAUNCH_PREFIX);
+        traces += fd_is_trace_name(names.items[i], FD_PROCESS_PREFIX);
+    }
+    if (launches > 1) {
+        fd_cli_say(
+            cli, traces ? FD_NEWS : FD_WARNING,
+            "the job's %zu launches have %zu trace%s so far, in '%s'; `firstdiff show` lists "
+            "them",
+            launches, traces, traces == 1 ? "" : "s", folder);
+    }
+    return launches > 1;
+}
+
 fd_status fd_sum_up(fd_cli *cli, const fd_recording *recording, const fd_outcome *outcome,
                     fd_error *error) {
     fd_run_close(&cli->run);
-    cli->run = (fd_run){0};
+    if (sum_up_part(cli, recording->folder)) {
+        return FD_OK;
+    }
     FD_TRY(fd_run_open(recording->folder, &cli->run, error));
     for (size_t i = 0; i < cli->run.problems.count; i++) {
         fd_cli_say(cli, FD_WARNING, "%s", cli->run.problems.items[i]);
@@ -188,6 +214,11 @@ fd_status fd_record_whole(fd_cli *cli, const fd_recording *recording, fd_error *
                        fd_outcome_text(&cli->arena, &outcome));
     }
     FD_TRY(fd_sum_up(cli, recording, &outcome, error));
+    if (!cli->run.folder) {
+        return FD_FAIL(error, FD_INVALID,
+                       "other launches share this job, and may still be running; use `firstdiff "
+                       "record` on each node, and then `firstdiff diff` on one");
+    }
     if (cli->run.processes.count == 0) {
         return FD_FAIL(error, FD_INVALID, "there is nothing to compare");
     }

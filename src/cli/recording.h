@@ -17,7 +17,8 @@ typedef struct fd_recording {
 fd_status fd_record_job(fd_cli *cli, const fd_recording *recording, fd_outcome *outcome,
                         fd_error *error);
 
-/* Opens the run as `cli->run`, and says what it holds or why it holds nothing. */
+/* Says what the run holds, or why it holds nothing. Unless other launches share it, it is then open
+ * as `cli->run`. */
 fd_status fd_sum_up(fd_cli *cli, const fd_recording *recording, const fd_outcome *outcome,
                     fd_error *error);
 

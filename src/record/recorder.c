@@ -11,6 +11,7 @@
 #include "base/secrets.h"
 #include "base/text.h"
 #include "record/dump.h"
+#include "trace/launch.h"
 #include "trace/source.h"
 
 /* How long a GPU may do nothing before we close without it. After an error it may never go on. */
@@ -76,6 +77,7 @@ static fd_status start(void *context, fd_error *error) {
              fd_format(&recorder->scratch, "%" PRId64,
                        (int64_t)now.tv_sec * 1000000 + now.tv_nsec / 1000));
     put_fact(recorder, "process.fingerprint_path", fd_fingerprint_path());
+    fd_note_launch(&recorder->writer.tables, &recorder->scratch, folder);
     return FD_OK;
 }
 

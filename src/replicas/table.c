@@ -2,6 +2,7 @@
 
 #include <stdlib.h>
 
+#include "levels/scope.h"
 #include "replicas/words.h"
 
 static bool has_string(const fd_strings *list, const char *text) {

@@ -8,10 +8,10 @@
 #include "base/files.h"
 #include "trace/framing.h"
 
-enum { DEFLATE_BEST_RATIO = 1032 };
+enum { DEFLATE_BEST_RATIO = 1032, ZLIB_HEADER_BYTES = 2 };
 
-static fd_status read_at(const fd_input *input, uint64_t position, void *buffer, size_t size,
-                         fd_error *error) {
+static fd_status read_exactly(const fd_input *input, uint64_t position, void *buffer, size_t size,
+                              fd_error *error) {
     for (size_t done = 0; done < size;) {
         const ssize_t count =
             pread(input->descriptor, (char *)buffer + done, size - done, (off_t)(position + done));
@@ -19,10 +19,30 @@ static fd_status read_at(const fd_input *input, uint64_t position, void *buffer,
             return FD_FAIL(error, FD_MISSING, "%s is cut short", input->path);
         }
         if (count < 0 && errno != EINTR) {
-            return FD_FAIL(error, FD_IO, "cannot read %s: %s", input->path, strerror(errno));
+            return FD_FAIL(error, FD_IO,
+                           "cannot read %s: %s; check its disk, or copy the run again", input->path,
+                           strerror(errno));
         }
         done += count > 0 ? (size_t)count : 0;
     }
+    return FD_OK;
+}
+
+static fd_status read_at(fd_input *input, uint64_t position, void *buffer, size_t size,
+                         fd_error *error) {
+    if (size > FD_WINDOW_BYTES || position + size > input->size) {
+        return read_exactly(input, position, buffer, size, error);
+    }
+    if (position < input->window_start ||
+        position + size > input->window_start + input->window_size) {
+        const uint64_t left = input->size - position;
+        const size_t wanted = left < FD_WINDOW_BYTES ? left : FD_WINDOW_BYTES;
+        input->window_size = 0;
+        FD_TRY(read_exactly(input, position, input->window, wanted, error));
+        input->window_start = position;
+        input->window_size = wanted;
+    }
+    memcpy(buffer, input->window + (position - input->window_start), size);
     return FD_OK;
 }
 
@@ -60,11 +80,14 @@ void fd_input_close(fd_input *input) {
     if (input->path && input->descriptor >= 0) {
         close(input->descriptor);
     }
-    input->descriptor = -1;
+    if (input->inflater) {
+        inflateEnd(input->inflater);
+    }
+    fd_arena_free(&input->arena);
+    *input = (fd_input){0};
 }
 
-fd_status fd_input_chunk(const fd_input *input, uint64_t position, fd_chunk *chunk,
-                         fd_error *error) {
+fd_status fd_input_chunk(fd_input *input, uint64_t position, fd_chunk *chunk, fd_error *error) {
     chunk_header header;
     FD_TRY(read_at(input, position, &header, sizeof header, error));
     if (memcmp(header.magic, chunk_magic, sizeof chunk_magic) != 0 ||
@@ -92,25 +115,56 @@ fd_status fd_input_chunk(const fd_input *input, uint64_t position, fd_chunk *chu
     return FD_OK;
 }
 
-fd_status fd_input_payload(const fd_input *input, uint64_t position, const fd_chunk *chunk,
+static fd_status read_stored(fd_input *input, uint64_t position, const fd_chunk *chunk,
+                             fd_arena *arena, uint8_t **stored, fd_error *error) {
+    const size_t size = (size_t)chunk->packed_size + chunk->plain_size;
+    if (!arena) {
+        fd_bytes_reserve(&input->arena, &input->stored, size);
+    }
+    *stored = arena ? fd_take_room(arena, size, 1) : input->stored.items;
+    FD_TRY(read_at(input, position + FD_CHUNK_HEADER_BYTES, *stored, size, error));
+    return checksum(*stored, size) == chunk->checksum ? FD_OK
+                                                      : FD_DAMAGE(error, input->path, position);
+}
+
+fd_status fd_input_check(fd_input *input, uint64_t position, const fd_chunk *chunk,
+                         fd_error *error) {
+    uint8_t *stored = NULL;
+    return read_stored(input, position, chunk, NULL, &stored, error);
+}
+
+/* zlib's own header and checksum are passed over, since ours covers them. */
+static bool unpack(fd_input *input, const fd_chunk *chunk, uint8_t *stored) {
+    if (!input->inflater) {
+        z_stream *fresh = FD_NEW(&input->arena, z_stream, 1);
+        if (inflateInit2(fresh, -MAX_WBITS) != Z_OK) {
+            fd_give_up();
+        }
+        input->inflater = fresh;
+    }
+    fd_bytes_reserve(&input->arena, &input->unpacked, chunk->unpacked_size);
+    z_stream *stream = input->inflater;
+    inflateReset(stream);
+    stream->next_in = stored + ZLIB_HEADER_BYTES;
+    stream->avail_in = chunk->packed_size - ZLIB_HEADER_BYTES;
+    stream->next_out = input->unpacked.items;
+    stream->avail_out = chunk->unpacked_size;
+    const int outcome = inflate(stream, Z_FINISH);
+    if (outcome == Z_MEM_ERROR) {
+        fd_give_up();
+    }
+    return outcome == Z_STREAM_END && !stream->avail_out;
+}
+
+fd_status fd_input_payload(fd_input *input, uint64_t position, const fd_chunk *chunk,
                            fd_arena *arena, fd_cursor *unpacked, fd_cursor *plain,
                            fd_error *error) {
-    const size_t stored_size = (size_t)chunk->packed_size + chunk->plain_size;
-    uint8_t *stored = FD_NEW(arena, uint8_t, stored_size);
-    uint8_t *expanded = FD_NEW(arena, uint8_t, chunk->unpacked_size);
-    FD_TRY(read_at(input, position + FD_CHUNK_HEADER_BYTES, stored, stored_size, error));
-    if (checksum(stored, stored_size) != chunk->checksum) {
+    uint8_t *stored = NULL;
+    FD_TRY(read_stored(input, position, chunk, arena, &stored, error));
+    if (chunk->packed_size < ZLIB_HEADER_BYTES || !unpack(input, chunk, stored)) {
         return FD_DAMAGE(error, input->path, position);
     }
-    uLongf size = chunk->unpacked_size;
-    const int outcome = uncompress(expanded, &size, stored, chunk->packed_size);
-    if (outcome == Z_MEM_ERROR) {
-        return FD_OUT_OF_MEMORY(error);
-    }
-    if (outcome != Z_OK || size != chunk->unpacked_size) {
-        return FD_DAMAGE(error, input->path, position);
-    }
-    *unpacked = (fd_cursor){.at = expanded, .left = size};
+    *unpacked = (fd_cursor){.at = input->unpacked.items, .left = chunk->unpacked_size};
     *plain = (fd_cursor){.at = stored + chunk->packed_size, .left = chunk->plain_size};
     return FD_OK;
 }

@@ -1,30 +1,28 @@
 #include "trace/launch.h"
 
-#include <errno.h>
+#include <inttypes.h>
 #include <limits.h>
 #include <stdlib.h>
-#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/files.h"
 #include "base/secrets.h"
 #include "base/text.h"
+#include "trace/reader.h"
 #include "trace/scan.h"
 #include "trace/writer.h"
 
-typedef struct launch {
-    const char *folder;
+typedef struct task {
+    fd_launch_file *launch;
     const char *const *command;
+    bool is_supervised;
     int exit_status;
     fd_writer writer;
-    fd_run scratch;
-} launch;
+} task;
 
-static fd_status with_launch(fd_status (*body)(void *, fd_error *), launch *state,
-                             fd_error *error) {
+static fd_status perform(fd_status (*body)(void *, fd_error *), task *state, fd_error *error) {
     const fd_status status = fd_guard(body, state, error);
     fd_writer_free(&state->writer);
-    fd_arena_free(&state->scratch.arena);
     return status;
 }
 
@@ -44,108 +42,116 @@ static const char *quote_command(fd_arena *arena, const char *const *command) {
     return fd_text_string(&text);
 }
 
-static fd_status make_folders(fd_arena *arena, const char *folder, fd_error *error) {
-    char *path = fd_format(arena, "%s/", folder);
-    for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
-        *slash = '\0';
-        struct stat status;
-        if (stat(path, &status) != 0 && mkdir(path, 0777) != 0 && errno != EEXIST) {
-            return FD_FAIL(error, FD_IO, "cannot create %s: %s; choose a folder that you may write",
-                           path, strerror(errno));
-        }
-        *slash = '/';
+static void put_fact(fd_tables *tables, const char *key, const char *value) {
+    if (value) {
+        fd_tables_fact(tables, key, value, 0);
     }
-    return FD_OK;
 }
 
-static const char *find_launch_file(const fd_strings *names) {
-    for (size_t i = 0; i < names->count; i++) {
-        if (fd_starts_with(names->items[i], FD_LAUNCH_PREFIX) &&
-            fd_ends_with(names->items[i], FD_TRACE_SUFFIX)) {
-            return names->items[i];
-        }
-    }
-    return NULL;
-}
-
-static fd_status create(void *context, fd_error *error) {
-    launch *state = context;
-    fd_arena *arena = &state->scratch.arena;
-    if (!state->folder || !*state->folder) {
-        return FD_FAIL(error, FD_INVALID, "the run's folder has no name; give one, such as run-a");
-    }
-    FD_TRY(make_folders(arena, state->folder, error));
-    fd_strings names = {0};
-    const int failure = fd_list_folder(arena, state->folder, &names);
-    if (failure) {
-        return FD_FAIL(error, failure == ENOTDIR ? FD_EXISTS : FD_IO,
-                       "cannot record into %s: %s; choose a new or empty folder", state->folder,
-                       failure == ENOTDIR ? "it is a file" : strerror(failure));
-    }
-    if (names.count) {
-        return FD_FAIL(error, FD_EXISTS,
-                       "%s already holds %s, and nothing is overwritten; choose a new or empty "
-                       "folder, or remove this one yourself",
-                       state->folder, find_launch_file(&names) ? "a run" : "other files");
-    }
-    fd_writer_start(&state->writer, state->folder, FD_LAUNCH_PREFIX);
+static void describe(task *state, const fd_membership *member) {
+    fd_arena *arena = state->launch->arena;
     fd_tables *tables = &state->writer.tables;
-    fd_tables_fact(tables, "launch.command",
-                   fd_mask_secrets(arena, quote_command(arena, state->command)), 0);
     char buffer[PATH_MAX] = "";
-    fd_tables_fact(tables, "launch.directory", getcwd(buffer, sizeof buffer) ? buffer : "", 0);
-    fd_tables_fact(tables, "launch.host", gethostname(buffer, sizeof buffer - 1) ? "" : buffer, 0);
-    fd_tables_fact(tables, "launch.user", fd_format(arena, "%u", (unsigned)getuid()), 0);
     const char *python_path = getenv("PYTHONPATH");
-    fd_tables_fact(tables, "launch.python_path",
-                   fd_mask_secrets(arena, python_path ? python_path : ""), 0);
-    return fd_writer_flush_tables(&state->writer, error);
+    put_fact(tables, "launch.command",
+             fd_mask_secrets(arena, quote_command(arena, state->command)));
+    put_fact(tables, "launch.directory", getcwd(buffer, sizeof buffer) ? buffer : "");
+    put_fact(tables, "launch.host", gethostname(buffer, sizeof buffer - 1) ? "" : buffer);
+    put_fact(tables, "launch.user", fd_format(arena, "%u", (unsigned)getuid()));
+    put_fact(tables, "launch.python_path", fd_mask_secrets(arena, python_path ? python_path : ""));
+    put_fact(tables, "launch.run", state->launch->claim.run);
+    put_fact(tables, "launch.pid", state->is_supervised ? fd_format(arena, "%d", getpid()) : NULL);
+    put_fact(tables, "launch.job", member->job);
+    put_fact(tables, "launch.step", member->step);
+    put_fact(tables, "launch.requeue", member->requeue);
+}
+
+static fd_status begin(void *context, fd_error *error) {
+    task *state = context;
+    fd_launch_file *launch = state->launch;
+    fd_arena *arena = launch->arena;
+    const fd_membership member =
+        state->is_supervised ? fd_find_membership(arena, state->command) : (fd_membership){0};
+    FD_TRY(fd_claim_folder(arena, launch->folder, &member, &launch->claim, error));
+    fd_writer_start(&state->writer, launch->folder, FD_LAUNCH_PREFIX);
+    launch->identity = fd_format(arena, "%016" PRIx64, state->writer.output.identity);
+    launch->path = fd_format(arena, "%s", state->writer.output.path);
+    describe(state, &member);
+    fd_status status = fd_writer_flush_tables(&state->writer, error);
+    if (status == FD_OK && !member.key) {
+        status = fd_check_alone(arena, launch->folder, fd_base_name(launch->path), error);
+    }
+    if (status != FD_OK) {
+        fd_launch_abandon(launch);
+    }
+    return status;
 }
 
 fd_status fd_run_create(const char *folder, const char *const *command, fd_error *error) {
-    return with_launch(create, &(launch){.folder = folder, .command = command}, error);
+    fd_arena arena = {0};
+    fd_launch_file launch = {.arena = &arena, .folder = folder};
+    const fd_status status = perform(begin, &(task){.launch = &launch, .command = command}, error);
+    fd_arena_free(&arena);
+    return status;
+}
+
+fd_status fd_launch_begin(fd_launch_file *launch, const char *const *command, fd_error *error) {
+    return perform(begin, &(task){.launch = launch, .command = command, .is_supervised = true},
+                   error);
 }
 
 /* The launch file has one chunk so far. The second goes on from its identity and its strings. */
 static fd_status finish(void *context, fd_error *error) {
-    launch *state = context;
-    fd_arena *arena = &state->scratch.arena;
-    fd_strings names = {0};
-    fd_list_folder(arena, state->folder, &names);
-    const char *name = find_launch_file(&names);
-    if (!name) {
+    task *state = context;
+    const fd_launch_file *launch = state->launch;
+    if (access(launch->path, F_OK) != 0) {
         return FD_FAIL(error, FD_MISSING, "%s was removed while the job ran; record it again",
-                       state->folder);
+                       launch->folder);
     }
-    fd_process process = {.run = &state->scratch,
-                          .path = fd_format(arena, "%s/%s", state->folder, name)};
-    FD_TRY(fd_scan_process(&process, error));
+    fd_process file = {.path = launch->path};
+    FD_TRY(fd_scan_alone(launch->arena, &file, error));
     fd_writer *writer = &state->writer;
     writer->output = (fd_output){.arena = &writer->arena,
-                                 .path = process.path,
-                                 .identity = process.identity,
+                                 .path = file.path,
+                                 .identity = file.identity,
                                  .sequence = 1,
                                  .exists = true};
     writer->tables.arena = &writer->arena;
-    writer->tables.counts[FD_TABLE_STRING] = process.strings.count - 1;
-    fd_tables_fact(&writer->tables, "launch.status", fd_format(arena, "%d", state->exit_status), 0);
+    writer->tables.counts[FD_TABLE_STRING] = file.strings.count - 1;
+    put_fact(&writer->tables, "launch.status", fd_format(launch->arena, "%d", state->exit_status));
     return fd_writer_flush_tables(writer, error);
 }
 
-fd_status fd_run_finish(const char *folder, int exit_status, fd_error *error) {
-    return with_launch(finish, &(launch){.folder = folder, .exit_status = exit_status}, error);
+fd_status fd_launch_finish(fd_launch_file *launch, int exit_status, fd_error *error) {
+    return perform(finish, &(task){.launch = launch, .exit_status = exit_status}, error);
 }
 
-static fd_status abandon(void *context, fd_error *error) {
-    (void)error;
-    launch *state = context;
+void fd_launch_abandon(const fd_launch_file *launch) {
+    unlink(launch->path);
+    fd_release_claim(launch->arena, launch->folder, &launch->claim);
+}
+
+/* NULL unless the folder has exactly one. */
+static const char *only_launch(fd_arena *arena, const char *folder) {
     fd_strings names = {0};
-    fd_list_folder(&state->scratch.arena, state->folder, &names);
-    const char *name = find_launch_file(&names);
-    if (name && names.count == 1) {
-        unlink(fd_format(&state->scratch.arena, "%s/%s", state->folder, name));
+    fd_list_folder(arena, folder, &names);
+    const char *found = NULL;
+    for (size_t i = 0; i < names.count; i++) {
+        if (fd_is_trace_name(names.items[i], FD_LAUNCH_PREFIX)) {
+            if (found) {
+                return NULL;
+            }
+            found = fd_format(arena, "%.16s", names.items[i] + strlen(FD_LAUNCH_PREFIX));
+        }
     }
-    return FD_OK;
+    return found;
 }
 
-void fd_run_abandon(const char *folder) { with_launch(abandon, &(launch){.folder = folder}, NULL); }
+void fd_note_launch(fd_tables *tables, fd_arena *scratch, const char *folder) {
+    const char *run = getenv("FIRSTDIFF_RUN");
+    char path[PATH_MAX];
+    const char *told =
+        run && realpath(run, path) && fd_equal(path, folder) ? getenv(FD_LAUNCH_VARIABLE) : NULL;
+    put_fact(tables, "process.launch", told ? told : only_launch(scratch, folder));
+    put_fact(tables, "process.restart", getenv("TORCHELASTIC_RESTART_COUNT"));
+}

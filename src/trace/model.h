@@ -205,9 +205,10 @@ typedef struct fd_process {
     uint64_t identity;
     int64_t rank;
     int64_t world_size;
-    int64_t attempt; /* from 0, among the processes that trained as this rank, by start time */
+    int64_t attempt; /* from 0; the ranks that were started together have the same */
     fd_fate fate;
     fd_facts facts;
+    const fd_facts *launch;         /* the facts of the launch that it came from, or NULL */
     FD_VECTOR(fd_step_entry) steps; /* by rising number; those with no op are left out */
     FD_VECTOR(const fd_site *) sites;
     FD_VECTOR(const fd_layout *) layouts;
@@ -219,9 +220,11 @@ typedef struct fd_process {
 typedef struct fd_run {
     fd_arena arena;
     const char *folder;
-    fd_facts facts; /* of the launch: launch.command, launch.directory, launch.status */
+    FD_VECTOR(fd_arena) tables; /* of its processes: one for each thread that read them */
+    fd_facts facts;             /* of the last attempt's first launch, or of one that failed */
     FD_VECTOR(fd_process *) processes; /* by attempt, then rank */
     size_t bystanders;   /* processes left out because they ran ops and did not train */
+    size_t strangers;    /* files left out because they are of other runs */
     fd_strings problems; /* sentences: damaged files, and why a process could not be recorded */
     struct fd_source_cache *sources;
 } fd_run;

@@ -17,9 +17,13 @@ const fd_step_entry *fd_find_step_of(const fd_process *process, uint64_t serial)
  * A step that is dropped gives FD_MISSING, which is no damage. */
 fd_status fd_step_load(const fd_process *process, const fd_step_entry *entry, fd_step *step,
                        fd_error *error);
+/* Fails as fd_step_load would on damage, many times as fast. Threads may call both at once. */
+fd_status fd_step_verify(const fd_process *process, const fd_step_entry *entry, fd_error *error);
 
 /* The value that held at `step` (INT64_MAX for the last), or NULL. */
 const char *fd_fact_at(const fd_facts *facts, const char *key, int64_t step);
+/* The last value, if that is a number and not negative. */
+int64_t fd_number_fact(const fd_facts *facts, const char *key, int64_t otherwise);
 
 /* A line of the recorded source with no indentation, or "". It lives as long as the run. */
 const char *fd_source_line(const fd_process *process, const char *file, uint32_t line);

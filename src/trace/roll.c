@@ -19,12 +19,6 @@ typedef struct census {
     int64_t last_attempt;
 } census;
 
-static int64_t number_of(const fd_facts *facts, const char *key, int64_t otherwise) {
-    const char *text = fd_fact_at(facts, key, INT64_MAX);
-    const int64_t number = text ? strtoll(text, NULL, 10) : -1;
-    return number >= 0 ? number : otherwise;
-}
-
 static uint64_t place_of(const fd_process *process) {
     return fd_mix(fd_mix(0, (uint64_t)process->attempt), (uint64_t)process->rank);
 }
@@ -55,8 +49,8 @@ static bool is_likelier_rank(fd_attendee a, fd_attendee b) {
     if (a.process->world_size != b.process->world_size) {
         return a.process->world_size > b.process->world_size;
     }
-    return number_of(&a.process->facts, "process.started", 0) <
-           number_of(&b.process->facts, "process.started", 0);
+    return fd_number_fact(&a.process->facts, "process.started", 0) <
+           fd_number_fact(&b.process->facts, "process.started", 0);
 }
 
 static void consider_traceless(census *taken, const char *folder, uint64_t identity) {
@@ -68,15 +62,15 @@ static void consider_traceless(census *taken, const char *folder, uint64_t ident
         return;
     }
     process->facts = newcomer.position->facts;
-    process->rank = number_of(&process->facts, "process.rank", 0);
-    process->world_size = number_of(&process->facts, "process.world_size", 1);
+    process->rank = fd_number_fact(&process->facts, "process.rank", 0);
+    process->world_size = fd_number_fact(&process->facts, "process.world_size", 1);
     fd_attendee *holder = holder_of(taken, process);
     if (holder && holder->process->steps.count) {
         if (!newcomer.position->latest.count) {
             return;
         }
-        const bool is_later = number_of(&process->facts, "process.started", 0) >
-                              number_of(&holder->process->facts, "process.started", 0);
+        const bool is_later = fd_number_fact(&process->facts, "process.started", 0) >
+                              fd_number_fact(&holder->process->facts, "process.started", 0);
         process->attempt += is_later;
         holder = holder_of(taken, process);
     }

@@ -1,117 +1,17 @@
 #include "trace/scan.h"
 
+#include "base/text.h"
+#include "trace/definitions.h"
 #include "trace/segments.h"
 
 typedef struct scan {
     fd_process *process;
-    fd_arena *arena;
-    fd_arena scratch;
+    fd_definitions tables;
+    fd_arena drafts;
     fd_input input;
     uint64_t next_serial;
     uint64_t first_kept;
 } scan;
-
-#define TAKE_FROM(cursor, table) ((table).items[fd_take_below(cursor, (table).count)])
-
-static void read_frame(scan *state, fd_cursor *record) {
-    fd_process *process = state->process;
-    fd_frame *frame = FD_NEW(state->arena, fd_frame, 1);
-    frame->caller = TAKE_FROM(record, process->frames);
-    frame->file = TAKE_FROM(record, process->strings);
-    frame->function = TAKE_FROM(record, process->strings);
-    frame->line = fd_take_varint(record);
-    FD_PUSH(state->arena, process->frames, frame);
-}
-
-static const int64_t *read_dims(scan *state, fd_cursor *record, int ndim, bool is_signed) {
-    int64_t *dims = FD_NEW(state->arena, int64_t, ndim);
-    for (int dim = 0; dim < ndim; dim++) {
-        const uint64_t value = fd_take_varint(record);
-        dims[dim] = is_signed ? fd_unzigzag(value) : (int64_t)(value & INT64_MAX);
-    }
-    return dims;
-}
-
-static void read_layout(scan *state, fd_cursor *record) {
-    fd_layout *layout = FD_NEW(state->arena, fd_layout, 1);
-    layout->dtype = fd_take_below(record, FD_DTYPE_COUNT);
-    layout->device = fd_take_below(record, FD_OTHER_DEVICE + 1);
-    layout->device_index = fd_take_varint(record);
-    layout->ndim = (int)fd_take_below(record, FD_MAX_DIMS + 1);
-    const bool is_shard = fd_take_varint(record);
-    layout->shape = read_dims(state, record, layout->ndim, false);
-    layout->strides = read_dims(state, record, layout->ndim, true);
-    if (is_shard) {
-        layout->global_shape = read_dims(state, record, layout->ndim, false);
-        layout->global_offset = read_dims(state, record, layout->ndim, false);
-    }
-    const fd_tensor tensor = {.dtype = layout->dtype,
-                              .ndim = layout->ndim,
-                              .shape = layout->shape,
-                              .strides = layout->strides,
-                              .global_shape = layout->global_shape,
-                              .global_offset = layout->global_offset};
-    record->failed |= !fd_is_countable(&tensor);
-    uint64_t elements = 1;
-    for (int dim = 0; dim < layout->ndim; dim++) {
-        elements *= (uint64_t)layout->shape[dim];
-    }
-    layout->elements = record->failed ? 0 : (int64_t)elements;
-    layout->type_key = fd_type_key(&tensor);
-    FD_PUSH(state->arena, state->process->layouts, layout);
-}
-
-static void read_site(scan *state, fd_cursor *record) {
-    fd_process *process = state->process;
-    fd_site *site = FD_NEW(state->arena, fd_site, 1);
-    site->index = process->sites.count;
-    site->kind = fd_take_below(record, FD_REGION + 1);
-    site->role = fd_take_below(record, FD_ROLE_COUNT);
-    site->phase = fd_take_below(record, FD_OTHER + 1);
-    site->name = TAKE_FROM(record, process->strings);
-    site->overload = TAKE_FROM(record, process->strings);
-    site->parameters = TAKE_FROM(record, process->strings);
-    site->stack = TAKE_FROM(record, process->frames);
-    site->forward_stack = TAKE_FROM(record, process->frames);
-    site->node = TAKE_FROM(record, process->strings);
-    site->module = TAKE_FROM(record, process->strings);
-    site->module_class = TAKE_FROM(record, process->strings);
-    site->autocast = fd_take_below(record, FD_DTYPE_COUNT);
-    site->traits = fd_take_varint(record);
-    site->thread = fd_take_varint(record);
-    site->stream = fd_take_varint(record);
-    FD_PUSH(state->arena, process->sites, site);
-}
-
-static void read_fact(scan *state, fd_cursor *record) {
-    fd_fact fact = {.key = TAKE_FROM(record, state->process->strings)};
-    fact.value = TAKE_FROM(record, state->process->strings);
-    fact.step = (int64_t)fd_take_below(record, FD_NUMBER_LIMIT);
-    FD_PUSH(state->arena, state->process->facts, fact);
-}
-
-static bool read_tables(scan *state, fd_cursor *payload) {
-    while (payload->left) {
-        const uint64_t table = fd_take_varint(payload);
-        fd_cursor record = fd_take_record(payload);
-        if (table == FD_TABLE_STRING) {
-            FD_PUSH(state->arena, state->process->strings,
-                    fd_copy_string(state->arena, (const char *)record.at, record.left));
-        } else if (table == FD_TABLE_FRAME) {
-            read_frame(state, &record);
-        } else if (table == FD_TABLE_LAYOUT) {
-            read_layout(state, &record);
-        } else if (table == FD_TABLE_SITE) {
-            read_site(state, &record);
-        } else if (table == FD_TABLE_FACT) {
-            read_fact(state, &record);
-        }
-        if (record.failed) {
-            return false;
-        }
-    }
-    return true;
-}
 
 static fd_step_entry *last_step(const fd_process *process) {
     return process->steps.count ? &process->steps.items[process->steps.count - 1] : NULL;
@@ -128,7 +28,7 @@ static bool index_ops(scan *state, const fd_chunk *chunk, const fd_pointer *ops)
         return false;
     }
     if (!continues) {
-        FD_PUSH(state->arena, process->steps,
+        FD_PUSH(&state->drafts, process->steps,
                 (fd_step_entry){.number = number,
                                 .first_serial = ops->first_serial,
                                 .segment = ops->segment,
@@ -163,7 +63,8 @@ static bool read_summary(scan *state, const fd_chunk *chunk, fd_cursor *payload)
     }
     summary.streams = payload->left ? fd_take_varint(payload) : 0;
     fd_step_entry *entry = last_step(state->process);
-    if (payload->failed || !entry || entry->number != (int64_t)chunk->step) {
+    if (payload->failed || !entry || entry->number != (int64_t)chunk->step ||
+        entry->summary.ending != FD_CUT) {
         return false;
     }
     entry->summary = summary;
@@ -183,10 +84,9 @@ static fd_status read_chunk(scan *state, const fd_chunk *chunk, uint64_t positio
     } else {
         fd_cursor payload;
         fd_cursor plain;
-        FD_TRY(fd_input_payload(&state->input, position, chunk, &state->scratch, &payload, &plain,
-                                error));
+        FD_TRY(fd_input_payload(&state->input, position, chunk, NULL, &payload, &plain, error));
         if (chunk->kind == FD_CHUNK_TABLES) {
-            sound = read_tables(state, &payload);
+            sound = fd_definitions_read(&state->tables, &payload);
         } else if (chunk->kind == FD_CHUNK_SUMMARY) {
             sound = read_summary(state, chunk, &payload);
         } else if (chunk->kind == FD_CHUNK_POINTER) {
@@ -196,18 +96,12 @@ static fd_status read_chunk(scan *state, const fd_chunk *chunk, uint64_t positio
             state->process->fate =
                 fd_take_varint(&payload) == FD_FINISHED ? FD_FINISHED : FD_RAISED;
         }
-        fd_arena_free(&state->scratch);
     }
     return sound ? FD_OK : FD_DAMAGE(error, state->input.path, position);
 }
 
-static fd_status read_chunks(void *context, fd_error *error) {
-    scan *state = context;
+static fd_status read_chunks(scan *state, fd_error *error) {
     fd_process *process = state->process;
-    FD_PUSH(state->arena, process->strings, "");
-    FD_PUSH(state->arena, process->frames, NULL);
-    FD_PUSH(state->arena, process->layouts, NULL);
-    FD_PUSH(state->arena, process->sites, NULL);
     FD_TRY(fd_input_open(&state->input, process->path, error));
     uint64_t position = FD_FILE_HEADER_BYTES;
     for (uint32_t sequence = 0; position < state->input.size; sequence++) {
@@ -223,17 +117,41 @@ static fd_status read_chunks(void *context, fd_error *error) {
     return FD_OK;
 }
 
-fd_status fd_scan_process(fd_process *process, fd_error *error) {
-    scan state = {.process = process, .arena = &process->run->arena, .next_serial = 1};
-    const fd_status status = fd_guard(read_chunks, &state, error);
-    fd_input_close(&state.input);
-    fd_arena_free(&state.scratch);
-    if (status == FD_DAMAGED) {
-        process->fate = FD_CORRUPT;
-    }
+static fd_status read_file(void *context, fd_error *error) {
+    scan *state = context;
+    fd_process *process = state->process;
+    fd_definitions_start(&state->tables);
+    const fd_status status = read_chunks(state, error);
+    fd_definitions_finish(&state->tables);
+    process->steps.capacity = process->steps.count;
+    process->steps.items = fd_copy(state->tables.pool->arena, process->steps.items,
+                                   process->steps.count * sizeof(fd_step_entry));
     /* A last chunk that is cut short is what a killed job leaves. */
     const bool is_sound = status == FD_OK || status == FD_MISSING;
+    process->fate = is_sound ? process->fate : FD_CORRUPT;
     const fd_status settled =
-        fd_settle_segments(process, state.first_kept, is_sound ? error : NULL);
+        fd_settle_segments(process, state->first_kept, is_sound ? error : NULL);
     return is_sound ? settled : status;
+}
+
+fd_status fd_scan_process(fd_pool *pool, fd_process *process, fd_error *error) {
+    scan state = {.process = process, .tables = {process, pool, &state.drafts}, .next_serial = 1};
+    const fd_status status = fd_guard(read_file, &state, error);
+    fd_input_close(&state.input);
+    fd_arena_free(&state.drafts);
+    if (status == FD_NO_MEMORY) {
+        *process = (fd_process){.run = process->run, .path = process->path};
+    }
+    return status;
+}
+
+fd_status fd_scan_alone(fd_arena *arena, fd_process *process, fd_error *error) {
+    fd_pool pool = {.arena = arena};
+    const fd_status status = fd_scan_process(&pool, process, error);
+    fd_arena_free(&pool.index);
+    return status;
+}
+
+bool fd_is_trace_name(const char *name, const char *prefix) {
+    return fd_starts_with(name, prefix) && fd_ends_with(name, FD_TRACE_SUFFIX);
 }

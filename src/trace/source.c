@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -11,7 +12,7 @@
 #include "base/text.h"
 #include "trace/reader.h"
 
-enum { HASH_DIGITS = 16 };
+enum { HASH_DIGITS = 16, NO_TEXT = 1 };
 
 typedef struct fd_source_cache {
     fd_map by_file; /* of a process; the values index `texts`, from 1 */
@@ -54,24 +55,30 @@ static fd_strings split_lines(fd_arena *arena, char *text) {
     return lines;
 }
 
-static uint64_t load(fd_run *run, const char *hash) {
-    fd_source_cache *cache = run->sources;
-    uint64_t number = fd_map_get(&cache->by_hash, fd_hash_string(hash));
-    if (number) {
-        return number;
-    }
-    fd_strings lines = {0};
+/* Each node's folder has the copies that its own processes made. */
+static char *read_copy(const fd_process *process, const char *hash) {
+    fd_arena *arena = &process->run->arena;
     /* The hash comes from the trace, and must not name a file outside the run. */
-    if (strlen(hash) == HASH_DIGITS && strspn(hash, "0123456789abcdef") == HASH_DIGITS) {
-        const char *path = fd_format(&run->arena, "%s/" FD_SOURCE_FOLDER "/%s", run->folder, hash);
-        size_t size = 0;
-        char *text = fd_read_file(&run->arena, path, FD_LONGEST_SOURCE, &size);
-        if (text &&
-            fd_equal(hash, fd_format(&run->arena, "%016" PRIx64, fd_hash_bytes(text, size)))) {
-            lines = split_lines(&run->arena, text);
-        }
+    if (strlen(hash) != HASH_DIGITS || strspn(hash, "0123456789abcdef") != HASH_DIGITS) {
+        return NULL;
     }
-    FD_PUSH(&run->arena, cache->texts, lines);
+    const char *path =
+        fd_format(arena, "%.*s" FD_SOURCE_FOLDER "/%s",
+                  (int)(fd_base_name(process->path) - process->path), process->path, hash);
+    size_t size = 0;
+    char *text = fd_read_file(arena, path, FD_LONGEST_SOURCE, &size);
+    return text && strtoull(hash, NULL, 16) == fd_hash_bytes(text, size) ? text : NULL;
+}
+
+static uint64_t load(const fd_process *process, const char *hash) {
+    fd_run *run = process->run;
+    fd_source_cache *cache = run->sources;
+    const uint64_t number = fd_map_get(&cache->by_hash, fd_hash_string(hash));
+    char *text = number ? NULL : read_copy(process, hash);
+    if (!text) {
+        return number ? number : NO_TEXT;
+    }
+    FD_PUSH(&run->arena, cache->texts, split_lines(&run->arena, text));
     fd_map_put(&run->arena, &cache->by_hash, fd_hash_string(hash), cache->texts.count);
     return cache->texts.count;
 }
@@ -80,13 +87,14 @@ static const fd_strings *lines_of(const fd_process *process, const char *file) {
     fd_run *run = process->run;
     if (!run->sources) {
         run->sources = FD_NEW(&run->arena, fd_source_cache, 1);
+        FD_PUSH(&run->arena, run->sources->texts, (fd_strings){0});
     }
     const uint64_t key = fd_mix(process->identity, fd_hash_string(file));
     uint64_t number = fd_map_get(&run->sources->by_file, key);
     if (!number) {
         const char *hash = fd_fact_at(&process->facts,
                                       fd_format(&run->arena, FD_SOURCE_KEY "%s", file), INT64_MAX);
-        number = load(run, hash ? hash : "");
+        number = load(process, hash ? hash : "");
         fd_map_put(&run->arena, &run->sources->by_file, key, number);
     }
     return &run->sources->texts.items[number - 1];

@@ -7,6 +7,7 @@ typedef struct decoder {
     const fd_process *process;
     const fd_step_entry *entry;
     fd_step *step;
+    bool decodes; /* else it only checks */
     fd_input input;
     fd_cursor values;
     uint64_t last_storage;
@@ -183,12 +184,9 @@ static fd_status read_ops(decoder *state, const fd_chunk *chunk, uint64_t positi
     state->last_storage = fd_take_varint(&structure);
     state->last_module_call = state->time = 0;
     for (uint32_t i = 0; i < chunk->op_count; i++) {
-        if (step->op_count == state->entry->op_count) {
-            return FD_DAMAGE(error, state->input.path, position);
-        }
         fd_cursor record = fd_take_record(&structure);
         fd_op *op = &step->ops[step->op_count];
-        op->serial = state->entry->first_serial + step->op_count;
+        *op = (fd_op){.serial = state->entry->first_serial + step->op_count};
         if (!read_op(state, &record, op)) {
             return FD_DAMAGE(error, state->input.path, position);
         }
@@ -197,30 +195,54 @@ static fd_status read_ops(decoder *state, const fd_chunk *chunk, uint64_t positi
     return FD_OK;
 }
 
+static fd_status check_ops(decoder *state, const fd_chunk *chunk, uint64_t position,
+                           fd_error *error) {
+    state->step->op_count += chunk->op_count;
+    return fd_input_check(&state->input, position, chunk, error);
+}
+
 static fd_status read_step(void *context, fd_error *error) {
     decoder *state = context;
     const fd_step_entry *entry = state->entry;
-    state->step->number = entry->number;
-    FD_TRY(fd_open_ops(state->process, entry, &state->step->arena, &state->input, error));
-    state->step->ops = FD_NEW(&state->step->arena, fd_op, entry->op_count);
+    fd_step *step = state->step;
+    step->number = entry->number;
+    FD_TRY(fd_open_ops(state->process, entry, &step->arena, &state->input, error));
+    step->ops = state->decodes ? fd_take_room(&step->arena, entry->op_count, sizeof(fd_op)) : NULL;
     for (uint64_t position = entry->start; position < entry->end;) {
         fd_chunk chunk;
         FD_TRY(fd_input_chunk(&state->input, position, &chunk, error));
         if (chunk.kind == FD_CHUNK_OPS) {
-            FD_TRY(read_ops(state, &chunk, position, error));
+            /* The file may have been replaced since the scan, or be another process's segment. */
+            if (chunk.identity != state->process->identity ||
+                chunk.first_serial != entry->first_serial + step->op_count ||
+                chunk.op_count > entry->op_count - step->op_count) {
+                return FD_DAMAGE(error, state->input.path, position);
+            }
+            FD_TRY((state->decodes ? read_ops : check_ops)(state, &chunk, position, error));
         }
         position += fd_chunk_bytes(&chunk);
     }
-    return state->step->op_count == entry->op_count
-               ? FD_OK
-               : FD_DAMAGE(error, state->input.path, entry->end);
+    return step->op_count == entry->op_count ? FD_OK
+                                             : FD_DAMAGE(error, state->input.path, entry->end);
+}
+
+static fd_status visit_step(decoder *state, fd_error *error) {
+    const fd_status status = fd_guard(read_step, state, error);
+    fd_input_close(&state->input);
+    return status;
 }
 
 fd_status fd_step_load(const fd_process *process, const fd_step_entry *entry, fd_step *step,
                        fd_error *error) {
-    decoder state = {.process = process, .entry = entry, .step = step};
-    const fd_status status = fd_guard(read_step, &state, error);
-    fd_input_close(&state.input);
+    return visit_step(&(decoder){.process = process, .entry = entry, .step = step, .decodes = true},
+                      error);
+}
+
+fd_status fd_step_verify(const fd_process *process, const fd_step_entry *entry, fd_error *error) {
+    fd_step step = {0};
+    const fd_status status =
+        visit_step(&(decoder){.process = process, .entry = entry, .step = &step}, error);
+    fd_arena_free(&step.arena);
     return status;
 }
 

@@ -100,7 +100,7 @@ static outcome read_edited(editor *edit, uint64_t choice) {
     for (uint64_t at = FD_FILE_HEADER_BYTES; at < input.size; at += fd_chunk_bytes(&chunk)) {
         fd_cursor read[2];
         CHECK(fd_input_chunk(&input, at, &chunk, NULL) == FD_OK);
-        CHECK(!fd_input_payload(&input, at, &chunk, &scratch_arena, &read[0], &read[1], NULL));
+        CHECK(!fd_input_payload(&input, at, &chunk, NULL, &read[0], &read[1], NULL));
         fd_bytes parts[2] = {0};
         for (size_t i = 0; i < 2; i++) {
             fd_bytes_reserve(&scratch_arena, &parts[i], read[i].left + 8);

@@ -146,8 +146,10 @@ static void mark_every_role(void) {
 
 int main(int count, char **words) {
     call = fd_call_new();
+    fd_arena arena = {0};
+    fd_launch_file launch = {.arena = &arena, .folder = words[count - 1]};
     if (count != 2 || !call ||
-        fd_run_create(words[1], (const char *[]){"python", "train.py", "a b", NULL}, NULL) ||
+        fd_launch_begin(&launch, (const char *[]){"python", "train.py", "a b", NULL}, NULL) ||
         fd_recorder_open(words[1], NULL, &recorder, NULL)) {
         return 1;
     }
@@ -170,6 +172,6 @@ int main(int count, char **words) {
     fd_call_free(call);
     char problem[4096];
     snprintf(problem, sizeof problem, "%s/problem-0.txt", words[1]);
-    return fd_recorder_close(recorder, true, NULL) || fd_run_finish(words[1], 0, NULL) ||
+    return fd_recorder_close(recorder, true, NULL) || fd_launch_finish(&launch, 0, NULL) ||
            fd_write_file(problem, O_CREAT, "rank 0 runs unrecorded", 22, NULL);
 }
