@@ -1,7 +1,9 @@
 #include "align/keys.h"
 
-#include "base/hash.h"
+#include "base/text.h"
+#include "base/workers.h"
 #include "trace/describe.h"
+#include "trace/format.h"
 #include "trace/reader.h"
 
 static uint64_t frame_key(const fd_process *process, const fd_frame *frame) {
@@ -23,28 +25,54 @@ static uint64_t stack_key(const fd_process *process, const fd_frame *stack) {
     return key;
 }
 
-const fd_site_keys *fd_keys_of(const fd_node *node) {
-    fd_track *track = fd_track_of(node);
-    const fd_process *process = track->process;
-    if (!track->site_keys) {
-        track->site_keys = FD_NEW(track->cohort->arena, fd_site_keys, process->sites.count);
+static fd_site_keys work_out_keys(const fd_process *process, const fd_site *site) {
+    const fd_frame *stack = fd_defining_stack(site);
+    fd_site_keys keys = {.name = fd_mix(site->name_hash, site->kind)};
+    /* Generated kernels of one name may take their tensors in any order. */
+    if (site->traits & FD_KERNEL) {
+        keys.name = fd_mix(keys.name, fd_hash_string(site->overload));
     }
-    const fd_site *site = node->op->site;
-    fd_site_keys *keys = &track->site_keys[site->index];
-    if (!keys->full) {
-        const fd_frame *stack = fd_defining_stack(site);
-        keys->name = fd_mix(fd_hash_string(site->name), site->kind);
-        /* Generated kernels of one name may take their tensors in any order. */
-        if (site->traits & FD_KERNEL) {
-            keys->name = fd_mix(keys->name, fd_hash_string(site->overload));
-        }
-        keys->line = frame_key(process, fd_caller_frame(stack));
-        keys->module =
-            fd_mix(fd_mix(keys->name, fd_hash_string(site->module)), fd_hash_string(site->node));
-        keys->near = fd_mix(keys->module, keys->line);
-        keys->full = fd_mix(fd_mix(keys->near, site->phase), stack_key(process, stack)) | 1;
-    }
+    keys.line = frame_key(process, fd_caller_frame(stack));
+    keys.module =
+        fd_mix(fd_mix(keys.name, fd_hash_string(site->module)), fd_hash_string(site->node));
+    keys.near = fd_mix(keys.module, keys.line);
+    keys.full = fd_mix(fd_mix(keys.near, site->phase), stack_key(process, stack)) | 1;
     return keys;
+}
+
+static void start_track(fd_track *track) {
+    const fd_process *process = track->process;
+    for (size_t i = 0; i < process->facts.count; i++) {
+        const fd_fact *fact = &process->facts.items[i];
+        if (fd_starts_with(fact->key, FD_SOURCE_KEY)) {
+            track->sources_key += fd_mix(fd_hash_string(fact->key), fd_hash_string(fact->value));
+        }
+    }
+    track->site_keys = FD_NEW(track->cohort->arena, const fd_site_keys *, process->sites.count);
+}
+
+static void find_keys(void *context) {
+    const fd_node *node = context;
+    fd_track *track = fd_track_of(node);
+    fd_cohort *cohort = track->cohort;
+    const fd_site *site = node->op->site;
+    if (!track->site_keys) {
+        start_track(track);
+    }
+    const uint64_t place = fd_mix(track->sources_key, (uintptr_t)site);
+    uint64_t number = fd_map_get(&cohort->key_numbers, place);
+    if (!number) {
+        const fd_site_keys keys = work_out_keys(track->process, site);
+        FD_PUSH(cohort->arena, cohort->keys, fd_copy(cohort->arena, &keys, sizeof keys));
+        number = cohort->keys.count;
+        fd_map_put(cohort->arena, &cohort->key_numbers, place, number);
+    }
+    track->site_keys[site->index] = cohort->keys.items[number - 1];
+}
+
+const fd_site_keys *fd_find_keys(const fd_node *node) {
+    fd_with_lock(fd_track_of(node)->cohort->lock, find_keys, (void *)node);
+    return fd_track_of(node)->site_keys[node->op->site->index];
 }
 
 uint64_t fd_mix_arguments(uint64_t key, const fd_op *op) {

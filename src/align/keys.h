@@ -13,7 +13,14 @@ typedef struct fd_site_keys {
     uint64_t full;   /* those, the phase and the whole stack */
 } fd_site_keys;
 
-const fd_site_keys *fd_keys_of(const fd_node *node);
+/* The slow path of fd_keys_of. */
+const fd_site_keys *fd_find_keys(const fd_node *node);
+
+static inline const fd_site_keys *fd_keys_of(const fd_node *node) {
+    const fd_site_keys *const *known = fd_track_of(node)->site_keys;
+    const fd_site_keys *keys = known ? known[node->op->site->index] : NULL;
+    return keys ? keys : fd_find_keys(node);
+}
 
 /* Mixes an op's scalar arguments into a key. */
 uint64_t fd_mix_arguments(uint64_t key, const fd_op *op);

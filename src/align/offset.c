@@ -1,5 +1,6 @@
 #include "align/offset.h"
 
+#include "align/memory.h"
 #include "align/state.h"
 #include "base/hash.h"
 

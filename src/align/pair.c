@@ -3,6 +3,7 @@
  * often. What is left is paired in order, between those pairs. Each pass is linear. */
 #include "align/pair.h"
 
+#include "align/alike.h"
 #include "align/gaps.h"
 #include "align/keys.h"
 #include "base/hash.h"
@@ -34,14 +35,21 @@ static const pass passes[] = {
     {BY_NAME, ARGUMENTS | INPUTS | OUTPUTS, false},
 };
 
+/* Hashes of what an op computes. */
+typedef struct contents {
+    uint64_t arguments;
+    uint64_t inputs;
+    uint64_t outputs;
+    uint64_t names;
+    bool may_agree_by_chance; /* an extra draw equals the other run's next one */
+} contents;
+
 typedef struct alignment {
     fd_arena scratch;
     fd_page *pages[2];
     fd_nodes waiting[2];
-    uint64_t *keys[2];
-    size_t *next_alike;
-    fd_map first_alike;
-    fd_map counts[2];
+    contents *contents[2]; /* of each waiting op */
+    fd_alike alike;
     fd_map state_names[2];    /* by place in memory */
     uint64_t names_marked[2]; /* a hash of them all */
 } alignment;
@@ -55,8 +63,8 @@ static void name_state(alignment *state, const fd_node *mark) {
     const fd_site *site = mark->op->site;
     if (site->role >= FD_GRADIENT && site->role <= FD_OPTIMIZER_STATE && mark->op->access_count) {
         fd_map_put(&state->scratch, &state->state_names[fd_side_of(mark)],
-                   memory_key(mark->op->accesses), fd_hash_string(site->name) | 1);
-        state->names_marked[fd_side_of(mark)] += fd_hash_string(site->name);
+                   memory_key(mark->op->accesses), site->name_hash | 1);
+        state->names_marked[fd_side_of(mark)] += site->name_hash;
     }
 }
 
@@ -68,80 +76,65 @@ static uint64_t state_changed_by(const fd_map *state_names, const fd_op *op) {
                : 0;
 }
 
-/* 0 if the op sits this pass out. */
-static uint64_t key_of(const fd_map *state_names, const fd_node *node, const pass *how) {
-    const fd_op *op = node->op;
-    const fd_site_keys *keys = fd_keys_of(node);
-    const uint64_t places[] = {keys->full, keys->near, keys->module, keys->name};
-    uint64_t key = fd_mix(places[how->place], op->site->phase);
-    key = how->contents & ARGUMENTS ? fd_mix_arguments(key, op) : key;
-    key += how->contents & NAMES ? state_changed_by(state_names, op) : 0;
+static contents contents_of(const fd_map *state_names, const fd_op *op) {
+    contents found = {.arguments = fd_mix_arguments(0, op),
+                      .names = state_changed_by(state_names, op)};
     bool reads = false;
     for (uint32_t i = 0; i < op->access_count; i++) {
         const fd_access *access = &op->accesses[i];
+        uint64_t *values = access->use == FD_WRITES ? &found.outputs : &found.inputs;
         reads |= access->use == FD_READS;
-        if (how->contents & (access->use == FD_WRITES ? OUTPUTS : INPUTS)) {
-            key = fd_mix(key + access->layout->type_key, access->digest);
-        }
-        if ((how->contents & NAMES) && op->site->phase == FD_OPTIMIZER) {
-            key =
-                fd_mix(key + access->layout->type_key, fd_map_get(state_names, memory_key(access)));
+        *values = fd_mix(*values + access->layout->type_key, access->digest);
+        if (op->site->phase == FD_OPTIMIZER) {
+            found.names = fd_mix(found.names + access->layout->type_key,
+                                 fd_map_get(state_names, memory_key(access)));
         }
     }
-    /* An equal value is no proof of a pair: an extra draw equals the other run's next one. */
-    const bool is_coincidence =
-        how->place != BY_FULL && (how->contents & INPUTS) && (!reads || op->draw);
-    return is_coincidence ? 0 : key | 1;
+    found.may_agree_by_chance = !reads || op->draw;
+    return found;
 }
 
-static void count_keys(alignment *state, int side) {
-    fd_map *counts = &state->counts[side];
-    fd_map_clear(counts);
-    for (size_t i = 0; i < state->waiting[side].count; i++) {
-        const uint64_t key = state->keys[side][i];
-        fd_map_put(&state->scratch, counts, key, fd_map_get(counts, key) + 1);
+/* 0 if the op sits this pass out. */
+static uint64_t key_of(const fd_node *node, const contents *its, const pass *how) {
+    if (how->place != BY_FULL && (how->contents & INPUTS) && its->may_agree_by_chance) {
+        return 0;
     }
+    const fd_site_keys *keys = fd_keys_of(node);
+    const uint64_t places[] = {keys->full, keys->near, keys->module, keys->name};
+    const uint64_t sum = (how->contents & ARGUMENTS ? its->arguments : 0) +
+                         (how->contents & INPUTS ? 3 * its->inputs : 0) +
+                         (how->contents & OUTPUTS ? 5 * its->outputs : 0) +
+                         (how->contents & NAMES ? 7 * its->names : 0);
+    return fd_mix(places[how->place] + node->op->site->phase, sum) | 1;
 }
 
-static void drop_paired(fd_nodes *nodes) {
+static void drop_paired(fd_nodes *nodes, contents *theirs) {
     size_t kept = 0;
     for (size_t i = 0; i < nodes->count; i++) {
         if (!nodes->items[i]->partner) {
+            theirs[kept] = theirs[i];
             nodes->items[kept++] = nodes->items[i];
         }
     }
     nodes->count = kept;
 }
 
-/* Pairs the n-th op that has a key with the n-th that has it in the other run. */
 static void run_pass(alignment *state, const pass *how) {
+    const fd_nodes *waiting = state->waiting;
     for (int side = 0; side < 2; side++) {
-        for (size_t i = 0; i < state->waiting[side].count; i++) {
-            state->keys[side][i] =
-                key_of(&state->state_names[side], state->waiting[side].items[i], how);
-        }
-        if (how->needs_equal_counts) {
-            count_keys(state, side);
+        for (size_t i = 0; i < waiting[side].count; i++) {
+            state->alike.keys[side][i] =
+                key_of(waiting[side].items[i], &state->contents[side][i], how);
         }
     }
-    fd_map_clear(&state->first_alike);
-    /* The table cannot hold 0, so positions count from 2, and 1 means that none is left. */
-    for (size_t i = state->waiting[1].count; i-- > 0;) {
-        const size_t later =
-            fd_map_put(&state->scratch, &state->first_alike, state->keys[1][i], i + 2);
-        state->next_alike[i] = later ? later : 1;
-    }
-    for (size_t i = 0; i < state->waiting[0].count; i++) {
-        const uint64_t key = state->keys[0][i];
-        const size_t found = key ? fd_map_get(&state->first_alike, key) : 0;
-        if (found >= 2 && (!how->needs_equal_counts || fd_map_get(&state->counts[0], key) ==
-                                                           fd_map_get(&state->counts[1], key))) {
-            fd_join(state->waiting[0].items[i], state->waiting[1].items[found - 2]);
-            fd_map_put(&state->scratch, &state->first_alike, key, state->next_alike[found - 2]);
+    fd_match_alike(&state->alike, waiting[0].count, waiting[1].count, how->needs_equal_counts);
+    for (size_t i = 0; i < waiting[0].count; i++) {
+        if (state->alike.matches[i] != FD_NO_MATCH) {
+            fd_join(waiting[0].items[i], waiting[1].items[state->alike.matches[i]]);
         }
     }
-    drop_paired(&state->waiting[0]);
-    drop_paired(&state->waiting[1]);
+    drop_paired(&state->waiting[0], state->contents[0]);
+    drop_paired(&state->waiting[1], state->contents[1]);
 }
 
 /* Where both runs have the same names, ops on two different tensors are no pair, however alike. */
@@ -165,6 +158,9 @@ static fd_status align(void *context, fd_error *error) {
     alignment *state = context;
     for (int side = 0; side < 2; side++) {
         fd_page *page = state->pages[side];
+        FD_RESERVE(&state->scratch, state->waiting[side], page->step.op_count);
+        fd_map_reserve(&state->scratch, &state->state_names[side],
+                       8 * page->marked[FD_PARAMETER].count);
         for (size_t i = 0; i < page->step.op_count; i++) {
             const fd_kind kind = fd_kind_of(&page->nodes[i]);
             if (kind == FD_MARK) {
@@ -173,9 +169,14 @@ static fd_status align(void *context, fd_error *error) {
                 FD_PUSH(&state->scratch, state->waiting[side], &page->nodes[i]);
             }
         }
-        state->keys[side] = FD_NEW(&state->scratch, uint64_t, state->waiting[side].count);
+        const fd_nodes *waiting = &state->waiting[side];
+        state->contents[side] = fd_take_room(&state->scratch, waiting->count, sizeof(contents));
+        for (size_t i = 0; i < waiting->count; i++) {
+            state->contents[side][i] =
+                contents_of(&state->state_names[side], waiting->items[i]->op);
+        }
     }
-    state->next_alike = FD_NEW(&state->scratch, size_t, state->waiting[1].count);
+    state->alike = fd_alike_for(&state->scratch, state->waiting[0].count, state->waiting[1].count);
     for (size_t i = 0; i < FD_COUNT(passes) && state->waiting[0].count && state->waiting[1].count;
          i++) {
         run_pass(state, &passes[i]);

@@ -1,5 +1,6 @@
 #include "align/state.h"
 
+#include "align/alike.h"
 #include "base/hash.h"
 
 enum { BY_NAME = 1, BY_OWNER = 2, BY_SHAPE = 4, BY_DIGEST = 8 };
@@ -15,20 +16,17 @@ uint64_t fd_state_roles(const fd_process *a, const fd_process *b) {
 
 fd_values fd_marked(fd_arena *arena, const fd_page *page, fd_role role) {
     fd_values marked = {0};
-    for (size_t i = 0; i < page->value_count; i++) {
-        const fd_site *site = page->values[i].node->op->site;
-        if (site->kind == FD_MARK && site->role == role) {
-            FD_PUSH(arena, marked, &page->values[i]);
-        }
-    }
+    const fd_values *all = &page->marked[role];
+    marked.items = fd_copy(arena, (const void *)all->items, all->count * sizeof(fd_value *));
+    marked.count = marked.capacity = all->count;
     return marked;
 }
 
 static uint64_t key_of(const fd_value *value, int by) {
     const fd_site *site = value->node->op->site;
     uint64_t key = value->position;
-    key = by & BY_NAME ? fd_mix(key, fd_hash_string(site->name)) : key;
-    key = by & BY_OWNER ? fd_mix(key, fd_hash_string(site->module_class)) : key;
+    key = by & BY_NAME ? fd_mix(key, site->name_hash) : key;
+    key = by & BY_OWNER ? fd_mix(key, site->class_hash) : key;
     key = by & BY_SHAPE ? fd_mix(key, value->access->layout->type_key) : key;
     return by & BY_DIGEST ? fd_mix(key, value->access->digest) : key;
 }
@@ -38,20 +36,18 @@ static void match(fd_arena *arena, fd_values left[2], int by, fd_pairs *pairs) {
     if (!left[0].count || !left[1].count) {
         return;
     }
-    fd_map first = {0};
-    size_t *next = FD_NEW(arena, size_t, left[1].count);
-    /* Positions count from 2, and 1 means that none is left. */
-    for (size_t i = left[1].count; i-- > 0;) {
-        const size_t later = fd_map_put(arena, &first, key_of(left[1].items[i], by), i + 2);
-        next[i] = later ? later : 1;
+    const fd_alike alike = fd_alike_for(arena, left[0].count, left[1].count);
+    for (int side = 0; side < 2; side++) {
+        for (size_t i = 0; i < left[side].count; i++) {
+            alike.keys[side][i] = key_of(left[side].items[i], by) | 1;
+        }
     }
+    fd_match_alike(&alike, left[0].count, left[1].count, false);
     for (size_t i = 0; i < left[0].count; i++) {
-        const uint64_t key = key_of(left[0].items[i], by);
-        const size_t found = fd_map_get(&first, key);
-        if (found >= 2) {
-            FD_PUSH(arena, *pairs, (fd_pair){{left[0].items[i], left[1].items[found - 2]}});
-            fd_map_put(arena, &first, key, next[found - 2]);
-            left[0].items[i] = left[1].items[found - 2] = NULL;
+        const uint32_t found = alike.matches[i];
+        if (found != FD_NO_MATCH) {
+            FD_PUSH(arena, *pairs, (fd_pair){{left[0].items[i], left[1].items[found]}});
+            left[0].items[i] = left[1].items[found] = NULL;
         }
     }
     for (int side = 0; side < 2; side++) {

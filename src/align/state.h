@@ -9,7 +9,6 @@ typedef struct fd_pair {
 } fd_pair;
 
 typedef FD_VECTOR(fd_pair) fd_pairs;
-typedef FD_VECTOR(fd_value *) fd_values;
 
 typedef struct fd_state {
     fd_pairs pairs;

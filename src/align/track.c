@@ -1,10 +1,10 @@
 #include "align/track.h"
 
-#include "base/hash.h"
+#include "base/workers.h"
 #include "trace/reader.h"
 #include "trace/segments.h"
 
-enum { CACHE_BYTES = 96 << 20, VERIFIED_BYTES = 32 << 20 };
+enum { VERIFIED_BYTES = 256 << 20 };
 
 void fd_cohort_open(fd_cohort *cohort, const fd_run *run, int64_t attempt) {
     for (size_t i = 0; i < run->processes.count; i++) {
@@ -27,46 +27,32 @@ bool fd_face(fd_track *a, fd_track *b) {
     return a->partner == b;
 }
 
-static fd_shelf *shelf_of(const fd_track *track, const fd_step_entry *entry) {
-    return &track->shelves[entry - track->process->steps.items];
-}
-
-static void drop_pages(fd_cohort *cohort, int64_t keep_from, int64_t keep_to) {
-    size_t kept = 0;
-    for (size_t i = 0; i < cohort->loaded.count; i++) {
-        fd_page *page = cohort->loaded.items[i];
-        if (page->number >= keep_from && page->number <= keep_to) {
-            cohort->loaded.items[kept++] = page;
-            /* These may point into pages that go. */
-            for (size_t v = 0; v < page->value_count; v++) {
-                page->values[v].ancestry = NULL;
-                page->values[v].downstream = NULL;
-            }
+fd_track *fd_find_rank(const fd_tracks *tracks, int64_t rank) {
+    size_t low = 0;
+    for (size_t high = tracks->count; low < high;) {
+        const size_t middle = low + (high - low) / 2;
+        if (tracks->items[middle]->process->rank < rank) {
+            low = middle + 1;
         } else {
-            shelf_of(page->track, page->entry)->page = NULL;
-            fd_arena arena = page->step.arena;
-            fd_arena_free(&arena);
+            high = middle;
         }
     }
-    cohort->loaded.count = kept;
+    fd_track *track = low < tracks->count ? tracks->items[low] : NULL;
+    return track && track->process->rank == rank ? track : NULL;
 }
 
-void fd_cohort_close(fd_cohort *cohort) { drop_pages(cohort, 1, 0); }
-
-static size_t loaded_bytes(const fd_cohort *cohort) {
-    size_t bytes = 0;
-    for (size_t i = 0; cohort && i < cohort->loaded.count; i++) {
-        bytes += cohort->loaded.items[i]->step.arena.bytes;
+static void set_pinned(fd_track *track, bool is_pinned) {
+    track->is_pinned = is_pinned;
+    if (track->partner) {
+        track->partner->is_pinned = is_pinned;
     }
-    return bytes;
 }
 
-void fd_cohort_trim(fd_cohort *cohort, fd_cohort *other, int64_t current_step) {
-    if (loaded_bytes(cohort) + loaded_bytes(other) > CACHE_BYTES) {
-        drop_pages(cohort, current_step, current_step + 1);
-        if (other) {
-            drop_pages(other, current_step, current_step + 1);
-        }
+void fd_pin(fd_track *track) { set_pinned(track, true); }
+
+void fd_unpin_all(fd_cohort *cohort) {
+    for (size_t i = 0; i < cohort->tracks.count; i++) {
+        set_pinned(cohort->tracks.items[i], false);
     }
 }
 
@@ -89,8 +75,9 @@ static void index_page(fd_page *page) {
     for (size_t i = 0; i < page->step.op_count; i++) {
         total += page->step.ops[i].access_count;
     }
-    page->nodes = FD_NEW(arena, fd_node, page->step.op_count);
-    page->values = FD_NEW(arena, fd_value, total);
+    fd_map_reserve(arena, &page->last_writes, page->step.op_count / 2);
+    page->nodes = fd_take_room(arena, page->step.op_count, sizeof(fd_node));
+    page->values = fd_take_room(arena, total, sizeof(fd_value));
     for (size_t i = 0; i < page->step.op_count; i++) {
         const fd_op *op = &page->step.ops[i];
         fd_node *node = &page->nodes[i];
@@ -98,50 +85,78 @@ static void index_page(fd_page *page) {
         for (uint32_t a = 0; a < op->access_count; a++) {
             const fd_access *access = &op->accesses[a];
             fd_value *value = &page->values[page->value_count++];
-            value->access = access;
-            value->node = node;
             const uint64_t previous =
                 access->use == FD_WRITES && access->storage
                     ? fd_map_put(arena, &page->last_writes, access->storage, page->value_count)
                     : fd_map_get(&page->last_writes, access->storage);
-            value->previous_write = previous ? &page->values[previous - 1] : NULL;
+            *value = (fd_value){.access = access,
+                                .node = node,
+                                .previous_write = previous ? &page->values[previous - 1] : NULL};
+            if (op->site->kind == FD_MARK) {
+                FD_PUSH(arena, page->marked[op->site->role], value);
+            }
         }
         number_siblings(node->values, op->access_count);
     }
 }
 
+typedef struct loading {
+    fd_track *track;
+    const fd_step_entry *entry;
+    fd_page *page;
+    fd_error error;
+} loading;
+
 /* A job that still runs may have dropped the step since its run was opened. */
-static void give_up_step(fd_track *track, const fd_step_entry *entry, const fd_error *why) {
-    fd_cohort *cohort = track->cohort;
-    shelf_of(track, entry)->is_unreadable = true;
-    if (!fd_is_dropped_now(track->process, entry)) {
-        FD_PUSH(cohort->arena, cohort->damage, fd_format(cohort->arena, "%s", why->message));
+static void give_up_step(void *context) {
+    const loading *failed = context;
+    fd_cohort *cohort = failed->track->cohort;
+    fd_shelf_of(failed->track, failed->entry)->is_unreadable = true;
+    if (!fd_is_dropped_now(failed->track->process, failed->entry)) {
+        FD_PUSH(cohort->arena, cohort->damage,
+                fd_format(cohort->arena, "%s", failed->error.message));
     }
 }
 
-static fd_page *load(fd_track *track, const fd_step_entry *entry) {
-    fd_shelf *shelf = entry ? shelf_of(track, entry) : NULL;
-    if (!shelf || shelf->page || shelf->is_unreadable || entry->is_dropped) {
-        return shelf ? shelf->page : NULL;
-    }
-    fd_cohort *cohort = track->cohort;
+/* The page lives in its own arena, and is listed before anything else can fail. */
+static void list_page(void *context) {
+    loading *now = context;
+    fd_cohort *cohort = now->track->cohort;
     FD_RESERVE(cohort->arena, cohort->loaded, cohort->loaded.count + 1);
-    /* The page lives in its own arena, and is listed before anything else can fail. */
     fd_arena arena = {0};
-    fd_page *page = FD_NEW(&arena, fd_page, 1);
-    *page = (fd_page){.step.arena = arena,
-                      .track = track,
-                      .entry = entry,
-                      .number = entry->number + cohort->shift};
-    cohort->loaded.items[cohort->loaded.count++] = page;
-    fd_error error;
-    if (fd_step_load(track->process, entry, &page->step, &error) != FD_OK) {
-        give_up_step(track, entry, &error);
+    now->page = FD_NEW(&arena, fd_page, 1);
+    *now->page = (fd_page){.step.arena = arena,
+                           .track = now->track,
+                           .entry = now->entry,
+                           .number = now->entry->number + cohort->shift};
+    cohort->loaded.items[cohort->loaded.count++] = now->page;
+}
+
+static fd_page *read_page(fd_track *track, const fd_step_entry *entry) {
+    loading now = {.track = track, .entry = entry};
+    fd_with_lock(track->cohort->lock, list_page, &now);
+    const fd_status status = fd_step_load(track->process, entry, &now.page->step, &now.error);
+    if (status == FD_NO_MEMORY) {
+        fd_give_up();
+    }
+    if (status != FD_OK) {
+        fd_with_lock(track->cohort->lock, give_up_step, &now);
         return NULL;
     }
-    index_page(page);
-    shelf->page = page;
-    return page;
+    index_page(now.page);
+    return now.page;
+}
+
+static fd_page *load(fd_track *track, const fd_step_entry *entry) {
+    fd_shelf *shelf = entry ? fd_shelf_of(track, entry) : NULL;
+    if (!shelf || shelf->is_unreadable || entry->is_dropped) {
+        return NULL;
+    }
+    shelf->page = shelf->page ? shelf->page : read_page(track, entry);
+    if (shelf->page) {
+        shelf->page->was_used = true;
+    }
+    return shelf->page;
 }
 
 const fd_step_entry *fd_track_entry(const fd_track *track, int64_t number) {
@@ -154,9 +169,14 @@ fd_page *fd_track_page(fd_track *track, int64_t number) {
 
 void fd_track_verify(fd_track *track, int64_t number) {
     const fd_step_entry *entry = fd_track_entry(track, number);
-    if (entry && !entry->is_dropped && track->cohort->verified_bytes < VERIFIED_BYTES) {
-        track->cohort->verified_bytes += entry->end - entry->start;
-        load(track, entry);
+    if (!entry || entry->is_dropped || track->cohort->verified_bytes >= VERIFIED_BYTES ||
+        fd_shelf_of(track, entry)->page || fd_shelf_of(track, entry)->is_unreadable) {
+        return;
+    }
+    track->cohort->verified_bytes += entry->end - entry->start;
+    loading now = {.track = track, .entry = entry};
+    if (fd_step_verify(track->process, entry, &now.error) != FD_OK) {
+        give_up_step(&now);
     }
 }
 
@@ -180,14 +200,14 @@ fd_node *fd_next_node(const fd_node *node) {
 
 bool fd_was_seen(const fd_value *value) {
     const fd_page *page = value->node->page;
-    const uint8_t *seen = shelf_of(page->track, page->entry)->seen;
+    const uint8_t *seen = fd_shelf_of(page->track, page->entry)->seen;
     const size_t index = (size_t)(value - page->values);
     return seen && (seen[index / 8] >> (index % 8) & 1);
 }
 
 void fd_set_seen(const fd_value *value) {
     const fd_page *page = value->node->page;
-    fd_shelf *shelf = shelf_of(page->track, page->entry);
+    fd_shelf *shelf = fd_shelf_of(page->track, page->entry);
     if (!shelf->seen) {
         shelf->seen = FD_NEW(page->track->cohort->arena, uint8_t, page->value_count / 8 + 1);
     }

@@ -3,6 +3,8 @@
 #ifndef FD_ALIGN_TRACK_H
 #define FD_ALIGN_TRACK_H
 
+#include <pthread.h>
+
 #include "base/map.h"
 #include "trace/model.h"
 
@@ -18,6 +20,8 @@ typedef struct fd_value {
     struct fd_ancestry *ancestry;
     double error;
 } fd_value;
+
+typedef FD_VECTOR(fd_value *) fd_values;
 
 typedef struct fd_node {
     const fd_op *op;
@@ -41,11 +45,14 @@ typedef struct fd_page {
     fd_node *nodes;
     fd_value *values;
     size_t value_count;
+    fd_values marked[FD_ROLE_COUNT];
     fd_map last_writes; /* by storage; indices into `values`, from 1 */
     fd_map contents;    /* every value that it holds, filled on demand */
     fd_map launches;    /* filled on demand */
     bool is_aligned;
     bool races_are_marked;
+    bool was_used; /* since the end of the last step */
+    bool stays;    /* while pages are being dropped */
 } fd_page;
 
 typedef struct fd_shelf {
@@ -59,26 +66,42 @@ typedef struct fd_track {
     const fd_process *process;
     struct fd_track *partner;
     fd_shelf *shelves; /* one for each of the process's steps */
-    struct fd_site_keys *site_keys;
+    const struct fd_site_keys **site_keys;
+    uint64_t sources_key; /* a hash of its source files */
+    bool is_pinned;       /* its pages outlast its turn */
 } fd_track;
+
+typedef FD_VECTOR(fd_track *) fd_tracks;
 
 /* The ranks that ran together in one run. */
 typedef struct fd_cohort {
     fd_arena *arena;
     int side;
-    int64_t shift; /* added to a step's own number */
-    FD_VECTOR(fd_track *) tracks;
+    int64_t shift;         /* added to a step's own number */
+    size_t budget;         /* of bytes, for its pages and those that face them */
+    pthread_mutex_t *lock; /* while threads load its pages: over the arena and all below */
+    fd_tracks tracks;      /* by rank */
     FD_VECTOR(fd_page *) loaded;
     uint64_t verified_bytes;
-    fd_strings damage; /* why steps could not be loaded */
+    fd_strings damage;  /* why steps could not be loaded */
+    fd_map key_numbers; /* ranks have most sites in common, and so their keys */
+    FD_VECTOR(const struct fd_site_keys *) keys;
+    fd_map group_numbers;
+    FD_VECTOR(const struct fd_group *) groups;
 } fd_cohort;
 
 /* Fills a cohort whose `arena` and `side` are set. */
 void fd_cohort_open(fd_cohort *cohort, const fd_run *run, int64_t attempt);
-void fd_cohort_close(fd_cohort *cohort);
-/* Drops old pages if they take much memory. No pointer into a page may be kept across it.
- * `other` is the cohort that it is paired with, or NULL. */
-void fd_cohort_trim(fd_cohort *cohort, fd_cohort *other, int64_t current_step);
+/* Among tracks that are sorted by rank; NULL if none has it. */
+fd_track *fd_find_rank(const fd_tracks *tracks, int64_t rank);
+
+static inline fd_shelf *fd_shelf_of(const fd_track *track, const fd_step_entry *entry) {
+    return &track->shelves[entry - track->process->steps.items];
+}
+
+/* Both also apply to the partners. */
+void fd_pin(fd_track *track);
+void fd_unpin_all(fd_cohort *cohort);
 
 /* Makes two tracks partners, unless either has another. Returns whether they are. */
 bool fd_face(fd_track *a, fd_track *b);
@@ -88,7 +111,7 @@ const fd_step_entry *fd_track_entry(const fd_track *track, int64_t number);
 fd_page *fd_track_page(fd_track *track, int64_t number);
 fd_node *fd_track_node(fd_track *track, uint64_t serial);
 
-/* Reads a step only to find damage, until the cohort has read enough for that to take a while. */
+/* Tests a step's checksums, until the cohort has read enough for that to take a while. */
 void fd_track_verify(fd_track *track, int64_t number);
 
 bool fd_was_seen(const fd_value *value);

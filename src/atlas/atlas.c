@@ -121,7 +121,7 @@ static plan make_plan(fd_survey *survey) {
     }
     list_keys(&the);
     for (int side = 0; side < 2; side++) {
-        list_steps(&the, fd_survey_track(survey, side, the.focus[side]));
+        list_steps(&the, fd_find_rank(&survey->cohorts[side].tracks, the.focus[side]));
     }
     fd_sort_numbers(&the.steps);
     return the;
@@ -129,7 +129,7 @@ static plan make_plan(fd_survey *survey) {
 
 /* In a pipeline, only the last stage has a loss. */
 static int64_t rank_with_loss(const plan *the) {
-    const fd_track *track = fd_survey_track(the->survey, 0, the->focus[0]);
+    const fd_track *track = fd_find_rank(&the->survey->cohorts[0].tracks, the->focus[0]);
     const fd_cohort *cohort = &the->survey->cohorts[0];
     for (size_t i = 0; !(track && track->process->roles >> FD_LOSS & 1); i++) {
         if (i == cohort->tracks.count) {

@@ -23,7 +23,7 @@ static void add_line(fd_survey *survey, const fd_spot *spot, const fd_line *line
         return;
     }
     const int side = survey->report->question == FD_ASKED_DIFF && spot->side;
-    const fd_track *track = fd_survey_track(survey, side, spot->rank);
+    const fd_track *track = fd_find_rank(&survey->cohorts[side].tracks, spot->rank);
     /* An earlier attempt may have run other source. */
     if (!track || !fd_equal(fd_source_line(track->process, line->file, line->line), line->text)) {
         return;

@@ -2,21 +2,11 @@
 
 enum { LONGEST_WORD = 240 };
 
-fd_track *fd_survey_track(const fd_survey *survey, int side, int64_t rank) {
-    const fd_cohort *cohort = &survey->cohorts[side];
-    for (size_t i = 0; i < cohort->tracks.count; i++) {
-        if (cohort->tracks.items[i]->process->rank == rank) {
-            return cohort->tracks.items[i];
-        }
-    }
-    return NULL;
-}
-
 void fd_survey_move(fd_survey *survey, fd_stop stop, fd_track *tracks[2]) {
     fd_arena_free(&survey->scratch);
     for (int side = 0; side < 2; side++) {
         fd_cohort_close(&survey->cohorts[side]);
-        tracks[side] = fd_survey_track(survey, side, stop.ranks[side]);
+        tracks[side] = fd_find_rank(&survey->cohorts[side].tracks, stop.ranks[side]);
     }
     for (int side = 0; side < 2; side++) {
         if (tracks[side]) {

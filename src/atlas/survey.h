@@ -23,8 +23,6 @@ typedef struct fd_stop {
     int64_t ranks[2];
 } fd_stop;
 
-/* NULL if that side has no such rank. */
-fd_track *fd_survey_track(const fd_survey *survey, int side, int64_t rank);
 /* Drops the last stop's pages, and gives this one's tracks, paired. Either may be NULL. */
 void fd_survey_move(fd_survey *survey, fd_stop stop, fd_track *tracks[2]);
 /* The report's one copy of a name, cut if it is very long. */

@@ -1,5 +1,6 @@
 #include "base/arena.h"
 
+#include <pthread.h>
 #include <setjmp.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -15,13 +16,14 @@ typedef struct fd_block {
     size_t capacity;
 } fd_block;
 
-typedef struct spares {
+struct fd_spares {
+    pthread_mutex_t lock;
     fd_block *by_class[SIZE_CLASSES];
     size_t bytes;
-} spares;
+};
 
 static _Thread_local jmp_buf *innermost_guard;
-static _Thread_local spares *recycled;
+static _Thread_local fd_spares *recycled;
 
 _Noreturn void fd_give_up(void) { longjmp(*innermost_guard, 1); }
 
@@ -49,8 +51,8 @@ static void free_blocks(fd_block *block) {
 
 fd_status fd_guard_recycling(fd_status (*body)(void *context, fd_error *error), void *context,
                              fd_error *error) {
-    spares own = {.bytes = 0};
-    spares *outer = recycled;
+    fd_spares own = {.lock = PTHREAD_MUTEX_INITIALIZER};
+    fd_spares *outer = recycled;
     /* AddressSanitizer must see each block freed. */
 #ifndef __SANITIZE_ADDRESS__
     recycled = outer ? outer : &own;
@@ -60,6 +62,17 @@ fd_status fd_guard_recycling(fd_status (*body)(void *context, fd_error *error), 
     for (int i = 0; i < SIZE_CLASSES; i++) {
         free_blocks(own.by_class[i]);
     }
+    return status;
+}
+
+fd_spares *fd_own_spares(void) { return recycled; }
+
+fd_status fd_guard_sharing(fd_spares *spares, fd_status (*body)(void *context, fd_error *error),
+                           void *context) {
+    fd_spares *outer = recycled;
+    recycled = spares;
+    const fd_status status = fd_guard(body, context, NULL);
+    recycled = outer;
     return status;
 }
 
@@ -85,16 +98,22 @@ static size_t total_size(size_t count, size_t size) {
     return total;
 }
 
+static fd_block *take_spare(int number) {
+    pthread_mutex_lock(&recycled->lock);
+    fd_block *block = recycled->by_class[number];
+    if (block) {
+        recycled->by_class[number] = block->next;
+        recycled->bytes -= block->capacity;
+    }
+    pthread_mutex_unlock(&recycled->lock);
+    return block;
+}
+
 static void *new_block(fd_arena *arena, size_t size) {
     const int number = recycled ? class_of(size) : SIZE_CLASSES;
     const size_t capacity = number < SIZE_CLASSES ? class_size(number) : size;
-    fd_block *block = number < SIZE_CLASSES ? recycled->by_class[number] : NULL;
-    if (block) {
-        recycled->by_class[number] = block->next;
-        recycled->bytes -= capacity;
-    } else {
-        block = malloc(sizeof *block + capacity);
-    }
+    fd_block *block = number < SIZE_CLASSES ? take_spare(number) : NULL;
+    block = block ? block : malloc(sizeof *block + capacity);
     if (!block) {
         fd_give_up();
     }
@@ -198,14 +217,18 @@ void *fd_grow(fd_arena *arena, void *items, size_t *capacity, size_t needed, siz
 
 static bool recycle(fd_block *block) {
     const int number = recycled ? class_of(block->capacity) : SIZE_CLASSES;
-    if (number == SIZE_CLASSES || class_size(number) != block->capacity ||
-        recycled->bytes + block->capacity > MOST_SPARE_BYTES) {
+    if (number == SIZE_CLASSES || class_size(number) != block->capacity) {
         return false;
     }
-    block->next = recycled->by_class[number];
-    recycled->by_class[number] = block;
-    recycled->bytes += block->capacity;
-    return true;
+    pthread_mutex_lock(&recycled->lock);
+    const bool has_room = recycled->bytes + block->capacity <= MOST_SPARE_BYTES;
+    if (has_room) {
+        block->next = recycled->by_class[number];
+        recycled->by_class[number] = block;
+        recycled->bytes += block->capacity;
+    }
+    pthread_mutex_unlock(&recycled->lock);
+    return has_room;
 }
 
 void fd_arena_free(fd_arena *arena) {

@@ -31,6 +31,12 @@ fd_status fd_guard(fd_status (*body)(void *context, fd_error *error), void *cont
 fd_status fd_guard_recycling(fd_status (*body)(void *context, fd_error *error), void *context,
                              fd_error *error);
 
+/* A guard for a helper thread, which recycles with the thread that gave it its spares. */
+typedef struct fd_spares fd_spares;
+fd_spares *fd_own_spares(void);
+fd_status fd_guard_sharing(fd_spares *spares, fd_status (*body)(void *context, fd_error *error),
+                           void *context);
+
 /* Leaves as a failed allocation does, for a function that has cleaned up after an inner guard. */
 _Noreturn void fd_give_up(void);
 

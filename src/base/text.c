@@ -36,12 +36,10 @@ bool fd_ends_with(const char *text, const char *suffix) {
 
 bool fd_is_one_of(const char *word, const char *words) {
     const size_t length = strlen(word);
-    while (*words) {
-        const size_t span = strcspn(words, " ");
-        if (span == length && memcmp(words, word, length) == 0) {
-            return true;
+    for (const char *at = length ? strstr(words, word) : NULL; at; at = strstr(at + 1, word)) {
+        if ((at == words || at[-1] == ' ') && (!at[length] || at[length] == ' ')) {
+            return !strchr(word, ' ');
         }
-        words += span + (words[span] == ' ');
     }
     return false;
 }

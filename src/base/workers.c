@@ -10,6 +10,7 @@ typedef struct work {
     void (*task)(void *context, size_t index);
     void *context;
     size_t count;
+    fd_spares *spares;
     atomic_size_t next;
     atomic_bool has_failed;
 } work;
@@ -33,7 +34,7 @@ static fd_status take_tasks(void *context, fd_error *error) {
 
 static void *run_worker(void *context) {
     work *shared = context;
-    if (fd_guard_recycling(take_tasks, shared, NULL) != FD_OK) {
+    if (fd_guard_sharing(shared->spares, take_tasks, shared) != FD_OK) {
         shared->has_failed = true;
     }
     return NULL;
@@ -41,7 +42,7 @@ static void *run_worker(void *context) {
 
 void fd_share_work(size_t count, size_t threads, void (*task)(void *context, size_t index),
                    void *context) {
-    work shared = {.task = task, .context = context, .count = count};
+    work shared = {.task = task, .context = context, .count = count, .spares = fd_own_spares()};
     pthread_t others[MOST_THREADS - 1];
     size_t started = 0;
     /* A thread that cannot be started leaves its share to the rest. */
@@ -71,6 +72,10 @@ static fd_status run_locked_call(void *context, fd_error *error) {
 }
 
 void fd_with_lock(pthread_mutex_t *lock, void (*body)(void *context), void *context) {
+    if (!lock) {
+        body(context);
+        return;
+    }
     pthread_mutex_lock(lock);
     const fd_status status = fd_guard(run_locked_call, &(locked_call){body, context}, NULL);
     pthread_mutex_unlock(lock);

@@ -79,7 +79,24 @@ static void describe_type(fd_walk *walk, const fd_lead *lead, fd_finding *findin
     finding->next = "Compare the dtypes, the autocast settings and the sizes that reach this line.";
 }
 
+/* The usual case, which needs no lists. */
+static bool are_told_alike(fd_value *const writes[2]) {
+    const fd_op *a = writes[0]->node->op;
+    const fd_op *b = writes[1]->node->op;
+    bool same = a->argument_count == b->argument_count && !a->site->is_list_op &&
+                !b->site->is_list_op &&
+                (!a->argument_count || fd_equal(a->site->parameters, b->site->parameters));
+    for (uint32_t i = 0; same && i < a->argument_count; i++) {
+        same = a->arguments[i].slot == b->arguments[i].slot &&
+               same_argument(&a->arguments[i], &b->arguments[i]);
+    }
+    return same;
+}
+
 static bool find_differing_scalar(fd_walk *walk, fd_value *const writes[2], fd_lead *lead) {
+    if (are_told_alike(writes)) {
+        return false;
+    }
     const bool same_type =
         writes[0]->access->layout->type_key == writes[1]->access->layout->type_key;
     const argument_list a = arguments_of(&walk->scratch, writes[0], same_type);

@@ -3,13 +3,7 @@
 #include <inttypes.h>
 
 #include "cause/ancestry.h"
-
-typedef struct crossing {
-    fd_value *const *results;
-    fd_value *const *parts;
-    fd_node *launches[2];
-    const fd_inquiry *why;
-} crossing;
+#include "cause/postponed.h"
 
 static fd_values reads_of(fd_walk *walk, const fd_node *launch) {
     fd_values reads = {0};
@@ -40,8 +34,7 @@ static bool is_bucket(const fd_value *given) {
            fd_dtype_is_float(given->access->layout->dtype);
 }
 
-/* Returns whether what this member gave differs between the runs. */
-static bool explain_member(fd_walk *walk, const crossing *cross, fd_node *const member[2]) {
+bool fd_explain_member(fd_walk *walk, const fd_crossing *cross, fd_node *const member[2]) {
     const fd_values reads[] = {reads_of(walk, member[0]), reads_of(walk, member[1])};
     const fd_pattern pattern = member[0]->op->collective->pattern;
     const bool by_index = pattern == FD_ELEMENTWISE || pattern == FD_BROADCAST;
@@ -123,7 +116,7 @@ static bool requests_differ(const fd_op *a, const fd_op *b) {
            fd_mix_arguments(b->collective->group_size, b);
 }
 
-static void blame(fd_walk *walk, const crossing *cross, fd_cause cause, fd_standing standing) {
+static void blame(fd_walk *walk, const fd_crossing *cross, fd_cause cause, fd_standing standing) {
     fd_lead *lead = fd_new_lead(walk, cause, cross->launches[0], cross->launches[1], cross->why);
     lead->describe = cause == FD_CAUSE_COLLECTIVE ? describe_collective : describe_request;
     lead->standing = standing;
@@ -132,20 +125,32 @@ static void blame(fd_walk *walk, const crossing *cross, fd_cause cause, fd_stand
     fd_file(walk, lead);
 }
 
-/* Every member reads the same part of an all-reduce, and one look behind it serves them all. */
-static bool was_crossed(fd_walk *walk, const crossing *cross) {
+/* Every member reads the same part of an all-reduce, and one look behind it serves them all. Any
+ * result of an exchange leads to all that was given. */
+uint64_t fd_question_key(const fd_crossing *cross) {
     uint64_t key = fd_hash_string("crossed");
     for (int side = 0; side < 2; side++) {
         const fd_collective *collective = cross->launches[side]->op->collective;
         const fd_value *part = cross->parts ? cross->parts[side] : cross->results[side];
-        if (collective->pattern != FD_ELEMENTWISE && collective->pattern != FD_BROADCAST) {
-            return false;
-        }
         key = fd_mix(fd_mix(key, fd_hash_string(collective->group)), collective->sequence);
-        key = fd_mix(key, (uint64_t)(part->access->offset - cross->results[side]->access->offset));
-        key = fd_mix(fd_mix(key, part->access->layout->type_key), cross->results[side]->position);
+        if (collective->pattern != FD_EXCHANGE) {
+            key = fd_mix(key,
+                         (uint64_t)(part->access->offset - cross->results[side]->access->offset));
+            key =
+                fd_mix(fd_mix(key, part->access->layout->type_key), cross->results[side]->position);
+        }
     }
-    return fd_map_put(&walk->scratch, &walk->memo, key, 1);
+    return key;
+}
+
+static bool is_bytewise(const fd_node *launch) {
+    const fd_pattern pattern = launch->op->collective->pattern;
+    return pattern == FD_ELEMENTWISE || pattern == FD_BROADCAST;
+}
+
+static bool was_crossed(fd_walk *walk, const fd_crossing *cross) {
+    return is_bytewise(cross->launches[0]) && is_bytewise(cross->launches[1]) &&
+           fd_map_put(&walk->scratch, &walk->memo, fd_question_key(cross), 1);
 }
 
 static fd_node *member_on(const fd_launches *members, size_t hint, const fd_track *track) {
@@ -167,7 +172,7 @@ static void describe_order(fd_walk *walk, const fd_lead *lead, fd_finding *findi
     finding->next = "Look for a set, a dict or a hook that decides their order, and sort it.";
 }
 
-static bool blame_order(fd_walk *walk, const crossing *cross) {
+static bool blame_order(fd_walk *walk, const fd_crossing *cross) {
     const fd_collective *a = cross->launches[0]->op->collective;
     const fd_collective *b = cross->launches[1]->op->collective;
     if (!fd_equal(a->group, b->group) || a->sequence == b->sequence || a->pattern == FD_RECEIVE) {
@@ -182,7 +187,7 @@ static bool blame_order(fd_walk *walk, const crossing *cross) {
 
 /* Two ranks of one run are in two groups, whose members correspond in order. If they are in one,
  * each member gave both the same. */
-static bool explain_peers(fd_walk *walk, const crossing *cross, const fd_launches members[2]) {
+static bool explain_peers(fd_walk *walk, const fd_crossing *cross, const fd_launches members[2]) {
     if (blame_order(walk, cross)) {
         return true;
     }
@@ -191,57 +196,65 @@ static bool explain_peers(fd_walk *walk, const crossing *cross, const fd_launche
         fd_node *const member[] = {members[0].items[i], members[1].items[i]};
         if (fd_rank_of(member[0]) != fd_rank_of(member[1])) {
             any_differs |= !fd_face(fd_track_of(member[0]), fd_track_of(member[1])) ||
-                           explain_member(walk, cross, member);
+                           fd_explain_member(walk, cross, member);
         }
     }
     return any_differs;
 }
 
-void fd_cross_collective(fd_walk *walk, fd_value *const results[2], fd_value *const parts[2],
-                         const fd_inquiry *why) {
-    const crossing cross = {
-        results, parts, {fd_linked(results[0]->node), fd_linked(results[1]->node)}, why};
-    if (!cross.launches[0] || !cross.launches[1] || !cross.launches[0]->op->collective ||
-        !cross.launches[1]->op->collective) {
-        fd_blame_nothing(walk, results, why);
-        return;
+void fd_judge_collective(fd_walk *walk, const fd_crossing *cross, const fd_answers *said) {
+    const bool is_whole = said->counts[0] == fd_contributor_count(cross->launches[0]) &&
+                          said->counts[1] == fd_contributor_count(cross->launches[1]);
+    if (requests_differ(cross->launches[0]->op, cross->launches[1]->op) ||
+        (is_whole && said->has_other_members)) {
+        /* Split sizes follow from the data, as in a mixture of experts. */
+        const bool may_follow =
+            said->any_differs && cross->launches[0]->op->collective->pattern == FD_EXCHANGE;
+        blame(walk, cross, FD_CAUSE_ARGUMENT, may_follow ? FD_DEPENDENT : FD_INDEPENDENT);
+    } else if (!said->any_differs && is_whole) {
+        blame(walk, cross, FD_CAUSE_COLLECTIVE, FD_INDEPENDENT);
+    } else if (!said->any_differs) {
+        fd_blame_nothing(walk, cross->results, cross->why);
     }
-    if (was_crossed(walk, &cross)) {
-        return;
-    }
+}
+
+static void ask_all_members(fd_walk *walk, const fd_crossing *cross) {
     fd_launches members[2];
-    bool is_complete[2];
-    bool has_race = false;
+    fd_answers said = {.has_race = false};
     for (int side = 0; side < 2; side++) {
-        members[side] = fd_contributors(&walk->scratch, cross.launches[side], &is_complete[side]);
-        has_race |= fd_blame_race(walk, cross.launches[side], why);
+        bool is_complete = false;
+        members[side] = fd_contributors(&walk->scratch, cross->launches[side], &is_complete);
+        said.counts[side] = members[side].count;
+        said.has_race |= fd_blame_race(walk, cross->launches[side], cross->why);
         for (size_t i = 0; i < members[side].count; i++) {
-            has_race |= fd_blame_race(walk, members[side].items[i], why);
+            said.has_race |= fd_blame_race(walk, members[side].items[i], cross->why);
         }
     }
-    if (has_race) {
+    if (said.has_race) {
         return;
     }
     const bool is_one_run = walk->report->question == FD_ASKED_REPLICAS;
-    bool any_differs = is_one_run && explain_peers(walk, &cross, members);
-    bool same_members = true;
+    said.any_differs = is_one_run && explain_peers(walk, cross, members);
     for (size_t i = 0; !is_one_run && i < members[0].count; i++) {
         fd_node *const member[] = {
             members[0].items[i],
             member_on(&members[1], i, fd_track_of(members[0].items[i])->partner)};
-        same_members &= member[1] != NULL;
-        any_differs |= member[1] && explain_member(walk, &cross, member);
+        said.has_other_members |= !member[1];
+        said.any_differs |= member[1] && fd_explain_member(walk, cross, member);
     }
-    const bool is_whole = is_complete[0] && is_complete[1];
-    if (requests_differ(cross.launches[0]->op, cross.launches[1]->op) ||
-        (is_whole && !same_members)) {
-        /* Split sizes follow from the data, as in a mixture of experts. */
-        const bool may_follow =
-            any_differs && cross.launches[0]->op->collective->pattern == FD_EXCHANGE;
-        blame(walk, &cross, FD_CAUSE_ARGUMENT, may_follow ? FD_DEPENDENT : FD_INDEPENDENT);
-    } else if (!any_differs && is_whole) {
-        blame(walk, &cross, FD_CAUSE_COLLECTIVE, FD_INDEPENDENT);
-    } else if (!any_differs) {
+    fd_judge_collective(walk, cross, &said);
+}
+
+void fd_cross_collective(fd_walk *walk, fd_value *const results[2], fd_value *const parts[2],
+                         const fd_inquiry *why) {
+    const fd_crossing cross = {
+        results, parts, {fd_linked(results[0]->node), fd_linked(results[1]->node)}, why};
+    if (!cross.launches[0] || !cross.launches[1] || !cross.launches[0]->op->collective ||
+        !cross.launches[1]->op->collective) {
         fd_blame_nothing(walk, results, why);
+    } else if (fd_is_too_wide(walk, &cross)) {
+        fd_postpone(walk, &cross);
+    } else if (!was_crossed(walk, &cross)) {
+        ask_all_members(walk, &cross);
     }
 }

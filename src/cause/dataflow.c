@@ -1,8 +1,5 @@
 #include "cause/dataflow.h"
 
-#include "base/hash.h"
-#include "base/text.h"
-
 /* A buffer that gets one row in each step would otherwise load the whole run. */
 enum { MOST_STEPS_BACK = 64, MOST_WRITES_TRIED = 1 << 16 };
 
@@ -42,6 +39,29 @@ static bool take_bytes(fd_flow *flow, const fd_value *read, const fd_value *writ
     return true;
 }
 
+static bool covers(const fd_access *write, const fd_access *read) {
+    const fd_span written = fd_access_hull(write);
+    const fd_span wanted = fd_access_hull(read);
+    return wanted.start < wanted.end && written.start <= wanted.start &&
+           wanted.end <= written.end && (write->layout->is_dense || fd_same_view(read, write));
+}
+
+/* Most reads see just one write of their own step, and that takes no spans. Returns where a pointer
+ * to it lies, or NULL. */
+static fd_value **only_source(fd_value *read) {
+    const fd_span wanted = fd_access_hull(read->access);
+    fd_value **link = &read->previous_write;
+    for (int tried = 0; *link && tried < MOST_WRITES_TRIED &&
+                        !fd_span_overlaps(wanted, fd_access_hull((*link)->access));
+         tried++) {
+        link = &(*link)->previous_write;
+    }
+    const fd_value *write = *link;
+    return write && covers(write->access, read->access) && fd_kind_of(write->node) != FD_ALLOCATE
+               ? link
+               : NULL;
+}
+
 fd_sources fd_sources_of(fd_flow *flow, fd_value *read) {
     fd_sources sources = {0};
     if (read->access->use == FD_WRITES) {
@@ -50,6 +70,11 @@ fd_sources fd_sources_of(fd_flow *flow, fd_value *read) {
     }
     if (!read->access->storage) {
         sources.is_lost = true;
+        return sources;
+    }
+    fd_value **only = only_source(read);
+    if (only) {
+        sources.writes = (fd_values){only, 1, 1};
         return sources;
     }
     bool is_exact = fd_access_spans(flow->arena, read->access, &flow->wanted);
@@ -75,13 +100,6 @@ fd_sources fd_sources_of(fd_flow *flow, fd_value *read) {
         latest = write;
     }
     return sources;
-}
-
-bool fd_is_list_op(const fd_node *node) {
-    const char *name = fd_name_of(node);
-    return fd_starts_with(name, "aten::_foreach_") ||
-           fd_is_one_of(name, "aten::_fused_adam_ aten::_fused_adamw_ aten::_fused_sgd_ "
-                              "aten::_fused_adagrad_");
 }
 
 fd_values fd_inputs_of(fd_arena *arena, const fd_value *write) {
@@ -118,59 +136,10 @@ fd_value *fd_copied_from(const fd_value *write) {
 }
 
 fd_node *fd_linked(const fd_node *node) {
-    return node->op->link ? fd_track_node(fd_track_of(node), node->op->link) : NULL;
-}
-
-/* Equal for all the launches of one collective, and for a send and its receive. */
-static uint64_t meeting_key(const fd_collective *collective) {
-    const uint64_t key = fd_mix(fd_hash_string(collective->group), collective->sequence);
-    if (collective->pattern != FD_SEND && collective->pattern != FD_RECEIVE) {
-        return key;
+    const fd_page *page = node->page;
+    const uint64_t link = node->op->link;
+    if (link >= page->entry->first_serial) {
+        return &page->nodes[link - page->entry->first_serial];
     }
-    const uint32_t ends[] = {collective->group_rank, (uint32_t)collective->peer};
-    const int sender = collective->pattern == FD_RECEIVE;
-    return fd_mix(fd_mix(fd_mix(key, ends[sender]), ends[1 - sender]), (uint32_t)collective->tag);
-}
-
-static fd_node *find_launch(fd_track *track, int64_t step, uint64_t key) {
-    const fd_step_entry *entry = fd_track_entry(track, step);
-    const bool may_launch =
-        entry && (entry->summary.ending == FD_CUT || entry->summary.kinds & 1U << FD_LAUNCH);
-    fd_page *page = may_launch ? fd_track_page(track, step) : NULL;
-    if (!page) {
-        return NULL;
-    }
-    if (!page->launches.capacity) {
-        for (size_t i = 0; i < page->step.op_count; i++) {
-            const fd_collective *collective = page->nodes[i].op->collective;
-            if (collective) {
-                fd_map_put(&page->step.arena, &page->launches, meeting_key(collective), i + 1);
-            }
-        }
-    }
-    const uint64_t index = fd_map_get(&page->launches, key);
-    return index ? &page->nodes[index - 1] : NULL;
-}
-
-fd_launches fd_contributors(fd_arena *arena, fd_node *launch, bool *is_complete) {
-    /* The stages of a pipeline are not always in the same step. */
-    static const int nearby_steps[] = {0, -1, 1};
-    const fd_collective *collective = launch->op->collective;
-    const bool has_one = collective->pattern == FD_RECEIVE || collective->pattern == FD_BROADCAST;
-    const size_t expected = has_one ? 1 : collective->group_size;
-    const fd_cohort *cohort = fd_track_of(launch)->cohort;
-    const uint64_t key = meeting_key(collective);
-    fd_launches found = {0};
-    for (size_t near = 0; near < FD_COUNT(nearby_steps) && found.count < expected; near++) {
-        for (size_t i = 0; i < cohort->tracks.count && found.count < expected; i++) {
-            fd_node *member = find_launch(cohort->tracks.items[i],
-                                          launch->page->number + nearby_steps[near], key);
-            if (member &&
-                (!has_one || member->op->collective->group_rank == (uint32_t)collective->peer)) {
-                FD_PUSH(arena, found, member);
-            }
-        }
-    }
-    *is_complete = found.count == expected;
-    return found;
+    return link ? fd_track_node(page->track, link) : NULL;
 }

@@ -3,6 +3,7 @@
 #ifndef FD_CAUSE_DATAFLOW_H
 #define FD_CAUSE_DATAFLOW_H
 
+#include "align/groups.h"
 #include "align/state.h"
 #include "trace/extent.h"
 
@@ -27,14 +28,11 @@ fd_sources fd_sources_of(fd_flow *flow, fd_value *read);
 /* The reads that a write was computed from. In a `_foreach` op they are those of its own index. */
 fd_values fd_inputs_of(fd_arena *arena, const fd_value *write);
 /* Whether the op treats each tensor of its lists on its own. */
-bool fd_is_list_op(const fd_node *node);
+static inline bool fd_is_list_op(const fd_node *node) { return node->op->site->is_list_op; }
 
 /* If the write is an exact copy of one of its op's reads, that read; else NULL. */
 fd_value *fd_copied_from(const fd_value *write);
 
-/* The launches, on this rank and others, that a launch's results come from. */
-typedef FD_VECTOR(fd_node *) fd_launches;
-fd_launches fd_contributors(fd_arena *arena, fd_node *launch, bool *is_complete);
 /* The launch that a wait ends, or the forward op of a backward op; else NULL. */
 fd_node *fd_linked(const fd_node *node);
 

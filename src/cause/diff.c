@@ -6,9 +6,10 @@
 #include "cause/origins.h"
 #include "cause/races.h"
 #include "cause/resume.h"
-#include "cause/verdict.h"
+#include "cause/turns.h"
 #include "layouts/layouts.h"
-#include "levels/levels.h"
+
+enum { MOST_RECORDS_FOR_RACES = 2000000 };
 
 typedef struct harmless_race {
     uint64_t key;
@@ -20,6 +21,9 @@ typedef struct comparison {
     fd_origins origins;
     fd_tally tally;
     FD_VECTOR(harmless_race) races;
+    fd_map raced_shapes;
+    uint64_t raced_records;
+    fd_tracks doubtful; /* of one step */
     fd_resume resume;
 } comparison;
 
@@ -74,34 +78,31 @@ static void note_race(void *context, const fd_race *race, uint64_t accesses) {
     }
 }
 
-/* Every rank's loss goes first, so that a finding's chain leads to a loss where one can. */
-static void search(comparison *state, const fd_pairs *differing) {
-    fd_walk *walk = &state->study->walk;
-    if (differing->count && !state->origins.all.count) {
-        fd_value *const *first = differing->items[0].sides;
-        walk->splits_batches_otherwise =
-            fd_marked(&walk->scratch, first[0]->node->page, FD_LOSS).count !=
-            fd_marked(&walk->scratch, first[1]->node->page, FD_LOSS).count;
+/* A race that changes no value is only a warning, and repeats with its step. So once the search has
+ * taken a while, it keeps to steps of a shape that it has not met. */
+static void look_for_races(comparison *state, fd_track *track, int64_t step) {
+    const fd_step_entry *entry = fd_track_entry(track, step);
+    const fd_summary *summary = &entry->summary;
+    if (!summary->visible_launches && !summary->streams && summary->ending != FD_CUT) {
+        return;
     }
-    for (int round = 0; round < 2; round++) {
-        for (size_t i = 0; i < differing->count; i++) {
-            if ((differing->items[i].sides[0]->node->op->site->role == FD_LOSS) == (round == 0)) {
-                fd_walk_from(walk, &differing->items[i]);
-            }
-        }
+    fd_study *study = state->study;
+    const uint64_t shape =
+        fd_mix(fd_mix(fd_mix(track->cohort->side, entry->op_count), summary->visible_launches),
+               summary->streams);
+    const bool is_new = !fd_map_put(&study->arena, &state->raced_shapes, shape, 1);
+    if (is_new || state->raced_records < MOST_RECORDS_FOR_RACES) {
+        state->raced_records += entry->op_count;
+        fd_find_races(&study->walk.scratch, track, step, note_race, state);
     }
-    if (differing->count && !walk->leads.count && !state->origins.all.count) {
-        fd_value *const *first = differing->items[0].sides;
-        fd_blame_nothing(walk, first, &(fd_inquiry){first[0], first[0]->error, true});
-    }
-    fd_absorb_leads(&state->origins, walk);
 }
 
 static void compare_step(comparison *state, int64_t step) {
     fd_study *study = state->study;
     fd_report *report = study->report;
-    fd_arena *scratch = &study->walk.scratch;
-    fd_pairs differing = {0};
+    fd_tracks *doubtful = &state->doubtful;
+    doubtful->count = 0;
+    size_t bytes = 0;
     bool has_stepped = false;
     for (size_t i = 0; i < study->cohorts[0].tracks.count; i++) {
         fd_track *track = study->cohorts[0].tracks.items[i];
@@ -114,19 +115,20 @@ static void compare_step(comparison *state, int64_t step) {
         report->ops +=
             a->summary.computed < b->summary.computed ? a->summary.computed : b->summary.computed;
         report->unfingerprinted += a->summary.unreadable + b->summary.unreadable;
-        const fd_pairs found = fd_compare_state(study, track, step, &state->tally);
-        for (size_t k = 0; k < found.count; k++) {
-            FD_PUSH(scratch, differing, found.items[k]);
+        if (!fd_is_known_to_agree(study, track, step, &state->tally)) {
+            FD_PUSH(&study->arena, *doubtful, track);
         }
-        fd_find_races(scratch, track, step, note_race, state);
-        fd_find_races(scratch, track->partner, step, note_race, state);
+        const uint64_t raced = state->raced_records;
+        look_for_races(state, track, step);
+        look_for_races(state, track->partner, step);
+        bytes += raced == state->raced_records ? 0 : fd_page_bytes(a) + fd_page_bytes(b);
+        if (bytes > study->budget / 2 && study->cohorts[0].tracks.count > 1) {
+            bytes = 0;
+            fd_cohort_release(&study->cohorts[0], &study->cohorts[1]);
+        }
     }
     report->steps += has_stepped;
-    if (fd_is_light(report)) {
-        fd_outline_step(study, &differing);
-    } else {
-        search(state, &differing);
-    }
+    fd_search_step(study, doubtful, step, &state->tally, &state->origins);
 }
 
 static int64_t end_of(const fd_track *track) {

@@ -31,6 +31,7 @@ static int compare_moments(const fd_moment *a, const fd_moment *b) {
 typedef struct timed_lead {
     fd_moment moment;
     const fd_lead *lead;
+    bool is_origin;
 } timed_lead;
 
 static int earliest_first(const void *left, const void *right) {
@@ -155,33 +156,68 @@ static bool is_behind_code_path(const fd_lead *lead, const fd_finding *finding) 
            fd_equal(finding->module, fd_lead_node(lead)->op->site->module);
 }
 
-static void add_origin(fd_origins *origins, fd_walk *walk, const timed_lead *timed) {
-    const fd_lead *lead = timed->lead;
+/* The origin that these keys belong to, which may be a new one with no finding yet; or NULL. */
+static fd_origin *join_origin(fd_origins *origins, fd_walk *walk, const fd_keys *keys,
+                              const fd_moment *moment) {
     fd_origin *origin = NULL;
-    for (size_t i = 0; i < lead->keys.count; i++) {
-        origin = merge(origin, origin_with(origins, lead->keys.items[i]));
+    for (size_t i = 0; i < keys->count; i++) {
+        origin = merge(origin, origin_with(origins, keys->items[i]));
     }
     if (!origin && origins->all.count >= MOST_FINDINGS) {
         fd_tell(walk->report, &walk->report->warnings, "Only the first %d origins are listed.",
                 MOST_FINDINGS);
-        return;
+        return NULL;
     }
-    const bool is_new = !origin;
-    if (is_new) {
+    if (!origin) {
         FD_PUSH(walk->arena, origins->all,
-                (fd_origin){.merged_into = origins->all.count, .moment = timed->moment});
+                (fd_origin){.merged_into = origins->all.count, .moment = *moment});
         origin = &origins->all.items[origins->all.count - 1];
     }
-    origin->on_several_ranks |= timed->moment.rank != origin->moment.rank;
-    const bool is_earlier = compare_moments(&timed->moment, &origin->moment) < 0;
-    if (is_new || is_earlier || is_behind_code_path(lead, &origin->finding)) {
-        origin->moment = is_earlier ? timed->moment : origin->moment;
+    origin->on_several_ranks |= moment->rank != origin->moment.rank;
+    origin->leads++;
+    for (size_t i = 0; i < keys->count; i++) {
+        fd_map_put(walk->arena, &origins->by_key, keys->items[i], origin->merged_into + 1);
+    }
+    return origin;
+}
+
+static bool is_first_of(const fd_origin *origin, const fd_moment *moment) {
+    return origin->leads == 1 || compare_moments(moment, &origin->moment) < 0;
+}
+
+static void add_origin(fd_origins *origins, fd_walk *walk, const timed_lead *timed) {
+    const fd_lead *lead = timed->lead;
+    fd_origin *origin = join_origin(origins, walk, &lead->keys, &timed->moment);
+    const bool is_first = origin && is_first_of(origin, &timed->moment);
+    if (is_first || (origin && is_behind_code_path(lead, &origin->finding))) {
+        origin->moment = is_first ? timed->moment : origin->moment;
         origin->finding = make_finding(walk, lead);
         origin->is_ignored = is_ignored(origins, lead);
     }
-    origin->leads++;
-    for (size_t i = 0; i < lead->keys.count; i++) {
-        fd_map_put(walk->arena, &origins->by_key, lead->keys.items[i], origin->merged_into + 1);
+}
+
+/* Its finding is made now, since its pages will be gone. */
+static void nominate(fd_origins *origins, fd_walk *walk, const timed_lead *timed,
+                     fd_candidate *candidate) {
+    const fd_lead *lead = timed->lead;
+    if (!candidate->exists || compare_moments(&timed->moment, &candidate->origin.moment) < 0) {
+        const size_t count = lead->keys.count;
+        *candidate = (fd_candidate){
+            true,
+            {.moment = timed->moment,
+             .finding = make_finding(walk, lead),
+             .is_ignored = is_ignored(origins, lead)},
+            {fd_copy(walk->arena, lead->keys.items, count * sizeof(uint64_t)), count, count}};
+    }
+}
+
+static void elect(fd_origins *origins, fd_walk *walk, const fd_candidate *candidate) {
+    const fd_origin *drafted = &candidate->origin;
+    fd_origin *origin = join_origin(origins, walk, &candidate->keys, &drafted->moment);
+    if (origin && is_first_of(origin, &drafted->moment)) {
+        origin->moment = drafted->moment;
+        origin->finding = drafted->finding;
+        origin->is_ignored = drafted->is_ignored;
     }
 }
 
@@ -232,38 +268,81 @@ static bool precedes_all(const fd_origins *origins, const fd_moment *moment) {
     return true;
 }
 
-void fd_absorb_leads(fd_origins *origins, fd_walk *walk) {
-    const size_t count = walk->leads.count;
-    timed_lead *leads = FD_NEW(&walk->scratch, timed_lead, count);
-    bool *is_origin = FD_NEW(&walk->scratch, bool, count);
-    for (size_t i = 0; i < count; i++) {
+static timed_lead *sort_leads(fd_origins *origins, fd_walk *walk) {
+    timed_lead *leads = FD_NEW(&walk->scratch, timed_lead, walk->leads.count);
+    for (size_t i = 0; i < walk->leads.count; i++) {
         const fd_lead *lead = walk->leads.items[i];
-        leads[i] = (timed_lead){moment_of(lead), lead};
+        leads[i] = (timed_lead){moment_of(lead), lead, false};
         if (lead->standing == FD_DERIVED) {
             remember_keys(walk->arena, &origins->derived, &lead->lasting_keys);
         }
     }
-    qsort(leads, count, sizeof *leads, earliest_first);
-    for (size_t i = 0; i < count; i++) {
-        const fd_lead *lead = leads[i].lead;
-        /* An index that was traced to a shuffle in one step is the same shuffle's in the next. */
-        is_origin[i] = lead->standing == FD_INDEPENDENT &&
-                       (lead->is_certain || !has_any_key(&origins->derived, lead));
-        /* Behind a blind spot lies an earlier origin, if there is one. */
-        is_origin[i] |= lead->standing == FD_BLIND && precedes_all(origins, &leads[i].moment);
-        if (is_origin[i]) {
-            add_origin(origins, walk, &leads[i]);
-        }
-    }
-    if (count && !origins->all.count) {
-        is_origin[0] = true;
-        add_origin(origins, walk, &leads[0]);
-    }
-    for (size_t i = 0; i < count; i++) {
-        if (!is_origin[i]) {
+    qsort(leads, walk->leads.count, sizeof *leads, earliest_first);
+    return leads;
+}
+
+/* An index that was traced to a shuffle in one step is the same shuffle's in the next. */
+static bool stands_alone(const fd_origins *origins, const fd_lead *lead) {
+    return lead->standing == FD_INDEPENDENT &&
+           (lead->is_certain || !has_any_key(&origins->derived, lead));
+}
+
+static void add_repeats(fd_origins *origins, fd_walk *walk, const timed_lead *leads) {
+    for (size_t i = 0; i < walk->leads.count; i++) {
+        if (!leads[i].is_origin) {
             add_repeat(origins, walk, leads[i].lead);
         }
     }
+}
+
+void fd_absorb_some_leads(fd_origins *origins, fd_walk *walk) {
+    timed_lead *leads = sort_leads(origins, walk);
+    for (timed_lead *timed = leads; timed < leads + walk->leads.count; timed++) {
+        timed->is_origin = stands_alone(origins, timed->lead);
+        if (timed->is_origin) {
+            add_origin(origins, walk, timed);
+        } else if (timed->lead->standing == FD_BLIND && precedes_all(origins, &timed->moment)) {
+            nominate(origins, walk, timed, &origins->earliest_blind);
+        }
+    }
+    if (walk->leads.count && !origins->all.count) {
+        nominate(origins, walk, leads, &origins->earliest);
+    } else {
+        add_repeats(origins, walk, leads);
+    }
+}
+
+bool fd_has_any_lead(const fd_origins *origins) {
+    return origins->all.count || origins->earliest.exists;
+}
+
+void fd_absorb_leads(fd_origins *origins, fd_walk *walk) {
+    timed_lead *leads = sort_leads(origins, walk);
+    const size_t count = walk->leads.count;
+    for (timed_lead *timed = leads; timed < leads + count; timed++) {
+        /* Behind a blind spot lies an earlier origin, if there is one. */
+        timed->is_origin =
+            stands_alone(origins, timed->lead) ||
+            (timed->lead->standing == FD_BLIND && precedes_all(origins, &timed->moment));
+        if (timed->is_origin) {
+            add_origin(origins, walk, timed);
+        }
+    }
+    const fd_candidate *blind = &origins->earliest_blind;
+    if (blind->exists && precedes_all(origins, &blind->origin.moment)) {
+        elect(origins, walk, blind);
+    }
+    const fd_candidate *earliest = &origins->earliest;
+    if (!origins->all.count && earliest->exists &&
+        (!count || compare_moments(&earliest->origin.moment, &leads->moment) < 0)) {
+        elect(origins, walk, earliest);
+    }
+    if (count && !origins->all.count) {
+        leads->is_origin = true;
+        add_origin(origins, walk, leads);
+    }
+    add_repeats(origins, walk, leads);
+    origins->earliest = origins->earliest_blind = (fd_candidate){0};
 }
 
 static int by_moment(const void *a, const void *b) {

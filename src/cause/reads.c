@@ -242,12 +242,12 @@ static bool is_part_of_reduction(const reading *now, const fd_pair *writes) {
     return is_part;
 }
 
-static void measure_reads(const reading *now, fd_answer *answer) {
+static void measure_reads(fd_walk *walk, const reading *now, fd_answer *answer) {
     answer->error = fd_relative_error(now->reads[0]->access, now->reads[1]->access);
-    const fd_value *a = whole_write(now, 0);
-    const fd_value *b = whole_write(now, 1);
+    fd_value *a = whole_write(now, 0);
+    fd_value *b = whole_write(now, 1);
     if (isnan(answer->error) && a && b) {
-        answer->error = fd_relative_error(a->access, b->access);
+        answer->error = fd_error_between(walk, a, b);
     }
     answer->error_is_whole = !isnan(answer->error);
 }
@@ -265,7 +265,7 @@ static bool follow_writes(fd_walk *walk, const reading *now, const fd_pairs *pai
             continue;
         }
         any_differs = true;
-        error = fd_worse(error, fd_relative_error(writes[0]->access, writes[1]->access));
+        error = fd_worse(error, fd_error_between(walk, writes[0], writes[1]));
         if (is_part_of_reduction(now, &pairs->items[i])) {
             fd_cross_collective(walk, writes, now->reads, why);
         } else {
@@ -320,7 +320,7 @@ fd_answer fd_explain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_inq
     reading now;
     look_up(walk, &now, 0, a);
     look_up(walk, &now, 1, b);
-    measure_reads(&now, &answer);
+    measure_reads(walk, &now, &answer);
     if (!fd_dtype_is_float(a->access->layout->dtype)) {
         /* One wrong index or flag can change a result by any amount. */
         answer.error = NAN;

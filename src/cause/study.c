@@ -26,6 +26,7 @@ static fd_status conduct(void *context, fd_error *error) {
     request *asked = context;
     fd_study *study = &asked->study;
     fd_report *report = study->report;
+    FD_TRY(fd_memory_budget(&study->budget, error));
     for (int side = 0; side < 2; side++) {
         report->runs[side] = fd_say(report, "%s", asked->folders[side] ? asked->folders[side] : "");
         if (!asked->folders[side]) {
@@ -106,7 +107,7 @@ int64_t fd_attempt_count(const fd_run *run) {
 fd_cohort *fd_study_open(fd_study *study, int side, int64_t attempt) {
     fd_cohort *cohort = &study->cohorts[side];
     fd_cohort_close(cohort);
-    *cohort = (fd_cohort){.arena = &study->arena, .side = side};
+    *cohort = (fd_cohort){.arena = &study->arena, .side = side, .budget = study->budget};
     /* For `replicas`, one run stands on both sides. */
     fd_cohort_open(cohort, &study->runs[study->report->question == FD_ASKED_DIFF ? side : 0],
                    attempt);

@@ -2,6 +2,7 @@
 #ifndef FD_CAUSE_STUDY_H
 #define FD_CAUSE_STUDY_H
 
+#include "align/memory.h"
 #include "cause/options.h"
 #include "cause/walk.h"
 
@@ -11,6 +12,7 @@ typedef struct fd_study {
     fd_arena arena;
     fd_run runs[2];
     fd_cohort cohorts[2];
+    size_t budget; /* of bytes, for loaded steps */
     fd_walk walk;
     fd_map warned; /* keys of warnings that are given once */
 } fd_study;

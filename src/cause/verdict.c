@@ -100,22 +100,28 @@ static void judge(fd_study *study, const fd_pair *pair, double error, int64_t st
     note_loss(report, pair, step);
 }
 
-fd_pairs fd_compare_state(fd_study *study, fd_track *track, int64_t step, fd_tally *tally) {
+bool fd_is_known_to_agree(fd_study *study, fd_track *track, int64_t step, fd_tally *tally) {
     fd_report *report = study->report;
-    fd_arena *arena = &study->walk.scratch;
     const fd_summary *a = &fd_track_entry(track, step)->summary;
     const fd_summary *b = &fd_track_entry(track->partner, step)->summary;
     const uint64_t roles = fd_state_roles(track->process, track->partner->process);
     if ((a->unreadable_roles | b->unreadable_roles) & roles) {
         fd_tell(report, &report->lacking, "Some training state could not be fingerprinted.");
     }
-    fd_pairs differing = {0};
-    if (summaries_agree(a, b, roles)) {
-        fd_track_verify(track, step);
-        fd_track_verify(track->partner, step);
-        tally->has_compared |= is_telling(a->roles & roles, a);
-        return differing;
+    if (!summaries_agree(a, b, roles)) {
+        return false;
     }
+    fd_track_verify(track, step);
+    fd_track_verify(track->partner, step);
+    tally->has_compared |= is_telling(a->roles & roles, a);
+    return true;
+}
+
+fd_pairs fd_compare_state(fd_study *study, fd_track *track, int64_t step, fd_tally *tally) {
+    fd_arena *arena = &study->walk.scratch;
+    const fd_summary *a = &fd_track_entry(track, step)->summary;
+    const uint64_t roles = fd_state_roles(track->process, track->partner->process);
+    fd_pairs differing = {0};
     fd_page *const pages[] = {fd_track_page(track, step), fd_track_page(track->partner, step)};
     if (!pages[0] || !pages[1]) {
         return differing;

@@ -31,6 +31,8 @@ void fd_add_to_scale(fd_arena *arena, fd_scales *known, const fd_site *mark, dou
 /* The norm of a typical tensor of the mark's kind with so many elements; NaN if none was added. */
 double fd_typical_size(fd_arena *arena, fd_scales *known, const fd_site *mark, double elements);
 
+/* From the summaries of one rank's step in both runs, without loading it. */
+bool fd_is_known_to_agree(fd_study *study, fd_track *track, int64_t step, fd_tally *tally);
 /* Returns the state of one rank that differs, losses first. */
 fd_pairs fd_compare_state(fd_study *study, fd_track *track, int64_t step, fd_tally *tally);
 

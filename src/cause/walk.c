@@ -2,6 +2,14 @@
 
 #include "cause/kernels.h"
 
+double fd_error_between(fd_walk *walk, fd_value *a, fd_value *b) {
+    if (walk->measured.sides[0] != a || walk->measured.sides[1] != b) {
+        walk->measured = (fd_pair){{a, b}};
+        walk->measured_error = fd_relative_error(a->access, b->access);
+    }
+    return walk->measured_error;
+}
+
 void fd_follow(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream) {
     if (fd_was_seen(a) && fd_was_seen(b)) {
         return;
@@ -12,7 +20,7 @@ void fd_follow(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream) {
     if (!a->downstream && a != downstream) {
         a->downstream = downstream;
     }
-    a->error = fd_relative_error(a->access, b->access);
+    a->error = fd_error_between(walk, a, b);
     FD_PUSH(&walk->scratch, walk->queue, (fd_pair){{a, b}});
 }
 
@@ -20,17 +28,28 @@ void fd_walk_from(fd_walk *walk, const fd_pair *state) {
     fd_value *mark = state->sides[0];
     mark->error = fd_relative_error(mark->access, state->sides[1]->access);
     walk->flow.arena = &walk->scratch;
-    walk->queue.count = 0;
     fd_remember_state(walk, state);
     const fd_inquiry why = {mark, mark->error, true};
     const fd_answer answer = fd_explain_reads(walk, mark, state->sides[1], &why);
     if (answer.unwritten) {
         fd_file(walk, answer.unwritten);
     }
+    fd_walk_on(walk);
+}
+
+void fd_walk_on(fd_walk *walk) {
     for (size_t next = 0; next < walk->queue.count; next++) {
         const fd_pair writes = walk->queue.items[next];
         fd_explain_writes(walk, writes.sides[0], writes.sides[1]);
     }
+    walk->queue.count = 0;
+}
+
+void fd_walk_end_turn(fd_walk *walk) {
+    const fd_walk ended = *walk;
+    fd_walk_end_step(walk);
+    walk->postponed = ended.postponed;
+    walk->splits_batches_otherwise = ended.splits_batches_otherwise;
 }
 
 void fd_walk_end_step(fd_walk *walk) {

@@ -68,6 +68,9 @@ struct fd_walk {
     fd_map amplification; /* by site: the most that it has magnified an error, and how often */
     fd_map past_state[2]; /* the contents of state that differed: the latest, and those before */
     fd_map reordered;     /* sites */
+    struct fd_postponed *postponed; /* while ranks take turns */
+    fd_pair measured;
+    double measured_error;
     uint64_t stamp;
     /* The first step that differs has more losses in one run, which changes sizes and divisors
      * alike. */
@@ -93,7 +96,13 @@ typedef struct fd_answer {
 
 /* walk.c */
 void fd_walk_from(fd_walk *walk, const fd_pair *state);
+/* Follows all the writes that have been found to differ. */
+void fd_walk_on(fd_walk *walk);
+/* Both free the scratch memory, and the leads with it. */
+void fd_walk_end_turn(fd_walk *walk);
 void fd_walk_end_step(fd_walk *walk);
+/* fd_relative_error for two writes, of which the walk asks it several times in a row. */
+double fd_error_between(fd_walk *walk, fd_value *a, fd_value *b);
 void fd_follow(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream);
 fd_lead *fd_new_lead(fd_walk *walk, fd_cause cause, fd_node *a, fd_node *b, const fd_inquiry *why);
 void fd_file(fd_walk *walk, fd_lead *lead);

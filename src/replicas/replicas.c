@@ -75,7 +75,7 @@ static void read_step(fd_roster *roster, fd_cohort *cohort, int64_t step) {
             fd_take_census(roster, member, page, may_enrol ? &newcomers : NULL);
         }
         /* No page is kept, so that a thousand ranks take no more memory than a few. */
-        fd_cohort_trim(cohort, NULL, INT64_MIN);
+        fd_cohort_close(cohort);
     }
     if (newcomers.count) {
         const size_t known = roster->families.count;

@@ -74,6 +74,10 @@ static inline uint64_t fd_take_u64(fd_cursor *cursor) {
 }
 
 static inline uint64_t fd_take_varint(fd_cursor *cursor) {
+    if (__builtin_expect(cursor->left && *cursor->at < 0x80, 1)) {
+        cursor->left--;
+        return *cursor->at++;
+    }
     uint64_t value = 0;
     for (unsigned shift = 0; shift < 64 && cursor->left; shift += 7) {
         const uint8_t byte = *cursor->at++;

@@ -1,6 +1,8 @@
 /* The pool compares bytes, so each structure is zeroed first, padding and all. */
 #include "trace/definitions.h"
 
+#include "base/text.h"
+#include "trace/extent.h"
 #include "trace/format.h"
 
 #define TAKE_FROM(cursor, table) ((table).items[fd_take_below(cursor, (table).count)])
@@ -54,9 +56,17 @@ static void read_layout(const fd_definitions *tables, fd_cursor *record) {
     layout.elements = (int64_t)elements;
     layout.type_key = fd_type_key(&tensor);
     if (!record->failed) {
+        fd_measure_layout(&layout);
         FD_PUSH(tables->drafts, tables->process->layouts,
                 fd_pool_share(pool, &layout, sizeof layout));
     }
+}
+
+static bool is_list_op(const char *name) {
+    return fd_starts_with(name, "aten::_f") &&
+           (fd_starts_with(name, "aten::_foreach_") ||
+            fd_is_one_of(name, "aten::_fused_adam_ aten::_fused_adamw_ aten::_fused_sgd_ "
+                               "aten::_fused_adagrad_"));
 }
 
 static void read_site(const fd_definitions *tables, fd_cursor *record) {
@@ -79,6 +89,9 @@ static void read_site(const fd_definitions *tables, fd_cursor *record) {
     site.traits = fd_take_varint(record);
     site.thread = fd_take_varint(record);
     site.stream = fd_take_varint(record);
+    site.name_hash = fd_hash_string(site.name);
+    site.class_hash = fd_hash_string(site.module_class);
+    site.is_list_op = is_list_op(site.name);
     FD_PUSH(tables->drafts, process->sites, fd_pool_share(tables->pool, &site, sizeof site));
 }
 

@@ -22,11 +22,11 @@ bool fd_access_fingerprint(const fd_access *access, fd_fingerprint *out) {
         return fd_fingerprint_tensor(&tensor, FD_FULL, NULL, out, NULL) == FD_OK;
     }
     if (access->evidence == FD_STATISTICS) {
-        const uint8_t *at = access->values + sizeof out->digest;
-        out->flags = (*at++ & (FD_HAS_NAN | FD_HAS_INF)) | FD_HAS_STATISTICS;
-        memcpy(&out->norm, at, sizeof(float));
-        memcpy(&out->max_abs, at + sizeof(float), sizeof(float));
-        memcpy(out->sketch, at + 2 * sizeof(float), sizeof out->sketch);
+        const fd_statistics *stored = fd_statistics_of(access);
+        out->flags = (stored->flags & (FD_HAS_NAN | FD_HAS_INF)) | FD_HAS_STATISTICS;
+        out->norm = stored->norm;
+        out->max_abs = stored->max_abs;
+        memcpy(out->sketch, stored->sketch, sizeof out->sketch);
     }
     return access->evidence >= FD_DIGEST;
 }

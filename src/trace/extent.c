@@ -27,15 +27,6 @@ fd_span fd_tensor_hull(const fd_tensor *tensor, int64_t offset) {
     return hull;
 }
 
-fd_span fd_access_hull(const fd_access *access) {
-    const fd_layout *layout = access->layout;
-    const fd_tensor tensor = {.dtype = layout->dtype,
-                              .ndim = layout->ndim,
-                              .shape = layout->shape,
-                              .strides = layout->strides};
-    return fd_tensor_hull(&tensor, access->offset);
-}
-
 /* The dimensions that move through memory, from the smallest stride up. */
 static int sorted_axes(const fd_layout *layout, axis *axes) {
     int count = 0;
@@ -54,19 +45,46 @@ static int sorted_axes(const fd_layout *layout, axis *axes) {
     return count;
 }
 
+/* The bytes in one piece, which takes up the first `*joined` axes. */
+static int64_t run_of(const fd_layout *layout, const axis *axes, int count, int *joined) {
+    int64_t run = (int64_t)fd_dtype_size(layout->dtype);
+    for (*joined = 0; *joined < count && axes[*joined].stride <= run; ++*joined) {
+        run += (axes[*joined].size - 1) * axes[*joined].stride;
+    }
+    return run;
+}
+
+void fd_measure_layout(fd_layout *layout) {
+    const fd_span hull = fd_tensor_hull(&(fd_tensor){.dtype = layout->dtype,
+                                                     .ndim = layout->ndim,
+                                                     .shape = layout->shape,
+                                                     .strides = layout->strides},
+                                        0);
+    layout->low = hull.start;
+    layout->high = hull.end;
+    if (hull.start < hull.end) {
+        axis axes[FD_MAX_DIMS];
+        const int count = sorted_axes(layout, axes);
+        int joined = 0;
+        run_of(layout, axes, count, &joined);
+        layout->is_dense = joined == count;
+    }
+}
+
 bool fd_access_spans(fd_arena *arena, const fd_access *access, fd_spans *out) {
     out->count = 0;
     const fd_span hull = fd_access_hull(access);
     if (hull.start == hull.end) {
         return true;
     }
+    if (access->layout->is_dense) {
+        FD_PUSH(arena, *out, hull);
+        return true;
+    }
     axis axes[FD_MAX_DIMS];
     const int count = sorted_axes(access->layout, axes);
-    int64_t run = (int64_t)fd_dtype_size(access->layout->dtype);
     int next = 0;
-    for (; next < count && axes[next].stride <= run; next++) {
-        run += (axes[next].size - 1) * axes[next].stride;
-    }
+    const int64_t run = run_of(access->layout, axes, count, &next);
     FD_PUSH(arena, *out, (fd_span){hull.start, hull.start + run});
     for (; next < count; next++) {
         const size_t pattern = out->count;

@@ -14,7 +14,13 @@ typedef FD_VECTOR(fd_span) fd_spans;
 
 /* From the first byte to the last; empty for a tensor with no elements. */
 fd_span fd_tensor_hull(const fd_tensor *tensor, int64_t offset);
-fd_span fd_access_hull(const fd_access *access);
+
+/* Sets a layout's `low`, `high` and `is_dense` from the rest. */
+void fd_measure_layout(fd_layout *layout);
+
+static inline fd_span fd_access_hull(const fd_access *access) {
+    return (fd_span){access->offset + access->layout->low, access->offset + access->layout->high};
+}
 
 static inline bool fd_span_overlaps(fd_span a, fd_span b) {
     return a.start < b.end && b.start < a.end && a.start < a.end && b.start < b.end;

@@ -31,6 +31,9 @@ typedef struct fd_site {
     const char *node;
     const char *module;
     const char *module_class;
+    uint64_t name_hash;
+    uint64_t class_hash;
+    bool is_list_op; /* it does the same to each tensor of its lists, as aten::_foreach_add_ does */
     fd_dtype autocast;
     uint32_t traits;
     uint32_t thread;
@@ -47,6 +50,9 @@ typedef struct fd_layout {
     const int64_t *global_shape; /* NULL unless it was fingerprinted as a shard */
     const int64_t *global_offset;
     int64_t elements;
+    int64_t low; /* the bytes from `low` up to `high` hold them, counted from the first element */
+    int64_t high;
+    bool is_dense;     /* they fill those bytes */
     uint64_t type_key; /* a hash of dtype and shape, and of the shard's place */
 } fd_layout;
 
@@ -77,6 +83,19 @@ typedef struct fd_access {
     uint8_t use;      /* fd_use */
     uint8_t evidence; /* fd_evidence */
 } fd_access;
+
+/* What the `values` of an access with FD_STATISTICS point to. */
+typedef struct __attribute__((packed, may_alias)) fd_statistics {
+    uint64_t digest;
+    uint8_t flags;
+    float norm;
+    float max_abs;
+    float sketch[FD_SKETCH_LANES];
+} fd_statistics;
+
+static inline const fd_statistics *fd_statistics_of(const fd_access *access) {
+    return (const fd_statistics *)access->values;
+}
 
 typedef enum fd_value_type { FD_INTEGER = 0, FD_REAL = 1, FD_FLAG = 2, FD_TEXT = 3 } fd_value_type;
 

@@ -1,5 +1,4 @@
 /* Decodes the ops of one step. */
-#include "trace/describe.h"
 #include "trace/reader.h"
 #include "trace/segments.h"
 
@@ -84,8 +83,13 @@ static bool read_values(decoder *state, fd_access *access) {
             return false;
         }
         access->values = fd_take(&state->values, (uint64_t)access->layout->elements * size);
+        const fd_tensor tensor = {.data = access->values,
+                                  .dtype = access->layout->dtype,
+                                  .ndim = access->layout->ndim,
+                                  .shape = access->layout->shape};
         fd_fingerprint print;
-        if (!access->values || !fd_access_fingerprint(access, &print)) {
+        if (!access->values ||
+            fd_fingerprint_tensor(&tensor, FD_DIGEST_ONLY, NULL, &print, NULL) != FD_OK) {
             return false;
         }
         access->digest = print.digest;
@@ -100,7 +104,7 @@ static bool read_values(decoder *state, fd_access *access) {
 }
 
 static bool read_access(decoder *state, fd_cursor *record, fd_access *access) {
-    access->slot = fd_take_below(record, FD_SLOT_LIMIT);
+    *access = (fd_access){.slot = fd_take_below(record, FD_SLOT_LIMIT)};
     const uint64_t tag = fd_take_below(record, (FD_BYTES + 1) << FD_USE_BITS);
     access->use = tag & ((1U << FD_USE_BITS) - 1);
     access->evidence = tag >> FD_USE_BITS;
@@ -158,13 +162,13 @@ static bool read_op(decoder *state, fd_cursor *record, fd_op *op) {
     const uint64_t flags = read_context(state, record, op);
 
     op->argument_count = fd_take_below(record, record->left);
-    fd_argument *arguments = FD_NEW(arena, fd_argument, op->argument_count);
+    fd_argument *arguments = fd_take_room(arena, op->argument_count, sizeof(fd_argument));
     op->arguments = arguments;
     for (uint32_t i = 0; i < op->argument_count; i++) {
         read_argument(state, record, &arguments[i]);
     }
     op->access_count = fd_take_below(record, record->left);
-    fd_access *accesses = FD_NEW(arena, fd_access, op->access_count);
+    fd_access *accesses = fd_take_room(arena, op->access_count, sizeof(fd_access));
     op->accesses = accesses;
     for (uint32_t i = 0; i < op->access_count; i++) {
         if (!read_access(state, record, &accesses[i])) {

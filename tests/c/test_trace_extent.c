@@ -28,6 +28,7 @@ static void make_view(uint64_t *seed, view *made, uint64_t variety) {
         made->strides[dim] = (int64_t)(next_random(seed) % variety) - (int64_t)variety / 4;
         layout->elements *= made->shape[dim];
     }
+    fd_measure_layout(layout);
     const int64_t offset = BYTES / 2 + 2 * (int64_t)(next_random(seed) % (variety / 2));
     made->access = (fd_access){.layout = layout, .storage = 1, .offset = offset};
     const size_t width = fd_dtype_size(layout->dtype);
