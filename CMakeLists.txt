@@ -7,6 +7,7 @@ project(firstdiff VERSION ${version} LANGUAGES C
 
 option(FIRSTDIFF_WERROR "Treat warnings as errors" OFF)
 option(FIRSTDIFF_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
+option(FIRSTDIFF_SANITIZE_THREADS "Build with ThreadSanitizer" OFF)
 option(FIRSTDIFF_TESTS "Build the C tests and the example" ${PROJECT_IS_TOP_LEVEL})
 
 if(PROJECT_IS_TOP_LEVEL AND NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
@@ -37,6 +38,9 @@ if(FIRSTDIFF_SANITIZE)
   add_compile_options(-g -fsanitize=address,undefined -fno-sanitize-recover=all
                       -fno-omit-frame-pointer)
   add_link_options(-fsanitize=address,undefined)
+elseif(FIRSTDIFF_SANITIZE_THREADS)
+  add_compile_options(-g -fsanitize=thread)
+  add_link_options(-fsanitize=thread)
 endif()
 
 add_subdirectory(src/fingerprint)

@@ -31,14 +31,14 @@ needs_lint = clang-format clang-tidy mypy ruff
 c_files = $(shell find include src tests examples python $(wildcard bench) \
                        -name '*.[ch]' -o -name '*.[ch]pp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test test-c test-python test-stacks gpu-check fuzz bench accuracy lint format clean
+.PHONY: build demo test test-c test-threads test-python test-stacks gpu-check fuzz bench accuracy lint format clean
 # Two pips must not write to one environment at once. Compiling is parallel all the same.
 .NOTPARALLEL:
 
-# $(call compile,FOLDER,OPTIONS)
+# $(call compile,FOLDER,OPTIONS,TARGETS)
 define compile
 @$(tools)/cmake -S . -B $(1) -G Ninja --log-level=WARNING -DFIRSTDIFF_WERROR=$(WERROR) $(2) >/dev/null
-@$(tools)/cmake --build $(1) --parallel $(JOBS)
+@$(tools)/cmake --build $(1) --parallel $(JOBS) $(if $(3),--target $(3))
 endef
 
 build: $(VENV)/has-build
@@ -47,11 +47,18 @@ build: $(VENV)/has-build
 demo: build $(VENV)/has-torch
 	@$(BUILD)/firstdiff demo --python $(tools)/python
 
-test: test-c test-python
+test: test-c test-threads test-python
 
 test-c: $(VENV)/has-build
 	$(call compile,$(BUILD)/sanitize,-DFIRSTDIFF_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DCMAKE_C_FLAGS_DEBUG=-Og)
 	$(tools)/ctest --test-dir $(BUILD)/sanitize --parallel $(JOBS) --output-on-failure --no-tests=error
+
+# The tests that start threads. ThreadSanitizer cannot run where addresses are too random.
+threaded_tests = test_record_recorder test_gpu_recorder test_fingerprint_layout test_diff_ranks
+test-threads: $(VENV)/has-build
+	$(call compile,$(BUILD)/threads,-DFIRSTDIFF_SANITIZE_THREADS=ON -DCMAKE_BUILD_TYPE=Debug,$(threaded_tests))
+	$$(setarch -R true 2>/dev/null && echo setarch -R) $(tools)/ctest --test-dir $(BUILD)/threads \
+	    --parallel $(JOBS) --output-on-failure --no-tests=error -R "$$(echo $(threaded_tests) | tr ' ' '|')"
 
 test-python: build $(VENV)/has-torch $(VENV)/has-test
 	$(with_package) $(tools)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadgroup $(PYTEST_ARGS)

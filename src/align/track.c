@@ -4,7 +4,7 @@
 #include "trace/reader.h"
 #include "trace/segments.h"
 
-enum { VERIFIED_BYTES = 256 << 20 };
+enum { VERIFIED_BYTES = 64 << 20 };
 
 void fd_cohort_open(fd_cohort *cohort, const fd_run *run, int64_t attempt) {
     for (size_t i = 0; i < run->processes.count; i++) {

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "cli/show.h"
 #include "cli/terminal.h"
@@ -214,6 +215,9 @@ static fd_status add_process(const fd_listing *listing, const fd_attendee *atten
     fd_json_integer(json, "world_size", process->world_size);
     fd_json_integer(json, "attempt", process->attempt);
     fd_json_string(json, "host", last_fact(&process->facts, "process.host"));
+    fd_json_integer(json, "pid", fd_number_fact(&process->facts, "process.pid", 0));
+    fd_json_string(json, "file",
+                   *process->path ? process->path + strlen(process->run->folder) + 1 : NULL);
     fd_json_string(json, "python", last_fact(&process->facts, "python.version"));
     fd_json_string(json, "torch", last_fact(&process->facts, "torch.version"));
     fd_json_string(json, "ending", fates[process->fate].name);

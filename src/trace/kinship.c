@@ -222,7 +222,6 @@ void fd_leave_out_strangers(fd_run *run, fd_found_files *files) {
     for (size_t i = 0; i < files->count; i++) {
         if (is_member(&files->items[i]) && &state.members[head_of(&state, i)] != chosen) {
             files->items[i].is_left_out = true;
-            run->strangers++;
         }
     }
 }

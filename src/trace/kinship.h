@@ -5,7 +5,7 @@
 #include "trace/gather.h"
 
 /* Leaves out what is not of the folder's run, or all if it has several with an equal claim. That
- * is counted in `run->strangers`, and said in `run->problems`. */
+ * is said in `run->problems`. */
 void fd_leave_out_strangers(fd_run *run, fd_found_files *files);
 
 #endif

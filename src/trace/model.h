@@ -240,10 +240,10 @@ typedef struct fd_run {
     fd_arena arena;
     const char *folder;
     FD_VECTOR(fd_arena) tables; /* of its processes: one for each thread that read them */
+    fd_strings folders;         /* those that its files lie in; one may be listed many times */
     fd_facts facts;             /* of the last attempt's first launch, or of one that failed */
     FD_VECTOR(fd_process *) processes; /* by attempt, then rank */
     size_t bystanders;   /* processes left out because they ran ops and did not train */
-    size_t strangers;    /* files left out because they are of other runs */
     fd_strings problems; /* sentences: damaged files, and why a process could not be recorded */
     struct fd_source_cache *sources;
 } fd_run;

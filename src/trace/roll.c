@@ -108,21 +108,18 @@ static int by_attempt_then_rank(const void *left, const void *right) {
 
 fd_roll fd_call_roll(fd_run *run, fd_arena *scratch) {
     census taken = {.run = run, .scratch = scratch};
-    fd_strings folders = {0};
-    FD_PUSH(&run->arena, folders, run->folder);
     for (size_t i = 0; i < run->processes.count; i++) {
         const fd_process *process = run->processes.items[i];
         const size_t length = (size_t)(fd_base_name(process->path) - process->path) - 1;
         const char *folder = fd_copy_string(&run->arena, process->path, length);
-        FD_PUSH(&run->arena, folders, folder);
         fd_map_put(&run->arena, &taken.identities, process->identity, 1);
         enrol(&taken, (fd_attendee){process, process->fate == FD_FINISHED
                                                  ? NULL
                                                  : read_position(&taken, folder, process)});
         taken.last_attempt = process->attempt;
     }
-    for (size_t i = 0; i < folders.count; i++) {
-        search_folder(&taken, folders.items[i]);
+    for (size_t i = 0; i < run->folders.count; i++) {
+        search_folder(&taken, run->folders.items[i]);
     }
     if (taken.roll.count) {
         qsort(taken.roll.items, taken.roll.count, sizeof(fd_attendee), by_attempt_then_rank);

@@ -46,6 +46,7 @@ static void add_files(assembly *state) {
         if (file->is_left_out) {
             continue;
         }
+        FD_PUSH(&run->arena, run->folders, file->folder);
         if (file->problem) {
             add_problem(state, file->problem);
         }

@@ -180,6 +180,7 @@ static void nonsense_gets_a_report(void) {
     for (uint64_t trial = 1; trial <= TRIALS; trial++) {
         const scratch_run a = record_nonsense(trial * 7919, 2 * trial);
         const scratch_run b = record_nonsense(trial * 7919, 2 * trial + 1);
+        CHECK(setenv("FIRSTDIFF_MEMORY_MB", trial % 2 ? "0" : "", 1) == 0);
         fd_report *report = NULL;
         findings +=
             check_report(fd_diff(a.folder, b.folder, options, &report, NULL), &report, sink);

@@ -184,8 +184,7 @@ int main(void) {
     sample_path = fd_format(&arena, FD_TEST_DATA "/format-1/%s", names.items[2]);
     sample = (const uint8_t *)fd_read_file(&arena, sample_path, LARGEST_FILE, &sample_size);
     CHECK(sample);
-    scratch = start_run(NULL);
-    fd_recorder_discard(scratch.recorder);
+    scratch = start_empty_run();
     copy_path = fd_format(&arena, "%s/%s", scratch.folder, names.items[2]);
     RUN(a_cut_at_any_byte_keeps_the_chunks_before_it);
     RUN(a_flip_of_any_bit_is_noticed);

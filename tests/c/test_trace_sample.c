@@ -1,5 +1,6 @@
-/* The sample of format 1 must open, and say the same, in every release. */
+/* The sample of each format must open, and say the same, in every release. */
 #include "trace/describe.h"
+#include "trace/roll.h"
 #include "trace_support.h"
 
 static fd_run run;
@@ -69,6 +70,28 @@ static void collectives_and_marks(void) {
     fd_arena_free(&step.arena);
 }
 
+static void check_step_of_format_2(int64_t number) {
+    const float weights[6] = {(float)number};
+    const fd_operand expected = floats(weights, NULL, 0, &(int64_t){6});
+    fd_step step = load_step(process, number);
+    CHECK(step.op_count == 2 && step.ops[0].accesses[0].digest == digest_of(&expected));
+    fd_arena_free(&step.arena);
+}
+
+static void the_sample_of_format_2(void) {
+    fd_arena scratch = {0};
+    CHECK(fd_run_open(FD_TEST_DATA "/format-2", &run, NULL) == FD_OK && !run.problems.count);
+    process = run.processes.items[0];
+    CHECK(process->fate == FD_KILLED && process->steps.count == 4);
+    CHECK(process->steps.items[1].is_dropped && process->steps.items[1].summary.computed == 1);
+    check_step_of_format_2(2);
+    check_step_of_format_2(3);
+    const fd_moment *wait = fd_call_roll(&run, &scratch).items[0].position->op;
+    CHECK(wait->is_running && wait->site.kind == FD_WAIT && wait->step == 4);
+    CHECK(fd_equal(wait->site.name, "sample::barrier") && wait->site.stack->line == 2);
+    fd_run_close(&run);
+}
+
 int main(void) {
     CHECK(fd_run_open(FD_TEST_DATA "/format-1", &run, NULL) == FD_OK && run.processes.count == 1);
     process = run.processes.items[0];
@@ -76,5 +99,6 @@ int main(void) {
     RUN(forward_and_backward);
     RUN(collectives_and_marks);
     fd_run_close(&run);
+    RUN(the_sample_of_format_2);
     return finish();
 }

@@ -17,11 +17,16 @@ typedef struct scratch_run {
 } scratch_run;
 
 /* Arenas need a guard only when memory runs out, which here may as well end the test. */
-static inline scratch_run start_run(const fd_host *host) {
+static inline scratch_run start_empty_run(void) {
     scratch_run run = {.call = fd_call_new()};
     const char *temporary = getenv("TMPDIR");
     snprintf(run.folder, sizeof run.folder, "%s/firstdiff-XXXXXX", temporary ? temporary : "/tmp");
     CHECK(run.call && mkdtemp(run.folder));
+    return run;
+}
+
+static inline scratch_run start_run(const fd_host *host) {
+    scratch_run run = start_empty_run();
     CHECK(fd_run_create(run.folder, (const char *[]){"test", NULL}, NULL) == FD_OK);
     CHECK(fd_recorder_open(run.folder, host, &run.recorder, NULL) == FD_OK);
     return run;

@@ -21,7 +21,9 @@ def runs(tmp_path_factory):
 
 
 @each_job
-def test_the_origin_is_found_on_its_own_rank(runs, job):
+@pytest.mark.parametrize("memory", ["", "0"], ids=["at once", "by turns"])
+def test_the_origin_is_found_on_its_own_rank(runs, job, memory, monkeypatch):
+    monkeypatch.setenv("FIRSTDIFF_MEMORY_MB", memory)
     good, bad = runs / job.__name__ / "good", runs / job.__name__ / "bad"
     for report in (firstdiff.diff(good, bad), firstdiff.diff(bad, good)):
         check_findings(report.raw, job)

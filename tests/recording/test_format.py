@@ -45,6 +45,21 @@ def test_the_sample_of_streams_holds_their_order():
     assert [finding["cause"] for finding in jobs.report("races", sample)["findings"]] == ["race"]
 
 
+def test_the_sample_of_format_2_holds_its_last_steps():
+    (process,) = read_run(SAMPLE.with_name("format-2"))
+    assert (process.version, list(process.summaries), process.facts["record.last"]) == (2, [0, 1, 2, 3], "2")
+    assert [(op.step, op.serial) for op in process.find("sample::update")] == [(2, 5), (3, 7)]
+
+
+def test_only_a_flight_recorder_writes_format_2(tmp_path):
+    for name, options in (("full", {}), ("light", {"level": "light"}), ("last", {"last": 2})):
+        with firstdiff.record(tmp_path / name, **options):
+            train(steps=4)
+    full, light, last = (read_process(tmp_path / name) for name in ("full", "light", "last"))
+    assert (full.version, light.version, last.version) == (1, 1, 2)
+    assert [op.name for op in last.find(step=3)] == [op.name for op in full.find(step=3)] and not last.find(step=1)
+
+
 def digest_of(access):
     if access.values is None:
         return access.digest

@@ -155,10 +155,13 @@ class Process:
         self.path, self.ops, self.summaries, self.fact_history, self.fate = path, [], {}, [], "killed"
         self._strings, self._stacks, self._layouts, self._sites = [""], [()], [None], [None]
         file = Cursor(path.read_bytes())
-        assert file.unpack("8sII") == (b"\x89FDT\r\n\x1a\n", 1, zlib.crc32(file.data[:12]))
+        magic, self.version, checksum = file.unpack("8sII")
+        assert (magic, checksum, self.version in (1, 2)) == (b"\x89FDT\r\n\x1a\n", zlib.crc32(file.data[:12]), True)
+        self._next_serial, self._pointers = 1, []
         number = 0
         while len(file.data) - file.at >= 60 and self._read_chunk(file, number):
             number += 1
+        self._follow_pointers()
         self.facts = {key: value for key, value, _ in self.fact_history}
         self.rank = int(self.facts.get("process.rank", 0))
 
@@ -173,11 +176,19 @@ class Process:
     def linked(self, op):
         return self.ops[op.link - 1]
 
+    def _follow_pointers(self):
+        for serial, _, segment, start, end, _ in self._pointers:
+            if segment >= self._pointers[-1][-1]:
+                name = f"{self.path.stem.replace('process', 'ops')}-{segment}.fdt"
+                self._next_serial = serial
+                assert self._read_chunk(Cursor(self.path.with_name(name).read_bytes()[start:end]), None)
+
     def _read_chunk(self, file, expected_number):
         header = file.take(60)
         magic, kind, codec, number, count, identity, step, serial, *rest = struct.unpack("<4sHHIIQQQIIIII", header)
         packed_size, unpacked_size, plain_size, checksum, header_checksum = rest
-        assert (magic, codec, number, header_checksum) == (b"FDCK", 1, expected_number, zlib.crc32(header[:56]))
+        assert (magic, codec, header_checksum) == (b"FDCK", 1, zlib.crc32(header[:56]))
+        assert expected_number in (None, number)
         assert self.path.name.endswith(f"-{identity:016x}.fdt")
         if file.at + packed_size + plain_size > len(file.data):
             return False
@@ -188,10 +199,13 @@ class Process:
             while unpacked:
                 self._define(unpacked.varint(), unpacked.record())
         elif kind == 2:
-            assert serial == len(self.ops) + 1
+            assert serial == self._next_serial
             self._last = SimpleNamespace(storage=unpacked.varint(), module_call=0, microseconds=0)
             for _ in range(count):
                 self.ops.append(self._read_op(unpacked.record(), plain, step))
+                self._next_serial += 1
+        elif kind == 5:
+            self._pointers.append(unpacked.varints(6))
         elif kind == 3:
             names = ("ending", "roles", "kinds", "computed", "unreadable", "unreadable_roles", "not_finite", "launches")
             self.summaries[step] = dict(zip(names, unpacked.varints(8), strict=True))
@@ -228,7 +242,7 @@ class Process:
         assert not record
 
     def _read_op(self, record, plain, step):
-        op = Op(**self._sites[record.varint()], step=step, serial=len(self.ops) + 1, arguments={})
+        op = Op(**self._sites[record.varint()], step=step, serial=self._next_serial, arguments={})
         flags = record.varint()
         op.threw, op.inferred = bool(flags & 32), bool(flags & 64)
         op.link = op.serial - record.varint() if flags & 1 else None
