@@ -52,7 +52,7 @@ static fd_status conduct(void *context, fd_error *error) {
     fd_qualify_by_level(study);
     if (report->unfingerprinted) {
         fd_tell(report, &report->warnings,
-                "%" PRIu64 " tensor%s could not be fingerprinted: meta, nested or compressed "
+                "%" PRIu64 " tensor%s could not be fingerprinted: nested or compressed "
                 "sparse ones, or those that a GPU was too far behind to read.",
                 report->unfingerprinted, report->unfingerprinted > 1 ? "s" : "");
     }

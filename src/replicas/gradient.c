@@ -62,6 +62,7 @@ static fd_value *narrowed(fd_arena *arena, part read) {
     layout->elements = read.end - read.first;
     layout->shape = &layout->elements;
     layout->strides = &unit_stride;
+    fd_measure_layout(layout);
     fd_access *access = fd_copy(arena, read.value->access, sizeof *access);
     access->layout = layout;
     access->offset += read.first * (int64_t)fd_dtype_size(layout->dtype);

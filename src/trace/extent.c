@@ -62,6 +62,7 @@ void fd_measure_layout(fd_layout *layout) {
                                         0);
     layout->low = hull.start;
     layout->high = hull.end;
+    layout->is_dense = false;
     if (hull.start < hull.end) {
         axis axes[FD_MAX_DIMS];
         const int count = sorted_axes(layout, axes);

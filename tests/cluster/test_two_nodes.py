@@ -92,7 +92,7 @@ def disks(nodes, tmp_path_factory):
 
 def test_a_shared_folder_is_one_run(shared):
     report = firstdiff.diff(shared, shared)
-    assert (report.verdict, report.compared.ranks, report.warnings) == ("identical", 4, ())
+    assert (report.verdict, report.compared.ranks, report.warnings) == ("identical", 4, [])
     assert jobs.report("replicas", shared)["verdict"] == "identical"
 
 
