@@ -94,8 +94,15 @@ FD_SPECIALISED void transpose_cells(u32s *rows) {
     rows[1] = (u32s)_mm256_permute2x128_si256(first, second, HIGH_CELLS);
 }
 
+#include "fingerprint/avx2_blocks.h"
 #include "fingerprint/vector_columns.h"
-#include "fingerprint/vector_sums.h"
+#include "fingerprint/vector_lanes.h"
 #include "fingerprint/vector_transpose.h"
 
-const fd_kernels fd_avx2_kernels = {"avx2", add_runs, transpose, digest_columns};
+const fd_kernels fd_avx2_kernels = {"avx2", add_runs_in_blocks, transpose, digest_columns,
+                                    add_columns};
+
+const fd_kernels *fd_start_avx2_kernels(void) {
+    fill_halves();
+    return &fd_avx2_kernels;
+}

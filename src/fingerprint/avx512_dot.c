@@ -7,19 +7,19 @@
 #include "fingerprint/dtype.h"
 #include "fingerprint/vector_blocks.h"
 
-enum { PAIR = 2 * FD_GROUP, LIMBS = 3, LIMB_BITS = 11, SHORTEST_RUN = 64, FEWEST_NUMBERS = 256 };
+enum { PAIR = 2 * FD_GROUP, SHORTEST_RUN = 64, FEWEST_NUMBERS = 256 };
 
 /* Separate arrays: one array of structs read memory at half the speed on Zen 4. In `sources` and
  * `signs` a pair's two groups alternate, since neighbours are summed into one lane. */
 static struct {
-    alignas(VECTOR_BYTES) int16_t limbs[LIMBS][FD_BLOCK];
+    alignas(VECTOR_BYTES) int16_t limbs[FD_LIMBS][FD_BLOCK];
     uint16_t sources[FD_BLOCK];
     uint16_t signs[FD_BLOCK];
     uint64_t keys_before[FD_BLOCK / PAIR + 1];
 } tables;
 
 typedef struct pair_sums {
-    __m512i limbs[LIMBS];
+    __m512i limbs[FD_LIMBS];
     __m512i largest; /* 16-bit magnitudes */
     uint64_t keys;
 } pair_sums;
@@ -34,7 +34,7 @@ FD_SPECIALISED void add_pairs(level *open, pair_sums *pairs, const uint8_t *data
             prefetch(data, STREAM_AHEAD_BYTES);
         }
         data += VECTOR_BYTES;
-        UNROLLED for (int i = 0; i < LIMBS; i++) {
+        UNROLLED for (int i = 0; i < FD_LIMBS; i++) {
             pairs->limbs[i] = _mm512_dpwssd_epi32(pairs->limbs[i], words ^ sign_bits,
                                                   (__m512i)load(&tables.limbs[i][place]));
         }
@@ -54,8 +54,8 @@ FD_SPECIALISED void close_pairs(accumulators *sums, pair_sums *pairs, uint64_t b
                                 fd_pass pass) {
     sums->open.digest = (u64s){pairs->keys << 15};
     pairs->keys = 0;
-    UNROLLED for (int i = 0; i < LIMBS; i++) {
-        const __m512i weight = _mm512_set1_epi32(1 << (i * LIMB_BITS));
+    UNROLLED for (int i = 0; i < FD_LIMBS; i++) {
+        const __m512i weight = _mm512_set1_epi32(1 << (i * FD_LIMB_BITS));
         const __m512i odd_lanes = _mm512_srli_epi64(pairs->limbs[i], 32);
         sums->open.digest += (u64s)_mm512_mul_epi32(pairs->limbs[i], weight) +
                              (u64s)_mm512_mul_epi32(odd_lanes, weight);
@@ -105,9 +105,7 @@ __attribute__((noinline)) static void add_pairs_and_rest(fd_sums *out, const fd_
     }
     if (paired.length < runs->length) {
         fd_runs rest = *runs;
-        rest.data += paired.length * sizeof(uint16_t);
-        rest.index += paired.length;
-        rest.length -= paired.length;
+        fd_skip_numbers(&rest, paired.length, sizeof(uint16_t));
         fd_avx512_kernels.add_runs(out, &rest, dtype, pass);
     }
 }
@@ -124,14 +122,12 @@ static void add_runs(fd_sums *out, const fd_runs *runs, fd_dtype dtype, fd_pass 
 }
 
 static void fill_constants(size_t place) {
-    enum { BFLOAT16_ONE = 0x3f80, BFLOAT16_MINUS_ONE = 0xbf80, HALF_LIMB = 1 << (LIMB_BITS - 1) };
-    int64_t rest = fd_tables.keys[place];
-    for (int i = 0; i < LIMBS - 1; i++) {
-        const int64_t limb = (rest + HALF_LIMB) % (1 << LIMB_BITS) - HALF_LIMB;
-        tables.limbs[i][place] = (int16_t)limb;
-        rest = (rest - limb) >> LIMB_BITS;
+    enum { BFLOAT16_ONE = 0x3f80, BFLOAT16_MINUS_ONE = 0xbf80 };
+    int16_t limbs[FD_LIMBS];
+    fd_cut_key(fd_tables.keys[place], limbs);
+    for (int i = 0; i < FD_LIMBS; i++) {
+        tables.limbs[i][place] = limbs[i];
     }
-    tables.limbs[LIMBS - 1][place] = (int16_t)rest;
 
     const size_t group = place % PAIR / FD_GROUP;
     const size_t slot = place - place % PAIR + place % FD_GROUP * 2 + group;

@@ -23,7 +23,7 @@ static void list_usable(void) {
     if (!__builtin_cpu_supports("avx2") || !__builtin_cpu_supports("fma")) {
         return;
     }
-    usable[usable_count++] = &fd_avx2_kernels;
+    usable[usable_count++] = fd_start_avx2_kernels();
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
         __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
         usable[usable_count++] = &fd_avx512_kernels;

@@ -8,6 +8,7 @@
 
 #include "base/error.h"
 #include "fingerprint/dispatch.h"
+#include "fingerprint/keys.h"
 #include "fingerprint/walk.h"
 
 enum {
@@ -67,9 +68,13 @@ static void sum_numbered_piece(void *context, size_t number) {
 
 static size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 
-/* Cuts fall on multiples of this, which leaves vectors and tiles whole. */
+/* Cuts fall on multiples of this, which leaves blocks, or at least tiles, whole. */
 static size_t cut_unit(const fd_layout *layout, int axis) {
-    return axis == 0 || layout->axes[axis].stride == (ptrdiff_t)layout->size ? TILE_SIDE : 1;
+    const bool is_dense = layout->axes[axis].stride == (ptrdiff_t)layout->size;
+    if (axis == 0) {
+        return is_dense || layout->axes[0].length % FD_BLOCK == 0 ? FD_BLOCK : TILE_SIDE;
+    }
+    return is_dense ? TILE_SIDE : 1;
 }
 
 /* Of the axes that give enough pieces, the one whose pieces lie furthest apart, or repeat. If none

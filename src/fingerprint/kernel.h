@@ -50,6 +50,13 @@ typedef struct fd_runs {
     uint64_t index_stride;
 } fd_runs;
 
+/* Takes numbers of `size` bytes off the start of each run. */
+static inline void fd_skip_numbers(fd_runs *runs, size_t count, size_t size) {
+    runs->data += count * size;
+    runs->index += count;
+    runs->length -= count;
+}
+
 /* A matrix whose rows are dense in memory. */
 typedef struct fd_matrix {
     const uint8_t *data;
@@ -69,6 +76,10 @@ typedef struct fd_kernels {
      * `index_stride` are multiples of FD_GROUP. */
     uint64_t (*digest_columns)(const fd_matrix *matrix, uint64_t index, uint64_t index_stride,
                                size_t size);
+    /* The same for FD_PASS_FULL, where those three are multiples of FD_BLOCK and the dtype is
+     * float32, float16 or bfloat16. */
+    void (*add_columns)(fd_sums *sums, const fd_matrix *matrix, uint64_t index,
+                        uint64_t index_stride, fd_dtype dtype);
 } fd_kernels;
 
 extern const fd_kernels fd_portable_kernels;
@@ -76,7 +87,8 @@ extern const fd_kernels fd_avx2_kernels;
 extern const fd_kernels fd_avx512_kernels;
 extern const fd_kernels fd_neon_kernels;
 
-/* Fills its tables, and so is called once. */
+/* These fill their tables, and so are called once. */
+const fd_kernels *fd_start_avx2_kernels(void);
 const fd_kernels *fd_start_avx512_dot_kernels(void);
 
 #endif

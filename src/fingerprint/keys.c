@@ -12,3 +12,14 @@ void fd_fill_key_tables(void) {
         fd_tables.signs[slot] = fd_random(place) >> 63 ? -1.0F : 1.0F;
     }
 }
+
+void fd_cut_key(uint32_t key, int16_t limbs[FD_LIMBS]) {
+    enum { HALF_LIMB = 1 << (FD_LIMB_BITS - 1) };
+    int64_t rest = key;
+    for (int i = 0; i < FD_LIMBS - 1; i++) {
+        const int64_t limb = (rest + HALF_LIMB) % (1 << FD_LIMB_BITS) - HALF_LIMB;
+        limbs[i] = (int16_t)limb;
+        rest = (rest - limb) >> FD_LIMB_BITS;
+    }
+    limbs[FD_LIMBS - 1] = (int16_t)rest;
+}

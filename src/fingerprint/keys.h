@@ -27,6 +27,10 @@ static inline uint32_t fd_block_signs(uint64_t block_bits) { return (uint32_t)(b
 /* What a group or a block XORs into its lane numbers. */
 static inline uint32_t fd_lane_shuffle(uint64_t bits) { return (bits >> 32) % FD_SKETCH_LANES; }
 
+/* A key in parts so small that a block's products with 16-bit words can be summed in 32 bits. */
+enum { FD_LIMBS = 3, FD_LIMB_BITS = 11 };
+void fd_cut_key(uint32_t key, int16_t limbs[FD_LIMBS]);
+
 /* Slot s of `sources` and `signs` describes the number that its group sends to lane s % 16. */
 typedef struct fd_key_tables {
     alignas(64) uint32_t keys[FD_KEYS];

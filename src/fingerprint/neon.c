@@ -86,7 +86,8 @@ FD_SPECIALISED u32s interleave(u32s a, u32s b, size_t size, int half) {
 FD_SPECIALISED void transpose_cells(u32s *rows) { (void)rows; }
 
 #include "fingerprint/vector_columns.h"
+#include "fingerprint/vector_lanes.h"
 #include "fingerprint/vector_sums.h"
 #include "fingerprint/vector_transpose.h"
 
-const fd_kernels fd_neon_kernels = {"neon", add_runs, transpose, digest_columns};
+const fd_kernels fd_neon_kernels = {"neon", add_runs, transpose, digest_columns, add_columns};

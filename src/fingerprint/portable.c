@@ -102,4 +102,4 @@ static void transpose(uint8_t *to, const fd_matrix *from, size_t size) {
     }
 }
 
-const fd_kernels fd_portable_kernels = {"portable", add_runs, transpose, NULL};
+const fd_kernels fd_portable_kernels = {"portable", add_runs, transpose, NULL, NULL};

@@ -1,6 +1,6 @@
 /* The vector kernels are written once, in the compiler's generic vectors. An instruction set's
  * file defines VECTOR_BYTES, includes this header, supplies the operations declared here, and then
- * includes vector_sums.h, vector_columns.h and vector_transpose.h. */
+ * includes vector_sums.h, vector_columns.h, vector_lanes.h and vector_transpose.h. */
 #ifndef FD_FINGERPRINT_VECTOR_TYPES_H
 #define FD_FINGERPRINT_VECTOR_TYPES_H
 

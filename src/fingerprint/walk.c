@@ -3,8 +3,8 @@
  * A tensor is cut into planes of two axes: the innermost one, along which logical indices are
  * consecutive, and one other. A plane is read in the first of these ways that suits it:
  *   in place    its runs are dense in memory, and fill whole vectors;
- *   transposed  the other axis is the dense one, so tiles are turned in a small buffer, unless
- *               only the digest is wanted and the kernels can take it column by column;
+ *   transposed  the other axis is the dense one, so tiles are turned in a small buffer, unless the
+ *               kernels can take the columns where they lie;
  *   packed      its numbers are copied to that buffer in logical order. */
 #include "fingerprint/walk.h"
 
@@ -66,22 +66,29 @@ static void read_tile(walker *walk, const fd_matrix *tile, uint64_t index) {
     add_runs(walk, runs);
 }
 
-/* Digests what columns it can where they lie, and returns how many. */
-static size_t digest_columns(const walker *walk, const uint8_t *data, uint64_t index) {
+/* Adds what columns it can where they lie, and returns how many. */
+static size_t add_columns(const walker *walk, const uint8_t *data, uint64_t index) {
     const size_t size = walk->layout->size;
+    const fd_dtype dtype = walk->layout->dtype;
     const size_t columns = walk->outer.length * size / FD_CACHE_LINE * FD_CACHE_LINE / size;
-    const bool has_whole_groups =
-        (index | walk->outer.index_stride | walk->inner.length) % FD_GROUP == 0;
-    if (walk->pass != FD_PASS_DIGEST || walk->kernels->digest_columns == NULL ||
-        (size != 2 && size != 4) || !has_whole_groups || columns < SMALLEST_DIGESTED_SIDE ||
+    const uint64_t index_stride = walk->outer.index_stride;
+    const uint64_t edges = index | index_stride | walk->inner.length;
+    const fd_matrix matrix = {data, walk->inner.length, columns, walk->inner.stride,
+                              walk->layout->is_large};
+    if (walk->kernels->digest_columns == NULL || columns < SMALLEST_DIGESTED_SIDE ||
         walk->inner.length < SMALLEST_DIGESTED_SIDE) {
         return 0;
     }
-    const fd_matrix matrix = {data, walk->inner.length, columns, walk->inner.stride,
-                              walk->layout->is_large};
-    walk->sums->digest +=
-        walk->kernels->digest_columns(&matrix, index, walk->outer.index_stride, size);
-    return columns;
+    if (walk->pass == FD_PASS_DIGEST && (size == 2 || size == 4) && edges % FD_GROUP == 0) {
+        walk->sums->digest += walk->kernels->digest_columns(&matrix, index, index_stride, size);
+        return columns;
+    }
+    if (walk->pass == FD_PASS_FULL && edges % FD_BLOCK == 0 &&
+        (dtype == FD_FLOAT32 || dtype == FD_FLOAT16 || dtype == FD_BFLOAT16)) {
+        walk->kernels->add_columns(walk->sums, &matrix, index, index_stride, dtype);
+        return columns;
+    }
+    return 0;
 }
 
 static void read_transposed(walker *walk, const uint8_t *data, uint64_t index) {
@@ -91,7 +98,7 @@ static void read_transposed(walker *walk, const uint8_t *data, uint64_t index) {
     const size_t lines = (walk->layout->is_large ? BUFFER_BYTES : CACHED_BYTES) / FD_CACHE_LINE;
     const size_t tile_rows = smaller(rows, lines);
     const size_t tile_columns = lines / tile_rows * (FD_CACHE_LINE / size);
-    const size_t digested = digest_columns(walk, data, index);
+    const size_t digested = add_columns(walk, data, index);
     for (size_t row = 0; row < rows; row += tile_rows) {
         for (size_t column = digested; column < columns; column += tile_columns) {
             const fd_matrix tile = {data + (ptrdiff_t)row * walk->inner.stride + column * size,

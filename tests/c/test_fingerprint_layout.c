@@ -81,6 +81,10 @@ static void test_transposed_matrices(void) {
         }
     }
     check_view(FD_FLOAT32, 2, DIMS(1100, 128), DIMS(1, -1100));
+    /* Each column starts a block. */
+    check_view(FD_FLOAT32, 2, DIMS(1050, 1024), DIMS(1, 1050));
+    check_view(FD_BFLOAT16, 2, DIMS(170, 2048), DIMS(1, -173));
+    check_view(FD_FLOAT16, 3, DIMS(2, 128, 1024), DIMS(1 << 17, 1, 128));
     check_view(FD_FLOAT16, 2, DIMS(128, 1040), DIMS(1, 131));
     check_view(FD_BFLOAT16, 3, DIMS(128, 2, 128), DIMS(1, 128, 256));
 }
@@ -98,6 +102,7 @@ static void test_views_of_real_models(void) {
         check_view(dtype, 2, DIMS(100, 50), DIMS(1, 0));
         check_view(dtype, 2, DIMS(20, 96), DIMS(0, 1));
         check_view(dtype, 2, DIMS(2, 20000), DIMS(1, 2));
+        check_view(dtype, 2, DIMS(3, 5500), DIMS(5600, 1));
     }
 }
 
