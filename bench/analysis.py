@@ -13,7 +13,7 @@ import sys
 import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -46,6 +46,7 @@ class Cost:
     seconds: float
     cpu_seconds: float
     megabytes: float
+    records: int = 0
 
     @property
     def ops(self) -> int:
@@ -77,6 +78,7 @@ class Bench:
         self.folder, self.rounds = folder, rounds
         self.rows: list[dict[str, str]] = []
         self.misses: list[str] = []
+        self.records: dict[Path, int] = {}
         self.pattern = folder / "pattern"
         script = folder / "train.py"
         script.write_text(PATTERN)
@@ -87,7 +89,7 @@ class Bench:
         run = self.folder / "runs" / options.replace(" ", "")
         if not run.exists():
             command = [str(REPLAY), str(self.pattern), str(run), *options.split()]
-            subprocess.run(command, stdout=subprocess.DEVNULL, preexec_fn=_free_all_cores, check=True)
+            self.records[run] = int(subprocess.check_output(command, preexec_fn=_free_all_cores))
         return run
 
     def clear(self) -> None:
@@ -102,6 +104,7 @@ class Bench:
         while len(costs) < self.rounds and sum(cost.seconds for cost in costs) < 2:
             costs.append(_diff(*runs))
         cost = sorted(costs, key=lambda cost: cost.cpu_seconds)[(len(costs) - 1) // 2]
+        cost = replace(cost, records=sum(self.records[run] for run in runs))
         found = [
             (one["cause"], (one["a"] or one["b"])["op"], one["step"], one["rank"]) for one in cost.report["findings"]
         ]
@@ -111,6 +114,7 @@ class Bench:
             {
                 "runs": name,
                 "ops": f"{cost.ops:,}",
+                "records": f"{cost.records:,}",
                 "seconds": f"{cost.seconds:.2f}",
                 "CPU seconds": f"{cost.cpu_seconds:.2f}",
                 "MB": f"{cost.megabytes:.0f}",
@@ -127,6 +131,7 @@ class Bench:
     def check_alignment(self, name: str, cost: Cost) -> None:
         rate = cost.ops / cost.cpu_seconds
         self.limit(name, rate / 1e6, "million ops a CPU second", least=FEWEST_OPS_A_SECOND / 1e6)
+        print(f"{name}: {cost.records / cost.cpu_seconds / 1e6:.3g} million records a CPU second")
         self.limit(name, cost.megabytes, "MB", most=MOST_MEGABYTES)
 
     def check_growth(self, name: str, small: Cost, large: Cost) -> None:
@@ -173,7 +178,7 @@ PARTS = {"steps": _many_steps, "ranks": _many_ranks, "growth": _one_step}
 
 def run(rounds: int, only: str | None = None) -> list[str]:
     """Prints the figures, and returns the limits that they miss."""
-    print("\nAn op is one that computes, in either run; the views, allocations and marks beside them are not counted.")
+    print("\nAn op is one that computes, in either run; records also count views, allocations and marks.")
     with tempfile.TemporaryDirectory() as folder:
         bench = Bench(Path(folder), rounds)
         for name, part in PARTS.items():

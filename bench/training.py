@@ -8,6 +8,7 @@ import functools
 import hashlib
 import json
 import multiprocessing
+import os
 import statistics
 import subprocess
 import tempfile
@@ -147,6 +148,8 @@ def _measure(processes: Processes, case: Case, rounds: int, misses: list[str]) -
 def run(rounds: int) -> list[str]:
     """Prints the figures, and returns the limits that they miss."""
     misses: list[str] = []
+    # By default glibc gives memory back at moments that differ by process, and the page faults swamp a few percent.
+    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(32 << 20), MALLOC_TRIM_THRESHOLD_=str(1 << 32))
     with contextlib.ExitStack() as stack:
         spawn = multiprocessing.get_context("spawn")
         modes = ("plain", *footprint.WAYS, EMPTY)
