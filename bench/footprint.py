@@ -37,7 +37,7 @@ def _train(way: str) -> list[float]:
         optimizer = torch.optim.SGD(model.parameters(), momentum=0.9)
         for step in range(STEPS[-1]):
             # No pair of sizes comes twice, and the largest come as often at the start as at the end.
-            model(torch.randn(1 + step % 101, 1 + step % 103, 2)).square().mean().backward()  # type: ignore[no-untyped-call]
+            model(torch.randn(1 + step % 101, 1 + step % 103, 2)).square().mean().backward()
             optimizer.step()
             optimizer.zero_grad()
             if step + 1 in STEPS:

@@ -293,12 +293,13 @@ static void add_facts(replay *state) {
 }
 
 static void run_rank(replay *state, const char *folder, long rank) {
+    const size_t site_count = state->pattern->sites.count;
     fd_error error;
     check(fd_recorder_open(folder, NULL, &state->recorder, &error), &error);
     state->rank = rank;
     state->reduced_words = 0;
     fd_map_clear(&state->frames);
-    memset(state->places, 0, state->pattern->sites.count * sizeof *state->places);
+    memset(state->places, 0, site_count * sizeof *state->places);
     forget_storages(state, 0);
     add_facts(state);
     const long last = (long)state->steps.count - 1;

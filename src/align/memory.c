@@ -9,7 +9,7 @@ fd_status fd_memory_budget(size_t *bytes, fd_error *error) {
     const char *text = getenv("FIRSTDIFF_MEMORY_MB");
     const bool is_set = text && *text;
     const unsigned long long megabytes = is_set ? strtoull(text, NULL, 10) : DEFAULT_MEGABYTES;
-    if (is_set && (text[strspn(text, "0123456789")] || megabytes > MOST_MEGABYTES)) {
+    if (is_set && (strspn(text, "0123456789") != strlen(text) || megabytes > MOST_MEGABYTES)) {
         return FD_FAIL(error, FD_INVALID,
                        "FIRSTDIFF_MEMORY_MB is '%.40s'; set it to a whole number of megabytes, "
                        "such as 1000, or unset it",
@@ -48,15 +48,21 @@ static void free_those_that_go(fd_cohort *cohort) {
     cohort->loaded.count = kept;
 }
 
-#define EACH_PAGE(page, cohorts)                                             \
-    for (int side_ = 0; side_ < 2 && (cohorts)[side_]; side_++)              \
-        for (size_t at_ = 0; at_ < (cohorts)[side_]->loaded.count &&         \
-                             ((page) = (cohorts)[side_]->loaded.items[at_]); \
-             at_++)
+/* The pages of both cohorts, one after another; NULL beyond the last. */
+static fd_page *page_at(fd_cohort *const cohorts[2], size_t index) {
+    const size_t first_count = cohorts[0]->loaded.count;
+    if (index < first_count) {
+        return cohorts[0]->loaded.items[index];
+    }
+    return cohorts[1] && index - first_count < cohorts[1]->loaded.count
+               ? cohorts[1]->loaded.items[index - first_count]
+               : NULL;
+}
 
 static void drop_pages(fd_cohort *const cohorts[2]) {
-    const fd_page *page = NULL;
-    EACH_PAGE(page, cohorts) {
+    for (size_t i = 0; page_at(cohorts, i); i++) {
+        fd_page *page = page_at(cohorts, i);
+
         if (page->stays) {
             forget_what_goes(page);
         }
@@ -75,8 +81,10 @@ void fd_cohort_close(fd_cohort *cohort) {
 
 void fd_cohort_release(fd_cohort *cohort, fd_cohort *other) {
     fd_cohort *const cohorts[] = {cohort, other};
-    fd_page *page = NULL;
-    EACH_PAGE(page, cohorts) { page->stays = page->track->is_pinned; }
+    for (size_t i = 0; page_at(cohorts, i); i++) {
+        fd_page *page = page_at(cohorts, i);
+        page->stays = page->track->is_pinned;
+    }
     drop_pages(cohorts);
 }
 
@@ -97,11 +105,12 @@ static bool is_among(const far_steps *far, int64_t number) {
 
 void fd_cohort_trim(fd_cohort *cohort, fd_cohort *other, int64_t current_step) {
     fd_cohort *const cohorts[] = {cohort, other};
-    fd_page *page = NULL;
     far_steps far = {.count = 0};
     size_t bytes = 0;
     size_t used_bytes = 0;
-    EACH_PAGE(page, cohorts) {
+    for (size_t i = 0; page_at(cohorts, i); i++) {
+        fd_page *page = page_at(cohorts, i);
+
         if (page->was_used && page->number < current_step - 1 && far.count < MOST_FAR &&
             !is_among(&far, page->number)) {
             far.numbers[far.count++] = page->number;
@@ -115,7 +124,9 @@ void fd_cohort_trim(fd_cohort *cohort, fd_cohort *other, int64_t current_step) {
         return;
     }
     far.count = used_bytes <= cohort->budget ? far.count : 0;
-    EACH_PAGE(page, cohorts) {
+    for (size_t i = 0; page_at(cohorts, i); i++) {
+        fd_page *page = page_at(cohorts, i);
+
         page->stays = page->number == current_step || page->number == current_step + 1 ||
                       is_among(&far, page->number);
     }

@@ -74,6 +74,7 @@ __attribute__((destructor)) static void remove_handler(void) {
     }
 }
 
+// NOLINTNEXTLINE(readability-non-const-parameter): it is stored, and later written through.
 static bool exchange(char *old, char *fresh) {
     for (size_t i = 0; i < MOST_MAPPINGS; i++) {
         char *expected = old;

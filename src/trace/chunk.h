@@ -8,7 +8,7 @@
 enum { FD_FILE_HEADER_BYTES = 16, FD_CHUNK_HEADER_BYTES = 60, FD_CHUNK_LIMIT = 1 << 26 };
 
 typedef struct fd_chunk {
-    fd_chunk_kind kind;
+    uint16_t kind; /* an fd_chunk_kind, or one that a later release has added */
     uint32_t sequence;
     uint32_t op_count;
     uint64_t identity;

@@ -139,9 +139,14 @@ static fd_status read_files(fd_run *run, fd_found_files *files, fd_error *error)
         parts[i] = (share){files, i, threads, .pool.arena = &run->tables.items[i]};
     }
     fd_share_work(threads, threads, read_share, parts);
+    for (size_t i = 0; i < threads; i++) {
+        if (parts[i].status != FD_OK) {
+            return FD_OUT_OF_MEMORY(error);
+        }
+    }
     for (size_t i = 0; i < files->count; i++) {
         const fd_found *file = &files->items[i];
-        if (parts[i % threads].status != FD_OK || file->status == FD_NO_MEMORY) {
+        if (file->status == FD_NO_MEMORY) {
             return FD_OUT_OF_MEMORY(error);
         }
         if (file->status == FD_INCOMPATIBLE) {

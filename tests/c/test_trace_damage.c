@@ -162,8 +162,7 @@ static void a_lost_or_foreign_chunk_is_noticed(void) {
 }
 
 static bool extend(fd_output *output, fd_chunk *chunk, fd_bytes parts[2], uint64_t kind) {
-    fd_chunk unknown = {0};
-    memcpy(&unknown.kind, &(uint32_t){kind}, sizeof unknown.kind);
+    const fd_chunk unknown = {.kind = kind};
     CHECK(fd_output_add(output, unknown, &parts[0], NULL, NULL) == FD_OK);
     if (chunk->kind != FD_CHUNK_OPS) {
         /* An unknown table, or further fields. */

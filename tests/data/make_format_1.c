@@ -147,7 +147,7 @@ static void mark_every_role(void) {
 int main(int count, char **words) {
     call = fd_call_new();
     fd_arena arena = {0};
-    fd_launch_file launch = {.arena = &arena, .folder = words[count - 1]};
+    fd_launch_file launch = {.arena = &arena, .folder = count == 2 ? words[1] : NULL};
     if (count != 2 || !call ||
         fd_launch_begin(&launch, (const char *[]){"python", "train.py", "a b", NULL}, NULL) ||
         fd_recorder_open(words[1], NULL, &recorder, NULL)) {

@@ -78,8 +78,7 @@ static void write_trace(fd_arena *arena, const char *path, fd_cursor flat, bool 
     fd_output output = {.arena = arena, .path = path, .identity = 1};
     fd_bytes_reserve(arena, &output.pending, 1);
     while (flat.left && !flat.failed) {
-        fd_chunk chunk = {0};
-        memcpy(&chunk.kind, &(uint32_t){fd_take_below(&flat, 8)}, sizeof chunk.kind);
+        fd_chunk chunk = {.kind = fd_take_varint(&flat)};
         chunk.step = fd_take_varint(&flat);
         chunk.first_serial = fd_take_varint(&flat);
         chunk.op_count = fd_take_varint(&flat);
