@@ -60,6 +60,7 @@ typedef struct replay {
     fd_recorder *recorder;
     fd_map frames;
     fd_place *places;
+    size_t place_count;
     uint64_t *serials; /* by the pattern's */
     size_t reduced_words;
 } replay;
@@ -293,13 +294,12 @@ static void add_facts(replay *state) {
 }
 
 static void run_rank(replay *state, const char *folder, long rank) {
-    const size_t site_count = state->pattern->sites.count;
     fd_error error;
     check(fd_recorder_open(folder, NULL, &state->recorder, &error), &error);
     state->rank = rank;
     state->reduced_words = 0;
     fd_map_clear(&state->frames);
-    memset(state->places, 0, site_count * sizeof *state->places);
+    state->places = FD_NEW(&state->arena, fd_place, state->place_count);
     forget_storages(state, 0);
     add_facts(state);
     const long last = (long)state->steps.count - 1;
@@ -352,7 +352,7 @@ static void load_pattern(replay *state) {
         used->bytes = FD_NEW(&state->arena, char, (size_t)used->size);
     }
     state->serials = FD_NEW(&state->arena, uint64_t, serial_count);
-    state->places = FD_NEW(&state->arena, fd_place, pattern->sites.count);
+    state->place_count = pattern->sites.count;
     for (size_t i = 0; i < NOISE_WORDS; i++) {
         /* As floats, from 1 to 2 in either sign. */
         state->noise[i] = ((uint32_t)fd_mix(1, i) & 0x807fffffU & ~(uint32_t)TAGS) | 0x3f800000U;

@@ -37,6 +37,7 @@ static void free_those_that_go(fd_cohort *cohort) {
     size_t kept = 0;
     for (size_t i = 0; i < cohort->loaded.count; i++) {
         fd_page *page = cohort->loaded.items[i];
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): no listed page is NULL
         if (page->stays) {
             cohort->loaded.items[kept++] = page;
         } else {

@@ -122,6 +122,9 @@ static inline fd_node *fd_lead_node(const fd_lead *lead) {
     return lead->nodes[0] ? lead->nodes[0] : lead->nodes[1];
 }
 
+/* finding.c */
+fd_finding fd_finding_of(fd_walk *walk, const fd_lead *lead);
+
 /* reads.c: why two reads differ. If either has no digest, whether they do. */
 fd_answer fd_explain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_inquiry *why);
 

@@ -10,7 +10,8 @@ static const char help[] =
     "training process that it starts. Its output, signals and exit status are passed through.\n"
     "\n"
     "Options:\n"
-    "  -o, --output RUN  the folder to record into; it must be new or empty\n"
+    "  -o, --output RUN  the folder to record into; it must be new or empty, but the nodes of\n"
+    "                    one job may share it\n"
     "  --deterministic   seed every generator, and pin what PyTorch and its libraries let us pin\n"
     "  --steps A:B       record only the steps from A up to but not including B; steps count\n"
     "                    optimizer steps from 0, and either end may be left out\n" FD_HELP_LEVEL
