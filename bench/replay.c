@@ -382,8 +382,8 @@ static bool read_options(int argc, char **argv, request *asked) {
 }
 
 int main(int argc, char **argv) {
-    static replay state = {.asked = {.ranks = 1, .steps = 10, .fault_step = -1}};
-    static fd_run pattern;
+    replay state = {.asked = {.ranks = 1, .steps = 10, .fault_step = -1}};
+    fd_run pattern = {0};
     if (!read_options(argc, argv, &state.asked)) {
         fputs(usage, stderr);
         return 2;
@@ -391,10 +391,10 @@ int main(int argc, char **argv) {
     fd_error error;
     check(fd_run_open(argv[optind], &pattern, &error), &error);
     state.call = fd_call_new();
-    if (!state.call || !pattern.processes.count) {
+    state.pattern = pattern.processes.count ? pattern.processes.items[0] : NULL;
+    if (!state.call || !state.pattern) {
         check(FD_INVALID, &(fd_error){"the pattern recorded nothing"});
     }
-    state.pattern = pattern.processes.items[0];
     load_pattern(&state);
     const char *folder = argv[optind + 1];
     check(fd_run_create(folder, NULL, &error), &error);
