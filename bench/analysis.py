@@ -6,12 +6,11 @@ bench/replay.c makes them from a few really recorded steps of a Llama under DDP,
 import argparse
 import json
 import os
-import resource
 import shutil
+import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -39,9 +38,20 @@ with firstdiff.record(sys.argv[1]):
         training.step()
 """
 
+# A child's peak of memory starts at its parent's size, so the parent must be small.
+METER = """
+import os, resource, sys, time
+
+resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[1]),) * 2)
+start = time.perf_counter()
+usage = os.wait4(os.posix_spawn(sys.argv[2], sys.argv[2:], os.environ), 0)[2]
+print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, file=sys.stderr)
+"""
+
 
 @dataclass(frozen=True)
 class Cost:
+    runs: tuple[Path, Path]
     report: dict[str, Any]
     seconds: float
     cpu_seconds: float
@@ -57,20 +67,11 @@ def _free_all_cores() -> None:
     os.sched_setaffinity(0, range(os.cpu_count() or 1))
 
 
-def _limit_open_files() -> None:
-    _free_all_cores()
-    resource.setrlimit(resource.RLIMIT_NOFILE, (OPEN_FILES, OPEN_FILES))
-
-
 def _diff(a: Path, b: Path) -> Cost:
-    start = time.perf_counter()
-    with subprocess.Popen(
-        [COMMAND, "diff", "--json", a, b], stdout=subprocess.PIPE, preexec_fn=_limit_open_files
-    ) as child:
-        assert child.stdout
-        report = json.load(child.stdout)
-        usage = os.wait4(child.pid, 0)[2]
-    return Cost(report, time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6)
+    command = [sys.executable, "-S", "-c", METER, str(OPEN_FILES), str(COMMAND), "diff", "--json", str(a), str(b)]
+    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=_free_all_cores, check=True)
+    seconds, cpu_seconds, megabytes = map(float, done.stderr.splitlines()[-1].split())
+    return Cost((a, b), json.loads(done.stdout), seconds, cpu_seconds, megabytes)
 
 
 class Bench:
@@ -135,9 +136,11 @@ class Bench:
         self.limit(name, cost.megabytes, "MB", most=MOST_MEGABYTES)
 
     def check_growth(self, name: str, small: Cost, large: Cost) -> None:
-        self.limit(
-            f"{name}, 10 times the ops", large.cpu_seconds / small.cpu_seconds, "times the time", most=MOST_GROWTH
-        )
+        """The two take turns, for as long as that is quick."""
+        ratios = [large.cpu_seconds / small.cpu_seconds]
+        while len(ratios) < self.rounds and len(ratios) * large.seconds < 20:
+            ratios.append(_diff(*large.runs).cpu_seconds / _diff(*small.runs).cpu_seconds)
+        self.limit(f"{name}, 10 times the ops", statistics.median(ratios), "times the time", most=MOST_GROWTH)
 
 
 def _many_steps(bench: Bench) -> None:

@@ -7,6 +7,7 @@ import contextlib
 import functools
 import hashlib
 import json
+import math
 import multiprocessing
 import os
 import statistics
@@ -16,6 +17,7 @@ from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
+from unittest import mock
 
 import footprint
 import torch
@@ -48,6 +50,8 @@ LIGHT_LIMIT = 1.02
 MOST_BYTES_AN_OP = 128
 # It is slow, and so far off that a few turns place it.
 DEBUG_ROUNDS = 2
+# By default glibc gives memory back at moments that differ by process, and the page faults swamp a few percent.
+STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 Processes = dict[str, ProcessPoolExecutor]
 
 
@@ -115,6 +119,14 @@ def _count_ops(run: Path, steps: int) -> int:
     return int(report["compared"]["ops"])
 
 
+def _megabytes_read(run: Path) -> float:
+    """By the fingerprints of one step."""
+    command = [str(PACKAGE / "bin" / "firstdiff"), "show", "--json", "--all", "--step", "1", str(run)]
+    ops = json.loads(subprocess.check_output(command))["ops"]
+    read = [tensor for op in ops for tensor in op["inputs"] + op["outputs"] if tensor["digest"]]
+    return float(sum(math.prod(tensor["shape"]) * getattr(torch, tensor["dtype"]).itemsize for tensor in read) / 1e6)
+
+
 def _size_of(run: Path) -> int:
     return sum(path.stat().st_size for path in run.glob("process-*.fdt"))
 
@@ -126,6 +138,7 @@ def _measure(processes: Processes, case: Case, rounds: int, misses: list[str]) -
         seconds, costs = _against_plain(processes, case.rivals, case, rounds, folder)
         ops = _count_ops(folder / "full", steps)
         size, light_size = _size_of(folder / "full") / ops, _size_of(folder / "light") / steps
+        read = [_megabytes_read(folder / mode) for mode in ("full", "light")]
         costs |= _against_plain(processes, [DEBUG], case, min(rounds, DEBUG_ROUNDS), folder)[1]
     for mode in footprint.WAYS:
         limit = LIGHT_LIMIT if mode == "light" else case.limit
@@ -141,6 +154,7 @@ def _measure(processes: Processes, case: Case, rounds: int, misses: list[str]) -
         "limits": f"{case.limit}x, {LIGHT_LIMIT}x",
         "ops a step": str(ops // steps),
         f"bytes an op (limit {MOST_BYTES_AN_OP})": f"{size:.0f}",
+        "MB read: full, light": f"{read[0]:.0f}, {read[1]:.0f}",
         "bytes a light step": f"{light_size:.0f}",
     }
 
@@ -148,9 +162,8 @@ def _measure(processes: Processes, case: Case, rounds: int, misses: list[str]) -
 def run(rounds: int) -> list[str]:
     """Prints the figures, and returns the limits that they miss."""
     misses: list[str] = []
-    # By default glibc gives memory back at moments that differ by process, and the page faults swamp a few percent.
-    os.environ.update(MALLOC_MMAP_THRESHOLD_=str(32 << 20), MALLOC_TRIM_THRESHOLD_=str(1 << 32))
     with contextlib.ExitStack() as stack:
+        stack.enter_context(mock.patch.dict(os.environ, STEADY_HEAP))
         spawn = multiprocessing.get_context("spawn")
         modes = ("plain", *footprint.WAYS, EMPTY)
         processes = {mode: stack.enter_context(ProcessPoolExecutor(1, spawn)) for mode in modes}

@@ -48,6 +48,7 @@ typedef struct fd_page {
     fd_values marked[FD_ROLE_COUNT];
     fd_map last_writes; /* by storage; indices into `values`, from 1 */
     fd_map contents;    /* every value that it holds, filled on demand */
+    fd_map results;     /* by content: their storage from 1, or all ones; filled on demand */
     fd_map launches;    /* filled on demand */
     bool is_aligned;
     bool races_are_marked;

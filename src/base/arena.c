@@ -7,8 +7,14 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/mman.h>
 
-enum { SHARED_BLOCK = 32 << 10, SIZE_CLASSES = 48, MOST_SPARE_BYTES = 128 << 20 };
+enum {
+    SHARED_BLOCK = 32 << 10,
+    SIZE_CLASSES = 48,
+    MOST_SPARE_BYTES = 128 << 20,
+    HUGE_PAGE = 2 << 20
+};
 
 typedef struct fd_block {
     _Alignas(FD_ALIGNMENT) struct fd_block *previous;
@@ -109,11 +115,22 @@ static fd_block *take_spare(int number) {
     return block;
 }
 
+/* In an analysis a large block is filled at once, and its page faults would cost more than that. */
+static fd_block *allocate_block(size_t capacity) {
+    fd_block *block = malloc(sizeof *block + capacity);
+    if (block && recycled && capacity >= (size_t)2 * HUGE_PAGE) {
+        const size_t skipped = -(uintptr_t)block % HUGE_PAGE;
+        madvise((char *)block + skipped, (capacity - skipped) / HUGE_PAGE * HUGE_PAGE,
+                MADV_HUGEPAGE);
+    }
+    return block;
+}
+
 static void *new_block(fd_arena *arena, size_t size) {
     const int number = recycled ? class_of(size) : SIZE_CLASSES;
     const size_t capacity = number < SIZE_CLASSES ? class_size(number) : size;
     fd_block *block = number < SIZE_CLASSES ? take_spare(number) : NULL;
-    block = block ? block : malloc(sizeof *block + capacity);
+    block = block ? block : allocate_block(capacity);
     if (!block) {
         fd_give_up();
     }

@@ -2,6 +2,30 @@
 #include "cause/walk.h"
 #include "trace/reader.h"
 
+static bool may_be_saved(const fd_value *value) {
+    return (value->access->use == FD_WRITES && !fd_is_entry(value->node)) ||
+           fd_kind_of(value->node) == FD_MARK;
+}
+
+/* Most entries repeat nothing, and a long step must not be searched for each. */
+static bool has_result_like(fd_page *page, const fd_access *access) {
+    if (!page->results.capacity) {
+        fd_map_reserve(&page->step.arena, &page->results, page->step.op_count);
+        for (size_t i = page->value_count; i-- > 0;) {
+            const fd_access *result = page->values[i].access;
+            if (may_be_saved(&page->values[i]) && fd_has_digest(result)) {
+                const uint64_t key = fd_content_key(result);
+                const uint64_t known = fd_map_get(&page->results, key);
+                const uint64_t storage = result->storage + 1;
+                fd_map_put(&page->step.arena, &page->results, key,
+                           known && known != storage ? UINT64_MAX : storage);
+            }
+        }
+    }
+    const uint64_t storage = fd_map_get(&page->results, fd_content_key(access));
+    return storage && storage != access->storage + 1;
+}
+
 fd_value *fd_earlier_twin(const fd_value *entry) {
     const fd_access *access = entry->access;
     /* Zeros and small integers are equal by chance. */
@@ -12,11 +36,10 @@ fd_value *fd_earlier_twin(const fd_value *entry) {
     fd_page *page = entry->node->page;
     size_t end = (size_t)(entry->node->values - page->values);
     for (int steps = 0; page && steps < 2; steps++) {
-        for (size_t i = end; i-- > 0;) {
+        for (size_t i = has_result_like(page, access) ? end : 0; i-- > 0;) {
             fd_value *value = &page->values[i];
-            const bool is_result = value->access->use == FD_WRITES && !fd_is_entry(value->node);
-            if ((is_result || fd_kind_of(value->node) == FD_MARK) &&
-                fd_same_value(value->access, access) && value->access->storage != access->storage) {
+            if (may_be_saved(value) && fd_same_value(value->access, access) &&
+                value->access->storage != access->storage) {
                 return value;
             }
         }

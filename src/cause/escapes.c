@@ -6,7 +6,7 @@
 /* Wide enough for a square, a root or a reciprocal. Rounding-size errors scatter more. */
 static const double comparable_factor = 2.5;
 static const double rounding_factor = 30;
-enum { MOST_ELEMENTS_FROM_A_NUMBER = 64, MOST_OPS_SINCE_ESCAPE = 16 };
+enum { MOST_ELEMENTS_FROM_A_NUMBER = 64, MOST_OPS_SINCE_ESCAPE = 16, MOST_ESCAPES_TRIED = 1024 };
 
 /* The pairs of escapes in a step whose values differ, in run A's order. */
 static const fd_pairs *differing_escapes(fd_walk *walk, fd_page *page) {
@@ -99,10 +99,26 @@ static void explain_escape(fd_walk *walk, const fd_lead *lead, const fd_pair *es
     }
 }
 
+/* About how many come before the op: run B's need not be in order. */
+static size_t count_before(const fd_pairs *escapes, const fd_node *node) {
+    size_t low = 0;
+    for (size_t high = escapes->count; low < high;) {
+        const size_t middle = low + (high - low) / 2;
+        if (escapes->items[middle].sides[fd_side_of(node)]->node->op->serial < node->op->serial) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    return low;
+}
+
 static bool follow_escape(fd_walk *walk, const fd_lead *lead, fd_page *page, bool must_be_exact) {
     const fd_pairs escapes = page ? *differing_escapes(walk, page) : (fd_pairs){0};
     const fd_node *node = fd_lead_node(lead);
-    for (size_t i = escapes.count; i-- > 0;) {
+    const size_t end =
+        escapes.count > MOST_ESCAPES_TRIED ? count_before(&escapes, node) : escapes.count;
+    for (size_t i = end; i-- > 0 && end - i <= MOST_ESCAPES_TRIED;) {
         const fd_pair *escape = &escapes.items[i];
         if (escape->sides[fd_side_of(node)]->node->op->serial < node->op->serial &&
             explains(escape, lead, must_be_exact)) {

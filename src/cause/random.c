@@ -158,19 +158,36 @@ static bool only_seeds_workers(const fd_node *draw) {
     return frame && fd_ends_with(frame->file, "/dataloader.py");
 }
 
-static fd_node *first_differing_draw(fd_page *page, const fd_node *user, bool has_workers) {
-    for (size_t i = 0; page && i < page->step.op_count && &page->nodes[i] != user; i++) {
+/* Its index, or the number of ops if there is none. */
+static size_t find_differing_draw(fd_page *page, const fd_node *user, bool has_workers) {
+    for (size_t i = 0; i < page->step.op_count; i++) {
         fd_node *node = &page->nodes[i];
         if (node->op->draw && node->op->loader == user->op->loader &&
             fd_kind_of(node) != FD_RESEED && (has_workers || !only_seeds_workers(node))) {
             const fd_node *partner = fd_partner(node);
             if (partner && partner->op->draw &&
                 partner->op->draw->state_before != node->op->draw->state_before) {
-                return node;
+                return i;
             }
         }
     }
-    return NULL;
+    return page->step.op_count;
+}
+
+static fd_node *first_differing_draw(fd_walk *walk, fd_page *page, const fd_node *user,
+                                     bool has_workers) {
+    if (!page) {
+        return NULL;
+    }
+    const uint64_t question =
+        fd_mix(fd_mix(fd_hash_string("draw") + has_workers, (uintptr_t)page), user->op->loader);
+    if (!fd_map_get(&walk->memo, question)) {
+        fd_map_put(&walk->scratch, &walk->memo, question,
+                   find_differing_draw(page, user, has_workers) + 1);
+    }
+    const size_t index = fd_map_get(&walk->memo, question) - 1;
+    const size_t end = page == user->page ? fd_index_of(user) : page->step.op_count;
+    return index < end ? &page->nodes[index] : NULL;
 }
 
 bool fd_charge_to_loader(fd_walk *walk, const fd_lead *lead) {
@@ -181,8 +198,8 @@ bool fd_charge_to_loader(fd_walk *walk, const fd_lead *lead) {
     const bool has_workers = fd_equal(fd_name_of(node), "aten::set_");
     fd_node *draw = NULL;
     for (int back = 0; !draw && back <= LOADER_STEPS_BACK; back++) {
-        draw = first_differing_draw(fd_track_page(fd_track_of(node), node->page->number - back),
-                                    node, has_workers);
+        draw = first_differing_draw(
+            walk, fd_track_page(fd_track_of(node), node->page->number - back), node, has_workers);
     }
     if (draw && !draw->is_blamed) {
         draw->is_blamed = true;
