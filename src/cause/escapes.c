@@ -118,7 +118,8 @@ static bool follow_escape(fd_walk *walk, const fd_lead *lead, fd_page *page, boo
     const fd_node *node = fd_lead_node(lead);
     const size_t end =
         escapes.count > MOST_ESCAPES_TRIED ? count_before(&escapes, node) : escapes.count;
-    for (size_t i = end; i-- > 0 && end - i <= MOST_ESCAPES_TRIED;) {
+    const size_t start = end > MOST_ESCAPES_TRIED ? end - MOST_ESCAPES_TRIED : 0;
+    for (size_t i = end; i-- > start;) {
         const fd_pair *escape = &escapes.items[i];
         if (escape->sides[fd_side_of(node)]->node->op->serial < node->op->serial &&
             explains(escape, lead, must_be_exact)) {
