@@ -17,6 +17,8 @@ from firstdiff import _build
 ROOT = Path(__file__).resolve().parent.parent
 HOOK = ROOT / "python" / "firstdiff" / "hook"
 C_FLAGS = ["-std=c11", "-D_GNU_SOURCE", "-Wall", "-Wextra", "-Wshadow", f"-I{ROOT}/src", f"-I{ROOT}/include"]
+# The analyzer looks into included sources only from a file whose name starts like this.
+HOOK_UNIT = "UnifiedSource-hook.cpp"
 ARM = "aarch64-linux-gnu"
 CUDA_HEADERS = Path(os.environ.get("CUDA_HOME", "/usr/local/cuda"), "include")
 
@@ -25,7 +27,7 @@ def arguments_for(source: Path, build: Path, built: set[Path]) -> list[str] | No
     """None if the file is for another machine, whose headers are not installed."""
     if source in built:
         return ["-p", str(build)]
-    if source.is_relative_to(HOOK):
+    if source.is_relative_to(HOOK) or source.name == HOOK_UNIT:
         return ["--", *_build.compile_flags(source), "-Wall", "-Wextra"]
     if "#include <cuda" in source.read_text():
         return ["--", *C_FLAGS, "-isystem", str(CUDA_HEADERS)] if (CUDA_HEADERS / "cuda.h").exists() else None
@@ -40,17 +42,22 @@ def passes(source: Path, arguments: list[str] | None) -> bool:
     if arguments is None:
         print(f"skipped {source.relative_to(ROOT)}, which is for another machine")
         return True
-    command = [str(Path(sys.executable).with_name("clang-tidy")), "--quiet", str(source), *arguments]
+    tidy = Path(sys.executable).with_name("clang-tidy")
+    command = [str(tidy), "--quiet", f"--config-file={ROOT / '.clang-tidy'}", str(source), *arguments]
     done = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, check=False)
     if done.returncode:
         print(done.stdout, end="", flush=True)
     return done.returncode == 0
 
 
-def all_sources() -> list[Path]:
-    """C++ first, since it takes by far the longest."""
+def all_sources(build: Path) -> list[Path]:
+    """The hook's C++ as one unit, the way it is built, since nearly all its time goes on PyTorch's headers."""
     folders = ("python", "src", "tests", "examples", "bench")
-    return [path for kind in ("*.cpp", "*.c") for folder in folders for path in sorted((ROOT / folder).rglob(kind))]
+    sources = [path for kind in ("*.cpp", "*.c") for folder in folders for path in sorted((ROOT / folder).rglob(kind))]
+    parts = [path for path in sources if path.parent == HOOK and path.suffix == ".cpp"]
+    unit = build.resolve() / HOOK_UNIT
+    unit.write_text("".join(f'#include "{path}" // NOLINT(bugprone-suspicious-include)\n' for path in parts))
+    return [unit, *(path for path in sources if path not in parts)]
 
 
 def main() -> int:
@@ -59,7 +66,7 @@ def main() -> int:
     parser.add_argument("--build", type=Path, default=ROOT / "build", help="a folder that CMake has configured")
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
-    sources = [source.resolve() for source in options.sources] or all_sources()
+    sources = [source.resolve() for source in options.sources] or all_sources(options.build)
     commands = json.loads((options.build / "compile_commands.json").read_text())
     built = {Path(command["file"]).resolve() for command in commands}
     with ThreadPoolExecutor(options.jobs) as pool:

@@ -15,12 +15,22 @@ ROOT = Path(__file__).resolve().parents[2]
 JOB = "import torch; torch.ones(8, requires_grad=True).square().sum().backward()"
 # Four builds are enough work without optimising them.
 QUICK_BUILD = "Debug"
+# With ccache they share their objects, if each has its build folder directly under its sources.
+SHARED_OBJECTS = {
+    "CMAKE_C_COMPILER_LAUNCHER": "ccache",
+    "CCACHE_BASEDIR": "/",
+    "CCACHE_NOHASHDIR": "1",
+    "CCACHE_SLOPPINESS": "include_file_ctime,include_file_mtime,locale",
+    "CC": os.environ.get("CC", "cc"),
+    "SKBUILD_BUILD_DIR": "build",
+}
 
 
 def call(*command, cwd=None, **variables):
     """Without PYTHONPATH, so that the build tree cannot stand in for what was installed."""
     env = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"}
     env["PATH"] = f"{sysconfig.get_path('scripts')}:{env['PATH']}"
+    env.update(SHARED_OBJECTS if shutil.which("ccache") else {})
     env.update(variables, SKBUILD_CMAKE_BUILD_TYPE=QUICK_BUILD)
     done = subprocess.run(command, cwd=cwd, env=env, capture_output=True, text=True, check=False)
     assert done.returncode == 0, done.stdout + done.stderr
@@ -86,14 +96,16 @@ def test_a_wheel(wheel, tmp_path):
 
 @pytest.mark.parametrize("requirement", ["{}", "git+file://{}"])
 def test_pip_builds_from_source(requirement, clone, tmp_path):
-    assert_records(install(requirement.format(clone), tmp_path / "env") / "firstdiff", tmp_path)
+    scripts = install(requirement.format(clone), tmp_path / "env")
+    shutil.rmtree(clone / "build", ignore_errors=True)
+    assert_records(scripts / "firstdiff", tmp_path)
 
 
 @pytest.fixture(scope="module")
 def prefix(clone, tmp_path_factory):
     """Installed by CMake alone, and then moved, with the build folder gone."""
     folder = tmp_path_factory.mktemp("cmake")
-    build = folder / "build"
+    build = clone / "build"
     call("cmake", "-S", clone, "-B", build, "-DFIRSTDIFF_TESTS=OFF", f"-DCMAKE_BUILD_TYPE={QUICK_BUILD}")
     call("cmake", "--build", build, "--parallel", str(os.cpu_count()))
     call("cmake", "--install", build, "--prefix", folder / "first")
