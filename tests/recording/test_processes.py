@@ -35,10 +35,13 @@ def elsewhere(tmp_path_factory):
     venv.create(folder / "env", symlinks=True)
     (packages,) = (folder / "env").glob("lib/python*/site-packages")
     (packages / "shared.pth").write_text("\n".join(site.getsitepackages()))
-    (packages / "sitecustomize.py").write_text("import sys; print('customized', file=sys.stderr)")
+    # Not in site-packages, where the one in Debian's standard library would hide it.
+    hooks = folder / "hooks"
+    hooks.mkdir()
+    (hooks / "sitecustomize.py").write_text("import sys; print('customized', file=sys.stderr)")
     secrets = {"HF_TOKEN": "hush-one", "NCCL_AUTH_KEY": "hush-two", "TORCH_HOME": "s3://me:hush-three@bucket/x"}
     command = [folder / "env/bin/python", SCRIPT, "--api-key", "hush-four", "db_password=hush-five", "--hub=hush-one"]
-    done = jobs.record(folder / "run", command, env={**secrets, "UNRELATED": "hush-six", "PYTHONPATH": ""})
+    done = jobs.record(folder / "run", command, env={**secrets, "UNRELATED": "hush-six", "PYTHONPATH": str(hooks)})
     return folder / "run", done
 
 
