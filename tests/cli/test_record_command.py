@@ -47,6 +47,12 @@ def test_nothing_is_pinned_or_left_over_unasked(tmp_path):
     assert ":" not in seen["PYTHONPATH"]
 
 
+def test_an_empty_python_path_does_not_become_the_working_directory(tmp_path):
+    done = run("record", "-o", tmp_path, "--", *PRINT_ENVIRONMENT, env={"PYTHONPATH": ""})
+    (boot,) = json.loads(done.stdout)["PYTHONPATH"].split(":")
+    assert (Path(boot) / "sitecustomize.py").exists()
+
+
 def test_the_console_script_leaves_no_mark_on_the_job(tmp_path):
     job = ["sh", "-c", "grep -E 'Sig(Ign|Blk)' /proc/self/status; echo ${LC_CTYPE-unset}; ls /proc/self/fd"]
     env = environment(LANG="C", LC_ALL=None, LC_CTYPE=None)
