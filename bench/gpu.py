@@ -5,6 +5,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Callable
+from typing import Literal
 
 import torch
 from llama import Llama, Shape
@@ -13,10 +14,12 @@ from torch.nn import functional
 
 import firstdiff
 
+Level = Literal["full", "light"]
+
 ROUNDS = 7
 COLUMNS = 8192
 LEAST_BANDWIDTH = 0.8
-MOST_COST = 1.5
+MOST_COST: dict[Level, float] = {"full": 1.5, "light": 1.1}
 LARGE = Shape(width=2048, hidden=5632, heads=16, layers=8, vocabulary=32000, batch=4, tokens=2048)
 SMALL = Shape(width=1024, hidden=2816, heads=8, layers=4, vocabulary=8000, batch=2, tokens=1024)
 
@@ -71,20 +74,19 @@ def _step_seconds(shape: Shape) -> float:
     return (time.perf_counter() - start) / ROUNDS
 
 
-def _training(shape: Shape) -> dict[str, str]:
-    """The plain steps go first, while nothing of PyTorch's is wrapped."""
-    plain = _step_seconds(shape)
+def _training(shape: Shape, level: Level, plain: float) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as run:
-        with firstdiff.record(run):
+        with firstdiff.record(run, level=level):
             recorded = _step_seconds(shape)
         report = firstdiff.diff(run, run)
     if report.verdict != "identical" or report.compared.unfingerprinted:
         raise SystemExit("the trace of the recorded steps is not whole, so they are not timed")
     return {
+        "level": level,
         "width": str(shape.width),
         "plain step": f"{plain * 1e3:.1f} ms",
         "recorded / plain": f"{recorded / plain:.2f}x",
-        "target": f"{MOST_COST}x, {'met' if recorded / plain <= MOST_COST else 'missed'}",
+        "target": f"{MOST_COST[level]}x, {'met' if recorded / plain <= MOST_COST[level] else 'missed'}",
     }
 
 
@@ -95,7 +97,10 @@ def main() -> None:
     size = min(4 << 30, free // 4)
     print(f"torch {torch.__version__} on {torch.cuda.get_device_name()}")
     print_table(f"Fingerprint of {size >> 20} MB", [_bandwidth(kind, size) for kind in (torch.float32, torch.bfloat16)])
-    print_table("Llama step in bfloat16, with every op recorded", [_training(LARGE if free > 32 << 30 else SMALL)])
+    shape = LARGE if free > 32 << 30 else SMALL
+    # The plain steps go first, while nothing of PyTorch's is wrapped.
+    plain = _step_seconds(shape)
+    print_table("Llama step in bfloat16", [_training(shape, level, plain) for level in MOST_COST])
 
 
 if __name__ == "__main__":

@@ -121,6 +121,17 @@ def test_an_ordinary_job_is_recorded_whole_and_has_no_race(recorded):
     assert jobs.report("races", run)["findings"] == []
 
 
+def test_the_light_level_fingerprints_training_state(tmp_path):
+    with firstdiff.record(tmp_path, level="light"):
+        weights = train()
+    process = read_process(tmp_path)
+    assert not process.find(kind="compute")
+    assert not any(summary["unreadable"] for summary in process.summaries.values())
+    assert len(process.find(role="gradient")) == 6
+    last = process.find(role="parameter", phase="optimizer")[-2:]
+    assert [op.reads[0].digest for op in last] == digests(weights)
+
+
 @computes
 def test_recording_changes_no_result_and_repeats(recorded):
     results = [train()]
