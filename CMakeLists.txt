@@ -31,8 +31,14 @@ set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
 add_compile_definitions(_GNU_SOURCE)
 add_compile_options(-Wall -Wextra -Wshadow)
 include_directories(src include)
+if(FIRSTDIFF_TESTS OR FIRSTDIFF_FUZZ)
+  include_directories(tests)
+endif()
 if(FIRSTDIFF_WERROR)
   add_compile_options(-Werror)
+endif()
+if(FIRSTDIFF_SANITIZE OR FIRSTDIFF_SANITIZE_THREADS)
+  add_compile_definitions(FD_ASSERTS)
 endif()
 if(FIRSTDIFF_SANITIZE)
   add_compile_options(-g -fsanitize=address,undefined -fno-sanitize-recover=all
@@ -45,10 +51,8 @@ endif()
 
 add_subdirectory(src/fingerprint)
 
-file(GLOB library_sources CONFIGURE_DEPENDS
-     src/base/*.c src/trace/*.c src/record/*.c src/align/*.c src/cause/*.c src/report/*.c
-     src/atlas/*.c src/catalogue/*.c src/confirm/*.c src/import/*.c src/replicas/*.c
-     src/layouts/*.c src/levels/*.c)
+file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
+list(FILTER library_sources EXCLUDE REGEX "/src/(cli|fingerprint|gpu)/[^/]*$")
 add_library(fd_core OBJECT ${library_sources})
 target_link_libraries(fd_core PRIVATE ZLIB::ZLIB Threads::Threads)
 

@@ -1,6 +1,6 @@
-# Each tests/c/test_*.c is a program. They link statically, to reach the library's hidden parts.
+# Each test_*.c under tests/unit is a program. They link statically, to reach the library's hidden parts.
 
-file(GLOB test_sources CONFIGURE_DEPENDS tests/c/test_*.c)
+file(GLOB_RECURSE test_sources CONFIGURE_DEPENDS tests/unit/test_*.c)
 foreach(source ${test_sources})
   get_filename_component(name ${source} NAME_WE)
   add_executable(${name} ${source})

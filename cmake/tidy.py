@@ -32,7 +32,7 @@ def arguments_for(source: Path, build: Path, built: set[Path]) -> list[str] | No
     if "#include <cuda" in source.read_text():
         return ["--", *C_FLAGS, "-isystem", str(CUDA_HEADERS)] if (CUDA_HEADERS / "cuda.h").exists() else None
     if not source.is_relative_to(ROOT / "src"):
-        return ["--", *C_FLAGS, '-DFD_TEST_DATA="."']
+        return ["--", *C_FLAGS, f"-I{ROOT}/tests", '-DFD_TEST_DATA="."']
     if source.stem.startswith("neon") and shutil.which(f"{ARM}-gcc"):
         return ["--", *C_FLAGS, f"--target={ARM}"]
     return None

@@ -40,13 +40,13 @@ static void join(void *context, size_t in_a, size_t in_b) {
     fd_join(&nodes[0][in_a], &nodes[1][in_b]);
 }
 
-void fd_fill_gaps(fd_arena *scratch, const fd_page *page_a, const fd_nodes waiting[2]) {
+void fd_fill_gaps(fd_arena *scratch, const fd_step_graph *graph_a, const fd_nodes waiting[2]) {
     if (!waiting[0].count || !waiting[1].count) {
         return;
     }
-    fd_node *nodes[] = {page_a->nodes, waiting[1].items[0]->page->nodes};
+    fd_node *nodes[] = {graph_a->nodes, waiting[1].items[0]->graph->nodes};
     fd_sequences both = {.context = nodes,
-                         .length = page_a->step.op_count,
+                         .length = graph_a->step.op_count,
                          .partner = partner,
                          .likeness = likeness,
                          .join = join};

@@ -40,39 +40,39 @@ static fd_site_keys work_out_keys(const fd_process *process, const fd_site *site
     return keys;
 }
 
-static void start_track(fd_track *track) {
-    const fd_process *process = track->process;
+static void start_trace(fd_rank_trace *trace) {
+    const fd_process *process = trace->process;
     for (size_t i = 0; i < process->facts.count; i++) {
         const fd_fact *fact = &process->facts.items[i];
         if (fd_starts_with(fact->key, FD_SOURCE_KEY)) {
-            track->sources_key += fd_mix(fd_hash_string(fact->key), fd_hash_string(fact->value));
+            trace->sources_key += fd_mix(fd_hash_string(fact->key), fd_hash_string(fact->value));
         }
     }
-    track->site_keys = FD_NEW(track->cohort->arena, const fd_site_keys *, process->sites.count);
+    trace->site_keys = FD_NEW(trace->run_view->arena, const fd_site_keys *, process->sites.count);
 }
 
 static void find_keys(void *context) {
     const fd_node *node = context;
-    fd_track *track = fd_track_of(node);
-    fd_cohort *cohort = track->cohort;
+    fd_rank_trace *trace = fd_trace_of(node);
+    fd_run_view *run_view = trace->run_view;
     const fd_site *site = node->op->site;
-    if (!track->site_keys) {
-        start_track(track);
+    if (!trace->site_keys) {
+        start_trace(trace);
     }
-    const uint64_t place = fd_mix(track->sources_key, (uintptr_t)site);
-    uint64_t number = fd_map_get(&cohort->key_numbers, place);
+    const uint64_t place = fd_mix(trace->sources_key, (uintptr_t)site);
+    uint64_t number = fd_map_get(&run_view->key_numbers, place);
     if (!number) {
-        const fd_site_keys keys = work_out_keys(track->process, site);
-        FD_PUSH(cohort->arena, cohort->keys, fd_copy(cohort->arena, &keys, sizeof keys));
-        number = cohort->keys.count;
-        fd_map_put(cohort->arena, &cohort->key_numbers, place, number);
+        const fd_site_keys keys = work_out_keys(trace->process, site);
+        FD_PUSH(run_view->arena, run_view->keys, fd_copy(run_view->arena, &keys, sizeof keys));
+        number = run_view->keys.count;
+        fd_map_put(run_view->arena, &run_view->key_numbers, place, number);
     }
-    track->site_keys[site->index] = cohort->keys.items[number - 1];
+    trace->site_keys[site->index] = run_view->keys.items[number - 1];
 }
 
 const fd_site_keys *fd_find_keys(const fd_node *node) {
-    fd_with_lock(fd_track_of(node)->cohort->lock, find_keys, (void *)node);
-    return fd_track_of(node)->site_keys[node->op->site->index];
+    fd_with_lock(fd_trace_of(node)->run_view->lock, find_keys, (void *)node);
+    return fd_trace_of(node)->site_keys[node->op->site->index];
 }
 
 uint64_t fd_mix_arguments(uint64_t key, const fd_op *op) {

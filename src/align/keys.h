@@ -3,7 +3,7 @@
 #ifndef FD_ALIGN_KEYS_H
 #define FD_ALIGN_KEYS_H
 
-#include "align/track.h"
+#include "graph/graph.h"
 
 typedef struct fd_site_keys {
     uint64_t name;   /* the op's */
@@ -17,7 +17,7 @@ typedef struct fd_site_keys {
 const fd_site_keys *fd_find_keys(const fd_node *node);
 
 static inline const fd_site_keys *fd_keys_of(const fd_node *node) {
-    const fd_site_keys *const *known = fd_track_of(node)->site_keys;
+    const fd_site_keys *const *known = fd_trace_of(node)->site_keys;
     const fd_site_keys *keys = known ? known[node->op->site->index] : NULL;
     return keys ? keys : fd_find_keys(node);
 }

@@ -1,8 +1,8 @@
 #include "align/offset.h"
 
-#include "align/memory.h"
 #include "align/state.h"
 #include "base/hash.h"
+#include "graph/step_cache.h"
 
 static const fd_step_entry *first_optimizer_step(const fd_process *process) {
     for (size_t i = 0; i < process->steps.count; i++) {
@@ -13,8 +13,8 @@ static const fd_step_entry *first_optimizer_step(const fd_process *process) {
     return NULL;
 }
 
-static fd_map contents_of(fd_arena *arena, const fd_page *page, fd_role role) {
-    const fd_values marked = page ? fd_marked(arena, page, role) : (fd_values){0};
+static fd_map contents_of(fd_arena *arena, const fd_step_graph *graph, fd_role role) {
+    const fd_values marked = graph ? fd_marked(arena, graph, role) : (fd_values){0};
     fd_map contents = {0};
     for (size_t i = 0; i < marked.count; i++) {
         if (fd_has_digest(marked.items[i]->access)) {
@@ -24,11 +24,11 @@ static fd_map contents_of(fd_arena *arena, const fd_page *page, fd_role role) {
     return contents;
 }
 
-static bool holds_all(const fd_page *page, fd_role role, fd_map *wanted, fd_arena *arena,
+static bool holds_all(const fd_step_graph *graph, fd_role role, fd_map *wanted, fd_arena *arena,
                       uint64_t round) {
     size_t found = 0;
-    for (size_t i = 0; page && i < page->value_count; i++) {
-        const fd_value *value = &page->values[i];
+    for (size_t i = 0; graph && i < graph->value_count; i++) {
+        const fd_value *value = &graph->values[i];
         if (fd_kind_of(value->node) == FD_MARK && value->node->op->site->role == role) {
             const uint64_t key = fd_content_key(value->access);
             found += fd_map_get(wanted, key) && fd_map_put(arena, wanted, key, round) != round;
@@ -37,7 +37,7 @@ static bool holds_all(const fd_page *page, fd_role role, fd_map *wanted, fd_aren
     return found == wanted->count;
 }
 
-int64_t fd_find_offset(fd_arena *scratch, fd_track *whole, fd_track *resumed) {
+int64_t fd_find_offset(fd_arena *scratch, fd_rank_trace *whole, fd_rank_trace *resumed) {
     const fd_step_entry *start = first_optimizer_step(resumed->process);
     const fd_step_entry *other_start = first_optimizer_step(whole->process);
     if (!start || !other_start ||
@@ -47,32 +47,32 @@ int64_t fd_find_offset(fd_arena *scratch, fd_track *whole, fd_track *resumed) {
         return 0;
     }
     fd_map wanted =
-        contents_of(scratch, fd_track_page(resumed, start->number), FD_INITIAL_PARAMETER);
+        contents_of(scratch, fd_load_step(resumed, start->number), FD_INITIAL_PARAMETER);
     uint64_t round = 2;
     if (!wanted.count) {
         return 0;
     }
-    if (holds_all(fd_track_page(whole, other_start->number), FD_INITIAL_PARAMETER, &wanted, scratch,
+    if (holds_all(fd_load_step(whole, other_start->number), FD_INITIAL_PARAMETER, &wanted, scratch,
                   round++)) {
         return other_start->number - start->number;
     }
     for (size_t i = 0; i < whole->process->steps.count; i++) {
         const fd_step_entry *entry = &whole->process->steps.items[i];
         if (entry->summary.ending == FD_STEPPED &&
-            holds_all(fd_track_page(whole, entry->number), FD_PARAMETER, &wanted, scratch,
+            holds_all(fd_load_step(whole, entry->number), FD_PARAMETER, &wanted, scratch,
                       round++)) {
             return entry->number + 1 - start->number;
         }
-        fd_cohort_trim(whole->cohort, NULL, entry->number);
+        fd_run_view_trim(whole->run_view, NULL, entry->number);
     }
     return 0;
 }
 
 /* Set-up may load a value and never use it, so only what training reads counts. */
-static fd_map contents_in_use(fd_arena *arena, const fd_page *page) {
+static fd_map contents_in_use(fd_arena *arena, const fd_step_graph *graph) {
     fd_map contents = {0};
-    for (size_t i = 0; i < page->value_count; i++) {
-        const fd_value *value = &page->values[i];
+    for (size_t i = 0; i < graph->value_count; i++) {
+        const fd_value *value = &graph->values[i];
         if (value->access->use == FD_READS && value->node->op->site->phase != FD_SETUP) {
             fd_map_put(arena, &contents, fd_content_key(value->access), 1);
         }
@@ -80,10 +80,11 @@ static fd_map contents_in_use(fd_arena *arena, const fd_page *page) {
     return contents;
 }
 
-fd_strings fd_unrestored_state(fd_arena *arena, fd_track *resumed, int64_t step, fd_role role) {
+fd_strings fd_unrestored_state(fd_arena *arena, fd_rank_trace *resumed, int64_t step,
+                               fd_role role) {
     fd_strings names = {0};
-    const fd_page *before = fd_track_page(resumed->partner, step - 1);
-    const fd_page *start = fd_track_page(resumed, step);
+    const fd_step_graph *before = fd_load_step(resumed->partner, step - 1);
+    const fd_step_graph *start = fd_load_step(resumed, step);
     if (!before || !start || !(start->entry->summary.roles & 1U << FD_INITIAL_PARAMETER)) {
         return names;
     }

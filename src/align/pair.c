@@ -3,10 +3,10 @@
  * often. What is left is paired in order, between those pairs. Each pass is linear. */
 #include "align/pair.h"
 
-#include "align/alike.h"
 #include "align/gaps.h"
 #include "align/keys.h"
 #include "base/hash.h"
+#include "base/occurrence.h"
 
 enum { BY_FULL, BY_NEAR, BY_MODULE, BY_NAME };
 /* NAMES stands for the shapes of an optimizer's tensors, and the names of those that have one. */
@@ -46,10 +46,10 @@ typedef struct contents {
 
 typedef struct alignment {
     fd_arena scratch;
-    fd_page *pages[2];
+    fd_step_graph *graphs[2];
     fd_nodes waiting[2];
     contents *contents[2]; /* of each waiting op */
-    fd_alike alike;
+    fd_occurrences alike;
     fd_map state_names[2];    /* by place in memory */
     uint64_t names_marked[2]; /* a hash of them all */
 } alignment;
@@ -127,7 +127,8 @@ static void run_pass(alignment *state, const pass *how) {
                 key_of(waiting[side].items[i], &state->contents[side][i], how);
         }
     }
-    fd_match_alike(&state->alike, waiting[0].count, waiting[1].count, how->needs_equal_counts);
+    fd_pair_by_occurrence(&state->alike, waiting[0].count, waiting[1].count,
+                          how->needs_equal_counts);
     for (size_t i = 0; i < waiting[0].count; i++) {
         if (state->alike.matches[i] != FD_NO_MATCH) {
             fd_join(waiting[0].items[i], waiting[1].items[state->alike.matches[i]]);
@@ -139,10 +140,10 @@ static void run_pass(alignment *state, const pass *how) {
 
 /* Where both runs have the same names, ops on two different tensors are no pair, however alike. */
 static void part_mismatches(const alignment *state) {
-    const fd_page *page = state->pages[0];
-    for (size_t i = 0; state->names_marked[0] == state->names_marked[1] && i < page->step.op_count;
+    const fd_step_graph *graph = state->graphs[0];
+    for (size_t i = 0; state->names_marked[0] == state->names_marked[1] && i < graph->step.op_count;
          i++) {
-        fd_node *node = &page->nodes[i];
+        fd_node *node = &graph->nodes[i];
         const uint64_t own = node->partner ? state_changed_by(&state->state_names[0], node->op) : 0;
         const uint64_t other =
             own ? state_changed_by(&state->state_names[1], node->partner->op) : 0;
@@ -157,16 +158,16 @@ static fd_status align(void *context, fd_error *error) {
     (void)error;
     alignment *state = context;
     for (int side = 0; side < 2; side++) {
-        fd_page *page = state->pages[side];
-        FD_RESERVE(&state->scratch, state->waiting[side], page->step.op_count);
+        fd_step_graph *graph = state->graphs[side];
+        FD_RESERVE(&state->scratch, state->waiting[side], graph->step.op_count);
         fd_map_reserve(&state->scratch, &state->state_names[side],
-                       8 * page->marked[FD_PARAMETER].count);
-        for (size_t i = 0; i < page->step.op_count; i++) {
-            const fd_kind kind = fd_kind_of(&page->nodes[i]);
+                       8 * graph->marked[FD_PARAMETER].count);
+        for (size_t i = 0; i < graph->step.op_count; i++) {
+            const fd_kind kind = fd_kind_of(&graph->nodes[i]);
             if (kind == FD_MARK) {
-                name_state(state, &page->nodes[i]);
+                name_state(state, &graph->nodes[i]);
             } else if (kind != FD_VIEW && kind != FD_ALLOCATE) {
-                FD_PUSH(&state->scratch, state->waiting[side], &page->nodes[i]);
+                FD_PUSH(&state->scratch, state->waiting[side], &graph->nodes[i]);
             }
         }
         const fd_nodes *waiting = &state->waiting[side];
@@ -176,34 +177,35 @@ static fd_status align(void *context, fd_error *error) {
                 contents_of(&state->state_names[side], waiting->items[i]->op);
         }
     }
-    state->alike = fd_alike_for(&state->scratch, state->waiting[0].count, state->waiting[1].count);
+    state->alike =
+        fd_occurrences_for(&state->scratch, state->waiting[0].count, state->waiting[1].count);
     for (size_t i = 0; i < FD_COUNT(passes) && state->waiting[0].count && state->waiting[1].count;
          i++) {
         run_pass(state, &passes[i]);
     }
-    fd_fill_gaps(&state->scratch, state->pages[0], state->waiting);
+    fd_fill_gaps(&state->scratch, state->graphs[0], state->waiting);
     part_mismatches(state);
     return FD_OK;
 }
 
-fd_page *fd_facing_page(const fd_page *page) {
-    return fd_track_page(page->track->partner, page->number);
+fd_step_graph *fd_partner_graph(const fd_step_graph *graph) {
+    return fd_load_step(graph->trace->partner, graph->number);
 }
 
 fd_node *fd_partner(fd_node *node) {
-    fd_page *page = node->page;
-    if (!page->is_aligned) {
-        page->is_aligned = true;
-        fd_page *other = fd_facing_page(page);
+    fd_step_graph *graph = node->graph;
+    if (!graph->is_aligned) {
+        graph->is_aligned = true;
+        fd_step_graph *other = fd_partner_graph(graph);
         if (other) {
             other->is_aligned = true;
             alignment state = {0};
-            state.pages[fd_side_of(node)] = page;
-            state.pages[1 - fd_side_of(node)] = other;
-            const fd_status status = fd_guard(align, &state, NULL);
+            state.graphs[fd_side_of(node)] = graph;
+            state.graphs[1 - fd_side_of(node)] = other;
+            const fd_status status = fd_catch_oom(align, &state, NULL);
             fd_arena_free(&state.scratch);
             if (status != FD_OK) {
-                fd_give_up();
+                fd_throw_oom();
             }
         }
     }

@@ -2,7 +2,7 @@
 #ifndef FD_ALIGN_PAIR_H
 #define FD_ALIGN_PAIR_H
 
-#include "align/track.h"
+#include "graph/graph.h"
 
 /* NULL if it ran on one side only. Views, allocations and marks have no partners.
  * It aligns the op's step the first time that it is asked about. */
@@ -15,6 +15,6 @@ fd_node *fd_sure_partner(fd_node *node);
 fd_value *fd_counterpart(const fd_value *value);
 
 /* The same step of the other run, or NULL. */
-fd_page *fd_facing_page(const fd_page *page);
+fd_step_graph *fd_partner_graph(const fd_step_graph *graph);
 
 #endif

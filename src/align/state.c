@@ -1,7 +1,7 @@
 #include "align/state.h"
 
-#include "align/alike.h"
 #include "base/hash.h"
+#include "base/occurrence.h"
 
 enum { BY_NAME = 1, BY_OWNER = 2, BY_SHAPE = 4, BY_DIGEST = 8 };
 
@@ -14,9 +14,9 @@ uint64_t fd_state_roles(const fd_process *a, const fd_process *b) {
            (shared & BIT(FD_GRADIENT) ? 0 : BIT(FD_LEAF_GRADIENT));
 }
 
-fd_values fd_marked(fd_arena *arena, const fd_page *page, fd_role role) {
+fd_values fd_marked(fd_arena *arena, const fd_step_graph *graph, fd_role role) {
     fd_values marked = {0};
-    const fd_values *all = &page->marked[role];
+    const fd_values *all = &graph->marked[role];
     marked.items = fd_copy(arena, (const void *)all->items, all->count * sizeof(fd_value *));
     marked.count = marked.capacity = all->count;
     return marked;
@@ -36,13 +36,13 @@ static void match(fd_arena *arena, fd_values left[2], int by, fd_pairs *pairs) {
     if (!left[0].count || !left[1].count) {
         return;
     }
-    const fd_alike alike = fd_alike_for(arena, left[0].count, left[1].count);
+    const fd_occurrences alike = fd_occurrences_for(arena, left[0].count, left[1].count);
     for (int side = 0; side < 2; side++) {
         for (size_t i = 0; i < left[side].count; i++) {
             alike.keys[side][i] = key_of(left[side].items[i], by) | 1;
         }
     }
-    fd_match_alike(&alike, left[0].count, left[1].count, false);
+    fd_pair_by_occurrence(&alike, left[0].count, left[1].count, false);
     for (size_t i = 0; i < left[0].count; i++) {
         const uint32_t found = alike.matches[i];
         if (found != FD_NO_MATCH) {
@@ -94,11 +94,11 @@ static void pair_unnamed(fd_arena *arena, fd_values left[2], bool needs_equal_co
     }
 }
 
-fd_state fd_pair_state(fd_arena *arena, fd_page *const pages[2], uint64_t roles) {
+fd_state fd_pair_state(fd_arena *arena, fd_step_graph *const graphs[2], uint64_t roles) {
     static const fd_role order[] = {FD_LOSS,      FD_MODEL_OUTPUT, FD_LEAF_GRADIENT,  FD_GRADIENT,
                                     FD_PARAMETER, FD_BUFFER,       FD_OPTIMIZER_STATE};
-    const fd_summary *a = &pages[0]->entry->summary;
-    const fd_summary *b = &pages[1]->entry->summary;
+    const fd_summary *a = &graphs[0]->entry->summary;
+    const fd_summary *b = &graphs[1]->entry->summary;
     /* Where only one run ended the step, its state is from another moment than the other's. */
     const bool ends_alike = a->ending == b->ending && a->ending != FD_CUT;
     const bool has_gradients = ends_alike && (a->roles & b->roles & BIT(FD_GRADIENT));
@@ -108,7 +108,7 @@ fd_state fd_pair_state(fd_arena *arena, fd_page *const pages[2], uint64_t roles)
         if (!(roles & BIT(role))) {
             continue;
         }
-        fd_values left[2] = {fd_marked(arena, pages[0], role), fd_marked(arena, pages[1], role)};
+        fd_values left[2] = {fd_marked(arena, graphs[0], role), fd_marked(arena, graphs[1], role)};
         if (role == FD_LOSS || role == FD_MODEL_OUTPUT || role == FD_LEAF_GRADIENT) {
             /* Two losses and their sum do not correspond, and then the gradients decide. */
             pair_unnamed(arena, left,

@@ -2,7 +2,7 @@
 #ifndef FD_ALIGN_STATE_H
 #define FD_ALIGN_STATE_H
 
-#include "align/track.h"
+#include "graph/graph.h"
 
 typedef struct fd_pair {
     fd_value *sides[2];
@@ -19,9 +19,9 @@ typedef struct fd_state {
 uint64_t fd_state_roles(const fd_process *a, const fd_process *b);
 
 /* Losses come first. */
-fd_state fd_pair_state(fd_arena *arena, fd_page *const pages[2], uint64_t roles);
+fd_state fd_pair_state(fd_arena *arena, fd_step_graph *const graphs[2], uint64_t roles);
 
 /* The tensors that a step marks with a role. */
-fd_values fd_marked(fd_arena *arena, const fd_page *page, fd_role role);
+fd_values fd_marked(fd_arena *arena, const fd_step_graph *graph, fd_role role);
 
 #endif

@@ -31,10 +31,10 @@ struct fd_spares {
 static _Thread_local jmp_buf *innermost_guard;
 static _Thread_local fd_spares *recycled;
 
-_Noreturn void fd_give_up(void) { longjmp(*innermost_guard, 1); }
+_Noreturn void fd_throw_oom(void) { longjmp(*innermost_guard, 1); }
 
-fd_status fd_guard(fd_status (*body)(void *context, fd_error *error), void *context,
-                   fd_error *error) {
+fd_status fd_catch_oom(fd_status (*body)(void *context, fd_error *error), void *context,
+                       fd_error *error) {
     jmp_buf *const volatile outer = innermost_guard;
     jmp_buf guard;
     if (setjmp(guard)) {
@@ -55,15 +55,15 @@ static void free_blocks(fd_block *block) {
     }
 }
 
-fd_status fd_guard_recycling(fd_status (*body)(void *context, fd_error *error), void *context,
-                             fd_error *error) {
+fd_status fd_catch_oom_recycling(fd_status (*body)(void *context, fd_error *error), void *context,
+                                 fd_error *error) {
     fd_spares own = {.lock = PTHREAD_MUTEX_INITIALIZER};
     fd_spares *outer = recycled;
     /* AddressSanitizer must see each block freed. */
 #ifndef __SANITIZE_ADDRESS__
     recycled = outer ? outer : &own;
 #endif
-    const fd_status status = fd_guard(body, context, error);
+    const fd_status status = fd_catch_oom(body, context, error);
     recycled = outer;
     for (int i = 0; i < SIZE_CLASSES; i++) {
         free_blocks(own.by_class[i]);
@@ -73,11 +73,11 @@ fd_status fd_guard_recycling(fd_status (*body)(void *context, fd_error *error), 
 
 fd_spares *fd_own_spares(void) { return recycled; }
 
-fd_status fd_guard_sharing(fd_spares *spares, fd_status (*body)(void *context, fd_error *error),
-                           void *context) {
+fd_status fd_catch_oom_sharing(fd_spares *spares, fd_status (*body)(void *context, fd_error *error),
+                               void *context) {
     fd_spares *outer = recycled;
     recycled = spares;
-    const fd_status status = fd_guard(body, context, NULL);
+    const fd_status status = fd_catch_oom(body, context, NULL);
     recycled = outer;
     return status;
 }
@@ -99,7 +99,7 @@ static int class_of(size_t size) {
 static size_t total_size(size_t count, size_t size) {
     size_t total = 0;
     if (__builtin_mul_overflow(count, size, &total) || total > SIZE_MAX / 4) {
-        fd_give_up();
+        fd_throw_oom();
     }
     return total;
 }
@@ -132,7 +132,7 @@ static void *new_block(fd_arena *arena, size_t size) {
     fd_block *block = number < SIZE_CLASSES ? take_spare(number) : NULL;
     block = block ? block : allocate_block(capacity);
     if (!block) {
-        fd_give_up();
+        fd_throw_oom();
     }
     *block = (fd_block){.next = arena->blocks, .capacity = capacity};
     if (block->next) {
@@ -146,7 +146,7 @@ static void *new_block(fd_arena *arena, size_t size) {
 static void *resize_block(fd_arena *arena, void *items, size_t old_size, size_t size) {
     fd_block *block = realloc((fd_block *)items - 1, sizeof *block + size);
     if (!block) {
-        fd_give_up();
+        fd_throw_oom();
     }
     block->capacity = size;
     *(block->previous ? &block->previous->next : &arena->blocks) = block;

@@ -1,8 +1,8 @@
 /* Memory that is freed all at once, and growable arrays inside it.
  *
- * An allocation never returns NULL. When memory runs out, it jumps back to the innermost fd_guard
- * of its thread, which returns FD_NO_MEMORY. So every entry point runs under a guard, and keeps its
- * arenas and open files where the guard's caller can release them. */
+ * An allocation never returns NULL. When memory runs out, it jumps back to the innermost
+ * fd_catch_oom of its thread, which returns FD_NO_MEMORY. So every entry point runs under a guard,
+ * and keeps its arenas and open files where the guard's caller can release them. */
 #ifndef FD_BASE_ARENA_H
 #define FD_BASE_ARENA_H
 
@@ -23,22 +23,22 @@ typedef struct fd_arena {
     size_t bytes;
 } fd_arena;
 
-fd_status fd_guard(fd_status (*body)(void *context, fd_error *error), void *context,
-                   fd_error *error);
+fd_status fd_catch_oom(fd_status (*body)(void *context, fd_error *error), void *context,
+                       fd_error *error);
 
 /* The same, and until it returns this thread uses the blocks of freed arenas again. Memory that
  * goes back to the system and comes anew costs more than what is then written to it. */
-fd_status fd_guard_recycling(fd_status (*body)(void *context, fd_error *error), void *context,
-                             fd_error *error);
+fd_status fd_catch_oom_recycling(fd_status (*body)(void *context, fd_error *error), void *context,
+                                 fd_error *error);
 
 /* A guard for a helper thread, which recycles with the thread that gave it its spares. */
 typedef struct fd_spares fd_spares;
 fd_spares *fd_own_spares(void);
-fd_status fd_guard_sharing(fd_spares *spares, fd_status (*body)(void *context, fd_error *error),
-                           void *context);
+fd_status fd_catch_oom_sharing(fd_spares *spares, fd_status (*body)(void *context, fd_error *error),
+                               void *context);
 
 /* Leaves as a failed allocation does, for a function that has cleaned up after an inner guard. */
-_Noreturn void fd_give_up(void);
+_Noreturn void fd_throw_oom(void);
 
 /* Zeroed, and aligned for any type. */
 void *fd_allocate(fd_arena *arena, size_t count, size_t size) __attribute__((returns_nonnull));

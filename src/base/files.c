@@ -91,7 +91,7 @@ int fd_list_folder(fd_arena *arena, const char *folder, fd_strings *names) {
     if (!list.folder) {
         return errno;
     }
-    const fd_status status = fd_guard(collect_names, &list, NULL);
+    const fd_status status = fd_catch_oom(collect_names, &list, NULL);
     closedir(list.folder);
     if (names->count) {
         qsort((void *)names->items, names->count, sizeof *names->items, by_name);

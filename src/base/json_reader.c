@@ -12,10 +12,10 @@
 enum { END = -1, LONGEST_NUMBER = 400, LONGEST_ESCAPE = 6, QUOTED_BYTES = 20 };
 
 #define WHERE "%s: line %" PRIu64 ", column %" PRIu64 ": "
-#define HERE(input) (input)->name, (input)->line, fd_inflow_column(input)
+#define HERE(input) (input)->name, (input)->line, fd_input_stream_column(input)
 
 static fd_status expected(const fd_json_reader *reader, const char *what, fd_error *error) {
-    const fd_inflow *input = reader->input;
+    const fd_input_stream *input = reader->input;
     if (input->at == input->end) {
         return FD_FAIL(error, FD_DAMAGED,
                        WHERE "the JSON is cut short where %s should follow; copy all of it again",
@@ -23,8 +23,8 @@ static fd_status expected(const fd_json_reader *reader, const char *what, fd_err
     }
     char found[QUOTED_BYTES + 1] = "";
     size_t length = 0;
-    while (length < QUOTED_BYTES && length < fd_inflow_size(input) && input->at[length] >= ' ' &&
-           input->at[length] <= '~') {
+    while (length < QUOTED_BYTES && length < fd_input_stream_size(input) &&
+           input->at[length] >= ' ' && input->at[length] <= '~') {
         found[length] = input->at[length];
         length++;
     }
@@ -42,17 +42,17 @@ static fd_status too_large(const fd_json_reader *reader, fd_error *error) {
                    HERE(reader->input), FD_JSON_LARGEST_VALUE >> 20);
 }
 
-static fd_status need(fd_inflow *input, size_t bytes, fd_error *error) {
-    return fd_inflow_size(input) >= bytes ? FD_OK : fd_inflow_fill(input, bytes, error);
+static fd_status need(fd_input_stream *input, size_t bytes, fd_error *error) {
+    return fd_input_stream_size(input) >= bytes ? FD_OK : fd_input_stream_fill(input, bytes, error);
 }
 
 /* Passes white space, and gives the byte after it, or END. */
-static fd_status look(fd_inflow *input, int *byte, fd_error *error) {
+static fd_status look(fd_input_stream *input, int *byte, fd_error *error) {
     for (;;) {
         FD_TRY(need(input, 1, error));
         *byte = input->at < input->end ? (unsigned char)*input->at : END;
         if (*byte == '\n') {
-            fd_inflow_advance(input, 1);
+            fd_input_stream_advance(input, 1);
         } else if (*byte == ' ' || *byte == '\t' || *byte == '\r') {
             input->at++;
         } else {
@@ -64,8 +64,8 @@ static fd_status look(fd_inflow *input, int *byte, fd_error *error) {
 /* A word that the end of the input interrupts is reported as a cut, not as a wrong word. */
 static fd_status expected_within(fd_json_reader *reader, size_t length, const char *what,
                                  fd_error *error) {
-    if (length >= fd_inflow_size(reader->input)) {
-        fd_inflow_advance(reader->input, fd_inflow_size(reader->input));
+    if (length >= fd_input_stream_size(reader->input)) {
+        fd_input_stream_advance(reader->input, fd_input_stream_size(reader->input));
     }
     return expected(reader, what, error);
 }
@@ -73,9 +73,9 @@ static fd_status expected_within(fd_json_reader *reader, size_t length, const ch
 static fd_status read_escape(fd_json_reader *reader, uint32_t *unit, fd_error *error) {
     static const char letters[] = "\"\\/bfnrt";
     static const char meanings[] = "\"\\/\b\f\n\r\t";
-    fd_inflow *input = reader->input;
+    fd_input_stream *input = reader->input;
     FD_TRY(need(input, LONGEST_ESCAPE, error));
-    const size_t size = fd_inflow_size(input);
+    const size_t size = fd_input_stream_size(input);
     const char *letter = size > 1 ? memchr(letters, input->at[1], sizeof letters - 1) : NULL;
     if (letter) {
         *unit = (uint32_t)meanings[letter - letters];
@@ -99,7 +99,7 @@ static fd_status read_escape(fd_json_reader *reader, uint32_t *unit, fd_error *e
 
 /* Reads what is neither plain text nor the closing quote, as a unit of UTF-16. */
 static fd_status read_special(fd_json_reader *reader, uint32_t *unit, fd_error *error) {
-    fd_inflow *input = reader->input;
+    fd_input_stream *input = reader->input;
     FD_TRY(need(input, 2, error));
     const int byte = input->at < input->end ? *input->at : END;
     if (byte == '\\') {
@@ -108,15 +108,15 @@ static fd_status read_special(fd_json_reader *reader, uint32_t *unit, fd_error *
     if (!reader->joins_lines || (byte != '\n' && byte != '\r' && byte != '\t')) {
         return expected(reader, "the end of a string", error);
     }
-    fd_inflow_advance(input,
-                      byte == '\r' && fd_inflow_size(input) > 1 && input->at[1] == '\n' ? 2 : 1);
+    fd_input_stream_advance(
+        input, byte == '\r' && fd_input_stream_size(input) > 1 && input->at[1] == '\n' ? 2 : 1);
     *unit = ' ';
     return FD_OK;
 }
 
 /* Into `reader->scratch`, if it is to be kept. */
 static fd_status read_string(fd_json_reader *reader, bool keep, fd_error *error) {
-    fd_inflow *input = reader->input;
+    fd_input_stream *input = reader->input;
     fd_text *text = &reader->scratch;
     text->chars.count = 0;
     input->at++;
@@ -181,7 +181,7 @@ static size_t measure_number(const char *at, const char *end, size_t *whole) {
 static double real_value(const char *digits) {
     locale_t plain = newlocale(LC_ALL_MASK, "C", NULL);
     if (!plain) {
-        fd_give_up();
+        fd_throw_oom();
     }
     const double value = strtod_l(digits, NULL, plain);
     freelocale(plain);
@@ -204,7 +204,7 @@ static void convert_number(const char *digits, bool is_whole, fd_json_node *node
 }
 
 static fd_status read_number(fd_json_reader *reader, fd_json_node *node, fd_error *error) {
-    fd_inflow *input = reader->input;
+    fd_input_stream *input = reader->input;
     size_t whole = 0;
     const size_t length = measure_number(input->at, input->end, &whole);
     if (length > LONGEST_NUMBER) {
@@ -235,9 +235,9 @@ static fd_status read_bare(fd_json_reader *reader, fd_json_node *node, fd_error 
                  {"NaN", NAN},
                  {"Infinity", INFINITY},
                  {"-Infinity", -INFINITY}};
-    fd_inflow *input = reader->input;
+    fd_input_stream *input = reader->input;
     FD_TRY(need(input, LONGEST_NUMBER + 1, error));
-    const size_t size = fd_inflow_size(input);
+    const size_t size = fd_input_stream_size(input);
     const char *start = input->at;
     if (isdigit((unsigned char)*start) || (*start == '-' && (size < 2 || start[1] != 'I'))) {
         return read_number(reader, node, error);
@@ -369,7 +369,7 @@ static fd_status read_value(fd_json_reader *reader, destination to, fd_json_node
         }
         node->type = type;
         node->line = (uint32_t)reader->input->line;
-        node->column = (uint32_t)fd_inflow_column(reader->input);
+        node->column = (uint32_t)fd_input_stream_column(reader->input);
     }
     if (type >= FD_JSON_ARRAY) {
         FD_TRY(fd_json_enter(reader, type, error));

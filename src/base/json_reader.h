@@ -10,7 +10,7 @@
 #ifndef FD_BASE_JSON_READER_H
 #define FD_BASE_JSON_READER_H
 
-#include "base/inflow.h"
+#include "base/input_stream.h"
 #include "base/text.h"
 
 enum {
@@ -48,7 +48,7 @@ typedef struct fd_json_node {
 } fd_json_node;
 
 typedef struct fd_json_reader {
-    fd_inflow *input;
+    fd_input_stream *input;
     fd_text scratch;
     bool joins_lines; /* a line break inside a string is a space: an editor has wrapped the text */
     int depth;

@@ -34,7 +34,7 @@ static fd_status take_tasks(void *context, fd_error *error) {
 
 static void *run_worker(void *context) {
     work *shared = context;
-    if (fd_guard_sharing(shared->spares, take_tasks, shared) != FD_OK) {
+    if (fd_catch_oom_sharing(shared->spares, take_tasks, shared) != FD_OK) {
         shared->has_failed = true;
     }
     return NULL;
@@ -55,7 +55,7 @@ void fd_share_work(size_t count, size_t threads, void (*task)(void *context, siz
         pthread_join(others[--started], NULL);
     }
     if (shared.has_failed) {
-        fd_give_up();
+        fd_throw_oom();
     }
 }
 
@@ -77,9 +77,9 @@ void fd_with_lock(pthread_mutex_t *lock, void (*body)(void *context), void *cont
         return;
     }
     pthread_mutex_lock(lock);
-    const fd_status status = fd_guard(run_locked_call, &(locked_call){body, context}, NULL);
+    const fd_status status = fd_catch_oom(run_locked_call, &(locked_call){body, context}, NULL);
     pthread_mutex_unlock(lock);
     if (status != FD_OK) {
-        fd_give_up();
+        fd_throw_oom();
     }
 }

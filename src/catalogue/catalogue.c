@@ -6,9 +6,9 @@
 #include "base/map.h"
 #include "base/text.h"
 #include "catalogue/match.h"
-#include "cause/options.h"
-#include "cause/spot.h"
 #include "firstdiff/catalogue.h"
+#include "model/location.h"
+#include "model/options.h"
 #include "trace/format.h"
 
 #define VARIABLE "FIRSTDIFF_CATALOGUE"
@@ -87,11 +87,11 @@ static void propose(consultation *asked, const candidate *chosen) {
     const char *summary = fields[FD_ENTRY_SUMMARY];
     const char *workaround = fields[FD_ENTRY_WORKAROUND];
     const fd_hypothesis hypothesis = {
-        .summary = fd_say(report, "%s%s %s.", summary, fd_ends_with(summary, ".") ? "" : ".",
-                          grounds(asked, chosen)),
-        .test = fd_say(report, "%s", fields[FD_ENTRY_TEST]),
-        .source = fd_say(report, "%s", fields[FD_ENTRY_URL] ? fields[FD_ENTRY_URL] : ""),
-        .workaround = fd_say(report, "%s", workaround ? workaround : "")};
+        .summary = fd_report_format(report, "%s%s %s.", summary,
+                                    fd_ends_with(summary, ".") ? "" : ".", grounds(asked, chosen)),
+        .test = fd_report_format(report, "%s", fields[FD_ENTRY_TEST]),
+        .source = fd_report_format(report, "%s", fields[FD_ENTRY_URL] ? fields[FD_ENTRY_URL] : ""),
+        .workaround = fd_report_format(report, "%s", workaround ? workaround : "")};
     FD_PUSH(&report->arena, report->hypotheses, hypothesis);
 }
 
@@ -121,7 +121,7 @@ static fd_status consult(void *context, fd_error *error) {
 
 static fd_status with_scratch(fd_status (*body)(void *context, fd_error *error),
                               consultation *asked, fd_error *error) {
-    const fd_status status = fd_guard(body, asked, error);
+    const fd_status status = fd_catch_oom(body, asked, error);
     fd_arena_free(&asked->scratch);
     return status;
 }
@@ -204,7 +204,7 @@ fd_status fd_options_catalogue(fd_options *options, const char *path, fd_error *
         return FD_FAIL(error, FD_INVALID, "fd_options_catalogue needs options and a file's path");
     }
     addition added = {.options = options, .path = path};
-    const fd_status status = fd_guard(add_file, &added, error);
+    const fd_status status = fd_catch_oom(add_file, &added, error);
     fd_arena_free(&added.scratch);
     return status;
 }

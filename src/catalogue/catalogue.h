@@ -1,4 +1,5 @@
-/* Matches a report's findings against the catalogue of known issues. Call these under fd_guard. */
+/* Matches a report's findings against the catalogue of known issues. Call these under fd_catch_oom.
+ */
 #ifndef FD_CATALOGUE_CATALOGUE_H
 #define FD_CATALOGUE_CATALOGUE_H
 

@@ -27,13 +27,13 @@ static void add_lines(fd_arena *arena, fd_clues *clues, const fd_lines *lines) {
     }
 }
 
-static void add_spot(fd_arena *arena, fd_clues *clues, const fd_spot *spot) {
-    if (spot) {
-        add(arena, clues, FD_CLUE_OP, spot->op);
-        add(arena, clues, FD_CLUE_MODULE, spot->module);
-        add(arena, clues, FD_CLUE_MODULE, spot->module_class);
-        add_lines(arena, clues, &spot->stack);
-        add_lines(arena, clues, &spot->forward_stack);
+static void add_location(fd_arena *arena, fd_clues *clues, const fd_location *location) {
+    if (location) {
+        add(arena, clues, FD_CLUE_OP, location->op);
+        add(arena, clues, FD_CLUE_MODULE, location->module);
+        add(arena, clues, FD_CLUE_MODULE, location->module_class);
+        add_lines(arena, clues, &location->stack);
+        add_lines(arena, clues, &location->forward_stack);
     }
 }
 
@@ -73,13 +73,13 @@ fd_clues fd_clues_of_finding(fd_arena *arena, const fd_report *report, const fd_
     add(arena, &clues, FD_CLUE_PHASE, fd_phase_name(finding->phase));
     add(arena, &clues, FD_CLUE_MODULE, finding->module);
     add_symptoms(arena, &clues, report, finding);
-    add_spot(arena, &clues, finding->spots[0]);
-    add_spot(arena, &clues, finding->spots[1]);
+    add_location(arena, &clues, finding->locations[0]);
+    add_location(arena, &clues, finding->locations[1]);
     for (size_t i = 0; i < finding->related.count; i++) {
-        add_spot(arena, &clues, finding->related.items[i].spot);
+        add_location(arena, &clues, finding->related.items[i].location);
     }
-    for (size_t i = 0; i < report->contrasts.count; i++) {
-        add(arena, &clues, FD_CLUE_DIFFERS, report->contrasts.items[i].key);
+    for (size_t i = 0; i < report->env_diffs.count; i++) {
+        add(arena, &clues, FD_CLUE_DIFFERS, report->env_diffs.items[i].key);
     }
     for (size_t i = 0; i < report->replicated.count; i++) {
         if (report->replicated.items[i].has_drifted) {

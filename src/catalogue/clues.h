@@ -2,7 +2,7 @@
 #ifndef FD_CATALOGUE_CLUES_H
 #define FD_CATALOGUE_CLUES_H
 
-#include "cause/diagnosis.h"
+#include "model/report.h"
 
 typedef enum fd_clue_kind {
     FD_CLUE_FILE,

@@ -1,4 +1,5 @@
-/* Reads files of known issues, whose format docs/known-issues.md gives. Call these under fd_guard.
+/* Reads files of known issues, whose format docs/known-issues.md gives. Call these under
+ * fd_catch_oom.
  */
 #ifndef FD_CATALOGUE_ENTRIES_H
 #define FD_CATALOGUE_ENTRIES_H

@@ -1,11 +1,11 @@
 #include "cli/analysis.h"
 
 #include "catalogue/catalogue.h"
-#include "cause/diagnosis.h"
 #include "cli/folders.h"
 #include "cli/signals.h"
 #include "cli/terminal.h"
 #include "firstdiff/catalogue.h"
+#include "model/report.h"
 
 static void on_progress(void *context, uint64_t done, uint64_t total) {
     fd_cli *cli = context;

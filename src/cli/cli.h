@@ -1,12 +1,13 @@
-/* What the commands share. Each runs under fd_guard and keeps what it opens in its fd_cli, which
- * main releases. A command that fails returns a status: main prints the message and exits 2. */
+/* What the commands share. Each runs under fd_catch_oom and keeps what it opens in its fd_cli,
+ * which main releases. A command that fails returns a status: main prints the message and exits 2.
+ */
 #ifndef FD_CLI_CLI_H
 #define FD_CLI_CLI_H
 
 #include <signal.h>
 
 #include "firstdiff/diff.h"
-#include "report/pen.h"
+#include "report/printer.h"
 #include "trace/model.h"
 
 enum { FD_EXIT_TROUBLE = 2 };
@@ -26,8 +27,8 @@ struct fd_cli {
     int argc; /* from the command's name on */
     char **argv;
     const char *home_python; /* the Python that firstdiff is installed in, or NULL */
-    fd_pen out;
-    fd_pen err;
+    fd_printer out;
+    fd_printer err;
 
     int exit_status;  /* if the command does not fail */
     int fatal_signal; /* to die by, once all is cleaned up; or 0 */

@@ -13,7 +13,7 @@
 #include "cli/folders.h"
 #include "cli/terminal.h"
 #include "confirm/script.h"
-#include "levels/scope.h"
+#include "model/level_scope.h"
 
 #define DEFAULT_FOLDER "firstdiff-confirm"
 
@@ -143,31 +143,31 @@ static fd_status make_folder(session *state, fd_error *error) {
     return FD_OK;
 }
 
-static void announce_changes(fd_pen *pen, const fd_recipe *recipe) {
+static void announce_changes(fd_printer *printer, const fd_recipe *recipe) {
     for (size_t i = 0; i < recipe->changes.count; i++) {
         const fd_fact *change = &recipe->changes.items[i];
         const char *now = getenv(change->key);
         if (change->value && now && *now && fd_equal(change->key, "PATH")) {
-            fd_write(pen, FD_PLAIN, "  with PATH=%.*s$PATH",
+            fd_write(printer, FD_PLAIN, "  with PATH=%.*s$PATH",
                      (int)(strlen(change->value) - strlen(now)), change->value);
         } else if (change->value) {
-            fd_write(pen, FD_PLAIN, "  with %s=%s", change->key, change->value);
+            fd_write(printer, FD_PLAIN, "  with %s=%s", change->key, change->value);
         } else {
-            fd_write(pen, FD_PLAIN, "  without %s", change->key);
+            fd_write(printer, FD_PLAIN, "  without %s", change->key);
         }
-        fd_end_line(pen);
+        fd_end_line(printer);
     }
 }
 
-/* In pieces, since a pen cuts a long one, and nothing that will run may be hidden. */
-static void announce_command(fd_pen *pen, const char *text) {
+/* In pieces, since a printer cuts a long one, and nothing that will run may be hidden. */
+static void announce_command(fd_printer *printer, const char *text) {
     enum { PIECE = 2048 };
-    fd_write(pen, FD_PLAIN, "  $ ");
+    fd_write(printer, FD_PLAIN, "  $ ");
     for (size_t length = 0; *text; text += length) {
         length = strnlen(text, PIECE);
-        fd_write(pen, FD_BOLD, "%.*s", (int)length, text);
+        fd_write(printer, FD_BOLD, "%.*s", (int)length, text);
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
 }
 
 static void announce(fd_cli *cli, const fd_confirmation *confirmation, const fd_rerun *rerun) {
@@ -232,7 +232,7 @@ static fd_status confirm_finding(session *state, fd_error *error) {
     }
     confirmation->finding = &confirmation->report->findings.items[state->finding - 1];
     const fd_finding *finding = confirmation->finding;
-    if (fd_is_light(confirmation->report) || !(finding->spots[0] || finding->spots[1])) {
+    if (fd_is_light(confirmation->report) || !(finding->locations[0] || finding->locations[1])) {
         return FD_FAIL(error, FD_INVALID,
                        "the ops of step %" PRId64 " are not in these runs, so none can be "
                        "confirmed. %s",
@@ -301,7 +301,7 @@ static fd_status confirm(fd_cli *cli, fd_error *error) {
     char *const *runs = state.request.words;
     FD_TRY(fd_diff(runs[0], runs[1], cli->options, &cli->report, error));
     fd_clear_progress(cli);
-    const fd_status status = fd_guard(confirm_runs, &state, error);
+    const fd_status status = fd_catch_oom(confirm_runs, &state, error);
     fd_confirmation_free(&state.confirmation);
     return status;
 }

@@ -141,7 +141,7 @@ static _Noreturn void become_keeper(fd_cli *cli, const fd_rerun *rerun) {
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     keeping state = {.cli = cli, .rerun = rerun};
     fd_error error;
-    if (fd_guard(keep, &state, &error) != FD_OK) {
+    if (fd_catch_oom(keep, &state, &error) != FD_OK) {
         fd_cli_say(cli, FD_ERROR, "%s", error.message);
         state.outcome.status = FD_EXIT_TROUBLE;
     }

@@ -1,9 +1,9 @@
-#include "cause/diagnosis.h"
 #include "cli/analysis.h"
 #include "cli/folders.h"
 #include "cli/python.h"
 #include "cli/recording.h"
 #include "cli/terminal.h"
+#include "model/report.h"
 
 static const char help[] =
     "Usage: firstdiff demo [--python PATH] [--keep DIR]\n"

@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "cli/terminal.h"
 #include "record/dump.h"
-#include "record/order.h"
+#include "trace/dump_request.h"
 
 enum { LONGEST_REASON = 4096 };
 

@@ -114,7 +114,7 @@ int main(int argc, char **argv) {
     fd_open_terminal(&cli);
 
     fd_error error = {{0}};
-    fd_status status = fd_guard(dispatch, &cli, &error);
+    fd_status status = fd_catch_oom(dispatch, &cli, &error);
     fd_clear_progress(&cli);
     if (status == FD_OK) {
         status = fd_check_stdout(fd_finish_output(stdout, &error));

@@ -50,10 +50,10 @@ fd_status fd_listing_load(fd_cli *cli, const fd_process *process, const fd_step_
     return FD_OK;
 }
 
-void fd_write_process_name(fd_pen *pen, fd_style style, const fd_process *process) {
-    fd_write(pen, style, "rank %" PRId64, process->rank);
+void fd_write_process_name(fd_printer *printer, fd_style style, const fd_process *process) {
+    fd_write(printer, style, "rank %" PRId64, process->rank);
     if (process->attempt > 0) {
-        fd_write(pen, style, " (attempt %" PRId64 ")", process->attempt);
+        fd_write(printer, style, " (attempt %" PRId64 ")", process->attempt);
     }
 }
 
@@ -127,7 +127,7 @@ static fd_status list_as_json(fd_listing listing, fd_error *error) {
     fd_json_string(&json, "run", listing.request->words[0]);
     fd_json_strings(&json, "warnings", &listing.cli->run.problems, FD_JSON_LINES);
     /* A guard of its own, so that the document is closed even if memory runs out. */
-    const fd_status status = fd_guard(list, &listing, error);
+    const fd_status status = fd_catch_oom(list, &listing, error);
     fd_json_finish(&json);
     return status;
 }

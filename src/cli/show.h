@@ -19,7 +19,7 @@ fd_status fd_list_overview(const fd_listing *listing, fd_error *error);
 void fd_list_environment(const fd_listing *listing);
 fd_status fd_list_ops(const fd_listing *listing, fd_error *error);
 
-void fd_write_position(fd_pen *pen, const fd_last_position *position, size_t column);
+void fd_write_position(fd_printer *printer, const fd_last_position *position, size_t column);
 void fd_add_position(fd_json *json, const fd_last_position *position);
 void fd_write_standoffs(const fd_listing *listing);
 void fd_add_standoffs(const fd_listing *listing);
@@ -29,13 +29,13 @@ void fd_add_standoffs(const fd_listing *listing);
 fd_status fd_listing_load(fd_cli *cli, const fd_process *process, const fd_step_entry *entry,
                           fd_error *error);
 /* "[view] " or "[loss] ", and nothing for an op that computes. */
-void fd_write_kind(fd_pen *pen, const fd_site *site);
-void fd_write_user_line(fd_pen *pen, const fd_site *site);
+void fd_write_kind(fd_printer *printer, const fd_site *site);
+void fd_write_user_line(fd_printer *printer, const fd_site *site);
 /* Its kind, role, phase, module and op. */
 void fd_add_site(fd_json *json, const fd_site *site);
 void fd_add_user_line(fd_json *json, const fd_site *site);
 /* "rank 0", or "rank 0 (attempt 1)" for a process that was started again. */
-void fd_write_process_name(fd_pen *pen, fd_style style, const fd_process *process);
+void fd_write_process_name(fd_printer *printer, fd_style style, const fd_process *process);
 /* The values of a tensor so small that the trace holds them whole; returns how many. */
 size_t fd_listing_values(const fd_access *access, double values[FD_EXACT_BYTES]);
 

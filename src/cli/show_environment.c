@@ -9,14 +9,14 @@
 
 enum { VALUE_COLUMN = 34 };
 
-static void write_fact(fd_pen *pen, const fd_fact *fact) {
-    fd_write(pen, FD_PLAIN, "  %s", fact->key);
-    fd_pad(pen, VALUE_COLUMN);
-    fd_write(pen, fact->value ? FD_PLAIN : FD_DIM, "%s", fact->value ? fact->value : "(none)");
+static void write_fact(fd_printer *printer, const fd_fact *fact) {
+    fd_write(printer, FD_PLAIN, "  %s", fact->key);
+    fd_pad(printer, VALUE_COLUMN);
+    fd_write(printer, fact->value ? FD_PLAIN : FD_DIM, "%s", fact->value ? fact->value : "(none)");
     if (fact->step > 0) {
-        fd_write(pen, FD_DIM, " (from step %" PRId64 ")", fact->step);
+        fd_write(printer, FD_DIM, " (from step %" PRId64 ")", fact->step);
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
 }
 
 static int by_key_then_step(const void *first, const void *second) {
@@ -31,7 +31,7 @@ static bool is_source(const fd_fact *fact) { return fd_starts_with(fact->key, FD
 
 /* `known` holds the facts that have been shown already. */
 static void write_facts(fd_cli *cli, const fd_facts *facts, const fd_facts *known) {
-    fd_pen *pen = &cli->out;
+    fd_printer *printer = &cli->out;
     fd_facts news = {0};
     for (size_t i = 0; i < facts->count; i++) {
         const fd_fact *fact = &facts->items[i];
@@ -50,24 +50,24 @@ static void write_facts(fd_cli *cli, const fd_facts *facts, const fd_facts *know
         qsort(news.items, news.count, sizeof *news.items, by_key_then_step);
     }
     for (size_t i = 0; i < news.count; i++) {
-        write_fact(pen, &news.items[i]);
+        write_fact(printer, &news.items[i]);
     }
 }
 
 static void write_text(const fd_listing *listing) {
-    fd_pen *pen = &listing->cli->out;
+    fd_printer *printer = &listing->cli->out;
     const fd_facts none = {0};
-    fd_write(pen, FD_BOLD, "launch");
-    fd_end_line(pen);
+    fd_write(printer, FD_BOLD, "launch");
+    fd_end_line(printer);
     write_facts(listing->cli, &listing->cli->run.facts, &none);
     for (size_t i = 0; i < listing->admitted.count; i++) {
         const fd_process *first = listing->admitted.items[0].process;
-        fd_write_process_name(pen, FD_BOLD, listing->admitted.items[i].process);
+        fd_write_process_name(printer, FD_BOLD, listing->admitted.items[i].process);
         if (i > 0) {
-            fd_write(pen, FD_PLAIN, ", where it differs from ");
-            fd_write_process_name(pen, FD_PLAIN, first);
+            fd_write(printer, FD_PLAIN, ", where it differs from ");
+            fd_write_process_name(printer, FD_PLAIN, first);
         }
-        fd_end_line(pen);
+        fd_end_line(printer);
         write_facts(listing->cli, &listing->admitted.items[i].process->facts,
                     i > 0 ? &first->facts : &none);
     }

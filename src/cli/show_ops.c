@@ -44,29 +44,31 @@ static bool starts_slot(const fd_op *op, uint32_t index) {
     return index == 0 || op->arguments[index].slot != op->arguments[index - 1].slot;
 }
 
-static void write_fingerprint(fd_pen *pen, fd_arena *arena, const fd_access *access) {
+static void write_fingerprint(fd_printer *printer, fd_arena *arena, const fd_access *access) {
     fd_fingerprint fingerprint;
     if (!fd_access_fingerprint(access, &fingerprint)) {
-        fd_write(pen, FD_YELLOW, "%s", access->evidence == FD_UNREADABLE ? " unfingerprinted" : "");
+        fd_write(printer, FD_YELLOW, "%s",
+                 access->evidence == FD_UNREADABLE ? " unfingerprinted" : "");
         return;
     }
-    fd_write(pen, FD_DIM, " #%016" PRIx64, fingerprint.digest);
+    fd_write(printer, FD_DIM, " #%016" PRIx64, fingerprint.digest);
     double values[FD_EXACT_BYTES];
     const size_t count = fd_listing_values(access, values);
     const bool single =
         access->layout->dtype != FD_FLOAT64 && fd_dtype_is_float(access->layout->dtype);
     for (size_t i = 0; i < count; i++) {
-        fd_write(pen, FD_PLAIN, " %s%s", i ? "" : "= ", fd_number_text(arena, values[i], single));
+        fd_write(printer, FD_PLAIN, " %s%s", i ? "" : "= ",
+                 fd_number_text(arena, values[i], single));
     }
     if (count == 0 && (fingerprint.flags & FD_HAS_STATISTICS)) {
-        fd_write(pen, FD_PLAIN, " norm %.6g", fingerprint.norm);
-        fd_write(pen, FD_YELLOW, "%s%s", fingerprint.flags & FD_HAS_NAN ? " NaN" : "",
+        fd_write(printer, FD_PLAIN, " norm %.6g", fingerprint.norm);
+        fd_write(printer, FD_YELLOW, "%s%s", fingerprint.flags & FD_HAS_NAN ? " NaN" : "",
                  fingerprint.flags & FD_HAS_INF ? " Inf" : "");
     }
 }
 
 /* Returns whether there were any. */
-static bool write_tensors(fd_pen *pen, const row *item, bool inputs, const char *lead) {
+static bool write_tensors(fd_printer *printer, const row *item, bool inputs, const char *lead) {
     /* What a mark or an escape reads is all that it has to show. */
     const fd_kind kind = item->op->site->kind;
     const bool with_values = !inputs || kind == FD_MARK || kind == FD_ESCAPE;
@@ -74,70 +76,70 @@ static bool write_tensors(fd_pen *pen, const row *item, bool inputs, const char 
     for (uint32_t i = 0; i < item->op->access_count; i++) {
         const fd_access *access = &item->op->accesses[i];
         if (is_input(access) == inputs && count++ < MOST_TENSORS) {
-            fd_write(pen, FD_PLAIN, "%s%s", count > 1 ? ", " : lead,
+            fd_write(printer, FD_PLAIN, "%s%s", count > 1 ? ", " : lead,
                      fd_layout_text(item->arena, access->layout));
             if (with_values) {
-                write_fingerprint(pen, item->arena, access);
+                write_fingerprint(printer, item->arena, access);
             }
         }
     }
     if (count > MOST_TENSORS) {
-        fd_write(pen, FD_DIM, " and %zu more", count - MOST_TENSORS);
+        fd_write(printer, FD_DIM, " and %zu more", count - MOST_TENSORS);
     }
     return count > 0;
 }
 
-void fd_write_kind(fd_pen *pen, const fd_site *site) {
+void fd_write_kind(fd_printer *printer, const fd_site *site) {
     if (site->kind == FD_MARK) {
-        fd_write(pen, FD_BLUE, "[%s] ", fd_role_name(site->role));
+        fd_write(printer, FD_BLUE, "[%s] ", fd_role_name(site->role));
     } else if (site->kind != FD_COMPUTE) {
-        fd_write(pen, FD_BLUE, "[%s] ", fd_kind_name(site->kind));
+        fd_write(printer, FD_BLUE, "[%s] ", fd_kind_name(site->kind));
     }
 }
 
-void fd_write_user_line(fd_pen *pen, const fd_site *site) {
+void fd_write_user_line(fd_printer *printer, const fd_site *site) {
     const fd_frame *frame = fd_user_frame(fd_defining_stack(site));
     if (frame) {
-        fd_write(pen, FD_BLUE, "  %s:%" PRIu32, fd_short_path(frame->file), frame->line);
+        fd_write(printer, FD_BLUE, "  %s:%" PRIu32, fd_short_path(frame->file), frame->line);
     }
 }
 
-static void write_call(fd_pen *pen, const row *item) {
+static void write_call(fd_printer *printer, const row *item) {
     const fd_op *op = item->op;
-    fd_write_kind(pen, op->site);
-    fd_write(pen, FD_BOLD, "%s", op->site->name);
+    fd_write_kind(printer, op->site);
+    fd_write(printer, FD_BOLD, "%s", op->site->name);
     if (op->site->kind == FD_MARK) {
-        write_tensors(pen, item, true, *op->site->name ? " " : "");
+        write_tensors(printer, item, true, *op->site->name ? " " : "");
         return;
     }
-    fd_write(pen, FD_PLAIN, "(");
-    const bool has_inputs = write_tensors(pen, item, true, "");
+    fd_write(printer, FD_PLAIN, "(");
+    const bool has_inputs = write_tensors(printer, item, true, "");
     for (uint32_t i = 0; i < op->argument_count; i++) {
         if (starts_slot(op, i)) {
             const uint32_t slot = op->arguments[i].slot;
-            fd_write(pen, FD_PLAIN, "%s%s=%s", has_inputs || i > 0 ? ", " : "",
+            fd_write(printer, FD_PLAIN, "%s%s=%s", has_inputs || i > 0 ? ", " : "",
                      fd_slot_name(item->arena, op->site, slot),
                      fd_argument_text(item->arena, op, slot));
         }
     }
-    fd_write(pen, FD_PLAIN, ")");
-    write_tensors(pen, item, false, " -> ");
-    fd_write(pen, FD_YELLOW, "%s", op->threw ? " raised" : "");
+    fd_write(printer, FD_PLAIN, ")");
+    write_tensors(printer, item, false, " -> ");
+    fd_write(printer, FD_YELLOW, "%s", op->threw ? " raised" : "");
 }
 
-static void write_op(fd_pen *pen, const row *item) {
+static void write_op(fd_printer *printer, const row *item) {
     const fd_site *site = item->op->site;
-    fd_write_process_name(pen, FD_DIM, item->process);
-    fd_write(pen, FD_DIM, " step %" PRId64 " %-9s ", item->step, fd_phase_name(site->phase));
+    fd_write_process_name(printer, FD_DIM, item->process);
+    fd_write(printer, FD_DIM, " step %" PRId64 " %-9s ", item->step, fd_phase_name(site->phase));
     if (*site->module) {
-        fd_write(pen, FD_PLAIN, "%s: ", site->module);
+        fd_write(printer, FD_PLAIN, "%s: ", site->module);
     }
-    write_call(pen, item);
+    write_call(printer, item);
     if (site->stream) {
-        fd_write(pen, FD_DIM, " on stream %" PRIu32, site->stream);
+        fd_write(printer, FD_DIM, " on stream %" PRIu32, site->stream);
     }
-    fd_write_user_line(pen, site);
-    fd_end_line(pen);
+    fd_write_user_line(printer, site);
+    fd_end_line(printer);
 }
 
 static void add_tensor(fd_json *json, const row *item, const fd_access *access) {

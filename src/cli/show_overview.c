@@ -45,34 +45,35 @@ static fd_status load_losses(fd_cli *cli, const fd_process *process, const fd_st
     return FD_OK;
 }
 
-static void write_row(fd_pen *pen, const char *label, const char *value) {
+static void write_row(fd_printer *printer, const char *label, const char *value) {
     if (value) {
-        fd_write(pen, FD_BOLD, "%s", label);
-        fd_pad(pen, VALUE_COLUMN);
-        fd_write(pen, FD_PLAIN, "%s", value);
-        fd_end_line(pen);
+        fd_write(printer, FD_BOLD, "%s", label);
+        fd_pad(printer, VALUE_COLUMN);
+        fd_write(printer, FD_PLAIN, "%s", value);
+        fd_end_line(printer);
     }
 }
 
 static void write_header(const fd_listing *listing) {
-    fd_pen *pen = &listing->cli->out;
+    fd_printer *printer = &listing->cli->out;
     const fd_facts *launch = &listing->cli->run.facts;
     const fd_facts *first =
         listing->admitted.count ? &listing->admitted.items[0].process->facts : launch;
     const char *command = last_fact(launch, "launch.command");
-    write_row(pen, "run", listing->request->words[0]);
-    write_row(pen, "command", command && *command ? command : last_fact(first, "process.command"));
-    write_row(pen, "directory", last_fact(launch, "launch.directory"));
-    write_row(pen, "exit status", last_fact(launch, "launch.status"));
-    write_row(pen, "level",
+    write_row(printer, "run", listing->request->words[0]);
+    write_row(printer, "command",
+              command && *command ? command : last_fact(first, "process.command"));
+    write_row(printer, "directory", last_fact(launch, "launch.directory"));
+    write_row(printer, "exit status", last_fact(launch, "launch.status"));
+    write_row(printer, "level",
               last_fact(first, "record.level")
                   ? "light: module boundaries, gradients, parameters and collectives"
                   : NULL);
-    write_row(pen, "python", last_fact(first, "python.version"));
-    write_row(pen, "torch", last_fact(first, "torch.version"));
-    write_row(pen, "cpu", last_fact(first, "cpu.model"));
-    write_row(pen, "threads", last_fact(first, "setting.threads"));
-    fd_end_line(pen);
+    write_row(printer, "python", last_fact(first, "python.version"));
+    write_row(printer, "torch", last_fact(first, "torch.version"));
+    write_row(printer, "cpu", last_fact(first, "cpu.model"));
+    write_row(printer, "threads", last_fact(first, "setting.threads"));
+    fd_end_line(printer);
 }
 
 /* Those before it have only their summaries. NULL if none is dropped, or all are. */
@@ -84,75 +85,75 @@ static const fd_step_entry *first_kept_step(const fd_process *process) {
     return at && at < process->steps.count ? &process->steps.items[at] : NULL;
 }
 
-static void write_process(fd_pen *pen, const fd_attendee *attendee) {
+static void write_process(fd_printer *printer, const fd_attendee *attendee) {
     const fd_process *process = attendee->process;
     const fd_last_position *position = attendee->position;
     const fd_step_entry *first_kept = first_kept_step(process);
     const fd_totals totals = fd_process_totals(process);
     const char *host = last_fact(&process->facts, "process.host");
     const char *pid = last_fact(&process->facts, "process.pid");
-    fd_write_process_name(pen, FD_BOLD, process);
-    fd_pad(pen, VALUE_COLUMN);
-    fd_write_totals(pen, &totals);
+    fd_write_process_name(printer, FD_BOLD, process);
+    fd_pad(printer, VALUE_COLUMN);
+    fd_write_totals(printer, &totals);
     if (first_kept) {
-        fd_write(pen, FD_PLAIN, "; in full from step %" PRId64, first_kept->number);
+        fd_write(printer, FD_PLAIN, "; in full from step %" PRId64, first_kept->number);
     }
     if (host && pid) {
-        fd_write(pen, FD_PLAIN, "; pid %s on %s", pid, host);
+        fd_write(printer, FD_PLAIN, "; pid %s on %s", pid, host);
     }
-    fd_write(pen, FD_PLAIN, "; ");
-    fd_write(pen, process->fate == FD_FINISHED ? FD_PLAIN : FD_YELLOW, "%s",
+    fd_write(printer, FD_PLAIN, "; ");
+    fd_write(printer, process->fate == FD_FINISHED ? FD_PLAIN : FD_YELLOW, "%s",
              position && position->stopped_because ? "the trace is incomplete"
                                                    : fates[process->fate].text);
-    fd_end_line(pen);
+    fd_end_line(printer);
     if (position) {
-        fd_write_position(pen, position, VALUE_COLUMN);
+        fd_write_position(printer, position, VALUE_COLUMN);
     }
 }
 
 static fd_status write_step(fd_cli *cli, const fd_process *process, const fd_step_entry *entry,
                             fd_error *error) {
-    fd_pen *pen = &cli->out;
+    fd_printer *printer = &cli->out;
     numbers losses = {0};
     FD_TRY(load_losses(cli, process, entry, &losses, error));
-    fd_write(pen, FD_PLAIN, "%6" PRId64 " %9" PRIu64 "  ", entry->number, fd_step_total(entry));
+    fd_write(printer, FD_PLAIN, "%6" PRId64 " %9" PRIu64 "  ", entry->number, fd_step_total(entry));
     for (size_t i = 0; i < losses.count && i < MOST_LOSSES; i++) {
-        fd_write(pen, FD_PLAIN, "%.7g ", losses.items[i]);
+        fd_write(printer, FD_PLAIN, "%.7g ", losses.items[i]);
     }
     if (losses.count > MOST_LOSSES) {
-        fd_write(pen, FD_DIM, "and %zu more ", losses.count - MOST_LOSSES);
+        fd_write(printer, FD_DIM, "and %zu more ", losses.count - MOST_LOSSES);
     }
     if (entry->is_dropped) {
-        fd_write(pen, FD_DIM, "(summary only) ");
+        fd_write(printer, FD_DIM, "(summary only) ");
     }
     if (entry->summary.ending != FD_STEPPED) {
-        fd_write(pen, FD_DIM, "(%s) ",
+        fd_write(printer, FD_DIM, "(%s) ",
                  entry->summary.ending == FD_CUT ? "cut short" : "no optimizer step ends it");
     }
     if (entry->summary.not_finite > 0) {
-        fd_write_count(pen, FD_YELLOW, entry->summary.not_finite, "tensor");
-        fd_write(pen, FD_YELLOW, " with NaN or Inf");
+        fd_write_count(printer, FD_YELLOW, entry->summary.not_finite, "tensor");
+        fd_write(printer, FD_YELLOW, " with NaN or Inf");
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
     return FD_OK;
 }
 
 static fd_status write_steps(const fd_listing *listing, const fd_process *process,
                              fd_error *error) {
-    fd_pen *pen = &listing->cli->out;
-    fd_end_line(pen);
-    fd_write(pen, FD_BOLD, "  step       ops  loss");
+    fd_printer *printer = &listing->cli->out;
+    fd_end_line(printer);
+    fd_write(printer, FD_BOLD, "  step       ops  loss");
     if (listing->admitted.count > 1) {
-        fd_write(pen, FD_PLAIN, ", on ");
-        fd_write_process_name(pen, FD_PLAIN, process);
+        fd_write(printer, FD_PLAIN, ", on ");
+        fd_write_process_name(printer, FD_PLAIN, process);
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
     const size_t count = process->steps.count;
     for (size_t i = 0; i < count; i++) {
         if (i == FIRST_STEPS && count > FIRST_STEPS + LAST_STEPS + 1) {
             i = count - LAST_STEPS;
-            fd_write(pen, FD_DIM, "   ... %zu more, which --json lists", i - FIRST_STEPS);
-            fd_end_line(pen);
+            fd_write(printer, FD_DIM, "   ... %zu more, which --json lists", i - FIRST_STEPS);
+            fd_end_line(printer);
         }
         FD_TRY(write_step(listing->cli, process, &process->steps.items[i], error));
     }
@@ -160,19 +161,20 @@ static fd_status write_steps(const fd_listing *listing, const fd_process *proces
 }
 
 static fd_status write_text(const fd_listing *listing, fd_error *error) {
-    fd_pen *pen = &listing->cli->out;
+    fd_printer *printer = &listing->cli->out;
     write_header(listing);
     for (size_t i = 0; i < listing->admitted.count; i++) {
-        write_process(pen, &listing->admitted.items[i]);
+        write_process(printer, &listing->admitted.items[i]);
     }
     if (listing->cli->run.bystanders > 0) {
-        fd_write_count(pen, FD_DIM, listing->cli->run.bystanders, "other process");
-        fd_write(pen, FD_DIM, " ran ops and did not train");
-        fd_end_line(pen);
+        fd_write_count(printer, FD_DIM, listing->cli->run.bystanders, "other process");
+        fd_write(printer, FD_DIM, " ran ops and did not train");
+        fd_end_line(printer);
     }
     if (listing->admitted.count == 0) {
-        fd_write(pen, FD_YELLOW, "Nothing was recorded. `firstdiff doctor` checks an environment.");
-        fd_end_line(pen);
+        fd_write(printer, FD_YELLOW,
+                 "Nothing was recorded. `firstdiff doctor` checks an environment.");
+        fd_end_line(printer);
         return FD_OK;
     }
     for (size_t i = 0; i < listing->admitted.count; i++) {

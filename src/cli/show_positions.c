@@ -12,44 +12,44 @@ static bool is_waiting(const fd_moment *moment) {
     return moment && moment->is_running && moment->site.kind == FD_WAIT;
 }
 
-static void write_collective(fd_pen *pen, const fd_moment *moment) {
+static void write_collective(fd_printer *printer, const fd_moment *moment) {
     const fd_collective *collective = &moment->collective;
-    fd_write(pen, FD_BOLD, "%s", moment->site.name);
-    fd_write(pen, FD_PLAIN, ", %s %" PRIu64,
+    fd_write(printer, FD_BOLD, "%s", moment->site.name);
+    fd_write(printer, FD_PLAIN, ", %s %" PRIu64,
              fd_is_message(collective->pattern) ? "message" : "collective", collective->sequence);
     if (fd_is_message(collective->pattern) && collective->peer >= 0) {
-        fd_write(pen, FD_PLAIN, " %s member %" PRId32,
+        fd_write(printer, FD_PLAIN, " %s member %" PRId32,
                  collective->pattern == FD_SEND ? "to" : "from", collective->peer);
     }
     if (*collective->group) {
-        fd_write(pen, FD_PLAIN, " of group %s", collective->group);
+        fd_write(printer, FD_PLAIN, " of group %s", collective->group);
     }
 }
 
-static void write_place(fd_pen *pen, const fd_moment *moment) {
+static void write_place(fd_printer *printer, const fd_moment *moment) {
     const fd_site *site = &moment->site;
-    fd_write(pen, FD_PLAIN, "; step %" PRId64 ", %s%s%s", moment->step, fd_phase_name(site->phase),
-             *site->module ? ", module " : "", site->module);
-    fd_write_user_line(pen, site);
-    fd_end_line(pen);
+    fd_write(printer, FD_PLAIN, "; step %" PRId64 ", %s%s%s", moment->step,
+             fd_phase_name(site->phase), *site->module ? ", module " : "", site->module);
+    fd_write_user_line(printer, site);
+    fd_end_line(printer);
 }
 
-static void write_last_op(fd_pen *pen, const fd_moment *op) {
-    fd_write(pen, is_waiting(op) ? FD_YELLOW : FD_PLAIN,
+static void write_last_op(fd_printer *printer, const fd_moment *op) {
+    fd_write(printer, is_waiting(op) ? FD_YELLOW : FD_PLAIN,
              is_waiting(op) ? "waiting in " : "last op: ");
     if (!is_waiting(op)) {
-        fd_write_kind(pen, &op->site);
+        fd_write_kind(printer, &op->site);
     }
     if (op->collective.group_size) {
-        write_collective(pen, op);
+        write_collective(printer, op);
     } else {
-        fd_write(pen, FD_BOLD, "%s", op->site.name);
+        fd_write(printer, FD_BOLD, "%s", op->site.name);
     }
     if (!is_waiting(op)) {
-        fd_write(pen, op->is_running ? FD_YELLOW : FD_PLAIN,
+        fd_write(printer, op->is_running ? FD_YELLOW : FD_PLAIN,
                  op->is_running ? ", begun and not ended" : ", ended");
     }
-    write_place(pen, op);
+    write_place(printer, op);
 }
 
 static bool is_awaited(const fd_moment *launch, const fd_moment *op) {
@@ -59,37 +59,37 @@ static bool is_awaited(const fd_moment *launch, const fd_moment *op) {
            op->collective.sequence == launch->collective.sequence;
 }
 
-void fd_write_position(fd_pen *pen, const fd_last_position *position, size_t column) {
+void fd_write_position(fd_printer *printer, const fd_last_position *position, size_t column) {
     if (position->stopped_because) {
-        fd_pad(pen, column);
-        fd_write(pen, FD_YELLOW, "recording stopped at step %" PRId64 ": %s",
+        fd_pad(printer, column);
+        fd_write(printer, FD_YELLOW, "recording stopped at step %" PRId64 ": %s",
                  position->stopped_step, position->stopped_because);
-        fd_end_line(pen);
+        fd_end_line(printer);
     }
     if (position->op) {
-        fd_pad(pen, column);
-        write_last_op(pen, position->op);
+        fd_pad(printer, column);
+        write_last_op(printer, position->op);
     }
     size_t count = 0;
     for (size_t i = 0; i < position->in_flight.count; i++) {
         const fd_moment *launch = &position->in_flight.items[i];
         if (!is_awaited(launch, position->op) && count++ < MOST_IN_FLIGHT) {
-            fd_pad(pen, column);
-            fd_write(pen, FD_PLAIN, "in flight: ");
-            write_collective(pen, launch);
-            write_place(pen, launch);
+            fd_pad(printer, column);
+            fd_write(printer, FD_PLAIN, "in flight: ");
+            write_collective(printer, launch);
+            write_place(printer, launch);
         }
     }
     if (count > MOST_IN_FLIGHT) {
-        fd_pad(pen, column);
-        fd_write(pen, FD_DIM, "and %zu more, which --json lists", count - MOST_IN_FLIGHT);
-        fd_end_line(pen);
+        fd_pad(printer, column);
+        fd_write(printer, FD_DIM, "and %zu more, which --json lists", count - MOST_IN_FLIGHT);
+        fd_end_line(printer);
     }
 }
 
 /* "rank 3", or "ranks 0-2, 4". */
-static void write_ranks(fd_pen *pen, fd_style style, const fd_rank_list *ranks) {
-    fd_write(pen, style, ranks->count > 1 ? "ranks" : "rank");
+static void write_ranks(fd_printer *printer, fd_style style, const fd_rank_list *ranks) {
+    fd_write(printer, style, ranks->count > 1 ? "ranks" : "rank");
     size_t first = 0;
     for (int ranges = 0; first < ranks->count && ranges < MOST_RANGES; ranges++) {
         size_t last = first;
@@ -97,63 +97,65 @@ static void write_ranks(fd_pen *pen, fd_style style, const fd_rank_list *ranks) 
                (uint64_t)ranks->items[last + 1] == (uint64_t)ranks->items[last] + 1) {
             last++;
         }
-        fd_write(pen, style, "%s %" PRId64, first ? "," : "", ranks->items[first]);
+        fd_write(printer, style, "%s %" PRId64, first ? "," : "", ranks->items[first]);
         if (last > first) {
-            fd_write(pen, style, "-%" PRId64, ranks->items[last]);
+            fd_write(printer, style, "-%" PRId64, ranks->items[last]);
         }
         first = last + 1;
     }
     if (first < ranks->count) {
-        fd_write(pen, style, " and %zu more", ranks->count - first);
+        fd_write(printer, style, " and %zu more", ranks->count - first);
     }
 }
 
-static void write_side(fd_pen *pen, fd_style style, const char *label, const fd_rank_list *ranks) {
+static void write_side(fd_printer *printer, fd_style style, const char *label,
+                       const fd_rank_list *ranks) {
     if (ranks->count) {
-        fd_write(pen, FD_PLAIN, "  %s ", label);
-        write_ranks(pen, style, ranks);
-        fd_end_line(pen);
+        fd_write(printer, FD_PLAIN, "  %s ", label);
+        write_ranks(printer, style, ranks);
+        fd_end_line(printer);
     }
 }
 
-static void write_absentee(fd_pen *pen, const fd_roll *roll, int64_t attempt, int64_t rank) {
+static void write_absentee(fd_printer *printer, const fd_roll *roll, int64_t attempt,
+                           int64_t rank) {
     for (const fd_attendee *one = roll->items; one < roll->items + roll->count; one++) {
         if (one->process->attempt == attempt && one->process->rank == rank) {
-            fd_write(pen, FD_PLAIN, "    rank %" PRId64 ", ", rank);
+            fd_write(printer, FD_PLAIN, "    rank %" PRId64 ", ", rank);
             if (one->position) {
-                write_last_op(pen, one->position->op);
+                write_last_op(printer, one->position->op);
             } else {
-                fd_write(pen, FD_PLAIN, "finished");
-                fd_end_line(pen);
+                fd_write(printer, FD_PLAIN, "finished");
+                fd_end_line(printer);
             }
         }
     }
 }
 
 void fd_write_standoffs(const fd_listing *listing) {
-    fd_pen *pen = &listing->cli->out;
+    fd_printer *printer = &listing->cli->out;
     fd_arena *arena = &listing->cli->arena;
     const fd_standoffs standoffs = fd_find_standoffs(arena, &listing->roll);
     for (size_t i = 0; i < standoffs.count; i++) {
         const fd_standoff *standoff = &standoffs.items[i];
-        fd_end_line(pen);
-        write_collective(pen, standoff->launch);
+        fd_end_line(printer);
+        write_collective(printer, standoff->launch);
         if (standoff->attempt) {
-            fd_write(pen, FD_PLAIN, " in attempt %" PRId64, standoff->attempt);
+            fd_write(printer, FD_PLAIN, " in attempt %" PRId64, standoff->attempt);
         }
-        write_place(pen, standoff->launch);
-        write_side(pen, FD_PLAIN, "launched by", &standoff->launched);
-        write_side(pen, FD_RED, "not launched by", &standoff->absent);
+        write_place(printer, standoff->launch);
+        write_side(printer, FD_PLAIN, "launched by", &standoff->launched);
+        write_side(printer, FD_RED, "not launched by", &standoff->absent);
         for (size_t r = 0; r < standoff->absent.count && r < MOST_ODD_RANKS; r++) {
-            write_absentee(pen, &listing->roll, standoff->attempt, standoff->absent.items[r]);
+            write_absentee(printer, &listing->roll, standoff->attempt, standoff->absent.items[r]);
         }
-        write_side(pen, FD_RED, "another op in its place on", &standoff->otherwise);
+        write_side(printer, FD_RED, "another op in its place on", &standoff->otherwise);
         if (standoff->rival) {
-            fd_write(pen, FD_PLAIN, "    rank %" PRId64 ", ", standoff->otherwise.items[0]);
-            fd_write(pen, FD_BOLD, "%s", standoff->rival->site.name);
-            write_place(pen, standoff->rival);
+            fd_write(printer, FD_PLAIN, "    rank %" PRId64 ", ", standoff->otherwise.items[0]);
+            fd_write(printer, FD_BOLD, "%s", standoff->rival->site.name);
+            write_place(printer, standoff->rival);
         }
-        write_side(pen, FD_YELLOW, "not known of", &standoff->unknown);
+        write_side(printer, FD_YELLOW, "not known of", &standoff->unknown);
     }
 }
 

@@ -23,8 +23,8 @@ static bool wants_colour(int stream) {
 void fd_open_terminal(fd_cli *cli) {
     /* Whole lines, so that ours do not mix with those of other launchers on the same terminal. */
     setvbuf(stderr, NULL, _IOLBF, BUFSIZ);
-    cli->out = (fd_pen){.out = stdout, .colour = wants_colour(STDOUT_FILENO)};
-    cli->err = (fd_pen){.out = stderr, .colour = wants_colour(STDERR_FILENO)};
+    cli->out = (fd_printer){.out = stdout, .colour = wants_colour(STDOUT_FILENO)};
+    cli->err = (fd_printer){.out = stderr, .colour = wants_colour(STDERR_FILENO)};
 }
 
 void fd_begin_message(fd_cli *cli, fd_tone tone) {

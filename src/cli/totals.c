@@ -31,20 +31,20 @@ fd_totals fd_run_totals(const fd_run *run) {
     return totals;
 }
 
-void fd_write_totals(fd_pen *pen, const fd_totals *totals) {
+void fd_write_totals(fd_printer *printer, const fd_totals *totals) {
     static const char *const units[] = {"kB", "MB", "GB", "TB"};
     double size = (double)totals->bytes / 1000;
     size_t unit = 0;
     for (; size >= 1000 && unit + 1 < FD_COUNT(units); unit++) {
         size /= 1000;
     }
-    fd_write_count(pen, FD_PLAIN, totals->steps, "step");
-    fd_write(pen, FD_PLAIN, ", ");
-    fd_write_count(pen, FD_PLAIN, totals->ops, "op");
-    fd_write(pen, FD_PLAIN, ", %.*f %s", size < 10 ? 1 : 0, size, units[unit]);
+    fd_write_count(printer, FD_PLAIN, totals->steps, "step");
+    fd_write(printer, FD_PLAIN, ", ");
+    fd_write_count(printer, FD_PLAIN, totals->ops, "op");
+    fd_write(printer, FD_PLAIN, ", %.*f %s", size < 10 ? 1 : 0, size, units[unit]);
     if (totals->unfingerprinted > 0) {
-        fd_write(pen, FD_PLAIN, ", ");
-        fd_write_count(pen, FD_YELLOW, totals->unfingerprinted, "tensor");
-        fd_write(pen, FD_YELLOW, " not fingerprinted");
+        fd_write(printer, FD_PLAIN, ", ");
+        fd_write_count(printer, FD_YELLOW, totals->unfingerprinted, "tensor");
+        fd_write(printer, FD_YELLOW, " not fingerprinted");
     }
 }

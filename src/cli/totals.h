@@ -2,7 +2,7 @@
 #ifndef FD_CLI_TOTALS_H
 #define FD_CLI_TOTALS_H
 
-#include "report/pen.h"
+#include "report/printer.h"
 #include "trace/model.h"
 
 typedef struct fd_totals {
@@ -18,6 +18,6 @@ fd_totals fd_process_totals(const fd_process *process);
 fd_totals fd_run_totals(const fd_run *run);
 
 /* "6 steps, 5,318 ops, 1.2 MB" */
-void fd_write_totals(fd_pen *pen, const fd_totals *totals);
+void fd_write_totals(fd_printer *printer, const fd_totals *totals);
 
 #endif

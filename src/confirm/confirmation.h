@@ -3,11 +3,11 @@
 #ifndef FD_CONFIRM_CONFIRMATION_H
 #define FD_CONFIRM_CONFIRMATION_H
 
-#include "cause/diagnosis.h"
 #include "confirm/elements.h"
 #include "confirm/recipe.h"
 #include "confirm/saved.h"
-#include "record/order.h"
+#include "model/report.h"
+#include "trace/dump_request.h"
 
 /* A tensor that the trace says an op has. */
 typedef struct fd_expected {

@@ -123,8 +123,8 @@ static void add_difference(tally *sums, uint64_t position, const number *a, cons
     }
 }
 
-static fd_axis axis_of(const uint8_t *touched, int64_t length) {
-    fd_axis axis = {0};
+static fd_differing_axis axis_of(const uint8_t *touched, int64_t length) {
+    fd_differing_axis axis = {0};
     for (int64_t index = 0; index < length; index++) {
         if (touched[index]) {
             if (axis.count < FD_MOST_INDICES) {
@@ -175,7 +175,7 @@ fd_discrepancy fd_compare_elements(fd_arena *arena, const fd_tensor *a, const fd
                   .found = {.same_shape = a->ndim == b->ndim,
                             .same_dtype = a->dtype == b->dtype,
                             .elements = 1,
-                            .axes = FD_NEW(arena, fd_axis, (size_t)a->ndim),
+                            .axes = FD_NEW(arena, fd_differing_axis, (size_t)a->ndim),
                             .absolute = NAN,
                             .relative = NAN,
                             .relative_l2 = NAN,

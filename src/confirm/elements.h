@@ -8,11 +8,11 @@
 enum { FD_MOST_SAMPLES = 3, FD_MOST_INDICES = 8 };
 
 /* The indices along one dimension at which something differs. */
-typedef struct fd_axis {
+typedef struct fd_differing_axis {
     uint64_t count;
     int64_t first[FD_MOST_INDICES];
     int64_t last;
-} fd_axis;
+} fd_differing_axis;
 
 /* Elements are equal if their bits are, or, between two dtypes, their values. The errors are over
  * the elements that are finite in both, and NaN if there is none to measure. */
@@ -23,7 +23,7 @@ typedef struct fd_discrepancy {
     uint64_t differing;
     uint64_t not_finite;   /* of those: NaN or Inf in either */
     uint64_t signed_zeros; /* of those: 0 against -0 */
-    fd_axis *axes;
+    fd_differing_axis *axes;
     uint64_t samples[FD_MOST_SAMPLES]; /* the first that differ, as row-major positions */
     uint64_t worst;                    /* the position of the largest absolute error */
     double absolute;

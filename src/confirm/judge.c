@@ -85,9 +85,9 @@ static void compare_before_and_after(fd_confirmation *confirmation, int side) {
 }
 
 static void compare_all(fd_confirmation *confirmation) {
-    const fd_spot *const *spots = confirmation->finding->spots;
-    if (!spots[0] || !spots[1]) {
-        compare_before_and_after(confirmation, !spots[0]);
+    const fd_location *const *locations = confirmation->finding->locations;
+    if (!locations[0] || !locations[1]) {
+        compare_before_and_after(confirmation, !locations[0]);
     } else if (!fd_is_same_op(confirmation, FD_PART_OP)) {
         compare_results(confirmation);
     }

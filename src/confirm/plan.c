@@ -55,19 +55,21 @@ static fd_status aim_at_wait(fd_confirmation *confirmation, int side, fd_error *
     return FD_OK;
 }
 
-static fd_status aim_at_spot(fd_confirmation *confirmation, const fd_spot *spot, fd_error *error) {
-    fd_rerun *rerun = &confirmation->reruns[spot->side];
-    rerun->process = fd_process_at(&rerun->run, spot->rank, spot->attempt);
+static fd_status aim_at_location(fd_confirmation *confirmation, const fd_location *location,
+                                 fd_error *error) {
+    fd_rerun *rerun = &confirmation->reruns[location->side];
+    rerun->process = fd_process_at(&rerun->run, location->rank, location->attempt);
     const fd_step_entry *entry =
-        rerun->process ? fd_find_step_of(rerun->process, spot->serial) : NULL;
+        rerun->process ? fd_find_step_of(rerun->process, location->serial) : NULL;
     if (!entry) {
         return FD_FAIL(error, FD_INVALID, "%s has changed while it was read; try again",
                        rerun->run.folder);
     }
-    FD_TRY(fd_load_scratch_step(confirmation, spot->side, rerun->process, entry, error));
-    const fd_op *op = &confirmation->steps[spot->side].ops[spot->serial - entry->first_serial];
-    aim(confirmation, spot->side, FD_PART_OP, op);
-    return op->site->kind == FD_LAUNCH ? aim_at_wait(confirmation, spot->side, error) : FD_OK;
+    FD_TRY(fd_load_scratch_step(confirmation, location->side, rerun->process, entry, error));
+    const fd_op *op =
+        &confirmation->steps[location->side].ops[location->serial - entry->first_serial];
+    aim(confirmation, location->side, FD_PART_OP, op);
+    return op->site->kind == FD_LAUNCH ? aim_at_wait(confirmation, location->side, error) : FD_OK;
 }
 
 static bool same_shape(const fd_layout *a, const fd_layout *b) {
@@ -124,8 +126,8 @@ static bool is_written_by_op(const fd_rerun *rerun, const fd_op *mark) {
 }
 
 /* The state that the finding's chain leads to, if that is on the op's rank. */
-static const fd_hop *end_of_chain(const fd_finding *finding) {
-    const fd_hop *end =
+static const fd_chain_link *end_of_chain(const fd_finding *finding) {
+    const fd_chain_link *end =
         finding->chain.count ? &finding->chain.items[finding->chain.count - 1] : NULL;
     return end && end->rank == finding->rank ? end : NULL;
 }
@@ -142,7 +144,7 @@ static int relevance(fd_confirmation *confirmation, const fd_op *a, const fd_op 
     if (is_written_by_op(&reruns[0], a) || is_written_by_op(&reruns[1], b)) {
         return 3;
     }
-    const fd_hop *end = end_of_chain(confirmation->finding);
+    const fd_chain_link *end = end_of_chain(confirmation->finding);
     return end && fd_equal(end->name, fd_site_title(&confirmation->steps[0].arena, a->site)) ? 2
                                                                                              : 1;
 }
@@ -186,7 +188,7 @@ static bool state_may_differ(const fd_summary *a, const fd_summary *b, uint64_t 
 static fd_status aim_at_state(fd_confirmation *confirmation, fd_error *error) {
     const fd_process *a = confirmation->reruns[0].process;
     const fd_process *b = confirmation->reruns[1].process;
-    const fd_hop *end = end_of_chain(confirmation->finding);
+    const fd_chain_link *end = end_of_chain(confirmation->finding);
     const int64_t first_step = end ? end->step : confirmation->finding->step;
     for (size_t i = 0; a && b && i < a->steps.count; i++) {
         const fd_step_entry *entry = &a->steps.items[i];
@@ -232,8 +234,8 @@ fd_status fd_plan_reruns(fd_confirmation *confirmation, uint64_t replays, fd_err
     fd_rerun *reruns = confirmation->reruns;
     for (int side = 0; side < 2; side++) {
         FD_TRY(fd_run_open(confirmation->report->runs[side], &reruns[side].run, error));
-        if (confirmation->finding->spots[side]) {
-            FD_TRY(aim_at_spot(confirmation, confirmation->finding->spots[side], error));
+        if (confirmation->finding->locations[side]) {
+            FD_TRY(aim_at_location(confirmation, confirmation->finding->locations[side], error));
         }
     }
     for (int side = 0; side < 2; side++) {

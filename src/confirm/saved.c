@@ -90,7 +90,8 @@ fd_status fd_saved_open(fd_arena *arena, const char *path, fd_saved *saved, fd_e
         return FD_FAIL(error, FD_DAMAGED, "%s is cut short; confirm again, into a new folder",
                        path);
     }
-    fd_inflow input = fd_inflow_of_text(path, (const char *)saved->mapping + sizeof length, length);
+    fd_input_stream input =
+        fd_input_stream_of_text(path, (const char *)saved->mapping + sizeof length, length);
     fd_json_reader reader = {.input = &input, .scratch.arena = arena};
     const fd_json_node *header = NULL;
     FD_TRY(fd_json_read(&reader, arena, &header, error));

@@ -3,7 +3,7 @@
 #define FD_CONFIRM_SAVED_H
 
 #include "base/map.h"
-#include "record/safetensors.h"
+#include "trace/safetensors.h"
 
 /* The tensors lie in the mapped file. */
 typedef struct fd_saved {

@@ -26,14 +26,14 @@ static const float LARGEST_ORDINARY = 0x1p50F;
 static const float LARGEST_SKETCHED = 0x1p112F;
 
 typedef struct split {
-    const fd_layout *layout;
+    const fd_element_order *layout;
     fd_detail detail;
     int axis;
     size_t step;
     fd_sums pieces[MOST_PIECES];
 } split;
 
-static void sum_piece(const fd_layout *layout, fd_detail detail, fd_sums *sums) {
+static void sum_piece(const fd_element_order *layout, fd_detail detail, fd_sums *sums) {
     static const fd_sums nothing;
     const fd_kernels *kernels = fd_active_kernels();
     *sums = nothing;
@@ -53,7 +53,7 @@ static void sum_piece(const fd_layout *layout, fd_detail detail, fd_sums *sums) 
 
 static void sum_numbered_piece(void *context, size_t number) {
     split *job = context;
-    fd_layout piece = *job->layout;
+    fd_element_order piece = *job->layout;
     fd_axis *axis = &piece.axes[job->axis];
     const size_t start = number * job->step;
     const size_t length = axis->length - start < job->step ? axis->length - start : job->step;
@@ -69,7 +69,7 @@ static void sum_numbered_piece(void *context, size_t number) {
 static size_t divide_up(size_t a, size_t b) { return (a + b - 1) / b; }
 
 /* Cuts fall on multiples of this, which leaves blocks, or at least tiles, whole. */
-static size_t cut_unit(const fd_layout *layout, int axis) {
+static size_t cut_unit(const fd_element_order *layout, int axis) {
     const bool is_dense = layout->axes[axis].stride == (ptrdiff_t)layout->size;
     if (axis == 0) {
         return is_dense || layout->axes[0].length % FD_BLOCK == 0 ? FD_BLOCK : TILE_SIDE;
@@ -79,7 +79,7 @@ static size_t cut_unit(const fd_layout *layout, int axis) {
 
 /* Of the axes that give enough pieces, the one whose pieces lie furthest apart, or repeat. If none
  * does, the one that gives most. */
-static int axis_to_cut(const fd_layout *layout, size_t wanted) {
+static int axis_to_cut(const fd_element_order *layout, size_t wanted) {
     const size_t enough = wanted < ENOUGH_PIECES ? wanted : ENOUGH_PIECES;
     int best = 0;
     for (int i = 1; i < layout->axis_count; i++) {
@@ -106,8 +106,9 @@ static void add_sums(fd_sums *sums, const fd_sums *piece) {
 }
 
 /* Not inlined, so that small tensors do not pay for its stack frame. */
-__attribute__((noinline)) static void sum_in_pieces(const fd_layout *layout, fd_detail detail,
-                                                    const fd_parallel *parallel, fd_sums *sums) {
+__attribute__((noinline)) static void sum_in_pieces(const fd_element_order *layout,
+                                                    fd_detail detail, const fd_parallel *parallel,
+                                                    fd_sums *sums) {
     const size_t by_size = layout->bytes / PIECE_BYTES;
     const size_t wanted = by_size < MOST_PIECES ? by_size : MOST_PIECES;
     split job = {.layout = layout, .detail = detail, .axis = axis_to_cut(layout, wanted)};
@@ -154,8 +155,8 @@ fd_status fd_fingerprint_tensor(const fd_tensor *tensor, fd_detail detail,
             error, FD_INVALID,
             "`parallel` has no `run` function; give it one, or pass NULL for one thread");
     }
-    fd_layout layout;
-    FD_TRY(fd_layout_of(tensor, &layout, error));
+    fd_element_order layout;
+    FD_TRY(fd_element_order_of(tensor, &layout, error));
 
     fd_sums sums;
     /* A digest is exact, so without threads it has no use for pieces. */

@@ -49,7 +49,7 @@ static fd_status check_dimension(const fd_tensor *tensor, int dim, fd_error *err
     return FD_OK;
 }
 
-static void add_outer_axis(fd_layout *layout, fd_axis axis) {
+static void add_outer_axis(fd_element_order *layout, fd_axis axis) {
     fd_axis *inner = &layout->axes[layout->axis_count - 1];
     const bool follows_in_index = axis.index_stride == inner->index_stride * inner->length;
     if (follows_in_index && inner->length == 1) {
@@ -62,7 +62,7 @@ static void add_outer_axis(fd_layout *layout, fd_axis axis) {
 }
 
 /* Returns false if a count or a distance in bytes overflows. */
-static bool add_axes(const fd_tensor *tensor, fd_layout *layout) {
+static bool add_axes(const fd_tensor *tensor, fd_element_order *layout) {
     const ptrdiff_t element_size = (ptrdiff_t)fd_dtypes[tensor->dtype].size;
     ptrdiff_t bytes = element_size;
     ptrdiff_t reach = 0;
@@ -92,7 +92,7 @@ static bool add_axes(const fd_tensor *tensor, fd_layout *layout) {
     return !overflow;
 }
 
-fd_status fd_layout_of(const fd_tensor *tensor, fd_layout *layout, fd_error *error) {
+fd_status fd_element_order_of(const fd_tensor *tensor, fd_element_order *layout, fd_error *error) {
     FD_TRY(check_fields(tensor, error));
     bool is_empty = false;
     bool is_whole = true;
@@ -124,7 +124,7 @@ fd_status fd_layout_of(const fd_tensor *tensor, fd_layout *layout, fd_error *err
     return FD_OK;
 }
 
-void fd_layout_copy_out(const fd_layout *layout, uint8_t *to) {
+void fd_layout_copy_out(const fd_element_order *layout, uint8_t *to) {
     if (layout->axis_count == 1 && layout->axes[0].stride == (ptrdiff_t)layout->size) {
         memcpy(to, layout->data, layout->bytes);
         return;

@@ -12,7 +12,7 @@ typedef struct fd_axis {
 
 /* Axes run from the innermost outwards, and those that can be walked as one are merged. There is
  * always a first axis, and its index stride is 1. */
-typedef struct fd_layout {
+typedef struct fd_element_order {
     const uint8_t *data;
     uint64_t index; /* of the number at `data` */
     fd_dtype dtype; /* never complex: the two parts make one more axis */
@@ -22,11 +22,11 @@ typedef struct fd_layout {
     bool is_large;  /* the tensor, of which this may be a piece, outgrows a core's own caches */
     int axis_count;
     fd_axis axes[FD_MAX_DIMS + 1];
-} fd_layout;
+} fd_element_order;
 
-fd_status fd_layout_of(const fd_tensor *tensor, fd_layout *layout, fd_error *error);
+fd_status fd_element_order_of(const fd_tensor *tensor, fd_element_order *layout, fd_error *error);
 
 /* Copies all the numbers in logical order. Meant for tiny tensors. */
-void fd_layout_copy_out(const fd_layout *layout, uint8_t *to);
+void fd_layout_copy_out(const fd_element_order *layout, uint8_t *to);
 
 #endif

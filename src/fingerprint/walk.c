@@ -26,7 +26,7 @@ enum {
 _Static_assert(CACHED_BYTES + FD_PACK_SLACK <= BUFFER_BYTES, "packing must stay in the buffer");
 
 typedef struct walker {
-    const fd_layout *layout;
+    const fd_element_order *layout;
     const fd_kernels *kernels;
     fd_pass pass;
     fd_sums *sums;
@@ -148,7 +148,7 @@ static void read_packed(walker *walk, const uint8_t *data, uint64_t index) {
 }
 
 /* Also picks the plane's second axis. */
-static plane_reader *choose_reader(const fd_layout *layout, int *outer) {
+static plane_reader *choose_reader(const fd_element_order *layout, int *outer) {
     const fd_axis *axes = layout->axes;
     const ptrdiff_t dense = (ptrdiff_t)layout->size;
     *outer = 1;
@@ -183,7 +183,7 @@ static void read_planes(walker *walk, plane_reader *read, int outer, int axis, c
     }
 }
 
-static void walk_strided(const fd_layout *layout, const fd_kernels *kernels, fd_pass pass,
+static void walk_strided(const fd_element_order *layout, const fd_kernels *kernels, fd_pass pass,
                          fd_sums *sums) {
     int outer = 1;
     plane_reader *read = layout->axis_count > 1 ? choose_reader(layout, &outer) : read_packed;
@@ -200,7 +200,8 @@ static void walk_strided(const fd_layout *layout, const fd_kernels *kernels, fd_
     flush_packed(&walk);
 }
 
-void fd_walk(const fd_layout *layout, const fd_kernels *kernels, fd_pass pass, fd_sums *sums) {
+void fd_walk(const fd_element_order *layout, const fd_kernels *kernels, fd_pass pass,
+             fd_sums *sums) {
     if (layout->axis_count == 1 && layout->axes[0].stride == (ptrdiff_t)layout->size) {
         const fd_runs run = {layout->data, layout->index, layout->axes[0].length, 1, 0, 0};
         kernels->add_runs(sums, &run, layout->dtype, pass);

@@ -6,7 +6,8 @@
 
 #define FD_GPU_KERNEL_NAME "firstdiff_fingerprint"
 
-/* Gives what cuModuleLoadData takes, for a compute capability such as 90. Call it under fd_guard.
+/* Gives what cuModuleLoadData takes, for a compute capability such as 90. Call it under
+ * fd_catch_oom.
  */
 fd_status fd_gpu_compile(fd_arena *arena, int capability, const char **image, fd_error *error);
 

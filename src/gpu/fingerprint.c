@@ -66,7 +66,7 @@ fd_status fd_fingerprint_on_gpu(const fd_tensor *tensors, size_t count, fd_detai
     request asked = {
         .stream = stream->handle, .tensors = tensors, .count = count, .detail = detail, .out = out};
     FD_TRY(fd_gpu_open(stream->device_index, &asked.gpu, error));
-    const fd_status status = fd_guard(serve, &asked, error);
+    const fd_status status = fd_catch_oom(serve, &asked, error);
     fd_arena_free(&asked.arena);
     return status;
 }

@@ -64,13 +64,14 @@ const void *fd_gpu_map(fd_gpu *gpu, const void *pinned);
 fd_status fd_gpu_within(fd_gpu *gpu, fd_status (*body)(void *context, fd_error *error),
                         void *context, fd_error *error);
 
-/* Launches, waits and collects, on a stream that the caller may wait for. Call it under fd_guard.
+/* Launches, waits and collects, on a stream that the caller may wait for. Call it under
+ * fd_catch_oom.
  */
 fd_status fd_gpu_fingerprint(fd_gpu *gpu, fd_arena *arena, fd_cu_stream stream,
                              const fd_tensor *tensors, size_t count, fd_detail detail,
                              fd_fingerprint *out, fd_error *error);
 
-/* self_test.c: `scratch` is FD_GPU_TEST_BYTES of the GPU's memory. Call it under fd_guard. */
+/* self_test.c: `scratch` is FD_GPU_TEST_BYTES of the GPU's memory. Call it under fd_catch_oom. */
 enum { FD_GPU_TEST_BYTES = 1 << 18 };
 fd_status fd_gpu_self_test(fd_gpu *gpu, fd_arena *arena, fd_cu_stream stream, fd_cu_pointer scratch,
                            fd_error *error);

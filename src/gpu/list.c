@@ -39,7 +39,7 @@ static uint8_t insert_axis(fd_gpu_job *job, uint64_t length, uint64_t stride,
     return place;
 }
 
-static void describe_runs(const fd_layout *layout, fd_gpu_job *job) {
+static void describe_runs(const fd_element_order *layout, fd_gpu_job *job) {
     const fd_axis *row = &layout->axes[0];
     bool rows_start_alike = true;
     job->runs = 1;
@@ -62,8 +62,8 @@ static void describe_runs(const fd_layout *layout, fd_gpu_job *job) {
 
 static fd_status describe(const fd_tensor *tensor, fd_detail detail, fd_gpu_job *job,
                           fd_error *error) {
-    fd_layout layout;
-    FD_TRY(fd_layout_of(tensor, &layout, error));
+    fd_element_order layout;
+    FD_TRY(fd_element_order_of(tensor, &layout, error));
     memset(job, 0, offsetof(fd_gpu_job, axes));
     job->data = (uintptr_t)layout.data;
     job->index = layout.index;

@@ -19,7 +19,7 @@ typedef struct fd_gpu_list {
     uint32_t blocks;
 } fd_gpu_list;
 
-/* `most_blocks` is how many thread blocks fill the GPU. Call it under fd_guard. */
+/* `most_blocks` is how many thread blocks fill the GPU. Call it under fd_catch_oom. */
 fd_status fd_gpu_list_add(fd_arena *arena, fd_gpu_list *list, const fd_tensor *tensor,
                           fd_detail detail, uint32_t most_blocks, fd_error *error);
 /* Writes it as fd_gpu_order describes. */

@@ -82,7 +82,7 @@ static fd_status prepare_on_own_stream(void *context, fd_error *error) {
     start *job = context;
     const fd_driver *driver = &job->gpu->driver;
     FD_CU(driver, cuStreamCreate, &job->stream, FD_CU_STREAM_NON_BLOCKING);
-    const fd_status status = fd_guard(prepare, job, error);
+    const fd_status status = fd_catch_oom(prepare, job, error);
     driver->cuStreamSynchronize(job->stream);
     driver->cuStreamDestroy_v2(job->stream);
     fd_arena_free(&job->arena);

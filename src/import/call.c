@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "cause/measure.h"
-#include "cause/spot.h"
+#include "graph/relative_error.h"
+#include "model/location.h"
 
 enum { MOST_REGIONS_NAMED = 8 };
 
@@ -48,7 +48,7 @@ static fd_elements elements_of(fd_arena *arena, const fd_signature *tensor) {
 static const char *differing_regions(fd_report *report, const fd_signature *a,
                                      const fd_signature *b, fd_observation *seen) {
     if (a->regions != b->regions || a->regions < 2 || a->bytes < 0 || a->bytes != b->bytes) {
-        return fd_say(report, "a %s with another signature", a->type);
+        return fd_report_format(report, "a %s with another signature", a->type);
     }
     fd_text ranges = {.arena = &report->arena};
     for (uint32_t i = 0; i < a->regions; i++) {
@@ -62,9 +62,9 @@ static const char *differing_regions(fd_report *report, const fd_signature *a,
                       range.start, range.end);
         }
     }
-    return fd_say(report, "%zu of %" PRIu32 " regions of a %s, bytes %s%s", seen->regions.count,
-                  a->regions, a->type, fd_text_string(&ranges),
-                  seen->regions.count > MOST_REGIONS_NAMED ? " and more" : "");
+    return fd_report_format(report, "%zu of %" PRIu32 " regions of a %s, bytes %s%s",
+                            seen->regions.count, a->regions, a->type, fd_text_string(&ranges),
+                            seen->regions.count > MOST_REGIONS_NAMED ? " and more" : "");
 }
 
 /* Without a relative error, as when A is 0 or one side is not finite, only a gross change shows. */
@@ -86,11 +86,11 @@ static void observe_tensors(fd_report *report, const fd_signature *a, const fd_s
     seen->values[0] = elements_of(arena, a);
     seen->values[1] = elements_of(arena, b);
     if (!fd_equal(a->type, b->type)) {
-        seen->contrast = fd_say(report, "a %s against a %s", a->type, b->type);
+        seen->contrast = fd_report_format(report, "a %s against a %s", a->type, b->type);
     } else if (seen->values[0].count && seen->values[0].count == seen->values[1].count) {
-        seen->contrast =
-            fd_say(report, "%s against %s", fd_elements_text(arena, a->dtype, &seen->values[0]),
-                   fd_elements_text(arena, b->dtype, &seen->values[1]));
+        seen->contrast = fd_report_format(report, "%s against %s",
+                                          fd_elements_text(arena, a->dtype, &seen->values[0]),
+                                          fd_elements_text(arena, b->dtype, &seen->values[1]));
         seen->relative_error = fd_elements_error(seen->values);
         seen->size = size_of(seen, a->dtype);
     } else {
@@ -101,8 +101,8 @@ static void observe_tensors(fd_report *report, const fd_signature *a, const fd_s
 static bool observe_lists(fd_report *report, const char *noun, const fd_signatures *a,
                           const fd_signatures *b, fd_observation *seen) {
     if (a->count != b->count) {
-        seen->tensor = fd_say(report, "the number of %ss", noun);
-        seen->contrast = fd_say(report, "%zu against %zu", a->count, b->count);
+        seen->tensor = fd_report_format(report, "the number of %ss", noun);
+        seen->contrast = fd_report_format(report, "%zu against %zu", a->count, b->count);
         return true;
     }
     /* Another type outranks another value; and of values, one that can be read says the most. */
@@ -115,7 +115,7 @@ static bool observe_lists(fd_report *report, const char *noun, const fd_signatur
         }
     }
     if (chosen < a->count) {
-        seen->tensor = fd_say(report, "%s %zu", noun, chosen);
+        seen->tensor = fd_report_format(report, "%s %zu", noun, chosen);
         observe_tensors(report, &a->items[chosen], &b->items[chosen], seen);
     }
     return chosen < a->count;
@@ -142,7 +142,7 @@ bool fd_observe_calls(fd_report *report, const fd_seen_call calls[2], fd_observa
                              .relative_error = NAN};
     if (!fd_equal(calls[0].op, calls[1].op)) {
         seen->tensor = "the op";
-        seen->contrast = fd_say(report, "%s against %s", calls[0].op, calls[1].op);
+        seen->contrast = fd_report_format(report, "%s against %s", calls[0].op, calls[1].op);
         return true;
     }
     if (observe_lists(report, "input", &calls[0].inputs, &calls[1].inputs, seen) ||

@@ -26,7 +26,7 @@ bool fd_is_collective_name(const char *name);
 /* Fills `seen` with the first tensor that differs; its role and cites are left to the caller.
  * Returns whether the calls differ at all. */
 bool fd_observe_calls(fd_report *report, const fd_seen_call calls[2], fd_observation *seen);
-const fd_spot *fd_spot_of_call(fd_report *report, const fd_seen_call *call, int side);
+const fd_location *fd_location_of_call(fd_report *report, const fd_seen_call *call, int side);
 /* A whole finding for calls that differ. Its step is FD_UNKNOWN_STEP. */
 fd_finding fd_judge_calls(fd_report *report, const fd_seen_call calls[2],
                           const fd_observation *seen);

@@ -1,11 +1,11 @@
 #ifndef FD_IMPORT_EXPLAIN_H
 #define FD_IMPORT_EXPLAIN_H
 
-#include "base/inflow.h"
+#include "base/input_stream.h"
 #include "firstdiff/explain.h"
 
 /* fd_explain, for an input that is open. */
-fd_status fd_explain_inflow(fd_inflow *input, const fd_options *options, fd_report **out,
-                            fd_error *error);
+fd_status fd_explain_input_stream(fd_input_stream *input, const fd_options *options,
+                                  fd_report **out, fd_error *error);
 
 #endif

@@ -1,10 +1,10 @@
 /* What may be behind a packet's findings, in any job. Each hypothesis has one experiment. */
-#include "cause/spot.h"
 #include "import/sightings.h"
+#include "model/location.h"
 
 static void propose(fd_report *report, const char *summary, const char *test) {
     FD_PUSH(&report->arena, report->hypotheses,
-            (fd_hypothesis){.summary = fd_say(report, "Unproven: %s.", summary),
+            (fd_hypothesis){.summary = fd_report_format(report, "Unproven: %s.", summary),
                             .test = test,
                             .source = "",
                             .workaround = ""});
@@ -27,8 +27,9 @@ static void propose_own_cause(fd_report *report, const fd_finding *finding) {
         [FD_CAUSE_CODE_PATH] = "is on a branch that only one run takes",
         [FD_CAUSE_OPERATOR] = "is not deterministic, or runs another kernel or on faulty hardware"};
     if (finding->cause < FD_COUNT(claims) && claims[finding->cause]) {
-        const fd_spot *spot = finding->spots[finding->spots[0] ? 0 : 1];
-        propose(report, fd_say(report, "%s %s", spot->op, claims[finding->cause]), finding->next);
+        const fd_location *location = finding->locations[finding->locations[0] ? 0 : 1];
+        propose(report, fd_report_format(report, "%s %s", location->op, claims[finding->cause]),
+                finding->next);
     }
 }
 

@@ -3,8 +3,8 @@
 #include <ctype.h>
 #include <math.h>
 
-#include "cause/spot.h"
 #include "import/call.h"
+#include "model/location.h"
 
 #define RECORD_BOTH \
     "Record both runs with `firstdiff record` and compare them with `firstdiff diff`"
@@ -21,7 +21,7 @@ static void decide(trial *at, fd_cause cause, fd_confidence confidence, const ch
                    const char *next) {
     at->finding.cause = cause;
     at->finding.confidence = confidence;
-    at->finding.summary = fd_say(at->report, "%s%s.", at->difference, reasoning);
+    at->finding.summary = fd_report_format(at->report, "%s%s.", at->difference, reasoning);
     at->finding.next = next;
 }
 
@@ -42,10 +42,11 @@ static void judge_inputs(trial *at, fd_likeness inputs) {
                         ", but inputs are hashed after the call, and this one writes to them: the "
                         "difference may be its own or older");
     } else {
-        decide_upstream(at, FD_HIGH,
-                        fd_say(at->report,
-                               ", so %s is innocent and the difference is older than the evidence",
-                               at->op));
+        decide_upstream(
+            at, FD_HIGH,
+            fd_report_format(at->report,
+                             ", so %s is innocent and the difference is older than the evidence",
+                             at->op));
     }
 }
 
@@ -91,10 +92,12 @@ static void judge_outputs(trial *at, fd_likeness inputs) {
                                        : " though its inputs have the same signatures",
                "Rerun both with torch.use_deterministic_algorithms(True) on the same hardware.");
         if (!at->calls[0].has_scalars) {
-            fd_note(at->report, &at->finding, "Scalar arguments are not recorded, and may differ.");
+            fd_add_quoted_note(at->report, &at->finding,
+                               "Scalar arguments are not recorded, and may differ.");
         }
         if (inputs != FD_SAME_VALUE) {
-            fd_note(at->report, &at->finding, "Equal XOR signatures do not prove equal tensors.");
+            fd_add_quoted_note(at->report, &at->finding,
+                               "Equal XOR signatures do not prove equal tensors.");
         }
     }
 }
@@ -102,7 +105,7 @@ static void judge_outputs(trial *at, fd_likeness inputs) {
 static fd_strings types_of(fd_report *report, const fd_signatures *tensors) {
     fd_strings types = {0};
     for (size_t i = 0; i < tensors->count; i++) {
-        FD_PUSH(&report->arena, types, fd_say(report, "%s", tensors->items[i].type));
+        FD_PUSH(&report->arena, types, fd_report_format(report, "%s", tensors->items[i].type));
     }
     return types;
 }
@@ -120,22 +123,22 @@ static fd_phase phase_of(const fd_lines *stack) {
     return FD_OTHER;
 }
 
-const fd_spot *fd_spot_of_call(fd_report *report, const fd_seen_call *call, int side) {
-    const fd_spot spot = {.side = side,
-                          .rank = call->rank,
-                          .step = FD_UNKNOWN_STEP,
-                          .serial = call->serial,
-                          .phase = phase_of(&call->stack),
-                          .host = "",
-                          .op = call->op,
-                          .node = "",
-                          .module = "",
-                          .module_class = "",
-                          .stack = call->stack,
-                          .user = call->stack.count ? call->stack.items : NULL,
-                          .inputs = types_of(report, &call->inputs),
-                          .outputs = types_of(report, &call->outputs)};
-    return fd_copy(&report->arena, &spot, sizeof spot);
+const fd_location *fd_location_of_call(fd_report *report, const fd_seen_call *call, int side) {
+    const fd_location location = {.side = side,
+                                  .rank = call->rank,
+                                  .step = FD_UNKNOWN_STEP,
+                                  .serial = call->serial,
+                                  .phase = phase_of(&call->stack),
+                                  .host = "",
+                                  .op = call->op,
+                                  .node = "",
+                                  .module = "",
+                                  .module_class = "",
+                                  .stack = call->stack,
+                                  .user = call->stack.count ? call->stack.items : NULL,
+                                  .inputs = types_of(report, &call->inputs),
+                                  .outputs = types_of(report, &call->outputs)};
+    return fd_copy(&report->arena, &location, sizeof location);
 }
 
 static const char *difference_of(fd_report *report, const fd_observation *seen) {
@@ -158,11 +161,12 @@ fd_finding fd_judge_calls(fd_report *report, const fd_seen_call calls[2],
                             .relative_error = seen->relative_error,
                             .error_is_exact = !isnan(seen->relative_error),
                             .size = seen->size,
-                            .spots = {fd_spot_of_call(report, &calls[0], 0),
-                                      fd_spot_of_call(report, &calls[1], 1)}}};
+                            .locations = {fd_location_of_call(report, &calls[0], 0),
+                                          fd_location_of_call(report, &calls[1], 1)}}};
     const fd_likeness inputs = fd_compare_lists(&calls[0].inputs, &calls[1].inputs);
     if (!fd_equal(calls[0].op, calls[1].op)) {
-        at.difference = fd_say(report, "The runs call different ops (%s)", seen->contrast);
+        at.difference =
+            fd_report_format(report, "The runs call different ops (%s)", seen->contrast);
         decide(&at, FD_CAUSE_CODE_PATH, FD_MEDIUM, "",
                "Compare the runs' code and the settings that choose this branch.");
     } else if (inputs >= FD_OTHER_VALUE) {
@@ -175,8 +179,8 @@ fd_finding fd_judge_calls(fd_report *report, const fd_seen_call calls[2],
     }
     if (!seen->values[0].count && at.finding.cause != FD_CAUSE_CODE_PATH &&
         at.finding.cause != FD_CAUSE_ARGUMENT) {
-        fd_note(report, &at.finding,
-                "The signatures show that the tensor differs, but not by how much.");
+        fd_add_quoted_note(report, &at.finding,
+                           "The signatures show that the tensor differs, but not by how much.");
     }
     return at.finding;
 }

@@ -1,20 +1,20 @@
 /* The inverse of report/json.c, for one finding. */
 #include <math.h>
 
-#include "cause/spot.h"
 #include "import/own_packet.h"
-#include "report/names.h"
+#include "model/location.h"
+#include "model/names.h"
 #include "trace/describe.h"
 
 const char *fd_kept_text(fd_report *report, const fd_json_node *object, const char *key) {
-    return fd_say(report, "%s", fd_json_text_at(object, key, ""));
+    return fd_report_format(report, "%s", fd_json_text_at(object, key, ""));
 }
 
 void fd_keep_strings(fd_report *report, const fd_json_node *object, const char *key,
                      fd_strings *out) {
     FD_JSON_EACH(item, fd_json_member(object, key)) {
         if (item->type == FD_JSON_STRING) {
-            FD_PUSH(&report->arena, *out, fd_say(report, "%s", item->text));
+            FD_PUSH(&report->arena, *out, fd_report_format(report, "%s", item->text));
         }
     }
 }
@@ -66,27 +66,28 @@ static fd_lines read_stack(fd_report *report, const fd_json_node *list) {
     return stack;
 }
 
-static const fd_spot *read_spot(fd_report *report, const fd_json_node *node) {
+static const fd_location *read_location(fd_report *report, const fd_json_node *node) {
     if (!fd_json_first(node)) {
         return NULL;
     }
-    fd_spot spot = {.side = fd_equal(fd_json_text_at(node, "run", ""), "b"),
-                    .rank = fd_json_integer_at(node, "rank", 0),
-                    .step = fd_json_integer_at(node, "step", FD_UNKNOWN_STEP),
-                    .serial = (uint64_t)fd_json_integer_at(node, "serial", 0),
-                    .phase = phase_at(node),
-                    .host = fd_kept_text(report, node, "host"),
-                    .op = fd_kept_text(report, node, "op"),
-                    .node = fd_kept_text(report, node, "backward_function"),
-                    .module = fd_kept_text(report, node, "module"),
-                    .module_class = fd_kept_text(report, node, "module_class"),
-                    .stack = read_stack(report, fd_json_member(node, "stack")),
-                    .forward_stack = read_stack(report, fd_json_member(node, "forward_stack")),
-                    .user = read_line(report, fd_json_member(node, "user_line")),
-                    .caller = read_line(report, fd_json_member(node, "library_line"))};
-    fd_keep_strings(report, node, "inputs", &spot.inputs);
-    fd_keep_strings(report, node, "outputs", &spot.outputs);
-    return fd_copy(&report->arena, &spot, sizeof spot);
+    fd_location location = {.side = fd_equal(fd_json_text_at(node, "run", ""), "b"),
+                            .rank = fd_json_integer_at(node, "rank", 0),
+                            .step = fd_json_integer_at(node, "step", FD_UNKNOWN_STEP),
+                            .serial = (uint64_t)fd_json_integer_at(node, "serial", 0),
+                            .phase = phase_at(node),
+                            .host = fd_kept_text(report, node, "host"),
+                            .op = fd_kept_text(report, node, "op"),
+                            .node = fd_kept_text(report, node, "backward_function"),
+                            .module = fd_kept_text(report, node, "module"),
+                            .module_class = fd_kept_text(report, node, "module_class"),
+                            .stack = read_stack(report, fd_json_member(node, "stack")),
+                            .forward_stack =
+                                read_stack(report, fd_json_member(node, "forward_stack")),
+                            .user = read_line(report, fd_json_member(node, "user_line")),
+                            .caller = read_line(report, fd_json_member(node, "library_line"))};
+    fd_keep_strings(report, node, "inputs", &location.inputs);
+    fd_keep_strings(report, node, "outputs", &location.outputs);
+    return fd_copy(&report->arena, &location, sizeof location);
 }
 
 static void read_surroundings(fd_report *report, const fd_json_node *node, fd_finding *finding) {
@@ -94,15 +95,15 @@ static void read_surroundings(fd_report *report, const fd_json_node *node, fd_fi
     FD_JSON_EACH(related, fd_json_member(node, "related")) {
         FD_PUSH(&report->arena, finding->related,
                 (fd_related){fd_kept_text(report, related, "label"),
-                             read_spot(report, fd_json_member(related, "place"))});
+                             read_location(report, fd_json_member(related, "place"))});
     }
     FD_JSON_EACH(hop, fd_json_member(node, "chain")) {
         FD_PUSH(&report->arena, finding->chain,
-                (fd_hop){.name = fd_kept_text(report, hop, "name"),
-                         .module = fd_kept_text(report, hop, "module"),
-                         .rank = fd_json_integer_at(hop, "rank", 0),
-                         .step = fd_json_integer_at(hop, "step", FD_UNKNOWN_STEP),
-                         .relative_error = fd_json_number_at(hop, "relative_error", NAN)});
+                (fd_chain_link){.name = fd_kept_text(report, hop, "name"),
+                                .module = fd_kept_text(report, hop, "module"),
+                                .rank = fd_json_integer_at(hop, "rank", 0),
+                                .step = fd_json_integer_at(hop, "step", FD_UNKNOWN_STEP),
+                                .relative_error = fd_json_number_at(hop, "relative_error", NAN)});
     }
 }
 
@@ -130,12 +131,12 @@ fd_status fd_read_finding(const fd_packet *packet, const fd_json_node *node, fd_
                         .size = fd_size_at(node),
                         .summary = fd_kept_text(report, node, "summary"),
                         .next = fd_kept_text(report, node, "next"),
-                        .spots = {read_spot(report, fd_json_member(node, "a")),
-                                  read_spot(report, fd_json_member(node, "b"))},
+                        .locations = {read_location(report, fd_json_member(node, "a")),
+                                      read_location(report, fd_json_member(node, "b"))},
                         .chain_length = (size_t)fd_json_integer_at(node, "chain_length", 0),
                         .repeats = (uint64_t)fd_json_integer_at(node, "repeats", 0)};
     for (int side = 0; side < 2; side++) {
-        out->ranks[side] = out->spots[side] ? out->spots[side]->rank : out->rank;
+        out->ranks[side] = out->locations[side] ? out->locations[side]->rank : out->rank;
     }
     read_surroundings(report, node, out);
     return FD_OK;

@@ -3,9 +3,9 @@
 
 #include <math.h>
 
-#include "cause/packet_layout.h"
-#include "cause/spot.h"
-#include "report/names.h"
+#include "model/location.h"
+#include "model/names.h"
+#include "model/packet_layout.h"
 
 static fd_elements read_elements(fd_report *report, const fd_json_node *value) {
     fd_elements elements = {0};
@@ -48,14 +48,14 @@ static fd_observation read_observation(fd_report *report, const fd_json_node *no
     return seen;
 }
 
-static void read_testimony(fd_report *report, const fd_json_node *document) {
-    fd_testimony *testimony = report->testimony;
+static void read_imported(fd_report *report, const fd_json_node *document) {
+    fd_imported_evidence *imported = report->imported;
     FD_JSON_EACH(node, fd_json_member(document, "observations")) {
-        FD_PUSH(&report->arena, testimony->observations, read_observation(report, node));
+        FD_PUSH(&report->arena, imported->observations, read_observation(report, node));
     }
-    fd_keep_strings(report, document, "observed", &testimony->observed);
-    fd_keep_strings(report, document, "inferred", &testimony->inferred);
-    fd_keep_strings(report, document, "unknown", &testimony->unknown);
+    fd_keep_strings(report, document, "observed", &imported->observed);
+    fd_keep_strings(report, document, "inferred", &imported->inferred);
+    fd_keep_strings(report, document, "unknown", &imported->unknown);
     FD_JSON_EACH(node, fd_json_member(document, "hypotheses")) {
         FD_PUSH(&report->arena, report->hypotheses,
                 (fd_hypothesis){.summary = fd_kept_text(report, node, "summary"),
@@ -97,11 +97,11 @@ static void read_scope(fd_report *report, const fd_json_node *document) {
 
 static void read_surroundings(fd_report *report, const fd_json_node *document) {
     FD_JSON_EACH(node, fd_json_member(document, "other_differences")) {
-        FD_PUSH(&report->arena, report->contrasts,
-                (fd_contrast){fd_kept_text(report, node, "key"),
+        FD_PUSH(&report->arena, report->env_diffs,
+                (fd_env_diff){fd_kept_text(report, node, "key"),
                               {fd_kept_text(report, node, "a"), fd_kept_text(report, node, "b")}});
     }
-    fd_keep_strings(report, document, "drifted", &report->testimony->drifted);
+    fd_keep_strings(report, document, "drifted", &report->imported->drifted);
     fd_keep_strings(report, document, "lacking", &report->lacking);
     /* The JSON's warnings begin with what is lacking. */
     fd_strings warnings = {0};
@@ -139,15 +139,15 @@ fd_status fd_read_own_packet(fd_packet *packet, fd_error *error) {
         FD_TRY(fd_read_finding(packet, node, &finding, error));
         FD_PUSH(&report->arena, report->findings, finding);
     }
-    report->testimony->kind = "firstdiff packet";
+    report->imported->kind = "firstdiff packet";
     for (int question = FD_ASKED_DIFF; question < FD_ASKED_EXPLAIN; question++) {
         if (fd_equal(fd_json_text_at(packet->observations, "question", ""),
                      fd_question_name((fd_question)question))) {
-            report->testimony->question = (fd_question)question;
+            report->imported->question = (fd_question)question;
         }
     }
     read_scope(report, document);
-    read_testimony(report, document);
+    read_imported(report, document);
     read_surroundings(report, document);
     return read_verdict(packet, document, error);
 }

@@ -1,4 +1,4 @@
-/* Reads back a packet that firstdiff wrote. Call it under fd_guard. */
+/* Reads back a packet that firstdiff wrote. Call it under fd_catch_oom. */
 #ifndef FD_IMPORT_OWN_PACKET_H
 #define FD_IMPORT_OWN_PACKET_H
 

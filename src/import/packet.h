@@ -1,10 +1,10 @@
 /* An evidence packet, taken apart: prose, environments, numbered source windows, and one JSON
- * document of observations. Its line breaks may all be lost. Call these under fd_guard. */
+ * document of observations. Its line breaks may all be lost. Call these under fd_catch_oom. */
 #ifndef FD_IMPORT_PACKET_H
 #define FD_IMPORT_PACKET_H
 
 #include "base/json_reader.h"
-#include "cause/excerpts.h"
+#include "model/excerpts.h"
 
 enum {
     FD_LONGEST_PACKET = 16 << 20,

@@ -1,9 +1,9 @@
 /* Finds a packet's parts by their headings, wherever in a line these stand. */
 #include <inttypes.h>
 
-#include "cause/packet_layout.h"
-#include "cause/spot.h"
 #include "import/packet.h"
+#include "model/location.h"
+#include "model/packet_layout.h"
 #include "trace/describe.h"
 
 #define SPACES " \t\r\n"
@@ -13,12 +13,12 @@ enum { MOST_SETTINGS = 1000, MOST_CAVEATS = 16, LONGEST_KEY = 200 };
 /* A text, and how far its lines have been counted. */
 typedef struct cursor {
     fd_packet *packet;
-    fd_inflow input;
+    fd_input_stream input;
 } cursor;
 
 static fd_status read_json_at(cursor *at, const char *start, const fd_json_node **out,
                               fd_error *error) {
-    fd_inflow_advance(&at->input, (size_t)(start - at->input.at));
+    fd_input_stream_advance(&at->input, (size_t)(start - at->input.at));
     fd_json_reader reader = {
         .input = &at->input, .scratch.arena = at->packet->scratch, .joins_lines = true};
     FD_TRY(fd_json_read(&reader, at->packet->scratch, out, error));
@@ -57,7 +57,7 @@ static const char *find_observations(const char *text, size_t *count) {
 
 static const char *scalar_text(fd_report *report, const fd_json_node *value) {
     if (value->type == FD_JSON_STRING) {
-        return fd_say(report, "%s", value->text);
+        return fd_report_format(report, "%s", value->text);
     }
     if (value->type == FD_JSON_FLAG) {
         return value->integer ? "true" : "false";
@@ -80,10 +80,10 @@ static void add_settings(fd_report *report, const fd_json_node *parent, const ch
             continue;
         }
         const char *key = parent->type == FD_JSON_ARRAY
-                              ? fd_say(report, "%.*s%zu", LONGEST_KEY, prefix, index++)
-                              : fd_say(report, "%.*s%s", LONGEST_KEY, prefix, value->key);
+                              ? fd_report_format(report, "%.*s%zu", LONGEST_KEY, prefix, index++)
+                              : fd_report_format(report, "%.*s%s", LONGEST_KEY, prefix, value->key);
         if (value->type >= FD_JSON_ARRAY) {
-            add_settings(report, value, fd_say(report, "%s.", key), sides);
+            add_settings(report, value, fd_report_format(report, "%s.", key), sides);
             continue;
         }
         const fd_setting setting = {key, scalar_text(report, value)};
@@ -158,11 +158,11 @@ static fd_status lacks_observations(cursor *at, fd_error *error) {
                        "\"traceEvents\"",
                        at->packet->name);
     }
-    fd_inflow_advance(&at->input, fd_inflow_size(&at->input));
+    fd_input_stream_advance(&at->input, fd_input_stream_size(&at->input));
     return FD_FAIL(error, FD_DAMAGED,
                    "%s: line %" PRIu64 ", column %" PRIu64 ": the packet is cut short before its "
                    "`" FD_OBSERVATIONS_HEADING "`; copy all of it again",
-                   at->packet->name, at->input.line, fd_inflow_column(&at->input));
+                   at->packet->name, at->input.line, fd_input_stream_column(&at->input));
 }
 
 /* With no heading, the observations are the object that holds the first "ranks". */
@@ -186,7 +186,7 @@ static fd_status split_without_heading(cursor *at, const char *text, fd_error *e
 }
 
 fd_status fd_split_packet(fd_packet *packet, const char *text, fd_error *error) {
-    cursor at = {packet, fd_inflow_of_text(packet->name, text, strlen(text))};
+    cursor at = {packet, fd_input_stream_of_text(packet->name, text, strlen(text))};
     size_t count = 0;
     const char *heading = find_observations(text, &count);
     if (count > 1) {

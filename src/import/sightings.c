@@ -3,8 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "cause/spot.h"
 #include "import/provenance.h"
+#include "model/location.h"
 
 typedef struct reading {
     fd_packet *packet;
@@ -26,7 +26,8 @@ static fd_line read_line(const fd_packet *packet, const fd_json_node *entry, int
     const fd_window *window = fd_window_at(packet->report->excerpts, line.file, line.line);
     if (!window && *line.file && !fd_starts_with(line.file, "run1/") &&
         !fd_starts_with(line.file, "run2/")) {
-        line.file = fd_say(packet->report, "run%d/%s", side + 1, line.file + (*line.file == '/'));
+        line.file =
+            fd_report_format(packet->report, "run%d/%s", side + 1, line.file + (*line.file == '/'));
         window = fd_window_at(packet->report->excerpts, line.file, line.line);
     }
     if (window) {
@@ -41,7 +42,7 @@ static fd_line read_line(const fd_packet *packet, const fd_json_node *entry, int
 }
 
 static fd_status read_call(const fd_packet *packet, const fd_json_node *entry, int side,
-                           fd_sighting *sighting, fd_error *error) {
+                           fd_rank_report *sighting, fd_error *error) {
     const char *operation = fd_json_text_at(entry, "operation", "");
     const fd_json_node *io = fd_json_member(entry, "io");
     if (!*operation || !io || io->type != FD_JSON_OBJECT) {
@@ -72,12 +73,12 @@ static fd_status read_call(const fd_packet *packet, const fd_json_node *entry, i
 }
 
 static const char *cite(fd_report *report, fd_observation *seen, const char *file, uint32_t line) {
-    const char *place = fd_say(report, "%s:%" PRIu32, file, line);
-    fd_tell(report, &seen->cites, "%s", place);
+    const char *place = fd_report_format(report, "%s:%" PRIu32, file, line);
+    fd_add_message(report, &seen->cites, "%s", place);
     return place;
 }
 
-static void consult_source(reading *at, fd_sighting *sighting, int side) {
+static void consult_source(reading *at, fd_rank_report *sighting, int side) {
     fd_report *report = at->packet->report;
     fd_seen_call *call = &sighting->calls[side];
     if (!call->stack.count) {
@@ -98,7 +99,7 @@ static void consult_source(reading *at, fd_sighting *sighting, int side) {
         const char *place = cite(report, &sighting->seen, line->file, callee->line);
         if (!*sighting->collective) {
             sighting->collective =
-                fd_say(report, "%.*s at %s", (int)callee->length, callee->text, place);
+                fd_report_format(report, "%.*s at %s", (int)callee->length, callee->text, place);
         }
     }
 }
@@ -124,14 +125,14 @@ static fd_status sort_by_run(const fd_packet *packet, const fd_json_node *list, 
 
 static void note_lone_rank(fd_report *report, int64_t rank, const entries runs[2]) {
     FD_PUSH(&report->arena, report->lacking,
-            fd_say(report, "Rank %" PRId64 " has no observation of %s, so nothing to compare.",
-                   rank,
-                   runs[0].count   ? "run 2"
-                   : runs[1].count ? "run 1"
-                                   : "either run"));
+            fd_report_format(
+                report, "Rank %" PRId64 " has no observation of %s, so nothing to compare.", rank,
+                runs[0].count   ? "run 2"
+                : runs[1].count ? "run 1"
+                                : "either run"));
 }
 
-static fd_status read_rank(reading *at, const fd_json_node *node, fd_sightings *out,
+static fd_status read_rank(reading *at, const fd_json_node *node, fd_rank_reports *out,
                            fd_error *error) {
     fd_packet *packet = at->packet;
     const int64_t rank = fd_json_integer_at(node, "rank", -1);
@@ -147,9 +148,9 @@ static fd_status read_rank(reading *at, const fd_json_node *node, fd_sightings *
         note_lone_rank(packet->report, rank, runs);
         return FD_OK;
     }
-    fd_sighting sighting = {0};
+    fd_rank_report sighting = {0};
     for (size_t i = 0; i < runs[0].count && i < runs[1].count && !sighting.differs; i++) {
-        sighting = (fd_sighting){.calls = {{.rank = rank}, {.rank = rank}}, .collective = ""};
+        sighting = (fd_rank_report){.calls = {{.rank = rank}, {.rank = rank}}, .collective = ""};
         FD_TRY(read_call(packet, runs[0].items[i], 0, &sighting, error));
         FD_TRY(read_call(packet, runs[1].items[i], 1, &sighting, error));
         sighting.differs = fd_observe_calls(packet->report, sighting.calls, &sighting.seen);
@@ -162,12 +163,12 @@ static fd_status read_rank(reading *at, const fd_json_node *node, fd_sightings *
 }
 
 static int by_rank(const void *a, const void *b) {
-    const int64_t x = ((const fd_sighting *)a)->seen.rank;
-    const int64_t y = ((const fd_sighting *)b)->seen.rank;
+    const int64_t x = ((const fd_rank_report *)a)->seen.rank;
+    const int64_t y = ((const fd_rank_report *)b)->seen.rank;
     return (x > y) - (x < y);
 }
 
-fd_status fd_read_sightings(fd_packet *packet, fd_sightings *out, fd_error *error) {
+fd_status fd_read_sightings(fd_packet *packet, fd_rank_reports *out, fd_error *error) {
     const fd_json_node *ranks = fd_json_member(packet->observations, "ranks");
     if (!ranks || ranks->type != FD_JSON_ARRAY) {
         return fd_json_reject(packet->name, ranks ? ranks : packet->observations, error,

@@ -4,7 +4,7 @@
 #define FD_IMPORT_SIGNATURE_H
 
 #include "base/json_reader.h"
-#include "cause/testimony.h"
+#include "model/imported_evidence.h"
 
 enum { FD_MOST_REGIONS = 256 };
 

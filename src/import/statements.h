@@ -3,7 +3,7 @@
 #ifndef FD_IMPORT_STATEMENTS_H
 #define FD_IMPORT_STATEMENTS_H
 
-#include "cause/excerpts.h"
+#include "model/excerpts.h"
 
 typedef struct fd_word {
     const char *text; /* not ended by a NUL */

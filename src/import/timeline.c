@@ -6,16 +6,16 @@
 #include <stdlib.h>
 
 #include "catalogue/catalogue.h"
-#include "cause/spot.h"
 #include "import/sightings.h"
 #include "import/timeline_calls.h"
 #include "import/timeline_origins.h"
+#include "model/location.h"
 
 enum { MOST_RANKS = 4096, MOST_RANKS_TOLD = 8 };
 
 typedef struct inquiry {
     fd_timeline timeline;
-    fd_inflow *input;
+    fd_input_stream *input;
     const fd_options *options;
     fd_report *report;
     fd_lane_origins origins;
@@ -27,7 +27,7 @@ typedef struct inquiry {
 /* Ranks tend to say the same, so only the first few are quoted. */
 static void tell_of_rank(inquiry *asked, fd_strings *list, int64_t rank, const char *sentence) {
     if (asked->ranks_seen <= MOST_RANKS_TOLD || list->count == 0) {
-        fd_tell(asked->report, list, "On rank %" PRId64 ", %s.", rank, sentence);
+        fd_add_message(asked->report, list, "On rank %" PRId64 ", %s.", rank, sentence);
     }
 }
 
@@ -38,23 +38,24 @@ static void tell_unpaired(inquiry *asked, const fd_lane_survey *survey, int side
     if (!first) {
         return;
     }
-    const char *sentence =
-        fd_say(report, "%" PRIu64 " op%s only in %s, from its %s on", survey->unpaired[side],
-               survey->unpaired[side] > 1 ? "s run" : " runs", asked->timeline.runs[side],
-               fd_title_of_op(report, &asked->timeline, first));
-    fd_strings *list = &report->testimony->observed;
+    const char *sentence = fd_report_format(
+        report, "%" PRIu64 " op%s only in %s, from its %s on", survey->unpaired[side],
+        survey->unpaired[side] > 1 ? "s run" : " runs", asked->timeline.runs[side],
+        fd_title_of_op(report, &asked->timeline, first));
+    fd_strings *list = &report->imported->observed;
     if (difference) {
         asked->has_early_unpaired |=
             first < (side ? fd_partner_in_b(survey, difference) : difference);
     } else if (survey->unchecked[side]) {
         list = &report->lacking;
-        sentence = fd_say(report,
-                          "%s, and nothing after the last of them can be compared: a run was cut "
-                          "short, or ends in other code",
-                          sentence);
+        sentence = fd_report_format(
+            report,
+            "%s, and nothing after the last of them can be compared: a run was cut "
+            "short, or ends in other code",
+            sentence);
     } else {
         list = &report->warnings;
-        sentence = fd_say(report, "%s, and no signature differs afterwards", sentence);
+        sentence = fd_report_format(report, "%s, and no signature differs afterwards", sentence);
     }
     tell_of_rank(asked, list, survey->lanes[0]->rank, sentence);
 }
@@ -63,28 +64,30 @@ static void tell_survey(inquiry *asked, const fd_lane_survey *survey) {
     fd_report *report = asked->report;
     const fd_timeline *timeline = &asked->timeline;
     const int64_t rank = survey->lanes[0]->rank;
-    fd_strings *observed = &report->testimony->observed;
+    fd_strings *observed = &report->imported->observed;
     const char *differences = "none differs";
     if (survey->first_difference) {
-        differences = fd_say(report, "%" PRIu64 " differ%s, first %s", survey->differing,
-                             survey->differing > 1 ? "" : "s",
-                             fd_title_of_op(report, timeline, survey->first_difference));
+        differences = fd_report_format(report, "%" PRIu64 " differ%s, first %s", survey->differing,
+                                       survey->differing > 1 ? "" : "s",
+                                       fd_title_of_op(report, timeline, survey->first_difference));
     }
-    tell_of_rank(asked, observed, rank,
-                 fd_say(report, "%" PRIu64 " ops are paired and %s", survey->paired, differences));
+    tell_of_rank(
+        asked, observed, rank,
+        fd_report_format(report, "%" PRIu64 " ops are paired and %s", survey->paired, differences));
     if (survey->first_moved) {
         asked->is_reordered = true;
         tell_of_rank(asked, observed, rank,
-                     fd_say(report, "the runs are in another order from %s on",
-                            fd_title_of_op(report, timeline, survey->first_moved)));
+                     fd_report_format(report, "the runs are in another order from %s on",
+                                      fd_title_of_op(report, timeline, survey->first_moved)));
     }
     const fd_timed_op *other = survey->first_other_scalars;
     if (other && (!survey->first_difference || other < survey->first_difference)) {
-        tell_of_rank(asked, &report->warnings, rank,
-                     fd_say(report, "%s is given (%s) against (%s), though no signature shows it",
-                            fd_title_of_op(report, timeline, other),
-                            timeline->texts.items[other->scalars],
-                            timeline->texts.items[fd_partner_in_b(survey, other)->scalars]));
+        tell_of_rank(
+            asked, &report->warnings, rank,
+            fd_report_format(report, "%s is given (%s) against (%s), though no signature shows it",
+                             fd_title_of_op(report, timeline, other),
+                             timeline->texts.items[other->scalars],
+                             timeline->texts.items[fd_partner_in_b(survey, other)->scalars]));
     }
     tell_unpaired(asked, survey, 0);
     tell_unpaired(asked, survey, 1);
@@ -100,7 +103,7 @@ static void compare_rank(inquiry *asked, fd_lane *const lanes[2]) {
     if (survey.first_difference) {
         const size_t first = asked->origins.count;
         fd_find_lane_origins(report, &survey, &asked->origins);
-        FD_PUSH(&report->arena, report->testimony->observations, asked->origins.items[first].seen);
+        FD_PUSH(&report->arena, report->imported->observations, asked->origins.items[first].seen);
     }
 }
 
@@ -113,10 +116,11 @@ static void compare_ranks(inquiry *asked) {
             compare_rank(asked, lanes);
             i++;
         } else {
-            tell_of_rank(asked, &asked->report->lacking, lanes[0]->rank,
-                         fd_say(asked->report,
-                                "the timeline holds ops of %s alone; export it with both runs",
-                                timeline->runs[lanes[0]->side]));
+            tell_of_rank(
+                asked, &asked->report->lacking, lanes[0]->rank,
+                fd_report_format(asked->report,
+                                 "the timeline holds ops of %s alone; export it with both runs",
+                                 timeline->runs[lanes[0]->side]));
         }
     }
 }
@@ -168,11 +172,12 @@ static void join_ranks(inquiry *asked) {
     for (size_t i = 0; i < kept; i++) {
         FD_PUSH(&report->arena, report->findings, origins[i].finding);
     }
-    if (kept && report->testimony->observations.count > 1) {
-        fd_tell(report, &report->testimony->inferred,
-                "Rank %" PRId64 " shows it first. Another rank's difference is counted with it if "
-                "it is the same, or is later and has no cause of its own: collectives spread one.",
-                origins[0].seen.rank);
+    if (kept && report->imported->observations.count > 1) {
+        fd_add_message(
+            report, &report->imported->inferred,
+            "Rank %" PRId64 " shows it first. Another rank's difference is counted with it if "
+            "it is the same, or is later and has no cause of its own: collectives spread one.",
+            origins[0].seen.rank);
     }
 }
 
@@ -180,18 +185,18 @@ static void tell_blindness(inquiry *asked) {
     fd_report *report = asked->report;
     const fd_timeline *timeline = &asked->timeline;
     if (!timeline->tensors) {
-        fd_tell(report, &report->lacking, "No op in the timeline has a tensor to compare.");
+        fd_add_message(report, &report->lacking, "No op in the timeline has a tensor to compare.");
     }
     if (!timeline->blind_tensors) {
         return;
     }
     const bool is_mostly_blind = timeline->blind_tensors > timeline->tensors / 2;
-    fd_tell(report,
-            is_mostly_blind && !report->findings.count ? &report->lacking : &report->warnings,
-            "%" PRIu64 " of %" PRIu64 " signatures (%.0f%%) are 0 or absent. XOR cancels repeated "
-            "values, so the signatures are blind there: they are no evidence of equality.",
-            timeline->zero_tensors, timeline->tensors,
-            100.0 * (double)timeline->zero_tensors / (double)timeline->tensors);
+    fd_add_message(
+        report, is_mostly_blind && !report->findings.count ? &report->lacking : &report->warnings,
+        "%" PRIu64 " of %" PRIu64 " signatures (%.0f%%) are 0 or absent. XOR cancels repeated "
+        "values, so the signatures are blind there: they are no evidence of equality.",
+        timeline->zero_tensors, timeline->tensors,
+        100.0 * (double)timeline->zero_tensors / (double)timeline->tensors);
 }
 
 static void add_hypotheses(const inquiry *asked) {
@@ -220,23 +225,25 @@ static fd_status explain(void *context, fd_error *error) {
                        asked->input->name, MOST_RANKS);
     }
     for (int side = 0; side < 2; side++) {
-        report->runs[side] = fd_say(report, "%s", timeline->runs[side] ? timeline->runs[side] : "");
+        report->runs[side] =
+            fd_report_format(report, "%s", timeline->runs[side] ? timeline->runs[side] : "");
     }
     compare_ranks(asked);
     join_ranks(asked);
     tell_blindness(asked);
-    fd_tell(report, &report->testimony->unknown,
-            "What happened in calls that OpGuard did not wrap, and which versions and settings the "
-            "runs had: a timeline holds neither.");
+    fd_add_message(
+        report, &report->imported->unknown,
+        "What happened in calls that OpGuard did not wrap, and which versions and settings the "
+        "runs had: a timeline holds neither.");
     FD_TRY(fd_consult_catalogue(report, asked->options, &(fd_clues){0}, error));
     add_hypotheses(asked);
     return FD_OK;
 }
 
-fd_status fd_explain_timeline(fd_inflow *input, const fd_options *options, fd_report *report,
+fd_status fd_explain_timeline(fd_input_stream *input, const fd_options *options, fd_report *report,
                               fd_error *error) {
     inquiry asked = {.input = input, .options = options, .report = report};
-    const fd_status status = fd_guard(explain, &asked, error);
+    const fd_status status = fd_catch_oom(explain, &asked, error);
     fd_arena_free(&asked.timeline.scratch);
     fd_arena_free(&asked.timeline.arena);
     return status;

@@ -2,12 +2,12 @@
 #ifndef FD_IMPORT_TIMELINE_H
 #define FD_IMPORT_TIMELINE_H
 
-#include "base/inflow.h"
-#include "cause/diagnosis.h"
+#include "base/input_stream.h"
+#include "model/report.h"
 
 /* `input` is at the opening bracket. It fills all of the report but the verdict; the testimony must
  * be there already. */
-fd_status fd_explain_timeline(fd_inflow *input, const fd_options *options, fd_report *report,
+fd_status fd_explain_timeline(fd_input_stream *input, const fd_options *options, fd_report *report,
                               fd_error *error);
 
 #endif

@@ -2,7 +2,7 @@
 
 #include <inttypes.h>
 
-#include "cause/spot.h"
+#include "model/location.h"
 #include "trace/describe.h"
 
 enum { DEEPEST_STACK = 256 };
@@ -24,14 +24,14 @@ static fd_frame frames_of(const fd_timeline *timeline, const fd_timed_op *op) {
 }
 
 static fd_line line_of(fd_report *report, const fd_frame *frame) {
-    return (fd_line){fd_say(report, "%s", frame->file), fd_say(report, "%s", frame->function), "",
-                     frame->line};
+    return (fd_line){fd_report_format(report, "%s", frame->file),
+                     fd_report_format(report, "%s", frame->function), "", frame->line};
 }
 
 fd_seen_call fd_call_of_op(fd_report *report, const fd_timeline *timeline, const fd_lane *lane,
                            const fd_timed_op *op) {
     const fd_call_site *site = fd_site_of_op(timeline, op);
-    fd_seen_call call = {.op = fd_say(report, "%s", site->name),
+    fd_seen_call call = {.op = fd_report_format(report, "%s", site->name),
                          .rank = lane->rank,
                          .serial = (uint64_t)op->counter,
                          .hides_receiver = site->hides_receiver,
@@ -80,25 +80,25 @@ static const fd_line *kept_line(fd_report *report, const fd_frame *frame) {
     return fd_copy(&report->arena, &line, sizeof line);
 }
 
-const fd_spot *fd_spot_of_op(fd_report *report, const fd_timeline *timeline, const fd_lane *lane,
-                             const fd_timed_op *op) {
+const fd_location *fd_location_of_op(fd_report *report, const fd_timeline *timeline,
+                                     const fd_lane *lane, const fd_timed_op *op) {
     const fd_seen_call call = fd_call_of_op(report, timeline, lane, op);
-    fd_spot spot = *fd_spot_of_call(report, &call, lane->side);
-    spot.step = step_of(timeline, lane, op);
+    fd_location location = *fd_location_of_call(report, &call, lane->side);
+    location.step = step_of(timeline, lane, op);
     if (call.stack.count) {
         const fd_frame own = frames_of(timeline, op);
         const fd_frame *user = fd_user_frame(&own);
         const fd_frame *caller = fd_caller_frame(&own);
-        spot.user = kept_line(report, user);
-        spot.caller = caller == user ? NULL : kept_line(report, caller);
+        location.user = kept_line(report, user);
+        location.caller = caller == user ? NULL : kept_line(report, caller);
     }
-    return fd_copy(&report->arena, &spot, sizeof spot);
+    return fd_copy(&report->arena, &location, sizeof location);
 }
 
 const char *fd_title_of_op(fd_report *report, const fd_timeline *timeline, const fd_timed_op *op) {
     const fd_call_site *site = fd_site_of_op(timeline, op);
-    return fd_say(report, "op %" PRId64 " (%s at %s:%" PRIu32 ")", op->counter, site->name,
-                  *site->file ? fd_base_name(site->file) : "?", site->line);
+    return fd_report_format(report, "op %" PRId64 " (%s at %s:%" PRIu32 ")", op->counter,
+                            site->name, *site->file ? fd_base_name(site->file) : "?", site->line);
 }
 
 const char *fd_cite_op(fd_report *report, const fd_timeline *timeline, const fd_lane *lane,
@@ -106,6 +106,6 @@ const char *fd_cite_op(fd_report *report, const fd_timeline *timeline, const fd_
     const fd_call_site *site = fd_site_of_op(timeline, op);
     const char *installed = strstr(site->file, "-packages/");
     const char *path = installed ? strchr(installed, '/') : site->file;
-    return fd_say(report, "%s/%s:%" PRIu32, timeline->runs[lane->side], path + (*path == '/'),
-                  site->line);
+    return fd_report_format(report, "%s/%s:%" PRIu32, timeline->runs[lane->side],
+                            path + (*path == '/'), site->line);
 }

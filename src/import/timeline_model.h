@@ -57,7 +57,7 @@ typedef struct fd_timeline {
     uint64_t blind_tensors;
 } fd_timeline;
 
-fd_status fd_read_timeline(fd_timeline *timeline, fd_inflow *input, fd_error *error);
+fd_status fd_read_timeline(fd_timeline *timeline, fd_input_stream *input, fd_error *error);
 /* Sets the partners of the ops of one rank's two lanes. */
 void fd_pair_lanes(fd_timeline *timeline, fd_lane *const lanes[2]);
 

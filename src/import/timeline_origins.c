@@ -4,8 +4,8 @@
 
 #include <inttypes.h>
 
-#include "cause/spot.h"
 #include "import/timeline_calls.h"
+#include "model/location.h"
 
 enum { MOST_ORIGINS = 8 };
 
@@ -90,14 +90,14 @@ static const fd_timed_op *maker_of(const fd_lane_survey *survey, int side,
     return NULL;
 }
 
-static const fd_spot *spot_of(fd_report *report, const fd_lane_survey *survey, int side,
-                              const fd_timed_op *op) {
-    return op ? fd_spot_of_op(report, survey->timeline, survey->lanes[side], op) : NULL;
+static const fd_location *location_of(fd_report *report, const fd_lane_survey *survey, int side,
+                                      const fd_timed_op *op) {
+    return op ? fd_location_of_op(report, survey->timeline, survey->lanes[side], op) : NULL;
 }
 
-static void place(fd_finding *finding, const fd_spot *a, const fd_spot *b) {
-    finding->spots[0] = a;
-    finding->spots[1] = b;
+static void place(fd_finding *finding, const fd_location *a, const fd_location *b) {
+    finding->locations[0] = a;
+    finding->locations[1] = b;
     finding->step = (a ? a : b)->step;
     finding->phase = (a ? a : b)->phase;
 }
@@ -107,19 +107,20 @@ static void blame_code_path(fd_report *report, const fd_lane_survey *survey,
     fd_finding *finding = &origin->finding;
     const fd_timeline *timeline = survey->timeline;
     const char *reader = fd_title_of_op(report, timeline, origin->op);
-    FD_PUSH(&report->arena, finding->related, (fd_related){"read", finding->spots[0]});
-    place(finding, spot_of(report, survey, 0, makers[0]), spot_of(report, survey, 1, makers[1]));
+    FD_PUSH(&report->arena, finding->related, (fd_related){"read", finding->locations[0]});
+    place(finding, location_of(report, survey, 0, makers[0]),
+          location_of(report, survey, 1, makers[1]));
     if (makers[0] && makers[1]) {
-        finding->summary =
-            fd_say(report, "%s makes a value through %s and %s through %s", timeline->runs[0],
-                   finding->spots[0]->op, timeline->runs[1], finding->spots[1]->op);
+        finding->summary = fd_report_format(report, "%s makes a value through %s and %s through %s",
+                                            timeline->runs[0], finding->locations[0]->op,
+                                            timeline->runs[1], finding->locations[1]->op);
     } else {
         const int side = makers[1] != NULL;
-        finding->summary =
-            fd_say(report, "%s runs only in %s", finding->spots[side]->op, timeline->runs[side]);
+        finding->summary = fd_report_format(report, "%s runs only in %s",
+                                            finding->locations[side]->op, timeline->runs[side]);
     }
-    finding->summary = fd_say(report, "%s, and %s reads the result, which differs (%s).",
-                              finding->summary, reader, origin->seen.contrast);
+    finding->summary = fd_report_format(report, "%s, and %s reads the result, which differs (%s).",
+                                        finding->summary, reader, origin->seen.contrast);
     finding->cause = FD_CAUSE_CODE_PATH;
     finding->confidence = FD_MEDIUM;
     finding->next = "Find the flag, version or branch that selects this code in each run.";
@@ -150,12 +151,12 @@ static void follow_input(fd_report *report, const fd_lane_survey *survey,
         blame_code_path(report, survey, one_sided, origin);
     } else if (!makers[0] != !makers[1]) {
         const int side = makers[1] != NULL;
-        fd_note(report, &origin->finding,
-                "Both runs had %s's value at its %s, so in %s it was changed or replaced after "
-                "that, by something that the timeline does not hold.",
-                survey->timeline->runs[side],
-                fd_title_of_op(report, survey->timeline, makers[side]),
-                survey->timeline->runs[1 - side]);
+        fd_add_quoted_note(
+            report, &origin->finding,
+            "Both runs had %s's value at its %s, so in %s it was changed or replaced after "
+            "that, by something that the timeline does not hold.",
+            survey->timeline->runs[side], fd_title_of_op(report, survey->timeline, makers[side]),
+            survey->timeline->runs[1 - side]);
     }
 }
 
@@ -171,8 +172,8 @@ static void weigh_scalars(fd_report *report, const fd_lane_survey *survey, fd_la
     origin->finding.confidence = FD_MEDIUM;
     origin->finding.notes.count = 0;
     origin->finding.summary =
-        fd_say(report, "%s is given (%s) against (%s), and %s differs (%s).", origin->seen.op, a, b,
-               origin->seen.tensor, origin->seen.contrast);
+        fd_report_format(report, "%s is given (%s) against (%s), and %s differs (%s).",
+                         origin->seen.op, a, b, origin->seen.tensor, origin->seen.contrast);
     origin->finding.next = "Find where each run takes this argument from.";
 }
 
@@ -198,7 +199,8 @@ static fd_lane_origin origin_at(fd_report *report, const fd_lane_survey *survey,
     fd_lane_origin origin = {.op = op, .is_first = op == survey->first_difference};
     fd_observe_calls(report, calls, &origin.seen);
     origin.finding = fd_judge_calls(report, calls, &origin.seen);
-    place(&origin.finding, spot_of(report, survey, 0, ops[0]), spot_of(report, survey, 1, ops[1]));
+    place(&origin.finding, location_of(report, survey, 0, ops[0]),
+          location_of(report, survey, 1, ops[1]));
     if (fd_compare_lists(&calls[0].inputs, &calls[1].inputs) >= FD_OTHER_VALUE) {
         follow_input(report, survey, calls, &origin);
     } else {

@@ -263,7 +263,7 @@ static void arrange(fd_timeline *timeline) {
     fd_put_in_order(timeline->lanes.items, kept, sizeof(fd_lane *), by_rank);
 }
 
-fd_status fd_read_timeline(fd_timeline *timeline, fd_inflow *input, fd_error *error) {
+fd_status fd_read_timeline(fd_timeline *timeline, fd_input_stream *input, fd_error *error) {
     reading state = {.timeline = timeline,
                      .json = {.input = input, .scratch.arena = &timeline->arena},
                      .name = input->name};

@@ -20,7 +20,7 @@ static void replace_all(char *text, const char *old, char replacement) {
 }
 
 static char *unescaped(fd_arena *arena, char *text) {
-    fd_inflow input = fd_inflow_of_text("", text, strlen(text));
+    fd_input_stream input = fd_input_stream_of_text("", text, strlen(text));
     fd_json_reader reader = {.input = &input, .scratch.arena = arena};
     const fd_json_node *string = NULL;
     if (text[strspn(text, SPACES)] != '"' || fd_json_read(&reader, arena, &string, NULL) != FD_OK ||

@@ -17,7 +17,7 @@ typedef struct fd_waiting {
     size_t bytes;
     bool is_step;
     fd_new_op op;
-    fd_batches batches; /* those not yet collected */
+    fd_gpu_batches batches; /* those not yet collected */
     fd_new_access *next_access;
 } waiting;
 
@@ -83,7 +83,7 @@ static fd_status write_op(fd_recorder *recorder, const fd_new_op *op, fd_error *
 fd_status fd_backlog_op(fd_call *call, fd_error *error) {
     fd_recorder *recorder = call->recorder;
     const fd_new_op *op = &call->op;
-    fd_batches *batches = &call->late.batches;
+    fd_gpu_batches *batches = &call->late.batches;
     fd_position_end(call);
     if (!recorder->backlog.first && !batches->count) {
         return write_op(recorder, op, error);
@@ -171,7 +171,7 @@ static void take_results(waiting *entry, const fd_gpu_batch *batch, bool has_res
 
 /* Returns false if it has more to wait for. With a reason to give up, it waits for nothing. */
 static bool collect(waiting *entry, const char *reason_to_give_up) {
-    for (fd_batches *batches = &entry->batches; batches->count; batches->count--) {
+    for (fd_gpu_batches *batches = &entry->batches; batches->count; batches->count--) {
         fd_gpu_batch *batch = *batches->items;
         fd_error error;
         const bool has_failed = fd_gpu_poll(batch, &error) != FD_OK;

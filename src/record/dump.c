@@ -153,7 +153,7 @@ void fd_dump_tensor(fd_call *call, const fd_operand *operand, fd_use use) {
     fd_dump *dump = call->dump;
     if (dump->status == FD_OK && fd_is_saved_access(&dump->site, operand->slot, use)) {
         addition added = {.call = call, .operand = operand, .use = use};
-        dump->status = fd_guard(copy_tensor, &added, &dump->error);
+        dump->status = fd_catch_oom(copy_tensor, &added, &dump->error);
         fd_arena_free(&added.staging);
     }
 }
@@ -189,13 +189,13 @@ void fd_dump_end(fd_call *call, uint64_t serial) {
     fd_dump *dump = call->dump;
     addition ended = {.call = call, .serial = serial};
     if (dump && dump->status == FD_OK) {
-        dump->status = fd_guard(label, &ended, &dump->error);
+        dump->status = fd_catch_oom(label, &ended, &dump->error);
     }
     if (serial && !call->recorder->dumper->patterns.count) {
         fd_follow_order(call);
     } else if (serial && dump) {
         if (dump->status == FD_OK && dump->bundle.tensors.count) {
-            dump->status = fd_guard(save_match, &ended, &dump->error);
+            dump->status = fd_catch_oom(save_match, &ended, &dump->error);
         }
         if (dump->status != FD_OK) {
             fd_stop_matching(call->recorder, dump->error.message);

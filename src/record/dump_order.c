@@ -65,7 +65,7 @@ static bool is_ordered_process(turn *now) {
         return false;
     }
     if (dumper->order.attempt && !dumper->attempt) {
-        fd_guard(count_attempts, now, NULL);
+        fd_catch_oom(count_attempts, now, NULL);
         fd_run_close(&now->run);
     }
     return dumper->attempt == dumper->order.attempt;
@@ -154,7 +154,7 @@ void fd_follow_order(fd_call *call) {
     fd_locked(recorder, take_turn, &now);
     const bool is_wanted = now.part != FD_PART_COUNT;
     if (is_wanted && dump->status == FD_OK) {
-        dump->status = fd_guard(save_part, &now, &dump->error);
+        dump->status = fd_catch_oom(save_part, &now, &dump->error);
     }
     const bool has_failed = is_wanted && dump->status != FD_OK;
     if (!now.is_over && !has_failed) {

@@ -3,9 +3,9 @@
 #define FD_RECORD_DUMPER_H
 
 #include "record/dump.h"
-#include "record/order.h"
 #include "record/recorder.h"
-#include "record/safetensors.h"
+#include "trace/dump_request.h"
+#include "trace/safetensors.h"
 
 /* It is under the recorder's lock. */
 typedef struct fd_dumper {

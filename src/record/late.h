@@ -6,14 +6,14 @@
 #include "gpu/gpu.h"
 #include "trace/writer.h"
 
-typedef FD_VECTOR(fd_gpu_batch *) fd_batches;
+typedef FD_VECTOR(fd_gpu_batch *) fd_gpu_batches;
 
 typedef struct fd_late {
     fd_gpu *gpu; /* these three are the list's */
     fd_cu_stream stream;
     size_t first_access;
     fd_gpu_list list;
-    fd_batches batches; /* their results belong to the op's late accesses, in order */
+    fd_gpu_batches batches; /* their results belong to the op's late accesses, in order */
 } fd_late;
 
 /* Whether the operand is one for a GPU to read. */

@@ -35,10 +35,10 @@ bool fd_locked(fd_recorder *recorder, fd_status (*body)(void *context, fd_error 
                void *context) {
     pthread_mutex_lock(&recorder->lock);
     if (recorder->status == FD_OK) {
-        recorder->status = fd_guard(body, context, &recorder->error);
+        recorder->status = fd_catch_oom(body, context, &recorder->error);
         if (recorder->status == FD_OK &&
             fd_position_is_behind(&recorder->position, &recorder->writer)) {
-            recorder->status = fd_guard(copy_definitions, recorder, &recorder->error);
+            recorder->status = fd_catch_oom(copy_definitions, recorder, &recorder->error);
         }
         if (recorder->status != FD_OK) {
             fd_position_stop(recorder);

@@ -152,7 +152,7 @@ void fd_streams_note_access(fd_call *call, const fd_operand *operand, fd_new_acc
     }
 }
 
-static void number_lane(fd_recorder *recorder, fd_lane *lane, const fd_stream *stream) {
+static void number_lane(fd_recorder *recorder, fd_stream_state *lane, const fd_stream *stream) {
     lane->stream = *stream;
     lane->number = ++recorder->streams->numbered;
     const char *kind = (uintptr_t)lane->stream.handle > LAST_SPECIAL_HANDLE ? "side" : "default";

@@ -9,11 +9,11 @@
 enum { FD_REMEMBERED_EVENTS = 4096 };
 
 /* A stream, or the host. */
-typedef struct fd_lane {
+typedef struct fd_stream_state {
     uint32_t number; /* in the trace, from its first op on; the host's is 0 */
     fd_stream stream;
     uint64_t clock[FD_MOST_STREAMS]; /* by lane */
-} fd_lane;
+} fd_stream_state;
 
 typedef struct fd_event {
     uintptr_t key;
@@ -38,7 +38,7 @@ typedef struct fd_streams {
     fd_map lane_indices;
     fd_map allocation_indices;
     FD_VECTOR(fd_allocation) allocations;
-    fd_lane lanes[FD_MOST_STREAMS];
+    fd_stream_state lanes[FD_MOST_STREAMS];
     fd_event events[FD_REMEMBERED_EVENTS]; /* by a hash of the key; a later one takes the place */
 } fd_streams;
 

@@ -1,42 +1,42 @@
 #include "report/boundaries.h"
 
-#include "layouts/scope.h"
+#include "model/boundary_scope.h"
 
 enum { MOST_NAMES = 3 };
 
-static void write_noisy(fd_pen *pen, const fd_strings *names) {
+static void write_noisy(fd_printer *printer, const fd_strings *names) {
     if (!names->count) {
         return;
     }
-    pen->indent = 2;
-    fd_write(pen, FD_PLAIN, "  left out, as rounding noise that the optimizer magnifies: ");
+    printer->indent = 2;
+    fd_write(printer, FD_PLAIN, "  left out, as rounding noise that the optimizer magnifies: ");
     for (size_t i = 0; i < names->count && i < MOST_NAMES; i++) {
-        fd_write(pen, FD_PLAIN, "%s%s", i ? ", " : "", names->items[i]);
+        fd_write(printer, FD_PLAIN, "%s%s", i ? ", " : "", names->items[i]);
     }
     if (names->count > MOST_NAMES) {
-        fd_write(pen, FD_PLAIN, " and %zu more", names->count - MOST_NAMES);
+        fd_write(printer, FD_PLAIN, " and %zu more", names->count - MOST_NAMES);
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
 }
 
-void fd_write_boundaries(fd_pen *pen, const fd_report *report) {
+void fd_write_boundaries(fd_printer *printer, const fd_report *report) {
     const fd_boundary_scope *scope = report->boundaries;
     if (!scope) {
         return;
     }
-    pen->indent = 2;
-    fd_write(pen, FD_PLAIN, "  compared at module boundaries, because %s: ", scope->reason);
-    fd_write_count(pen, FD_PLAIN, scope->by_sketch, "tensor");
-    fd_write(pen, FD_PLAIN, " by sketch, %llu by magnitude alone, %llu not at all",
+    printer->indent = 2;
+    fd_write(printer, FD_PLAIN, "  compared at module boundaries, because %s: ", scope->reason);
+    fd_write_count(printer, FD_PLAIN, scope->by_sketch, "tensor");
+    fd_write(printer, FD_PLAIN, " by sketch, %llu by magnitude alone, %llu not at all",
              (unsigned long long)scope->by_magnitude, (unsigned long long)scope->uncompared);
-    fd_end_line(pen);
+    fd_end_line(printer);
     if (*scope->default_for) {
-        fd_write(pen, FD_PLAIN,
+        fd_write(printer, FD_PLAIN,
                  "  the tolerance of %g is the default for %s; --tolerance sets another",
                  report->tolerance, scope->default_for);
-        fd_end_line(pen);
+        fd_end_line(printer);
     }
-    write_noisy(pen, &scope->noisy);
+    write_noisy(printer, &scope->noisy);
 }
 
 void fd_json_boundaries(fd_json *json, const fd_report *report) {

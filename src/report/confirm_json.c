@@ -4,7 +4,7 @@
 
 #include "base/json_writer.h"
 #include "confirm/confirmation.h"
-#include "report/names.h"
+#include "model/names.h"
 #include "trace/describe.h"
 
 enum { CONFIRMATION_FORMAT = 1 };
@@ -43,7 +43,7 @@ static void write_places(fd_json *json, fd_arena *arena, const fd_comparison *pa
     const fd_discrepancy *found = &pair->found;
     fd_json_array(json, "dimensions", FD_JSON_LINES);
     for (int dim = 0; found->differing && dim < pair->tensors[0]->ndim; dim++) {
-        const fd_axis *axis = &found->axes[dim];
+        const fd_differing_axis *axis = &found->axes[dim];
         fd_json_object(json, NULL, FD_JSON_ONE_LINE);
         fd_json_count(json, "count", axis->count);
         write_numbers(json, "first", axis->first,
@@ -134,7 +134,8 @@ static void write_finding(fd_json *json, const fd_confirmation *confirmation) {
     fd_json_string(json, "summary", finding->summary);
     fd_json_object(json, "op", FD_JSON_ONE_LINE);
     for (int side = 0; side < 2; side++) {
-        fd_json_string(json, sides[side], finding->spots[side] ? finding->spots[side]->op : NULL);
+        fd_json_string(json, sides[side],
+                       finding->locations[side] ? finding->locations[side]->op : NULL);
     }
     fd_json_close(json);
     fd_json_close(json);

@@ -3,27 +3,27 @@
 #include <math.h>
 
 #include "confirm/confirmation.h"
-#include "report/names.h"
+#include "model/names.h"
 #include "report/text_finding.h"
 #include "trace/describe.h"
 
 enum { MOST_IN_DETAIL = 6, MOST_NAMED = 8, REMARK_INDENT = 7 };
 
 typedef struct sheet {
-    fd_pen pen;
+    fd_printer printer;
     fd_arena *arena;
 } sheet;
 
-static void begin_remark(fd_pen *pen, const char *label) {
-    fd_write(pen, FD_BLUE, "   = ");
-    pen->indent = REMARK_INDENT;
-    fd_write(pen, FD_BOLD, "%s: ", label);
+static void begin_remark(fd_printer *printer, const char *label) {
+    fd_write(printer, FD_BLUE, "   = ");
+    printer->indent = REMARK_INDENT;
+    fd_write(printer, FD_BOLD, "%s: ", label);
 }
 
-static void write_remark(fd_pen *pen, const char *label, const char *text) {
-    begin_remark(pen, label);
-    fd_write(pen, FD_PLAIN, "%s", text);
-    fd_end_line(pen);
+static void write_remark(fd_printer *printer, const char *label, const char *text) {
+    begin_remark(printer, label);
+    fd_write(printer, FD_PLAIN, "%s", text);
+    fd_end_line(printer);
 }
 
 static const char *type_text(fd_arena *arena, const fd_tensor *tensor) {
@@ -42,143 +42,146 @@ static const char *slice_noun(const fd_tensor *tensor, int dim) {
     return dim + 1 == tensor->ndim ? "column" : "row";
 }
 
-static void write_axis(fd_pen *pen, const fd_tensor *tensor, int dim, const fd_axis *axis) {
+static void write_axis(fd_printer *printer, const fd_tensor *tensor, int dim,
+                       const fd_differing_axis *axis) {
     const char *noun = slice_noun(tensor, dim);
     if (axis->count == (uint64_t)tensor->shape[dim]) {
-        fd_write(pen, FD_PLAIN, "every %s", noun);
+        fd_write(printer, FD_PLAIN, "every %s", noun);
     } else if (axis->count > 2 && axis->count == (uint64_t)(axis->last - axis->first[0] + 1)) {
-        fd_write(pen, FD_PLAIN, "%ss %" PRId64 " to %" PRId64, noun, axis->first[0], axis->last);
+        fd_write(printer, FD_PLAIN, "%ss %" PRId64 " to %" PRId64, noun, axis->first[0],
+                 axis->last);
     } else if (axis->count > FD_MOST_INDICES) {
-        fd_write_count(pen, FD_PLAIN, axis->count, noun);
-        fd_write(pen, FD_PLAIN, " from %" PRId64 " to %" PRId64, axis->first[0], axis->last);
+        fd_write_count(printer, FD_PLAIN, axis->count, noun);
+        fd_write(printer, FD_PLAIN, " from %" PRId64 " to %" PRId64, axis->first[0], axis->last);
     } else {
-        fd_write(pen, FD_PLAIN, "%s%s", noun, axis->count > 1 ? "s" : "");
+        fd_write(printer, FD_PLAIN, "%s%s", noun, axis->count > 1 ? "s" : "");
         for (uint64_t i = 0; i < axis->count; i++) {
-            fd_write(pen, FD_PLAIN, "%s %" PRId64, i ? "," : "", axis->first[i]);
+            fd_write(printer, FD_PLAIN, "%s %" PRId64, i ? "," : "", axis->first[i]);
         }
     }
     if (dim + 2 < tensor->ndim) {
-        fd_write(pen, FD_PLAIN, " of dimension %d", dim);
+        fd_write(printer, FD_PLAIN, " of dimension %d", dim);
     }
 }
 
-static void write_where(fd_pen *pen, const fd_comparison *pair) {
+static void write_where(fd_printer *printer, const fd_comparison *pair) {
     const fd_tensor *tensor = pair->tensors[0];
     if (pair->found.differing == pair->found.elements) {
         return;
     }
-    begin_remark(pen, "where");
+    begin_remark(printer, "where");
     for (int dim = 0; dim < tensor->ndim; dim++) {
-        fd_write(pen, FD_PLAIN, "%s", dim ? "; " : "");
-        write_axis(pen, tensor, dim, &pair->found.axes[dim]);
+        fd_write(printer, FD_PLAIN, "%s", dim ? "; " : "");
+        write_axis(printer, tensor, dim, &pair->found.axes[dim]);
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
 }
 
 static void write_element(sheet *page, const fd_comparison *pair, const char *label,
                           uint64_t position) {
-    fd_pen *pen = &page->pen;
+    fd_printer *printer = &page->printer;
     const fd_tensor *tensor = pair->tensors[0];
     int64_t index[FD_MAX_DIMS];
     fd_element_index(tensor, position, index);
-    begin_remark(pen, label);
+    begin_remark(printer, label);
     for (int dim = 0; dim < tensor->ndim; dim++) {
-        fd_write(pen, FD_PLAIN, "%s%" PRId64 "%s", dim ? ", " : "[", index[dim],
+        fd_write(printer, FD_PLAIN, "%s%" PRId64 "%s", dim ? ", " : "[", index[dim],
                  dim + 1 == tensor->ndim ? "] is " : "");
     }
-    fd_write(pen, FD_PLAIN, pair->only_side < 0 ? "%s in A, %s in B" : "%s before, %s after",
+    fd_write(printer, FD_PLAIN, pair->only_side < 0 ? "%s in A, %s in B" : "%s before, %s after",
              fd_element_text(page->arena, tensor, position),
              fd_element_text(page->arena, pair->tensors[1], position));
-    fd_end_line(pen);
+    fd_end_line(printer);
 }
 
-static void write_errors(fd_pen *pen, const fd_discrepancy *found) {
+static void write_errors(fd_printer *printer, const fd_discrepancy *found) {
     if (isnan(found->absolute)) {
         return;
     }
-    begin_remark(pen, "largest error");
-    fd_write(pen, FD_PLAIN, "absolute %.6g", found->absolute);
+    begin_remark(printer, "largest error");
+    fd_write(printer, FD_PLAIN, "absolute %.6g", found->absolute);
     if (!isnan(found->relative)) {
-        fd_write(pen, FD_PLAIN, ", relative %.6g", found->relative);
+        fd_write(printer, FD_PLAIN, ", relative %.6g", found->relative);
     }
     if (found->has_ulps) {
-        fd_write(pen, FD_PLAIN, ", ");
-        fd_write_count(pen, FD_PLAIN, found->ulps, "ULP");
+        fd_write(printer, FD_PLAIN, ", ");
+        fd_write_count(printer, FD_PLAIN, found->ulps, "ULP");
     }
     if (found->elements > 1 && isfinite(found->relative_l2)) {
-        fd_write(pen, FD_PLAIN, "; relative L2 %.3g", found->relative_l2);
+        fd_write(printer, FD_PLAIN, "; relative L2 %.3g", found->relative_l2);
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
 }
 
-static void write_count_remark(fd_pen *pen, const char *label, uint64_t count, const char *what) {
+static void write_count_remark(fd_printer *printer, const char *label, uint64_t count,
+                               const char *what) {
     if (count) {
-        begin_remark(pen, label);
-        fd_write_count(pen, FD_PLAIN, count, "element");
-        fd_write(pen, FD_PLAIN, "%s", what);
-        fd_end_line(pen);
+        begin_remark(printer, label);
+        fd_write_count(printer, FD_PLAIN, count, "element");
+        fd_write(printer, FD_PLAIN, "%s", what);
+        fd_end_line(printer);
     }
 }
 
-static void write_pattern(fd_pen *pen, const fd_comparison *pair) {
+static void write_pattern(fd_printer *printer, const fd_comparison *pair) {
     const fd_discrepancy *found = &pair->found;
     const fd_tensor *tensor = pair->tensors[0];
     if (found->only_bit >= 0) {
         const char *field = fd_bit_field(tensor->dtype, found->only_bit);
-        begin_remark(pen, "one bit");
-        fd_write(pen, FD_PLAIN, "only bit %d differs%s%s", found->only_bit,
+        begin_remark(printer, "one bit");
+        fd_write(printer, FD_PLAIN, "only bit %d differs%s%s", found->only_bit,
                  *field ? ", in the " : "", field);
-        fd_end_line(pen);
+        fd_end_line(printer);
     }
-    write_count_remark(pen, "NaN or Inf", found->not_finite, ", left out of the errors");
-    write_count_remark(pen, "0 against -0", found->signed_zeros, "");
+    write_count_remark(printer, "NaN or Inf", found->not_finite, ", left out of the errors");
+    write_count_remark(printer, "0 against -0", found->signed_zeros, "");
     if (found->differing < 2 || !found->same_dtype) {
         return;
     }
-    begin_remark(pen, "order");
+    begin_remark(printer, "order");
     if (found->permuted_axis >= 0) {
-        fd_write(pen, FD_PLAIN, "a permutation of whole %ss, along dimension %d",
+        fd_write(printer, FD_PLAIN, "a permutation of whole %ss, along dimension %d",
                  slice_noun(tensor, found->permuted_axis), found->permuted_axis);
     } else {
-        fd_write(pen, FD_PLAIN, "%s",
+        fd_write(printer, FD_PLAIN, "%s",
                  found->is_permutation ? "a permutation: the same values in other places"
                                        : "not a permutation");
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
 }
 
 static void write_comparison(sheet *page, const fd_comparison *pair) {
-    fd_pen *pen = &page->pen;
+    fd_printer *printer = &page->printer;
     const fd_discrepancy *found = &pair->found;
-    pen->indent = REMARK_INDENT;
-    fd_write(pen, FD_BOLD, "%s", pair->title);
-    fd_write(pen, FD_PLAIN, ", %s", type_text(page->arena, pair->tensors[0]));
+    printer->indent = REMARK_INDENT;
+    fd_write(printer, FD_BOLD, "%s", pair->title);
+    fd_write(printer, FD_PLAIN, ", %s", type_text(page->arena, pair->tensors[0]));
     if (!found->same_shape || !found->same_dtype) {
-        fd_write(pen, FD_PLAIN, " against %s", type_text(page->arena, pair->tensors[1]));
+        fd_write(printer, FD_PLAIN, " against %s", type_text(page->arena, pair->tensors[1]));
     }
     if (found->same_shape) {
-        fd_write(pen, FD_PLAIN, ": ");
-        fd_write_count(pen, FD_RED, found->differing, "element");
-        fd_write(pen, FD_PLAIN, " of %" PRIu64 " differ%s", found->elements,
+        fd_write(printer, FD_PLAIN, ": ");
+        fd_write_count(printer, FD_RED, found->differing, "element");
+        fd_write(printer, FD_PLAIN, " of %" PRIu64 " differ%s", found->elements,
                  found->differing == 1 ? "s" : "");
     } else {
-        fd_write(pen, FD_PLAIN, ": the shapes differ");
+        fd_write(printer, FD_PLAIN, ": the shapes differ");
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
     if (found->differing) {
-        write_where(pen, pair);
+        write_where(printer, pair);
         write_element(page, pair, found->differing > 1 ? "first" : "value", found->samples[0]);
         if (!isnan(found->absolute) && found->worst != found->samples[0]) {
             write_element(page, pair, "worst", found->worst);
         }
-        write_errors(pen, found);
-        write_pattern(pen, pair);
+        write_errors(printer, found);
+        write_pattern(printer, pair);
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
 }
 
 /* Those that differ, or those that do not, without the first `skipped` of them. */
-static void write_names(fd_pen *pen, const fd_confirmation *confirmation, const char *label,
+static void write_names(fd_printer *printer, const fd_confirmation *confirmation, const char *label,
                         bool differing, size_t skipped) {
     size_t count = 0;
     for (size_t i = 0; i < confirmation->comparisons.count; i++) {
@@ -187,17 +190,17 @@ static void write_names(fd_pen *pen, const fd_confirmation *confirmation, const 
             continue;
         }
         if (count == skipped + 1) {
-            begin_remark(pen, label);
+            begin_remark(printer, label);
         }
         if (count <= skipped + MOST_NAMED) {
-            fd_write(pen, FD_PLAIN, "%s%s", count > skipped + 1 ? ", " : "", pair->title);
+            fd_write(printer, FD_PLAIN, "%s%s", count > skipped + 1 ? ", " : "", pair->title);
         }
     }
     if (count > skipped + MOST_NAMED) {
-        fd_write(pen, FD_PLAIN, " and %zu more", count - skipped - MOST_NAMED);
+        fd_write(printer, FD_PLAIN, " and %zu more", count - skipped - MOST_NAMED);
     }
     if (count > skipped) {
-        fd_end_line(pen);
+        fd_end_line(printer);
     }
 }
 
@@ -209,11 +212,11 @@ static void write_comparisons(sheet *page, const fd_confirmation *confirmation) 
             written++;
         }
     }
-    write_names(&page->pen, confirmation, "also different, as --json tells", true, written);
-    write_names(&page->pen, confirmation, "equal", false, 0);
+    write_names(&page->printer, confirmation, "also different, as --json tells", true, written);
+    write_names(&page->printer, confirmation, "equal", false, 0);
 }
 
-static void write_reruns(fd_pen *pen, const fd_confirmation *confirmation) {
+static void write_reruns(fd_printer *printer, const fd_confirmation *confirmation) {
     static const char *const culprits[] = {[FD_NOT_REPLAYED] = "not replayed",
                                            [FD_NONDETERMINISTIC_KERNEL] = "nondeterministic kernel",
                                            [FD_ANOTHER_KERNEL] = "another kernel",
@@ -221,28 +224,29 @@ static void write_reruns(fd_pen *pen, const fd_confirmation *confirmation) {
                                            [FD_UNSETTLED] = "unsettled"};
     const fd_rerun *reruns = confirmation->reruns;
     if (reruns[0].following == FD_FOLLOWED && reruns[1].following == FD_FOLLOWED) {
-        write_remark(pen, "reruns", "Both saved the very tensors that their traces fingerprinted.");
+        write_remark(printer, "reruns",
+                     "Both saved the very tensors that their traces fingerprinted.");
     } else {
         for (int side = 0; side < 2; side++) {
             if (reruns[side].account) {
-                write_remark(pen, "rerun", reruns[side].account);
+                write_remark(printer, "rerun", reruns[side].account);
             }
         }
     }
     if (confirmation->replay_account) {
-        write_remark(pen, culprits[confirmation->culprit], confirmation->replay_account);
+        write_remark(printer, culprits[confirmation->culprit], confirmation->replay_account);
     }
 }
 
-static void write_finding(fd_pen *pen, const fd_confirmation *confirmation) {
-    fd_write(pen, FD_DIM, "; finding %zu of %zu", fd_finding_number(confirmation),
+static void write_finding(fd_printer *printer, const fd_confirmation *confirmation) {
+    fd_write(printer, FD_DIM, "; finding %zu of %zu", fd_finding_number(confirmation),
              confirmation->report->findings.count);
-    fd_end_line(pen);
-    fd_end_line(pen);
-    fd_write_finding_briefly(pen, confirmation->finding);
-    pen->indent = 2;
-    fd_write(pen, FD_PLAIN, "  %s", confirmation->finding->summary);
-    fd_end_line(pen);
+    fd_end_line(printer);
+    fd_end_line(printer);
+    fd_write_finding_briefly(printer, confirmation->finding);
+    printer->indent = 2;
+    fd_write(printer, FD_PLAIN, "  %s", confirmation->finding->summary);
+    fd_end_line(printer);
 }
 
 void fd_write_confirmation_text(const fd_confirmation *confirmation, fd_arena *arena, FILE *out,
@@ -250,30 +254,30 @@ void fd_write_confirmation_text(const fd_confirmation *confirmation, fd_arena *a
     static const fd_style styles[] = {
         [FD_IDENTICAL] = FD_GREEN, [FD_DIVERGED] = FD_RED, [FD_INCONCLUSIVE] = FD_YELLOW};
     sheet page = {{.out = out, .colour = colour}, arena};
-    fd_pen *pen = &page.pen;
-    fd_write(pen, styles[confirmation->verdict], "%s", fd_verdict_name(confirmation->verdict));
-    fd_write(pen, FD_BOLD, ": %s", confirmation->summary);
-    fd_end_line(pen);
-    fd_write(pen, FD_DIM, "  A is %s, B is %s", confirmation->report->runs[0],
+    fd_printer *printer = &page.printer;
+    fd_write(printer, styles[confirmation->verdict], "%s", fd_verdict_name(confirmation->verdict));
+    fd_write(printer, FD_BOLD, ": %s", confirmation->summary);
+    fd_end_line(printer);
+    fd_write(printer, FD_DIM, "  A is %s, B is %s", confirmation->report->runs[0],
              confirmation->report->runs[1]);
     if (confirmation->finding) {
-        write_finding(pen, confirmation);
+        write_finding(printer, confirmation);
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
     write_comparisons(&page, confirmation);
-    write_reruns(pen, confirmation);
+    write_reruns(printer, confirmation);
     for (size_t i = 0; i < confirmation->notes.count; i++) {
-        write_remark(pen, "note", confirmation->notes.items[i]);
+        write_remark(printer, "note", confirmation->notes.items[i]);
     }
     for (int side = 0; side < 2; side++) {
         for (int part = 0; part < FD_PART_COUNT; part++) {
             const char *path = confirmation->reruns[side].exhibits[part].path;
             if (path) {
-                write_remark(pen, "saved", fd_short_path(path));
+                write_remark(printer, "saved", fd_short_path(path));
             }
         }
     }
     if (confirmation->script) {
-        write_remark(pen, "script", fd_short_path(confirmation->script));
+        write_remark(printer, "script", fd_short_path(confirmation->script));
     }
 }

@@ -6,7 +6,7 @@ static double share_of(const fd_coverage *coverage) {
     return (double)coverage->seen / (double)coverage->ops;
 }
 
-void fd_write_coverage(fd_pen *pen, const fd_report *report) {
+void fd_write_coverage(fd_printer *printer, const fd_report *report) {
     const fd_coverage *coverage = &report->coverage;
     if (!coverage->ops) {
         return;
@@ -14,8 +14,8 @@ void fd_write_coverage(fd_pen *pen, const fd_report *report) {
     const bool is_whole = coverage->seen == coverage->ops;
     /* Rounded down, so that 100% means all of it. */
     const double percent = is_whole ? 100 : fmin(floor(share_of(coverage) * 1000), 999) / 10;
-    fd_write(pen, FD_PLAIN, "; ");
-    fd_write(pen, is_whole ? FD_PLAIN : FD_YELLOW, "saw %s%g%% of the work%s",
+    fd_write(printer, FD_PLAIN, "; ");
+    fd_write(printer, is_whole ? FD_PLAIN : FD_YELLOW, "saw %s%g%% of the work%s",
              coverage->unseen_regions ? "at most " : "", percent,
              coverage->has_kernels ? ", some as whole kernels" : "");
 }

@@ -3,11 +3,11 @@
 #define FD_REPORT_COVERAGE_H
 
 #include "base/json_writer.h"
-#include "cause/diagnosis.h"
-#include "report/pen.h"
+#include "model/report.h"
+#include "report/printer.h"
 
 /* A clause that goes on from the line about what was compared; nothing if no op was recorded. */
-void fd_write_coverage(fd_pen *pen, const fd_report *report);
+void fd_write_coverage(fd_printer *printer, const fd_report *report);
 void fd_json_coverage(fd_json *json, const fd_report *report);
 
 #endif

@@ -6,11 +6,11 @@
 #include "base/json_writer.h"
 #include "base/text.h"
 #include "base/unicode.h"
-#include "cause/packet_layout.h"
 #include "firstdiff/explain.h"
-#include "report/names.h"
+#include "model/names.h"
+#include "model/packet_layout.h"
 #include "report/openings.h"
-#include "report/pen.h"
+#include "report/printer.h"
 #include "report/shareable.h"
 
 /* Members of the report that are indented by more share a line with their parent. */
@@ -107,14 +107,14 @@ static void write_windows(FILE *out, const fd_excerpts *excerpts) {
     }
 }
 
-static void write_call(writing *at, fd_json *json, const fd_spot *spot, int run) {
+static void write_call(writing *at, fd_json *json, const fd_location *location, int run) {
     fd_json_object(json, NULL, FD_JSON_ONE_LINE);
     fd_json_string(json, "run", run ? "run2" : "run1");
-    fd_json_string(json, "operation", spot->op);
-    if (spot->user) {
-        fd_json_string(json, "source_file", fd_cited_path(&at->arena, run, spot->user->file));
-        fd_json_count(json, "captured_source_line", spot->user->line);
-        fd_json_string(json, "function", spot->user->function);
+    fd_json_string(json, "operation", location->op);
+    if (location->user) {
+        fd_json_string(json, "source_file", fd_cited_path(&at->arena, run, location->user->file));
+        fd_json_count(json, "captured_source_line", location->user->line);
+        fd_json_string(json, "function", location->user->function);
     }
     fd_json_close(json);
 }
@@ -127,8 +127,8 @@ static void write_ranks(writing *at, fd_json *json, const fd_report *report) {
         fd_json_integer(json, "rank", finding->rank);
         fd_json_array(json, "observations", FD_JSON_LINES);
         for (int side = 0; side < 2; side++) {
-            if (finding->spots[side]) {
-                write_call(at, json, finding->spots[side], side && *report->runs[1]);
+            if (finding->locations[side]) {
+                write_call(at, json, finding->locations[side], side && *report->runs[1]);
             }
         }
         fd_json_close(json);
@@ -153,10 +153,10 @@ static void write_compactly(FILE *out, const char *document) {
 
 static fd_status write_observations(writing *at, const fd_report *report, fd_error *error) {
     /* The limits stand after the report, where OpGuard's are, and need not stand in it too. */
-    fd_testimony testimony = *report->testimony;
+    fd_imported_evidence imported = *report->imported;
     fd_report inner = *report;
-    testimony.limits.count = 0;
-    inner.testimony = &testimony;
+    imported.limits.count = 0;
+    inner.imported = &imported;
     at->buffer = open_memstream(&at->document, &at->document_size);
     if (!at->buffer || fd_report_write_json(&inner, at->buffer, NULL) != FD_OK) {
         return FD_OUT_OF_MEMORY(error);
@@ -166,11 +166,11 @@ static fd_status write_observations(writing *at, const fd_report *report, fd_err
     fd_json_object(&json, NULL, FD_JSON_LINES);
     fd_json_string(&json, "kind", "origins found by firstdiff");
     fd_json_integer(&json, FD_PACKET_FORMAT_KEY, FD_PACKET_FORMAT);
-    fd_json_string(&json, "question", fd_question_name(report->testimony->question));
+    fd_json_string(&json, "question", fd_question_name(report->imported->question));
     write_ranks(at, &json, report);
     fputs(",\n  \"report\": ", at->out);
     write_compactly(at->out, at->document);
-    fd_json_strings(&json, "limits", &report->testimony->limits, FD_JSON_LINES);
+    fd_json_strings(&json, "limits", &report->imported->limits, FD_JSON_LINES);
     fd_json_finish(&json);
     return fd_finish_output(at->out, error);
 }
@@ -192,7 +192,7 @@ fd_status fd_report_write_evidence(const fd_report *report, FILE *out, fd_error 
         return FD_FAIL(error, FD_INVALID, "fd_report_write_evidence needs a report and a stream");
     }
     writing at = {.original = report, .out = out};
-    const fd_status status = fd_guard(write_packet, &at, error);
+    const fd_status status = fd_catch_oom(write_packet, &at, error);
     if (at.buffer) {
         fclose(at.buffer);
     }

@@ -5,9 +5,9 @@
 
 #include "base/text.h"
 #include "firstdiff/outputs.h"
-#include "report/html_atlas.h"
+#include "report/html_view.h"
 #include "report/openings.h"
-#include "report/pen.h"
+#include "report/printer.h"
 
 enum {
     MOST_DATA_BYTES = 4400000,
@@ -17,7 +17,7 @@ enum {
     MOST_HALVINGS = 11
 };
 
-enum { TEXT, REPORT, ATLAS, PIECES };
+enum { TEXT, REPORT, VIEW, PIECES };
 
 extern const unsigned char fd_page_markup[];
 
@@ -30,10 +30,10 @@ static fd_status write_brief_json(const fd_report *report, int halvings, FILE *o
                                   fd_error *error) {
     fd_report brief = *report;
     brief.findings.count = fd_share_of(report->findings.count, MOST_FINDINGS, halvings);
-    brief.contrasts.count = fd_share_of(report->contrasts.count, MOST_SENTENCES, halvings);
+    brief.env_diffs.count = fd_share_of(report->env_diffs.count, MOST_SENTENCES, halvings);
     brief.lacking.count = fd_share_of(report->lacking.count, MOST_SENTENCES, halvings);
     brief.warnings.count = fd_share_of(report->warnings.count, MOST_SENTENCES, halvings);
-    brief.replicated.count = 0; /* the atlas has them */
+    brief.replicated.count = 0; /* the view has them */
     return fd_report_write_json(&brief, out, error);
 }
 
@@ -47,7 +47,7 @@ static fd_status render(const fd_report *report, int which, int halvings, piece 
     }
     const fd_status status = which == TEXT     ? fd_report_write_text(report, memory, false, error)
                              : which == REPORT ? write_brief_json(report, halvings, memory, error)
-                                               : fd_write_atlas(report, halvings, memory, error);
+                                               : fd_write_view(report, halvings, memory, error);
     return fclose(memory) != 0 || status == FD_IO ? FD_OUT_OF_MEMORY(error) : status;
 }
 
@@ -64,8 +64,8 @@ static fd_status render_all(const fd_report *report, piece pieces[PIECES], fd_er
     FD_TRY(render(report, TEXT, 0, &pieces[TEXT], error));
     for (int halvings = 0; halvings <= MOST_HALVINGS; halvings++) {
         FD_TRY(render(report, REPORT, halvings, &pieces[REPORT], error));
-        FD_TRY(render(report, ATLAS, halvings, &pieces[ATLAS], error));
-        if (embedded_size(&pieces[REPORT]) + embedded_size(&pieces[ATLAS]) <= MOST_DATA_BYTES) {
+        FD_TRY(render(report, VIEW, halvings, &pieces[VIEW], error));
+        if (embedded_size(&pieces[REPORT]) + embedded_size(&pieces[VIEW]) <= MOST_DATA_BYTES) {
             break;
         }
     }
@@ -110,7 +110,7 @@ fd_status fd_report_write_html(const fd_report *report, FILE *out, fd_error *err
         fputs((const char *)fd_page_markup, out);
         embed_text(&pieces[TEXT], out);
         embed_json("report-data", &pieces[REPORT], out);
-        embed_json("atlas-data", &pieces[ATLAS], out);
+        embed_json("atlas-data", &pieces[VIEW], out);
         status = fd_finish_output(out, error);
     }
     for (int i = 0; i < PIECES; i++) {

@@ -2,36 +2,37 @@
 
 enum { MOST_HYPOTHESES = 6, MARGIN = 5 };
 
-static void write_remark(fd_pen *pen, const char *label, const char *text) {
+static void write_remark(fd_printer *printer, const char *label, const char *text) {
     if (*text) {
-        fd_pad(pen, MARGIN);
-        pen->indent = MARGIN + 2;
-        fd_write(pen, FD_BOLD, "%s: ", label);
-        fd_write(pen, FD_PLAIN, "%s", text);
-        fd_end_line(pen);
+        fd_pad(printer, MARGIN);
+        printer->indent = MARGIN + 2;
+        fd_write(printer, FD_BOLD, "%s: ", label);
+        fd_write(printer, FD_PLAIN, "%s", text);
+        fd_end_line(printer);
     }
 }
 
-void fd_write_hypotheses(fd_pen *pen, const fd_report *report) {
+void fd_write_hypotheses(fd_printer *printer, const fd_report *report) {
     const size_t count = report->hypotheses.count;
     if (count == 0) {
         return;
     }
-    fd_end_line(pen);
-    fd_write(pen, FD_BOLD, "Hypotheses (unproven%s):", count > 1 ? ", the likeliest first" : "");
-    fd_end_line(pen);
+    fd_end_line(printer);
+    fd_write(printer, FD_BOLD,
+             "Hypotheses (unproven%s):", count > 1 ? ", the likeliest first" : "");
+    fd_end_line(printer);
     for (size_t i = 0; i < count && i < MOST_HYPOTHESES; i++) {
         const fd_hypothesis *hypothesis = &report->hypotheses.items[i];
-        pen->indent = MARGIN;
-        fd_write(pen, FD_PLAIN, "  %zu. %s", i + 1, hypothesis->summary);
-        fd_end_line(pen);
-        write_remark(pen, "test", hypothesis->test);
-        write_remark(pen, "workaround", hypothesis->workaround);
-        write_remark(pen, "source", hypothesis->source);
+        printer->indent = MARGIN;
+        fd_write(printer, FD_PLAIN, "  %zu. %s", i + 1, hypothesis->summary);
+        fd_end_line(printer);
+        write_remark(printer, "test", hypothesis->test);
+        write_remark(printer, "workaround", hypothesis->workaround);
+        write_remark(printer, "source", hypothesis->source);
     }
     if (count > MOST_HYPOTHESES) {
-        fd_write(pen, FD_DIM, "  and %zu more, which --json lists", count - MOST_HYPOTHESES);
-        fd_end_line(pen);
+        fd_write(printer, FD_DIM, "  and %zu more, which --json lists", count - MOST_HYPOTHESES);
+        fd_end_line(printer);
     }
 }
 

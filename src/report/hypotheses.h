@@ -3,11 +3,11 @@
 #define FD_REPORT_HYPOTHESES_H
 
 #include "base/json_writer.h"
-#include "cause/diagnosis.h"
-#include "report/pen.h"
+#include "model/report.h"
+#include "report/printer.h"
 
 /* Writes nothing if there are none. */
-void fd_write_hypotheses(fd_pen *pen, const fd_report *report);
+void fd_write_hypotheses(fd_printer *printer, const fd_report *report);
 void fd_json_hypotheses(fd_json *json, const fd_report *report);
 
 #endif

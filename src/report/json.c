@@ -3,14 +3,14 @@
 #include <math.h>
 
 #include "base/json_writer.h"
+#include "model/names.h"
 #include "report/boundaries.h"
 #include "report/coverage.h"
 #include "report/hypotheses.h"
+#include "report/imported.h"
 #include "report/levels.h"
-#include "report/names.h"
-#include "report/pen.h"
+#include "report/printer.h"
 #include "report/replicas.h"
-#include "report/testimony.h"
 #include "trace/describe.h"
 
 enum { REPORT_FORMAT = 1 };
@@ -46,28 +46,28 @@ static void write_stack(fd_json *json, const char *key, const fd_lines *stack) {
     fd_json_close(json);
 }
 
-static void write_spot(fd_json *json, const char *key, const fd_spot *spot) {
-    if (!spot) {
+static void write_location(fd_json *json, const char *key, const fd_location *location) {
+    if (!location) {
         fd_json_null(json, key);
         return;
     }
     fd_json_object(json, key, FD_JSON_LINES);
-    fd_json_string(json, "run", spot->side == 0 ? "a" : "b");
-    fd_json_integer(json, "rank", spot->rank);
-    fd_json_string(json, "host", spot->host);
-    write_step(json, spot->step);
-    fd_json_count(json, "serial", spot->serial);
-    fd_json_string(json, "phase", fd_phase_name(spot->phase));
-    fd_json_string(json, "op", spot->op);
-    fd_json_string(json, "backward_function", null_if_empty(spot->node));
-    fd_json_string(json, "module", spot->module);
-    fd_json_string(json, "module_class", spot->module_class);
-    fd_json_strings(json, "inputs", &spot->inputs, FD_JSON_ONE_LINE);
-    fd_json_strings(json, "outputs", &spot->outputs, FD_JSON_ONE_LINE);
-    write_line(json, "user_line", spot->user);
-    write_line(json, "library_line", spot->caller);
-    write_stack(json, "stack", &spot->stack);
-    write_stack(json, "forward_stack", &spot->forward_stack);
+    fd_json_string(json, "run", location->side == 0 ? "a" : "b");
+    fd_json_integer(json, "rank", location->rank);
+    fd_json_string(json, "host", location->host);
+    write_step(json, location->step);
+    fd_json_count(json, "serial", location->serial);
+    fd_json_string(json, "phase", fd_phase_name(location->phase));
+    fd_json_string(json, "op", location->op);
+    fd_json_string(json, "backward_function", null_if_empty(location->node));
+    fd_json_string(json, "module", location->module);
+    fd_json_string(json, "module_class", location->module_class);
+    fd_json_strings(json, "inputs", &location->inputs, FD_JSON_ONE_LINE);
+    fd_json_strings(json, "outputs", &location->outputs, FD_JSON_ONE_LINE);
+    write_line(json, "user_line", location->user);
+    write_line(json, "library_line", location->caller);
+    write_stack(json, "stack", &location->stack);
+    write_stack(json, "forward_stack", &location->forward_stack);
     fd_json_close(json);
 }
 
@@ -76,7 +76,7 @@ static void write_related(fd_json *json, const fd_finding *finding) {
     for (size_t i = 0; i < finding->related.count; i++) {
         fd_json_object(json, NULL, FD_JSON_LINES);
         fd_json_string(json, "label", finding->related.items[i].label);
-        write_spot(json, "place", finding->related.items[i].spot);
+        write_location(json, "place", finding->related.items[i].location);
         fd_json_close(json);
     }
     fd_json_close(json);
@@ -85,7 +85,7 @@ static void write_related(fd_json *json, const fd_finding *finding) {
 static void write_chain(fd_json *json, const fd_finding *finding) {
     fd_json_array(json, "chain", FD_JSON_LINES);
     for (size_t i = 0; i < finding->chain.count; i++) {
-        const fd_hop *hop = &finding->chain.items[i];
+        const fd_chain_link *hop = &finding->chain.items[i];
         fd_json_object(json, NULL, FD_JSON_ONE_LINE);
         fd_json_string(json, "name", hop->name);
         fd_json_string(json, "module", hop->module);
@@ -116,8 +116,8 @@ static void write_finding(fd_json *json, const fd_finding *finding) {
     fd_json_string(json, "next", finding->next);
     fd_json_strings(json, "notes", &finding->notes, FD_JSON_LINES);
     fd_json_count(json, "repeats", finding->repeats);
-    write_spot(json, "a", finding->spots[0]);
-    write_spot(json, "b", finding->spots[1]);
+    write_location(json, "a", finding->locations[0]);
+    write_location(json, "b", finding->locations[1]);
     write_related(json, finding);
     write_chain(json, finding);
     fd_json_close(json);
@@ -153,10 +153,10 @@ static void write_loss(fd_json *json, const fd_report *report) {
     fd_json_close(json);
 }
 
-static void write_contrasts(fd_json *json, const fd_report *report) {
+static void write_env_diffs(fd_json *json, const fd_report *report) {
     fd_json_array(json, "other_differences", FD_JSON_LINES);
-    for (size_t i = 0; i < report->contrasts.count; i++) {
-        const fd_contrast *contrast = &report->contrasts.items[i];
+    for (size_t i = 0; i < report->env_diffs.count; i++) {
+        const fd_env_diff *contrast = &report->env_diffs.items[i];
         fd_json_object(json, NULL, FD_JSON_ONE_LINE);
         fd_json_string(json, "key", contrast->key);
         fd_json_string(json, "a", null_if_empty(contrast->values[0]));
@@ -195,11 +195,11 @@ fd_status fd_report_write_json(const fd_report *report, FILE *out, fd_error *err
         write_finding(&json, &report->findings.items[i]);
     }
     fd_json_close(&json);
-    fd_json_testimony(&json, report);
+    fd_json_imported(&json, report);
     fd_json_hypotheses(&json, report);
-    write_contrasts(&json, report);
-    if (report->testimony) {
-        fd_json_strings(&json, "drifted", &report->testimony->drifted, FD_JSON_LINES);
+    write_env_diffs(&json, report);
+    if (report->imported) {
+        fd_json_strings(&json, "drifted", &report->imported->drifted, FD_JSON_LINES);
     } else {
         fd_json_replicas(&json, report);
     }

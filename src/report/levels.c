@@ -2,19 +2,20 @@
 
 #include <inttypes.h>
 
-#include "levels/scope.h"
+#include "model/level_scope.h"
 
-void fd_write_levels(fd_pen *pen, const fd_report *report) {
+void fd_write_levels(fd_printer *printer, const fd_report *report) {
     const fd_level_scope *scope = report->levels;
-    pen->indent = 2;
+    printer->indent = 2;
     if (scope && scope->is_light) {
-        fd_write(pen, FD_PLAIN, "  at the light level: training state and module boundaries alone");
-        fd_end_line(pen);
+        fd_write(printer, FD_PLAIN,
+                 "  at the light level: training state and module boundaries alone");
+        fd_end_line(printer);
     }
     if (scope && scope->has_dropped_steps) {
-        fd_write(pen, FD_PLAIN, "  the steps before %" PRId64 " have only their digests",
+        fd_write(printer, FD_PLAIN, "  the steps before %" PRId64 " have only their digests",
                  scope->first_kept);
-        fd_end_line(pen);
+        fd_end_line(printer);
     }
 }
 

@@ -3,10 +3,10 @@
 #define FD_REPORT_LEVELS_H
 
 #include "base/json_writer.h"
-#include "cause/diagnosis.h"
-#include "report/pen.h"
+#include "model/report.h"
+#include "report/printer.h"
 
-void fd_write_levels(fd_pen *pen, const fd_report *report);
+void fd_write_levels(fd_printer *printer, const fd_report *report);
 void fd_json_levels(fd_json *json, const fd_report *report);
 
 #endif

@@ -5,12 +5,12 @@
 #include <inttypes.h>
 
 #include "base/text.h"
-#include "cause/testimony.h"
 #include "firstdiff/firstdiff.h"
-#include "report/names.h"
+#include "model/imported_evidence.h"
+#include "model/names.h"
 #include "report/openings.h"
-#include "report/pen.h"
 #include "report/perfetto_events.h"
+#include "report/printer.h"
 #include "trace/describe.h"
 
 /* Each enclosing slice starts a microsecond later and ends one sooner than its parent, so that no
@@ -31,12 +31,12 @@ static size_t prefix_length(const char *module, int depth) {
 }
 
 /* The last row of the phase or module that starts at `first`. */
-static size_t end_of_scope(const fd_passage *passage, int side, size_t first, int depth) {
-    const fd_glimpse *head = &passage->rows.items[first].sides[side];
+static size_t end_of_scope(const fd_op_table *op_table, int side, size_t first, int depth) {
+    const fd_op_summary *head = &op_table->rows.items[first].sides[side];
     const size_t length = prefix_length(head->module, depth);
     size_t last = first;
-    for (size_t i = first + 1; i < passage->rows.count; i++) {
-        const fd_glimpse *next = &passage->rows.items[i].sides[side];
+    for (size_t i = first + 1; i < op_table->rows.count; i++) {
+        const fd_op_summary *next = &op_table->rows.items[i].sides[side];
         if (next->op &&
             (next->phase != head->phase || prefix_length(next->module, depth) != length ||
              strncmp(next->module, head->module, length) != 0)) {
@@ -47,17 +47,17 @@ static size_t end_of_scope(const fd_passage *passage, int side, size_t first, in
     return last;
 }
 
-static void write_scopes(fd_timeline_writer *to, fd_lane on, const fd_passage *passage,
+static void write_scopes(fd_timeline_writer *to, fd_perfetto_track on, const fd_op_table *op_table,
                          uint64_t start, int depth) {
-    for (size_t first = 0; first < passage->rows.count; first++) {
-        const fd_glimpse *head = &passage->rows.items[first].sides[on.side];
+    for (size_t first = 0; first < op_table->rows.count; first++) {
+        const fd_op_summary *head = &op_table->rows.items[first].sides[on.side];
         const size_t length = head->op ? prefix_length(head->module, depth) : SIZE_MAX;
         if (length == SIZE_MAX) {
             continue;
         }
         char module[256];
         snprintf(module, sizeof module, "%.*s", (int)length, head->module);
-        const size_t last = end_of_scope(passage, on.side, first, depth);
+        const size_t last = end_of_scope(op_table, on.side, first, depth);
         fd_json_finish(fd_begin_slice(to, depth > 1 ? "module" : "phase",
                                       depth > 1 ? module : fd_phase_name(head->phase), on,
                                       FD_OPS_TRACK, start + first * FD_SLOT + (uint64_t)depth,
@@ -66,72 +66,72 @@ static void write_scopes(fd_timeline_writer *to, fd_lane on, const fd_passage *p
     }
 }
 
-static void write_step(fd_timeline_writer *to, fd_lane on, const fd_passage *passage,
+static void write_step(fd_timeline_writer *to, fd_perfetto_track on, const fd_op_table *op_table,
                        uint64_t start) {
-    const size_t count = passage->rows.count;
+    const size_t count = op_table->rows.count;
     char name[96];
-    const int length = snprintf(name, sizeof name, "step %" PRId64, passage->step);
-    if (count < passage->length) {
+    const int length = snprintf(name, sizeof name, "step %" PRId64, op_table->step);
+    if (count < op_table->length) {
         snprintf(name + length, sizeof name - (size_t)length, " (%zu of %zu ops)", count,
-                 passage->length);
+                 op_table->length);
     }
     fd_json_finish(fd_begin_slice(to, "step", name, on, FD_OPS_TRACK, start, count * FD_SLOT - 1));
     for (int depth = 1; depth <= DEEPEST; depth++) {
-        write_scopes(to, on, passage, start, depth);
+        write_scopes(to, on, op_table, start, depth);
     }
-    fd_draw_statuses(to, on, passage, start);
+    fd_draw_statuses(to, on, op_table, start);
 }
 
-static void write_passage(fd_timeline_writer *to, const fd_passage *passage, uint64_t start) {
-    fd_lane lanes[2] = {0};
+static void write_op_table(fd_timeline_writer *to, const fd_op_table *op_table, uint64_t start) {
+    fd_perfetto_track lanes[2] = {0};
     for (int side = 0; side < 2; side++) {
-        if (passage->ranks[side] != FD_NO_RANK) {
-            lanes[side] = fd_lane_of(to, side, passage->ranks[side]);
-            write_step(to, lanes[side], passage, start);
+        if (op_table->ranks[side] != FD_NO_RANK) {
+            lanes[side] = fd_perfetto_track_of(to, side, op_table->ranks[side]);
+            write_step(to, lanes[side], op_table, start);
         }
     }
-    for (size_t i = 0; i < passage->rows.count; i++) {
-        fd_draw_row(to, lanes, &passage->rows.items[i], start + i * FD_SLOT);
+    for (size_t i = 0; i < op_table->rows.count; i++) {
+        fd_draw_row(to, lanes, &op_table->rows.items[i], start + i * FD_SLOT);
     }
 }
 
 /* Returns where the last step ends. */
-static uint64_t write_passages(fd_timeline_writer *to, const fd_passages *passages) {
+static uint64_t write_op_tables(fd_timeline_writer *to, const fd_op_tables *op_tables) {
     uint64_t start = 0;
     uint64_t end = 0;
-    for (size_t i = 0; i < passages->count; i++) {
-        const fd_passage *passage = &passages->items[i];
-        start = i && passage->step != passage[-1].step ? end : start;
-        write_passage(to, passage, start);
-        const uint64_t own_end = start + passage->rows.count * FD_SLOT + STEP_GAP;
+    for (size_t i = 0; i < op_tables->count; i++) {
+        const fd_op_table *op_table = &op_tables->items[i];
+        start = i && op_table->step != op_table[-1].step ? end : start;
+        write_op_table(to, op_table, start);
+        const uint64_t own_end = start + op_table->rows.count * FD_SLOT + STEP_GAP;
         end = own_end > end ? own_end : end;
     }
     return end;
 }
 
-static fd_glimpse glimpse_of(fd_timeline_writer *to, const fd_spot *spot) {
-    const fd_line *line = spot->user;
-    return (fd_glimpse){
-        .op = spot->op,
+static fd_op_summary op_summary_of(fd_timeline_writer *to, const fd_location *location) {
+    const fd_line *line = location->user;
+    return (fd_op_summary){
+        .op = location->op,
         .place = line ? fd_format(&to->arena, "%s:%u", fd_base_name(line->file), line->line) : "",
-        .result = spot->outputs.count ? spot->outputs.items[0] : ""};
+        .result = location->outputs.count ? location->outputs.items[0] : ""};
 }
 
 /* For a finding whose step is not drawn, or that comes from evidence with no trace. */
 static void write_lone_finding(fd_timeline_writer *to, size_t number, uint64_t slot_start) {
     const fd_finding *finding = &to->report->findings.items[number - 1];
     fd_row row = {.relative_error = finding->relative_error, .origin = number, .remark = ""};
-    fd_lane lanes[2] = {0};
+    fd_perfetto_track lanes[2] = {0};
     for (int side = 0; side < 2; side++) {
-        if (finding->spots[side]) {
-            row.sides[side] = glimpse_of(to, finding->spots[side]);
-            lanes[side] = fd_lane_of(to, side, finding->spots[side]->rank);
+        if (finding->locations[side]) {
+            row.sides[side] = op_summary_of(to, finding->locations[side]);
+            lanes[side] = fd_perfetto_track_of(to, side, finding->locations[side]->rank);
         }
     }
     if (lanes[0].pid || lanes[1].pid) {
         fd_draw_row(to, lanes, &row, slot_start);
     } else {
-        fd_draw_marker(to, fd_lane_of(to, 0, finding->rank), number, slot_start);
+        fd_draw_marker(to, fd_perfetto_track_of(to, 0, finding->rank), number, slot_start);
     }
 }
 
@@ -140,19 +140,19 @@ static void write_observations(fd_timeline_writer *to, const fd_observations *ob
                                uint64_t start) {
     for (size_t i = 0; i < observations->count; i++) {
         const fd_observation *seen = &observations->items[i];
-        const fd_glimpse glimpse = {.op = seen->op,
-                                    .place = seen->cites.count ? seen->cites.items[0] : "",
-                                    .result = seen->contrast};
-        fd_row row = {.sides = {glimpse, glimpse},
+        const fd_op_summary op_summary = {.op = seen->op,
+                                          .place = seen->cites.count ? seen->cites.items[0] : "",
+                                          .result = seen->contrast};
+        fd_row row = {.sides = {op_summary, op_summary},
                       .agreement = seen->size == FD_ROUNDING ? FD_WITHIN_ROUNDING : FD_DIFFERENT,
                       .relative_error = seen->relative_error,
                       .remark = "the first difference on this rank"};
-        const fd_passage passage = {.rows = {&row, 1, 1}};
+        const fd_op_table op_table = {.rows = {&row, 1, 1}};
         const uint64_t slot_start = start + i * FD_SLOT;
-        fd_lane lanes[2];
+        fd_perfetto_track lanes[2];
         for (int side = 0; side < 2; side++) {
-            lanes[side] = fd_lane_of(to, side, seen->rank);
-            fd_draw_statuses(to, lanes[side], &passage, slot_start);
+            lanes[side] = fd_perfetto_track_of(to, side, seen->rank);
+            fd_draw_statuses(to, lanes[side], &op_table, slot_start);
         }
         fd_draw_row(to, lanes, &row, slot_start);
     }
@@ -166,15 +166,15 @@ static fd_status write_timeline(void *context, fd_error *error) {
             FD_TIMELINE_OPENING ", \"version\": \"" FD_VERSION
                                 "\", \"verdict\": \"%s\"},\n\"traceEvents\": [\n",
             fd_verdict_name(report->verdict));
-    uint64_t time = report->atlas ? write_passages(to, &report->atlas->timeline) : 0;
+    uint64_t time = report->view ? write_op_tables(to, &report->view->timeline) : 0;
     for (size_t number = 1; number <= report->findings.count; number++) {
         if (!to->is_marked[number - 1]) {
             write_lone_finding(to, number, time);
             time += STEP_GAP;
         }
     }
-    if (report->testimony) {
-        write_observations(to, &report->testimony->observations, time);
+    if (report->imported) {
+        write_observations(to, &report->imported->observations, time);
     }
     fputs("]}\n", to->out);
     return fd_finish_output(to->out, error);
@@ -185,7 +185,7 @@ fd_status fd_report_write_perfetto(const fd_report *report, FILE *out, fd_error 
         return FD_FAIL(error, FD_INVALID, "fd_report_write_perfetto needs a report and a stream");
     }
     fd_timeline_writer to = {.out = out, .report = report};
-    const fd_status status = fd_guard(write_timeline, &to, error);
+    const fd_status status = fd_catch_oom(write_timeline, &to, error);
     fd_arena_free(&to.arena);
     return status;
 }

@@ -2,9 +2,9 @@
 #ifndef FD_REPORT_PERFETTO_EVENTS_H
 #define FD_REPORT_PERFETTO_EVENTS_H
 
-#include "atlas/atlas.h"
 #include "base/json_writer.h"
 #include "base/map.h"
+#include "report/view/view.h"
 
 /* The microseconds that a row takes. Its op keeps clear of the first and the last fifth. */
 enum { FD_SLOT = 100 };
@@ -17,10 +17,10 @@ typedef enum fd_lane_track {
 } fd_lane_track;
 
 /* One rank of one run, which viewers take for a process. */
-typedef struct fd_lane {
+typedef struct fd_perfetto_track {
     int side;
     int64_t pid;
-} fd_lane;
+} fd_perfetto_track;
 
 typedef struct fd_timeline_writer {
     FILE *out;
@@ -34,17 +34,18 @@ typedef struct fd_timeline_writer {
 } fd_timeline_writer;
 
 /* Names the lane and its tracks, the first time that it is asked for. */
-fd_lane fd_lane_of(fd_timeline_writer *to, int side, int64_t rank);
+fd_perfetto_track fd_perfetto_track_of(fd_timeline_writer *to, int side, int64_t rank);
 /* The caller adds what else the event has, and calls fd_json_finish. */
-fd_json *fd_begin_slice(fd_timeline_writer *to, const char *category, const char *name, fd_lane on,
-                        fd_lane_track which, uint64_t start, uint64_t length);
+fd_json *fd_begin_slice(fd_timeline_writer *to, const char *category, const char *name,
+                        fd_perfetto_track on, fd_lane_track which, uint64_t start, uint64_t length);
 /* `number` counts findings from 1. */
-void fd_draw_marker(fd_timeline_writer *to, fd_lane on, size_t number, uint64_t slot_start);
+void fd_draw_marker(fd_timeline_writer *to, fd_perfetto_track on, size_t number,
+                    uint64_t slot_start);
 /* Its ops, the flow between them, and its origin's markers. */
-void fd_draw_row(fd_timeline_writer *to, const fd_lane lanes[2], const fd_row *row,
+void fd_draw_row(fd_timeline_writer *to, const fd_perfetto_track lanes[2], const fd_row *row,
                  uint64_t slot_start);
 /* A slice for each stretch of rows that agree in the same way. */
-void fd_draw_statuses(fd_timeline_writer *to, fd_lane on, const fd_passage *passage,
+void fd_draw_statuses(fd_timeline_writer *to, fd_perfetto_track on, const fd_op_table *op_table,
                       uint64_t start);
 
 #endif

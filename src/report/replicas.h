@@ -3,12 +3,12 @@
 #define FD_REPORT_REPLICAS_H
 
 #include "base/json_writer.h"
-#include "cause/diagnosis.h"
-#include "report/pen.h"
+#include "model/report.h"
+#include "report/printer.h"
 
 /* What follows the verdict's word. */
-void fd_write_replicas_verdict(fd_pen *pen, const fd_report *report);
-void fd_write_replicas(fd_pen *pen, const fd_report *report);
+void fd_write_replicas_verdict(fd_printer *printer, const fd_report *report);
+void fd_write_replicas(fd_printer *printer, const fd_report *report);
 /* `drifted` is written for every question. */
 void fd_json_replicas(fd_json *json, const fd_report *report);
 

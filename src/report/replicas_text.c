@@ -14,89 +14,90 @@ enum {
     WIDEST_NAME = 44
 };
 
-void fd_write_replicas_verdict(fd_pen *pen, const fd_report *report) {
+void fd_write_replicas_verdict(fd_printer *printer, const fd_report *report) {
     size_t parted = 0;
     for (size_t i = 0; i < report->replicated.count; i++) {
         parted += report->replicated.items[i].since >= 0;
     }
     if (report->verdict == FD_INCONCLUSIVE) {
-        fd_write(pen, FD_BOLD, "%s",
+        fd_write(printer, FD_BOLD, "%s",
                  parted                     ? "replicas differ, and the evidence is incomplete"
                  : report->replicated.count ? "no drift was seen, but the evidence is incomplete"
                                             : "no replicas could be compared");
     } else if (report->verdict == FD_DIVERGED) {
-        fd_write(pen, FD_BOLD, "replicas first part at step %" PRId64,
+        fd_write(printer, FD_BOLD, "replicas first part at step %" PRId64,
                  report->findings.items[0].step);
-        fd_write(pen, FD_BOLD, parted ? "; %zu of " : "", parted);
+        fd_write(printer, FD_BOLD, parted ? "; %zu of " : "", parted);
         if (parted) {
-            fd_write_count(pen, FD_BOLD, report->replicated.count, "replicated parameter");
-            fd_write(pen, FD_BOLD, parted == 1 ? " drifts" : " drift");
+            fd_write_count(printer, FD_BOLD, report->replicated.count, "replicated parameter");
+            fd_write(printer, FD_BOLD, parted == 1 ? " drifts" : " drift");
         }
     } else if (report->replicated.count) {
-        fd_write(pen, FD_BOLD, "the ranks agree on ");
-        fd_write_count(pen, FD_BOLD, report->replicated.count, "replicated parameter");
+        fd_write(printer, FD_BOLD, "the ranks agree on ");
+        fd_write_count(printer, FD_BOLD, report->replicated.count, "replicated parameter");
     } else {
-        fd_write(pen, FD_BOLD, "no parameter has a replica, so none can drift");
+        fd_write(printer, FD_BOLD, "no parameter has a replica, so none can drift");
     }
 }
 
-static void write_ranks(fd_pen *pen, const fd_ranks *ranks) {
+static void write_ranks(fd_printer *printer, const fd_ranks *ranks) {
     const int64_t span = ranks->items[ranks->count - 1] - ranks->items[0];
     if (ranks->count > MOST_NAMES && span + 1 == (int64_t)ranks->count) {
-        fd_write(pen, FD_PLAIN, "%" PRId64 "-%" PRId64, ranks->items[0], ranks->items[0] + span);
+        fd_write(printer, FD_PLAIN, "%" PRId64 "-%" PRId64, ranks->items[0],
+                 ranks->items[0] + span);
         return;
     }
     for (size_t i = 0; i < ranks->count && i < MOST_RANKS; i++) {
-        fd_write(pen, FD_PLAIN, "%s%" PRId64, i ? "," : "", ranks->items[i]);
+        fd_write(printer, FD_PLAIN, "%s%" PRId64, i ? "," : "", ranks->items[i]);
     }
-    fd_write(pen, FD_PLAIN, "%s", ranks->count > MOST_RANKS ? ",..." : "");
+    fd_write(printer, FD_PLAIN, "%s", ranks->count > MOST_RANKS ? ",..." : "");
 }
 
-static void write_growth(fd_pen *pen, const fd_replicated *row) {
+static void write_growth(fd_printer *printer, const fd_replicated *row) {
     if (!row->gaps.count) {
         return;
     }
     const fd_gap *first = &row->gaps.items[0];
     const fd_gap *last = &row->gaps.items[row->gaps.count - 1];
     if (isnan(first->relative_error) || isnan(last->relative_error)) {
-        fd_write(pen, FD_PLAIN, "; the gap cannot be measured");
+        fd_write(printer, FD_PLAIN, "; the gap cannot be measured");
         return;
     }
-    fd_write(pen, FD_PLAIN, "; gap ");
-    fd_write_relative_error(pen, first->relative_error, false);
+    fd_write(printer, FD_PLAIN, "; gap ");
+    fd_write_relative_error(printer, first->relative_error, false);
     if (last != first && fmax(first->relative_error, last->relative_error) >= FD_ERROR_FLOOR) {
-        fd_write(pen, FD_PLAIN, ", then ");
-        fd_write_relative_error(pen, last->relative_error, false);
-        fd_write(pen, FD_PLAIN, " at step %" PRId64, last->step);
+        fd_write(printer, FD_PLAIN, ", then ");
+        fd_write_relative_error(printer, last->relative_error, false);
+        fd_write(printer, FD_PLAIN, " at step %" PRId64, last->step);
     }
     if (last->relative_error > fmax(first->relative_error, FD_ERROR_FLOOR)) {
-        fd_write(pen, FD_PLAIN, " (+%.1g a step)",
+        fd_write(printer, FD_PLAIN, " (+%.1g a step)",
                  (last->relative_error - first->relative_error) /
                      (double)(last->step - first->step));
     }
 }
 
-static void write_row(fd_pen *pen, const fd_replicated *row, size_t width) {
-    fd_write(pen, FD_RED, "  %s", row->name);
-    fd_pad(pen, width + 4);
-    pen->indent = width + 4;
-    fd_write(pen, FD_PLAIN, "from step %" PRId64, row->since);
+static void write_row(fd_printer *printer, const fd_replicated *row, size_t width) {
+    fd_write(printer, FD_RED, "  %s", row->name);
+    fd_pad(printer, width + 4);
+    printer->indent = width + 4;
+    fd_write(printer, FD_PLAIN, "from step %" PRId64, row->since);
     if (row->has_drifted) {
-        write_growth(pen, row);
+        write_growth(printer, row);
     } else {
-        fd_write(pen, FD_PLAIN, "; the parameter itself is equal at the end");
+        fd_write(printer, FD_PLAIN, "; the parameter itself is equal at the end");
     }
     for (size_t i = 0; i < row->drifted_state.count && i < MOST_NAMES; i++) {
-        fd_write(pen, FD_PLAIN, "%s%s", i ? ", " : "; state ", row->drifted_state.items[i]);
+        fd_write(printer, FD_PLAIN, "%s%s", i ? ", " : "; state ", row->drifted_state.items[i]);
     }
     if (row->odd_ranks.count) {
-        fd_write(pen, FD_PLAIN, "; odd rank%s ", row->odd_ranks.count > 1 ? "s" : "");
-        write_ranks(pen, &row->odd_ranks);
+        fd_write(printer, FD_PLAIN, "; odd rank%s ", row->odd_ranks.count > 1 ? "s" : "");
+        write_ranks(printer, &row->odd_ranks);
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
 }
 
-static void write_drift(fd_pen *pen, const fd_report *report) {
+static void write_drift(fd_printer *printer, const fd_report *report) {
     size_t width = 0;
     size_t count = 0;
     for (size_t i = 0; i < report->replicated.count; i++) {
@@ -107,16 +108,16 @@ static void write_drift(fd_pen *pen, const fd_report *report) {
     if (!count) {
         return;
     }
-    fd_end_line(pen);
-    fd_write(pen, FD_BOLD, "What drifts (the gap is relative, in the L2 norm):");
-    fd_end_line(pen);
+    fd_end_line(printer);
+    fd_write(printer, FD_BOLD, "What drifts (the gap is relative, in the L2 norm):");
+    fd_end_line(printer);
     for (size_t i = 0, shown = 0; i < report->replicated.count && shown < MOST_ROWS; i++) {
         if (report->replicated.items[i].since >= 0) {
-            write_row(pen, &report->replicated.items[i], width);
+            write_row(printer, &report->replicated.items[i], width);
             shown++;
         }
     }
-    fd_write_remainder(pen, count, MOST_ROWS);
+    fd_write_remainder(printer, count, MOST_ROWS);
 }
 
 /* Parameters that have the same ranks, for the same reason, are listed together. */
@@ -130,20 +131,20 @@ static bool are_alike(const fd_replicated *a, const fd_replicated *b) {
     return alike;
 }
 
-static void write_name(fd_pen *pen, const char *name, size_t index) {
+static void write_name(fd_printer *printer, const char *name, size_t index) {
     if (index < MOST_NAMES) {
-        fd_write(pen, FD_PLAIN, "%s%s", index ? ", " : "", name);
+        fd_write(printer, FD_PLAIN, "%s%s", index ? ", " : "", name);
     }
 }
 
-static void end_names(fd_pen *pen, size_t count) {
+static void end_names(fd_printer *printer, size_t count) {
     if (count > MOST_NAMES) {
-        fd_write(pen, FD_PLAIN, " and %zu more", count - MOST_NAMES);
+        fd_write(printer, FD_PLAIN, " and %zu more", count - MOST_NAMES);
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
 }
 
-static void write_fate(fd_pen *pen, const fd_report *report, const fd_replicated *first,
+static void write_fate(fd_printer *printer, const fd_report *report, const fd_replicated *first,
                        bool is_apart) {
     size_t count = 0;
     for (size_t i = 0; i < report->replicated.count; i++) {
@@ -152,35 +153,35 @@ static void write_fate(fd_pen *pen, const fd_report *report, const fd_replicated
             continue;
         }
         if (!count) {
-            pen->indent = 6;
-            fd_write(pen, is_apart ? FD_RED : FD_GREEN, "    %s", is_apart ? "apart" : "equal");
-            fd_write(pen, FD_PLAIN, ": ");
+            printer->indent = 6;
+            fd_write(printer, is_apart ? FD_RED : FD_GREEN, "    %s", is_apart ? "apart" : "equal");
+            fd_write(printer, FD_PLAIN, ": ");
         }
-        write_name(pen, row->name, count++);
+        write_name(printer, row->name, count++);
     }
     if (count) {
-        end_names(pen, count);
+        end_names(printer, count);
     }
 }
 
-static void write_class(fd_pen *pen, const fd_report *report, const fd_replicated *first) {
-    pen->indent = 4;
-    fd_write(pen, FD_PLAIN, "  ranks ");
+static void write_class(fd_printer *printer, const fd_report *report, const fd_replicated *first) {
+    printer->indent = 4;
+    fd_write(printer, FD_PLAIN, "  ranks ");
     for (size_t i = 0; i < first->groups.count && i < MOST_GROUPS; i++) {
-        fd_write(pen, FD_PLAIN, "%s", i ? " / " : "");
-        write_ranks(pen, &first->groups.items[i]);
+        fd_write(printer, FD_PLAIN, "%s", i ? " / " : "");
+        write_ranks(printer, &first->groups.items[i]);
     }
-    fd_write(pen, FD_PLAIN, "%s, since %s", first->groups.count > MOST_GROUPS ? " / ..." : "",
+    fd_write(printer, FD_PLAIN, "%s, since %s", first->groups.count > MOST_GROUPS ? " / ..." : "",
              first->reason);
-    fd_end_line(pen);
-    write_fate(pen, report, first, true);
-    write_fate(pen, report, first, false);
+    fd_end_line(printer);
+    write_fate(printer, report, first, true);
+    write_fate(printer, report, first, false);
 }
 
-static void write_agreement(fd_pen *pen, const fd_report *report) {
-    fd_end_line(pen);
-    fd_write(pen, FD_BOLD, "Who must agree:");
-    fd_end_line(pen);
+static void write_agreement(fd_printer *printer, const fd_report *report) {
+    fd_end_line(printer);
+    fd_write(printer, FD_BOLD, "Who must agree:");
+    fd_end_line(printer);
     const fd_replicated *shown[MOST_CLASSES];
     size_t classes = 0;
     size_t left_out = 0;
@@ -193,23 +194,23 @@ static void write_agreement(fd_pen *pen, const fd_report *report) {
         if (known == MOST_CLASSES) {
             left_out++;
         } else if (known == classes) {
-            write_class(pen, report, shown[classes++] = row);
+            write_class(printer, report, shown[classes++] = row);
         }
     }
-    fd_write_remainder(pen, left_out, 0);
+    fd_write_remainder(printer, left_out, 0);
     if (report->unreplicated.count) {
-        pen->indent = 4;
-        fd_write(pen, FD_PLAIN, "  no two ranks, since each holds its own part: ");
+        printer->indent = 4;
+        fd_write(printer, FD_PLAIN, "  no two ranks, since each holds its own part: ");
         for (size_t i = 0; i < report->unreplicated.count; i++) {
-            write_name(pen, report->unreplicated.items[i], i);
+            write_name(printer, report->unreplicated.items[i], i);
         }
-        end_names(pen, report->unreplicated.count);
+        end_names(printer, report->unreplicated.count);
     }
 }
 
-void fd_write_replicas(fd_pen *pen, const fd_report *report) {
+void fd_write_replicas(fd_printer *printer, const fd_report *report) {
     if (report->ranks > 1 && (report->replicated.count || report->unreplicated.count)) {
-        write_drift(pen, report);
-        write_agreement(pen, report);
+        write_drift(printer, report);
+        write_agreement(printer, report);
     }
 }

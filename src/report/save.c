@@ -10,9 +10,9 @@
 
 #include "base/files.h"
 #include "base/text.h"
-#include "cause/options.h"
 #include "firstdiff/explain.h"
 #include "firstdiff/outputs.h"
+#include "model/options.h"
 #include "report/openings.h"
 
 enum { LONGEST_OPENING = 128 };

@@ -27,24 +27,25 @@ static void mask_stack(fd_arena *arena, fd_lines *stack) {
     }
 }
 
-static const fd_spot *masked_spot(fd_arena *arena, const fd_spot *spot) {
-    if (!spot) {
+static const fd_location *masked_location(fd_arena *arena, const fd_location *location) {
+    if (!location) {
         return NULL;
     }
-    fd_spot *copy = fd_copy(arena, spot, sizeof *spot);
+    fd_location *copy = fd_copy(arena, location, sizeof *location);
     mask_stack(arena, &copy->stack);
     mask_stack(arena, &copy->forward_stack);
-    copy->user = masked_line(arena, spot->user);
-    copy->caller = masked_line(arena, spot->caller);
+    copy->user = masked_line(arena, location->user);
+    copy->caller = masked_line(arena, location->caller);
     return copy;
 }
 
 static void mask_finding(fd_arena *arena, fd_finding *finding) {
-    finding->spots[0] = masked_spot(arena, finding->spots[0]);
-    finding->spots[1] = masked_spot(arena, finding->spots[1]);
+    finding->locations[0] = masked_location(arena, finding->locations[0]);
+    finding->locations[1] = masked_location(arena, finding->locations[1]);
     DETACH(arena, finding->related);
     for (size_t i = 0; i < finding->related.count; i++) {
-        finding->related.items[i].spot = masked_spot(arena, finding->related.items[i].spot);
+        finding->related.items[i].location =
+            masked_location(arena, finding->related.items[i].location);
     }
 }
 
@@ -74,36 +75,36 @@ static void mask_excerpts(fd_arena *arena, fd_excerpts *excerpts) {
     }
 }
 
-static void mask_contrasts(fd_arena *arena, fd_report *report) {
-    DETACH(arena, report->contrasts);
-    for (size_t i = 0; i < report->contrasts.count; i++) {
-        fd_contrast *contrast = &report->contrasts.items[i];
+static void mask_env_diffs(fd_arena *arena, fd_report *report) {
+    DETACH(arena, report->env_diffs);
+    for (size_t i = 0; i < report->env_diffs.count; i++) {
+        fd_env_diff *contrast = &report->env_diffs.items[i];
         for (int side = 0; side < 2; side++) {
             contrast->values[side] = masked_value(arena, contrast->key, contrast->values[side]);
         }
     }
 }
 
-static fd_testimony *testimony_of(fd_arena *arena, const fd_report *report) {
+static fd_imported_evidence *imported_of(fd_arena *arena, const fd_report *report) {
     static const char *const limits[] = {
         "Tensors were compared by their fingerprints. Relative errors are estimates, unless they "
         "are marked as exact.",
         "Only the source near the first findings is quoted, and source does not show which branch "
         "ran.",
         "Hypotheses are unproven.", "What looks like a credential is masked as ***."};
-    fd_testimony *testimony = FD_NEW(arena, fd_testimony, 1);
-    testimony->kind = "firstdiff packet";
-    testimony->question = report->question;
-    testimony->observations = report->excerpts->observations;
+    fd_imported_evidence *imported = FD_NEW(arena, fd_imported_evidence, 1);
+    imported->kind = "firstdiff packet";
+    imported->question = report->question;
+    imported->observations = report->excerpts->observations;
     for (size_t i = 0; i < FD_COUNT(limits); i++) {
-        FD_PUSH(arena, testimony->limits, limits[i]);
+        FD_PUSH(arena, imported->limits, limits[i]);
     }
     for (size_t i = 0; i < report->replicated.count; i++) {
         if (report->replicated.items[i].has_drifted) {
-            FD_PUSH(arena, testimony->drifted, report->replicated.items[i].name);
+            FD_PUSH(arena, imported->drifted, report->replicated.items[i].name);
         }
     }
-    return testimony;
+    return imported;
 }
 
 fd_report fd_shareable_report(fd_arena *arena, const fd_report *report) {
@@ -111,10 +112,10 @@ fd_report fd_shareable_report(fd_arena *arena, const fd_report *report) {
     copy.arena = (fd_arena){0};
     copy.excerpts = report->excerpts ? fd_copy(arena, report->excerpts, sizeof(fd_excerpts))
                                      : FD_NEW(arena, fd_excerpts, 1);
-    copy.testimony = report->testimony ? report->testimony : testimony_of(arena, &copy);
+    copy.imported = report->imported ? report->imported : imported_of(arena, &copy);
     copy.replicated.count = 0;
     mask_excerpts(arena, copy.excerpts);
-    mask_contrasts(arena, &copy);
+    mask_env_diffs(arena, &copy);
     DETACH(arena, copy.findings);
     for (size_t i = 0; i < copy.findings.count; i++) {
         mask_finding(arena, &copy.findings.items[i]);

@@ -4,71 +4,73 @@
 #include <math.h>
 
 #include "base/text.h"
-#include "levels/scope.h"
+#include "model/level_scope.h"
+#include "model/names.h"
 #include "report/boundaries.h"
 #include "report/coverage.h"
 #include "report/hypotheses.h"
+#include "report/imported.h"
 #include "report/levels.h"
-#include "report/names.h"
 #include "report/replicas.h"
-#include "report/testimony.h"
 #include "report/text_finding.h"
 
 enum {
     MOST_FULL_FINDINGS = 4,
     MOST_FINDINGS = 12,
-    MOST_CONTRASTS = 8,
+    MOST_ENV_DIFFS = 8,
     MOST_SENTENCES = 8,
     VALUE_BYTES = 120
 };
 
-static void write_diff_verdict(fd_pen *pen, const fd_report *report) {
+static void write_diff_verdict(fd_printer *printer, const fd_report *report) {
     if (report->verdict == FD_INCONCLUSIVE) {
-        fd_write(pen, FD_BOLD, "%s",
+        fd_write(printer, FD_BOLD, "%s",
                  report->ops || report->steps
                      ? "no difference was seen, but the evidence is incomplete"
                      : "nothing could be compared");
     } else if (report->verdict == FD_IDENTICAL && report->tolerance > 0) {
-        fd_write(pen, FD_BOLD, "training state agrees within a relative error of %g",
+        fd_write(printer, FD_BOLD, "training state agrees within a relative error of %g",
                  report->tolerance);
     } else if (report->verdict == FD_IDENTICAL) {
-        fd_write(pen, FD_BOLD, "every value that reaches training state has the same fingerprint");
+        fd_write(printer, FD_BOLD,
+                 "every value that reaches training state has the same fingerprint");
     } else if (report->findings.count == 0) {
-        fd_write(pen, FD_BOLD, "training state differs");
+        fd_write(printer, FD_BOLD, "training state differs");
     } else {
-        fd_write(pen, FD_BOLD, "the runs first differ at step %" PRId64,
+        fd_write(printer, FD_BOLD, "the runs first differ at step %" PRId64,
                  report->findings.items[0].step);
         if (report->findings.count > 1) {
-            fd_write(pen, FD_BOLD, ", and have %zu independent origins", report->findings.count);
+            fd_write(printer, FD_BOLD, ", and have %zu independent origins",
+                     report->findings.count);
         }
     }
 }
 
-static void write_races_verdict(fd_pen *pen, const fd_report *report) {
+static void write_races_verdict(fd_printer *printer, const fd_report *report) {
     if (report->verdict == FD_DIVERGED) {
-        fd_write_count(pen, FD_BOLD, report->findings.count, "race");
-        fd_write(pen, FD_BOLD, " with a collective in flight or another stream");
+        fd_write_count(printer, FD_BOLD, report->findings.count, "race");
+        fd_write(printer, FD_BOLD, " with a collective in flight or another stream");
     } else {
         fd_write(
-            pen, FD_BOLD, "%s",
+            printer, FD_BOLD, "%s",
             report->verdict == FD_IDENTICAL
                 ? "no tensor was used while a collective or another stream could still be using it"
                 : "no race was seen, but the evidence is incomplete");
     }
 }
 
-static void write_nan_verdict(fd_pen *pen, const fd_report *report) {
+static void write_nan_verdict(fd_printer *printer, const fd_report *report) {
     if (report->verdict == FD_DIVERGED) {
-        fd_write(pen, FD_BOLD, "a NaN or Inf reaches training state");
+        fd_write(printer, FD_BOLD, "a NaN or Inf reaches training state");
     } else {
-        fd_write(pen, FD_BOLD, "%s",
+        fd_write(printer, FD_BOLD, "%s",
                  report->verdict == FD_IDENTICAL
                      ? "no NaN or Inf reaches training state"
                      : "no NaN or Inf was seen, but the evidence is incomplete");
     }
 }
 
-static void write_verdict(fd_pen *pen, const fd_report *report) {
+static void write_verdict(fd_printer *printer, const fd_report *report) {
     static const fd_style styles[] = {
         [FD_IDENTICAL] = FD_GREEN, [FD_DIVERGED] = FD_RED, [FD_INCONCLUSIVE] = FD_YELLOW};
     const char *word = fd_verdict_name(report->verdict);
@@ -76,77 +78,78 @@ static void write_verdict(fd_pen *pen, const fd_report *report) {
         report->verdict != FD_INCONCLUSIVE) {
         word = report->verdict == FD_IDENTICAL ? "clean" : "found";
     }
-    fd_write(pen, styles[report->verdict], "%s", word);
-    fd_write(pen, FD_BOLD, ": ");
+    fd_write(printer, styles[report->verdict], "%s", word);
+    fd_write(printer, FD_BOLD, ": ");
     switch (report->question) {
     case FD_ASKED_DIFF:
-        write_diff_verdict(pen, report);
+        write_diff_verdict(printer, report);
         break;
     case FD_ASKED_RACES:
-        write_races_verdict(pen, report);
+        write_races_verdict(printer, report);
         break;
     case FD_ASKED_NAN:
-        write_nan_verdict(pen, report);
+        write_nan_verdict(printer, report);
         break;
     case FD_ASKED_REPLICAS:
-        fd_write_replicas_verdict(pen, report);
+        fd_write_replicas_verdict(printer, report);
         break;
     default:
         break;
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
 }
 
-static void write_scope(fd_pen *pen, const fd_report *report) {
-    pen->indent = 2;
+static void write_scope(fd_printer *printer, const fd_report *report) {
+    printer->indent = 2;
     if (report->question == FD_ASKED_DIFF) {
-        fd_write(pen, FD_PLAIN, "  A is %s, B is %s; compared ", report->runs[0], report->runs[1]);
+        fd_write(printer, FD_PLAIN, "  A is %s, B is %s; compared ", report->runs[0],
+                 report->runs[1]);
     } else {
-        fd_write(pen, FD_PLAIN, "  in %s; checked ", report->runs[0]);
+        fd_write(printer, FD_PLAIN, "  in %s; checked ", report->runs[0]);
     }
     if (!fd_is_light(report)) {
-        fd_write_count(pen, FD_PLAIN, report->ops, "op");
-        fd_write(pen, FD_PLAIN, " in ");
+        fd_write_count(printer, FD_PLAIN, report->ops, "op");
+        fd_write(printer, FD_PLAIN, " in ");
     }
-    fd_write_count(pen, FD_PLAIN, report->steps, "step");
-    fd_write(pen, FD_PLAIN, " on ");
-    fd_write_count(pen, FD_PLAIN, report->ranks, "rank");
-    fd_write_coverage(pen, report);
+    fd_write_count(printer, FD_PLAIN, report->steps, "step");
+    fd_write(printer, FD_PLAIN, " on ");
+    fd_write_count(printer, FD_PLAIN, report->ranks, "rank");
+    fd_write_coverage(printer, report);
     if (report->unfingerprinted > 0) {
-        fd_write(pen, FD_PLAIN, "; ");
-        fd_write_count(pen, FD_YELLOW, report->unfingerprinted, "tensor");
-        fd_write(pen, FD_YELLOW, " could not be fingerprinted");
+        fd_write(printer, FD_PLAIN, "; ");
+        fd_write_count(printer, FD_YELLOW, report->unfingerprinted, "tensor");
+        fd_write(printer, FD_YELLOW, " could not be fingerprinted");
     }
-    fd_end_line(pen);
-    fd_write_levels(pen, report);
-    fd_write_boundaries(pen, report);
+    fd_end_line(printer);
+    fd_write_levels(printer, report);
+    fd_write_boundaries(printer, report);
     if (report->offset != 0) {
         const uint64_t distance =
             report->offset > 0 ? (uint64_t)report->offset : 0 - (uint64_t)report->offset;
-        fd_write(pen, FD_PLAIN, "  step 0 of %s is step %" PRIu64 " of %s; steps are A's",
+        fd_write(printer, FD_PLAIN, "  step 0 of %s is step %" PRIu64 " of %s; steps are A's",
                  report->offset > 0 ? "B" : "A", distance, report->offset > 0 ? "A" : "B");
-        fd_end_line(pen);
+        fd_end_line(printer);
     }
     if (report->tolerance > 0 && report->largest_error > 0) {
-        fd_write(pen, FD_PLAIN, "  the largest relative error in training state is ");
-        fd_write_relative_error(pen, report->largest_error, false);
-        fd_write(pen, FD_PLAIN, " (tolerance %g)", report->tolerance);
-        fd_end_line(pen);
+        fd_write(printer, FD_PLAIN, "  the largest relative error in training state is ");
+        fd_write_relative_error(printer, report->largest_error, false);
+        fd_write(printer, FD_PLAIN, " (tolerance %g)", report->tolerance);
+        fd_end_line(printer);
     }
 }
 
-static void write_findings(fd_pen *pen, const fd_report *report) {
+static void write_findings(fd_printer *printer, const fd_report *report) {
     for (size_t i = 0; i < report->findings.count && i < MOST_FINDINGS; i++) {
         if (i <= MOST_FULL_FINDINGS) {
-            fd_end_line(pen);
+            fd_end_line(printer);
         }
         if (i < MOST_FULL_FINDINGS) {
-            fd_write_finding(pen, report, &report->findings.items[i]);
+            fd_write_finding(printer, report, &report->findings.items[i]);
         } else {
-            fd_write_finding_briefly(pen, &report->findings.items[i]);
+            fd_write_finding_briefly(printer, &report->findings.items[i]);
         }
     }
-    fd_write_remainder(pen, report->findings.count, MOST_FINDINGS);
+    fd_write_remainder(printer, report->findings.count, MOST_FINDINGS);
 }
 
 /* Enough digits that two losses which differ do not look alike. */
@@ -164,31 +167,31 @@ static int telling_digits(const double losses[2]) {
     return digits;
 }
 
-static void write_loss(fd_pen *pen, const fd_report *report) {
+static void write_loss(fd_printer *printer, const fd_report *report) {
     const bool two_runs = fd_original_question(report) == FD_ASKED_DIFF;
     if (!report->loss_differs &&
         (report->question != FD_ASKED_DIFF || report->verdict != FD_DIVERGED)) {
         return;
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
     if (!report->loss_differs) {
-        fd_write(pen, FD_PLAIN, "No loss differs in the steps that were compared.");
+        fd_write(printer, FD_PLAIN, "No loss differs in the steps that were compared.");
     } else {
-        fd_write(pen, FD_PLAIN, "The loss first %s at step %" PRId64,
+        fd_write(printer, FD_PLAIN, "The loss first %s at step %" PRId64,
                  two_runs ? "differs" : "shows it", report->loss_step);
         if (two_runs && !(isnan(report->losses[0]) && isnan(report->losses[1]))) {
             const int digits = telling_digits(report->losses);
-            fd_write(pen, FD_PLAIN, ": %.*g in A, %.*g in B", digits, report->losses[0], digits,
+            fd_write(printer, FD_PLAIN, ": %.*g in A, %.*g in B", digits, report->losses[0], digits,
                      report->losses[1]);
         }
-        fd_write(pen, FD_PLAIN, ".");
+        fd_write(printer, FD_PLAIN, ".");
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
 }
 
-static void write_value(fd_pen *pen, const char *value, size_t skipped) {
+static void write_value(fd_printer *printer, const char *value, size_t skipped) {
     const char *rest = value + skipped;
-    fd_write(pen, *value ? FD_PLAIN : FD_DIM, "%s%.*s%s", skipped ? "..." : "", VALUE_BYTES,
+    fd_write(printer, *value ? FD_PLAIN : FD_DIM, "%s%.*s%s", skipped ? "..." : "", VALUE_BYTES,
              *value ? rest : "(none)", strlen(rest) > VALUE_BYTES ? "..." : "");
 }
 
@@ -205,56 +208,56 @@ static size_t shared_start(const char *const values[2]) {
     return skipped;
 }
 
-static void write_contrasts(fd_pen *pen, const fd_report *report) {
-    if (report->contrasts.count == 0) {
+static void write_env_diffs(fd_printer *printer, const fd_report *report) {
+    if (report->env_diffs.count == 0) {
         return;
     }
-    fd_end_line(pen);
-    fd_write(pen, FD_BOLD, "%s (A against B):",
+    fd_end_line(printer);
+    fd_write(printer, FD_BOLD, "%s (A against B):",
              report->verdict == FD_DIVERGED ? "What else differs" : "What differs around them");
-    fd_end_line(pen);
-    for (size_t i = 0; i < report->contrasts.count && i < MOST_CONTRASTS; i++) {
-        const fd_contrast *contrast = &report->contrasts.items[i];
+    fd_end_line(printer);
+    for (size_t i = 0; i < report->env_diffs.count && i < MOST_ENV_DIFFS; i++) {
+        const fd_env_diff *contrast = &report->env_diffs.items[i];
         const size_t skipped = shared_start(contrast->values);
-        pen->indent = 6;
-        fd_write(pen, FD_PLAIN, "  %s: ", contrast->key);
-        write_value(pen, contrast->values[0], skipped);
-        fd_write(pen, FD_DIM, " against ");
-        write_value(pen, contrast->values[1], skipped);
-        fd_end_line(pen);
+        printer->indent = 6;
+        fd_write(printer, FD_PLAIN, "  %s: ", contrast->key);
+        write_value(printer, contrast->values[0], skipped);
+        fd_write(printer, FD_DIM, " against ");
+        write_value(printer, contrast->values[1], skipped);
+        fd_end_line(printer);
     }
-    fd_write_remainder(pen, report->contrasts.count, MOST_CONTRASTS);
+    fd_write_remainder(printer, report->env_diffs.count, MOST_ENV_DIFFS);
 }
 
-static void write_sentences(fd_pen *pen, const char *label, const fd_strings *sentences) {
+static void write_sentences(fd_printer *printer, const char *label, const fd_strings *sentences) {
     if (sentences->count > 0) {
-        fd_end_line(pen);
+        fd_end_line(printer);
     }
     for (size_t i = 0; i < sentences->count && i < MOST_SENTENCES; i++) {
-        pen->indent = 2;
-        fd_write(pen, FD_YELLOW, "%s", label);
-        fd_write(pen, FD_PLAIN, ": %s", sentences->items[i]);
-        fd_end_line(pen);
+        printer->indent = 2;
+        fd_write(printer, FD_YELLOW, "%s", label);
+        fd_write(printer, FD_PLAIN, ": %s", sentences->items[i]);
+        fd_end_line(printer);
     }
-    fd_write_remainder(pen, sentences->count, MOST_SENTENCES);
+    fd_write_remainder(printer, sentences->count, MOST_SENTENCES);
 }
 
 fd_status fd_report_write_text(const fd_report *report, FILE *out, bool colour, fd_error *error) {
     if (!report || !out) {
         return FD_FAIL(error, FD_INVALID, "fd_report_write_text needs a report and a stream");
     }
-    fd_pen pen = {.out = out, .colour = colour};
-    if (!fd_write_testimony_heading(&pen, report)) {
-        write_verdict(&pen, report);
-        write_scope(&pen, report);
+    fd_printer printer = {.out = out, .colour = colour};
+    if (!fd_write_imported_heading(&printer, report)) {
+        write_verdict(&printer, report);
+        write_scope(&printer, report);
     }
-    write_findings(&pen, report);
-    write_loss(&pen, report);
-    fd_write_replicas(&pen, report);
-    fd_write_testimony(&pen, report);
-    fd_write_hypotheses(&pen, report);
-    write_sentences(&pen, "lacking", &report->lacking);
-    write_contrasts(&pen, report);
-    write_sentences(&pen, "warning", &report->warnings);
+    write_findings(&printer, report);
+    write_loss(&printer, report);
+    fd_write_replicas(&printer, report);
+    fd_write_imported(&printer, report);
+    fd_write_hypotheses(&printer, report);
+    write_sentences(&printer, "lacking", &report->lacking);
+    write_env_diffs(&printer, report);
+    write_sentences(&printer, "warning", &report->warnings);
     return fd_finish_output(out, error);
 }

@@ -6,40 +6,41 @@
 #include <math.h>
 
 #include "base/text.h"
-#include "cause/testimony.h"
-#include "report/names.h"
+#include "model/imported_evidence.h"
+#include "model/names.h"
 #include "trace/describe.h"
 
 enum { MOST_TENSORS = 4, MOST_REMARKS = 6, SOURCE_BYTES = 160 };
 
 typedef struct sheet {
-    fd_pen *pen;
+    fd_printer *printer;
     const fd_report *report;
     const fd_finding *finding;
     int gutter; /* the width of the line numbers */
 } sheet;
 
-static const fd_spot *main_spot(const fd_finding *finding) {
-    return finding->spots[0] ? finding->spots[0] : finding->spots[1];
+static const fd_location *main_location(const fd_finding *finding) {
+    return finding->locations[0] ? finding->locations[0] : finding->locations[1];
 }
 
-static const fd_line *line_of(const fd_spot *spot) {
-    if (spot->user) {
-        return spot->user;
+static const fd_line *line_of(const fd_location *location) {
+    if (location->user) {
+        return location->user;
     }
-    return spot->caller ? spot->caller : (spot->stack.count ? spot->stack.items : NULL);
+    return location->caller ? location->caller
+                            : (location->stack.count ? location->stack.items : NULL);
 }
 
-static int wider_gutter(int gutter, const fd_spot *spot) {
-    const fd_line *line = spot ? line_of(spot) : NULL;
+static int wider_gutter(int gutter, const fd_location *location) {
+    const fd_line *line = location ? line_of(location) : NULL;
     const int digits = line ? snprintf(NULL, 0, "%" PRIu32, line->line) : 0;
     return digits > gutter ? digits : gutter;
 }
 
 static int gutter_of(const fd_finding *finding) {
-    int gutter = wider_gutter(wider_gutter(2, finding->spots[0]), finding->spots[1]);
+    int gutter = wider_gutter(wider_gutter(2, finding->locations[0]), finding->locations[1]);
     for (size_t i = 0; i < finding->related.count; i++) {
-        gutter = wider_gutter(gutter, finding->related.items[i].spot);
+        gutter = wider_gutter(gutter, finding->related.items[i].location);
     }
     return gutter;
 }
@@ -61,7 +62,7 @@ static bool same_strings(const fd_strings *a, const fd_strings *b) {
     return same;
 }
 
-static bool same_op(const fd_spot *a, const fd_spot *b) {
+static bool same_op(const fd_location *a, const fd_location *b) {
     return fd_equal(a->op, b->op) && same_strings(&a->inputs, &b->inputs) &&
            same_strings(&a->outputs, &b->outputs);
 }
@@ -83,46 +84,46 @@ static caption side_label(const sheet *page, int side, const char *before, const
 }
 
 static void begin_row(const sheet *page, const char *sign) {
-    fd_write(page->pen, FD_BLUE, "%*s %s ", page->gutter, "", sign);
-    page->pen->indent = (size_t)page->gutter + 5;
+    fd_write(page->printer, FD_BLUE, "%*s %s ", page->gutter, "", sign);
+    page->printer->indent = (size_t)page->gutter + 5;
 }
 
 static void begin_remark(const sheet *page, const char *label) {
     begin_row(page, "=");
-    fd_write(page->pen, FD_BOLD, "%s: ", label);
+    fd_write(page->printer, FD_BOLD, "%s: ", label);
 }
 
 static void write_remark(const sheet *page, const char *label, const char *text) {
     begin_remark(page, label);
-    fd_write(page->pen, FD_PLAIN, "%s", text);
-    fd_end_line(page->pen);
+    fd_write(page->printer, FD_PLAIN, "%s", text);
+    fd_end_line(page->printer);
 }
 
-static void write_address(fd_pen *pen, const fd_line *line) {
+static void write_address(fd_printer *printer, const fd_line *line) {
     if (line) {
-        fd_write(pen, FD_PLAIN, "%s:%" PRIu32 " in %s", fd_short_path(line->file), line->line,
+        fd_write(printer, FD_PLAIN, "%s:%" PRIu32 " in %s", fd_short_path(line->file), line->line,
                  line->function);
     } else {
-        fd_write(pen, FD_PLAIN, "no Python stack");
+        fd_write(printer, FD_PLAIN, "no Python stack");
     }
 }
 
-static void write_moment(fd_pen *pen, int64_t step, int64_t rank, fd_phase phase) {
+static void write_moment(fd_printer *printer, int64_t step, int64_t rank, fd_phase phase) {
     if (step != FD_UNKNOWN_STEP) {
-        fd_write(pen, FD_PLAIN, "step %" PRId64 ", ", step);
+        fd_write(printer, FD_PLAIN, "step %" PRId64 ", ", step);
     }
-    fd_write(pen, FD_PLAIN, "rank %" PRId64, rank);
+    fd_write(printer, FD_PLAIN, "rank %" PRId64, rank);
     if (step != FD_UNKNOWN_STEP || phase != FD_OTHER) {
-        fd_write(pen, FD_PLAIN, ", %s", fd_phase_name(phase));
+        fd_write(printer, FD_PLAIN, ", %s", fd_phase_name(phase));
     }
 }
 
-static void write_tensors(fd_pen *pen, const fd_strings *tensors) {
+static void write_tensors(fd_printer *printer, const fd_strings *tensors) {
     for (size_t i = 0; i < tensors->count && i < MOST_TENSORS; i++) {
-        fd_write(pen, FD_PLAIN, "%s%s", i ? ", " : "", tensors->items[i]);
+        fd_write(printer, FD_PLAIN, "%s%s", i ? ", " : "", tensors->items[i]);
     }
     if (tensors->count > MOST_TENSORS) {
-        fd_write(pen, FD_PLAIN, " and %zu more", tensors->count - MOST_TENSORS);
+        fd_write(printer, FD_PLAIN, " and %zu more", tensors->count - MOST_TENSORS);
     }
 }
 
@@ -135,50 +136,50 @@ static size_t write_source(const sheet *page, const fd_line *line) {
     while (length > 0 && (line->text[length] & 0xc0) == 0x80) {
         length--;
     }
-    fd_write(page->pen, FD_BLUE, "%*" PRIu32 " | ", page->gutter, line->line);
+    fd_write(page->printer, FD_BLUE, "%*" PRIu32 " | ", page->gutter, line->line);
     const size_t start = (size_t)page->gutter + 3;
-    fd_write(page->pen, FD_PLAIN, "%.*s%s", (int)length, line->text,
+    fd_write(page->printer, FD_PLAIN, "%.*s%s", (int)length, line->text,
              line->text[length] ? "..." : "");
-    const size_t width = page->pen->column > start ? page->pen->column - start : 0;
-    fd_end_line(page->pen);
+    const size_t width = page->printer->column > start ? page->printer->column - start : 0;
+    fd_end_line(page->printer);
     return width;
 }
 
 static void write_mark(const sheet *page, size_t width, fd_style style, char sign) {
     char mark[FD_PAGE_WIDTH + 1] = "";
     memset(mark, sign, width < FD_PAGE_WIDTH ? width : FD_PAGE_WIDTH);
-    fd_write(page->pen, style, "%s%s", mark, width ? " " : "");
+    fd_write(page->printer, style, "%s%s", mark, width ? " " : "");
 }
 
-static void write_op(const sheet *page, const fd_spot *spot, const char *whose) {
+static void write_op(const sheet *page, const fd_location *location, const char *whose) {
     begin_row(page, "|");
-    fd_write(page->pen, FD_BOLD, "%s%s", whose, spot->op);
-    fd_write(page->pen, FD_PLAIN, "(");
-    write_tensors(page->pen, &spot->inputs);
-    fd_write(page->pen, FD_PLAIN, ")%s", spot->outputs.count ? " -> " : "");
-    write_tensors(page->pen, &spot->outputs);
-    if (*spot->node) {
-        fd_write(page->pen, FD_PLAIN, ", in %s", spot->node);
+    fd_write(page->printer, FD_BOLD, "%s%s", whose, location->op);
+    fd_write(page->printer, FD_PLAIN, "(");
+    write_tensors(page->printer, &location->inputs);
+    fd_write(page->printer, FD_PLAIN, ")%s", location->outputs.count ? " -> " : "");
+    write_tensors(page->printer, &location->outputs);
+    if (*location->node) {
+        fd_write(page->printer, FD_PLAIN, ", in %s", location->node);
     }
-    fd_end_line(page->pen);
+    fd_end_line(page->printer);
 }
 
-static void write_marked_line(const sheet *page, const fd_spot *spot, const char *which) {
-    fd_write(page->pen, FD_BLUE, "%*s--> ", page->gutter, "");
-    write_address(page->pen, line_of(spot));
-    fd_write(page->pen, FD_BOLD, "%s", which);
-    fd_end_line(page->pen);
-    const size_t width = write_source(page, line_of(spot));
+static void write_marked_line(const sheet *page, const fd_location *location, const char *which) {
+    fd_write(page->printer, FD_BLUE, "%*s--> ", page->gutter, "");
+    write_address(page->printer, line_of(location));
+    fd_write(page->printer, FD_BOLD, "%s", which);
+    fd_end_line(page->printer);
+    const size_t width = write_source(page, line_of(location));
     if (width > 0) {
         begin_row(page, "|");
         write_mark(page, width, FD_RED, '^');
-        fd_end_line(page->pen);
+        fd_end_line(page->printer);
     }
 }
 
 static void write_origin(const sheet *page) {
-    const fd_spot *a = page->finding->spots[0];
-    const fd_spot *b = page->finding->spots[1];
+    const fd_location *a = page->finding->locations[0];
+    const fd_location *b = page->finding->locations[1];
     const bool is_one_run = fd_original_question(page->report) == FD_ASKED_REPLICAS;
     if (a && b && !same_line(line_of(a), line_of(b))) {
         write_marked_line(page, a, side_label(page, 0, " (", ")").text);
@@ -203,85 +204,86 @@ static void write_origin(const sheet *page) {
 }
 
 /* A race lists its access among its three places, and that has been shown already. */
-static bool is_origin(const fd_finding *finding, const fd_spot *spot) {
-    const fd_spot *origin = finding->spots[spot->side != 0];
-    return origin && origin->rank == spot->rank && origin->serial == spot->serial;
+static bool is_origin(const fd_finding *finding, const fd_location *location) {
+    const fd_location *origin = finding->locations[location->side != 0];
+    return origin && origin->rank == location->rank && origin->serial == location->serial;
 }
 
 static void write_related(const sheet *page, const fd_related *related) {
-    const fd_spot *spot = related->spot;
-    if (!spot || is_origin(page->finding, spot)) {
+    const fd_location *location = related->location;
+    if (!location || is_origin(page->finding, location)) {
         return;
     }
-    fd_write(page->pen, FD_BLUE, "%*s::: ", page->gutter, "");
-    write_address(page->pen, line_of(spot));
-    fd_end_line(page->pen);
-    const size_t width = write_source(page, line_of(spot));
+    fd_write(page->printer, FD_BLUE, "%*s::: ", page->gutter, "");
+    write_address(page->printer, line_of(location));
+    fd_end_line(page->printer);
+    const size_t width = write_source(page, line_of(location));
     begin_row(page, "|");
     write_mark(page, width < 3 ? width : 3, FD_BLUE, '-');
-    fd_write(page->pen, FD_BLUE, "%s", related->label);
+    fd_write(page->printer, FD_BLUE, "%s", related->label);
     if (fd_original_question(page->report) == FD_ASKED_DIFF) {
-        fd_write(page->pen, FD_BLUE, "%s", side_label(page, spot->side, " in ", "").text);
+        fd_write(page->printer, FD_BLUE, "%s", side_label(page, location->side, " in ", "").text);
     }
-    fd_write(page->pen, FD_PLAIN, ": %s, ", spot->op);
-    write_moment(page->pen, spot->step, spot->rank, spot->phase);
-    fd_end_line(page->pen);
+    fd_write(page->printer, FD_PLAIN, ": %s, ", location->op);
+    write_moment(page->printer, location->step, location->rank, location->phase);
+    fd_end_line(page->printer);
 }
 
 static void write_where(const sheet *page) {
     const fd_finding *finding = page->finding;
-    const fd_spot *spot = main_spot(finding);
+    const fd_location *location = main_location(finding);
     begin_remark(page, "where");
-    write_moment(page->pen, finding->step, finding->rank, finding->phase);
+    write_moment(page->printer, finding->step, finding->rank, finding->phase);
     if (*finding->module) {
-        fd_write(page->pen, FD_PLAIN, ", module %s", finding->module);
+        fd_write(page->printer, FD_PLAIN, ", module %s", finding->module);
     }
-    if (spot && *spot->module_class && fd_equal(spot->module, finding->module)) {
-        fd_write(page->pen, FD_PLAIN, *finding->module ? " (%s)" : ", in %s", spot->module_class);
+    if (location && *location->module_class && fd_equal(location->module, finding->module)) {
+        fd_write(page->printer, FD_PLAIN, *finding->module ? " (%s)" : ", in %s",
+                 location->module_class);
     }
-    if (spot && *spot->host && page->report->ranks > 1) {
-        fd_write(page->pen, FD_PLAIN, ", on host %s", spot->host);
+    if (location && *location->host && page->report->ranks > 1) {
+        fd_write(page->printer, FD_PLAIN, ", on host %s", location->host);
     }
     if (finding->repeats > 0) {
-        fd_write(page->pen, FD_PLAIN, "; and ");
-        fd_write_count(page->pen, FD_PLAIN, finding->repeats, "more place");
+        fd_write(page->printer, FD_PLAIN, "; and ");
+        fd_write_count(page->printer, FD_PLAIN, finding->repeats, "more place");
     }
-    fd_end_line(page->pen);
+    fd_end_line(page->printer);
 }
 
-static void write_library_line(const sheet *page, const fd_spot *spot, bool name_run) {
-    if (!spot || !spot->user || !spot->caller) {
+static void write_library_line(const sheet *page, const fd_location *location, bool name_run) {
+    if (!location || !location->user || !location->caller) {
         return;
     }
     begin_remark(page, "via");
-    write_address(page->pen, spot->caller);
+    write_address(page->printer, location->caller);
     if (name_run) {
-        fd_write(page->pen, FD_PLAIN, "%s", side_label(page, spot->side, " (", ")").text);
+        fd_write(page->printer, FD_PLAIN, "%s", side_label(page, location->side, " (", ")").text);
     }
-    if (*spot->caller->text) {
-        fd_write(page->pen, FD_PLAIN, ": %.*s", SOURCE_BYTES, spot->caller->text);
+    if (*location->caller->text) {
+        fd_write(page->printer, FD_PLAIN, ": %.*s", SOURCE_BYTES, location->caller->text);
     }
-    fd_end_line(page->pen);
+    fd_end_line(page->printer);
 }
 
 static void write_library_lines(const sheet *page) {
-    const fd_spot *a = page->finding->spots[0];
-    const fd_spot *b = page->finding->spots[1];
+    const fd_location *a = page->finding->locations[0];
+    const fd_location *b = page->finding->locations[1];
     if (a && b && !same_line(a->caller, b->caller)) {
         write_library_line(page, a, true);
         write_library_line(page, b, true);
     } else {
-        write_library_line(page, main_spot(page->finding), false);
+        write_library_line(page, main_location(page->finding), false);
     }
 }
 
-void fd_write_relative_error(fd_pen *pen, double error, bool exact) {
+void fd_write_relative_error(fd_printer *printer, double error, bool exact) {
     if (isinf(error)) {
-        fd_write(pen, FD_PLAIN, "unbounded");
+        fd_write(printer, FD_PLAIN, "unbounded");
     } else if (!exact && error < FD_ERROR_FLOOR) {
-        fd_write(pen, FD_PLAIN, "under 1e-6");
+        fd_write(printer, FD_PLAIN, "under 1e-6");
     } else {
-        fd_write(pen, FD_PLAIN, exact ? "%.3g" : "about %.2g", error);
+        fd_write(printer, FD_PLAIN, exact ? "%.3g" : "about %.2g", error);
     }
 }
 
@@ -293,14 +295,14 @@ static void write_size(const sheet *page) {
     }
     begin_remark(page, "size");
     if (measured) {
-        fd_write(page->pen, FD_PLAIN, "relative error ");
-        fd_write_relative_error(page->pen, finding->relative_error, finding->error_is_exact);
+        fd_write(page->printer, FD_PLAIN, "relative error ");
+        fd_write_relative_error(page->printer, finding->relative_error, finding->error_is_exact);
     }
     if (finding->size != FD_SIZE_UNKNOWN) {
-        fd_write(page->pen, FD_PLAIN, "%s%s than rounding", measured ? ", " : "",
+        fd_write(page->printer, FD_PLAIN, "%s%s than rounding", measured ? ", " : "",
                  finding->size == FD_ROUNDING ? "no more" : "more");
     }
-    fd_end_line(page->pen);
+    fd_end_line(page->printer);
 }
 
 static void write_chain(const sheet *page) {
@@ -312,30 +314,30 @@ static void write_chain(const sheet *page) {
     int64_t step = finding->step;
     int64_t rank = finding->rank;
     for (size_t i = 0; i < finding->chain.count; i++) {
-        const fd_hop *hop = &finding->chain.items[i];
-        fd_write(page->pen, FD_PLAIN, "%s%s", i ? " -> " : "", hop->name);
+        const fd_chain_link *hop = &finding->chain.items[i];
+        fd_write(page->printer, FD_PLAIN, "%s%s", i ? " -> " : "", hop->name);
         if (hop->rank != rank) {
-            fd_write(page->pen, FD_PLAIN, " on rank %" PRId64, hop->rank);
+            fd_write(page->printer, FD_PLAIN, " on rank %" PRId64, hop->rank);
         }
         if (hop->step != step) {
-            fd_write(page->pen, FD_PLAIN, " at step %" PRId64, hop->step);
+            fd_write(page->printer, FD_PLAIN, " at step %" PRId64, hop->step);
         }
         step = hop->step;
         rank = hop->rank;
     }
     if (finding->chain_length > finding->chain.count) {
-        fd_write(page->pen, FD_DIM, " (%zu of %zu links)", finding->chain.count,
+        fd_write(page->printer, FD_DIM, " (%zu of %zu links)", finding->chain.count,
                  finding->chain_length);
     }
-    fd_end_line(page->pen);
+    fd_end_line(page->printer);
 }
 
-void fd_write_finding(fd_pen *pen, const fd_report *report, const fd_finding *finding) {
-    const sheet page = {pen, report, finding, gutter_of(finding)};
-    fd_write(pen, FD_RED, "cause[%s]", fd_cause_name(finding->cause));
-    pen->indent = (size_t)page.gutter + 5;
-    fd_write(pen, FD_BOLD, ": %s", finding->summary);
-    fd_end_line(pen);
+void fd_write_finding(fd_printer *printer, const fd_report *report, const fd_finding *finding) {
+    const sheet page = {printer, report, finding, gutter_of(finding)};
+    fd_write(printer, FD_RED, "cause[%s]", fd_cause_name(finding->cause));
+    printer->indent = (size_t)page.gutter + 5;
+    fd_write(printer, FD_BOLD, ": %s", finding->summary);
+    fd_end_line(printer);
 
     write_origin(&page);
     for (size_t i = 0; i < finding->related.count && i < MOST_REMARKS; i++) {
@@ -359,14 +361,14 @@ void fd_write_finding(fd_pen *pen, const fd_report *report, const fd_finding *fi
     }
 }
 
-void fd_write_finding_briefly(fd_pen *pen, const fd_finding *finding) {
-    const fd_spot *spot = main_spot(finding);
-    fd_write(pen, FD_RED, "cause[%s]", fd_cause_name(finding->cause));
-    fd_write(pen, FD_PLAIN, ": ");
-    write_moment(pen, finding->step, finding->rank, finding->phase);
-    if (spot) {
-        fd_write(pen, FD_PLAIN, ", %s, ", spot->op);
-        write_address(pen, line_of(spot));
+void fd_write_finding_briefly(fd_printer *printer, const fd_finding *finding) {
+    const fd_location *location = main_location(finding);
+    fd_write(printer, FD_RED, "cause[%s]", fd_cause_name(finding->cause));
+    fd_write(printer, FD_PLAIN, ": ");
+    write_moment(printer, finding->step, finding->rank, finding->phase);
+    if (location) {
+        fd_write(printer, FD_PLAIN, ", %s, ", location->op);
+        write_address(printer, line_of(location));
     }
-    fd_end_line(pen);
+    fd_end_line(printer);
 }

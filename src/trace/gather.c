@@ -124,7 +124,7 @@ static fd_status read_each(void *context, fd_error *error) {
 
 static void read_share(void *context, size_t index) {
     share *part = (share *)context + index;
-    part->status = fd_guard(read_each, part, NULL);
+    part->status = fd_catch_oom(read_each, part, NULL);
     fd_arena_free(&part->pool.index);
 }
 

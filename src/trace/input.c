@@ -138,7 +138,7 @@ static bool unpack(fd_input *input, const fd_chunk *chunk, uint8_t *stored) {
     if (!input->inflater) {
         z_stream *fresh = FD_NEW(&input->arena, z_stream, 1);
         if (inflateInit2(fresh, -MAX_WBITS) != Z_OK) {
-            fd_give_up();
+            fd_throw_oom();
         }
         input->inflater = fresh;
     }
@@ -151,7 +151,7 @@ static bool unpack(fd_input *input, const fd_chunk *chunk, uint8_t *stored) {
     stream->avail_out = chunk->unpacked_size;
     const int outcome = inflate(stream, Z_FINISH);
     if (outcome == Z_MEM_ERROR) {
-        fd_give_up();
+        fd_throw_oom();
     }
     return outcome == Z_STREAM_END && !stream->avail_out;
 }

@@ -21,7 +21,7 @@ typedef struct task {
 } task;
 
 static fd_status perform(fd_status (*body)(void *, fd_error *), task *state, fd_error *error) {
-    const fd_status status = fd_guard(body, state, error);
+    const fd_status status = fd_catch_oom(body, state, error);
     fd_writer_free(&state->writer);
     return status;
 }

@@ -26,7 +26,7 @@ typedef struct fd_last_position {
 } fd_last_position;
 
 /* `process` is as much of the trace as there is, and lends its names. NULL if `folder` has no such
- * file, or nothing in it can be used. Call it under fd_guard. */
+ * file, or nothing in it can be used. Call it under fd_catch_oom. */
 const fd_last_position *fd_read_position(fd_arena *arena, fd_arena *scratch, const char *folder,
                                          const fd_process *process);
 

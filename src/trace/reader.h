@@ -1,4 +1,4 @@
-/* Opens runs and loads their steps. Call these under fd_guard. */
+/* Opens runs and loads their steps. Call these under fd_catch_oom. */
 #ifndef FD_TRACE_READER_H
 #define FD_TRACE_READER_H
 

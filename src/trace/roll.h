@@ -1,5 +1,5 @@
 /* The processes of a run with their last positions, and the collectives over which they stand
- * still. Call these under fd_guard. */
+ * still. Call these under fd_catch_oom. */
 #ifndef FD_TRACE_ROLL_H
 #define FD_TRACE_ROLL_H
 

@@ -136,7 +136,7 @@ static fd_status read_file(void *context, fd_error *error) {
 
 fd_status fd_scan_process(fd_pool *pool, fd_process *process, fd_error *error) {
     scan state = {.process = process, .tables = {process, pool, &state.drafts}, .next_serial = 1};
-    const fd_status status = fd_guard(read_file, &state, error);
+    const fd_status status = fd_catch_oom(read_file, &state, error);
     fd_input_close(&state.input);
     fd_arena_free(&state.drafts);
     if (status == FD_NO_MEMORY) {

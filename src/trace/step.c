@@ -231,7 +231,7 @@ static fd_status read_step(void *context, fd_error *error) {
 }
 
 static fd_status visit_step(decoder *state, fd_error *error) {
-    const fd_status status = fd_guard(read_step, state, error);
+    const fd_status status = fd_catch_oom(read_step, state, error);
     fd_input_close(&state->input);
     return status;
 }

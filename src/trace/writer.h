@@ -1,4 +1,4 @@
-/* Encodes one process's ops into chunks. One thread at a time, under fd_guard. */
+/* Encodes one process's ops into chunks. One thread at a time, under fd_catch_oom. */
 #ifndef FD_TRACE_WRITER_H
 #define FD_TRACE_WRITER_H
 

@@ -36,9 +36,9 @@ static void print_node(const fd_json_node *node) {
 }
 
 static fd_status echo(void *context, fd_error *error) {
-    fd_inflow *input = context;
+    fd_input_stream *input = context;
     fd_arena *arena = input->arena;
-    FD_TRY(fd_inflow_open(input, arena, "-", error));
+    FD_TRY(fd_input_stream_open(input, arena, "-", error));
     fd_json_reader reader = {.input = input, .scratch.arena = arena};
     const fd_json_node *document = NULL;
     FD_TRY(fd_json_read(&reader, arena, &document, error));
@@ -49,11 +49,11 @@ static fd_status echo(void *context, fd_error *error) {
 
 int main(void) {
     fd_arena arena = {0};
-    fd_inflow input = {.arena = &arena};
+    fd_input_stream input = {.arena = &arena};
     fd_error error = {""};
-    const fd_status status = fd_guard(echo, &input, &error);
+    const fd_status status = fd_catch_oom(echo, &input, &error);
     fputs(error.message, stderr);
-    fd_inflow_close(&input);
+    fd_input_stream_close(&input);
     fd_arena_free(&arena);
     return status != FD_OK;
 }

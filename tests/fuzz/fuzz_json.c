@@ -10,12 +10,12 @@ typedef struct attempt {
     char path[64];
     bool skips;
     fd_arena arena;
-    fd_inflow input;
+    fd_input_stream input;
 } attempt;
 
 static fd_status read_document(void *context, fd_error *error) {
     attempt *at = context;
-    FD_TRY(fd_inflow_open(&at->input, &at->arena, at->path, error));
+    FD_TRY(fd_input_stream_open(&at->input, &at->arena, at->path, error));
     fd_json_reader reader = {.input = &at->input, .scratch.arena = &at->arena};
     const fd_json_node *document = NULL;
     FD_TRY(at->skips ? fd_json_skip(&reader, error)
@@ -27,8 +27,8 @@ static fd_status try_file(int descriptor, bool skips) {
     attempt at = {.skips = skips};
     snprintf(at.path, sizeof at.path, "/proc/self/fd/%d", descriptor);
     fd_error error;
-    const fd_status status = fd_guard(read_document, &at, &error);
-    fd_inflow_close(&at.input);
+    const fd_status status = fd_catch_oom(read_document, &at, &error);
+    fd_input_stream_close(&at.input);
     fd_arena_free(&at.arena);
     return status;
 }

@@ -6,10 +6,10 @@
 #include <fcntl.h>
 #include <unistd.h>
 
-#include "../c/trace_support.h"
 #include "base/files.h"
 #include "firstdiff/outputs.h"
 #include "firstdiff/replicas.h"
+#include "support/trace_support.h"
 #include "trace/input.h"
 #include "trace/output.h"
 

@@ -2,8 +2,8 @@
 #ifndef FD_TESTS_GPU_SUPPORT_H
 #define FD_TESTS_GPU_SUPPORT_H
 
-#include "../c/trace_support.h"
 #include "double/double.h"
+#include "support/trace_support.h"
 #include "trace/describe.h"
 
 /* A view of floats in an allocation. */

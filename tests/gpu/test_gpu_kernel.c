@@ -1,6 +1,6 @@
 /* The kernel's own arithmetic and indexing, run on the host, against the CPU's fingerprint. */
-#include "../c/fingerprint_support.h"
 #include "double/double.h"
+#include "support/fingerprint_support.h"
 
 static const fd_stream default_stream;
 

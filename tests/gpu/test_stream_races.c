@@ -1,6 +1,6 @@
 /* Races between streams, in traces that are written through the C API. */
-#include "cause/diagnosis.h"
 #include "gpu_support.h"
+#include "model/report.h"
 
 enum { WIDTH = 64, STEPS = 3 };
 
@@ -67,8 +67,8 @@ static void check_finding(const fd_report *report, uint32_t earlier, uint32_t la
     CHECK(report->verdict == FD_DIVERGED && report->findings.count == 1);
     const fd_finding *finding = report->findings.items;
     CHECK(finding->cause == FD_CAUSE_RACE && strstr(finding->summary, words));
-    CHECK(finding->related.items[0].spot->user->line == earlier);
-    CHECK(finding->related.items[1].spot->user->line == later);
+    CHECK(finding->related.items[0].location->user->line == earlier);
+    CHECK(finding->related.items[1].location->user->line == later);
 }
 
 static void check_race(const scratch_run *run, uint32_t earlier, uint32_t later,

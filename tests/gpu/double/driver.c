@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "../../c/check.h"
 #include "double.h"
 #include "gpu/compile.h"
+#include "support/check.h"
 
 /* NOLINTBEGIN(performance-no-int-to-ptr): a GPU's addresses are numbers */
 

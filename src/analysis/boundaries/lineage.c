@@ -1,0 +1,206 @@
+/* Follows whole storages within one step of one rank. That is coarser than the walk's dataflow, and
+ * enough here, where the ops only serve to explain a difference that the boundaries have placed. */
+#include "analysis/boundaries/lineage.h"
+
+#include "graph/dataflow.h"
+#include "trace/describe.h"
+
+enum { WANTED = 1, SETTLED = 2, MOST_OPS_AHEAD = 4096 };
+
+static bool touches(const fd_op *op, fd_use use, const fd_map *storages) {
+    for (uint32_t i = 0; i < op->access_count; i++) {
+        if (op->accesses[i].use == use && fd_map_get(storages, op->accesses[i].storage) == WANTED) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void set_storages(fd_arena *arena, const fd_op *op, fd_use use, fd_map *storages,
+                         uint64_t state) {
+    for (uint32_t i = 0; i < op->access_count; i++) {
+        if (op->accesses[i].use == use && op->accesses[i].storage) {
+            fd_map_put(arena, storages, op->accesses[i].storage, state);
+        }
+    }
+}
+
+fd_lineage fd_trace_lineage(fd_arena *arena, const fd_node *mark, const fd_map *agreeing) {
+    fd_lineage lineage = {.mark = mark};
+    const bool reaches_setup =
+        mark->op->site->role == FD_INITIAL_PARAMETER || mark->op->site->role == FD_MODEL_INPUT;
+    fd_map storages = {0};
+    set_storages(arena, mark->op, FD_READS, &storages, WANTED);
+    for (size_t i = fd_index_of(mark); i-- > 0;) {
+        const fd_node *node = &mark->graph->nodes[i];
+        const fd_op *op = node->op;
+        if (op->site->phase == FD_SETUP && !reaches_setup) {
+            break;
+        }
+        const fd_use shown = op->site->kind == FD_MARK ? FD_READS : FD_WILL_RECEIVE;
+        if (fd_map_get(agreeing, (uintptr_t)node) && touches(op, shown, &storages)) {
+            set_storages(arena, op, shown, &storages, SETTLED);
+            lineage.last_agreeing = lineage.last_agreeing ? lineage.last_agreeing : node;
+        } else if (op->site->kind == FD_REGION || touches(op, FD_WRITES, &storages) ||
+                   touches(op, FD_WILL_RECEIVE, &storages)) {
+            set_storages(arena, op, FD_READS, &storages, WANTED);
+            if (op->site->kind != FD_ALLOCATE && op->site->kind != FD_WAIT) {
+                FD_PUSH(arena, lineage.ops, node);
+            }
+        }
+    }
+    return lineage;
+}
+
+const fd_node *fd_latest_op(const fd_lineage *lineage, bool (*fits)(const fd_node *node)) {
+    for (size_t i = 0; i < lineage->ops.count; i++) {
+        if (fits(lineage->ops.items[i])) {
+            return lineage->ops.items[i];
+        }
+    }
+    return NULL;
+}
+
+bool fd_passes_through(const fd_lineage *lineage, const fd_piece *piece) {
+    for (size_t i = 0; piece->mark->graph == lineage->mark->graph && i < lineage->ops.count; i++) {
+        const fd_op *op = lineage->ops.items[i]->op;
+        for (uint32_t k = 0; k < op->access_count; k++) {
+            if (op->accesses[k].use == FD_WRITES &&
+                op->accesses[k].storage == piece->access->storage) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+bool fd_is_reduction(const fd_node *node) {
+    return fd_kind_of(node) == FD_LAUNCH && strstr(fd_name_of(node), "reduce");
+}
+
+/* What one layout needs and another does not: moving data, and the parts of a split product. */
+static bool is_plumbing(const fd_node *node) {
+    return fd_kind_of(node) != FD_COMPUTE || node->op->site->traits & FD_COPIES ||
+           !fd_starts_with(fd_name_of(node), "aten::") ||
+           fd_is_one_of(fd_name_of(node),
+                        "aten::add aten::add_ aten::cat aten::stack aten::clone aten::copy_ "
+                        "aten::_to_copy aten::zeros aten::zero_ aten::fill_ aten::_foreach_copy_ "
+                        "aten::_chunk_cat aten::constant_pad_nd aten::split_with_sizes_copy");
+}
+
+bool fd_is_reduced_later(fd_arena *arena, const fd_node *mark) {
+    fd_map storages = {0};
+    set_storages(arena, mark->op, FD_READS, &storages, WANTED);
+    const size_t start = fd_index_of(mark) + 1;
+    for (size_t i = start; i < mark->graph->step.op_count && i < start + MOST_OPS_AHEAD; i++) {
+        const fd_node *node = &mark->graph->nodes[i];
+        if (touches(node->op, FD_READS, &storages) && is_plumbing(node)) {
+            if (fd_is_reduction(node)) {
+                return true;
+            }
+            set_storages(arena, node->op, FD_WRITES, &storages, WANTED);
+        }
+    }
+    return false;
+}
+
+static bool is_in_forward_call(const fd_node *node) {
+    return node->op->site->phase == FD_FORWARD && node->op->module_call;
+}
+
+static double number_of(const fd_argument *argument) {
+    return argument->type == FD_REAL ? argument->real : (double)argument->integer;
+}
+
+static bool clashes(fd_arena *arena, const fd_node *node, const fd_argument *a,
+                    const fd_argument *b) {
+    if (a->slot != b->slot || a->slot >= FD_RESULT_SLOT || a->type == FD_TEXT ||
+        b->type == FD_TEXT) {
+        return a->slot == b->slot && a->type == b->type && a->type == FD_TEXT &&
+               !fd_equal(a->text, b->text) &&
+               fd_is_one_of(fd_slot_name(arena, node->op->site, a->slot), "approximate mode");
+    }
+    const double x = fabs(number_of(a));
+    const double y = fabs(number_of(b));
+    const double ratio = fmax(x, y) / fmin(x, y);
+    /* Outside a module, a factor may be one over the number of ranks or of microbatches. */
+    const bool may_be_share =
+        !is_in_forward_call(node) && fabs(ratio - round(ratio)) < 1e-9 &&
+        fd_is_one_of(fd_name_of(node), "aten::mul aten::mul_ aten::div aten::div_");
+    if (number_of(a) == number_of(b) || isnan(x + y) || may_be_share) {
+        return false;
+    }
+    const char *slot = fd_slot_name(arena, node->op->site, a->slot);
+    if (a->type == FD_INTEGER && b->type == FD_INTEGER) {
+        return fd_is_one_of(slot, "alpha exponent min max diagonal ignore_index reduction") ||
+               (is_in_forward_call(node) && fd_is_one_of(slot, "other dilation padding"));
+    }
+    return !fd_is_one_of(slot, "output_mask pin_memory");
+}
+
+static uint64_t kind_key(const fd_node *node) {
+    const fd_site *site = node->op->site;
+    return fd_mix(fd_mix(fd_hash_string(site->name), fd_hash_string(site->overload)),
+                  fd_mix(fd_hash_string(site->module), fd_hash_string(site->node)));
+}
+
+static fd_map count_kinds(fd_arena *arena, const fd_lineage *lineage, fd_map *by_turn) {
+    fd_map counts = {0};
+    for (size_t i = 0; i < lineage->ops.count; i++) {
+        const uint64_t key = kind_key(lineage->ops.items[i]);
+        const uint64_t turn = fd_map_put(arena, &counts, key, fd_map_get(&counts, key) + 1);
+        fd_map_put(arena, by_turn, fd_mix(key, turn), i + 1);
+    }
+    return counts;
+}
+
+fd_scalar_pair fd_find_other_scalar(fd_arena *arena, const fd_lineage sides[2]) {
+    fd_map by_turn[2] = {{0}, {0}};
+    const fd_map counts[] = {count_kinds(arena, &sides[0], &by_turn[0]),
+                             count_kinds(arena, &sides[1], &by_turn[1])};
+    fd_map turns = {0};
+    fd_scalar_pair earliest = {0};
+    for (size_t i = 0; i < sides[0].ops.count; i++) {
+        const fd_node *a = sides[0].ops.items[i];
+        const uint64_t key = kind_key(a);
+        const uint64_t turn = fd_map_put(arena, &turns, key, fd_map_get(&turns, key) + 1);
+        if (fd_kind_of(a) != FD_COMPUTE || fd_is_list_op(a) || a->op->site->traits & FD_COPIES ||
+            fd_map_get(&counts[0], key) != fd_map_get(&counts[1], key)) {
+            continue;
+        }
+        const fd_node *b = sides[1].ops.items[fd_map_get(&by_turn[1], fd_mix(key, turn)) - 1];
+        for (uint32_t k = 0; k < a->op->argument_count && k < b->op->argument_count; k++) {
+            if (clashes(arena, a, &a->op->arguments[k], &b->op->arguments[k])) {
+                earliest = (fd_scalar_pair){{a, b}, a->op->arguments[k].slot};
+                break;
+            }
+        }
+    }
+    return earliest;
+}
+
+/* An op and its in-place form are one kind, and so are all matrix products. */
+static uint64_t family_key(const fd_node *node) {
+    const char *name = fd_name_of(node);
+    if (fd_is_one_of(name, "aten::mm aten::addmm aten::bmm aten::baddbmm")) {
+        return 1;
+    }
+    return fd_hash_bytes(name, strlen(name) - fd_ends_with(name, "_"));
+}
+
+const fd_node *fd_find_lone_op(fd_arena *arena, const fd_lineage *own, const fd_lineage *other) {
+    fd_map known = {0};
+    for (size_t i = 0; i < other->ops.count; i++) {
+        if (fd_kind_of(other->ops.items[i]) == FD_REGION) {
+            return NULL;
+        }
+        fd_map_put(arena, &known, family_key(other->ops.items[i]), 1);
+    }
+    for (size_t i = own->ops.count; i-- > 0;) {
+        const fd_node *node = own->ops.items[i];
+        if (!is_plumbing(node) && !fd_map_get(&known, family_key(node))) {
+            return node;
+        }
+    }
+    return NULL;
+}

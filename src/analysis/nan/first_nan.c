@@ -1,0 +1,183 @@
+/* `firstdiff show --nan`: from the first training state that is not finite, back along values that
+ * are not finite, to the op that made one out of finite inputs. */
+#include "analysis/analysis.h"
+
+enum { LONGEST_TRAIL = 1 << 16 };
+
+static bool is_earlier(const fd_value *a, const fd_value *b) {
+    return !b || a->node->graph->number < b->node->graph->number ||
+           (a->node->graph->number == b->node->graph->number &&
+            fd_index_of(a->node) < fd_index_of(b->node));
+}
+
+/* A mask is filled with -inf on purpose. */
+static bool is_deliberate(const fd_value *write) {
+    const fd_op *op = write->node->op;
+    for (uint32_t i = 0; i < op->argument_count; i++) {
+        if (op->arguments[i].type == FD_REAL && isinf(op->arguments[i].real)) {
+            return !(fd_not_finite(write->access) & FD_HAS_NAN);
+        }
+    }
+    return fd_is_entry(write->node) && fd_not_finite(write->access) == FD_HAS_INF &&
+           write->access->layout->elements == 1;
+}
+
+static fd_values reads_behind(fd_walk *walk, const fd_value *value) {
+    fd_node *launch = fd_kind_of(value->node) == FD_WAIT ? fd_linked(value->node) : NULL;
+    if (!launch || !launch->op->collective) {
+        return fd_inputs_of(&walk->scratch, value);
+    }
+    bool is_complete = false;
+    const fd_launches members = fd_contributors(&walk->scratch, launch, &is_complete);
+    fd_values reads = {0};
+    for (size_t i = 0; i < members.count; i++) {
+        for (uint32_t k = 0; k < members.items[i]->op->access_count; k++) {
+            FD_PUSH(&walk->scratch, reads, &members.items[i]->values[k]);
+        }
+    }
+    return reads;
+}
+
+/* The earliest write with one of `flags` that feeds `value`, or NULL. */
+static fd_value *tainted_source(fd_walk *walk, const fd_value *value, unsigned flags) {
+    const fd_values reads = reads_behind(walk, value);
+    fd_value *earliest = NULL;
+    for (size_t i = 0; i < reads.count; i++) {
+        if (reads.items[i]->access->use != FD_READS) {
+            continue;
+        }
+        const fd_values writes = fd_sources_of(&walk->flow, reads.items[i]).writes;
+        for (size_t k = 0; k < writes.count; k++) {
+            if ((fd_not_finite(writes.items[k]->access) & flags) &&
+                is_earlier(writes.items[k], earliest)) {
+                earliest = writes.items[k];
+            }
+        }
+    }
+    return earliest;
+}
+
+static void follow_back(fd_walk *walk, fd_values *trail, unsigned flags) {
+    while (trail->count < LONGEST_TRAIL) {
+        fd_value *source = tainted_source(walk, trail->items[trail->count - 1], flags);
+        if (!source) {
+            return;
+        }
+        FD_PUSH(&walk->scratch, *trail, source);
+    }
+}
+
+static const fd_value *unwritten_input(fd_walk *walk, const fd_value *value) {
+    const fd_values reads = fd_inputs_of(&walk->scratch, value);
+    for (size_t i = 0; i < reads.count; i++) {
+        const fd_value *allocation = fd_sources_of(&walk->flow, reads.items[i]).allocation;
+        if (allocation && reads.items[i]->access->use == FD_READS) {
+            return allocation;
+        }
+    }
+    return NULL;
+}
+
+static void describe(fd_walk *walk, const fd_value *made, const fd_value *mask,
+                     fd_finding *finding) {
+    fd_report *report = walk->report;
+    const char *what = fd_not_finite(made->access) & FD_HAS_NAN ? "NaN" : "Inf";
+    const char *title = fd_op_title(report, made->node);
+    const fd_value *allocation = unwritten_input(walk, made);
+    if (fd_is_entry(made->node)) {
+        finding->summary =
+            fd_report_format(report, "The data holds %s when it is first seen.", what);
+        finding->next = "Check the file, the batch or the earlier steps that this data comes from.";
+    } else if (allocation) {
+        finding->summary = fd_report_format(
+            report, "%s gives %s from memory that nothing has written.", title, what);
+        fd_add_quoted_related(report, finding, "allocation", allocation->node);
+        finding->next = "Initialise that memory after it is allocated.";
+    } else if (mask) {
+        finding->summary =
+            fd_report_format(report, "%s makes NaN out of an infinite constant.", title);
+        fd_add_quoted_related(report, finding, "constant", mask->node);
+        finding->next = "Look for a row that is masked whole, or for 0 times the mask.";
+    } else if (fd_kind_of(made->node) == FD_MARK) {
+        finding->summary = fd_report_format(
+            report, "The %s holds %s, though no recorded op wrote one.", title, what);
+        finding->next = "Look for a write through numpy, a raw pointer or an extension.";
+    } else {
+        finding->summary =
+            fd_report_format(report, "%s makes %s out of finite inputs.", title, what);
+        finding->next =
+            "Check this op's inputs for zeros, negative numbers and values too large for "
+            "their dtype; `firstdiff show --ops` gives their norms.";
+    }
+}
+
+/* Returns false if the state is infinite on purpose. */
+static bool report_state(fd_walk *walk, fd_value *state) {
+    fd_values trail = {0};
+    FD_PUSH(&walk->scratch, trail, state);
+    const bool has_nan = fd_not_finite(state->access) & FD_HAS_NAN;
+    follow_back(walk, &trail, has_nan ? FD_HAS_NAN : FD_HAS_INF);
+    const size_t nan_length = trail.count;
+    follow_back(walk, &trail, FD_HAS_INF | FD_HAS_NAN);
+    const fd_value *mask = NULL;
+    if (is_deliberate(trail.items[trail.count - 1])) {
+        if (!has_nan) {
+            return false;
+        }
+        mask = trail.items[trail.count - 1];
+        trail.count = nan_length;
+    }
+    const fd_value *made = trail.items[trail.count - 1];
+    fd_report *report = walk->report;
+    fd_finding finding = fd_finding_at(report, FD_CAUSE_NOT_FINITE, made->node);
+    finding.locations[0] = fd_location_of(report, made->node);
+    describe(walk, made, mask, &finding);
+    if (has_nan && trail.count > nan_length) {
+        fd_add_quoted_related(report, &finding, "first NaN", trail.items[nan_length - 1]->node);
+    }
+    for (size_t i = trail.count; i-- > 0;) {
+        fd_add_chain_link(report, &finding, trail.items[i]->node, NAN);
+    }
+    fd_shorten_chain(&finding);
+    FD_PUSH(&report->arena, report->findings, finding);
+    return true;
+}
+
+static bool search_trace(fd_analysis *analysis, fd_rank_trace *trace, int64_t step) {
+    const fd_step_entry *entry = fd_step_entry_of(trace, step);
+    const uint64_t roles = fd_state_roles(trace->process, trace->process);
+    if (entry && (entry->summary.unreadable_roles & roles)) {
+        fd_add_message(analysis->report, &analysis->report->lacking,
+                       "Some training state could not be fingerprinted.");
+    }
+    const bool may_hold = entry && (entry->summary.not_finite || entry->summary.ending == FD_CUT);
+    const fd_step_graph *graph = may_hold ? fd_load_step(trace, step) : NULL;
+    for (size_t i = 0; graph && i < graph->value_count; i++) {
+        fd_value *value = &graph->values[i];
+        const fd_site *site = value->node->op->site;
+        if (site->kind == FD_MARK && (roles >> site->role & 1) && fd_not_finite(value->access) &&
+            !fd_ignores_state(analysis->options, site) && report_state(&analysis->walk, value)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool search_step(fd_analysis *analysis, int64_t step, void *context) {
+    (void)context;
+    const fd_run_view *run_view = &analysis->run_views[0];
+    for (size_t i = 0; i < run_view->traces.count; i++) {
+        if (search_trace(analysis, run_view->traces.items[i], step)) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static void search_run(fd_analysis *analysis) { fd_each_step(analysis, search_step, NULL); }
+
+fd_status fd_first_nan(const char *run, const fd_options *options, fd_report **out,
+                       fd_error *error) {
+    return fd_run_analysis((const char *const[]){run, NULL}, FD_ASKED_NAN, options, search_run, out,
+                           error);
+}

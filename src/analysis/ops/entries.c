@@ -1,0 +1,159 @@
+/* `input` and `upstream`: the difference is there when we first see the data. */
+#include "analysis/ops/walk.h"
+#include "trace/reader.h"
+
+static bool may_be_saved(const fd_value *value) {
+    return (value->access->use == FD_WRITES && !fd_is_entry(value->node)) ||
+           fd_kind_of(value->node) == FD_MARK;
+}
+
+/* Most entries repeat nothing, and a long step must not be searched for each. */
+static bool has_result_like(fd_step_graph *graph, const fd_access *access) {
+    if (!graph->results.capacity) {
+        fd_map_reserve(&graph->step.arena, &graph->results, graph->step.op_count);
+        for (size_t i = graph->value_count; i-- > 0;) {
+            const fd_access *result = graph->values[i].access;
+            if (may_be_saved(&graph->values[i]) && fd_has_digest(result)) {
+                const uint64_t key = fd_content_key(result);
+                const uint64_t known = fd_map_get(&graph->results, key);
+                const uint64_t storage = result->storage + 1;
+                fd_map_put(&graph->step.arena, &graph->results, key,
+                           known && known != storage ? UINT64_MAX : storage);
+            }
+        }
+    }
+    const uint64_t storage = fd_map_get(&graph->results, fd_content_key(access));
+    return storage && storage != access->storage + 1;
+}
+
+fd_value *fd_earlier_twin(const fd_value *entry) {
+    const fd_access *access = entry->access;
+    /* Zeros and small integers are equal by chance. */
+    if (!fd_has_digest(access) || !access->digest || entry->node->op->site->phase == FD_DATA ||
+        (access->evidence == FD_BYTES && !fd_dtype_is_float(access->layout->dtype))) {
+        return NULL;
+    }
+    fd_step_graph *graph = entry->node->graph;
+    size_t end = (size_t)(entry->node->values - graph->values);
+    for (int steps = 0; graph && steps < 2; steps++) {
+        for (size_t i = has_result_like(graph, access) ? end : 0; i-- > 0;) {
+            fd_value *value = &graph->values[i];
+            if (may_be_saved(value) && fd_same_value(value->access, access) &&
+                value->access->storage != access->storage) {
+                return value;
+            }
+        }
+        graph = fd_load_step(graph->trace, graph->number - 1);
+        end = graph ? graph->value_count : 0;
+    }
+    return NULL;
+}
+
+enum { MOST_STATE_REMEMBERED = 1 << 17 };
+
+static uint64_t pair_key(fd_value *const values[2]) {
+    return fd_mix(fd_content_key(values[0]->access), fd_content_key(values[1]->access));
+}
+
+void fd_remember_state(fd_walk *walk, const fd_pair *state) {
+    if (walk->past_state[0].count == MOST_STATE_REMEMBERED) {
+        const fd_map oldest = walk->past_state[1];
+        walk->past_state[1] = walk->past_state[0];
+        walk->past_state[0] = oldest;
+        fd_map_clear(&walk->past_state[0]);
+    }
+    fd_map_put(walk->arena, &walk->past_state[0], pair_key(state->sides), 1);
+}
+
+static void describe_entry(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    const fd_node *node = candidate->nodes[fd_is_entry(candidate->nodes[0]) ? 0 : 1];
+    const bool is_batch = node->op->site->phase == FD_DATA;
+    const char *name = fd_name_of(node);
+    const char *source = "from outside PyTorch";
+    if (is_batch) {
+        source = "from the data loader";
+    } else if (fd_equal(name, "aten::set_")) {
+        source = "from a file or another process";
+    } else if (fd_equal(name, "aten::lift_fresh")) {
+        source = "from Python or numpy";
+    }
+    finding->summary =
+        fd_report_format(walk->report, "The data that enters %s differs: %s.", source,
+                         fd_both_values(walk->report, candidate->values[0], candidate->values[1]));
+    if (fd_is_entry(candidate->nodes[0]) != fd_is_entry(candidate->nodes[1])) {
+        fd_add_quoted_note(walk->report, finding,
+                           "Only run %s takes it from outside; the other computes it.",
+                           fd_run_name(fd_side_of(node)));
+    }
+    finding->next = is_batch ? "Seed what the dataset draws from (numpy's default_rng, random, an "
+                               "augmentation library), and compare its files and their order."
+                             : "Compare how this data is made or which file it is read from; "
+                               "unseeded numpy and the order of a set are common causes.";
+}
+
+static void describe_older(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    finding->summary =
+        fd_report_format(walk->report, "When the recording first sees %s, it already differs: %s.",
+                         fd_value_title(walk->report, candidate->values[0]),
+                         fd_both_values(walk->report, candidate->values[0], candidate->values[1]));
+    finding->next = "Record from an earlier step, or the whole job with `firstdiff record`.";
+}
+
+static void describe_unknown(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    finding->summary =
+        fd_report_format(walk->report, "The difference can be followed back to %s, and no further.",
+                         fd_op_title(walk->report, candidate->nodes[0]));
+    fd_add_quoted_note(
+        walk->report, finding,
+        "What it depends on was not fingerprinted, or lies in a part of a trace that is missing.");
+    finding->next = "Record both runs whole, on every rank, and look at what feeds this line.";
+}
+
+static fd_candidate *candidate_at(fd_walk *walk, fd_cause cause, fd_value *const values[2],
+                                  const fd_query *why) {
+    fd_candidate *candidate = fd_new_candidate(walk, cause, values[0]->node, values[1]->node, why);
+    candidate->values[0] = values[0];
+    candidate->values[1] = values[1];
+    const double error = fd_relative_error(values[0]->access, values[1]->access);
+    candidate->error = values[0]->access->use == FD_WRITES ? error : candidate->error;
+    return candidate;
+}
+
+static bool predates_recording(const fd_value *value) {
+    const fd_facts *facts = &fd_trace_of(value->node)->process->facts;
+    return (fd_kind_of(value->node) == FD_FIRST_SEEN || value->access->use == FD_READS) &&
+           fd_fact_at(facts, "record.joined_late", INT64_MAX);
+}
+
+void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *why) {
+    fd_candidate *candidate = candidate_at(walk, FD_CAUSE_INPUT, values, why);
+    candidate->describe = describe_entry;
+    if (fd_map_get(&walk->past_state[0], pair_key(values)) ||
+        fd_map_get(&walk->past_state[1], pair_key(values))) {
+        candidate->status = FD_DEPENDENT;
+    }
+    if (predates_recording(values[0]) || predates_recording(values[1])) {
+        candidate->cause = FD_CAUSE_UPSTREAM;
+        candidate->status = FD_BLIND;
+        candidate->describe = describe_older;
+        fd_add_candidate(walk, candidate);
+        return;
+    }
+    /* Workers finish in any order, so a batch may arrive some steps before its turn. */
+    const fd_value *user = why->downstream ? why->downstream->downstream : NULL;
+    if (user && values[0]->node->op->site->phase == FD_DATA &&
+        user->node->graph->number > candidate->step) {
+        candidate->step = user->node->graph->number;
+    }
+    fd_add_layout_keys(walk, candidate, values[0]->access->layout, values[1]->access->layout);
+
+    fd_add_candidate(walk, candidate);
+}
+
+void fd_blame_nothing(fd_walk *walk, fd_value *const values[2], const fd_query *why) {
+    fd_candidate *candidate = candidate_at(walk, FD_CAUSE_UPSTREAM, values, why);
+    candidate->status = FD_BLIND;
+    candidate->confidence = FD_LOW;
+    candidate->describe = describe_unknown;
+    fd_add_candidate(walk, candidate);
+}

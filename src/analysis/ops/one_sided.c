@@ -1,0 +1,196 @@
+/* `code_path`: other ops made the value, or an op ran on one side only. */
+#include "analysis/ops/ancestry.h"
+#include "analysis/ops/one_sided_words.h"
+
+static void add_keys(fd_walk *walk, fd_candidate *candidate, const fd_ancestry sides[2],
+                     const fd_values writes[2]) {
+    for (int side = 0; side < 2; side++) {
+        if (sides[side].draw) {
+            fd_add_generator_key(walk, candidate, sides[side].draw);
+        }
+        /* The last one-sided op of a stretch may be lines away from the first. */
+        for (size_t i = 0; i < writes[side].count; i++) {
+            fd_node *last = writes[side].items[i]->node;
+            if (!fd_partner(last) && fd_partner_graph(last->graph)) {
+                fd_add_place_keys(walk, candidate, last);
+            }
+        }
+        const fd_node *node = candidate->nodes[side];
+        if (node && node->op->site->autocast &&
+            candidate->values[0]->access->layout->dtype !=
+                candidate->values[1]->access->layout->dtype) {
+            fd_add_dtype_key(walk, candidate, FD_FLOAT32, node->op->site->autocast);
+        }
+    }
+    if (!candidate->nodes[0] || !candidate->nodes[1]) {
+        /* An op that was moved is missing at one line, and then extra at another. */
+        const fd_node *node = fd_candidate_node(candidate);
+        const int side_of_first =
+            candidate->rests_on_size ? 1 - fd_side_of(node) : fd_side_of(node);
+        fd_add_key(walk, candidate, "moved",
+                   fd_mix(fd_keys_of(node)->name, (uint64_t)candidate->step),
+                   (uint64_t)side_of_first);
+    } else if (candidate->describe == fd_describe_paths &&
+               fd_keys_of(candidate->nodes[0])->name != fd_keys_of(candidate->nodes[1])->name) {
+        fd_add_key(walk, candidate, "ops", fd_keys_of(candidate->nodes[0])->name,
+                   fd_keys_of(candidate->nodes[1])->name);
+    }
+}
+
+static fd_node *first_op(const fd_ancestry *ancestry) {
+    fd_node *node = ancestry->first ? ancestry->first->node : NULL;
+    fd_node *launch = node && fd_kind_of(node) == FD_WAIT ? fd_linked(node) : NULL;
+    return launch ? launch : node;
+}
+
+static fd_candidate *make_candidate(fd_walk *walk, fd_value *const reads[2],
+                                    const fd_values writes[2], const fd_ancestry sides[2],
+                                    const fd_query *why) {
+    fd_node *nodes[] = {first_op(&sides[0]), first_op(&sides[1])};
+    if (!nodes[0] && !nodes[1] && writes[0].count && writes[1].count) {
+        /* Of many equal ops, the alignment cannot tell which one the other run left out. */
+        const int64_t candidate =
+            writes[0].items[0]->node->graph->number - writes[1].items[0]->node->graph->number;
+        nodes[candidate < 0] = candidate ? writes[candidate < 0].items[0]->node : NULL;
+    }
+    if (!nodes[0] && !nodes[1]) {
+        fd_candidate *candidate =
+            fd_new_candidate(walk, FD_CAUSE_CODE_PATH, reads[0]->node, reads[1]->node, why);
+        candidate->describe = fd_describe_wiring;
+        for (int side = 0; side < 2; side++) {
+            candidate->evidence[side] = writes[side].count ? writes[side].items[0] : NULL;
+        }
+        return candidate;
+    }
+    if (nodes[0] == reads[0]->node && nodes[1] == reads[1]->node &&
+        fd_partner(nodes[0]) == nodes[1]) {
+        fd_candidate *candidate =
+            fd_new_candidate(walk, nodes[0]->op->loader ? FD_CAUSE_INPUT : FD_CAUSE_ARGUMENT,
+                             nodes[0], nodes[1], why);
+        candidate->describe = fd_describe_lists;
+        fd_add_layout_keys(walk, candidate, reads[0]->access->layout, reads[1]->access->layout);
+        return candidate;
+    }
+    fd_candidate *candidate = fd_new_candidate(walk, FD_CAUSE_CODE_PATH, nodes[0], nodes[1], why);
+    candidate->describe = fd_describe_paths;
+    const fd_dtype dtypes[] = {reads[0]->access->layout->dtype, reads[1]->access->layout->dtype};
+    fd_add_dtype_key(walk, candidate, dtypes[0], dtypes[1]);
+    if (sides[0].merit >= FD_ONLY_MOVES && sides[1].merit >= FD_ONLY_MOVES) {
+        /* A cast there and back ends in the dtype that it began with. */
+        for (int side = 0; side < 2; side++) {
+            candidate->evidence[side] =
+                dtypes[0] == dtypes[1] && sides[side].first ? sides[side].first : reads[side];
+        }
+        const fd_dtype a = candidate->evidence[0]->access->layout->dtype;
+        const fd_dtype b = candidate->evidence[1]->access->layout->dtype;
+        candidate->cause = a != b ? FD_CAUSE_ARGUMENT : candidate->cause;
+        candidate->describe = a != b ? fd_describe_cast : candidate->describe;
+        fd_add_dtype_key(walk, candidate, a, b);
+    }
+    return candidate;
+}
+
+/* A gradient is summed over micro-batches, and then over ranks. */
+static bool goes_on_summing(const fd_node *node) {
+    const fd_site *site = node->op->site;
+    return fd_is_one_of(site->name, "aten::add aten::add_") ||
+           fd_ends_with(site->node, "AccumulateGrad") || site->role == FD_GRADIENT ||
+           (site->phase == FD_BACKWARD && !*site->node && !*site->module);
+}
+
+/* Two ways of grouping a sum have quite different partial sums. What counts is the total. */
+static double error_of_total(double error, const fd_value *downstream) {
+    for (; downstream && goes_on_summing(downstream->node); downstream = downstream->downstream) {
+        error = downstream->error < error ? downstream->error : error;
+    }
+    return error;
+}
+
+static void account_for(const fd_values writes[2], double error) {
+    for (int side = 0; side < 2; side++) {
+        for (size_t i = 0; i < writes[side].count; i++) {
+            fd_value *write = writes[side].items[i];
+            if (write->ancestry && write->ancestry->first) {
+                write->ancestry->is_accounted_for = true;
+                write->error = error;
+            }
+        }
+    }
+}
+
+/* Autograd orders its operands by forward's strides, and its sums by forward's graph. */
+static bool is_autograds_choice(const fd_candidate *candidate, bool is_tainted,
+                                const fd_query *why) {
+    const fd_site *site = fd_candidate_node(candidate)->op->site;
+    if (!*site->node || fd_ends_with(site->node, "AccumulateGrad")) {
+        return false;
+    }
+    return (candidate->describe == fd_describe_wiring && !why->is_sole) ||
+           (is_tainted && fd_is_one_of(site->name, "aten::add aten::add_"));
+}
+
+static bool is_lone_entry(const fd_values *writes) {
+    return writes->count == 1 && fd_is_entry(writes->items[0]->node) &&
+           !fd_partner(writes->items[0]->node) && fd_partner_graph(writes->items[0]->node->graph);
+}
+
+/* Both runs load the same bytes, on other lines, and one of them then casts them. */
+static bool is_only_cast(fd_value *const reads[2], const fd_value *entry) {
+    return reads[0]->access->layout->dtype != reads[1]->access->layout->dtype &&
+           fd_graph_holds(fd_partner_graph(entry->node->graph), entry->access);
+}
+
+void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values writes[2],
+                        double error, const fd_query *why) {
+    fd_ancestry sides[2] = {{.merit = FD_NO_OP}, {.merit = FD_NO_OP}};
+    for (int side = 0; side < 2; side++) {
+        for (size_t i = 0; i < writes[side].count; i++) {
+            fd_value *write = writes[side].items[i];
+            if (is_lone_entry(&writes[side]) && is_only_cast(reads, write)) {
+                continue;
+            }
+            const bool are_the_ops =
+                write == reads[side] && fd_partner(write->node) == reads[1 - side]->node;
+            const fd_ancestry ancestry = fd_ancestry_of(walk, write, are_the_ops, why);
+            fd_merge_ancestry(&sides[side], &ancestry);
+        }
+    }
+    fd_ancestry both = sides[0];
+    fd_merge_ancestry(&both, &sides[1]);
+    if (both.is_cut_off) {
+        fd_blame_nothing(walk, reads, why);
+        return;
+    }
+    const double evident =
+        error_of_total(isnan(error) && why->is_sole ? why->effect : error, why->downstream);
+    const bool is_jump = fd_is_jump(both.error, evident, reads[0]->access->layout->dtype) &&
+                         fd_is_jump(both.error, evident, reads[1]->access->layout->dtype);
+    for (int side = 0; side < 2 && !both.is_tainted; side++) {
+        if (is_lone_entry(&writes[side]) && writes[1 - side].count == 1 &&
+            !is_only_cast(reads, writes[side].items[0]) &&
+            writes[side].items[0]->node->op->site->phase != FD_OPTIMIZER) {
+            fd_blame_entry(walk, (fd_value *const[]){writes[0].items[0], writes[1].items[0]}, why);
+            return;
+        }
+    }
+    fd_candidate *candidate = make_candidate(walk, reads, writes, sides, why);
+    candidate->values[0] = reads[0];
+    candidate->values[1] = reads[1];
+    candidate->error = isnan(error) ? why->effect : error;
+    if (candidate->describe == fd_describe_wiring ||
+        fd_ends_with(fd_candidate_node(candidate)->op->site->node, "AccumulateGrad")) {
+        candidate->error = error_of_total(candidate->error, why->downstream);
+    }
+    candidate->status = !both.is_tainted || is_jump ? FD_INDEPENDENT : FD_DEPENDENT;
+    /* Among several inputs that differ, a mix-up is as likely to be ours, in pairing the ops. */
+    const bool may_be_mispaired =
+        candidate->describe == fd_describe_wiring && both.is_tainted && !why->is_sole;
+    if (may_be_mispaired || is_autograds_choice(candidate, both.is_tainted, why)) {
+        candidate->status = FD_DEPENDENT;
+    }
+    candidate->confidence = both.is_tainted ? FD_MEDIUM : FD_HIGH;
+    candidate->rests_on_size = both.is_tainted;
+    add_keys(walk, candidate, sides, writes);
+    account_for(writes, candidate->error);
+    fd_add_candidate(walk, candidate);
+}

@@ -1,0 +1,164 @@
+/* The data agrees, and the two runs look at it differently: another slice, index or transpose.
+ * The origin is the first view, on the way from the data to the read, that differs. */
+#include <inttypes.h>
+
+#include "analysis/ops/walk.h"
+
+enum { LONGEST_VIEW_CHAIN = 32, MOST_OPS_SEARCHED = 1 << 17 };
+
+typedef struct view_chain {
+    fd_value *results[LONGEST_VIEW_CHAIN]; /* the read's own view first */
+    size_t count;
+} view_chain;
+
+static fd_value *result_like(const fd_node *node, const fd_access *wanted) {
+    for (uint32_t i = 0; fd_kind_of(node) == FD_VIEW && i < node->op->access_count; i++) {
+        const fd_access *access = node->values[i].access;
+        if (access->use == FD_VIEW_RESULT && access->storage == wanted->storage &&
+            access->offset == wanted->offset &&
+            fd_same_arrangement(access->layout, wanted->layout)) {
+            return &node->values[i];
+        }
+    }
+    return NULL;
+}
+
+static view_chain chain_of(const fd_value *read, const fd_value *write) {
+    view_chain chain = {.count = 0};
+    const fd_access *wanted = read->access;
+    const fd_node *node = read->node;
+    for (int searched = 0; searched < MOST_OPS_SEARCHED && chain.count < LONGEST_VIEW_CHAIN;
+         searched++) {
+        const bool is_the_write = wanted->offset == write->access->offset &&
+                                  fd_same_arrangement(wanted->layout, write->access->layout);
+        node = is_the_write ? NULL : fd_previous_node(node);
+        if (!node || node == write->node || node->graph->number < read->node->graph->number - 1) {
+            break;
+        }
+        fd_value *result = result_like(node, wanted);
+        const fd_access *base = node->op->access_count ? node->op->accesses : NULL;
+        if (result && base && base->use == FD_VIEW_BASE && !result_like(node, base)) {
+            chain.results[chain.count++] = result;
+            wanted = base;
+        }
+    }
+    return chain;
+}
+
+static const char *view_text(fd_arena *arena, const fd_value *view, const fd_value *write) {
+    const fd_layout *layout = view->access->layout;
+    const int64_t width = (int64_t)fd_dtype_size(layout->dtype);
+    fd_text text = {.arena = arena};
+    fd_append(&text, "%s from element %" PRId64 " at strides [", fd_layout_text(arena, layout),
+              (view->access->offset - write->access->offset) / (width ? width : 1));
+    for (int dim = 0; dim < layout->ndim; dim++) {
+        fd_append(&text, "%s%" PRId64, dim ? ", " : "", layout->strides[dim]);
+    }
+    fd_append(&text, "]");
+    return fd_text_string(&text);
+}
+
+static void describe_view(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    fd_arena *arena = &walk->scratch;
+    const fd_node *node = fd_candidate_node(candidate);
+    const char *title = fd_op_title(walk->report, node);
+    if (candidate->arguments[0] && candidate->arguments[1]) {
+        finding->summary = fd_report_format(
+            walk->report, "%s takes another part of the same data: %s = %s against %s.", title,
+            fd_slot_name(arena, node->op->site, candidate->slot),
+            fd_argument_text(arena, candidate->nodes[0]->op, candidate->slot),
+            fd_argument_text(arena, candidate->nodes[1]->op, candidate->slot));
+    } else if (candidate->values[0]->access->layout->type_key !=
+               candidate->values[1]->access->layout->type_key) {
+        finding->summary = fd_report_format(
+            walk->report, "%s sees the same data as %s.", title,
+            fd_both_values(walk->report, candidate->values[0], candidate->values[1]));
+    } else {
+        finding->summary =
+            fd_report_format(walk->report, "%s sees the same data as %s against %s.", title,
+                             view_text(arena, candidate->values[0], candidate->evidence[0]),
+                             view_text(arena, candidate->values[1], candidate->evidence[1]));
+    }
+    finding->next =
+        candidate->cause == FD_CAUSE_INPUT
+            ? "Compare the loader's sampler, its seed and epoch, and where it resumes."
+            : "Compare the index, slice, reshape or transpose on this line in each run.";
+}
+
+static void find_argument(fd_candidate *candidate) {
+    const fd_op *a = candidate->nodes[0]->op;
+    const fd_op *b = candidate->nodes[1]->op;
+    for (uint32_t i = 0; i < a->argument_count && i < b->argument_count; i++) {
+        const fd_argument *x = &a->arguments[i];
+        const fd_argument *y = &b->arguments[i];
+        if (x->slot == y->slot && x->type == FD_INTEGER && y->type == FD_INTEGER &&
+            x->integer != y->integer) {
+            candidate->slot = x->slot;
+            candidate->arguments[0] = x;
+            candidate->arguments[1] = y;
+            return;
+        }
+    }
+}
+
+static bool views_agree(fd_value *const views[2], fd_value *const writes[2]) {
+    return views[0]->access->offset - writes[0]->access->offset ==
+               views[1]->access->offset - writes[1]->access->offset &&
+           fd_same_arrangement(views[0]->access->layout, views[1]->access->layout);
+}
+
+static bool takes_same_elements(fd_value *const reads[2], fd_value *const writes[2]) {
+    return reads[0]->access->layout->elements == reads[1]->access->layout->elements &&
+           reads[0]->access->offset - writes[0]->access->offset ==
+               reads[1]->access->offset - writes[1]->access->offset;
+}
+
+void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writes[2],
+                   const fd_query *why) {
+    const int64_t step = reads[0]->node->graph->number;
+    view_chain chains[] = {chain_of(reads[0], writes[0]), chain_of(reads[1], writes[1])};
+    fd_value *views[2] = {NULL, NULL};
+    do {
+        for (int side = 0; side < 2; side++) {
+            views[side] = chains[side].count ? chains[side].results[--chains[side].count] : NULL;
+        }
+    } while (views[0] && views[1] && views_agree(views, writes));
+
+    const bool has_views = views[0] || views[1];
+    fd_value *const *blamed = has_views ? views : reads;
+    fd_node *const nodes[] = {blamed[0] ? blamed[0]->node : NULL,
+                              blamed[1] ? blamed[1]->node : NULL};
+    const bool is_same_op =
+        nodes[0] && nodes[1] && fd_equal(fd_name_of(nodes[0]), fd_name_of(nodes[1]));
+    fd_candidate *candidate = fd_new_candidate(walk, FD_CAUSE_ARGUMENT, nodes[0], nodes[1], why);
+    if (fd_candidate_node(candidate)->op->site->phase == FD_DATA) {
+        candidate->cause = FD_CAUSE_INPUT;
+    } else if (!is_same_op && takes_same_elements(reads, writes)) {
+        candidate->cause = FD_CAUSE_CODE_PATH;
+    }
+    /* A view that was made ahead, as by iterating over a tensor, is chosen when it is read. */
+    candidate->step = step;
+    candidate->describe = describe_view;
+    candidate->rests_on_size = fd_values_differ(writes[0]->access, writes[1]->access);
+    candidate->confidence = candidate->rests_on_size ? FD_MEDIUM : FD_HIGH;
+    for (int side = 0; side < 2; side++) {
+        candidate->values[side] = views[0] && views[1] ? views[side] : reads[side];
+        candidate->evidence[side] = writes[side];
+    }
+    if (is_same_op && has_views) {
+        find_argument(candidate);
+    }
+    fd_add_layout_keys(walk, candidate, reads[0]->access->layout, reads[1]->access->layout);
+    fd_add_layout_keys(walk, candidate, candidate->values[0]->access->layout,
+                       candidate->values[1]->access->layout);
+    /* Inputs and labels are picked by one index, often on two lines. */
+    if (candidate->arguments[0]) {
+        fd_add_key(walk, candidate, "index",
+                   fd_mix((uint64_t)candidate->step, (uint64_t)candidate->arguments[0]->integer),
+                   (uint64_t)candidate->arguments[1]->integer);
+    }
+    /* Backward only mirrors the shapes of forward. */
+    candidate->status =
+        *fd_candidate_node(candidate)->op->site->node ? FD_DEPENDENT : FD_INDEPENDENT;
+    fd_add_candidate(walk, candidate);
+}

@@ -1,0 +1,181 @@
+#include "analysis/races/races.h"
+
+#include "align/keys.h"
+#include "analysis/ops/kernels.h"
+#include "analysis/races/mem_access.h"
+#include "analysis/races/stream_races.h"
+#include "base/hash.h"
+#include "model/location.h"
+
+static bool is_in_flight(const fd_node *launch, const fd_node *node) {
+    return node && node->graph->number - launch->graph->number <= FD_LONGEST_FLIGHT_STEPS &&
+           !(fd_kind_of(node) == FD_WAIT && node->op->link == launch->op->serial);
+}
+
+/* NULL if nothing waits. `*is_cut` says that the trace ends too early to tell. */
+static fd_node *find_wait(const fd_node *launch, bool *is_cut) {
+    fd_node *node = fd_next_node(launch);
+    while (is_in_flight(launch, node)) {
+        node = fd_next_node(node);
+    }
+    *is_cut = !node && fd_trace_of(launch)->process->fate != FD_FINISHED;
+    return node && node->op->link == launch->op->serial ? node : NULL;
+}
+
+static bool share_bytes(fd_arena *scratch, const fd_access *a, const fd_access *b) {
+    if (!fd_span_overlaps(fd_access_hull(a), fd_access_hull(b))) {
+        return false;
+    }
+    fd_spans x = {0};
+    fd_spans y = {0};
+    fd_access_spans(scratch, a, &x);
+    fd_access_spans(scratch, b, &y);
+    return fd_spans_overlap(&x, &y);
+}
+
+/* The access of `node` that conflicts with the launch, or NULL. */
+static const fd_access *conflict(fd_arena *scratch, const fd_node *launch, const fd_node *node) {
+    const fd_kind kind = fd_kind_of(node);
+    if (kind != FD_COMPUTE && kind != FD_ESCAPE && kind != FD_LAUNCH) {
+        return NULL;
+    }
+    for (uint32_t i = 0; i < node->op->access_count; i++) {
+        const fd_access *access = &node->op->accesses[i];
+        /* On a GPU, collectives queue behind one another on a stream. */
+        if (!access->storage || access->use == FD_VIEW_BASE ||
+            (kind == FD_LAUNCH && access->layout->device != FD_CPU)) {
+            continue;
+        }
+        for (uint32_t k = 0; k < launch->op->access_count; k++) {
+            const fd_access *buffer = &launch->op->accesses[k];
+            if (buffer->storage == access->storage &&
+                (buffer->use != FD_READS || fd_changes_memory(node->op, access)) &&
+                share_bytes(scratch, buffer, access)) {
+                return access;
+            }
+        }
+    }
+    return NULL;
+}
+
+/* Marks the ops that race with a launch, and returns how many there are. */
+static uint64_t mark_racers(fd_arena *scratch, fd_node *launch, fd_race *first) {
+    if (!launch->op->collective || !launch->op->collective->visible_wait || launch->op->threw) {
+        return 0;
+    }
+    bool is_cut = false;
+    const fd_node *wait = find_wait(launch, &is_cut);
+    if (is_cut || (wait && wait->op->inferred)) {
+        return 0;
+    }
+    uint64_t count = 0;
+    for (fd_node *node = fd_next_node(launch); is_in_flight(launch, node);
+         node = fd_next_node(node)) {
+        if (conflict(scratch, launch, node)) {
+            node->raced_launch = node->raced_launch ? node->raced_launch : launch->op->serial;
+            if (!count++) {
+                launch->first_racer = node->op->serial;
+                *first = (fd_race){launch, node, FD_WITH_COLLECTIVE};
+            }
+        }
+    }
+    return count;
+}
+
+static bool may_hold_races(const fd_step_entry *entry) {
+    return entry && (entry->summary.visible_launches || entry->summary.ending == FD_CUT);
+}
+
+static void find_collective_races(fd_arena *scratch, fd_rank_trace *trace, int64_t step,
+                                  fd_race_found *found, void *context) {
+    const fd_step_graph *graph =
+        may_hold_races(fd_step_entry_of(trace, step)) ? fd_load_step(trace, step) : NULL;
+    for (size_t i = 0; graph && i < graph->step.op_count; i++) {
+        fd_race race;
+        const uint64_t count = mark_racers(scratch, &graph->nodes[i], &race);
+        if (count && found) {
+            found(context, &race, count);
+        }
+    }
+}
+
+void fd_find_races(fd_arena *scratch, fd_rank_trace *trace, int64_t step, fd_race_found *found,
+                   void *context) {
+    const fd_step_entry *entry = fd_step_entry_of(trace, step);
+    /* The search among streams loads the step before, which may have lost its marks. */
+    if (entry && entry->summary.streams) {
+        find_collective_races(scratch, trace, step - 1, NULL, NULL);
+    }
+    find_collective_races(scratch, trace, step, found, context);
+    fd_find_stream_races(trace, step, found, context);
+}
+
+static fd_race stream_race_of(fd_arena *scratch, const fd_node *node) {
+    fd_race race = {fd_load_node(fd_trace_of(node), node->stream_race[0]),
+                    fd_load_node(fd_trace_of(node), node->stream_race[1]), FD_BETWEEN_STREAMS};
+    fd_touch touches[2];
+    if (race.launch && race.access &&
+        fd_find_clash(scratch, race.launch, race.access, touches) == FD_REUSED_MEMORY) {
+        race.kind = FD_AFTER_FREE;
+    }
+    return race;
+}
+
+fd_race fd_race_of(fd_arena *scratch, fd_node *node) {
+    fd_rank_trace *trace = fd_trace_of(node);
+    const int64_t step = node->graph->number;
+    if (!node->graph->races_are_marked) {
+        node->graph->races_are_marked = true;
+        find_collective_races(scratch, trace, step - 1, NULL, NULL);
+        find_collective_races(scratch, trace, step, NULL, NULL);
+        fd_find_stream_races(trace, step, NULL, NULL);
+        fd_find_stream_races(trace, step + 1, NULL, NULL);
+    }
+    fd_race race = {0};
+    if (node->raced_launch) {
+        race = (fd_race){fd_load_node(trace, node->raced_launch), node, FD_WITH_COLLECTIVE};
+    } else if (node->first_racer) {
+        race = (fd_race){node, fd_load_node(trace, node->first_racer), FD_WITH_COLLECTIVE};
+    } else if (node->stream_race[0]) {
+        race = stream_race_of(scratch, node);
+    }
+    return race.launch && race.access ? race : (fd_race){0};
+}
+
+/* A wait is missing before the later access. Which op is given freed memory is chance. */
+uint64_t fd_race_key(const fd_race *race) {
+    static const char *const kinds[] = {"race", "stream race", "race after free"};
+    const fd_node *place = race->kind == FD_BETWEEN_STREAMS ? race->access : race->launch;
+    return fd_mix(fd_hash_string(kinds[race->kind]), fd_keys_of(place)->line);
+}
+
+const char *fd_race_text(fd_report *report, const fd_race *race) {
+    static const char *const links[] = {"uses a buffer of the collective launched at",
+                                        "uses a buffer that another stream uses at",
+                                        "uses freed memory that another stream uses at"};
+    return fd_report_format(report, "%s %s %s", fd_place_text(report, race->access),
+                            links[race->kind], fd_place_text(report, race->launch));
+}
+
+void fd_describe_race(fd_report *report, const fd_race *race, fd_finding *finding) {
+    if (race->kind != FD_WITH_COLLECTIVE) {
+        fd_describe_stream_race(report, race, finding);
+        return;
+    }
+    const fd_access *access = conflict(&report->arena, race->launch, race->access);
+    bool is_cut = false;
+    const fd_node *wait = find_wait(race->launch, &is_cut);
+    finding->summary = fd_report_format(
+        report, "%s %s a buffer while %s may still be using it.", fd_op_title(report, race->access),
+        access && access->use == FD_READS ? "reads" : "writes", fd_op_title(report, race->launch));
+    fd_add_quoted_related(report, finding, "launch", race->launch);
+    fd_add_quoted_related(report, finding, "access", race->access);
+    if (wait) {
+        fd_add_quoted_related(report, finding, "wait", wait);
+    } else {
+        fd_add_quoted_note(report, finding,
+                           "No wait for it was seen; one made inside an extension would not be.");
+        finding->confidence = FD_MEDIUM;
+    }
+    finding->next = "Call wait() on the collective's work before this access.";
+}

@@ -1,0 +1,246 @@
+#include "analysis/replicas/gradient.h"
+
+#include "analysis/races/races.h"
+
+enum { MOST_PARTS = 1 << 14 };
+
+static const char carriers[] =
+    "add add_ sub sub_ mul mul_ div div_ neg neg_ lerp_ clamp clamp_ nan_to_num nan_to_num_ cat "
+    "stack _chunk_cat constant_pad_nd _foreach_add _foreach_add_ _foreach_mul _foreach_mul_ "
+    "_foreach_div _foreach_div_ _foreach_clamp_min_ _foreach_clamp_max_ "
+    "_amp_foreach_non_finite_check_and_unscale_";
+
+/* The elements from `first` up to `end` of a value, in row-major order. */
+typedef struct part {
+    fd_value *value;
+    int64_t first;
+    int64_t end;
+} part;
+
+typedef struct tracer {
+    fd_walk *walk;
+    const fd_rank_trace *home;
+    const fd_strings *stops;
+    FD_VECTOR(part) pending;
+    fd_map visited;
+    fd_route route;
+} tracer;
+
+static int64_t elements_of(const fd_value *value) { return value->access->layout->elements; }
+
+static part whole(fd_value *value) { return (part){value, 0, elements_of(value)}; }
+
+static bool is_contiguous(const fd_layout *layout) {
+    uint64_t stride = 1;
+    for (int dim = layout->ndim; dim-- > 0; stride *= (uint64_t)layout->shape[dim]) {
+        if (layout->shape[dim] != 1 && (uint64_t)layout->strides[dim] != stride) {
+            return false;
+        }
+    }
+    return fd_dtype_size(layout->dtype) > 0;
+}
+
+static void look_behind(tracer *trace, part read) {
+    const bool is_valid =
+        read.first >= 0 && read.first < read.end && read.end <= elements_of(read.value);
+    read = is_valid && is_contiguous(read.value->access->layout) ? read : whole(read.value);
+    const uint64_t key = fd_mix((uintptr_t)read.value, (uint64_t)read.first);
+    if (trace->pending.count < MOST_PARTS &&
+        !fd_map_put(&trace->walk->scratch, &trace->visited, key, 1)) {
+        FD_PUSH(&trace->walk->scratch, trace->pending, read);
+    }
+}
+
+/* A read of just those elements. */
+static fd_value *narrowed(fd_arena *arena, part read) {
+    static const int64_t unit_stride = 1;
+    if (read.end - read.first == elements_of(read.value)) {
+        return read.value;
+    }
+    fd_layout *layout = fd_copy(arena, read.value->access->layout, sizeof *layout);
+    layout->ndim = 1;
+    layout->elements = read.end - read.first;
+    layout->shape = &layout->elements;
+    layout->strides = &unit_stride;
+    fd_measure_layout(layout);
+    fd_access *access = fd_copy(arena, read.value->access, sizeof *access);
+    access->layout = layout;
+    access->offset += read.first * (int64_t)fd_dtype_size(layout->dtype);
+    fd_value *value = fd_copy(arena, read.value, sizeof *value);
+    value->access = access;
+    return value;
+}
+
+static part part_seen_by(fd_value *write, const fd_value *read) {
+    const int64_t width = (int64_t)fd_dtype_size(write->access->layout->dtype);
+    if (!is_contiguous(write->access->layout) || !width) {
+        return whole(write);
+    }
+    const fd_span wanted = fd_access_hull(read->access);
+    const int64_t first = (wanted.start - write->access->offset) / width;
+    const int64_t end = (wanted.end - write->access->offset) / width;
+    return (part){write, first > 0 ? first : 0,
+                  end < elements_of(write) ? end : elements_of(write)};
+}
+
+static fd_values reads_of(fd_arena *arena, const fd_node *node) {
+    fd_values reads = {0};
+    for (uint32_t i = 0; i < node->op->access_count; i++) {
+        if (node->values[i].access->use == FD_READS) {
+            FD_PUSH(arena, reads, &node->values[i]);
+        }
+    }
+    return reads;
+}
+
+/* What one member gave for a part of a reduction's result on the rank of `launch`. */
+static void enter_member(tracer *trace, part result, const fd_node *launch, const fd_node *member) {
+    const fd_collective *collective = launch->op->collective;
+    const fd_values reads = reads_of(&trace->walk->scratch, member);
+    size_t index = result.value->position;
+    int64_t shift = 0;
+    if (collective->pattern != FD_ELEMENTWISE && reads.count > result.value->siblings) {
+        index = index * collective->group_size + collective->group_rank;
+    } else if (collective->pattern != FD_ELEMENTWISE &&
+               __builtin_mul_overflow(elements_of(result.value), collective->group_rank, &shift)) {
+        return;
+    }
+    if (index < reads.count && shift <= elements_of(reads.items[index]) - result.end) {
+        look_behind(trace, (part){reads.items[index], shift + result.first, shift + result.end});
+    }
+}
+
+static bool stops_at(const tracer *trace, const char *group) {
+    for (size_t i = 0; trace->stops && i < trace->stops->count; i++) {
+        if (fd_equal(trace->stops->items[i], group)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static void pass_collective(tracer *trace, part result) {
+    fd_arena *scratch = &trace->walk->scratch;
+    fd_node *launch = fd_linked(result.value->node);
+    if (!launch || !launch->op->collective) {
+        return;
+    }
+    trace->route.has_race |= fd_race_of(scratch, launch).launch != NULL;
+    if (fd_trace_of(launch) == trace->home) {
+        FD_PUSH(scratch, trace->route.collectives, launch);
+    }
+    if (!strstr(fd_name_of(launch), "reduce")) {
+        trace->route.is_received = true;
+        return;
+    }
+    if (stops_at(trace, launch->op->collective->group)) {
+        return;
+    }
+    bool is_complete = false;
+    const fd_launches members = trace->stops ? fd_contributors(scratch, launch, &is_complete)
+                                             : (fd_launches){&launch, 1, 1};
+    for (size_t i = 0; i < members.count; i++) {
+        enter_member(trace, result, launch, members.items[i]);
+    }
+}
+
+/* `_chunk_cat` deals each tensor out over the rows of its result, padded to a whole number. */
+static void pass_packing(tracer *trace, part result, const fd_values *inputs) {
+    const fd_layout *packed = result.value->access->layout;
+    const bool is_dealt = fd_ends_with(fd_name_of(result.value->node), "_chunk_cat");
+    const int64_t rows = is_dealt && packed->ndim && packed->shape[0] ? packed->shape[0] : 1;
+    const int64_t row = packed->elements / rows;
+    const bool is_in_one_row = row && result.first / row == (result.end - 1) / row;
+    const bool is_in_order =
+        fd_equal(fd_argument_text(&trace->walk->scratch, result.value->node->op, 1), "0");
+    const int64_t first = is_in_one_row ? result.first % row : 0;
+    const int64_t end = first + (result.end - result.first);
+    int64_t start = 0;
+    for (size_t i = 0; i < inputs->count && inputs->items[i]->access->slot == 0; i++) {
+        const fd_layout *layout = inputs->items[i]->access->layout;
+        const int64_t height = layout->ndim && layout->shape[0] ? layout->shape[0] : 1;
+        const int64_t share = ((height - 1) / rows + 1) * (layout->elements / height);
+        if (!is_in_one_row || !is_in_order || (start < end && first - start < share)) {
+            look_behind(trace, whole(inputs->items[i]));
+        }
+        start = share < row - start ? start + share : row;
+    }
+}
+
+static bool only_carries(const fd_node *node) {
+    const fd_site *site = node->op->site;
+    const char *name = fd_starts_with(site->name, "aten::") ? site->name + strlen("aten::") : "";
+    if (fd_is_one_of(name, "mul div neg") &&
+        fd_is_one_of(site->node, "MulBackward0 DivBackward0")) {
+        return false;
+    }
+    return (site->traits & FD_COPIES) || fd_is_one_of(name, carriers);
+}
+
+static void pass_write(tracer *trace, part result) {
+    fd_node *node = result.value->node;
+    trace->route.has_race |= fd_race_of(&trace->walk->scratch, node).launch != NULL;
+    if (fd_kind_of(node) == FD_WAIT) {
+        pass_collective(trace, result);
+        return;
+    }
+    const fd_values inputs = fd_inputs_of(&trace->walk->scratch, result.value);
+    if (!only_carries(node)) {
+        if (node->op->site->phase == FD_BACKWARD && inputs.count &&
+            inputs.items[0]->access->use == FD_READS) {
+            FD_PUSH(&trace->walk->scratch, trace->route.sources, result.value);
+        }
+        return;
+    }
+    if (fd_is_one_of(fd_name_of(node), "aten::cat aten::stack aten::_chunk_cat")) {
+        pass_packing(trace, result, &inputs);
+        return;
+    }
+    const bool keeps_order = is_contiguous(result.value->access->layout);
+    for (size_t i = 0; i < inputs.count; i++) {
+        fd_value *input = inputs.items[i];
+        if (input->access->use == FD_READS && elements_of(input) == elements_of(result.value)) {
+            look_behind(trace,
+                        keeps_order ? (part){input, result.first, result.end} : whole(input));
+        } else if (input->access->use == FD_READS && i == 0) {
+            look_behind(trace, whole(input));
+        }
+    }
+}
+
+fd_route fd_route_of(fd_walk *walk, fd_value *gradient, const fd_strings *stops) {
+    tracer trace = {.walk = walk, .home = fd_trace_of(gradient->node), .stops = stops};
+    walk->flow.arena = &walk->scratch;
+    look_behind(&trace, whole(gradient));
+    for (size_t next = 0; next < trace.pending.count; next++) {
+        const fd_value *read = narrowed(&walk->scratch, trace.pending.items[next]);
+        /* What an earlier step left in the gradient is no part of this one's route. */
+        if (!read->previous_write && read->access->use != FD_WRITES) {
+            continue;
+        }
+        const fd_values writes = fd_sources_of(&walk->flow, (fd_value *)read).writes;
+        for (size_t i = 0; i < writes.count; i++) {
+            if (writes.items[i]->node->graph == read->node->graph) {
+                pass_write(&trace, part_seen_by(writes.items[i], read));
+            }
+        }
+    }
+    return trace.route;
+}
+
+fd_node *fd_first_reader(const fd_value *gradient) {
+    if (!gradient || gradient->access->use == FD_WRITES) {
+        return gradient ? gradient->node : NULL;
+    }
+    const fd_step_graph *graph = gradient->node->graph;
+    for (const fd_value *value = gradient; value < graph->values + graph->value_count; value++) {
+        const bool computes =
+            fd_kind_of(value->node) == FD_COMPUTE || fd_kind_of(value->node) == FD_LAUNCH;
+        if (computes && value->access->use == FD_READS &&
+            value->access->storage == gradient->access->storage &&
+            fd_span_overlaps(fd_access_hull(value->access), fd_access_hull(gradient->access))) {
+            return value->node;
+        }
+    }
+    return gradient->node;
+}

@@ -1,0 +1,27 @@
+/* Pairs the n-th item that has a key with the n-th that has it in another list. */
+#ifndef FD_BASE_OCCURRENCE_H
+#define FD_BASE_OCCURRENCE_H
+
+#include <stdbool.h>
+#include <stdint.h>
+
+#include "base/arena.h"
+
+#define FD_NO_MATCH UINT32_MAX
+
+/* Two lists of keys, which are well-mixed hashes. An item whose key is 0 is never paired. */
+typedef struct fd_occurrences {
+    uint64_t *keys[2];
+    uint32_t
+        *matches; /* for each item of the first list: its place in the second, or FD_NO_MATCH */
+    uint32_t *next;
+    struct fd_occurrence_key *table;
+} fd_occurrences;
+
+/* Has room for lists of up to these lengths, and can be used again and again. */
+fd_occurrences fd_occurrences_for(fd_arena *arena, size_t length_a, size_t length_b);
+/* With `needs_equal_counts`, only keys that both lists have equally often make pairs. */
+void fd_pair_by_occurrence(const fd_occurrences *lists, size_t length_a, size_t length_b,
+                           bool needs_equal_counts);
+
+#endif

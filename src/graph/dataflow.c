@@ -1,0 +1,145 @@
+#include "graph/dataflow.h"
+
+/* A buffer that gets one row in each step would otherwise load the whole run. */
+enum { MOST_STEPS_BACK = 64, MOST_WRITES_TRIED = 1 << 16 };
+
+static fd_value *last_write_before_step(const fd_value *latest, fd_sources *sources) {
+    const int64_t step = latest->access->earlier_step;
+    if (step < 0) {
+        return NULL;
+    }
+    fd_rank_trace *trace = fd_trace_of(latest->node);
+    const fd_step_graph *graph = fd_load_step(trace, step + trace->run_view->shift);
+    const uint64_t index = graph ? fd_map_get(&graph->last_writes, latest->access->storage) : 0;
+    sources->is_lost |= !index;
+    sources->is_cut_off |= !graph;
+    return index ? &graph->values[index - 1] : NULL;
+}
+
+/* Takes the write's bytes from those still wanted. Returns whether it had any of them. */
+static bool take_bytes(fd_flow *flow, const fd_value *read, const fd_value *write, bool *is_exact) {
+    if (!fd_span_overlaps(fd_access_hull(read->access), fd_access_hull(write->access))) {
+        return false;
+    }
+    if (fd_same_view(read->access, write->access)) {
+        flow->wanted.count = 0;
+        return true;
+    }
+    const bool is_known = fd_access_spans(flow->arena, write->access, &flow->written);
+    if (!fd_spans_overlap(&flow->wanted, &flow->written)) {
+        return false;
+    }
+    *is_exact &= is_known;
+    if (is_known) {
+        fd_spans_subtract(flow->arena, &flow->wanted, &flow->written, &flow->rest);
+        const fd_spans taken_from = flow->wanted;
+        flow->wanted = flow->rest;
+        flow->rest = taken_from;
+    }
+    return true;
+}
+
+static bool covers(const fd_access *write, const fd_access *read) {
+    const fd_span written = fd_access_hull(write);
+    const fd_span wanted = fd_access_hull(read);
+    return wanted.start < wanted.end && written.start <= wanted.start &&
+           wanted.end <= written.end && (write->layout->is_dense || fd_same_view(read, write));
+}
+
+/* Most reads see just one write of their own step, and that takes no spans. Returns where a pointer
+ * to it lies, or NULL. */
+static fd_value **only_source(fd_value *read) {
+    const fd_span wanted = fd_access_hull(read->access);
+    fd_value **link = &read->previous_write;
+    for (int tried = 0; *link && tried < MOST_WRITES_TRIED &&
+                        !fd_span_overlaps(wanted, fd_access_hull((*link)->access));
+         tried++) {
+        link = &(*link)->previous_write;
+    }
+    const fd_value *write = *link;
+    return write && covers(write->access, read->access) && fd_kind_of(write->node) != FD_ALLOCATE
+               ? link
+               : NULL;
+}
+
+fd_sources fd_sources_of(fd_flow *flow, fd_value *read) {
+    fd_sources sources = {0};
+    if (read->access->use == FD_WRITES) {
+        FD_PUSH(flow->arena, sources.writes, read);
+        return sources;
+    }
+    if (!read->access->storage) {
+        sources.is_lost = true;
+        return sources;
+    }
+    fd_value **only = only_source(read);
+    if (only) {
+        sources.writes = (fd_values){only, 1, 1};
+        return sources;
+    }
+    bool is_exact = fd_access_spans(flow->arena, read->access, &flow->wanted);
+    const fd_value *latest = read;
+    for (int steps = 0, tried = 0; flow->wanted.count; tried++) {
+        fd_value *write = latest->previous_write;
+        if (tried == MOST_WRITES_TRIED || (!write && steps++ == MOST_STEPS_BACK)) {
+            sources.is_lost = true;
+            break;
+        }
+        write = write ? write : last_write_before_step(latest, &sources);
+        if (!write) {
+            sources.has_gap = is_exact && !sources.is_lost;
+            break;
+        }
+        if (take_bytes(flow, read, write, &is_exact)) {
+            if (fd_kind_of(write->node) != FD_ALLOCATE) {
+                FD_PUSH(flow->arena, sources.writes, write);
+            } else if (is_exact) {
+                sources.allocation = write;
+            }
+        }
+        latest = write;
+    }
+    return sources;
+}
+
+fd_values fd_inputs_of(fd_arena *arena, const fd_value *write) {
+    const fd_node *node = write->node;
+    const bool by_index = write->access->slot != FD_HIDDEN_SLOT && fd_is_list_op(node);
+    fd_values inputs = {0};
+    for (uint32_t i = 0; i < node->op->access_count; i += node->values[i].siblings) {
+        fd_value *first = &node->values[i];
+        if (first->access->use != FD_READS && first->access->use != FD_VIEW_BASE) {
+            continue;
+        }
+        if (by_index && first->siblings == write->siblings) {
+            FD_PUSH(arena, inputs, first + write->position);
+            continue;
+        }
+        for (uint32_t k = 0; k < first->siblings; k++) {
+            FD_PUSH(arena, inputs, first + k);
+        }
+    }
+    return inputs;
+}
+
+fd_value *fd_copied_from(const fd_value *write) {
+    const fd_node *node = write->node;
+    if (!(node->op->site->traits & FD_COPIES) || !node->op->access_count) {
+        return NULL;
+    }
+    fd_value *first = node->values;
+    if (first->access->use != FD_READS || first->siblings != write->siblings) {
+        return NULL;
+    }
+    fd_value *read = first + write->position;
+    return fd_same_value(read->access, write->access) ? read : NULL;
+}
+
+fd_node *fd_linked(const fd_node *node) {
+    const fd_step_graph *graph = node->graph;
+    const uint64_t link = node->op->link;
+    if (link >= graph->entry->first_serial) {
+        return &graph->nodes[link - graph->entry->first_serial];
+    }
+    return link ? fd_load_node(graph->trace, link) : NULL;
+}

@@ -1,0 +1,39 @@
+/* Links a read to the writes that it sees, by the bytes that they share in a storage. That sees
+ * through views, in-place ops and flat buckets with no knowledge of any of them. */
+#ifndef FD_GRAPH_DATAFLOW_H
+#define FD_GRAPH_DATAFLOW_H
+
+#include "align/state.h"
+#include "graph/collectives.h"
+#include "trace/extent.h"
+
+typedef struct fd_sources {
+    fd_values writes;     /* the latest first */
+    fd_value *allocation; /* if some of the bytes were never written, where they were allocated */
+    bool has_gap;         /* some were there before anything that we know of */
+    bool is_lost;         /* the search gave up */
+    bool is_cut_off;      /* it did so at a step that is damaged or dropped */
+} fd_sources;
+
+typedef struct fd_flow {
+    fd_arena *arena; /* for the results */
+    fd_spans wanted;
+    fd_spans written;
+    fd_spans rest;
+} fd_flow;
+
+/* A write is its own source. */
+fd_sources fd_sources_of(fd_flow *flow, fd_value *read);
+
+/* The reads that a write was computed from. In a `_foreach` op they are those of its own index. */
+fd_values fd_inputs_of(fd_arena *arena, const fd_value *write);
+/* Whether the op treats each tensor of its lists on its own. */
+static inline bool fd_is_list_op(const fd_node *node) { return node->op->site->is_list_op; }
+
+/* If the write is an exact copy of one of its op's reads, that read; else NULL. */
+fd_value *fd_copied_from(const fd_value *write);
+
+/* The launch that a wait ends, or the forward op of a backward op; else NULL. */
+fd_node *fd_linked(const fd_node *node);
+
+#endif

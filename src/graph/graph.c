@@ -1,0 +1,234 @@
+#include "graph/graph.h"
+
+#include "base/workers.h"
+#include "trace/reader.h"
+#include "trace/segments.h"
+
+enum { VERIFIED_BYTES = 64 << 20 };
+
+void fd_run_view_open(fd_run_view *run_view, const fd_run *run, int64_t attempt) {
+    for (size_t i = 0; i < run->processes.count; i++) {
+        const fd_process *process = run->processes.items[i];
+        if (process->attempt == attempt) {
+            fd_rank_trace *trace = FD_NEW(run_view->arena, fd_rank_trace, 1);
+            trace->run_view = run_view;
+            trace->process = process;
+            trace->cache_slots = FD_NEW(run_view->arena, fd_cache_slot, process->steps.count);
+            FD_PUSH(run_view->arena, run_view->traces, trace);
+        }
+    }
+}
+
+bool fd_pair_ranks(fd_rank_trace *a, fd_rank_trace *b) {
+    if (!a->partner && !b->partner) {
+        a->partner = b;
+        b->partner = a;
+    }
+    return a->partner == b;
+}
+
+fd_rank_trace *fd_find_rank(const fd_rank_traces *traces, int64_t rank) {
+    size_t low = 0;
+    for (size_t high = traces->count; low < high;) {
+        const size_t middle = low + (high - low) / 2;
+        if (traces->items[middle]->process->rank < rank) {
+            low = middle + 1;
+        } else {
+            high = middle;
+        }
+    }
+    fd_rank_trace *trace = low < traces->count ? traces->items[low] : NULL;
+    return trace && trace->process->rank == rank ? trace : NULL;
+}
+
+static void set_pinned(fd_rank_trace *trace, bool is_pinned) {
+    trace->is_pinned = is_pinned;
+    if (trace->partner) {
+        trace->partner->is_pinned = is_pinned;
+    }
+}
+
+void fd_pin(fd_rank_trace *trace) { set_pinned(trace, true); }
+
+void fd_unpin_all(fd_run_view *run_view) {
+    for (size_t i = 0; i < run_view->traces.count; i++) {
+        set_pinned(run_view->traces.items[i], false);
+    }
+}
+
+static void number_siblings(fd_value *values, uint32_t count) {
+    for (uint32_t start = 0, end = 0; start < count; start = end) {
+        while (end < count && values[end].access->slot == values[start].access->slot &&
+               values[end].access->use == values[start].access->use) {
+            end++;
+        }
+        for (uint32_t i = start; i < end; i++) {
+            values[i].position = i - start;
+            values[i].siblings = end - start;
+        }
+    }
+}
+
+static void index_graph(fd_step_graph *graph) {
+    fd_arena *arena = &graph->step.arena;
+    size_t total = 0;
+    for (size_t i = 0; i < graph->step.op_count; i++) {
+        total += graph->step.ops[i].access_count;
+    }
+    fd_map_reserve(arena, &graph->last_writes, graph->step.op_count / 2);
+    graph->nodes = fd_take_room(arena, graph->step.op_count, sizeof(fd_node));
+    graph->values = fd_take_room(arena, total, sizeof(fd_value));
+    for (size_t i = 0; i < graph->step.op_count; i++) {
+        const fd_op *op = &graph->step.ops[i];
+        fd_node *node = &graph->nodes[i];
+        *node = (fd_node){.op = op, .graph = graph, .values = graph->values + graph->value_count};
+        for (uint32_t a = 0; a < op->access_count; a++) {
+            const fd_access *access = &op->accesses[a];
+            fd_value *value = &graph->values[graph->value_count++];
+            const uint64_t previous =
+                access->use == FD_WRITES && access->storage
+                    ? fd_map_put(arena, &graph->last_writes, access->storage, graph->value_count)
+                    : fd_map_get(&graph->last_writes, access->storage);
+            *value = (fd_value){.access = access,
+                                .node = node,
+                                .previous_write = previous ? &graph->values[previous - 1] : NULL};
+            if (op->site->kind == FD_MARK) {
+                FD_PUSH(arena, graph->marked[op->site->role], value);
+            }
+        }
+        number_siblings(node->values, op->access_count);
+    }
+}
+
+typedef struct loading {
+    fd_rank_trace *trace;
+    const fd_step_entry *entry;
+    fd_step_graph *graph;
+    fd_error error;
+} loading;
+
+/* A job that still runs may have dropped the step since its run was opened. */
+static void give_up_step(void *context) {
+    const loading *failed = context;
+    fd_run_view *run_view = failed->trace->run_view;
+    fd_cache_slot_of(failed->trace, failed->entry)->is_unreadable = true;
+    if (!fd_is_dropped_now(failed->trace->process, failed->entry)) {
+        FD_PUSH(run_view->arena, run_view->damage,
+                fd_format(run_view->arena, "%s", failed->error.message));
+    }
+}
+
+/* The graph lives in its own arena, and is listed before anything else can fail. */
+static void list_graph(void *context) {
+    loading *now = context;
+    fd_run_view *run_view = now->trace->run_view;
+    FD_RESERVE(run_view->arena, run_view->loaded, run_view->loaded.count + 1);
+    fd_arena arena = {0};
+    now->graph = FD_NEW(&arena, fd_step_graph, 1);
+    *now->graph = (fd_step_graph){.step.arena = arena,
+                                  .trace = now->trace,
+                                  .entry = now->entry,
+                                  .number = now->entry->number + run_view->shift};
+    run_view->loaded.items[run_view->loaded.count++] = now->graph;
+}
+
+static fd_step_graph *read_graph(fd_rank_trace *trace, const fd_step_entry *entry) {
+    loading now = {.trace = trace, .entry = entry};
+    fd_with_lock(trace->run_view->lock, list_graph, &now);
+    const fd_status status = fd_step_load(trace->process, entry, &now.graph->step, &now.error);
+    if (status == FD_NO_MEMORY) {
+        fd_throw_oom();
+    }
+    if (status != FD_OK) {
+        fd_with_lock(trace->run_view->lock, give_up_step, &now);
+        return NULL;
+    }
+    index_graph(now.graph);
+    return now.graph;
+}
+
+static fd_step_graph *load(fd_rank_trace *trace, const fd_step_entry *entry) {
+    fd_cache_slot *cache_slot = entry ? fd_cache_slot_of(trace, entry) : NULL;
+    if (!cache_slot || cache_slot->is_unreadable || entry->is_dropped) {
+        return NULL;
+    }
+    cache_slot->graph = cache_slot->graph ? cache_slot->graph : read_graph(trace, entry);
+    if (cache_slot->graph) {
+        cache_slot->graph->was_used = true;
+    }
+    return cache_slot->graph;
+}
+
+const fd_step_entry *fd_step_entry_of(const fd_rank_trace *trace, int64_t number) {
+    return trace ? fd_find_step(trace->process, number - trace->run_view->shift) : NULL;
+}
+
+fd_step_graph *fd_load_step(fd_rank_trace *trace, int64_t number) {
+    return trace ? load(trace, fd_step_entry_of(trace, number)) : NULL;
+}
+
+void fd_verify_step(fd_rank_trace *trace, int64_t number) {
+    const fd_step_entry *entry = fd_step_entry_of(trace, number);
+    if (!entry || entry->is_dropped || trace->run_view->verified_bytes >= VERIFIED_BYTES ||
+        fd_cache_slot_of(trace, entry)->graph || fd_cache_slot_of(trace, entry)->is_unreadable) {
+        return;
+    }
+    trace->run_view->verified_bytes += entry->end - entry->start;
+    loading now = {.trace = trace, .entry = entry};
+    if (fd_step_verify(trace->process, entry, &now.error) != FD_OK) {
+        give_up_step(&now);
+    }
+}
+
+fd_node *fd_load_node(fd_rank_trace *trace, uint64_t serial) {
+    const fd_step_graph *graph = load(trace, fd_find_step_of(trace->process, serial));
+    return graph ? &graph->nodes[serial - graph->entry->first_serial] : NULL;
+}
+
+fd_node *fd_previous_node(const fd_node *node) {
+    const size_t index = fd_index_of(node);
+    return index ? &node->graph->nodes[index - 1]
+                 : fd_load_node(fd_trace_of(node), node->op->serial - 1);
+}
+
+fd_node *fd_next_node(const fd_node *node) {
+    const size_t index = fd_index_of(node) + 1;
+    return index < node->graph->step.op_count
+               ? &node->graph->nodes[index]
+               : fd_load_node(fd_trace_of(node), node->op->serial + 1);
+}
+
+bool fd_was_seen(const fd_value *value) {
+    const fd_step_graph *graph = value->node->graph;
+    const uint8_t *seen = fd_cache_slot_of(graph->trace, graph->entry)->seen;
+    const size_t index = (size_t)(value - graph->values);
+    return seen && (seen[index / 8] >> (index % 8) & 1);
+}
+
+void fd_set_seen(const fd_value *value) {
+    const fd_step_graph *graph = value->node->graph;
+    fd_cache_slot *cache_slot = fd_cache_slot_of(graph->trace, graph->entry);
+    if (!cache_slot->seen) {
+        cache_slot->seen =
+            FD_NEW(graph->trace->run_view->arena, uint8_t, graph->value_count / 8 + 1);
+    }
+    const size_t index = (size_t)(value - graph->values);
+    cache_slot->seen[index / 8] |= 1U << (index % 8);
+}
+
+uint64_t fd_content_key(const fd_access *access) {
+    return fd_mix(fd_mix(access->digest, access->layout->dtype),
+                  (uint64_t)access->layout->elements);
+}
+
+bool fd_graph_holds(fd_step_graph *graph, const fd_access *access) {
+    if (!graph->contents.capacity) {
+        for (size_t i = 0; i < graph->value_count; i++) {
+            if (fd_has_digest(graph->values[i].access)) {
+                fd_map_put(&graph->step.arena, &graph->contents,
+                           fd_content_key(graph->values[i].access), 1);
+            }
+        }
+    }
+    return fd_has_digest(access) && fd_map_get(&graph->contents, fd_content_key(access));
+}

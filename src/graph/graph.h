@@ -1,0 +1,156 @@
+/* Processes as the analysis holds them. A step is loaded when something first asks for it, and
+ * dropped when memory is wanted, so a long run costs no more than a few of its steps. */
+#ifndef FD_GRAPH_GRAPH_H
+#define FD_GRAPH_GRAPH_H
+
+#include <pthread.h>
+
+#include "base/map.h"
+#include "trace/model.h"
+
+/* One op's use of one tensor. */
+typedef struct fd_value {
+    const fd_access *access;
+    struct fd_node *node;
+    struct fd_value *previous_write; /* to its storage, within the step */
+    uint32_t position;               /* among the op's tensors of this slot and use */
+    uint32_t siblings;               /* how many of those there are */
+    /* The rest belongs to the search for origins. */
+    struct fd_value *downstream;
+    struct fd_ancestry *ancestry;
+    double error;
+} fd_value;
+
+typedef FD_VECTOR(fd_value *) fd_values;
+
+typedef struct fd_node {
+    const fd_op *op;
+    struct fd_step_graph *graph;
+    fd_value *values;        /* one for each access */
+    struct fd_node *partner; /* read it with fd_partner */
+
+    bool is_blamed;
+    uint64_t stamp;
+    uint64_t raced_launch;   /* the serial of a launch in flight whose buffer it uses */
+    uint64_t first_racer;    /* for a launch, the serial of the first such op */
+    uint64_t stream_race[2]; /* the serials of the two ops that show a wait which it lacks */
+} fd_node;
+
+/* One step of one process. */
+typedef struct fd_step_graph {
+    fd_step step;
+    struct fd_rank_trace *trace;
+    const fd_step_entry *entry;
+    int64_t number; /* in run A's count */
+    fd_node *nodes;
+    fd_value *values;
+    size_t value_count;
+    fd_values marked[FD_ROLE_COUNT];
+    fd_map last_writes; /* by storage; indices into `values`, from 1 */
+    fd_map contents;    /* every value that it holds, filled on demand */
+    fd_map results;     /* by content: their storage from 1, or all ones; filled on demand */
+    fd_map launches;    /* filled on demand */
+    bool is_aligned;
+    bool races_are_marked;
+    bool was_used; /* since the end of the last step */
+    bool stays;    /* while graphs are being dropped */
+} fd_step_graph;
+
+typedef struct fd_cache_slot {
+    fd_step_graph *graph;
+    uint8_t *seen; /* a bit for each value; it outlives the graph */
+    bool is_unreadable;
+} fd_cache_slot;
+
+typedef struct fd_rank_trace {
+    struct fd_run_view *run_view;
+    const fd_process *process;
+    struct fd_rank_trace *partner;
+    fd_cache_slot *cache_slots; /* one for each of the process's steps */
+    const struct fd_site_keys **site_keys;
+    uint64_t sources_key; /* a hash of its source files */
+    bool is_pinned;       /* its graphs outlast its turn */
+} fd_rank_trace;
+
+typedef FD_VECTOR(fd_rank_trace *) fd_rank_traces;
+
+/* The ranks that ran together in one run. */
+typedef struct fd_run_view {
+    fd_arena *arena;
+    int side;
+    int64_t shift;         /* added to a step's own number */
+    size_t budget;         /* of bytes, for its graphs and those that face them */
+    pthread_mutex_t *lock; /* while threads load its graphs: over the arena and all below */
+    fd_rank_traces traces; /* by rank */
+    FD_VECTOR(fd_step_graph *) loaded;
+    uint64_t verified_bytes;
+    fd_strings damage;  /* why steps could not be loaded */
+    fd_map key_numbers; /* ranks have most sites in common, and so their keys */
+    FD_VECTOR(const struct fd_site_keys *) keys;
+    fd_map group_numbers;
+    FD_VECTOR(const struct fd_group *) groups;
+} fd_run_view;
+
+/* Fills a run view whose `arena` and `side` are set. */
+void fd_run_view_open(fd_run_view *run_view, const fd_run *run, int64_t attempt);
+/* Among traces that are sorted by rank; NULL if none has it. */
+fd_rank_trace *fd_find_rank(const fd_rank_traces *traces, int64_t rank);
+
+static inline fd_cache_slot *fd_cache_slot_of(const fd_rank_trace *trace,
+                                              const fd_step_entry *entry) {
+    return &trace->cache_slots[entry - trace->process->steps.items];
+}
+
+/* Both also apply to the partners. */
+void fd_pin(fd_rank_trace *trace);
+void fd_unpin_all(fd_run_view *run_view);
+
+/* Makes two traces partners, unless either has another. Returns whether they are. */
+bool fd_pair_ranks(fd_rank_trace *a, fd_rank_trace *b);
+
+/* These give NULL where the process has no such step, or it is damaged or dropped. */
+const fd_step_entry *fd_step_entry_of(const fd_rank_trace *trace, int64_t number);
+fd_step_graph *fd_load_step(fd_rank_trace *trace, int64_t number);
+fd_node *fd_load_node(fd_rank_trace *trace, uint64_t serial);
+
+/* Tests a step's checksums, until the run view has read enough for that to take a while. */
+void fd_verify_step(fd_rank_trace *trace, int64_t number);
+
+bool fd_was_seen(const fd_value *value);
+void fd_set_seen(const fd_value *value);
+
+/* A hash of dtype, size and digest. Equal for equal values, however they are reshaped. */
+uint64_t fd_content_key(const fd_access *access);
+bool fd_graph_holds(fd_step_graph *graph, const fd_access *access);
+
+static inline bool fd_has_digest(const fd_access *access) { return access->evidence >= FD_DIGEST; }
+
+static inline bool fd_same_value(const fd_access *a, const fd_access *b) {
+    return fd_has_digest(a) && fd_has_digest(b) && a->digest == b->digest &&
+           a->layout->type_key == b->layout->type_key;
+}
+
+/* Not the opposite of fd_same_value: a tensor that was not fingerprinted is neither. */
+static inline bool fd_values_differ(const fd_access *a, const fd_access *b) {
+    return a->layout->type_key != b->layout->type_key ||
+           (fd_has_digest(a) && fd_has_digest(b) && a->digest != b->digest);
+}
+
+static inline fd_kind fd_kind_of(const fd_node *node) { return node->op->site->kind; }
+static inline const char *fd_name_of(const fd_node *node) { return node->op->site->name; }
+static inline fd_rank_trace *fd_trace_of(const fd_node *node) { return node->graph->trace; }
+static inline int fd_side_of(const fd_node *node) { return fd_trace_of(node)->run_view->side; }
+static inline int64_t fd_rank_of(const fd_node *node) { return fd_trace_of(node)->process->rank; }
+static inline size_t fd_index_of(const fd_node *node) {
+    return (size_t)(node - node->graph->nodes);
+}
+
+static inline bool fd_is_entry(const fd_node *node) {
+    return fd_kind_of(node) == FD_ENTRY || fd_kind_of(node) == FD_FIRST_SEEN;
+}
+
+/* The op before or after it in its process, across steps; NULL at either end. */
+fd_node *fd_previous_node(const fd_node *node);
+fd_node *fd_next_node(const fd_node *node);
+
+#endif

@@ -1,0 +1,135 @@
+/* A graph points into the one that faces it, so the two always go together. */
+#include "graph/step_cache.h"
+
+#include <stdlib.h>
+
+enum { DEFAULT_MEGABYTES = 256, MOST_MEGABYTES = 1 << 30, BYTES_FOR_A_RECORD = 600, MOST_FAR = 64 };
+
+fd_status fd_memory_budget(size_t *bytes, fd_error *error) {
+    const char *text = getenv("FIRSTDIFF_MEMORY_MB");
+    const bool is_set = text && *text;
+    const unsigned long long megabytes = is_set ? strtoull(text, NULL, 10) : DEFAULT_MEGABYTES;
+    if (is_set && (strspn(text, "0123456789") != strlen(text) || megabytes > MOST_MEGABYTES)) {
+        return FD_FAIL(error, FD_INVALID,
+                       "FIRSTDIFF_MEMORY_MB is '%.40s'; set it to a whole number of megabytes, "
+                       "such as 1000, or unset it",
+                       text);
+    }
+    *bytes = (size_t)megabytes << 20;
+    return FD_OK;
+}
+
+size_t fd_graph_bytes(const fd_step_entry *entry) {
+    return entry && !entry->is_dropped ? entry->op_count * BYTES_FOR_A_RECORD : 0;
+}
+
+static void forget_what_goes(const fd_step_graph *graph) {
+    for (size_t i = 0; i < graph->value_count; i++) {
+        fd_value *value = &graph->values[i];
+        value->ancestry = NULL;
+        if (value->downstream && !value->downstream->node->graph->stays) {
+            value->downstream = NULL;
+        }
+    }
+}
+
+static void free_those_that_go(fd_run_view *run_view) {
+    size_t kept = 0;
+    for (size_t i = 0; i < run_view->loaded.count; i++) {
+        fd_step_graph *graph = run_view->loaded.items[i];
+        // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): no listed graph is NULL
+        if (graph->stays) {
+            run_view->loaded.items[kept++] = graph;
+        } else {
+            fd_cache_slot_of(graph->trace, graph->entry)->graph = NULL;
+            fd_arena arena = graph->step.arena;
+            fd_arena_free(&arena);
+        }
+    }
+    run_view->loaded.count = kept;
+}
+
+/* The graphs of both run views, one after another; NULL beyond the last. */
+static fd_step_graph *graph_at(fd_run_view *const run_views[2], size_t index) {
+    const size_t first_count = run_views[0]->loaded.count;
+    if (index < first_count) {
+        return run_views[0]->loaded.items[index];
+    }
+    return run_views[1] && index - first_count < run_views[1]->loaded.count
+               ? run_views[1]->loaded.items[index - first_count]
+               : NULL;
+}
+
+static void drop_graphs(fd_run_view *const run_views[2]) {
+    for (size_t i = 0; graph_at(run_views, i); i++) {
+        fd_step_graph *graph = graph_at(run_views, i);
+
+        if (graph->stays) {
+            forget_what_goes(graph);
+        }
+    }
+    for (int side = 0; side < 2 && run_views[side]; side++) {
+        free_those_that_go(run_views[side]);
+    }
+}
+
+void fd_run_view_close(fd_run_view *run_view) {
+    for (size_t i = 0; i < run_view->loaded.count; i++) {
+        run_view->loaded.items[i]->stays = false;
+    }
+    free_those_that_go(run_view);
+}
+
+void fd_run_view_release(fd_run_view *run_view, fd_run_view *other) {
+    fd_run_view *const run_views[] = {run_view, other};
+    for (size_t i = 0; graph_at(run_views, i); i++) {
+        fd_step_graph *graph = graph_at(run_views, i);
+        graph->stays = graph->trace->is_pinned;
+    }
+    drop_graphs(run_views);
+}
+
+/* Earlier steps that are read again and again, such as the one that loaded frozen weights. */
+typedef struct far_steps {
+    int64_t numbers[MOST_FAR];
+    size_t count;
+} far_steps;
+
+static bool is_among(const far_steps *far, int64_t number) {
+    for (size_t i = 0; i < far->count; i++) {
+        if (far->numbers[i] == number) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void fd_run_view_trim(fd_run_view *run_view, fd_run_view *other, int64_t current_step) {
+    fd_run_view *const run_views[] = {run_view, other};
+    far_steps far = {.count = 0};
+    size_t bytes = 0;
+    size_t used_bytes = 0;
+    for (size_t i = 0; graph_at(run_views, i); i++) {
+        fd_step_graph *graph = graph_at(run_views, i);
+
+        if (graph->was_used && graph->number < current_step - 1 && far.count < MOST_FAR &&
+            !is_among(&far, graph->number)) {
+            far.numbers[far.count++] = graph->number;
+        }
+        bytes += graph->step.arena.bytes;
+        used_bytes += graph->was_used ? graph->step.arena.bytes : 0;
+        graph->was_used = false;
+    }
+    /* Well within the budget, since memory that is used again soon is still in the CPU's cache. */
+    if (bytes <= run_view->budget / 16) {
+        return;
+    }
+    far.count = used_bytes <= run_view->budget ? far.count : 0;
+    for (size_t i = 0; graph_at(run_views, i); i++) {
+        fd_step_graph *graph = graph_at(run_views, i);
+
+        graph->stays = graph->number == current_step || graph->number == current_step + 1 ||
+                       is_among(&far, graph->number);
+    }
+    drop_graphs(run_views);
+}

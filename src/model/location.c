@@ -1,0 +1,217 @@
+#include "model/location.h"
+
+#include <math.h>
+
+#include "base/source_secrets.h"
+#include "base/text.h"
+#include "graph/relative_error.h"
+#include "trace/describe.h"
+#include "trace/extent.h"
+#include "trace/reader.h"
+
+enum { MOST_TENSORS_SHOWN = 8, FIRST_HOPS = 3, LAST_HOPS = 3, DEEPEST_STACK = 256 };
+
+const char *fd_report_format(fd_report *report, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    const char *text = fd_vformat(&report->arena, format, arguments);
+    va_end(arguments);
+    return text;
+}
+
+void fd_add_quoted_note(fd_report *report, fd_finding *finding, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    const char *text = fd_vformat(&report->arena, format, arguments);
+    va_end(arguments);
+    FD_PUSH(&report->arena, finding->notes, text);
+}
+
+void fd_add_message(fd_report *report, fd_strings *list, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    const char *text = fd_vformat(&report->arena, format, arguments);
+    va_end(arguments);
+    for (size_t i = 0; i < list->count; i++) {
+        if (fd_equal(list->items[i], text)) {
+            return;
+        }
+    }
+    FD_PUSH(&report->arena, *list, text);
+}
+
+void fd_add_quoted_related(fd_report *report, fd_finding *finding, const char *label,
+                           const fd_node *node) {
+    FD_PUSH(&report->arena, finding->related, (fd_related){label, fd_location_of(report, node)});
+}
+
+static const char *keep(fd_report *report, const char *text) {
+    return text ? fd_copy_string(&report->arena, text, strlen(text)) : "";
+}
+
+static fd_line line_of(fd_report *report, const fd_process *process, const fd_frame *frame) {
+    return (fd_line){
+        keep(report, frame->file), keep(report, frame->function),
+        fd_mask_source(&report->arena, fd_source_line(process, frame->file, frame->line)),
+        frame->line};
+}
+
+static fd_lines lines_of(fd_report *report, const fd_process *process, const fd_frame *stack) {
+    fd_lines lines = {0};
+    for (const fd_frame *frame = stack; frame && lines.count < DEEPEST_STACK;
+         frame = frame->caller) {
+        FD_PUSH(&report->arena, lines, line_of(report, process, frame));
+    }
+    return lines;
+}
+
+static const fd_line *one_line(fd_report *report, const fd_process *process,
+                               const fd_frame *frame) {
+    const fd_line line = line_of(report, process, frame);
+    return fd_copy(&report->arena, &line, sizeof line);
+}
+
+const fd_location *fd_location_of(fd_report *report, const fd_node *node) {
+    if (!node) {
+        return NULL;
+    }
+    const fd_process *process = fd_trace_of(node)->process;
+    const fd_site *site = node->op->site;
+    fd_location *location = FD_NEW(&report->arena, fd_location, 1);
+    *location =
+        (fd_location){.side = fd_side_of(node),
+                      .rank = process->rank,
+                      .step = node->graph->entry->number,
+                      .attempt = process->attempt,
+                      .serial = node->op->serial,
+                      .phase = site->phase,
+                      .host = keep(report, fd_fact_at(&process->facts, "process.host", INT64_MAX)),
+                      .op = fd_op_title(report, node),
+                      .node = keep(report, site->node),
+                      .module = keep(report, site->module),
+                      .module_class = keep(report, site->module_class),
+                      .stack = lines_of(report, process, site->stack),
+                      .forward_stack = lines_of(report, process, site->forward_stack)};
+    const fd_frame *user = fd_user_frame(fd_defining_stack(site));
+    const fd_frame *caller = fd_caller_frame(fd_defining_stack(site));
+    location->user = user ? one_line(report, process, user) : NULL;
+    location->caller = caller != user ? one_line(report, process, caller) : NULL;
+    for (uint32_t i = 0; i < node->op->access_count; i++) {
+        const fd_access *access = &node->op->accesses[i];
+        const bool is_input = access->use == FD_READS || access->use == FD_VIEW_BASE;
+        fd_strings *list = is_input ? &location->inputs : &location->outputs;
+        if (access->slot != FD_HIDDEN_SLOT && list->count <= MOST_TENSORS_SHOWN) {
+            FD_PUSH(&report->arena, *list,
+                    list->count < MOST_TENSORS_SHOWN
+                        ? fd_layout_text(&report->arena, access->layout)
+                        : "...");
+        }
+    }
+    return location;
+}
+
+fd_finding fd_finding_at(fd_report *report, fd_cause cause, const fd_node *node) {
+    return (fd_finding){.cause = cause,
+                        .step = node->graph->number,
+                        .rank = fd_rank_of(node),
+                        .phase = node->op->site->phase,
+                        .module = keep(report, node->op->site->module),
+                        .relative_error = NAN,
+                        .summary = "",
+                        .next = ""};
+}
+
+void fd_add_chain_link(fd_report *report, fd_finding *finding, const fd_node *node, double error) {
+    FD_PUSH(&report->arena, finding->chain,
+            (fd_chain_link){fd_op_title(report, node), keep(report, node->op->site->module),
+                            fd_rank_of(node), node->graph->number, error});
+}
+
+void fd_shorten_chain(fd_finding *finding) {
+    finding->chain_length = finding->chain.count;
+    if (finding->chain.count > FIRST_HOPS + LAST_HOPS) {
+        memmove(finding->chain.items + FIRST_HOPS,
+                finding->chain.items + finding->chain.count - LAST_HOPS,
+                LAST_HOPS * sizeof(fd_chain_link));
+        finding->chain.count = FIRST_HOPS + LAST_HOPS;
+    }
+}
+
+const char *fd_op_title(fd_report *report, const fd_node *node) {
+    const fd_site *site = node->op->site;
+    if (site->kind != FD_MARK) {
+        return keep(report, site->name);
+    }
+    const bool needs_space = *site->name && *site->name != '[';
+    return fd_report_format(report, "%s%s%s", fd_role_name(site->role), needs_space ? " " : "",
+                            site->name);
+}
+
+/* State is marked at the step's end, so search from there. */
+static const fd_node *mark_of(const fd_value *value) {
+    const fd_step_graph *graph = value->node->graph;
+    for (size_t i = graph->value_count; value->access->storage && i-- > 0;) {
+        const fd_value *other = &graph->values[i];
+        if (fd_kind_of(other->node) == FD_MARK &&
+            other->node->op->site->role <= FD_OPTIMIZER_STATE &&
+            other->access->storage == value->access->storage &&
+            fd_span_overlaps(fd_access_hull(other->access), fd_access_hull(value->access))) {
+            return other->node;
+        }
+    }
+    return NULL;
+}
+
+const char *fd_value_title(fd_report *report, const fd_value *value) {
+    const fd_node *mark = fd_kind_of(value->node) == FD_MARK ? value->node : mark_of(value);
+    return mark ? fd_report_format(report, "the %s", fd_op_title(report, mark))
+                : fd_report_format(report, "a tensor of %s",
+                                   fd_layout_text(&report->arena, value->access->layout));
+}
+
+static const char *elements_text(fd_arena *arena, const fd_access *access) {
+    const fd_layout *layout = access->layout;
+    const size_t width = fd_dtype_size(layout->dtype);
+    fd_text text = {.arena = arena};
+    for (int64_t i = 0; i < layout->elements; i++) {
+        const double value = fd_dtype_value(layout->dtype, access->values + (size_t)i * width);
+        const bool is_single = width <= sizeof(float) && fd_dtype_is_float(layout->dtype);
+        fd_append(&text, "%s%s", i ? ", " : "", fd_number_text(arena, value, is_single));
+    }
+    return layout->elements == 1 ? fd_text_string(&text)
+                                 : fd_format(arena, "[%s]", fd_text_string(&text));
+}
+
+const char *fd_both_values(fd_report *report, const fd_value *a, const fd_value *b) {
+    fd_arena *arena = &report->arena;
+    const char *types[] = {fd_layout_text(arena, a->access->layout),
+                           fd_layout_text(arena, b->access->layout)};
+    if (!fd_equal(types[0], types[1])) {
+        return fd_report_format(report, "%s against %s", types[0], types[1]);
+    }
+    if (a->access->evidence == FD_BYTES && b->access->evidence == FD_BYTES) {
+        return fd_report_format(report, "%s against %s", elements_text(arena, a->access),
+                                elements_text(arena, b->access));
+    }
+    if (fd_not_finite(a->access) != fd_not_finite(b->access)) {
+        const unsigned only_a = fd_not_finite(a->access) & ~fd_not_finite(b->access);
+        const unsigned odd = only_a ? only_a : fd_not_finite(b->access) & ~fd_not_finite(a->access);
+        return fd_report_format(report, "%s, with %s in run %s alone", types[0],
+                                odd & FD_HAS_NAN ? "NaN" : "Inf", fd_run_name(!only_a));
+    }
+    const double norms[] = {fd_norm(a->access), fd_norm(b->access)};
+    if (isnan(norms[0]) || isnan(norms[1]) || norms[0] == norms[1]) {
+        return fd_report_format(report, "%s with digest %016llx against %016llx%s", types[0],
+                                (unsigned long long)a->access->digest,
+                                (unsigned long long)b->access->digest,
+                                norms[0] == norms[1] ? ", and equal norms" : "");
+    }
+    return fd_report_format(report, "%s with norm %s against %s", types[0],
+                            fd_number_text(arena, norms[0], true),
+                            fd_number_text(arena, norms[1], true));
+}
+
+const char *fd_place_text(fd_report *report, const fd_node *node) {
+    const fd_frame *frame = fd_user_frame(fd_defining_stack(node->op->site));
+    return frame ? fd_report_format(report, "%s:%u", fd_base_name(frame->file), frame->line) : "";
+}

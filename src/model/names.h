@@ -1,0 +1,29 @@
+/* The words that every output format uses for the model's enums. */
+#ifndef FD_MODEL_NAMES_H
+#define FD_MODEL_NAMES_H
+
+#include "model/report.h"
+
+static inline const char *fd_verdict_name(fd_verdict verdict) {
+    static const char *const names[] = {[FD_IDENTICAL] = "identical",
+                                        [FD_DIVERGED] = "diverged",
+                                        [FD_INCONCLUSIVE] = "inconclusive"};
+    return names[verdict];
+}
+
+static inline const char *fd_confidence_name(fd_confidence confidence) {
+    static const char *const names[] = {
+        [FD_HIGH] = "high", [FD_MEDIUM] = "medium", [FD_LOW] = "low"};
+    return names[confidence];
+}
+
+static inline const char *fd_question_name(fd_question question) {
+    static const char *const names[] = {[FD_ASKED_DIFF] = "diff",
+                                        [FD_ASKED_RACES] = "races",
+                                        [FD_ASKED_NAN] = "nan",
+                                        [FD_ASKED_REPLICAS] = "replicas",
+                                        [FD_ASKED_EXPLAIN] = "explain"};
+    return names[question];
+}
+
+#endif

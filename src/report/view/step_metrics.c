@@ -1,0 +1,132 @@
+/* How far apart the training state of one step is. */
+#include "align/state.h"
+#include "analysis/races/races.h"
+#include "report/view/sampler.h"
+
+typedef struct sum {
+    double distances; /* both are sums of squares */
+    double norms;
+    bool was_compared;
+    bool differs;
+} sum;
+
+static fd_state_part part_of(fd_role role) {
+    switch (role) {
+    case FD_GRADIENT:
+    case FD_LEAF_GRADIENT:
+        return FD_PART_GRADIENTS;
+    case FD_PARAMETER:
+        return FD_PART_PARAMETERS;
+    case FD_BUFFER:
+        return FD_PART_BUFFERS;
+    case FD_OPTIMIZER_STATE:
+        return FD_PART_OPTIMIZER;
+    default:
+        return FD_PART_LOSS;
+    }
+}
+
+static void add_pair(sum *total, const fd_access *a, const fd_access *b) {
+    const double norm = fd_norm(a);
+    const bool differs = fd_values_differ(a, b);
+    total->was_compared |= differs || fd_same_value(a, b);
+    total->differs |= differs;
+    /* An equal count, such as of steps, would drown the values that stand beside it. */
+    const bool is_count =
+        !fd_dtype_is_float(a->layout->dtype) || (a->layout->elements == 1 && norm == floor(norm));
+    if (differs || (isfinite(norm) && !is_count)) {
+        const double distance = differs ? fd_distance(a, b) : 0;
+        total->distances += distance * distance;
+        total->norms += norm * norm;
+    }
+}
+
+static double error_of(const sum *total) {
+    if (!total->differs) {
+        return total->was_compared ? 0 : NAN;
+    }
+    const double error = sqrt(total->distances / total->norms);
+    /* The sketch can miss a tiny difference, which the digest does not. */
+    return isfinite(error) ? fmax(error, FD_ERROR_FLOOR / 10) : INFINITY;
+}
+
+/* Equal steps need not be read. */
+static bool read_summaries(const fd_summary *a, const fd_summary *b, uint64_t roles,
+                           sum totals[FD_PART_COUNT]) {
+    if (a->ending != b->ending || a->ending == FD_CUT || ((a->roles ^ b->roles) & roles) ||
+        ((a->unreadable_roles | b->unreadable_roles) & roles)) {
+        return false;
+    }
+    for (int role = 0; role < FD_ROLE_COUNT; role++) {
+        if ((roles >> role & 1) && a->digests[role] != b->digests[role]) {
+            return false;
+        }
+    }
+    for (int role = 0; role < FD_ROLE_COUNT; role++) {
+        totals[part_of((fd_role)role)].was_compared |= (roles & a->roles) >> role & 1;
+    }
+    return true;
+}
+
+static void compare_state(fd_sampler *sampler, fd_rank_trace *const traces[2], int64_t step,
+                          sum totals[FD_PART_COUNT]) {
+    const fd_step_entry *a = fd_step_entry_of(traces[0], step);
+    const fd_step_entry *b = fd_step_entry_of(traces[1], step);
+    if (!a || !b) {
+        return;
+    }
+    const uint64_t roles = fd_state_roles(traces[0]->process, traces[1]->process);
+    if (read_summaries(&a->summary, &b->summary, roles, totals)) {
+        return;
+    }
+    fd_step_graph *const graphs[] = {fd_load_step(traces[0], step), fd_load_step(traces[1], step)};
+    if (!graphs[0] || !graphs[1]) {
+        return;
+    }
+    const fd_pairs pairs = fd_pair_state(&sampler->scratch, graphs, roles).pairs;
+    for (size_t i = 0; i < pairs.count; i++) {
+        fd_value *const *sides = pairs.items[i].sides;
+        const fd_site *site = sides[0]->node->op->site;
+        if (!fd_ignores_state(sampler->analysis->options, site)) {
+            add_pair(&totals[part_of(site->role)], sides[0]->access, sides[1]->access);
+        }
+    }
+}
+
+/* The gradient is that of their sum, however a batch is split. */
+static void add_losses(fd_sampler *sampler, fd_rank_trace *trace, int side,
+                       fd_step_metrics *reading) {
+    const fd_step_graph *graph = fd_load_step(trace, reading->step);
+    const fd_values losses = graph ? fd_marked(&sampler->scratch, graph, FD_LOSS) : (fd_values){0};
+    for (size_t i = 0; i < losses.count; i++) {
+        const fd_access *loss = losses.items[i]->access;
+        if (loss->evidence == FD_BYTES && loss->layout->elements == 1) {
+            reading->losses[side] += fd_only_element(loss);
+            reading->has_loss[side] = true;
+        }
+    }
+}
+
+static void count_races(void *context, const fd_race *race, uint64_t accesses) {
+    (void)race;
+    *(uint64_t *)context += accesses;
+}
+
+fd_step_metrics fd_measure_step(fd_sampler *sampler, fd_stop stop, bool wants_losses) {
+    fd_rank_trace *traces[2];
+    fd_sampler_move(sampler, stop, traces);
+    fd_step_metrics reading = {.step = stop.step, .rank = stop.ranks[0]};
+    sum totals[FD_PART_COUNT] = {0};
+    if (sampler->report->question == FD_ASKED_DIFF) {
+        compare_state(sampler, traces, stop.step, totals);
+    } else if (sampler->report->question == FD_ASKED_RACES && traces[0]) {
+        fd_find_races(&sampler->scratch, traces[0], stop.step, count_races, &reading.races);
+    }
+    for (int part = 0; part < FD_PART_COUNT; part++) {
+        reading.errors[part] = error_of(&totals[part]);
+    }
+    for (int side = 0; side < 2 && wants_losses; side++) {
+        add_losses(sampler, traces[side], side, &reading);
+    }
+    return reading;
+}
