@@ -7,6 +7,7 @@
 
 #include "base/map.h"
 #include "trace/model.h"
+#include "trace/op_classes.h"
 
 /* One op's use of one tensor. */
 typedef struct fd_value {
@@ -143,6 +144,10 @@ static inline int fd_side_of(const fd_node *node) { return fd_trace_of(node)->ru
 static inline int64_t fd_rank_of(const fd_node *node) { return fd_trace_of(node)->process->rank; }
 static inline size_t fd_index_of(const fd_node *node) {
     return (size_t)(node - node->graph->nodes);
+}
+
+static inline bool fd_node_is(const fd_node *node, fd_op_class op_class) {
+    return fd_op_is(fd_name_of(node), op_class);
 }
 
 static inline bool fd_is_entry(const fd_node *node) {

@@ -23,17 +23,6 @@ bool fd_is_method_name(const char *operation) {
            strstr(operation, "TensorBase.") || strstr(operation, "_tensor.");
 }
 
-bool fd_is_collective_name(const char *name) {
-    static const char *const parts[] = {"all_reduce", "allreduce", "all_gather",    "allgather",
-                                        "all_to_all", "alltoall",  "reduce_scatter"};
-    for (size_t i = 0; i < FD_COUNT(parts); i++) {
-        if (strstr(name, parts[i])) {
-            return true;
-        }
-    }
-    return fd_is_one_of(name, "broadcast broadcast_ broadcast_coalesced recv recv_ irecv");
-}
-
 static fd_elements elements_of(fd_arena *arena, const fd_signature *tensor) {
     if (!fd_is_exact(tensor)) {
         return (fd_elements){0};

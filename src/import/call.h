@@ -21,7 +21,6 @@ typedef struct fd_seen_call {
 const char *fd_call_name(fd_arena *arena, const char *operation);
 /* Whether such a name is a method's: "None.pow", "torch.Tensor.pow". */
 bool fd_is_method_name(const char *operation);
-bool fd_is_collective_name(const char *name);
 
 /* Fills `seen` with the first tensor that differs; its role and cites are left to the caller.
  * Returns whether the calls differ at all. */

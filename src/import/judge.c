@@ -5,6 +5,7 @@
 
 #include "import/call.h"
 #include "model/location.h"
+#include "trace/op_classes.h"
 
 #define RECORD_BOTH \
     "Record both runs with `firstdiff record` and compare them with `firstdiff diff`"
@@ -32,7 +33,7 @@ static void decide_upstream(trial *at, fd_confidence confidence, const char *rea
 
 static void judge_inputs(trial *at, fd_likeness inputs) {
     const bool writes_input =
-        fd_is_collective_name(at->op) ||
+        fd_op_is(at->op, FD_CALL_COLLECTIVE) ||
         (fd_ends_with(at->op, "_") && !fd_ends_with(at->op, "__") && !at->calls[0].hides_receiver);
     if (inputs == FD_OTHER_TYPE) {
         decide(at, FD_CAUSE_ARGUMENT, FD_MEDIUM, ", so the runs call it on different tensors",
@@ -52,19 +53,15 @@ static void judge_inputs(trial *at, fd_likeness inputs) {
 
 /* Ops whose result does not follow from the tensors that they read. */
 static bool judge_by_name(trial *at) {
-    if (fd_is_one_of(at->op, "rand randn randint randperm rand_like randn_like randint_like "
-                             "bernoulli bernoulli_ multinomial normal normal_ uniform_ random_ "
-                             "exponential_ poisson gumbel_softmax") ||
-        strstr(at->op, "dropout")) {
+    if (fd_op_is(at->op, FD_CALL_DRAWS)) {
         decide(at, FD_CAUSE_RANDOM, FD_MEDIUM,
                ", and it draws random numbers: the generator is likely in another state",
                "Give both runs the same seed, and look for a draw that only one of them makes.");
-    } else if (fd_is_one_of(at->op, "empty empty_like empty_strided new_empty")) {
+    } else if (fd_op_is(at->op, FD_CALL_ALLOCATES)) {
         decide(at, FD_CAUSE_UNINITIALIZED, FD_LOW,
                ", as memory that nothing has written does; it matters only if it is read",
                RECORD_BOTH ", which leaves out memory that is never read.");
-    } else if (!at->calls[0].inputs.count &&
-               fd_is_one_of(at->op, "from_numpy frombuffer load tensor as_tensor")) {
+    } else if (!at->calls[0].inputs.count && fd_op_is(at->op, FD_CALL_LOADS)) {
         decide(at, FD_CAUSE_INPUT, FD_MEDIUM, ", and its data comes from outside PyTorch",
                "Compare what the runs hand to it: files, their order, and numpy's seed.");
     } else {
@@ -74,7 +71,7 @@ static bool judge_by_name(trial *at) {
 }
 
 static void judge_outputs(trial *at, fd_likeness inputs) {
-    if (fd_is_collective_name(at->op)) {
+    if (fd_op_is(at->op, FD_CALL_COLLECTIVE)) {
         decide_upstream(at, FD_MEDIUM, ", but a collective also reads what other ranks give it");
     } else if (inputs == FD_BLIND) {
         decide_upstream(at, FD_MEDIUM,

@@ -5,6 +5,7 @@
 #include "import/provenance.h"
 
 #include "import/call.h"
+#include "trace/op_classes.h"
 
 #define MODULES                                                                                \
     "torch F dist comm funcol np math nn torch.nn.functional nn.functional torch.distributed " \
@@ -96,7 +97,7 @@ static bool is_collective(const fd_word *word) {
     char name[LONGEST_NAME + 1] = "";
     memcpy(name, tail.text, is_called && tail.length <= LONGEST_NAME ? tail.length : 0);
     return !fd_starts_with(name, WRAPPER_PREFIX) &&
-           (fd_is_collective_name(name) ||
+           (fd_op_is(name, FD_CALL_COLLECTIVE) ||
             (fd_is_one_of(name, "reduce gather scatter") &&
              fd_word_is(&owner, "dist comm torch.distributed accelerator self.accelerator")));
 }

@@ -6,13 +6,12 @@
 
 #include "import/timeline_calls.h"
 #include "model/location.h"
+#include "trace/op_classes.h"
 
 enum { MOST_ORIGINS = 8 };
 
 /* Fresh memory differs from launch to launch. If that matters, an op that reads it differs too. */
-static bool allocates(const fd_call_site *site) {
-    return fd_is_one_of(site->name, "empty empty_like empty_strided new_empty");
-}
+static bool allocates(const fd_call_site *site) { return fd_op_is(site->name, FD_CALL_ALLOCATES); }
 
 static bool shows_a_value(const fd_timeline *timeline, const fd_timed_op *op) {
     fd_tensor_cursor cursor = fd_tensors_of(timeline, op);
@@ -73,8 +72,7 @@ static bool makes(const fd_timeline *timeline, const fd_timed_op *op, const fd_s
     for (fd_signature tensor; fd_next_tensor(&cursor, &tensor);) {
         if (fd_compare_signatures(&tensor, value) <= FD_SAME_SIGNATURE) {
             return cursor.is_output &&
-                   !fd_is_one_of(fd_site_of_op(timeline, op)->name,
-                                 "clone contiguous cpu cuda detach float reshape to view view_as");
+                   !fd_op_is(fd_site_of_op(timeline, op)->name, FD_CALL_KEEPS_VALUES);
         }
     }
     return false;
@@ -184,9 +182,10 @@ static fd_provenance role_of(const fd_lane_survey *survey, const fd_lane_origin 
     }
     const bool follows_collective =
         op > survey->lanes[0]->ops.items &&
-        fd_is_collective_name(fd_site_of_op(survey->timeline, op - 1)->name);
-    return follows_collective || fd_is_collective_name(origin->seen.op) ? FD_RECEIVED
-                                                                        : FD_PROVENANCE_UNKNOWN;
+        fd_op_is(fd_site_of_op(survey->timeline, op - 1)->name, FD_CALL_COLLECTIVE);
+    return follows_collective || fd_op_is(origin->seen.op, FD_CALL_COLLECTIVE)
+               ? FD_RECEIVED
+               : FD_PROVENANCE_UNKNOWN;
 }
 
 static fd_lane_origin origin_at(fd_report *report, const fd_lane_survey *survey,
@@ -226,7 +225,7 @@ static bool is_unexplained(const fd_lane_survey *survey, const fd_timed_op *op) 
     fd_likeness io[2];
     fd_compare_ops(survey->timeline, op, partner, io);
     return io[0] <= FD_SAME_SIGNATURE && io[1] == FD_OTHER_VALUE && !allocates(site) &&
-           !fd_is_collective_name(site->name);
+           !fd_op_is(site->name, FD_CALL_COLLECTIVE);
 }
 
 void fd_find_lane_origins(fd_report *report, const fd_lane_survey *survey,

@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "trace/extent.h"
 #include "trace/format.h"
+#include "trace/op_classes.h"
 
 #define TAKE_FROM(cursor, table) ((table).items[fd_take_below(cursor, (table).count)])
 
@@ -62,13 +63,6 @@ static void read_layout(const fd_definitions *tables, fd_cursor *record) {
     }
 }
 
-static bool is_list_op(const char *name) {
-    return fd_starts_with(name, "aten::_f") &&
-           (fd_starts_with(name, "aten::_foreach_") ||
-            fd_is_one_of(name, "aten::_fused_adam_ aten::_fused_adamw_ aten::_fused_sgd_ "
-                               "aten::_fused_adagrad_"));
-}
-
 static void read_site(const fd_definitions *tables, fd_cursor *record) {
     fd_process *process = tables->process;
     fd_site site;
@@ -91,7 +85,7 @@ static void read_site(const fd_definitions *tables, fd_cursor *record) {
     site.stream = fd_take_varint(record);
     site.name_hash = fd_hash_string(site.name);
     site.class_hash = fd_hash_string(site.module_class);
-    site.is_list_op = is_list_op(site.name);
+    site.is_list_op = fd_op_is(site.name, FD_OP_PER_TENSOR);
     FD_PUSH(tables->drafts, process->sites, fd_pool_share(tables->pool, &site, sizeof site));
 }
 

@@ -75,17 +75,13 @@ bool fd_passes_through(const fd_lineage *lineage, const fd_piece *piece) {
 }
 
 bool fd_is_reduction(const fd_node *node) {
-    return fd_kind_of(node) == FD_LAUNCH && strstr(fd_name_of(node), "reduce");
+    return fd_kind_of(node) == FD_LAUNCH && fd_node_is(node, FD_OP_REDUCTION);
 }
 
 /* What one layout needs and another does not: moving data, and the parts of a split product. */
 static bool is_plumbing(const fd_node *node) {
     return fd_kind_of(node) != FD_COMPUTE || node->op->site->traits & FD_COPIES ||
-           !fd_starts_with(fd_name_of(node), "aten::") ||
-           fd_is_one_of(fd_name_of(node),
-                        "aten::add aten::add_ aten::cat aten::stack aten::clone aten::copy_ "
-                        "aten::_to_copy aten::zeros aten::zero_ aten::fill_ aten::_foreach_copy_ "
-                        "aten::_chunk_cat aten::constant_pad_nd aten::split_with_sizes_copy");
+           !fd_node_is(node, FD_OP_ATEN) || fd_node_is(node, FD_OP_LAYOUT_ONLY);
 }
 
 bool fd_is_reduced_later(fd_arena *arena, const fd_node *mark) {
@@ -124,9 +120,8 @@ static bool clashes(fd_arena *arena, const fd_node *node, const fd_argument *a,
     const double y = fabs(number_of(b));
     const double ratio = fmax(x, y) / fmin(x, y);
     /* Outside a module, a factor may be one over the number of ranks or of microbatches. */
-    const bool may_be_share =
-        !is_in_forward_call(node) && fabs(ratio - round(ratio)) < 1e-9 &&
-        fd_is_one_of(fd_name_of(node), "aten::mul aten::mul_ aten::div aten::div_");
+    const bool may_be_share = !is_in_forward_call(node) && fabs(ratio - round(ratio)) < 1e-9 &&
+                              fd_node_is(node, FD_OP_SCALE);
     if (number_of(a) == number_of(b) || isnan(x + y) || may_be_share) {
         return false;
     }
@@ -182,7 +177,7 @@ fd_scalar_pair fd_find_other_scalar(fd_arena *arena, const fd_lineage sides[2]) 
 /* An op and its in-place form are one kind, and so are all matrix products. */
 static uint64_t family_key(const fd_node *node) {
     const char *name = fd_name_of(node);
-    if (fd_is_one_of(name, "aten::mm aten::addmm aten::bmm aten::baddbmm")) {
+    if (fd_op_is(name, FD_OP_MATRIX_PRODUCT)) {
         return 1;
     }
     return fd_hash_bytes(name, strlen(name) - fd_ends_with(name, "_"));

@@ -182,7 +182,7 @@ static bool other_factor(fd_diagnosis *the) {
     return true;
 }
 
-static bool is_batch_norm(const fd_node *node) { return strstr(fd_name_of(node), "batch_norm"); }
+static bool is_batch_norm(const fd_node *node) { return fd_node_is(node, FD_OP_BATCH_NORM); }
 
 static bool local_statistics(fd_diagnosis *the) {
     const fd_node *norm = fd_latest_op(&the->lineages[the->odd], is_batch_norm);
@@ -198,14 +198,7 @@ static bool local_statistics(fd_diagnosis *the) {
     return true;
 }
 
-static bool decides(const fd_node *node) {
-    return strstr(fd_name_of(node), "max_pool") ||
-           fd_is_one_of(
-               fd_name_of(node),
-               "aten::threshold_backward aten::leaky_relu_backward aten::hardtanh_backward "
-               "aten::topk aten::argmax aten::sort aten::sign aten::sign_ aten::sgn "
-               "aten::round aten::floor aten::gt aten::ge aten::lt aten::le");
-}
+static bool decides(const fd_node *node) { return fd_node_is(node, FD_OP_DISCONTINUOUS); }
 
 static bool other_ops(fd_diagnosis *the) {
     fd_arena *arena = the->match->scratch;

@@ -40,8 +40,8 @@ static bool faces_lost_step(const fd_step_graph *graph) {
  * wrong pair. So may a pair on different lines. Their inputs are a safer guide. */
 static fd_value *trusted_counterpart(const fd_value *write) {
     fd_value *counterpart = fd_counterpart(write);
-    const bool packs = fd_copied_from(write) ||
-                       fd_is_one_of(fd_name_of(write->node), "aten::_chunk_cat aten::cat");
+    const bool packs = fd_copied_from(write) || fd_node_is(write->node, FD_OP_CAT) ||
+                       fd_node_is(write->node, FD_OP_CHUNK_CAT);
     return counterpart && (packs || !fd_sure_partner(write->node)) &&
                    fd_values_differ(write->access, counterpart->access)
                ? NULL

@@ -72,9 +72,9 @@ static void describe_entry(fd_walk *walk, const fd_candidate *candidate, fd_find
     const char *source = "from outside PyTorch";
     if (is_batch) {
         source = "from the data loader";
-    } else if (fd_equal(name, "aten::set_")) {
+    } else if (fd_op_is(name, FD_OP_FROM_WORKER)) {
         source = "from a file or another process";
-    } else if (fd_equal(name, "aten::lift_fresh")) {
+    } else if (fd_op_is(name, FD_OP_FROM_PYTHON)) {
         source = "from Python or numpy";
     }
     finding->summary =

@@ -64,9 +64,7 @@ static void describe_unseen_code(fd_walk *walk, const fd_candidate *candidate,
         "Record both runs with TORCHDYNAMO_DISABLE=1 and no CUDA graphs, so that every op is seen.";
 }
 
-static bool is_generated(const fd_node *node) {
-    return fd_starts_with(fd_name_of(node), "inductor::");
-}
+static bool is_generated(const fd_node *node) { return fd_node_is(node, FD_OP_GENERATED); }
 
 static void note_fusion(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
     if (is_generated(candidate->nodes[0])) {

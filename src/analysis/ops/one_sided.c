@@ -93,8 +93,8 @@ static fd_candidate *make_candidate(fd_walk *walk, fd_value *const reads[2],
 /* A gradient is summed over micro-batches, and then over ranks. */
 static bool goes_on_summing(const fd_node *node) {
     const fd_site *site = node->op->site;
-    return fd_is_one_of(site->name, "aten::add aten::add_") ||
-           fd_ends_with(site->node, "AccumulateGrad") || site->role == FD_GRADIENT ||
+    return fd_op_is(site->name, FD_OP_ADD) || fd_op_is(site->node, FD_NODE_ACCUMULATES) ||
+           site->role == FD_GRADIENT ||
            (site->phase == FD_BACKWARD && !*site->node && !*site->module);
 }
 
@@ -122,11 +122,11 @@ static void account_for(const fd_values writes[2], double error) {
 static bool is_autograds_choice(const fd_candidate *candidate, bool is_tainted,
                                 const fd_query *why) {
     const fd_site *site = fd_candidate_node(candidate)->op->site;
-    if (!*site->node || fd_ends_with(site->node, "AccumulateGrad")) {
+    if (!*site->node || fd_op_is(site->node, FD_NODE_ACCUMULATES)) {
         return false;
     }
     return (candidate->describe == fd_describe_wiring && !why->is_sole) ||
-           (is_tainted && fd_is_one_of(site->name, "aten::add aten::add_"));
+           (is_tainted && fd_op_is(site->name, FD_OP_ADD));
 }
 
 static bool is_lone_entry(const fd_values *writes) {
@@ -178,7 +178,7 @@ void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values
     candidate->values[1] = reads[1];
     candidate->error = isnan(error) ? why->effect : error;
     if (candidate->describe == fd_describe_wiring ||
-        fd_ends_with(fd_candidate_node(candidate)->op->site->node, "AccumulateGrad")) {
+        fd_op_is(fd_candidate_node(candidate)->op->site->node, FD_NODE_ACCUMULATES)) {
         candidate->error = error_of_total(candidate->error, why->downstream);
     }
     candidate->status = !both.is_tainted || is_jump ? FD_INDEPENDENT : FD_DEPENDENT;

@@ -1,8 +1,8 @@
 #include "analysis/ops/one_sided_words.h"
 
 static bool adds_to_an_old_gradient(const fd_node *node) {
-    return fd_ends_with(node->op->site->node, "AccumulateGrad") &&
-           fd_equal(fd_name_of(node), "aten::add_") && node->op->access_count &&
+    return fd_op_is(node->op->site->node, FD_NODE_ACCUMULATES) &&
+           fd_node_is(node, FD_OP_ADD_IN_PLACE) && node->op->access_count &&
            !node->values->previous_write && node->op->accesses->earlier_step >= 0;
 }
 

@@ -8,12 +8,6 @@
 enum { FEWEST_ELEMENTS = 16, FEWEST_SIGHTINGS = 2, SIGHTING_BITS = 8 };
 static const double least_magnification = 300;
 static const double least_rise = 50;
-static const char smooth_ops[] =
-    "aten::mm aten::addmm aten::bmm aten::baddbmm aten::convolution aten::convolution_backward "
-    "aten::add aten::add_ aten::mul aten::mul_ aten::cat aten::stack aten::copy_ aten::clone "
-    "aten::gelu aten::gelu_backward aten::silu aten::silu_backward aten::tanh aten::sigmoid "
-    "aten::relu aten::embedding aten::native_layer_norm aten::_softmax aten::_log_softmax "
-    "aten::_scaled_dot_product_flash_attention_for_cpu";
 
 static void note_environment(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
     const char *differences =
@@ -48,7 +42,7 @@ static void describe_operator(fd_walk *walk, const fd_candidate *candidate, fd_f
                          fd_op_title(walk->report, node),
                          fd_both_values(walk->report, candidate->values[0], candidate->values[1]));
     note_environment(walk, candidate, finding);
-    if (!fd_starts_with(fd_name_of(node), "aten::")) {
+    if (!fd_node_is(node, FD_OP_ATEN)) {
         fd_add_quoted_note(
             walk->report, finding,
             "firstdiff cannot see into this op, which may depend on state that is not among its "
@@ -81,8 +75,7 @@ static fd_candidate *operator_candidate(fd_walk *walk, fd_value *const writes[2]
 void fd_blame_operator(fd_walk *walk, fd_value *const writes[2], const fd_query *why) {
     fd_candidate *candidate = operator_candidate(walk, writes, why);
     candidate->describe = describe_operator;
-    candidate->confidence =
-        fd_starts_with(fd_name_of(writes[0]->node), "aten::") ? FD_HIGH : FD_MEDIUM;
+    candidate->confidence = fd_node_is(writes[0]->node, FD_OP_ATEN) ? FD_HIGH : FD_MEDIUM;
     fd_add_candidate(walk, candidate);
 }
 
@@ -108,7 +101,7 @@ void fd_check_jump(fd_walk *walk, fd_value *const writes[2], const fd_answer *in
     const double magnification = why->effect / fmax(inputs->error, FD_ERROR_FLOOR);
     if (!inputs->error_is_whole || isnan(inputs->error) || !isfinite(magnification) ||
         layout->elements < FEWEST_ELEMENTS || node->op->site->phase == FD_OPTIMIZER ||
-        (fd_starts_with(name, "aten::") && !fd_is_one_of(name, smooth_ops))) {
+        (fd_op_is(name, FD_OP_ATEN) && !fd_op_is(name, FD_OP_SMOOTH))) {
         return;
     }
     const uint64_t key = fd_mix(fd_keys_of(node)->full, layout->type_key + writes[0]->position);

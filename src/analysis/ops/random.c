@@ -56,7 +56,7 @@ static detour detour_before(const fd_node *draw, const fd_node *facing_draw) {
             event->state_after != state) {
             continue;
         }
-        if (fd_ends_with(fd_name_of(node), "set_rng_state")) {
+        if (fd_node_is(node, FD_OP_RESTORES_GENERATOR)) {
             restore = restore ? restore : node;
             continue;
         }
@@ -198,7 +198,7 @@ bool fd_charge_to_loader(fd_walk *walk, const fd_candidate *candidate) {
     if (!node->op->loader) {
         return false;
     }
-    const bool has_workers = fd_equal(fd_name_of(node), "aten::set_");
+    const bool has_workers = fd_node_is(node, FD_OP_FROM_WORKER);
     fd_node *draw = NULL;
     for (int back = 0; !draw && back <= LOADER_STEPS_BACK; back++) {
         draw = first_differing_draw(

@@ -41,7 +41,7 @@ static bool shapes_differ(const fd_layout *a, const fd_layout *b) {
 /* Bytes are not followed through a reduce-scatter or an all-gather. So what is joined to a buffer
  * for one, as ZeRO's padding is, may well be cut off again on the other side. */
 static bool may_be_padding(const fd_value *buffer) {
-    if (!buffer || !fd_equal(fd_name_of(buffer->node), "aten::cat")) {
+    if (!buffer || !fd_node_is(buffer->node, FD_OP_CAT)) {
         return false;
     }
     for (int hop = 0; buffer && hop < MOST_HOPS_TO_EXCHANGE; hop++, buffer = buffer->downstream) {
@@ -109,7 +109,7 @@ static bool forward_ops_differ_in_form(fd_node *backward) {
 static bool fills_borrowed_shape(const fd_value *write) {
     const fd_value *allocation = write->previous_write;
     return allocation && fd_kind_of(allocation->node) == FD_ALLOCATE &&
-           fd_ends_with(fd_name_of(allocation->node), "_like");
+           fd_node_is(allocation->node, FD_OP_TAKES_SHAPE);
 }
 
 /* With equal inputs, an argument is the origin. With unequal ones it is another origin, unless it

@@ -33,9 +33,8 @@ static uint64_t kind_of_inputs(const scan *pass, const fd_op *op) {
 static bool is_target(const scan *pass, const fd_value *read) {
     const fd_access *access = read->access;
     const uint64_t kind = fd_map_get(&pass->kinds, access->storage);
-    const bool is_compared = strstr(fd_name_of(read->node), "loss") ||
-                             fd_equal(fd_name_of(read->node), "aten::sub") ||
-                             !fd_dtype_is_float(access->layout->dtype);
+    const bool is_compared =
+        fd_node_is(read->node, FD_OP_COMPARES_TARGET) || !fd_dtype_is_float(access->layout->dtype);
     return access->use == FD_READS && access->layout->ndim &&
            (kind <= DATA || (kind == NOISE && is_compared));
 }

@@ -66,9 +66,8 @@ static bool are_dealt_apart(fd_value *const values[2]) {
             return false;
         }
     }
-    const char *name = fd_name_of(launches[0]);
     return fd_equal(launches[0]->op->collective->group, launches[1]->op->collective->group) &&
-           !strstr(name, "allreduce") && !strstr(name, "allgather") && !strstr(name, "broadcast");
+           !fd_node_is(launches[0], FD_OP_SAME_ON_ALL_RANKS);
 }
 
 static fd_plot plot_of(const fd_fence *fence, fd_value *const values[2]) {

@@ -4,12 +4,6 @@
 
 enum { MOST_PARTS = 1 << 14 };
 
-static const char carriers[] =
-    "add add_ sub sub_ mul mul_ div div_ neg neg_ lerp_ clamp clamp_ nan_to_num nan_to_num_ cat "
-    "stack _chunk_cat constant_pad_nd _foreach_add _foreach_add_ _foreach_mul _foreach_mul_ "
-    "_foreach_div _foreach_div_ _foreach_clamp_min_ _foreach_clamp_max_ "
-    "_amp_foreach_non_finite_check_and_unscale_";
-
 /* The elements from `first` up to `end` of a value, in row-major order. */
 typedef struct part {
     fd_value *value;
@@ -129,7 +123,7 @@ static void pass_collective(tracer *trace, part result) {
     if (fd_trace_of(launch) == trace->home) {
         FD_PUSH(scratch, trace->route.collectives, launch);
     }
-    if (!strstr(fd_name_of(launch), "reduce")) {
+    if (!fd_node_is(launch, FD_OP_REDUCTION)) {
         trace->route.is_received = true;
         return;
     }
@@ -147,7 +141,7 @@ static void pass_collective(tracer *trace, part result) {
 /* `_chunk_cat` deals each tensor out over the rows of its result, padded to a whole number. */
 static void pass_packing(tracer *trace, part result, const fd_values *inputs) {
     const fd_layout *packed = result.value->access->layout;
-    const bool is_dealt = fd_ends_with(fd_name_of(result.value->node), "_chunk_cat");
+    const bool is_dealt = fd_node_is(result.value->node, FD_OP_CHUNK_CAT);
     const int64_t rows = is_dealt && packed->ndim && packed->shape[0] ? packed->shape[0] : 1;
     const int64_t row = packed->elements / rows;
     const bool is_in_one_row = row && result.first / row == (result.end - 1) / row;
@@ -169,12 +163,10 @@ static void pass_packing(tracer *trace, part result, const fd_values *inputs) {
 
 static bool only_carries(const fd_node *node) {
     const fd_site *site = node->op->site;
-    const char *name = fd_starts_with(site->name, "aten::") ? site->name + strlen("aten::") : "";
-    if (fd_is_one_of(name, "mul div neg") &&
-        fd_is_one_of(site->node, "MulBackward0 DivBackward0")) {
+    if (fd_node_is(node, FD_OP_SCALES_OUT_OF_PLACE) && fd_op_is(site->node, FD_NODE_SCALES)) {
         return false;
     }
-    return (site->traits & FD_COPIES) || fd_is_one_of(name, carriers);
+    return (site->traits & FD_COPIES) || fd_node_is(node, FD_OP_KEEPS_GRADIENT);
 }
 
 static void pass_write(tracer *trace, part result) {
@@ -192,7 +184,7 @@ static void pass_write(tracer *trace, part result) {
         }
         return;
     }
-    if (fd_is_one_of(fd_name_of(node), "aten::cat aten::stack aten::_chunk_cat")) {
+    if (fd_node_is(node, FD_OP_JOINS)) {
         pass_packing(trace, result, &inputs);
         return;
     }

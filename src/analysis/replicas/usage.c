@@ -66,7 +66,7 @@ static void set_context(scan *pass, const fd_op *op, context made) {
 static void pass_collective(scan *pass, const fd_op *op) {
     context made =
         op->collective ? context_of_reads(pass, op) : context_at(pass, &pass->by_launch, op->link);
-    if (op->collective && strstr(op->site->name, "alltoall")) {
+    if (op->collective && fd_op_is(op->site->name, FD_OP_ALL_TO_ALL)) {
         made.route = made.route ? 0 : op->collective->group_rank + 1;
     }
     set_context(pass, op, (context){NULL, made.route});
@@ -74,12 +74,12 @@ static void pass_collective(scan *pass, const fd_op *op) {
 
 static fd_usage usage_in(const scan *pass, const fd_op *op, const fd_holding *parameter) {
     const char *name = op->site->name;
-    if (strstr(name, "_norm") || strstr(op->site->module_class, "Norm") ||
-        (fd_is_one_of(name, "aten::mul aten::mul_") && parameter->start.digest &&
+    if (fd_op_is(name, FD_OP_NORM) || strstr(op->site->module_class, "Norm") ||
+        (fd_op_is(name, FD_OP_MULTIPLY) && parameter->start.digest &&
          fd_starts_constant(parameter))) {
         return FD_NORMALISES;
     }
-    if (fd_starts_with(name, "aten::embedding") || fd_starts_with(name, "aten::_embedding")) {
+    if (fd_op_is(name, FD_OP_EMBEDDING)) {
         return FD_EMBEDS;
     }
     /* A bias beside a matrix of zeros is as much in doubt as the matrix. */
@@ -88,7 +88,7 @@ static fd_usage usage_in(const scan *pass, const fd_op *op, const fd_holding *pa
         const fd_holding *other = parameter_in(pass, &op->accesses[i]);
         has_blank_matrix |= other && other->layout->ndim > 1 && fd_starts_constant(other);
     }
-    const bool is_product = strstr(name, "mm") || strstr(name, "conv");
+    const bool is_product = fd_op_is(name, FD_OP_WEIGHT_PRODUCT);
     return is_product && (parameter->layout->ndim > 1 || has_blank_matrix) ? FD_MULTIPLIES
                                                                            : FD_ADDED;
 }
