@@ -90,6 +90,13 @@ void *fd_grow(fd_arena *arena, void *items, size_t *capacity, size_t needed, siz
         (vector).count++;                               \
     } while (0)
 
+/* Gives a vector items of its own, which can then be changed. */
+#define FD_DETACH(arena, vector)                           \
+    ((vector).capacity = (vector).count,                   \
+     (vector).items = (__typeof__((vector).items))fd_copy( \
+         arena, (const void *)(vector).items,              \
+         (vector).count * sizeof(__typeof__(*(vector).items))))
+
 typedef FD_VECTOR(const char *) fd_strings;
 
 #endif

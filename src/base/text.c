@@ -48,3 +48,29 @@ const char *fd_base_name(const char *path) {
     const char *slash = strrchr(path, '/');
     return slash ? slash + 1 : path;
 }
+
+void fd_add_once(fd_arena *arena, fd_strings *list, const char *text) {
+    for (size_t i = 0; i < list->count; i++) {
+        if (fd_equal(list->items[i], text)) {
+            return;
+        }
+    }
+    FD_PUSH(arena, *list, text);
+}
+
+const char *fd_list_text(fd_arena *arena, const fd_strings *names, size_t most) {
+    const size_t shown = names->count > most ? most - 1 : names->count;
+    fd_text text = {.arena = arena};
+    for (size_t i = 0; i < shown; i++) {
+        fd_append(&text, "%s%s", !i ? "" : i + 1 == names->count ? " and " : ", ", names->items[i]);
+    }
+    if (shown < names->count) {
+        fd_append(&text, " and %zu more", names->count - shown);
+    }
+    return fd_text_string(&text);
+}
+
+const char *fd_names_text(fd_arena *arena, const fd_strings *names) {
+    enum { MOST_NAMES = 4 };
+    return fd_list_text(arena, names, MOST_NAMES);
+}

@@ -28,5 +28,11 @@ bool fd_ends_with(const char *text, const char *suffix);
 /* Whether `word` is one of the space-separated `words`. */
 bool fd_is_one_of(const char *word, const char *words);
 const char *fd_base_name(const char *path);
+/* Adds a string to a list, unless it is there. It is not copied. */
+void fd_add_once(fd_arena *arena, fd_strings *list, const char *text);
+/* "a, b and c". A list of more than `most` names ends in "and 12 more". */
+const char *fd_list_text(fd_arena *arena, const fd_strings *names, size_t most);
+/* The same, with at most four names. */
+const char *fd_names_text(fd_arena *arena, const fd_strings *names);
 
 #endif

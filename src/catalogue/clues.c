@@ -59,7 +59,7 @@ static void add_symptoms(fd_arena *arena, fd_clues *clues, const fd_report *repo
     }
     const bool loses_loss =
         report->loss_differs && !isfinite(report->losses[0]) != !isfinite(report->losses[1]);
-    if (loses_loss || quotes_nan(finding->summary)) {
+    if (loses_loss || quotes_nan(finding->text.summary)) {
         add(arena, clues, FD_CLUE_SYMPTOM, "nan");
     }
     if (report->question == FD_ASKED_REPLICAS) {

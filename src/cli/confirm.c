@@ -14,6 +14,7 @@
 #include "cli/terminal.h"
 #include "confirm/script.h"
 #include "model/level_scope.h"
+#include "report/wording/wording.h"
 
 #define DEFAULT_FOLDER "firstdiff-confirm"
 
@@ -236,7 +237,7 @@ static fd_status confirm_finding(session *state, fd_error *error) {
         return FD_FAIL(error, FD_INVALID,
                        "the ops of step %" PRId64 " are not in these runs, so none can be "
                        "confirmed. %s",
-                       finding->step, finding->next);
+                       finding->step, finding->text.next);
     }
     FD_TRY(prepare(state, error));
     for (int side = 0; side < 2; side++) {
@@ -256,7 +257,8 @@ static fd_status confirm_runs(void *context, fd_error *error) {
     session *state = context;
     fd_cli *cli = state->cli;
     fd_confirmation *confirmation = &state->confirmation;
-    confirmation->report = cli->report;
+    const fd_report worded = fd_worded_report(&cli->arena, cli->report);
+    confirmation->report = fd_copy(&cli->arena, &worded, sizeof worded);
     if (cli->report->verdict == FD_DIVERGED && cli->report->findings.count) {
         FD_TRY(confirm_finding(state, error));
     } else {

@@ -181,17 +181,14 @@ static void apply_tolerance(comparison *state) {
     for (size_t i = 0; i < report->findings.count; i++) {
         fd_finding *finding = &report->findings.items[i];
         if (state->tally.differs && !has_larger) {
-            fd_add_quoted_note(
-                report, finding,
-                "It starts within the tolerance, and has grown beyond it by step %" PRId64 ".",
-                state->tally.first_differing_step);
+            fd_add_note(report, finding,
+                        (fd_remark){.type = FD_NOTE_GROWS_BEYOND_TOLERANCE,
+                                    .numbers = {state->tally.first_differing_step}});
         }
         if (state->tally.differs && !(has_larger && finding->relative_error <= tolerance)) {
             report->findings.items[kept++] = *finding;
         } else {
-            fd_add_message(report, &report->warnings,
-                           "Within the tolerance, at step %" PRId64 ": %s", finding->step,
-                           finding->summary);
+            fd_warn_of_finding(report, (fd_remark){.type = FD_WARNING_WITHIN_TOLERANCE}, finding);
         }
     }
     report->findings.count = kept;

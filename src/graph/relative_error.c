@@ -5,8 +5,6 @@
 #include "model/report.h"
 #include "trace/describe.h"
 
-static const double jump_factor = 100;
-
 static bool statistics_of(const fd_access *access, fd_fingerprint *print) {
     return fd_access_fingerprint(access, print) && (print->flags & FD_HAS_STATISTICS);
 }
@@ -73,14 +71,3 @@ unsigned fd_not_finite(const fd_access *access) {
 }
 
 double fd_worse(double a, double b) { return isnan(a) || a > b ? a : b; }
-
-double fd_rounding_limit(fd_dtype dtype) {
-    /* A long sum in float32 gathers many roundings; a short type's ops accumulate in float32. */
-    return fd_dtype_is_float(dtype) ? fmax(1e-5, 2 * fd_dtype_epsilon(dtype)) : 0;
-}
-
-bool fd_is_jump(double input_error, double output_error, fd_dtype dtype) {
-    return !isnan(input_error) && fd_dtype_is_float(dtype) &&
-           output_error > fd_rounding_limit(dtype) &&
-           output_error > jump_factor * fmax(input_error, FD_ERROR_FLOOR);
-}

@@ -16,9 +16,5 @@ unsigned fd_not_finite(const fd_access *access);
 
 /* The larger, or NaN if either is. */
 double fd_worse(double a, double b);
-/* The largest relative error that rounding in this dtype explains. */
-double fd_rounding_limit(fd_dtype dtype);
-/* Whether an op's error is far more than its inputs' error accounts for. */
-bool fd_is_jump(double input_error, double output_error, fd_dtype dtype);
 
 #endif

@@ -29,7 +29,7 @@ static void propose_own_cause(fd_report *report, const fd_finding *finding) {
     if (finding->cause < FD_COUNT(claims) && claims[finding->cause]) {
         const fd_location *location = finding->locations[finding->locations[0] ? 0 : 1];
         propose(report, fd_report_format(report, "%s %s", location->op, claims[finding->cause]),
-                finding->next);
+                finding->text.next);
     }
 }
 

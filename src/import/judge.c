@@ -22,8 +22,8 @@ static void decide(trial *at, fd_cause cause, fd_confidence confidence, const ch
                    const char *next) {
     at->finding.cause = cause;
     at->finding.confidence = confidence;
-    at->finding.summary = fd_report_format(at->report, "%s%s.", at->difference, reasoning);
-    at->finding.next = next;
+    at->finding.text.summary = fd_report_format(at->report, "%s%s.", at->difference, reasoning);
+    at->finding.text.next = next;
 }
 
 static void decide_upstream(trial *at, fd_confidence confidence, const char *reasoning) {

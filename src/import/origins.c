@@ -113,7 +113,8 @@ static void fold(fd_report *report, fd_finding *origin, const candidate *other) 
     }
     const char *label =
         seen->role == FD_RECEIVED ? "possibly received value" : "another differing value";
-    FD_PUSH(&report->arena, origin->related, (fd_related){label, other->finding.locations[0]});
+    FD_PUSH(&report->arena, origin->related,
+            (fd_related){fd_quoted_remark(label), other->finding.locations[0]});
 }
 
 static void group(fd_packet *packet, candidate *candidates, size_t count) {

@@ -91,10 +91,14 @@ static const fd_location *read_location(fd_report *report, const fd_json_node *n
 }
 
 static void read_surroundings(fd_report *report, const fd_json_node *node, fd_finding *finding) {
-    fd_keep_strings(report, node, "notes", &finding->notes);
+    fd_strings notes = {0};
+    fd_keep_strings(report, node, "notes", &notes);
+    for (size_t i = 0; i < notes.count; i++) {
+        fd_add_note(report, finding, fd_quoted_remark(notes.items[i]));
+    }
     FD_JSON_EACH(related, fd_json_member(node, "related")) {
         FD_PUSH(&report->arena, finding->related,
-                (fd_related){fd_kept_text(report, related, "label"),
+                (fd_related){fd_quoted_remark(fd_kept_text(report, related, "label")),
                              read_location(report, fd_json_member(related, "place"))});
     }
     FD_JSON_EACH(hop, fd_json_member(node, "chain")) {
@@ -120,21 +124,21 @@ fd_status fd_read_finding(const fd_packet *packet, const fd_json_node *node, fd_
                               "a finding needs a \"cause\" that this firstdiff knows; upgrade it, "
                               "or copy the packet again");
     }
-    *out = (fd_finding){.cause = (fd_cause)cause,
-                        .confidence = confidence_at(node),
-                        .step = fd_json_integer_at(node, "step", FD_UNKNOWN_STEP),
-                        .rank = fd_json_integer_at(node, "rank", 0),
-                        .phase = phase_at(node),
-                        .module = fd_kept_text(report, node, "module"),
-                        .relative_error = fd_json_number_at(node, "relative_error", NAN),
-                        .error_is_exact = fd_json_flag_at(node, "error_is_exact"),
-                        .size = fd_size_at(node),
-                        .summary = fd_kept_text(report, node, "summary"),
-                        .next = fd_kept_text(report, node, "next"),
-                        .locations = {read_location(report, fd_json_member(node, "a")),
-                                      read_location(report, fd_json_member(node, "b"))},
-                        .chain_length = (size_t)fd_json_integer_at(node, "chain_length", 0),
-                        .repeats = (uint64_t)fd_json_integer_at(node, "repeats", 0)};
+    *out = (fd_finding){
+        .cause = (fd_cause)cause,
+        .confidence = confidence_at(node),
+        .step = fd_json_integer_at(node, "step", FD_UNKNOWN_STEP),
+        .rank = fd_json_integer_at(node, "rank", 0),
+        .phase = phase_at(node),
+        .module = fd_kept_text(report, node, "module"),
+        .relative_error = fd_json_number_at(node, "relative_error", NAN),
+        .error_is_exact = fd_json_flag_at(node, "error_is_exact"),
+        .size = fd_size_at(node),
+        .text = {fd_kept_text(report, node, "summary"), fd_kept_text(report, node, "next")},
+        .locations = {read_location(report, fd_json_member(node, "a")),
+                      read_location(report, fd_json_member(node, "b"))},
+        .chain_length = (size_t)fd_json_integer_at(node, "chain_length", 0),
+        .repeats = (uint64_t)fd_json_integer_at(node, "repeats", 0)};
     for (int side = 0; side < 2; side++) {
         out->ranks[side] = out->locations[side] ? out->locations[side]->rank : out->rank;
     }

@@ -105,23 +105,25 @@ static void blame_code_path(fd_report *report, const fd_lane_survey *survey,
     fd_finding *finding = &origin->finding;
     const fd_timeline *timeline = survey->timeline;
     const char *reader = fd_title_of_op(report, timeline, origin->op);
-    FD_PUSH(&report->arena, finding->related, (fd_related){"read", finding->locations[0]});
+    FD_PUSH(&report->arena, finding->related,
+            (fd_related){fd_quoted_remark("read"), finding->locations[0]});
     place(finding, location_of(report, survey, 0, makers[0]),
           location_of(report, survey, 1, makers[1]));
     if (makers[0] && makers[1]) {
-        finding->summary = fd_report_format(report, "%s makes a value through %s and %s through %s",
-                                            timeline->runs[0], finding->locations[0]->op,
-                                            timeline->runs[1], finding->locations[1]->op);
+        finding->text.summary = fd_report_format(
+            report, "%s makes a value through %s and %s through %s", timeline->runs[0],
+            finding->locations[0]->op, timeline->runs[1], finding->locations[1]->op);
     } else {
         const int side = makers[1] != NULL;
-        finding->summary = fd_report_format(report, "%s runs only in %s",
-                                            finding->locations[side]->op, timeline->runs[side]);
+        finding->text.summary = fd_report_format(
+            report, "%s runs only in %s", finding->locations[side]->op, timeline->runs[side]);
     }
-    finding->summary = fd_report_format(report, "%s, and %s reads the result, which differs (%s).",
-                                        finding->summary, reader, origin->seen.contrast);
+    finding->text.summary =
+        fd_report_format(report, "%s, and %s reads the result, which differs (%s).",
+                         finding->text.summary, reader, origin->seen.contrast);
     finding->cause = FD_CAUSE_CODE_PATH;
     finding->confidence = FD_MEDIUM;
-    finding->next = "Find the flag, version or branch that selects this code in each run.";
+    finding->text.next = "Find the flag, version or branch that selects this code in each run.";
 }
 
 /* Looks for what made each run's value of the first input that differs. */
@@ -169,10 +171,10 @@ static void weigh_scalars(fd_report *report, const fd_lane_survey *survey, fd_la
     origin->finding.cause = FD_CAUSE_ARGUMENT;
     origin->finding.confidence = FD_MEDIUM;
     origin->finding.notes.count = 0;
-    origin->finding.summary =
+    origin->finding.text.summary =
         fd_report_format(report, "%s is given (%s) against (%s), and %s differs (%s).",
                          origin->seen.op, a, b, origin->seen.tensor, origin->seen.contrast);
-    origin->finding.next = "Find where each run takes this argument from.";
+    origin->finding.text.next = "Find where each run takes this argument from.";
 }
 
 static fd_provenance role_of(const fd_lane_survey *survey, const fd_lane_origin *origin) {

@@ -11,37 +11,25 @@
 
 enum { MOST_TENSORS_SHOWN = 8, FIRST_HOPS = 3, LAST_HOPS = 3, DEEPEST_STACK = 256 };
 
-const char *fd_report_format(fd_report *report, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    const char *text = fd_vformat(&report->arena, format, arguments);
-    va_end(arguments);
-    return text;
-}
-
 void fd_add_quoted_note(fd_report *report, fd_finding *finding, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
     const char *text = fd_vformat(&report->arena, format, arguments);
     va_end(arguments);
-    FD_PUSH(&report->arena, finding->notes, text);
-}
-
-void fd_add_message(fd_report *report, fd_strings *list, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    const char *text = fd_vformat(&report->arena, format, arguments);
-    va_end(arguments);
-    for (size_t i = 0; i < list->count; i++) {
-        if (fd_equal(list->items[i], text)) {
-            return;
-        }
-    }
-    FD_PUSH(&report->arena, *list, text);
+    FD_PUSH(&report->arena, finding->notes, fd_quoted_remark(text));
 }
 
 void fd_add_quoted_related(fd_report *report, fd_finding *finding, const char *label,
                            const fd_node *node) {
+    FD_PUSH(&report->arena, finding->related,
+            (fd_related){fd_quoted_remark(label), fd_location_of(report, node)});
+}
+
+void fd_add_note(fd_report *report, fd_finding *finding, fd_remark note) {
+    FD_PUSH(&report->arena, finding->notes, note);
+}
+
+void fd_add_related(fd_report *report, fd_finding *finding, fd_remark label, const fd_node *node) {
     FD_PUSH(&report->arena, finding->related, (fd_related){label, fd_location_of(report, node)});
 }
 
@@ -110,6 +98,12 @@ const fd_location *fd_location_of(fd_report *report, const fd_node *node) {
     return location;
 }
 
+fd_finding fd_new_finding(fd_report *report, fd_finding_type type, const fd_node *node) {
+    fd_finding finding = fd_finding_at(report, fd_cause_of(type), node);
+    finding.type = type;
+    return finding;
+}
+
 fd_finding fd_finding_at(fd_report *report, fd_cause cause, const fd_node *node) {
     return (fd_finding){.cause = cause,
                         .step = node->graph->number,
@@ -117,8 +111,7 @@ fd_finding fd_finding_at(fd_report *report, fd_cause cause, const fd_node *node)
                         .phase = node->op->site->phase,
                         .module = keep(report, node->op->site->module),
                         .relative_error = NAN,
-                        .summary = "",
-                        .next = ""};
+                        .text = {"", ""}};
 }
 
 void fd_add_chain_link(fd_report *report, fd_finding *finding, const fd_node *node, double error) {
@@ -180,6 +173,27 @@ static const char *elements_text(fd_arena *arena, const fd_access *access) {
     }
     return layout->elements == 1 ? fd_text_string(&text)
                                  : fd_format(arena, "[%s]", fd_text_string(&text));
+}
+
+fd_tensor_summary fd_summarize_tensor(fd_report *report, const fd_value *value) {
+    const fd_access *access = value->access;
+    const fd_node *mark = fd_kind_of(value->node) == FD_MARK ? value->node : mark_of(value);
+    return (fd_tensor_summary){
+        .state = mark ? fd_op_title(report, mark) : NULL,
+        .layout = fd_layout_text(&report->arena, access->layout),
+        .elements = access->evidence == FD_BYTES ? elements_text(&report->arena, access) : NULL,
+        .norm = fd_norm(access),
+        .digest = access->digest,
+        .not_finite = fd_not_finite(access)};
+}
+
+bool fd_shows_not_finite(const fd_tensor_summary tensors[2]) {
+    if (!fd_equal(tensors[0].layout, tensors[1].layout)) {
+        return false;
+    }
+    const bool gives_elements = tensors[0].elements && tensors[1].elements;
+    return gives_elements ? tensors[0].not_finite || tensors[1].not_finite
+                          : tensors[0].not_finite != tensors[1].not_finite;
 }
 
 const char *fd_both_values(fd_report *report, const fd_value *a, const fd_value *b) {

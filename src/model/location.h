@@ -5,13 +5,18 @@
 #include "graph/graph.h"
 #include "model/report.h"
 
-const char *fd_report_format(fd_report *report, const char *format, ...) FD_PRINTF(2);
+/* A finding at `node`, with its cause, step, rank, phase and module. */
+fd_finding fd_new_finding(fd_report *report, fd_finding_type type, const fd_node *node);
+void fd_add_note(fd_report *report, fd_finding *finding, fd_remark note);
+void fd_add_related(fd_report *report, fd_finding *finding, fd_remark label, const fd_node *node);
+fd_tensor_summary fd_summarize_tensor(fd_report *report, const fd_value *value);
+/* Whether a NaN or an Inf is among what fd_both_values_text gives of these two. */
+bool fd_shows_not_finite(const fd_tensor_summary tensors[2]);
+
 void fd_add_quoted_note(fd_report *report, fd_finding *finding, const char *format, ...)
     FD_PRINTF(3);
 void fd_add_quoted_related(fd_report *report, fd_finding *finding, const char *label,
                            const fd_node *node);
-/* Adds a sentence to a list, unless it is there already. */
-void fd_add_message(fd_report *report, fd_strings *list, const char *format, ...) FD_PRINTF(3);
 
 /* NULL for NULL. */
 const fd_location *fd_location_of(fd_report *report, const fd_node *node);

@@ -5,27 +5,8 @@
 
 #include "base/arena.h"
 #include "firstdiff/diff.h"
-#include "firstdiff/record.h"
-
-/* Where several fit, the first is named. */
-typedef enum fd_cause {
-    FD_CAUSE_RACE,
-    FD_CAUSE_UNINITIALIZED,
-    FD_CAUSE_UNSEEN_WRITE,
-    FD_CAUSE_RANDOM,
-    FD_CAUSE_INPUT,
-    FD_CAUSE_ARGUMENT,
-    FD_CAUSE_CODE_PATH,
-    FD_CAUSE_COLLECTIVE,
-    FD_CAUSE_OPERATOR,
-    FD_CAUSE_UPSTREAM,
-    FD_CAUSE_NOT_FINITE,  /* only from fd_first_nan */
-    FD_CAUSE_MISSING_SYNC /* from fd_replicas, and from fd_diff across layouts */
-} fd_cause;
-
-typedef enum fd_confidence { FD_HIGH, FD_MEDIUM, FD_LOW } fd_confidence;
-
-typedef enum fd_size { FD_SIZE_UNKNOWN, FD_ROUNDING, FD_BEYOND_ROUNDING } fd_size;
+#include "model/finding.h"
+#include "model/thresholds.h"
 
 typedef enum fd_question {
     FD_ASKED_DIFF,
@@ -34,74 +15,6 @@ typedef enum fd_question {
     FD_ASKED_REPLICAS,
     FD_ASKED_EXPLAIN
 } fd_question;
-
-/* Below this the sketch is blind: say "under 1e-6", unless the error is exact. */
-#define FD_ERROR_FLOOR 1e-6
-
-typedef struct fd_line {
-    const char *file;
-    const char *function;
-    const char *text; /* the recorded source, or "" */
-    uint32_t line;
-} fd_line;
-
-typedef FD_VECTOR(fd_line) fd_lines; /* innermost first */
-
-/* An op of one run. */
-typedef struct fd_location {
-    int side; /* 0 for run A, 1 for run B */
-    int64_t rank;
-    int64_t step;
-    int64_t attempt;
-    uint64_t serial;
-    fd_phase phase;
-    const char *host;
-    const char *op;
-    const char *node; /* the backward function, or "" */
-    const char *module;
-    const char *module_class;
-    fd_lines stack;
-    fd_lines forward_stack;
-    const fd_line *user;   /* the user's own line (a backward op's forward line), or NULL */
-    const fd_line *caller; /* a deeper line in a library other than PyTorch, or NULL */
-    fd_strings inputs;     /* "float32[8, 16]" */
-    fd_strings outputs;
-} fd_location;
-
-typedef struct fd_related {
-    const char *label; /* "launch", "wait", "last good write", "reseed", "extra draw" */
-    const fd_location *location;
-} fd_related;
-
-/* A value on the way from an origin to training state. */
-typedef struct fd_chain_link {
-    const char *name; /* an op, or at the end "loss" or "parameter up.weight" */
-    const char *module;
-    int64_t rank;
-    int64_t step;
-    double relative_error; /* or NaN */
-} fd_chain_link;
-
-typedef struct fd_finding {
-    fd_cause cause;
-    fd_confidence confidence;
-    int64_t step;
-    int64_t rank;
-    fd_phase phase;
-    const char *module;
-    double relative_error; /* NaN where it has no meaning */
-    bool error_is_exact;
-    fd_size size;
-    const char *summary; /* one sentence, with both values */
-    const char *next;
-    int64_t ranks[2];                /* of the two sides, which differ only for `replicas` */
-    const fd_location *locations[2]; /* NULL on a side that has no such op */
-    fd_strings notes; /* sentences: further evidence, and why confidence is not high */
-    FD_VECTOR(fd_related) related;
-    FD_VECTOR(fd_chain_link) chain; /* from the origin on; the middle of a long one is left out */
-    size_t chain_length;            /* before that cut */
-    uint64_t repeats;               /* further places, steps and ranks that this finding covers */
-} fd_finding;
 
 /* Something other than tensors that differs between the runs. */
 typedef struct fd_env_diff {
@@ -112,9 +25,10 @@ typedef struct fd_env_diff {
 /* What may be behind the findings, and is not proven. */
 typedef struct fd_hypothesis {
     const char *summary;
-    const char *test;       /* the one experiment that would settle it */
-    const char *source;     /* the URL of a known issue, or "" */
-    const char *workaround; /* or "" */
+    const char *test;          /* the one experiment that would settle it */
+    const fd_finding *test_of; /* if it is set, the test is this finding's advice */
+    const char *source;        /* the URL of a known issue, or "" */
+    const char *workaround;    /* or "" */
 } fd_hypothesis;
 
 typedef FD_VECTOR(int64_t) fd_ranks; /* ascending */
@@ -138,6 +52,11 @@ typedef struct fd_replicated {
     fd_strings drifted_state; /* its optimizer state, by key */
     fd_strings equal_state;
 } fd_replicated;
+
+typedef struct fd_finding_warning {
+    size_t position; /* how many plain warnings come before it */
+    fd_remark remark;
+} fd_finding_warning;
 
 /* Of the recorded runs together. */
 typedef struct fd_coverage {
@@ -167,6 +86,7 @@ struct fd_report {
     FD_VECTOR(fd_env_diff) env_diffs;
     fd_strings lacking; /* sentences: what keeps `identical` from being claimed */
     fd_strings warnings;
+    FD_VECTOR(fd_finding_warning) finding_warnings;
     FD_VECTOR(fd_hypothesis) hypotheses; /* the likeliest first */
     FD_VECTOR(fd_replicated) replicated;
     fd_strings unreplicated; /* the names of the other parameters */
@@ -178,6 +98,10 @@ struct fd_report {
     struct fd_view *view;                 /* what the graph and the timeline draw */
 };
 
-const char *fd_cause_name(fd_cause cause);
+const char *fd_report_format(fd_report *report, const char *format, ...) FD_PRINTF(2);
+/* Adds a sentence to a list, unless it is there already. */
+void fd_add_message(fd_report *report, fd_strings *list, const char *format, ...) FD_PRINTF(3);
+/* Adds a warning that speaks of a finding which is not listed. The finding is copied. */
+void fd_warn_of_finding(fd_report *report, fd_remark remark, const fd_finding *finding);
 
 #endif

@@ -131,7 +131,7 @@ static void write_finding(fd_json *json, const fd_confirmation *confirmation) {
     fd_json_integer(json, "rank", finding->rank);
     fd_json_string(json, "phase", fd_phase_name(finding->phase));
     fd_json_string(json, "module", finding->module);
-    fd_json_string(json, "summary", finding->summary);
+    fd_json_string(json, "summary", finding->text.summary);
     fd_json_object(json, "op", FD_JSON_ONE_LINE);
     for (int side = 0; side < 2; side++) {
         fd_json_string(json, sides[side],

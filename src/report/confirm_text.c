@@ -245,7 +245,7 @@ static void write_finding(fd_printer *printer, const fd_confirmation *confirmati
     fd_end_line(printer);
     fd_write_finding_briefly(printer, confirmation->finding);
     printer->indent = 2;
-    fd_write(printer, FD_PLAIN, "  %s", confirmation->finding->summary);
+    fd_write(printer, FD_PLAIN, "  %s", confirmation->finding->text.summary);
     fd_end_line(printer);
 }
 

@@ -12,12 +12,13 @@
 #include "report/openings.h"
 #include "report/printer.h"
 #include "report/shareable.h"
+#include "report/wording/wording.h"
 
 /* Members of the report that are indented by more share a line with their parent. */
 enum { DEEPEST_INDENT = 4, LONGEST_LINE = 400, MOST_SUMMARIES = 12 };
 
 typedef struct writing {
-    const fd_report *original;
+
     FILE *out;
     fd_arena arena;
     FILE *buffer;
@@ -55,7 +56,7 @@ static void write_preface(FILE *out, const fd_report *report) {
             fprintf(out, ", step %" PRId64, finding->step);
         }
         fputs("): ", out);
-        write_plain(out, finding->summary, false);
+        write_plain(out, finding->text.summary, false);
         fputc('\n', out);
     }
 }
@@ -175,9 +176,9 @@ static fd_status write_observations(writing *at, const fd_report *report, fd_err
     return fd_finish_output(at->out, error);
 }
 
-static fd_status write_packet(void *context, fd_error *error) {
+static fd_status write_packet(const fd_report *worded, void *context, fd_error *error) {
     writing *at = context;
-    const fd_report report = fd_shareable_report(&at->arena, at->original);
+    const fd_report report = fd_shareable_report(&at->arena, worded);
     const fd_settings *settings = report.excerpts->environments;
     write_preface(at->out, &report);
     write_settings(at->out, "both runs", &settings[0], &settings[1], true);
@@ -191,8 +192,8 @@ fd_status fd_report_write_evidence(const fd_report *report, FILE *out, fd_error 
     if (!report || !out) {
         return FD_FAIL(error, FD_INVALID, "fd_report_write_evidence needs a report and a stream");
     }
-    writing at = {.original = report, .out = out};
-    const fd_status status = fd_catch_oom(write_packet, &at, error);
+    writing at = {.out = out};
+    const fd_status status = fd_write_worded(report, write_packet, &at, error);
     if (at.buffer) {
         fclose(at.buffer);
     }

@@ -8,6 +8,7 @@
 #include "report/html_view.h"
 #include "report/openings.h"
 #include "report/printer.h"
+#include "report/wording/wording.h"
 
 enum {
     MOST_DATA_BYTES = 4400000,
@@ -99,10 +100,7 @@ static void embed_json(const char *id, const piece *json, FILE *out) {
     fputs("</script>\n", out);
 }
 
-fd_status fd_report_write_html(const fd_report *report, FILE *out, fd_error *error) {
-    if (!report || !out) {
-        return FD_FAIL(error, FD_INVALID, "fd_report_write_html needs a report and a stream");
-    }
+static fd_status write_page(const fd_report *report, void *out, fd_error *error) {
     piece pieces[PIECES] = {0};
     fd_status status = render_all(report, pieces, error);
     if (status == FD_OK) {
@@ -117,4 +115,11 @@ fd_status fd_report_write_html(const fd_report *report, FILE *out, fd_error *err
         free(pieces[i].bytes);
     }
     return status;
+}
+
+fd_status fd_report_write_html(const fd_report *report, FILE *out, fd_error *error) {
+    if (!report || !out) {
+        return FD_FAIL(error, FD_INVALID, "fd_report_write_html needs a report and a stream");
+    }
+    return fd_write_worded(report, write_page, out, error);
 }

@@ -11,6 +11,7 @@
 #include "report/levels.h"
 #include "report/printer.h"
 #include "report/replicas.h"
+#include "report/wording/wording.h"
 #include "trace/describe.h"
 
 enum { REPORT_FORMAT = 1 };
@@ -75,7 +76,7 @@ static void write_related(fd_json *json, const fd_finding *finding) {
     fd_json_array(json, "related", FD_JSON_LINES);
     for (size_t i = 0; i < finding->related.count; i++) {
         fd_json_object(json, NULL, FD_JSON_LINES);
-        fd_json_string(json, "label", finding->related.items[i].label);
+        fd_json_string(json, "label", finding->related.items[i].label.text);
         write_location(json, "place", finding->related.items[i].location);
         fd_json_close(json);
     }
@@ -112,9 +113,13 @@ static void write_finding(fd_json *json, const fd_finding *finding) {
     fd_json_real(json, "relative_error", finding->relative_error);
     fd_json_flag(json, "error_is_exact", finding->error_is_exact);
     fd_json_string(json, "size", sizes[finding->size]);
-    fd_json_string(json, "summary", finding->summary);
-    fd_json_string(json, "next", finding->next);
-    fd_json_strings(json, "notes", &finding->notes, FD_JSON_LINES);
+    fd_json_string(json, "summary", finding->text.summary);
+    fd_json_string(json, "next", finding->text.next);
+    fd_json_array(json, "notes", FD_JSON_LINES);
+    for (size_t i = 0; i < finding->notes.count; i++) {
+        fd_json_string(json, NULL, finding->notes.items[i].text);
+    }
+    fd_json_close(json);
     fd_json_count(json, "repeats", finding->repeats);
     write_location(json, "a", finding->locations[0]);
     write_location(json, "b", finding->locations[1]);
@@ -178,10 +183,7 @@ static void write_warnings(fd_json *json, const fd_report *report) {
     fd_json_close(json);
 }
 
-fd_status fd_report_write_json(const fd_report *report, FILE *out, fd_error *error) {
-    if (!report || !out) {
-        return FD_FAIL(error, FD_INVALID, "fd_report_write_json needs a report and a stream");
-    }
+static fd_status write_json(const fd_report *report, void *out, fd_error *error) {
     fd_json json = {.out = out};
     fd_json_object(&json, NULL, FD_JSON_LINES);
     fd_json_integer(&json, "format", REPORT_FORMAT);
@@ -206,4 +208,11 @@ fd_status fd_report_write_json(const fd_report *report, FILE *out, fd_error *err
     write_warnings(&json, report);
     fd_json_finish(&json);
     return fd_finish_output(out, error);
+}
+
+fd_status fd_report_write_json(const fd_report *report, FILE *out, fd_error *error) {
+    if (!report || !out) {
+        return FD_FAIL(error, FD_INVALID, "fd_report_write_json needs a report and a stream");
+    }
+    return fd_write_worded(report, write_json, out, error);
 }

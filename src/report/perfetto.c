@@ -11,6 +11,7 @@
 #include "report/openings.h"
 #include "report/perfetto_events.h"
 #include "report/printer.h"
+#include "report/wording/wording.h"
 #include "trace/describe.h"
 
 /* Each enclosing slice starts a microsecond later and ends one sooner than its parent, so that no
@@ -158,9 +159,9 @@ static void write_observations(fd_timeline_writer *to, const fd_observations *ob
     }
 }
 
-static fd_status write_timeline(void *context, fd_error *error) {
+static fd_status write_timeline(const fd_report *worded, void *context, fd_error *error) {
     fd_timeline_writer *to = context;
-    const fd_report *report = to->report;
+    const fd_report *report = to->report = worded;
     to->is_marked = FD_NEW(&to->arena, bool, report->findings.count);
     fprintf(to->out,
             FD_TIMELINE_OPENING ", \"version\": \"" FD_VERSION
@@ -184,8 +185,8 @@ fd_status fd_report_write_perfetto(const fd_report *report, FILE *out, fd_error 
     if (!report || !out) {
         return FD_FAIL(error, FD_INVALID, "fd_report_write_perfetto needs a report and a stream");
     }
-    fd_timeline_writer to = {.out = out, .report = report};
-    const fd_status status = fd_catch_oom(write_timeline, &to, error);
+    fd_timeline_writer to = {.out = out};
+    const fd_status status = fd_write_worded(report, write_timeline, &to, error);
     fd_arena_free(&to.arena);
     return status;
 }

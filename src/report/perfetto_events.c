@@ -100,8 +100,8 @@ void fd_draw_marker(fd_timeline_writer *to, fd_perfetto_track on, size_t number,
     fd_json_count(json, "ts", slot_start + OP_START);
     fd_json_string(json, "s", "t");
     fd_json_object(json, "args", FD_JSON_ONE_LINE);
-    fd_json_string(json, "summary", finding->summary);
-    fd_json_string(json, "next", finding->next);
+    fd_json_string(json, "summary", finding->text.summary);
+    fd_json_string(json, "next", finding->text.next);
     fd_json_string(json, "confidence", fd_confidence_name(finding->confidence));
     fd_json_finish(json);
     to->is_marked[number - 1] = true;

@@ -4,13 +4,6 @@
 #include "base/source_secrets.h"
 #include "base/text.h"
 
-/* Gives a vector items of its own, which can then be changed. */
-#define DETACH(arena, vector)                              \
-    ((vector).capacity = (vector).count,                   \
-     (vector).items = (__typeof__((vector).items))fd_copy( \
-         arena, (const void *)(vector).items,              \
-         (vector).count * sizeof(__typeof__(*(vector).items))))
-
 static const fd_line *masked_line(fd_arena *arena, const fd_line *line) {
     if (!line) {
         return NULL;
@@ -21,7 +14,7 @@ static const fd_line *masked_line(fd_arena *arena, const fd_line *line) {
 }
 
 static void mask_stack(fd_arena *arena, fd_lines *stack) {
-    DETACH(arena, *stack);
+    FD_DETACH(arena, *stack);
     for (size_t i = 0; i < stack->count; i++) {
         stack->items[i].text = fd_mask_source(arena, stack->items[i].text);
     }
@@ -42,7 +35,7 @@ static const fd_location *masked_location(fd_arena *arena, const fd_location *lo
 static void mask_finding(fd_arena *arena, fd_finding *finding) {
     finding->locations[0] = masked_location(arena, finding->locations[0]);
     finding->locations[1] = masked_location(arena, finding->locations[1]);
-    DETACH(arena, finding->related);
+    FD_DETACH(arena, finding->related);
     for (size_t i = 0; i < finding->related.count; i++) {
         finding->related.items[i].location =
             masked_location(arena, finding->related.items[i].location);
@@ -59,16 +52,16 @@ static const char *masked_value(fd_arena *arena, const char *key, const char *va
 static void mask_excerpts(fd_arena *arena, fd_excerpts *excerpts) {
     for (int side = 0; side < 2; side++) {
         fd_settings *settings = &excerpts->environments[side];
-        DETACH(arena, *settings);
+        FD_DETACH(arena, *settings);
         for (size_t i = 0; i < settings->count; i++) {
             fd_setting *setting = &settings->items[i];
             setting->value = masked_value(arena, setting->key, setting->value);
         }
     }
-    DETACH(arena, excerpts->windows);
+    FD_DETACH(arena, excerpts->windows);
     for (size_t i = 0; i < excerpts->windows.count; i++) {
         fd_strings *lines = &excerpts->windows.items[i].lines;
-        DETACH(arena, *lines);
+        FD_DETACH(arena, *lines);
         for (size_t k = 0; k < lines->count; k++) {
             lines->items[k] = fd_mask_source(arena, lines->items[k]);
         }
@@ -76,7 +69,7 @@ static void mask_excerpts(fd_arena *arena, fd_excerpts *excerpts) {
 }
 
 static void mask_env_diffs(fd_arena *arena, fd_report *report) {
-    DETACH(arena, report->env_diffs);
+    FD_DETACH(arena, report->env_diffs);
     for (size_t i = 0; i < report->env_diffs.count; i++) {
         fd_env_diff *contrast = &report->env_diffs.items[i];
         for (int side = 0; side < 2; side++) {
@@ -116,7 +109,7 @@ fd_report fd_shareable_report(fd_arena *arena, const fd_report *report) {
     copy.replicated.count = 0;
     mask_excerpts(arena, copy.excerpts);
     mask_env_diffs(arena, &copy);
-    DETACH(arena, copy.findings);
+    FD_DETACH(arena, copy.findings);
     for (size_t i = 0; i < copy.findings.count; i++) {
         mask_finding(arena, &copy.findings.items[i]);
     }

@@ -13,6 +13,7 @@
 #include "report/levels.h"
 #include "report/replicas.h"
 #include "report/text_finding.h"
+#include "report/wording/wording.h"
 
 enum {
     MOST_FULL_FINDINGS = 4,
@@ -242,11 +243,8 @@ static void write_sentences(fd_printer *printer, const char *label, const fd_str
     fd_write_remainder(printer, sentences->count, MOST_SENTENCES);
 }
 
-fd_status fd_report_write_text(const fd_report *report, FILE *out, bool colour, fd_error *error) {
-    if (!report || !out) {
-        return FD_FAIL(error, FD_INVALID, "fd_report_write_text needs a report and a stream");
-    }
-    fd_printer printer = {.out = out, .colour = colour};
+static fd_status write_text(const fd_report *report, void *context, fd_error *error) {
+    fd_printer printer = *(fd_printer *)context;
     if (!fd_write_imported_heading(&printer, report)) {
         write_verdict(&printer, report);
         write_scope(&printer, report);
@@ -259,5 +257,12 @@ fd_status fd_report_write_text(const fd_report *report, FILE *out, bool colour, 
     write_sentences(&printer, "lacking", &report->lacking);
     write_env_diffs(&printer, report);
     write_sentences(&printer, "warning", &report->warnings);
-    return fd_finish_output(out, error);
+    return fd_finish_output(printer.out, error);
+}
+
+fd_status fd_report_write_text(const fd_report *report, FILE *out, bool colour, fd_error *error) {
+    if (!report || !out) {
+        return FD_FAIL(error, FD_INVALID, "fd_report_write_text needs a report and a stream");
+    }
+    return fd_write_worded(report, write_text, &(fd_printer){.out = out, .colour = colour}, error);
 }

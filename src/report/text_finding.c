@@ -220,7 +220,7 @@ static void write_related(const sheet *page, const fd_related *related) {
     const size_t width = write_source(page, line_of(location));
     begin_row(page, "|");
     write_mark(page, width < 3 ? width : 3, FD_BLUE, '-');
-    fd_write(page->printer, FD_BLUE, "%s", related->label);
+    fd_write(page->printer, FD_BLUE, "%s", related->label.text);
     if (fd_original_question(page->report) == FD_ASKED_DIFF) {
         fd_write(page->printer, FD_BLUE, "%s", side_label(page, location->side, " in ", "").text);
     }
@@ -336,7 +336,7 @@ void fd_write_finding(fd_printer *printer, const fd_report *report, const fd_fin
     const sheet page = {printer, report, finding, gutter_of(finding)};
     fd_write(printer, FD_RED, "cause[%s]", fd_cause_name(finding->cause));
     printer->indent = (size_t)page.gutter + 5;
-    fd_write(printer, FD_BOLD, ": %s", finding->summary);
+    fd_write(printer, FD_BOLD, ": %s", finding->text.summary);
     fd_end_line(printer);
 
     write_origin(&page);
@@ -348,7 +348,7 @@ void fd_write_finding(fd_printer *printer, const fd_report *report, const fd_fin
     write_size(&page);
     write_chain(&page);
     for (size_t i = 0; i < finding->notes.count && i < MOST_REMARKS; i++) {
-        write_remark(&page, "note", finding->notes.items[i]);
+        write_remark(&page, "note", finding->notes.items[i].text);
     }
     if (finding->related.count > MOST_REMARKS || finding->notes.count > MOST_REMARKS) {
         write_remark(&page, "note", "--json has more places and notes.");
@@ -356,8 +356,8 @@ void fd_write_finding(fd_printer *printer, const fd_report *report, const fd_fin
     if (finding->confidence != FD_HIGH) {
         write_remark(&page, "confidence", fd_confidence_name(finding->confidence));
     }
-    if (*finding->next) {
-        write_remark(&page, "try", finding->next);
+    if (*finding->text.next) {
+        write_remark(&page, "try", finding->text.next);
     }
 }
 

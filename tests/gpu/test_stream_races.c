@@ -1,6 +1,7 @@
 /* Races between streams, in traces that are written through the C API. */
 #include "gpu_support.h"
 #include "model/report.h"
+#include "support/wording_support.h"
 
 enum { WIDTH = 64, STEPS = 3 };
 
@@ -65,8 +66,8 @@ static void check_clean(const scratch_run *run) {
 static void check_finding(const fd_report *report, uint32_t earlier, uint32_t later,
                           const char *words) {
     CHECK(report->verdict == FD_DIVERGED && report->findings.count == 1);
-    const fd_finding *finding = report->findings.items;
-    CHECK(finding->cause == FD_CAUSE_RACE && strstr(finding->summary, words));
+    const fd_finding *finding = worded(report)->findings.items;
+    CHECK(finding->cause == FD_CAUSE_RACE && strstr(finding->text.summary, words));
     CHECK(finding->related.items[0].location->user->line == earlier);
     CHECK(finding->related.items[1].location->user->line == later);
 }
@@ -115,10 +116,10 @@ static void deepspeed_waits_in_one_direction_only(void) {
     check_finding(report, 12, 11,
                   "add on stream 1 (default, cuda:0) writes a buffer while allreduce on stream 2 "
                   "(side, cuda:0) may still be writing it.");
-    const fd_finding *finding = report->findings.items;
+    const fd_finding *finding = worded(report)->findings.items;
     CHECK(finding->confidence == FD_HIGH && finding->repeats == 2 * STEPS - 1);
-    CHECK(strstr(finding->notes.items[0], "Stream 2 has waited for stream 1"));
-    CHECK(strstr(finding->next, "make stream 1 wait for stream 2"));
+    CHECK(strstr(finding->notes.items[0].text, "Stream 2 has waited for stream 1"));
+    CHECK(strstr(finding->text.next, "make stream 1 wait for stream 2"));
     fd_report_free(report);
     run = run_deepspeed(true, false);
     check_clean(&run);
@@ -135,9 +136,9 @@ static void diff_blames_the_race_or_warns_of_it(void) {
         if (lags) {
             check_finding(report, 12, 11, "writes a buffer while allreduce");
         } else {
-            CHECK(report->verdict == FD_IDENTICAL && report->warnings.count == 1);
-            CHECK(strstr(report->warnings.items[0], "job:11") &&
-                  strstr(report->warnings.items[0], "job:12"));
+            CHECK(report->verdict == FD_IDENTICAL && worded(report)->warnings.count == 1);
+            CHECK(strstr(worded(report)->warnings.items[0], "job:11") &&
+                  strstr(worded(report)->warnings.items[0], "job:12"));
         }
         fd_report_free(report);
         remove_run(&good);

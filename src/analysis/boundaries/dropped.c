@@ -88,10 +88,10 @@ static fd_finding describe(fd_report *report, fd_role role, const parting *first
                           .phase = phase_of(role),
                           .module = "",
                           .relative_error = NAN};
-    finding.summary = fd_report_format(report,
-                                       "The %s digest first differs at step %" PRId64
-                                       ", of which --last has kept only the digests.",
-                                       fd_role_name(role), first->step);
+    finding.text.summary = fd_report_format(report,
+                                            "The %s digest first differs at step %" PRId64
+                                            ", of which --last has kept only the digests.",
+                                            fd_role_name(role), first->step);
     if (first->ranks > 1) {
         fd_add_quoted_note(report, &finding,
                            "It differs on %" PRIu64

@@ -136,7 +136,7 @@ void fd_compare_at_boundaries(fd_analysis *analysis, const char *reason) {
     fd_note_gaps(analysis, 1, true);
     if (course.has_other_settings && !course.is_over) {
         fd_add_message(report, &report->warnings, "Within the tolerance, at step %" PRId64 ": %s",
-                       course.settings.step, course.settings.summary);
+                       course.settings.step, course.settings.text.summary);
     }
     if (!course.has_compared) {
         fd_add_message(

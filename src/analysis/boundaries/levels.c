@@ -31,12 +31,12 @@ void fd_advise_recording(fd_report *report, fd_finding *finding) {
     const char **again = report->levels->again;
     again[0] = range_around(report, finding->step);
     if (report->question != FD_ASKED_DIFF) {
-        finding->next =
+        finding->text.next =
             fd_report_format(report, "Record the job again in full, with --steps %s.", again[0]);
         return;
     }
     again[1] = range_around(report, finding->step - report->offset);
-    finding->next =
+    finding->text.next =
         report->offset
             ? fd_report_format(report,
                                "Record again in full: A with --steps %s, and B with --steps %s.",
@@ -93,11 +93,11 @@ static void keep_only_the_step(fd_report *report) {
         .phase = FD_OTHER,
         .module = "",
         .relative_error = NAN,
-        .summary = fd_report_format(report,
-                                    "%s from step %" PRId64
-                                    " on. A light run has no ops to say where that "
-                                    "is born.",
-                                    what_goes_wrong(report), step)};
+        .text.summary = fd_report_format(report,
+                                         "%s from step %" PRId64
+                                         " on. A light run has no ops to say where that "
+                                         "is born.",
+                                         what_goes_wrong(report), step)};
     fd_advise_recording(report, first);
     report->findings.count = 1;
 }

@@ -156,7 +156,7 @@ static fd_finding describe(fd_report *report, const sighting *found) {
     finding.relative_error = fd_relative_error(sides[0]->access, sides[1]->access);
     finding.error_is_exact =
         sides[0]->access->evidence == FD_BYTES && sides[1]->access->evidence == FD_BYTES;
-    finding.summary =
+    finding.text.summary =
         fd_report_format(report, "The first recorded value to differ is the %s: %s.",
                          mark_title(report, sides[0]), fd_both_values(report, sides[0], sides[1]));
     for (int side = 0; side < 2; side++) {

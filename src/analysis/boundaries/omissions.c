@@ -2,7 +2,7 @@
 
 #include "analysis/boundaries/blame.h"
 #include "analysis/boundaries/course.h"
-#include "analysis/replicas/words.h"
+
 #include "model/boundary_scope.h"
 
 void fd_count_boundary(fd_match *match, const fd_boundary *boundary, fd_omissions *left) {

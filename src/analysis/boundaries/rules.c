@@ -18,11 +18,11 @@ static bool other_data(fd_diagnosis *the) {
     }
     fd_accuse(the, FD_CAUSE_INPUT, FD_HIGH, lineage->mark);
     the->finding.phase = FD_DATA;
-    the->finding.summary =
+    the->finding.text.summary =
         fd_report_format(the->report, "The runs are given other data: %s differs, %s.",
                          fd_diagnosis_title(the), fd_diagnosis_sizes(the));
-    the->finding.next = "Make the ranks' batches of a step add up to the same samples in both "
-                        "runs: check the batch size per rank, the sampler and its seed.";
+    the->finding.text.next = "Make the ranks' batches of a step add up to the same samples in both "
+                             "runs: check the batch size per rank, the sampler and its seed.";
     return true;
 }
 
@@ -35,15 +35,15 @@ static bool not_reduced(fd_diagnosis *the) {
     }
     fd_accuse(the, FD_CAUSE_MISSING_SYNC, FD_HIGH, the->lineages[the->odd].mark);
     the->knows_rank = true;
-    the->finding.summary = fd_report_format(
+    the->finding.text.summary = fd_report_format(
         the->report,
         "In run %s each rank holds only its own term of %s: their sum or mean is run %s's "
         "value, but no collective forms it.",
         fd_run_name(the->odd), fd_diagnosis_title(the), fd_run_name(!the->odd));
-    the->finding.next = boundary->role == FD_GRADIENT
-                            ? "All-reduce this gradient before the step or, with tensor "
-                              "parallelism, that of the next split layer's input."
-                            : "All-reduce this value over the ranks that split the layer.";
+    the->finding.text.next = boundary->role == FD_GRADIENT
+                                 ? "All-reduce this gradient before the step or, with tensor "
+                                   "parallelism, that of the next split layer's input."
+                                 : "All-reduce this value over the ranks that split the layer.";
     return true;
 }
 
@@ -57,11 +57,12 @@ static bool other_draw(fd_diagnosis *the) {
     }
     fd_accuse(the, FD_CAUSE_RANDOM, FD_HIGH, a);
     the->finding.locations[!the->odd] = fd_location_of(the->report, b);
-    the->finding.summary =
+    the->finding.text.summary =
         fd_report_format(the->report, "%s draws other numbers, so %s differs, %s.", fd_name_of(a),
                          fd_diagnosis_title(the), fd_diagnosis_sizes(the));
-    the->finding.next = "Turn dropout and other noise off in both runs: a tensor that is cut or "
-                        "computed in another way gets other random numbers.";
+    the->finding.text.next =
+        "Turn dropout and other noise off in both runs: a tensor that is cut or "
+        "computed in another way gets other random numbers.";
     return true;
 }
 
@@ -106,7 +107,7 @@ static bool out_of_sight(fd_diagnosis *the) {
         return false;
     }
     fd_accuse(the, FD_CAUSE_UPSTREAM, FD_LOW, the->lineages[the->odd].mark);
-    the->finding.summary =
+    the->finding.text.summary =
         fd_report_format(the->report, "The first value that can be seen to differ is %s, %s.",
                          fd_diagnosis_title(the), fd_diagnosis_sizes(the));
     fd_add_quoted_note(
@@ -114,7 +115,8 @@ static bool out_of_sight(fd_diagnosis *the) {
         "It may be born anywhere since the last agreement: values on the way, such as %s, have "
         "other sizes in the two runs, and could not be compared.",
         fd_boundary_title(the->report, misfit));
-    the->finding.next = "To place it, compare two runs that give their modules the same shapes.";
+    the->finding.text.next =
+        "To place it, compare two runs that give their modules the same shapes.";
     return true;
 }
 
@@ -129,13 +131,14 @@ static bool other_argument(fd_diagnosis *the) {
               nodes[the->odd]);
     the->knows_rank = true;
     the->finding.locations[!the->odd] = fd_location_of(the->report, nodes[!the->odd]);
-    the->finding.summary = fd_report_format(
+    the->finding.text.summary = fd_report_format(
         the->report, "%s is given %s = %s against %s, and %s differs.", fd_name_of(nodes[0]),
         fd_slot_name(arena, nodes[0]->op->site, clash.slot),
         fd_argument_text(arena, nodes[0]->op, clash.slot),
         fd_argument_text(arena, nodes[1]->op, clash.slot), fd_diagnosis_title(the));
-    the->finding.next = "Find where this value is set in each run, and whether it is worked out "
-                        "from a size that sharding changes.";
+    the->finding.text.next =
+        "Find where this value is set in each run, and whether it is worked out "
+        "from a size that sharding changes.";
     return true;
 }
 
@@ -146,10 +149,11 @@ static bool other_dtype(fd_diagnosis *the) {
         return false;
     }
     fd_accuse(the, FD_CAUSE_ARGUMENT, FD_HIGH, the->lineages[the->odd].mark);
-    the->finding.summary =
+    the->finding.text.summary =
         fd_report_format(the->report, "The runs compute %s in %s against %s.",
                          fd_diagnosis_title(the), fd_dtype_name(a), fd_dtype_name(b));
-    the->finding.next = "Use one precision in both runs, or pass a --tolerance for the shorter.";
+    the->finding.text.next =
+        "Use one precision in both runs, or pass a --tolerance for the shorter.";
     return true;
 }
 
@@ -172,13 +176,14 @@ static bool other_factor(fd_diagnosis *the) {
     fd_accuse(the, is_sum ? FD_CAUSE_COLLECTIVE : FD_CAUSE_ARGUMENT, FD_MEDIUM,
               is_sum ? reduction : fd_last_writer(the));
     the->knows_rank |= is_sum;
-    the->finding.summary = fd_report_format(
+    the->finding.text.summary = fd_report_format(
         the->report, "In run B %s is %.4g times run A's%s.", fd_diagnosis_title(the), factor,
         is_sum ? ", as when ranks are summed in one and averaged in the other" : "");
-    the->finding.next = is_sum ? "Divide by the number of ranks exactly once: in the loss, in the "
-                                 "reduction or after it."
-                               : "Look for a factor that is worked out from one rank's part alone: "
-                                 "a clipping norm, a count of tokens or of microbatches.";
+    the->finding.text.next =
+        is_sum ? "Divide by the number of ranks exactly once: in the loss, in the "
+                 "reduction or after it."
+               : "Look for a factor that is worked out from one rank's part alone: "
+                 "a clipping norm, a count of tokens or of microbatches.";
     return true;
 }
 
@@ -191,10 +196,11 @@ static bool local_statistics(fd_diagnosis *the) {
         return false;
     }
     fd_accuse(the, FD_CAUSE_CODE_PATH, FD_MEDIUM, norm);
-    the->finding.summary = fd_report_format(
+    the->finding.text.summary = fd_report_format(
         the->report, "Batch normalisation sees only its rank's samples, and %s differs, %s.",
         fd_diagnosis_title(the), fd_diagnosis_sizes(the));
-    the->finding.next = "Use SyncBatchNorm, or put the layer in eval mode to compare the rest.";
+    the->finding.text.next =
+        "Use SyncBatchNorm, or put the layer in eval mode to compare the rest.";
     return true;
 }
 
@@ -219,9 +225,10 @@ static bool other_ops(fd_diagnosis *the) {
                                fd_name_of(the->odd ? other : own),
                                fd_name_of(the->odd ? own : other));
     }
-    the->finding.summary = fd_report_format(the->report, "%s on the way to %s, which differs, %s.",
-                                            ops, fd_diagnosis_title(the), fd_diagnosis_sizes(the));
-    the->finding.next = "Compare what the two runs compute since the last agreement.";
+    the->finding.text.summary =
+        fd_report_format(the->report, "%s on the way to %s, which differs, %s.", ops,
+                         fd_diagnosis_title(the), fd_diagnosis_sizes(the));
+    the->finding.text.next = "Compare what the two runs compute since the last agreement.";
     return true;
 }
 
@@ -260,9 +267,10 @@ static bool unexplained(fd_diagnosis *the) {
     const bool is_forward = fd_is_forward(the->boundary);
     fd_accuse(the, FD_CAUSE_CODE_PATH, FD_LOW,
               is_forward ? the->lineages[the->odd].mark : fd_last_writer(the));
-    the->finding.summary = fd_report_format(the->report, "The first value to differ is %s, %s.",
-                                            fd_diagnosis_title(the), fd_diagnosis_sizes(the));
-    the->finding.next = advice_for(the->boundary->role);
+    the->finding.text.summary =
+        fd_report_format(the->report, "The first value to differ is %s, %s.",
+                         fd_diagnosis_title(the), fd_diagnosis_sizes(the));
+    the->finding.text.next = advice_for(the->boundary->role);
     the->may_be_rounding =
         the->boundary->error < largest_flip &&
         (fd_latest_op(&the->lineages[0], decides) || fd_latest_op(&the->lineages[1], decides));

@@ -47,14 +47,14 @@ static bool wrong_shard(fd_diagnosis *the) {
     fd_accuse(the, FD_CAUSE_ARGUMENT, had_whole ? FD_HIGH : FD_MEDIUM, fd_last_writer(the));
     const char *how =
         is_permuted ? "they hold its values in other places" : fd_diagnosis_sizes(the);
-    the->finding.summary = fd_report_format(
+    the->finding.text.summary = fd_report_format(
         the->report, "Run %s's shards do not make up %s of run %s: %s.", fd_run_name(the->odd),
         fd_diagnosis_title(the), fd_run_name(!the->odd),
         repeated ? fd_report_format(
                        the->report, "ranks %" PRId64 " and %" PRId64 " hold the same part",
                        fd_rank_of(fd_first_mark(boundary, the->odd)), fd_rank_of(repeated->mark))
                  : how);
-    the->finding.next = "Check which slice each rank takes, and along which dimension.";
+    the->finding.text.next = "Check which slice each rank takes, and along which dimension.";
     return true;
 }
 
@@ -83,10 +83,12 @@ static bool other_start(fd_diagnosis *the) {
     }
     fd_accuse(the, is_drawn ? FD_CAUSE_RANDOM : FD_CAUSE_INPUT, FD_MEDIUM,
               is_drawn && draw ? draw : fd_last_writer(the));
-    the->finding.summary = fd_report_format(the->report, "The runs start apart: %s differs, %s.",
-                                            fd_diagnosis_title(the), fd_diagnosis_sizes(the));
-    the->finding.next = "Start both from one checkpoint, or seed all ranks alike and initialise "
-                        "the model before it is sharded.";
+    the->finding.text.summary =
+        fd_report_format(the->report, "The runs start apart: %s differs, %s.",
+                         fd_diagnosis_title(the), fd_diagnosis_sizes(the));
+    the->finding.text.next =
+        "Start both from one checkpoint, or seed all ranks alike and initialise "
+        "the model before it is sharded.";
     return true;
 }
 
@@ -102,10 +104,10 @@ static bool state_not_restored(fd_diagnosis *the) {
     }
     fd_accuse(the, FD_CAUSE_INPUT, FD_HIGH, the->lineages[side].mark);
     the->knows_rank = true;
-    the->finding.summary =
+    the->finding.text.summary =
         fd_report_format(the->report, "Run %s starts with no optimizer state, so %s differs, %s.",
                          fd_run_name(side), fd_diagnosis_title(the), fd_diagnosis_sizes(the));
-    the->finding.next =
+    the->finding.text.next =
         "Save the optimizer's state_dict() with the checkpoint, and load it on resuming.";
     return true;
 }

@@ -60,11 +60,12 @@ static void describe(fd_match *match, const setting *const pair[2], fd_finding *
         finding->locations[side] = fd_location_of(report, pair[side]->mark);
         finding->ranks[side] = fd_rank_of(pair[side]->mark);
     }
-    finding->summary =
+    finding->text.summary =
         fd_report_format(report, "The optimizer steps with %s %s against %s.", pair[0]->name,
                          fd_number_text(match->scratch, pair[0]->value, false),
                          fd_number_text(match->scratch, pair[1]->value, false));
-    finding->next = "Check whether the setting, or its schedule, depends on the number of ranks.";
+    finding->text.next =
+        "Check whether the setting, or its schedule, depends on the number of ranks.";
 }
 
 bool fd_blame_settings(fd_match *match, int64_t step, fd_finding *finding) {

@@ -85,27 +85,28 @@ static void describe(fd_walk *walk, const fd_value *made, const fd_value *mask,
     const char *title = fd_op_title(report, made->node);
     const fd_value *allocation = unwritten_input(walk, made);
     if (fd_is_entry(made->node)) {
-        finding->summary =
+        finding->text.summary =
             fd_report_format(report, "The data holds %s when it is first seen.", what);
-        finding->next = "Check the file, the batch or the earlier steps that this data comes from.";
+        finding->text.next =
+            "Check the file, the batch or the earlier steps that this data comes from.";
     } else if (allocation) {
-        finding->summary = fd_report_format(
+        finding->text.summary = fd_report_format(
             report, "%s gives %s from memory that nothing has written.", title, what);
         fd_add_quoted_related(report, finding, "allocation", allocation->node);
-        finding->next = "Initialise that memory after it is allocated.";
+        finding->text.next = "Initialise that memory after it is allocated.";
     } else if (mask) {
-        finding->summary =
+        finding->text.summary =
             fd_report_format(report, "%s makes NaN out of an infinite constant.", title);
         fd_add_quoted_related(report, finding, "constant", mask->node);
-        finding->next = "Look for a row that is masked whole, or for 0 times the mask.";
+        finding->text.next = "Look for a row that is masked whole, or for 0 times the mask.";
     } else if (fd_kind_of(made->node) == FD_MARK) {
-        finding->summary = fd_report_format(
+        finding->text.summary = fd_report_format(
             report, "The %s holds %s, though no recorded op wrote one.", title, what);
-        finding->next = "Look for a write through numpy, a raw pointer or an extension.";
+        finding->text.next = "Look for a write through numpy, a raw pointer or an extension.";
     } else {
-        finding->summary =
+        finding->text.summary =
             fd_report_format(report, "%s makes %s out of finite inputs.", title, what);
-        finding->next =
+        finding->text.next =
             "Check this op's inputs for zeros, negative numbers and values too large for "
             "their dtype; `firstdiff show --ops` gives their norms.";
     }

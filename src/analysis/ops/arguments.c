@@ -65,20 +65,22 @@ static void describe_argument(fd_walk *walk, const fd_candidate *candidate, fd_f
     const int side =
         candidate->arguments[0] || tensor_in(candidate->nodes[0], candidate->slot) ? 0 : 1;
     const char *name = fd_slot_name(arena, candidate->nodes[side]->op->site, candidate->slot);
-    finding->summary =
+    finding->text.summary =
         fd_report_format(walk->report, "%s is given %s = %s against %s.",
                          fd_op_title(walk->report, candidate->nodes[0]), name,
                          slot_text(arena, candidate, 0), slot_text(arena, candidate, 1));
-    finding->next = "Find where this value is set in each run: a configuration, a default that "
-                    "changed, or a count.";
+    finding->text.next =
+        "Find where this value is set in each run: a configuration, a default that "
+        "changed, or a count.";
 }
 
 static void describe_type(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->summary = fd_report_format(
+    finding->text.summary = fd_report_format(
         walk->report, "%s makes %s against %s.", fd_op_title(walk->report, candidate->nodes[0]),
         fd_layout_text(&walk->scratch, candidate->values[0]->access->layout),
         fd_layout_text(&walk->scratch, candidate->values[1]->access->layout));
-    finding->next = "Compare the dtypes, the autocast settings and the sizes that reach this line.";
+    finding->text.next =
+        "Compare the dtypes, the autocast settings and the sizes that reach this line.";
 }
 
 /* The usual case, which needs no lists. */

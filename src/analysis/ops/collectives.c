@@ -75,7 +75,7 @@ static void describe_collective(fd_walk *walk, const fd_candidate *candidate, fd
     fd_report *report = walk->report;
     const fd_layout *a = candidate->values[0]->access->layout;
     const fd_layout *b = candidate->values[1]->access->layout;
-    finding->summary = fd_report_format(
+    finding->text.summary = fd_report_format(
         report, "%s over %" PRIu32 " ranks gives another result from the same contributions: %s.",
         fd_op_title(report, candidate->nodes[0]), candidate->nodes[0]->op->collective->group_size,
         fd_both_values(report, candidate->values[0], candidate->values[1]));
@@ -83,10 +83,11 @@ static void describe_collective(fd_walk *walk, const fd_candidate *candidate, fd
         fd_add_quoted_note(report, finding,
                            "The buffers differ in size, and where an element lies in its buffer "
                            "decides the order in which the ranks are added.");
-        finding->next = "Use the same bucket size in both runs, or pass --tolerance.";
+        finding->text.next = "Use the same bucket size in both runs, or pass --tolerance.";
     } else {
-        finding->next = "Compare the backends' versions and algorithms. If the error is beyond "
-                        "rounding, suspect the network or a host.";
+        finding->text.next =
+            "Compare the backends' versions and algorithms. If the error is beyond "
+            "rounding, suspect the network or a host.";
     }
 }
 
@@ -105,11 +106,12 @@ static void describe_request(fd_walk *walk, const fd_candidate *candidate, fd_fi
         }
         texts[side] = fd_text_string(&text);
     }
-    finding->summary =
+    finding->text.summary =
         fd_report_format(walk->report, "%s is called with (%s) against (%s)%s.",
                          fd_op_title(walk->report, candidate->nodes[0]), texts[0], texts[1],
                          fd_equal(texts[0], texts[1]) ? ", over other ranks" : "");
-    finding->next = "Compare the process group, the root and the reduction of this collective.";
+    finding->text.next =
+        "Compare the process group, the root and the reduction of this collective.";
 }
 
 static bool requests_differ(const fd_op *a, const fd_op *b) {
@@ -167,13 +169,13 @@ static fd_node *member_on(const fd_launches *members, size_t hint, const fd_rank
 }
 
 static void describe_order(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->summary = fd_report_format(
+    finding->text.summary = fd_report_format(
         walk->report,
         "The ranks make their collectives in different orders: this tensor goes through "
         "number %" PRIu64 " of its group against number %" PRIu64 ", and so is mixed with another.",
         candidate->nodes[0]->op->collective->sequence,
         candidate->nodes[1]->op->collective->sequence);
-    finding->next = "Look for a set, a dict or a hook that decides their order, and sort it.";
+    finding->text.next = "Look for a set, a dict or a hook that decides their order, and sort it.";
 }
 
 static bool blame_order(fd_walk *walk, const fd_crossing *cross) {

@@ -77,7 +77,7 @@ static void describe_entry(fd_walk *walk, const fd_candidate *candidate, fd_find
     } else if (fd_op_is(name, FD_OP_FROM_PYTHON)) {
         source = "from Python or numpy";
     }
-    finding->summary =
+    finding->text.summary =
         fd_report_format(walk->report, "The data that enters %s differs: %s.", source,
                          fd_both_values(walk->report, candidate->values[0], candidate->values[1]));
     if (fd_is_entry(candidate->nodes[0]) != fd_is_entry(candidate->nodes[1])) {
@@ -85,28 +85,29 @@ static void describe_entry(fd_walk *walk, const fd_candidate *candidate, fd_find
                            "Only run %s takes it from outside; the other computes it.",
                            fd_run_name(fd_side_of(node)));
     }
-    finding->next = is_batch ? "Seed what the dataset draws from (numpy's default_rng, random, an "
+    finding->text.next = is_batch
+                             ? "Seed what the dataset draws from (numpy's default_rng, random, an "
                                "augmentation library), and compare its files and their order."
                              : "Compare how this data is made or which file it is read from; "
                                "unseeded numpy and the order of a set are common causes.";
 }
 
 static void describe_older(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->summary =
+    finding->text.summary =
         fd_report_format(walk->report, "When the recording first sees %s, it already differs: %s.",
                          fd_value_title(walk->report, candidate->values[0]),
                          fd_both_values(walk->report, candidate->values[0], candidate->values[1]));
-    finding->next = "Record from an earlier step, or the whole job with `firstdiff record`.";
+    finding->text.next = "Record from an earlier step, or the whole job with `firstdiff record`.";
 }
 
 static void describe_unknown(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->summary =
+    finding->text.summary =
         fd_report_format(walk->report, "The difference can be followed back to %s, and no further.",
                          fd_op_title(walk->report, candidate->nodes[0]));
     fd_add_quoted_note(
         walk->report, finding,
         "What it depends on was not fingerprinted, or lies in a part of a trace that is missing.");
-    finding->next = "Record both runs whole, on every rank, and look at what feeds this line.";
+    finding->text.next = "Record both runs whole, on every rank, and look at what feeds this line.";
 }
 
 static fd_candidate *candidate_at(fd_walk *walk, fd_cause cause, fd_value *const values[2],

@@ -62,12 +62,13 @@ static differences compare_settings(fd_arena *arena, const fd_node *node) {
 static void describe(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
     const fd_node *node = fd_candidate_node(candidate);
     const char *text = compare_settings(&walk->scratch, node).text;
-    finding->summary =
+    finding->text.summary =
         candidate->cause == FD_CAUSE_ARGUMENT
             ? fd_report_format(walk->report, "The optimizer steps with %s.", text)
             : fd_report_format(walk->report, "The optimizer steps with %s, and so runs other ops.",
                                text);
-    finding->next = "Compare how the optimizer and its scheduler are built, stepped and restored.";
+    finding->text.next =
+        "Compare how the optimizer and its scheduler are built, stepped and restored.";
 }
 
 void fd_blame_hyperparameters(fd_walk *walk, fd_candidate *candidate) {

@@ -55,12 +55,12 @@ static bool could_be_unseen_code(const fd_candidate *candidate) {
 
 static void describe_unseen_code(fd_walk *walk, const fd_candidate *candidate,
                                  fd_finding *finding) {
-    finding->summary =
+    finding->text.summary =
         fd_report_format(walk->report,
                          "The difference is first seen at %s, in memory that compiled code may "
                          "have written, and firstdiff cannot see into that code.",
                          fd_op_title(walk->report, fd_candidate_node(candidate)));
-    finding->next =
+    finding->text.next =
         "Record both runs with TORCHDYNAMO_DISABLE=1 and no CUDA graphs, so that every op is seen.";
 }
 
@@ -75,33 +75,36 @@ static void note_fusion(fd_walk *walk, const fd_candidate *candidate, fd_finding
 }
 
 static void describe_other_code(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->summary = fd_report_format(walk->report, "The kernel %s has other code in each run.",
-                                        fd_op_title(walk->report, candidate->nodes[0]));
+    finding->text.summary =
+        fd_report_format(walk->report, "The kernel %s has other code in each run.",
+                         fd_op_title(walk->report, candidate->nodes[0]));
     note_fusion(walk, candidate, finding);
-    finding->next = is_generated(candidate->nodes[0])
-                        ? "If the two are meant to be equivalent, pass --tolerance to look past "
-                          "them. If not, record both runs with TORCHDYNAMO_DISABLE=1."
-                        : "Compare the two versions of the kernel's source.";
+    finding->text.next =
+        is_generated(candidate->nodes[0])
+            ? "If the two are meant to be equivalent, pass --tolerance to look past "
+              "them. If not, record both runs with TORCHDYNAMO_DISABLE=1."
+            : "Compare the two versions of the kernel's source.";
 }
 
 static void describe_other_constants(fd_walk *walk, const fd_candidate *candidate,
                                      fd_finding *finding) {
     fd_arena *arena = &walk->scratch;
-    finding->summary =
+    finding->text.summary =
         fd_report_format(walk->report, "%s was compiled with the constant %s against %s.",
                          fd_op_title(walk->report, candidate->nodes[0]),
                          fd_number_text(arena, candidate->arguments[0]->real, false),
                          fd_number_text(arena, candidate->arguments[1]->real, false));
     note_fusion(walk, candidate, finding);
-    finding->next = "Find where this value is set in each run; TORCHDYNAMO_DISABLE=1 shows the op "
-                    "that takes it.";
+    finding->text.next =
+        "Find where this value is set in each run; TORCHDYNAMO_DISABLE=1 shows the op "
+        "that takes it.";
 }
 
 static void describe_other_result(fd_walk *walk, const fd_candidate *candidate,
                                   fd_finding *finding) {
     const char *differences =
         fd_numeric_env_diffs(&walk->scratch, candidate->nodes[0], candidate->nodes[1]);
-    finding->summary = fd_report_format(
+    finding->text.summary = fd_report_format(
         walk->report, "The kernel %s gives another result from the same inputs: %s.",
         fd_op_title(walk->report, candidate->nodes[0]),
         fd_both_values(walk->report, candidate->values[0], candidate->values[1]));
@@ -113,9 +116,9 @@ static void describe_other_result(fd_walk *walk, const fd_candidate *candidate,
         walk->report, finding,
         "firstdiff cannot see into it. Atomic adds, autotuning and state that is not among its "
         "arguments can all do this.");
-    finding->next = *differences
-                        ? "Make those settings equal, and record again."
-                        : "Run `firstdiff check`, to see whether the kernel repeats itself.";
+    finding->text.next = *differences
+                             ? "Make those settings equal, and record again."
+                             : "Run `firstdiff check`, to see whether the kernel repeats itself.";
 }
 
 static bool reads_agree(const fd_candidate *candidate) {

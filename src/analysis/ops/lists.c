@@ -3,10 +3,10 @@
 #include "analysis/ops/walk.h"
 
 static void describe(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->summary =
+    finding->text.summary =
         fd_report_format(walk->report, "%s is given the same tensors in another order.",
                          fd_op_title(walk->report, candidate->nodes[0]));
-    finding->next =
+    finding->text.next =
         "Look for a set, a dict or a directory listing that decides their order, and sort it.";
 }
 

@@ -16,12 +16,12 @@ static const char *reader_title(fd_report *report, const fd_value *read) {
 static void describe_unwritten(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
     fd_report *report = walk->report;
     const fd_value *read = candidate->values[candidate->side];
-    finding->summary = fd_report_format(
+    finding->text.summary = fd_report_format(
         report, "%s %s, in which run %s has memory that nothing has written.",
         reader_title(report, read), fd_value_title(report, read), fd_run_name(candidate->side));
     fd_add_quoted_related(report, finding, "allocation", candidate->evidence[0]->node);
-    finding->next = "Initialise it after it is allocated; after to_empty(), that means every "
-                    "parameter and buffer.";
+    finding->text.next = "Initialise it after it is allocated; after to_empty(), that means every "
+                         "parameter and buffer.";
 }
 
 fd_candidate *fd_unwritten_candidate(fd_walk *walk, fd_value *const reads[2],
@@ -141,7 +141,7 @@ static void describe_unseen(fd_walk *walk, const fd_candidate *candidate, fd_fin
     const int side = is_in_one ? sides[1].has_changed : candidate->side;
     const fd_value *read = candidate->values[side];
     const char *where = sides[0].has_changed ? "in both runs" : "in one of the runs";
-    finding->summary = fd_report_format(
+    finding->text.summary = fd_report_format(
         report, "%s %s, which has changed %s since %s wrote it.", reader_title(report, read),
         fd_value_title(report, read),
         is_in_one ? fd_report_format(report, "in run %s", fd_run_name(side)) : where,
@@ -155,8 +155,9 @@ static void describe_unseen(fd_walk *walk, const fd_candidate *candidate, fd_fin
         fd_add_quoted_note(report, finding,
                            "This memory may be shared with numpy, whose writes are not ops.");
     }
-    finding->next = "Look between those two places for a write through numpy, a raw pointer, an "
-                    "extension or another thread. If there is none, test that host's memory.";
+    finding->text.next =
+        "Look between those two places for a write through numpy, a raw pointer, an "
+        "extension or another thread. If there is none, test that host's memory.";
 }
 
 void fd_blame_unseen_write(fd_walk *walk, fd_value *const reads[2], fd_value *const writes[2],

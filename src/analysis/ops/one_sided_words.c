@@ -10,16 +10,16 @@ void fd_describe_paths(fd_walk *walk, const fd_candidate *candidate, fd_finding 
     fd_report *report = walk->report;
     if (candidate->nodes[0] && candidate->nodes[1] &&
         fd_equal(fd_name_of(candidate->nodes[0]), fd_name_of(candidate->nodes[1]))) {
-        finding->summary =
+        finding->text.summary =
             fd_report_format(report, "Each run computes this value through another call of %s.",
                              fd_op_title(report, candidate->nodes[0]));
     } else if (candidate->nodes[0] && candidate->nodes[1]) {
-        finding->summary = fd_report_format(
+        finding->text.summary = fd_report_format(
             report, "Run A computes this value through %s, and run B through %s.",
             fd_op_title(report, candidate->nodes[0]), fd_op_title(report, candidate->nodes[1]));
     } else {
         const fd_node *node = fd_candidate_node(candidate);
-        finding->summary =
+        finding->text.summary =
             fd_report_format(report, "%s runs only in run %s, and changes %s.",
                              fd_op_title(report, node), fd_run_name(fd_side_of(node)),
                              fd_value_title(report, candidate->values[fd_side_of(node)]));
@@ -30,26 +30,28 @@ void fd_describe_paths(fd_walk *walk, const fd_candidate *candidate, fd_finding 
                            "It runs during backward, as activation checkpointing makes it.");
     }
     if (adds_to_an_old_gradient(node)) {
-        finding->next = fd_report_format(
+        finding->text.next = fd_report_format(
             report,
             "Run %s adds to a gradient that is left from an earlier step; call zero_grad() first.",
             fd_run_name(fd_side_of(node)));
     } else if (finding->size == FD_ROUNDING) {
-        finding->next =
+        finding->text.next =
             "If the two ways are meant to be equivalent, pass --tolerance to look past them.";
     } else {
-        finding->next = "Find the flag, version or branch that selects this code in each run.";
+        finding->text.next = "Find the flag, version or branch that selects this code in each run.";
     }
 }
 
 void fd_describe_lists(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->summary = fd_report_format(walk->report, "%s is given %zu tensors against %zu.",
-                                        fd_op_title(walk->report, candidate->nodes[0]),
-                                        fd_inputs_of(&walk->scratch, candidate->values[0]).count,
-                                        fd_inputs_of(&walk->scratch, candidate->values[1]).count);
-    finding->next = candidate->cause == FD_CAUSE_INPUT
-                        ? "Compare the loader's batch size and drop_last, and the dataset's length."
-                        : "Compare how the list that this line is given is built.";
+    finding->text.summary =
+        fd_report_format(walk->report, "%s is given %zu tensors against %zu.",
+                         fd_op_title(walk->report, candidate->nodes[0]),
+                         fd_inputs_of(&walk->scratch, candidate->values[0]).count,
+                         fd_inputs_of(&walk->scratch, candidate->values[1]).count);
+    finding->text.next =
+        candidate->cause == FD_CAUSE_INPUT
+            ? "Compare the loader's batch size and drop_last, and the dataset's length."
+            : "Compare how the list that this line is given is built.";
 }
 
 void fd_describe_wiring(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
@@ -63,10 +65,10 @@ void fd_describe_wiring(fd_walk *walk, const fd_candidate *candidate, fd_finding
                                   write->node);
         }
     }
-    finding->summary = fd_report_format(
+    finding->text.summary = fd_report_format(
         report, "%s takes another tensor in each run: one made by %s against one made by %s.",
         fd_op_title(report, candidate->nodes[0]), titles[0], titles[1]);
-    finding->next =
+    finding->text.next =
         finding->size == FD_ROUNDING
             ? "The terms are combined in another order; look for a set or a dict that decides it."
             : "Compare which variable this line is given, and the order of the lines before it.";
@@ -74,10 +76,10 @@ void fd_describe_wiring(fd_walk *walk, const fd_candidate *candidate, fd_finding
 
 void fd_describe_cast(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
     const fd_node *node = fd_candidate_node(candidate);
-    finding->summary =
+    finding->text.summary =
         fd_report_format(walk->report, "This value is computed in %s against %s%s.",
                          fd_dtype_name(candidate->evidence[0]->access->layout->dtype),
                          fd_dtype_name(candidate->evidence[1]->access->layout->dtype),
                          node->op->site->autocast ? ", under autocast" : "");
-    finding->next = "Compare the autocast settings and the casts of the model and the data.";
+    finding->text.next = "Compare the autocast settings and the casts of the model and the data.";
 }

@@ -21,23 +21,24 @@ static void note_environment(fd_walk *walk, const fd_candidate *candidate, fd_fi
                            differences);
     }
     if (is_listed) {
-        finding->next =
+        finding->text.next =
             "Record with --deterministic, or call torch.use_deterministic_algorithms(True).";
     } else if (*differences) {
-        finding->next = "Make those settings equal, and record again.";
+        finding->text.next = "Make those settings equal, and record again.";
     } else {
         fd_add_quoted_note(
             walk->report, finding,
             "Versions, flags, threads and hardware model are the same, and PyTorch does not list "
             "this op as nondeterministic.");
-        finding->next = "Run `firstdiff check` on each host: a difference that follows one host is "
-                        "its hardware, and one that follows the op is its kernel.";
+        finding->text.next =
+            "Run `firstdiff check` on each host: a difference that follows one host is "
+            "its hardware, and one that follows the op is its kernel.";
     }
 }
 
 static void describe_operator(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
     const fd_node *node = candidate->nodes[0];
-    finding->summary =
+    finding->text.summary =
         fd_report_format(walk->report, "%s gives another result from the same inputs: %s.",
                          fd_op_title(walk->report, node),
                          fd_both_values(walk->report, candidate->values[0], candidate->values[1]));
@@ -56,7 +57,7 @@ static void describe_operator(fd_walk *walk, const fd_candidate *candidate, fd_f
             fd_add_quoted_note(walk->report, finding,
                                "Its input `%s` has other strides, which can choose another kernel.",
                                fd_slot_name(&walk->scratch, node->op->site, access->slot));
-            finding->next =
+            finding->text.next =
                 "Give that input the same memory layout in both runs, with contiguous().";
             break;
         }
@@ -80,7 +81,7 @@ void fd_blame_operator(fd_walk *walk, fd_value *const writes[2], const fd_query 
 }
 
 static void describe_jump(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->summary =
+    finding->text.summary =
         fd_report_format(walk->report,
                          "%s magnifies the difference in its inputs far more than it ever did "
                          "before: %s.",
@@ -89,7 +90,7 @@ static void describe_jump(fd_walk *walk, const fd_candidate *candidate, fd_findi
     fd_add_quoted_note(
         walk->report, finding,
         "Its inputs already differed slightly, so this rests on the size of the error alone.");
-    finding->next =
+    finding->text.next =
         "Remove the earlier difference and record again, to see this op on equal inputs.";
 }
 

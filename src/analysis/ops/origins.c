@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "analysis/ops/rank_words.h"
+
 enum { NEIGHBOURS = 16, MOST_DOUBTS = 3, MOST_FINDINGS = 200 };
 
 static fd_run_position moment_of(const fd_candidate *candidate) {
@@ -308,6 +310,10 @@ size_t fd_list_findings(fd_origins *origins, fd_walk *walk) {
                 report, finding, "It is born on rank %" PRId64 " alone, on host %s%s%s.",
                 finding->rank, a->host, fd_equal(a->host, b->host) ? "" : " against ",
                 fd_equal(a->host, b->host) ? "" : b->host);
+        }
+        if (report->question == FD_ASKED_REPLICAS) {
+            finding->rank = finding->ranks[0];
+            fd_speak_of_ranks(report, finding);
         }
         FD_PUSH(&report->arena, report->findings, *finding);
     }

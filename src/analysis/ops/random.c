@@ -92,13 +92,15 @@ static const char *explain_detours(fd_walk *walk, const fd_candidate *candidate,
         }
     }
     if (seeds[0] != seeds[1]) {
-        finding->next = "Seed this generator alike in both runs, or record with --deterministic.";
+        finding->text.next =
+            "Seed this generator alike in both runs, or record with --deterministic.";
         return fd_report_format(report, "its seed is %" PRIu64 " against %" PRIu64, seeds[0],
                                 seeds[1]);
     }
     if (sides[0].reseed || sides[1].reseed) {
-        finding->next = "If this is a resume, save torch.get_rng_state() with the checkpoint and "
-                        "restore it last. Otherwise remove the reseed.";
+        finding->text.next =
+            "If this is a resume, save torch.get_rng_state() with the checkpoint and "
+            "restore it last. Otherwise remove the reseed.";
         const int side = sides[1].reseed != NULL;
         return fd_report_format(report, "run %s reset it with %s", fd_run_name(side),
                                 fd_name_of(sides[side].reseed));
@@ -106,8 +108,9 @@ static const char *explain_detours(fd_walk *walk, const fd_candidate *candidate,
     const bool strays[] = {is_stray_recomputation(candidate->nodes[0], &sides[0]),
                            is_stray_recomputation(candidate->nodes[1], &sides[1])};
     if (strays[0] != strays[1]) {
-        finding->next = "Pass preserve_rng_state=True to checkpoint, and draw from the default "
-                        "generator inside it.";
+        finding->text.next =
+            "Pass preserve_rng_state=True to checkpoint, and draw from the default "
+            "generator inside it.";
         return fd_report_format(
             report, "run %s draws again when it recomputes, and not what its forward pass drew",
             fd_run_name(strays[1]));
@@ -115,8 +118,8 @@ static const char *explain_detours(fd_walk *walk, const fd_candidate *candidate,
     const int side = sides[1].lone_draws >= sides[0].lone_draws;
     if (sides[side].lone_draw) {
         fd_add_quoted_related(report, finding, "extra draw", sides[side].lone_draw);
-        finding->next = "Give the extra draw a torch.Generator of its own, or wrap it in "
-                        "torch.random.fork_rng().";
+        finding->text.next = "Give the extra draw a torch.Generator of its own, or wrap it in "
+                             "torch.random.fork_rng().";
         return fd_report_format(
             report, "run %s made %zu draw%s that run %s did not, the first by %s",
             fd_run_name(side), sides[side].lone_draws, sides[side].lone_draws > 1 ? "s" : "",
@@ -124,11 +127,11 @@ static const char *explain_detours(fd_walk *walk, const fd_candidate *candidate,
     }
     if (sides[0].uneven_draw) {
         fd_add_quoted_related(report, finding, "draw of another size", sides[0].uneven_draw);
-        finding->next = "Give that earlier draw a torch.Generator of its own.";
+        finding->text.next = "Give that earlier draw a torch.Generator of its own.";
         return fd_report_format(report, "an earlier %s drew another amount",
                                 fd_op_title(report, sides[0].uneven_draw));
     }
-    finding->next = "Compare where this generator is seeded, saved and restored.";
+    finding->text.next = "Compare where this generator is seeded, saved and restored.";
     if (!sides[0].restore != !sides[1].restore) {
         const fd_node *restore = sides[0].restore ? sides[0].restore : sides[1].restore;
         fd_add_quoted_related(report, finding, "reseed", restore);
@@ -140,7 +143,7 @@ static const char *explain_detours(fd_walk *walk, const fd_candidate *candidate,
 
 static void describe_random(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
     const fd_node *node = candidate->nodes[0];
-    finding->summary = fd_report_format(
+    finding->text.summary = fd_report_format(
         walk->report, "%s%s draws from %s in another state: %s.", fd_op_title(walk->report, node),
         node->op->loader ? " in the data loader" : "",
         node->op->draw->generator ? "a generator" : "the default generator",

@@ -53,7 +53,7 @@ static void attach(fd_report *report, int64_t step, const char *sentence, bool i
         if (finding->step == step && is_made_anew &&
             (finding->phase == FD_OPTIMIZER) == is_optimizers) {
             fd_add_quoted_note(report, finding, "%s", sentence);
-            finding->next =
+            finding->text.next =
                 is_optimizers
                     ? "Save the optimizer's state_dict() with the checkpoint, and load it on "
                       "resuming."

@@ -63,23 +63,23 @@ static void describe_view(fd_walk *walk, const fd_candidate *candidate, fd_findi
     const fd_node *node = fd_candidate_node(candidate);
     const char *title = fd_op_title(walk->report, node);
     if (candidate->arguments[0] && candidate->arguments[1]) {
-        finding->summary = fd_report_format(
+        finding->text.summary = fd_report_format(
             walk->report, "%s takes another part of the same data: %s = %s against %s.", title,
             fd_slot_name(arena, node->op->site, candidate->slot),
             fd_argument_text(arena, candidate->nodes[0]->op, candidate->slot),
             fd_argument_text(arena, candidate->nodes[1]->op, candidate->slot));
     } else if (candidate->values[0]->access->layout->type_key !=
                candidate->values[1]->access->layout->type_key) {
-        finding->summary = fd_report_format(
+        finding->text.summary = fd_report_format(
             walk->report, "%s sees the same data as %s.", title,
             fd_both_values(walk->report, candidate->values[0], candidate->values[1]));
     } else {
-        finding->summary =
+        finding->text.summary =
             fd_report_format(walk->report, "%s sees the same data as %s against %s.", title,
                              view_text(arena, candidate->values[0], candidate->evidence[0]),
                              view_text(arena, candidate->values[1], candidate->evidence[1]));
     }
-    finding->next =
+    finding->text.next =
         candidate->cause == FD_CAUSE_INPUT
             ? "Compare the loader's sampler, its seed and epoch, and where it resumes."
             : "Compare the index, slice, reshape or transpose on this line in each run.";

@@ -165,7 +165,7 @@ void fd_describe_race(fd_report *report, const fd_race *race, fd_finding *findin
     const fd_access *access = conflict(&report->arena, race->launch, race->access);
     bool is_cut = false;
     const fd_node *wait = find_wait(race->launch, &is_cut);
-    finding->summary = fd_report_format(
+    finding->text.summary = fd_report_format(
         report, "%s %s a buffer while %s may still be using it.", fd_op_title(report, race->access),
         access && access->use == FD_READS ? "reads" : "writes", fd_op_title(report, race->launch));
     fd_add_quoted_related(report, finding, "launch", race->launch);
@@ -177,5 +177,5 @@ void fd_describe_race(fd_report *report, const fd_race *race, fd_finding *findin
                            "No wait for it was seen; one made inside an extension would not be.");
         finding->confidence = FD_MEDIUM;
     }
-    finding->next = "Call wait() on the collective's work before this access.";
+    finding->text.next = "Call wait() on the collective's work before this access.";
 }

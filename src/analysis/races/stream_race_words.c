@@ -12,7 +12,7 @@ static void advise(fd_report *report, const fd_race *race, fd_finding *finding) 
     const uint32_t first = fd_stream_of(race->launch);
     const uint32_t second = fd_stream_of(race->access);
     if (!second) {
-        finding->next =
+        finding->text.next =
             fd_report_format(report,
                              "Before this access, call synchronize() on stream %u, or on an event "
                              "that is recorded after the copy.",
@@ -28,14 +28,14 @@ static void advise(fd_report *report, const fd_race *race, fd_finding *finding) 
             : "",
         second, first);
     if (race->kind == FD_AFTER_FREE) {
-        finding->next =
+        finding->text.next =
             fd_report_format(report,
                              "If the freed tensor was made on another stream, call its "
                              "record_stream() with stream %u. Otherwise make stream %u wait for "
                              "stream %u before this access.",
                              first, second, first);
     } else {
-        finding->next =
+        finding->text.next =
             fd_report_format(report,
                              "Before this access, make stream %u wait for stream %u: call "
                              "torch.cuda.current_stream().wait_stream() with the latter.",
@@ -47,7 +47,7 @@ void fd_describe_stream_race(fd_report *report, const fd_race *race, fd_finding 
     fd_touch touches[2];
     const bool is_known = fd_find_clash(&report->arena, race->launch, race->access, touches);
     const bool is_reuse = race->kind == FD_AFTER_FREE;
-    finding->summary =
+    finding->text.summary =
         fd_report_format(report, "%s on %s %s %s while %s on %s may still be %s it.",
                          fd_op_title(report, race->access), stream_title(report, race->access),
                          is_known && !fd_touch_writes(&touches[1]) ? "reads" : "writes",

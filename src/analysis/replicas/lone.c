@@ -22,21 +22,22 @@ static void file_alone(fd_walk *walk, fd_cause cause, fd_node *node, const fd_va
 
 static void describe_skipped_step(fd_walk *walk, const fd_candidate *candidate,
                                   fd_finding *finding) {
-    finding->summary = fd_report_format(
+    finding->text.summary = fd_report_format(
         walk->report, "Rank %" PRId64 " makes this optimizer step, and rank %" PRId64 " skips it.",
         finding->ranks[candidate->side], finding->ranks[1 - candidate->side]);
     fd_add_quoted_note(walk->report, finding,
                        "From here on, the two ranks number their steps differently.");
-    finding->next = "Decide on all ranks together whether to step: all-reduce the flag, such as "
-                    "GradScaler's check for Inf. Give every rank the same number of batches.";
+    finding->text.next =
+        "Decide on all ranks together whether to step: all-reduce the flag, such as "
+        "GradScaler's check for Inf. Give every rank the same number of batches.";
 }
 
 static void describe_late_write(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->summary = fd_report_format(
+    finding->text.summary = fd_report_format(
         walk->report, "%s changes %s only on rank %" PRId64 ", after the last step.",
         fd_op_title(walk->report, fd_candidate_node(candidate)),
         fd_value_title(walk->report, candidate->evidence[0]), finding->ranks[candidate->side]);
-    finding->next =
+    finding->text.next =
         "Do the same on every rank, unless only this rank's model is used from here on.";
 }
 
@@ -83,13 +84,13 @@ bool fd_blame_lone_step(fd_inquest *inquest, const fd_drift_case *first) {
 }
 
 static void describe_lone_state(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->summary =
+    finding->text.summary =
         fd_report_format(walk->report,
                          "The optimizer starts with state on rank %" PRId64
                          ", such as %s, and with none on rank %" PRId64 ".",
                          finding->ranks[candidate->side], fd_name_of(candidate->evidence[0]->node),
                          finding->ranks[1 - candidate->side]);
-    finding->next = "Load the optimizer's state on every rank. DDP broadcasts only the model.";
+    finding->text.next = "Load the optimizer's state on every rank. DDP broadcasts only the model.";
 }
 
 bool fd_blame_lone_state(fd_inquest *inquest) {

@@ -153,7 +153,7 @@ static void conclude(const fd_roster *roster, fd_origins *origins) {
     fd_report *report = roster->analysis->report;
     const size_t ignored = fd_list_findings(origins, &roster->analysis->walk);
     for (size_t i = 0; i < report->findings.count; i++) {
-        fd_speak_of_ranks(report, &report->findings.items[i]);
+
         note_majority(report, roster, &report->findings.items[i]);
     }
     if (ignored) {

@@ -124,14 +124,4 @@ static inline bool fd_is_outside_models(const fd_holding *holding) {
     return fd_equal(holding->owner, "optimizer");
 }
 
-/* Adds a string to a list, unless it is there. It is not copied. */
-static inline void fd_add_once(fd_arena *arena, fd_strings *list, const char *text) {
-    for (size_t i = 0; i < list->count; i++) {
-        if (fd_equal(list->items[i], text)) {
-            return;
-        }
-    }
-    FD_PUSH(arena, *list, text);
-}
-
 #endif

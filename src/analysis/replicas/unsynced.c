@@ -154,14 +154,14 @@ static void describe_missing_sync(fd_walk *walk, const fd_candidate *candidate,
     for (size_t i = 0; i < made->all.count; i++) {
         FD_PUSH(&walk->scratch, names, made->all.items[i]->birth->sides[0]->name);
     }
-    finding->summary = fd_report_format(
+    finding->text.summary = fd_report_format(
         report, "%s across %s, and the gradient%s of %s %s %sreduced over them.",
         why_they_differ(made), fd_group_text(&walk->scratch, birth), names.count > 1 ? "s" : "",
         fd_names_text(&walk->scratch, &names), names.count > 1 ? "are" : "is",
         is_reduced_in_part(made->own) ? "only partly " : "not ");
     finding->module = fd_copy_string(&report->arena, holding->name,
                                      (size_t)(last_part(holding->name) - holding->name));
-    finding->next = advice(report, made, note_sibling(made, finding));
+    finding->text.next = advice(report, made, note_sibling(made, finding));
     if (!made->inquest->fence.data_differs && made->met_from) {
         fd_add_quoted_related(report, finding, "takes this rank's own shard", made->met_from->node);
     }
@@ -201,7 +201,7 @@ void fd_blame_missing_sync(fd_inquest *inquest, const fd_drift_cases *cases) {
 static void describe_local_factor(fd_walk *walk, const fd_candidate *candidate,
                                   fd_finding *finding) {
     const charge *made = (const charge *)candidate;
-    finding->summary =
+    finding->text.summary =
         fd_report_format(walk->report,
                          "%s changes %s by a value that each rank makes from its own %s, and that "
                          "is not reduced over %s.",
@@ -211,7 +211,7 @@ static void describe_local_factor(fd_walk *walk, const fd_candidate *candidate,
                          fd_group_text(&walk->scratch, made->inquest->fence.births));
     fd_add_quoted_related(walk->report, finding, "takes what differs by rank",
                           made->met_from->node);
-    finding->next =
+    finding->text.next =
         "All-reduce that value before it is used. For clipping, the norm must be that of "
         "all ranks' gradients together.";
 }

@@ -3,6 +3,7 @@
 #include "align/state.h"
 #include "analysis/races/races.h"
 #include "report/view/sampler.h"
+#include "report/wording/wording.h"
 
 enum { MOST_FINDINGS_MARKED = 256 };
 
@@ -52,6 +53,8 @@ static void join_if_single(fd_node *a, fd_node *b) {
 
 static void note_finding(draft *work, const fd_finding *finding, size_t number) {
     const bool has_two_runs = work->sampler->report->question == FD_ASKED_DIFF;
+    fd_report *report = work->sampler->report;
+    const fd_finding worded = fd_worded_finding(&report->arena, report, finding);
     fd_node *nodes[2];
     for (int side = 0; side < 2; side++) {
         nodes[side] = node_at(work, side, finding->locations[side]);
@@ -59,10 +62,10 @@ static void note_finding(draft *work, const fd_finding *finding, size_t number) 
             work->mentions[side][fd_index_of(nodes[side])].origin = number;
         }
         for (size_t i = 0; i < finding->related.count; i++) {
-            const fd_related *related = &finding->related.items[i];
+            const fd_related *related = &worded.related.items[i];
             const fd_node *node = node_at(work, side, related->location);
             if (node && (!has_two_runs || related->location->side == side)) {
-                work->mentions[side][fd_index_of(node)].remark = related->label;
+                work->mentions[side][fd_index_of(node)].remark = related->label.text;
             }
         }
     }

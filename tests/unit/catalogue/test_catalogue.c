@@ -109,7 +109,7 @@ static void add_finding(fd_report *report, fd_cause cause, const char *file, con
             (fd_finding){.cause = cause,
                          .phase = FD_FORWARD,
                          .module = "",
-                         .summary = summary,
+                         .text.summary = summary,
                          .locations = {location}});
 }
 

@@ -2,6 +2,7 @@
 #include "firstdiff/outputs.h"
 #include "firstdiff/replicas.h"
 #include "model/report.h"
+#include "report/wording/wording.h"
 #include "support/trace_support.h"
 
 enum { TRIALS = 250, RANKS = 2, STORAGES = 5, ELEMENTS = 24, EVENTS = 120 };
@@ -159,7 +160,9 @@ static size_t check_report(fd_status status, fd_report **made, FILE *sink) {
     const size_t findings = fd_report_finding_count(*made);
     CHECK((fd_report_verdict(*made) == FD_DIVERGED) == (findings > 0));
     for (size_t i = 0; i < findings; i++) {
-        CHECK(*(*made)->findings.items[i].summary && *(*made)->findings.items[i].next);
+        const fd_finding finding =
+            fd_worded_finding(&(*made)->arena, *made, &(*made)->findings.items[i]);
+        CHECK(*finding.text.summary && *finding.text.next);
     }
     CHECK(fd_report_write_text(*made, sink, false, NULL) == FD_OK);
     CHECK(fd_report_write_json(*made, sink, NULL) == FD_OK);

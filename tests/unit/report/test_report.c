@@ -42,8 +42,8 @@ static void fill(example *made) {
                                  .module = "up",
                                  .relative_error = 0.03125,
                                  .size = FD_BEYOND_ROUNDING,
-                                 .summary = "lr is 0.125 against 0.025.",
-                                 .next = "Compare the schedules.",
+                                 .text.summary = "lr is 0.125 against 0.025.",
+                                 .text.next = "Compare the schedules.",
                                  .locations = {&made->locations[0], &made->locations[1]},
                                  .chain = VECTOR_OF(chain),
                                  .chain_length = 2};
@@ -133,7 +133,8 @@ static void the_wording_fits_the_question(void) {
     fill(&made);
     fd_location launch = made.locations[0];
     launch.serial++;
-    fd_related related[] = {{"launch", &launch}, {"access", &made.locations[0]}};
+    fd_related related[] = {{fd_quoted_remark("launch"), &launch},
+                            {fd_quoted_remark("access"), &made.locations[0]}};
     made.finding.related = (__typeof__(made.finding.related))VECTOR_OF(related);
     CHECK(says(&made, TEXT, "--- launch in run A: aten::add_, step 4"));
     CHECK(!says(&made, TEXT, "--- access") && says(&made, JSON, "\"label\": \"access\""));
@@ -202,13 +203,15 @@ static void no_field_can_command_the_terminal(void) {
     location->caller = &made.line;
     fd_location elsewhere = *location;
     elsewhere.serial++;
-    fd_related related[] = {{hostile, &elsewhere}};
-    made.finding.module = made.finding.summary = made.finding.next = hostile;
+    fd_related related[] = {{fd_quoted_remark(hostile), &elsewhere}};
+    fd_remark notes[] = {fd_quoted_remark(hostile)};
+    made.finding.module = made.finding.text.summary = made.finding.text.next = hostile;
     made.finding.related = (__typeof__(made.finding.related))VECTOR_OF(related);
     made.finding.chain = (__typeof__(made.finding.chain))VECTOR_OF(chain);
     made.report.env_diffs = (__typeof__(made.report.env_diffs))VECTOR_OF(env_diffs);
     made.report.runs[0] = made.report.runs[1] = hostile;
-    location->inputs = made.finding.notes = (fd_strings)VECTOR_OF(strings);
+    location->inputs = (fd_strings)VECTOR_OF(strings);
+    made.finding.notes = (fd_remarks)VECTOR_OF(notes);
     made.report.lacking = made.report.warnings = (fd_strings)VECTOR_OF(strings);
     CHECK(!strpbrk(render(&made, TEXT), "\033\007\r\x9b\xff") && !strstr(written, "\nidentical"));
     CHECK(!strpbrk(render(&made, JSON), "\033\007\r\x9b\xff") && !strstr(written, "\nidentical"));

@@ -32,8 +32,8 @@ static void fill_with_markup(fd_report *report) {
                 (fd_finding){.step = i,
                              .module = name,
                              .relative_error = NAN,
-                             .summary = fd_format(&report->arena, "Finding %d.", i),
-                             .next = "",
+                             .text.summary = fd_format(&report->arena, "Finding %d.", i),
+                             .text.next = "",
                              .locations = {location, location}});
     }
 }
