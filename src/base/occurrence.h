@@ -5,7 +5,7 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "base/arena.h"
+#include "base/map.h"
 
 #define FD_NO_MATCH UINT32_MAX
 
@@ -23,5 +23,12 @@ fd_occurrences fd_occurrences_for(fd_arena *arena, size_t length_a, size_t lengt
 /* With `needs_equal_counts`, only keys that both lists have equally often make pairs. */
 void fd_pair_by_occurrence(const fd_occurrences *lists, size_t length_a, size_t length_b,
                            bool needs_equal_counts);
+
+/* For items that arrive one at a time: how often `key` has come before. It is counted. */
+static inline uint64_t fd_count_occurrence(fd_arena *arena, fd_map *counts, uint64_t key) {
+    const uint64_t earlier = fd_map_get(counts, key);
+    fd_map_put(arena, counts, key, earlier + 1);
+    return earlier;
+}
 
 #endif
