@@ -57,11 +57,7 @@ static fd_status conduct(void *context, fd_error *error) {
                        "sparse ones, or those that a GPU was too far behind to read.",
                        report->unfingerprinted, report->unfingerprinted > 1 ? "s" : "");
     }
-    if (report->findings.count) {
-        report->verdict = FD_DIVERGED;
-    } else {
-        report->verdict = report->lacking.count ? FD_INCONCLUSIVE : FD_IDENTICAL;
-    }
+    fd_settle_verdict(report);
     if (analysis->options->wants_excerpts) {
         fd_gather_excerpts(report, analysis->runs);
     }
@@ -76,11 +72,11 @@ fd_status fd_run_analysis(const char *const folders[2], fd_question question,
     if (!folders[0] || (question == FD_ASKED_DIFF && !folders[1])) {
         return FD_FAIL(error, FD_INVALID, "a run's folder is NULL");
     }
-    fd_report *report = calloc(1, sizeof *report);
+    fd_report *report = fd_new_report(question);
     if (!report) {
         return FD_OUT_OF_MEMORY(error);
     }
-    *report = (fd_report){.question = question, .largest_error = NAN, .losses = {NAN, NAN}};
+
     request asked = {.analysis = {.options = fd_options_or_defaults(options), .report = report},
                      .folders = folders,
                      .analyse = analyse};

@@ -21,6 +21,20 @@ fd_cause fd_cause_of(fd_finding_type type) {
     return causes[type];
 }
 
+fd_report *fd_new_report(fd_question question) {
+    fd_report *report = malloc(sizeof *report);
+    if (report) {
+        *report = (fd_report){.question = question, .largest_error = NAN, .losses = {NAN, NAN}};
+    }
+    return report;
+}
+
+void fd_settle_verdict(fd_report *report) {
+    report->verdict = report->findings.count  ? FD_DIVERGED
+                      : report->lacking.count ? FD_INCONCLUSIVE
+                                              : FD_IDENTICAL;
+}
+
 const char *fd_report_format(fd_report *report, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);

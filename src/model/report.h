@@ -98,6 +98,11 @@ struct fd_report {
     struct fd_view *view;                 /* what the graph and the timeline draw */
 };
 
+/* An empty report, or NULL if memory has run out. Free it with fd_report_free. */
+fd_report *fd_new_report(fd_question question);
+/* A finding means diverged; failing that, anything lacking means inconclusive. */
+void fd_settle_verdict(fd_report *report);
+
 const char *fd_report_format(fd_report *report, const char *format, ...) FD_PRINTF(2);
 /* Adds a sentence to a list, unless it is there already. */
 void fd_add_message(fd_report *report, fd_strings *list, const char *format, ...) FD_PRINTF(3);
