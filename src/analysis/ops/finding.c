@@ -74,7 +74,14 @@ fd_finding fd_finding_of(fd_walk *walk, const fd_candidate *candidate) {
             (candidate->nodes[side] || !trace->partner ? trace : trace->partner)->process->rank;
         finding.locations[side] = fd_location_of(report, candidate->nodes[side]);
     }
-    candidate->describe(walk, candidate, &finding);
+    if (candidate->describe) {
+        candidate->describe(walk, candidate, &finding);
+    } else {
+        finding.type = candidate->type;
+        if (candidate->add_details) {
+            candidate->add_details(walk, candidate, &finding);
+        }
+    }
     state_confidence(report, candidate, &finding);
     add_chain(report, candidate, &finding);
     return finding;

@@ -97,6 +97,7 @@ void fd_blame_hyperparameters(fd_walk *walk, fd_candidate *candidate) {
     candidate->confidence = FD_HIGH;
     candidate->rests_on_size = false;
     candidate->is_certain = true;
+    candidate->type = FD_QUOTED;
     candidate->describe = describe;
     fd_add_key(walk, candidate, "settings", key, 0);
 }

@@ -3,6 +3,7 @@
  * not see. */
 #include "analysis/ops/kernels.h"
 
+#include "analysis/ops/one_sided_words.h"
 #include "analysis/ops/walk.h"
 #include "model/env_diff.h"
 
@@ -177,5 +178,8 @@ void fd_mind_kernels(fd_walk *walk, fd_candidate *candidate) {
         candidate->describe = describe_other_result;
     } else if (is_at_kernel && candidate->cause == FD_CAUSE_CODE_PATH && is_rewritten(candidate)) {
         candidate->describe = describe_other_code;
+    }
+    if (candidate->describe && candidate->describe != fd_describe_wiring) {
+        candidate->type = FD_QUOTED;
     }
 }

@@ -55,7 +55,7 @@ static fd_candidate *make_candidate(fd_walk *walk, fd_value *const reads[2],
     }
     if (!nodes[0] && !nodes[1]) {
         fd_candidate *candidate =
-            fd_new_candidate(walk, FD_CAUSE_CODE_PATH, reads[0]->node, reads[1]->node, why);
+            fd_make_candidate(walk, FD_OTHER_TENSOR, reads[0]->node, reads[1]->node, why);
         candidate->describe = fd_describe_wiring;
         for (int side = 0; side < 2; side++) {
             candidate->evidence[side] = writes[side].count ? writes[side].items[0] : NULL;

@@ -74,6 +74,25 @@ fd_candidate *fd_new_candidate(fd_walk *walk, fd_cause cause, fd_node *a, fd_nod
     return candidate;
 }
 
+fd_candidate *fd_make_candidate(fd_walk *walk, fd_finding_type type, fd_node *a, fd_node *b,
+                                const fd_query *why) {
+    fd_candidate *candidate = fd_new_candidate(walk, fd_cause_of(type), a, b, why);
+    candidate->type = type;
+    return candidate;
+}
+
+fd_candidates fd_take_candidates(fd_walk *walk) {
+    const fd_candidates taken = walk->candidates;
+    walk->candidates = (fd_candidates){0};
+    return taken;
+}
+
+void fd_restore_candidates(fd_walk *walk, const fd_candidates *candidates) {
+    for (size_t i = 0; i < candidates->count; i++) {
+        FD_PUSH(&walk->scratch, walk->candidates, candidates->items[i]);
+    }
+}
+
 void fd_add_key(fd_walk *walk, fd_candidate *candidate, const char *kind, uint64_t first,
                 uint64_t second) {
     FD_PUSH(&walk->scratch, candidate->keys, fd_mix(fd_mix(fd_hash_string(kind), first), second));
@@ -147,6 +166,10 @@ void fd_add_candidate(fd_walk *walk, fd_candidate *candidate) {
         (fd_charge_to_loader(walk, candidate) || fd_trace_through_python(walk, candidate))) {
         candidate->status = FD_DERIVED;
     }
+    fd_add_final_candidate(walk, candidate);
+}
+
+void fd_add_final_candidate(fd_walk *walk, fd_candidate *candidate) {
     for (int side = 0; side < 2; side++) {
         if (candidate->nodes[side] && candidate->cause != FD_CAUSE_RACE) {
             fd_add_place_keys(walk, candidate, candidate->nodes[side]);

@@ -31,8 +31,17 @@ typedef FD_VECTOR(uint64_t) fd_keys;
 typedef struct fd_walk fd_walk;
 typedef struct fd_candidate fd_candidate;
 
+typedef FD_VECTOR(fd_candidate *) fd_candidates;
+
+/* Copies what the wording of the candidate's type needs into the finding: its details, notes and
+ * related ops. It runs only for the few candidates that become findings, and decides nothing. */
+typedef void fd_details_copier(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding);
+
+/* A rule that has more to hand over makes this the first member of a struct of its own. */
 struct fd_candidate {
-    fd_cause cause;
+    fd_finding_type type;
+    fd_cause cause;                 /* that of its type */
+    fd_details_copier *add_details; /* or NULL */
     fd_candidate_status status;
     fd_confidence confidence;
     bool is_certain;     /* it is not to be explained away by a value that passed through Python */
@@ -64,7 +73,7 @@ struct fd_walk {
     fd_report *report;
     fd_flow flow;
     fd_pairs queue;
-    FD_VECTOR(fd_candidate *) candidates;
+    fd_candidates candidates;
     fd_map memo;                 /* what this step has already worked out, or been through */
     FD_VECTOR(fd_pairs) escapes; /* those that differ, for each step that was asked about */
     fd_map amplification; /* by site: the most that it has magnified an error, and how often */
@@ -108,7 +117,21 @@ double fd_error_between(fd_walk *walk, fd_value *a, fd_value *b);
 void fd_follow(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream);
 fd_candidate *fd_new_candidate(fd_walk *walk, fd_cause cause, fd_node *a, fd_node *b,
                                const fd_query *why);
+/* Either node may be NULL. The candidate is not filed yet. */
+fd_candidate *fd_make_candidate(fd_walk *walk, fd_finding_type type, fd_node *a, fd_node *b,
+                                const fd_query *why);
+/* Looks for a better explanation, in kernels, the optimizer's settings and Python, and files it. */
 void fd_add_candidate(fd_walk *walk, fd_candidate *candidate);
+/* Files a candidate whose explanation is final. */
+void fd_add_final_candidate(fd_walk *walk, fd_candidate *candidate);
+
+/* To judge a part of the walk by itself, take the earlier candidates out, walk, take the new ones
+ * out, and restore the earlier ones and then those of the new that are to stay. */
+fd_candidates fd_take_candidates(fd_walk *walk);
+/* Appends them, as they are, to the walk's. */
+void fd_restore_candidates(fd_walk *walk, const fd_candidates *candidates);
+static inline bool fd_walk_has_candidates(const fd_walk *walk) { return walk->candidates.count; }
+
 void fd_add_key(fd_walk *walk, fd_candidate *candidate, const char *kind, uint64_t first,
                 uint64_t second);
 void fd_add_place_keys(fd_walk *walk, fd_candidate *candidate, const fd_node *node);
