@@ -64,7 +64,7 @@ test-python: build $(VENV)/has-torch $(VENV)/has-test
 	$(with_package) $(tools)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadgroup $(PYTEST_ARGS)
 
 test-stacks: build $(VENV)/has-torch $(VENV)/has-test $(VENV)/has-stacks
-	$(with_package) $(tools)/python -m pytest -m '' tests/stacks $(PYTEST_ARGS)
+	$(with_package) $(tools)/python -m pytest -m '' tests/integration/frameworks $(PYTEST_ARGS)
 
 gpu-check:
 	@python='$(own_python)'; \

@@ -2,11 +2,12 @@
 
 import sys
 
-import jobs
 import pytest
 import toolkit
 import torch
-from toolkit import C_COMPILER, ROOT
+from toolkit import C_COMPILER
+
+from support import ROOT, jobs
 
 HERE = ROOT / "tests" / "gpu"
 

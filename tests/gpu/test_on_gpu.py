@@ -1,20 +1,15 @@
 """Real PyTorch on a GPU. Those that need no computed values also run on the test doubles: see test_on_double.py."""
 
-import sys
-
-import jobs
 import pytest
 import torch
 import torch.distributed as dist
-from toolkit import ROOT
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import firstdiff
 from firstdiff._fingerprint import digests
-
-sys.path.append(str(ROOT / "tests" / "recording"))
-from trace_reader import DTYPES, read_process
+from support import ROOT, jobs
+from support.trace_reader import DTYPES, read_process
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 computes = pytest.mark.skipif(

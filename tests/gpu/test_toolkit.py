@@ -2,10 +2,11 @@
 
 import re
 
-import jobs
 import pytest
 import toolkit
-from toolkit import C_COMPILER, ROOT
+from toolkit import C_COMPILER
+
+from support import ROOT, jobs
 
 NVRTC = toolkit.find("lib*/libnvrtc.so.1?")
 

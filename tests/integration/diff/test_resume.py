@@ -1,0 +1,108 @@
+"""A run that resumes from a checkpoint, and so counts its steps from 0, against one that never stopped."""
+
+import io
+import shlex
+
+import pytest
+import torch
+from scenario import adam, batches, learn, mlp
+from torch import nn
+
+import firstdiff
+from support import jobs
+
+STEPS, SAVED_AT = 7, 3
+
+
+def train(checkpoint, resumes=False, forgets=None):
+    model, (inputs, labels) = mlp(nn.BatchNorm1d(24), nn.Dropout(0.1)), batches(STEPS)
+    optimizer = adam(model)
+    scheduler = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1 if step < 5 else 0.5)
+    parts = {"model": model, "optimizer": optimizer, "scheduler": scheduler}
+    if resumes:
+        saved = torch.load(io.BytesIO(checkpoint.getvalue()))
+        if forgets == "buffers":
+            saved["model"].update(model.named_buffers())
+        for name, part in parts.items():
+            if name != forgets:
+                part.load_state_dict(saved[name])
+        if forgets != "generator":
+            torch.set_rng_state(saved["generator"])
+    for step in range(SAVED_AT if resumes else 0, STEPS):
+        if step == SAVED_AT and not resumes:
+            states = {name: part.state_dict() for name, part in parts.items()}
+            torch.save({**states, "generator": torch.get_rng_state()}, checkpoint)
+        index = step - SAVED_AT if resumes and forgets == "position" else step
+        learn(optimizer, model(inputs[index]), labels[index])
+        scheduler.step()
+
+
+@pytest.fixture
+def runs(recorded):
+    def record(forgets=None):
+        checkpoint = io.BytesIO()
+        return recorded(train, checkpoint), recorded(train, checkpoint, True, forgets)
+
+    return record
+
+
+def test_a_whole_resume_is_identical_at_its_offset(runs):
+    whole, resumed = runs()
+    for a, b, offset in ((whole, resumed, SAVED_AT), (resumed, whole, -SAVED_AT)):
+        report = firstdiff.diff(a, b)
+        assert (report.verdict, report.raw["offset"], report.compared.steps) == ("identical", offset, STEPS - SAVED_AT)
+
+
+def test_the_offset_can_be_given(runs):
+    whole, resumed = runs()
+    assert firstdiff.diff(whole, resumed, offset=SAVED_AT).verdict == "identical"
+    assert firstdiff.diff(whole, resumed, offset=0).verdict == "diverged"
+    assert firstdiff.diff(whole, resumed, offset=100).verdict == "inconclusive"
+
+
+@pytest.mark.parametrize(
+    ("forgets", "cause", "step", "says"),
+    [
+        ("generator", "random", 3, "get_rng_state"),
+        ("optimizer", "code_path", 3, "Run B resumed without this optimizer state: 0.weight.step, 0.weight.exp_avg,"),
+        ("buffers", "code_path", 3, "Run B resumed without these buffers: 2.running_mean"),
+        ("scheduler", "argument", 5, "lr 0.005 against 0.01"),
+        ("position", "argument", 3, "index = 3 against 0"),
+    ],
+)
+def test_what_was_not_restored_is_named(runs, forgets, cause, step, says):
+    report = firstdiff.diff(*runs(forgets))
+    assert [(finding.cause, finding.step) for finding in report.findings] == [(cause, step)], str(report)
+    assert says in " ".join(str(report).split())
+
+
+SCRIPT = """
+import os, sys, torch
+torch.manual_seed(0)
+model, data = torch.nn.Linear(4, 2), torch.randn(6, 3, 4)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9)
+first, stop, file = int(sys.argv[1]), int(sys.argv[2]), sys.argv[3]
+if first:
+    for part, state in zip((model, optimizer), torch.load(file)):
+        part.load_state_dict(state)
+for step in range(first, 6):
+    if step == stop:
+        torch.save([model.state_dict(), optimizer.state_dict()], file)
+        os._exit(1)
+    optimizer.zero_grad()
+    model(data[step]).square().sum().backward()
+    optimizer.step()
+"""
+
+
+def test_a_job_that_dies_and_is_restarted_is_one_run(tmp_path):
+    (tmp_path / "train.py").write_text(SCRIPT)
+
+    def launch(first, stop):
+        return shlex.join(map(str, jobs.python(tmp_path / "train.py", first, stop, tmp_path / "last.pt")))
+
+    jobs.record(tmp_path / "whole", ["sh", "-c", launch(0, 6)])
+    jobs.record(tmp_path / "restarted", ["sh", "-c", f"{launch(0, 4)} || {launch(4, 6)}"])
+    report = firstdiff.diff(tmp_path / "whole", tmp_path / "restarted")
+    assert (report.verdict, report.compared.steps, report.raw["offset"]) == ("identical", 6, 4)
+    assert "cut short in step 4" in report.warnings[0]
