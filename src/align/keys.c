@@ -1,3 +1,5 @@
+/* A site's keys are worked out when it is first asked about, and shared between the ranks that have
+ * the same site and the same source files. */
 #include "align/keys.h"
 
 #include "base/text.h"
@@ -25,7 +27,7 @@ static uint64_t stack_key(const fd_process *process, const fd_frame *stack) {
     return key;
 }
 
-static fd_site_keys work_out_keys(const fd_process *process, const fd_site *site) {
+static fd_site_keys compute_keys(const fd_process *process, const fd_site *site) {
     const fd_frame *stack = fd_defining_stack(site);
     fd_site_keys keys = {.name = fd_mix(site->name_hash, site->kind)};
     /* Generated kernels of one name may take their tensors in any order. */
@@ -40,7 +42,7 @@ static fd_site_keys work_out_keys(const fd_process *process, const fd_site *site
     return keys;
 }
 
-static void start_trace(fd_rank_trace *trace) {
+static void index_sources(fd_rank_trace *trace) {
     const fd_process *process = trace->process;
     for (size_t i = 0; i < process->facts.count; i++) {
         const fd_fact *fact = &process->facts.items[i];
@@ -57,12 +59,12 @@ static void find_keys(void *context) {
     fd_run_view *run_view = trace->run_view;
     const fd_site *site = node->op->site;
     if (!trace->site_keys) {
-        start_trace(trace);
+        index_sources(trace);
     }
     const uint64_t place = fd_mix(trace->sources_key, (uintptr_t)site);
     uint64_t number = fd_map_get(&run_view->key_numbers, place);
     if (!number) {
-        const fd_site_keys keys = work_out_keys(trace->process, site);
+        const fd_site_keys keys = compute_keys(trace->process, site);
         FD_PUSH(run_view->arena, run_view->keys, fd_copy(run_view->arena, &keys, sizeof keys));
         number = run_view->keys.count;
         fd_map_put(run_view->arena, &run_view->key_numbers, place, number);

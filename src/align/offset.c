@@ -1,3 +1,7 @@
+/* Lines up a run that resumed from a checkpoint, and so counts its steps from 0 again.
+ *
+ * It starts from parameters that the other run had at the end of some step, and that step gives the
+ * offset. Values are compared as a set, since a checkpoint may rename them. */
 #include "align/offset.h"
 
 #include "align/state.h"
@@ -24,6 +28,8 @@ static fd_map contents_of(fd_arena *arena, const fd_step_graph *graph, fd_role r
     return contents;
 }
 
+/* Whether the step marks every wanted value. `round` must be new for each call: it is stored with
+ * each value that is found, so that a repeated one counts once. */
 static bool holds_all(const fd_step_graph *graph, fd_role role, fd_map *wanted, fd_arena *arena,
                       uint64_t round) {
     size_t found = 0;

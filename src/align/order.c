@@ -14,35 +14,34 @@ typedef struct gap {
     size_t columns;
 } gap;
 
-static size_t item_at(const gap *between, int side, size_t row, size_t column) {
-    return between->items[side][(side == between->longer ? row : column) - 1];
+static size_t item_at(const gap *span, int side, size_t row, size_t column) {
+    return span->items[side][(side == span->longer ? row : column) - 1];
 }
 
-static uint32_t gain_at(const gap *between, size_t row, size_t column) {
-    const fd_sequences *both = between->both;
-    return column ? both->likeness(both->context, item_at(between, 0, row, column),
-                                   item_at(between, 1, row, column))
+static uint32_t gain_at(const gap *span, size_t row, size_t column) {
+    const fd_sequences *both = span->both;
+    return column ? both->likeness(both->context, item_at(span, 0, row, column),
+                                   item_at(span, 1, row, column))
                   : 0;
 }
 
-static size_t band_start(const gap *between, size_t row) {
-    const size_t centre = row * between->columns / between->rows;
+static size_t band_start(const gap *span, size_t row) {
+    const size_t centre = row * span->columns / span->rows;
     return centre > HALF_BAND ? centre - HALF_BAND : 0;
 }
 
-static void pair_gap(fd_arena *scratch, const gap *between) {
-    const size_t width = between->columns < BAND ? between->columns + 1 : BAND;
-    uint8_t *moves = FD_NEW(scratch, uint8_t, (between->rows + 1) * width);
-    /* Cells that the band has not reached keep the score of an earlier row, which is a safe one. */
-    uint32_t *scores = FD_NEW(scratch, uint32_t, between->columns + 1);
-    for (size_t row = 1; row <= between->rows; row++) {
-        const size_t start = band_start(between, row);
+static void pair_gap(fd_arena *scratch, const gap *span) {
+    const size_t width = span->columns < BAND ? span->columns + 1 : BAND;
+    uint8_t *moves = FD_NEW(scratch, uint8_t, (span->rows + 1) * width);
+    /* A cell outside the band keeps the score of an earlier row, which is never too high. */
+    uint32_t *scores = FD_NEW(scratch, uint32_t, span->columns + 1);
+    for (size_t row = 1; row <= span->rows; row++) {
+        const size_t start = band_start(span, row);
         uint32_t diagonal = start ? scores[start - 1] : 0;
-        for (size_t column = start; column < start + width && column <= between->columns;
-             column++) {
+        for (size_t column = start; column < start + width && column <= span->columns; column++) {
             const uint32_t above = scores[column];
             const uint32_t left = column > start ? scores[column - 1] : 0;
-            const uint32_t gain = gain_at(between, row, column);
+            const uint32_t gain = gain_at(span, row, column);
             uint8_t move = left > above ? SKIP_COLUMN : SKIP_ROW;
             scores[column] = left > above ? left : above;
             if (gain && diagonal + gain > scores[column]) {
@@ -53,15 +52,15 @@ static void pair_gap(fd_arena *scratch, const gap *between) {
             diagonal = above;
         }
     }
-    for (size_t row = between->rows, column = between->columns; row && column;) {
-        const size_t start = band_start(between, row);
+    for (size_t row = span->rows, column = span->columns; row && column;) {
+        const size_t start = band_start(span, row);
         uint8_t move = column < start ? SKIP_ROW : SKIP_COLUMN;
         if (column >= start && column < start + width) {
             move = moves[row * width + column - start];
         }
         if (move == MATCH) {
-            between->both->join(between->both->context, item_at(between, 0, row, column),
-                                item_at(between, 1, row, column));
+            span->both->join(span->both->context, item_at(span, 0, row, column),
+                             item_at(span, 1, row, column));
         }
         row -= move != SKIP_COLUMN;
         column -= move != SKIP_ROW;

@@ -1,12 +1,30 @@
-/* Ops are paired by keys, from the most telling to the least: first by where they are and what they
- * compute, which survives any reordering, then by place alone where both runs came there equally
- * often. What is left is paired in order, between those pairs. Each pass is linear. */
+/* Which op of one run's step is which op of the other's.
+ *
+ * Ops are paired by hashes, in passes that go from the strongest evidence to the weakest. A pass
+ * hashes each unpaired op's place in the program, together with some of what it computed, and pairs
+ * the n-th op that has a hash with the n-th that has it on the other side.
+ *
+ *   - Place and all values: the two ops are surely the same, however the runs were reordered.
+ *   - Place and inputs, or place alone: only if both runs came there equally often. If run B calls
+ * a layer once more, counting could not say which call is the extra one.
+ *   - The same again with a looser place, for code that has moved into another function.
+ *
+ * What is left is paired in order, between the pairs that were found. Every pass is linear.
+ *
+ * For example, A runs mm, relu, mm and B runs mm, mul, relu, mm. The first mm pairs by its values.
+ * The rest have other values, so relu and the second mm pair by place, and mul is left one-sided.
+ */
 #include "align/pair.h"
 
-#include "align/gaps.h"
 #include "align/keys.h"
+#include "align/order.h"
+#include "align/prepare.h"
+#include "base/assert.h"
 #include "base/hash.h"
 #include "base/occurrence.h"
+#include "base/workers.h"
+
+typedef FD_VECTOR(fd_node *) node_list;
 
 enum { BY_FULL, BY_NEAR, BY_MODULE, BY_NAME };
 /* NAMES stands for the shapes of an optimizer's tensors, and the names of those that have one. */
@@ -41,18 +59,24 @@ typedef struct contents {
     uint64_t inputs;
     uint64_t outputs;
     uint64_t names;
-    bool may_agree_by_chance; /* an extra draw equals the other run's next one */
+    bool may_agree_by_chance; /* a constant, or a draw: an extra one equals the other run's next */
 } contents;
 
 typedef struct alignment {
     fd_arena scratch;
     fd_step_graph *graphs[2];
-    fd_nodes waiting[2];
+    node_list unpaired[2];
     contents *contents[2]; /* of each waiting op */
-    fd_occurrences alike;
+    fd_occurrences occurrences;
     fd_map state_names[2];    /* by place in memory */
-    uint64_t names_marked[2]; /* a hash of them all */
+    uint64_t names_marked[2]; /* a hash of all the names */
 } alignment;
+
+static void join_nodes(fd_node *a, fd_node *b) {
+    FD_ASSERT(!a->partner && !b->partner && a->graph != b->graph);
+    a->partner = b;
+    b->partner = a;
+}
 
 static uint64_t memory_key(const fd_access *access) {
     return fd_mix(access->storage, (uint64_t)access->offset);
@@ -94,52 +118,104 @@ static contents contents_of(const fd_map *state_names, const fd_op *op) {
     return found;
 }
 
-/* 0 if the op sits this pass out. */
-static uint64_t key_of(const fd_node *node, const contents *its, const pass *how) {
-    if (how->place != BY_FULL && (how->contents & INPUTS) && its->may_agree_by_chance) {
+/* 0 if this pass must not pair the op. */
+static uint64_t key_of(const fd_node *node, const contents *computed, const pass *current_pass) {
+    if (current_pass->place != BY_FULL && (current_pass->contents & INPUTS) &&
+        computed->may_agree_by_chance) {
         return 0;
     }
     const fd_site_keys *keys = fd_keys_of(node);
     const uint64_t places[] = {keys->full, keys->near, keys->module, keys->name};
-    const uint64_t sum = (how->contents & ARGUMENTS ? its->arguments : 0) +
-                         (how->contents & INPUTS ? 3 * its->inputs : 0) +
-                         (how->contents & OUTPUTS ? 5 * its->outputs : 0) +
-                         (how->contents & NAMES ? 7 * its->names : 0);
-    return fd_mix(places[how->place] + node->op->site->phase, sum) | 1;
+    const uint64_t sum = (current_pass->contents & ARGUMENTS ? computed->arguments : 0) +
+                         (current_pass->contents & INPUTS ? 3 * computed->inputs : 0) +
+                         (current_pass->contents & OUTPUTS ? 5 * computed->outputs : 0) +
+                         (current_pass->contents & NAMES ? 7 * computed->names : 0);
+    return fd_mix(places[current_pass->place] + node->op->site->phase, sum) | 1;
 }
 
-static void drop_paired(fd_nodes *nodes, contents *theirs) {
+static void drop_paired(node_list *nodes, contents *computed) {
     size_t kept = 0;
     for (size_t i = 0; i < nodes->count; i++) {
         if (!nodes->items[i]->partner) {
-            theirs[kept] = theirs[i];
+            computed[kept] = computed[i];
             nodes->items[kept++] = nodes->items[i];
         }
     }
     nodes->count = kept;
 }
 
-static void run_pass(alignment *state, const pass *how) {
-    const fd_nodes *waiting = state->waiting;
+static void run_pass(alignment *state, const pass *current_pass) {
+    const node_list *unpaired = state->unpaired;
     for (int side = 0; side < 2; side++) {
-        for (size_t i = 0; i < waiting[side].count; i++) {
-            state->alike.keys[side][i] =
-                key_of(waiting[side].items[i], &state->contents[side][i], how);
+        for (size_t i = 0; i < unpaired[side].count; i++) {
+            state->occurrences.keys[side][i] =
+                key_of(unpaired[side].items[i], &state->contents[side][i], current_pass);
         }
     }
-    fd_pair_by_occurrence(&state->alike, waiting[0].count, waiting[1].count,
-                          how->needs_equal_counts);
-    for (size_t i = 0; i < waiting[0].count; i++) {
-        if (state->alike.matches[i] != FD_NO_MATCH) {
-            fd_join(waiting[0].items[i], waiting[1].items[state->alike.matches[i]]);
+    fd_pair_by_occurrence(&state->occurrences, unpaired[0].count, unpaired[1].count,
+                          current_pass->needs_equal_counts);
+    for (size_t i = 0; i < unpaired[0].count; i++) {
+        if (state->occurrences.matches[i] != FD_NO_MATCH) {
+            join_nodes(unpaired[0].items[i], unpaired[1].items[state->occurrences.matches[i]]);
         }
     }
-    drop_paired(&state->waiting[0], state->contents[0]);
-    drop_paired(&state->waiting[1], state->contents[1]);
+    drop_paired(&state->unpaired[0], state->contents[0]);
+    drop_paired(&state->unpaired[1], state->contents[1]);
+}
+
+static bool has_same_inputs(const fd_op *a, const fd_op *b) {
+    bool same = a->access_count == b->access_count;
+    for (uint32_t i = 0; same && i < a->access_count; i++) {
+        same = a->accesses[i].use != FD_READS || fd_same_value(&a->accesses[i], &b->accesses[i]);
+    }
+    return same;
+}
+
+/* The callbacks of fd_pair_in_order. Their context is each side's array of nodes. */
+static uint32_t likeness(void *context, size_t in_a, size_t in_b) {
+    fd_node *const *nodes = context;
+    const fd_node *a = &nodes[0][in_a];
+    const fd_node *b = &nodes[1][in_b];
+    const fd_site_keys *x = fd_keys_of(a);
+    const fd_site_keys *y = fd_keys_of(b);
+    if (x->module != y->module || a->op->site->phase != b->op->site->phase) {
+        return 0;
+    }
+    return 1 + 2 * (x->near == y->near) + 2 * (x->full == y->full) +
+           2 * has_same_inputs(a->op, b->op);
+}
+
+static size_t partner_position(void *context, size_t in_a) {
+    fd_node *const *nodes = context;
+    return nodes[0][in_a].partner ? fd_index_of(nodes[0][in_a].partner) : FD_UNPAIRED;
+}
+
+static void join_positions(void *context, size_t in_a, size_t in_b) {
+    fd_node *const *nodes = context;
+    join_nodes(&nodes[0][in_a], &nodes[1][in_b]);
+}
+
+static void fill_gaps(fd_arena *scratch, const fd_step_graph *graph_a,
+                      const node_list unpaired[2]) {
+    if (!unpaired[0].count || !unpaired[1].count) {
+        return;
+    }
+    fd_node *nodes[] = {graph_a->nodes, unpaired[1].items[0]->graph->nodes};
+    fd_sequences both = {.context = nodes,
+                         .length = graph_a->step.op_count,
+                         .partner = partner_position,
+                         .likeness = likeness,
+                         .join = join_positions};
+    for (int side = 0; side < 2; side++) {
+        for (size_t i = 0; i < unpaired[side].count; i++) {
+            FD_PUSH(scratch, both.waiting[side], fd_index_of(unpaired[side].items[i]));
+        }
+    }
+    fd_pair_in_order(scratch, &both);
 }
 
 /* Where both runs have the same names, ops on two different tensors are no pair, however alike. */
-static void part_mismatches(const alignment *state) {
+static void unpair_mismatches(const alignment *state) {
     const fd_step_graph *graph = state->graphs[0];
     for (size_t i = 0; state->names_marked[0] == state->names_marked[1] && i < graph->step.op_count;
          i++) {
@@ -159,7 +235,7 @@ static fd_status align(void *context, fd_error *error) {
     alignment *state = context;
     for (int side = 0; side < 2; side++) {
         fd_step_graph *graph = state->graphs[side];
-        FD_RESERVE(&state->scratch, state->waiting[side], graph->step.op_count);
+        FD_RESERVE(&state->scratch, state->unpaired[side], graph->step.op_count);
         fd_map_reserve(&state->scratch, &state->state_names[side],
                        8 * graph->marked[FD_PARAMETER].count);
         for (size_t i = 0; i < graph->step.op_count; i++) {
@@ -167,24 +243,24 @@ static fd_status align(void *context, fd_error *error) {
             if (kind == FD_MARK) {
                 name_state(state, &graph->nodes[i]);
             } else if (kind != FD_VIEW && kind != FD_ALLOCATE) {
-                FD_PUSH(&state->scratch, state->waiting[side], &graph->nodes[i]);
+                FD_PUSH(&state->scratch, state->unpaired[side], &graph->nodes[i]);
             }
         }
-        const fd_nodes *waiting = &state->waiting[side];
-        state->contents[side] = fd_take_room(&state->scratch, waiting->count, sizeof(contents));
-        for (size_t i = 0; i < waiting->count; i++) {
+        const node_list *unpaired = &state->unpaired[side];
+        state->contents[side] = fd_take_room(&state->scratch, unpaired->count, sizeof(contents));
+        for (size_t i = 0; i < unpaired->count; i++) {
             state->contents[side][i] =
-                contents_of(&state->state_names[side], waiting->items[i]->op);
+                contents_of(&state->state_names[side], unpaired->items[i]->op);
         }
     }
-    state->alike =
-        fd_occurrences_for(&state->scratch, state->waiting[0].count, state->waiting[1].count);
-    for (size_t i = 0; i < FD_COUNT(passes) && state->waiting[0].count && state->waiting[1].count;
+    state->occurrences =
+        fd_occurrences_for(&state->scratch, state->unpaired[0].count, state->unpaired[1].count);
+    for (size_t i = 0; i < FD_COUNT(passes) && state->unpaired[0].count && state->unpaired[1].count;
          i++) {
         run_pass(state, &passes[i]);
     }
-    fd_fill_gaps(&state->scratch, state->graphs[0], state->waiting);
-    part_mismatches(state);
+    fill_gaps(&state->scratch, state->graphs[0], state->unpaired);
+    unpair_mismatches(state);
     return FD_OK;
 }
 
@@ -228,4 +304,44 @@ fd_value *fd_counterpart(const fd_value *value) {
         i += first->siblings;
     }
     return NULL;
+}
+
+/* Aligning fewer records than this takes less time than starting a thread. */
+enum { RECORDS_FOR_A_THREAD = 1000 };
+
+typedef struct step_range {
+    const fd_rank_traces *traces;
+    int64_t first;
+    int64_t last;
+} step_range;
+
+static void prepare_rank(void *context, size_t index) {
+    const step_range *range = context;
+    for (int64_t step = range->first; step <= range->last; step++) {
+        const fd_step_graph *graph = fd_load_step(range->traces->items[index], step);
+        if (graph && graph->step.op_count) {
+            fd_partner(graph->nodes);
+        }
+    }
+}
+
+void fd_prepare_steps(const fd_rank_traces *traces, int64_t first, int64_t last) {
+    size_t records = 0;
+    for (size_t i = 0; i < traces->count; i++) {
+        const fd_step_entry *entry = fd_step_entry_of(traces->items[i], last);
+        records += entry ? entry->op_count : 0;
+    }
+    if (traces->count < 2 || records < (size_t)2 * RECORDS_FOR_A_THREAD) {
+        return;
+    }
+    const size_t cores = fd_core_count();
+    const size_t worthwhile = records / RECORDS_FOR_A_THREAD;
+    fd_run_view *const run_views[] = {traces->items[0]->run_view,
+                                      traces->items[0]->partner->run_view};
+    pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    run_views[0]->lock = run_views[1]->lock = &lock;
+    fd_share_work(traces->count, worthwhile < cores ? worthwhile : cores, prepare_rank,
+                  &(step_range){traces, first, last});
+    run_views[0]->lock = run_views[1]->lock = NULL;
+    pthread_mutex_destroy(&lock);
 }

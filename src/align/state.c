@@ -1,3 +1,8 @@
+/* Which loss, gradient, parameter, buffer or optimizer state of one run is which of the other.
+ *
+ * Named state is paired by name, and in a renamed model by value and then by order. Losses and
+ * outputs have no names, and are paired by value and then by order. Each pass takes its pairs out
+ * of the lists, so a weaker pass sees only what the stronger ones left. */
 #include "align/state.h"
 
 #include "base/hash.h"
@@ -32,65 +37,66 @@ static uint64_t key_of(const fd_value *value, int by) {
 }
 
 /* Moves the values that have equal keys from `left` to `pairs`, each in its order. */
-static void match(fd_arena *arena, fd_values left[2], int by, fd_pairs *pairs) {
-    if (!left[0].count || !left[1].count) {
+static void match(fd_arena *arena, fd_values unpaired[2], int by, fd_pairs *pairs) {
+    if (!unpaired[0].count || !unpaired[1].count) {
         return;
     }
-    const fd_occurrences alike = fd_occurrences_for(arena, left[0].count, left[1].count);
+    const fd_occurrences occurrences =
+        fd_occurrences_for(arena, unpaired[0].count, unpaired[1].count);
     for (int side = 0; side < 2; side++) {
-        for (size_t i = 0; i < left[side].count; i++) {
-            alike.keys[side][i] = key_of(left[side].items[i], by) | 1;
+        for (size_t i = 0; i < unpaired[side].count; i++) {
+            occurrences.keys[side][i] = key_of(unpaired[side].items[i], by) | 1;
         }
     }
-    fd_pair_by_occurrence(&alike, left[0].count, left[1].count, false);
-    for (size_t i = 0; i < left[0].count; i++) {
-        const uint32_t found = alike.matches[i];
+    fd_pair_by_occurrence(&occurrences, unpaired[0].count, unpaired[1].count, false);
+    for (size_t i = 0; i < unpaired[0].count; i++) {
+        const uint32_t found = occurrences.matches[i];
         if (found != FD_NO_MATCH) {
-            FD_PUSH(arena, *pairs, (fd_pair){{left[0].items[i], left[1].items[found]}});
-            left[0].items[i] = left[1].items[found] = NULL;
+            FD_PUSH(arena, *pairs, (fd_pair){{unpaired[0].items[i], unpaired[1].items[found]}});
+            unpaired[0].items[i] = unpaired[1].items[found] = NULL;
         }
     }
     for (int side = 0; side < 2; side++) {
         size_t kept = 0;
-        for (size_t i = 0; i < left[side].count; i++) {
-            if (left[side].items[i]) {
-                left[side].items[kept++] = left[side].items[i];
+        for (size_t i = 0; i < unpaired[side].count; i++) {
+            if (unpaired[side].items[i]) {
+                unpaired[side].items[kept++] = unpaired[side].items[i];
             }
         }
-        left[side].count = kept;
+        unpaired[side].count = kept;
     }
 }
 
-/* Several models may use one name, so equal values go first. */
-static void pair_named(fd_arena *arena, fd_values left[2], fd_role role, bool is_tail,
-                       fd_state *state) {
-    match(arena, left, BY_NAME | BY_OWNER | BY_SHAPE | BY_DIGEST, &state->pairs);
-    match(arena, left, BY_NAME | BY_OWNER | BY_SHAPE, &state->pairs);
-    match(arena, left, BY_NAME | BY_OWNER, &state->pairs);
+/* Several models may use one name, so pair equal values first. */
+static void pair_named(fd_arena *arena, fd_values unpaired[2], fd_role role,
+                       bool is_after_last_step, fd_state *state) {
+    match(arena, unpaired, BY_NAME | BY_OWNER | BY_SHAPE | BY_DIGEST, &state->pairs);
+    match(arena, unpaired, BY_NAME | BY_OWNER | BY_SHAPE, &state->pairs);
+    match(arena, unpaired, BY_NAME | BY_OWNER, &state->pairs);
     /* When a job ends, which of its models are still alive is up to the garbage collector. */
-    if (is_tail) {
+    if (is_after_last_step) {
         return;
     }
-    match(arena, left, BY_SHAPE | BY_DIGEST, &state->pairs);
-    match(arena, left, BY_NAME | BY_SHAPE, &state->pairs);
+    match(arena, unpaired, BY_SHAPE | BY_DIGEST, &state->pairs);
+    match(arena, unpaired, BY_NAME | BY_SHAPE, &state->pairs);
     /* A renamed model has the same parameters in the same order. */
-    if (left[0].count == left[1].count && role != FD_OPTIMIZER_STATE) {
-        match(arena, left, BY_SHAPE, &state->pairs);
+    if (unpaired[0].count == unpaired[1].count && role != FD_OPTIMIZER_STATE) {
+        match(arena, unpaired, BY_SHAPE, &state->pairs);
     }
     for (int side = 0; side < 2; side++) {
-        for (size_t i = 0; i < left[side].count; i++) {
-            FD_PUSH(arena, state->alone, left[side].items[i]);
+        for (size_t i = 0; i < unpaired[side].count; i++) {
+            FD_PUSH(arena, state->alone, unpaired[side].items[i]);
         }
     }
 }
 
-static void pair_unnamed(fd_arena *arena, fd_values left[2], bool needs_equal_counts,
+static void pair_unnamed(fd_arena *arena, fd_values unpaired[2], bool needs_equal_counts,
                          fd_state *state) {
-    const bool counts_agree = left[0].count == left[1].count;
-    match(arena, left, BY_SHAPE | BY_DIGEST, &state->pairs);
+    const bool counts_agree = unpaired[0].count == unpaired[1].count;
+    match(arena, unpaired, BY_SHAPE | BY_DIGEST, &state->pairs);
     if (counts_agree || !needs_equal_counts) {
-        match(arena, left, BY_NAME | BY_OWNER, &state->pairs);
-        match(arena, left, BY_NAME, &state->pairs);
+        match(arena, unpaired, BY_NAME | BY_OWNER, &state->pairs);
+        match(arena, unpaired, BY_NAME, &state->pairs);
     }
 }
 
@@ -99,7 +105,8 @@ fd_state fd_pair_state(fd_arena *arena, fd_step_graph *const graphs[2], uint64_t
                                     FD_PARAMETER, FD_BUFFER,       FD_OPTIMIZER_STATE};
     const fd_summary *a = &graphs[0]->entry->summary;
     const fd_summary *b = &graphs[1]->entry->summary;
-    /* Where only one run ended the step, its state is from another moment than the other's. */
+    /* If only one run ended the step with an update, the two marked their state at different
+     * moments. */
     const bool ends_alike = a->ending == b->ending && a->ending != FD_CUT;
     const bool has_gradients = ends_alike && (a->roles & b->roles & BIT(FD_GRADIENT));
     fd_state state = {0};
@@ -108,13 +115,14 @@ fd_state fd_pair_state(fd_arena *arena, fd_step_graph *const graphs[2], uint64_t
         if (!(roles & BIT(role))) {
             continue;
         }
-        fd_values left[2] = {fd_marked(arena, graphs[0], role), fd_marked(arena, graphs[1], role)};
+        fd_values unpaired[2] = {fd_marked(arena, graphs[0], role),
+                                 fd_marked(arena, graphs[1], role)};
         if (role == FD_LOSS || role == FD_MODEL_OUTPUT || role == FD_LEAF_GRADIENT) {
             /* Two losses and their sum do not correspond, and then the gradients decide. */
-            pair_unnamed(arena, left,
+            pair_unnamed(arena, unpaired,
                          role == FD_LEAF_GRADIENT || (role == FD_LOSS && has_gradients), &state);
         } else if (ends_alike) {
-            pair_named(arena, left, role, a->ending == FD_CLOSED, &state);
+            pair_named(arena, unpaired, role, a->ending == FD_CLOSED, &state);
         }
     }
     return state;

@@ -1,3 +1,6 @@
+/* Finds the other ranks' launches of a collective. Every member of a process group numbers that
+ * group's collectives alike, so the group's name and that number identify one on all ranks. A send
+ * and its receive are numbered for their pair of ranks and their tag. */
 #include "graph/collectives.h"
 
 #include <stdlib.h>
@@ -100,7 +103,7 @@ size_t fd_contributor_count(const fd_node *launch) {
 }
 
 /* Equal for all the launches of one collective, and for a send and its receive. */
-static uint64_t meeting_key(const fd_collective *collective) {
+static uint64_t collective_key(const fd_collective *collective) {
     const uint64_t key = fd_mix(fd_hash_string(collective->group), collective->sequence);
     if (collective->pattern != FD_SEND && collective->pattern != FD_RECEIVE) {
         return key;
@@ -127,12 +130,12 @@ static fd_node *find_launch(const fd_node *launch, fd_rank_trace *trace, size_t 
         for (size_t i = 0; i < graph->step.op_count; i++) {
             const fd_collective *collective = graph->step.ops[i].collective;
             if (collective) {
-                fd_map_put(&graph->step.arena, &graph->launches, meeting_key(collective), i + 1);
+                fd_map_put(&graph->step.arena, &graph->launches, collective_key(collective), i + 1);
             }
         }
     }
     const fd_collective *wanted = launch->op->collective;
-    const uint64_t index = fd_map_get(&graph->launches, meeting_key(wanted));
+    const uint64_t index = fd_map_get(&graph->launches, collective_key(wanted));
     fd_node *member = index ? &graph->nodes[index - 1] : NULL;
     const bool is_other_receiver = member && has_one_source(wanted) &&
                                    member->op->collective->group_rank != (uint32_t)wanted->peer;

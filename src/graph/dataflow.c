@@ -1,3 +1,8 @@
+/* A read's sources are found by going back through the writes to its storage, and subtracting the
+ * bytes of each from those still wanted, until none is left.
+ *
+ * For example, after `b = empty(8); b[:4] = x; b[2:6] = y`, a read of b[:8] has the sources y's
+ * write and x's write, and an allocation for the two elements that nothing wrote. */
 #include "graph/dataflow.h"
 
 /* A buffer that gets one row in each step would otherwise load the whole run. */

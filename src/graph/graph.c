@@ -1,9 +1,13 @@
+/* Loads a step on demand, and indexes it: each op becomes a node, each access a value, and each
+ * value points to the previous write to its storage. That chain is all that dataflow.c needs. */
 #include "graph/graph.h"
 
+#include "base/assert.h"
 #include "base/workers.h"
 #include "trace/reader.h"
 #include "trace/segments.h"
 
+/* Equal steps are never loaded. Checking all their checksums would read the whole of a long run. */
 enum { VERIFIED_BYTES = 64 << 20 };
 
 void fd_run_view_open(fd_run_view *run_view, const fd_run *run, int64_t attempt) {
@@ -20,6 +24,7 @@ void fd_run_view_open(fd_run_view *run_view, const fd_run *run, int64_t attempt)
 }
 
 bool fd_pair_ranks(fd_rank_trace *a, fd_rank_trace *b) {
+    FD_ASSERT(a != b);
     if (!a->partner && !b->partner) {
         a->partner = b;
         b->partner = a;
@@ -100,16 +105,16 @@ static void index_graph(fd_step_graph *graph) {
     }
 }
 
-typedef struct loading {
+typedef struct load_request {
     fd_rank_trace *trace;
     const fd_step_entry *entry;
     fd_step_graph *graph;
     fd_error error;
-} loading;
+} load_request;
 
-/* A job that still runs may have dropped the step since its run was opened. */
-static void give_up_step(void *context) {
-    const loading *failed = context;
+/* It is no damage if the flight recorder of a running job has dropped the step meanwhile. */
+static void mark_unreadable(void *context) {
+    const load_request *failed = context;
     fd_run_view *run_view = failed->trace->run_view;
     fd_cache_slot_of(failed->trace, failed->entry)->is_unreadable = true;
     if (!fd_is_dropped_now(failed->trace->process, failed->entry)) {
@@ -118,33 +123,34 @@ static void give_up_step(void *context) {
     }
 }
 
-/* The graph lives in its own arena, and is listed before anything else can fail. */
+/* The graph lives in its own arena. List it first, so that it is freed if loading fails. */
 static void list_graph(void *context) {
-    loading *now = context;
-    fd_run_view *run_view = now->trace->run_view;
+    load_request *request = context;
+    fd_run_view *run_view = request->trace->run_view;
     FD_RESERVE(run_view->arena, run_view->loaded, run_view->loaded.count + 1);
     fd_arena arena = {0};
-    now->graph = FD_NEW(&arena, fd_step_graph, 1);
-    *now->graph = (fd_step_graph){.step.arena = arena,
-                                  .trace = now->trace,
-                                  .entry = now->entry,
-                                  .number = now->entry->number + run_view->shift};
-    run_view->loaded.items[run_view->loaded.count++] = now->graph;
+    request->graph = FD_NEW(&arena, fd_step_graph, 1);
+    *request->graph = (fd_step_graph){.step.arena = arena,
+                                      .trace = request->trace,
+                                      .entry = request->entry,
+                                      .number = request->entry->number + run_view->shift};
+    run_view->loaded.items[run_view->loaded.count++] = request->graph;
 }
 
 static fd_step_graph *read_graph(fd_rank_trace *trace, const fd_step_entry *entry) {
-    loading now = {.trace = trace, .entry = entry};
-    fd_with_lock(trace->run_view->lock, list_graph, &now);
-    const fd_status status = fd_step_load(trace->process, entry, &now.graph->step, &now.error);
+    load_request request = {.trace = trace, .entry = entry};
+    fd_with_lock(trace->run_view->lock, list_graph, &request);
+    const fd_status status =
+        fd_step_load(trace->process, entry, &request.graph->step, &request.error);
     if (status == FD_NO_MEMORY) {
         fd_throw_oom();
     }
     if (status != FD_OK) {
-        fd_with_lock(trace->run_view->lock, give_up_step, &now);
+        fd_with_lock(trace->run_view->lock, mark_unreadable, &request);
         return NULL;
     }
-    index_graph(now.graph);
-    return now.graph;
+    index_graph(request.graph);
+    return request.graph;
 }
 
 static fd_step_graph *load(fd_rank_trace *trace, const fd_step_entry *entry) {
@@ -174,9 +180,9 @@ void fd_verify_step(fd_rank_trace *trace, int64_t number) {
         return;
     }
     trace->run_view->verified_bytes += entry->end - entry->start;
-    loading now = {.trace = trace, .entry = entry};
-    if (fd_step_verify(trace->process, entry, &now.error) != FD_OK) {
-        give_up_step(&now);
+    load_request request = {.trace = trace, .entry = entry};
+    if (fd_step_verify(trace->process, entry, &request.error) != FD_OK) {
+        mark_unreadable(&request);
     }
 }
 
@@ -213,6 +219,7 @@ void fd_set_seen(const fd_value *value) {
             FD_NEW(graph->trace->run_view->arena, uint8_t, graph->value_count / 8 + 1);
     }
     const size_t index = (size_t)(value - graph->values);
+    FD_ASSERT(index < graph->value_count);
     cache_slot->seen[index / 8] |= 1U << (index % 8);
 }
 

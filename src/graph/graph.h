@@ -1,4 +1,7 @@
-/* Processes as the analysis holds them. A step is loaded when something first asks for it, and
+/* Runs as the analysis holds them: a run view has a rank trace for each process, which has a step
+ * graph for each loaded step, with a node for each op and a value for each access.
+ *
+ * A step is loaded when something first asks for it, and
  * dropped when memory is wanted, so a long run costs no more than a few of its steps. */
 #ifndef FD_GRAPH_GRAPH_H
 #define FD_GRAPH_GRAPH_H
@@ -16,7 +19,7 @@ typedef struct fd_value {
     struct fd_value *previous_write; /* to its storage, within the step */
     uint32_t position;               /* among the op's tensors of this slot and use */
     uint32_t siblings;               /* how many of those there are */
-    /* The rest belongs to the search for origins. */
+    /* The rest is scratch space for the walk in analysis/ops. */
     struct fd_value *downstream;
     struct fd_ancestry *ancestry;
     double error;
@@ -70,7 +73,7 @@ typedef struct fd_rank_trace {
     fd_cache_slot *cache_slots; /* one for each of the process's steps */
     const struct fd_site_keys **site_keys;
     uint64_t sources_key; /* a hash of its source files */
-    bool is_pinned;       /* its graphs outlast its turn */
+    bool is_pinned;       /* its graphs stay loaded when its batch of ranks is done */
 } fd_rank_trace;
 
 typedef FD_VECTOR(fd_rank_trace *) fd_rank_traces;
@@ -80,7 +83,7 @@ typedef struct fd_run_view {
     fd_arena *arena;
     int side;
     int64_t shift;         /* added to a step's own number */
-    size_t budget;         /* of bytes, for its graphs and those that face them */
+    size_t budget;         /* of bytes, for its graphs and their partners */
     pthread_mutex_t *lock; /* while threads load its graphs: over the arena and all below */
     fd_rank_traces traces; /* by rank */
     FD_VECTOR(fd_step_graph *) loaded;

@@ -2,14 +2,13 @@
 
 #include <math.h>
 
-#include "model/report.h"
 #include "trace/describe.h"
 
 static bool statistics_of(const fd_access *access, fd_fingerprint *print) {
     return fd_access_fingerprint(access, print) && (print->flags & FD_HAS_STATISTICS);
 }
 
-/* The same as fd_fingerprint_distance, where the sketches lie. The walk asks this of every op. */
+/* fd_fingerprint_distance without unpacking the sketches, since the walk asks this of every op. */
 static double sketch_distance(const fd_access *a, const fd_access *b) {
     const fd_statistics *x = fd_statistics_of(a);
     const fd_statistics *y = fd_statistics_of(b);

@@ -1,8 +1,11 @@
-/* A graph points into the one that faces it, so the two always go together. */
+/* Decides which loaded steps to free. Each policy sets `stays` on the graphs to keep, and
+ * drop_graphs frees the rest. A graph's nodes point into its partner graph, so the two must stay or
+ * go together: every policy decides by step number or by a pin, which partners share. */
 #include "graph/step_cache.h"
 
 #include <stdlib.h>
 
+/* BYTES_FOR_A_RECORD is a decoded op with its node and values, as measured on transformer steps. */
 enum { DEFAULT_MEGABYTES = 256, MOST_MEGABYTES = 1 << 30, BYTES_FOR_A_RECORD = 600, MOST_FAR = 64 };
 
 fd_status fd_memory_budget(size_t *bytes, fd_error *error) {
@@ -23,7 +26,7 @@ size_t fd_graph_bytes(const fd_step_entry *entry) {
     return entry && !entry->is_dropped ? entry->op_count * BYTES_FOR_A_RECORD : 0;
 }
 
-static void forget_what_goes(const fd_step_graph *graph) {
+static void clear_dangling_links(const fd_step_graph *graph) {
     for (size_t i = 0; i < graph->value_count; i++) {
         fd_value *value = &graph->values[i];
         value->ancestry = NULL;
@@ -33,7 +36,7 @@ static void forget_what_goes(const fd_step_graph *graph) {
     }
 }
 
-static void free_those_that_go(fd_run_view *run_view) {
+static void free_dropped(fd_run_view *run_view) {
     size_t kept = 0;
     for (size_t i = 0; i < run_view->loaded.count; i++) {
         fd_step_graph *graph = run_view->loaded.items[i];
@@ -65,11 +68,11 @@ static void drop_graphs(fd_run_view *const run_views[2]) {
         fd_step_graph *graph = graph_at(run_views, i);
 
         if (graph->stays) {
-            forget_what_goes(graph);
+            clear_dangling_links(graph);
         }
     }
     for (int side = 0; side < 2 && run_views[side]; side++) {
-        free_those_that_go(run_views[side]);
+        free_dropped(run_views[side]);
     }
 }
 
@@ -77,7 +80,7 @@ void fd_run_view_close(fd_run_view *run_view) {
     for (size_t i = 0; i < run_view->loaded.count; i++) {
         run_view->loaded.items[i]->stays = false;
     }
-    free_those_that_go(run_view);
+    free_dropped(run_view);
 }
 
 void fd_run_view_release(fd_run_view *run_view, fd_run_view *other) {
@@ -120,7 +123,8 @@ void fd_run_view_trim(fd_run_view *run_view, fd_run_view *other, int64_t current
         used_bytes += graph->was_used ? graph->step.arena.bytes : 0;
         graph->was_used = false;
     }
-    /* Well within the budget, since memory that is used again soon is still in the CPU's cache. */
+    /* Trim long before the budget is reached: memory that is reused soon is still in the CPU's
+     * cache. */
     if (bytes <= run_view->budget / 16) {
         return;
     }
