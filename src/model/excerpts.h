@@ -26,7 +26,8 @@ typedef struct fd_window {
 typedef struct fd_excerpts {
     fd_settings environments[2];
     FD_VECTOR(fd_window) windows;
-    fd_observations observations; /* one for each finding, unless the report has testimony */
+    fd_observations
+        observations; /* one for each finding, unless the report has imported evidence */
 } fd_excerpts;
 
 /* Fills `report->excerpts` while the runs are open. The second may be empty. Call it under

@@ -4,7 +4,7 @@
 
 #include "confirm/confirmation.h"
 #include "model/names.h"
-#include "report/text_finding.h"
+#include "report/sections.h"
 #include "trace/describe.h"
 
 enum { MOST_IN_DETAIL = 6, MOST_NAMED = 8, REMARK_INDENT = 7 };

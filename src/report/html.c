@@ -5,9 +5,8 @@
 
 #include "base/text.h"
 #include "firstdiff/outputs.h"
-#include "report/html_view.h"
-#include "report/openings.h"
 #include "report/printer.h"
+#include "report/sections.h"
 #include "report/wording/wording.h"
 
 enum {

@@ -1,4 +1,4 @@
-#include "report/html_view.h"
+#include "report/sections.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -37,9 +37,9 @@ static void write_ranks(fd_json *json, const char *key, const int64_t *ranks, si
     fd_json_close(json);
 }
 
-static void write_loss(fd_json *json, const fd_step_metrics *reading, int side) {
-    const double loss = reading->losses[side];
-    if (!reading->has_loss[side]) {
+static void write_loss(fd_json *json, const fd_step_metrics *metrics, int side) {
+    const double loss = metrics->losses[side];
+    if (!metrics->has_loss[side]) {
         fd_json_null(json, NULL);
     } else if (isfinite(loss)) {
         fd_json_real(json, NULL, loss);
@@ -48,18 +48,18 @@ static void write_loss(fd_json *json, const fd_step_metrics *reading, int side) 
     }
 }
 
-static void write_readings(fd_json *json, const char *key, const fd_step_metrics_list *readings) {
+static void write_metrics(fd_json *json, const char *key, const fd_step_metrics_list *list) {
     fd_json_array(json, key, FD_JSON_ONE_LINE);
-    for (size_t i = 0; i < readings->count; i++) {
-        const fd_step_metrics *reading = &readings->items[i];
+    for (size_t i = 0; i < list->count; i++) {
+        const fd_step_metrics *metrics = &list->items[i];
         fd_json_array(json, NULL, FD_JSON_ONE_LINE);
-        fd_json_integer(json, NULL, reading->step);
-        fd_json_integer(json, NULL, reading->rank);
-        fd_json_count(json, NULL, reading->races);
-        write_loss(json, reading, 0);
-        write_loss(json, reading, 1);
+        fd_json_integer(json, NULL, metrics->step);
+        fd_json_integer(json, NULL, metrics->rank);
+        fd_json_count(json, NULL, metrics->races);
+        write_loss(json, metrics, 0);
+        write_loss(json, metrics, 1);
         for (int part = 0; part < FD_PART_COUNT; part++) {
-            write_error(json, reading->errors[part]);
+            write_error(json, metrics->errors[part]);
         }
         fd_json_close(json);
     }
@@ -217,8 +217,8 @@ static fd_status write_all(void *context, fd_error *error) {
     fd_json_flag(json, "restarted", view->has_earlier_attempts);
     write_totals(json, to->report, view);
     write_ranks(json, "curveRanks", view->curve_ranks, 2);
-    write_readings(json, "curve", &view->curve);
-    write_readings(json, "map", &view->map);
+    write_metrics(json, "curve", &view->curve);
+    write_metrics(json, "map", &view->map);
     write_op_tables(to, &view->op_tables);
     write_listings(to, view);
     write_parameters(to);

@@ -1,4 +1,4 @@
-#include "report/hypotheses.h"
+#include "report/sections.h"
 
 enum { MOST_HYPOTHESES = 6, MARGIN = 5 };
 

@@ -1,7 +1,6 @@
-#include "report/imported.h"
+#include "report/sections.h"
 
 #include "model/names.h"
-#include "report/coverage.h"
 
 enum { MOST_STATEMENTS = 12 };
 

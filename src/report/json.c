@@ -4,13 +4,8 @@
 
 #include "base/json_writer.h"
 #include "model/names.h"
-#include "report/boundaries.h"
-#include "report/coverage.h"
-#include "report/hypotheses.h"
-#include "report/imported.h"
-#include "report/levels.h"
 #include "report/printer.h"
-#include "report/replicas.h"
+#include "report/sections.h"
 #include "report/wording/wording.h"
 #include "trace/describe.h"
 
@@ -161,11 +156,11 @@ static void write_loss(fd_json *json, const fd_report *report) {
 static void write_env_diffs(fd_json *json, const fd_report *report) {
     fd_json_array(json, "other_differences", FD_JSON_LINES);
     for (size_t i = 0; i < report->env_diffs.count; i++) {
-        const fd_env_diff *contrast = &report->env_diffs.items[i];
+        const fd_env_diff *difference = &report->env_diffs.items[i];
         fd_json_object(json, NULL, FD_JSON_ONE_LINE);
-        fd_json_string(json, "key", contrast->key);
-        fd_json_string(json, "a", null_if_empty(contrast->values[0]));
-        fd_json_string(json, "b", null_if_empty(contrast->values[1]));
+        fd_json_string(json, "key", difference->key);
+        fd_json_string(json, "a", null_if_empty(difference->values[0]));
+        fd_json_string(json, "b", null_if_empty(difference->values[1]));
         fd_json_close(json);
     }
     fd_json_close(json);

@@ -13,7 +13,7 @@
 #include "firstdiff/explain.h"
 #include "firstdiff/outputs.h"
 #include "model/options.h"
-#include "report/openings.h"
+#include "report/sections.h"
 
 enum { LONGEST_OPENING = 128 };
 

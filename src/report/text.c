@@ -6,13 +6,7 @@
 #include "base/text.h"
 #include "model/level_scope.h"
 #include "model/names.h"
-#include "report/boundaries.h"
-#include "report/coverage.h"
-#include "report/hypotheses.h"
-#include "report/imported.h"
-#include "report/levels.h"
-#include "report/replicas.h"
-#include "report/text_finding.h"
+#include "report/sections.h"
 #include "report/wording/wording.h"
 
 enum {
@@ -154,7 +148,7 @@ static void write_findings(fd_printer *printer, const fd_report *report) {
 }
 
 /* Enough digits that two losses which differ do not look alike. */
-static int telling_digits(const double losses[2]) {
+static int distinguishing_digits(const double losses[2]) {
     int digits = 5;
     for (; digits < 17; digits++) {
         char a[32];
@@ -181,7 +175,7 @@ static void write_loss(fd_printer *printer, const fd_report *report) {
         fd_write(printer, FD_PLAIN, "The loss first %s at step %" PRId64,
                  two_runs ? "differs" : "shows it", report->loss_step);
         if (two_runs && !(isnan(report->losses[0]) && isnan(report->losses[1]))) {
-            const int digits = telling_digits(report->losses);
+            const int digits = distinguishing_digits(report->losses);
             fd_write(printer, FD_PLAIN, ": %.*g in A, %.*g in B", digits, report->losses[0], digits,
                      report->losses[1]);
         }
@@ -218,13 +212,13 @@ static void write_env_diffs(fd_printer *printer, const fd_report *report) {
              report->verdict == FD_DIVERGED ? "What else differs" : "What differs around them");
     fd_end_line(printer);
     for (size_t i = 0; i < report->env_diffs.count && i < MOST_ENV_DIFFS; i++) {
-        const fd_env_diff *contrast = &report->env_diffs.items[i];
-        const size_t skipped = shared_start(contrast->values);
+        const fd_env_diff *difference = &report->env_diffs.items[i];
+        const size_t skipped = shared_start(difference->values);
         printer->indent = 6;
-        fd_write(printer, FD_PLAIN, "  %s: ", contrast->key);
-        write_value(printer, contrast->values[0], skipped);
+        fd_write(printer, FD_PLAIN, "  %s: ", difference->key);
+        write_value(printer, difference->values[0], skipped);
         fd_write(printer, FD_DIM, " against ");
-        write_value(printer, contrast->values[1], skipped);
+        write_value(printer, difference->values[1], skipped);
         fd_end_line(printer);
     }
     fd_write_remainder(printer, report->env_diffs.count, MOST_ENV_DIFFS);

@@ -1,6 +1,6 @@
 /* A finding is laid out as a compiler's error is: a headline, the source line with the op marked
  * under it, the other lines that take part, and then labelled remarks that end in what to try. */
-#include "report/text_finding.h"
+#include "report/sections.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -12,12 +12,12 @@
 
 enum { MOST_TENSORS = 4, MOST_REMARKS = 6, SOURCE_BYTES = 160 };
 
-typedef struct sheet {
+typedef struct finding_printer {
     fd_printer *printer;
     const fd_report *report;
     const fd_finding *finding;
     int gutter; /* the width of the line numbers */
-} sheet;
+} finding_printer;
 
 static const fd_location *main_location(const fd_finding *finding) {
     return finding->locations[0] ? finding->locations[0] : finding->locations[1];
@@ -72,31 +72,32 @@ typedef struct caption {
 } caption;
 
 /* "run A", or for two ranks of one run "rank 3", with some words around it. */
-static caption side_label(const sheet *page, int side, const char *before, const char *after) {
+static caption side_label(const finding_printer *out, int side, const char *before,
+                          const char *after) {
     caption made;
-    if (fd_original_question(page->report) == FD_ASKED_REPLICAS) {
+    if (fd_original_question(out->report) == FD_ASKED_REPLICAS) {
         snprintf(made.text, sizeof made.text, "%srank %" PRId64 "%s", before,
-                 page->finding->ranks[side], after);
+                 out->finding->ranks[side], after);
     } else {
         snprintf(made.text, sizeof made.text, "%srun %s%s", before, side ? "B" : "A", after);
     }
     return made;
 }
 
-static void begin_row(const sheet *page, const char *sign) {
-    fd_write(page->printer, FD_BLUE, "%*s %s ", page->gutter, "", sign);
-    page->printer->indent = (size_t)page->gutter + 5;
+static void begin_row(const finding_printer *out, const char *sign) {
+    fd_write(out->printer, FD_BLUE, "%*s %s ", out->gutter, "", sign);
+    out->printer->indent = (size_t)out->gutter + 5;
 }
 
-static void begin_remark(const sheet *page, const char *label) {
-    begin_row(page, "=");
-    fd_write(page->printer, FD_BOLD, "%s: ", label);
+static void begin_remark(const finding_printer *out, const char *label) {
+    begin_row(out, "=");
+    fd_write(out->printer, FD_BOLD, "%s: ", label);
 }
 
-static void write_remark(const sheet *page, const char *label, const char *text) {
-    begin_remark(page, label);
-    fd_write(page->printer, FD_PLAIN, "%s", text);
-    fd_end_line(page->printer);
+static void write_remark(const finding_printer *out, const char *label, const char *text) {
+    begin_remark(out, label);
+    fd_write(out->printer, FD_PLAIN, "%s", text);
+    fd_end_line(out->printer);
 }
 
 static void write_address(fd_printer *printer, const fd_line *line) {
@@ -128,7 +129,7 @@ static void write_tensors(fd_printer *printer, const fd_strings *tensors) {
 }
 
 /* Returns the width of what it showed, for the mark under it. */
-static size_t write_source(const sheet *page, const fd_line *line) {
+static size_t write_source(const finding_printer *out, const fd_line *line) {
     if (!line || !*line->text) {
         return 0;
     }
@@ -136,70 +137,71 @@ static size_t write_source(const sheet *page, const fd_line *line) {
     while (length > 0 && (line->text[length] & 0xc0) == 0x80) {
         length--;
     }
-    fd_write(page->printer, FD_BLUE, "%*" PRIu32 " | ", page->gutter, line->line);
-    const size_t start = (size_t)page->gutter + 3;
-    fd_write(page->printer, FD_PLAIN, "%.*s%s", (int)length, line->text,
+    fd_write(out->printer, FD_BLUE, "%*" PRIu32 " | ", out->gutter, line->line);
+    const size_t start = (size_t)out->gutter + 3;
+    fd_write(out->printer, FD_PLAIN, "%.*s%s", (int)length, line->text,
              line->text[length] ? "..." : "");
-    const size_t width = page->printer->column > start ? page->printer->column - start : 0;
-    fd_end_line(page->printer);
+    const size_t width = out->printer->column > start ? out->printer->column - start : 0;
+    fd_end_line(out->printer);
     return width;
 }
 
-static void write_mark(const sheet *page, size_t width, fd_style style, char sign) {
+static void write_mark(const finding_printer *out, size_t width, fd_style style, char sign) {
     char mark[FD_PAGE_WIDTH + 1] = "";
     memset(mark, sign, width < FD_PAGE_WIDTH ? width : FD_PAGE_WIDTH);
-    fd_write(page->printer, style, "%s%s", mark, width ? " " : "");
+    fd_write(out->printer, style, "%s%s", mark, width ? " " : "");
 }
 
-static void write_op(const sheet *page, const fd_location *location, const char *whose) {
-    begin_row(page, "|");
-    fd_write(page->printer, FD_BOLD, "%s%s", whose, location->op);
-    fd_write(page->printer, FD_PLAIN, "(");
-    write_tensors(page->printer, &location->inputs);
-    fd_write(page->printer, FD_PLAIN, ")%s", location->outputs.count ? " -> " : "");
-    write_tensors(page->printer, &location->outputs);
+static void write_op(const finding_printer *out, const fd_location *location, const char *whose) {
+    begin_row(out, "|");
+    fd_write(out->printer, FD_BOLD, "%s%s", whose, location->op);
+    fd_write(out->printer, FD_PLAIN, "(");
+    write_tensors(out->printer, &location->inputs);
+    fd_write(out->printer, FD_PLAIN, ")%s", location->outputs.count ? " -> " : "");
+    write_tensors(out->printer, &location->outputs);
     if (*location->node) {
-        fd_write(page->printer, FD_PLAIN, ", in %s", location->node);
+        fd_write(out->printer, FD_PLAIN, ", in %s", location->node);
     }
-    fd_end_line(page->printer);
+    fd_end_line(out->printer);
 }
 
-static void write_marked_line(const sheet *page, const fd_location *location, const char *which) {
-    fd_write(page->printer, FD_BLUE, "%*s--> ", page->gutter, "");
-    write_address(page->printer, line_of(location));
-    fd_write(page->printer, FD_BOLD, "%s", which);
-    fd_end_line(page->printer);
-    const size_t width = write_source(page, line_of(location));
+static void write_marked_line(const finding_printer *out, const fd_location *location,
+                              const char *which) {
+    fd_write(out->printer, FD_BLUE, "%*s--> ", out->gutter, "");
+    write_address(out->printer, line_of(location));
+    fd_write(out->printer, FD_BOLD, "%s", which);
+    fd_end_line(out->printer);
+    const size_t width = write_source(out, line_of(location));
     if (width > 0) {
-        begin_row(page, "|");
-        write_mark(page, width, FD_RED, '^');
-        fd_end_line(page->printer);
+        begin_row(out, "|");
+        write_mark(out, width, FD_RED, '^');
+        fd_end_line(out->printer);
     }
 }
 
-static void write_origin(const sheet *page) {
-    const fd_location *a = page->finding->locations[0];
-    const fd_location *b = page->finding->locations[1];
-    const bool is_one_run = fd_original_question(page->report) == FD_ASKED_REPLICAS;
+static void write_origin(const finding_printer *out) {
+    const fd_location *a = out->finding->locations[0];
+    const fd_location *b = out->finding->locations[1];
+    const bool is_one_run = fd_original_question(out->report) == FD_ASKED_REPLICAS;
     if (a && b && !same_line(line_of(a), line_of(b))) {
-        write_marked_line(page, a, side_label(page, 0, " (", ")").text);
-        write_op(page, a, "");
-        write_marked_line(page, b, side_label(page, 1, " (", ")").text);
-        write_op(page, b, "");
+        write_marked_line(out, a, side_label(out, 0, " (", ")").text);
+        write_op(out, a, "");
+        write_marked_line(out, b, side_label(out, 1, " (", ")").text);
+        write_op(out, b, "");
     } else if (a && b) {
-        write_marked_line(page, a, "");
-        const caption sides[] = {is_one_run ? side_label(page, 0, "", ": ") : (caption){"A: "},
-                                 is_one_run ? side_label(page, 1, "", ": ") : (caption){"B: "}};
-        write_op(page, a, same_op(a, b) ? "" : sides[0].text);
+        write_marked_line(out, a, "");
+        const caption sides[] = {is_one_run ? side_label(out, 0, "", ": ") : (caption){"A: "},
+                                 is_one_run ? side_label(out, 1, "", ": ") : (caption){"B: "}};
+        write_op(out, a, same_op(a, b) ? "" : sides[0].text);
         if (!same_op(a, b)) {
-            write_op(page, b, sides[1].text);
+            write_op(out, b, sides[1].text);
         }
     } else if (a || b) {
-        const caption only = side_label(page, !a, is_one_run ? " (only on " : " (only in ", ")");
+        const caption only = side_label(out, !a, is_one_run ? " (only on " : " (only in ", ")");
         write_marked_line(
-            page, a ? a : b,
-            is_one_run || fd_original_question(page->report) == FD_ASKED_DIFF ? only.text : "");
-        write_op(page, a ? a : b, "");
+            out, a ? a : b,
+            is_one_run || fd_original_question(out->report) == FD_ASKED_DIFF ? only.text : "");
+        write_op(out, a ? a : b, "");
     }
 }
 
@@ -209,71 +211,72 @@ static bool is_origin(const fd_finding *finding, const fd_location *location) {
     return origin && origin->rank == location->rank && origin->serial == location->serial;
 }
 
-static void write_related(const sheet *page, const fd_related *related) {
+static void write_related(const finding_printer *out, const fd_related *related) {
     const fd_location *location = related->location;
-    if (!location || is_origin(page->finding, location)) {
+    if (!location || is_origin(out->finding, location)) {
         return;
     }
-    fd_write(page->printer, FD_BLUE, "%*s::: ", page->gutter, "");
-    write_address(page->printer, line_of(location));
-    fd_end_line(page->printer);
-    const size_t width = write_source(page, line_of(location));
-    begin_row(page, "|");
-    write_mark(page, width < 3 ? width : 3, FD_BLUE, '-');
-    fd_write(page->printer, FD_BLUE, "%s", related->label.text);
-    if (fd_original_question(page->report) == FD_ASKED_DIFF) {
-        fd_write(page->printer, FD_BLUE, "%s", side_label(page, location->side, " in ", "").text);
+    fd_write(out->printer, FD_BLUE, "%*s::: ", out->gutter, "");
+    write_address(out->printer, line_of(location));
+    fd_end_line(out->printer);
+    const size_t width = write_source(out, line_of(location));
+    begin_row(out, "|");
+    write_mark(out, width < 3 ? width : 3, FD_BLUE, '-');
+    fd_write(out->printer, FD_BLUE, "%s", related->label.text);
+    if (fd_original_question(out->report) == FD_ASKED_DIFF) {
+        fd_write(out->printer, FD_BLUE, "%s", side_label(out, location->side, " in ", "").text);
     }
-    fd_write(page->printer, FD_PLAIN, ": %s, ", location->op);
-    write_moment(page->printer, location->step, location->rank, location->phase);
-    fd_end_line(page->printer);
+    fd_write(out->printer, FD_PLAIN, ": %s, ", location->op);
+    write_moment(out->printer, location->step, location->rank, location->phase);
+    fd_end_line(out->printer);
 }
 
-static void write_where(const sheet *page) {
-    const fd_finding *finding = page->finding;
+static void write_where(const finding_printer *out) {
+    const fd_finding *finding = out->finding;
     const fd_location *location = main_location(finding);
-    begin_remark(page, "where");
-    write_moment(page->printer, finding->step, finding->rank, finding->phase);
+    begin_remark(out, "where");
+    write_moment(out->printer, finding->step, finding->rank, finding->phase);
     if (*finding->module) {
-        fd_write(page->printer, FD_PLAIN, ", module %s", finding->module);
+        fd_write(out->printer, FD_PLAIN, ", module %s", finding->module);
     }
     if (location && *location->module_class && fd_equal(location->module, finding->module)) {
-        fd_write(page->printer, FD_PLAIN, *finding->module ? " (%s)" : ", in %s",
+        fd_write(out->printer, FD_PLAIN, *finding->module ? " (%s)" : ", in %s",
                  location->module_class);
     }
-    if (location && *location->host && page->report->ranks > 1) {
-        fd_write(page->printer, FD_PLAIN, ", on host %s", location->host);
+    if (location && *location->host && out->report->ranks > 1) {
+        fd_write(out->printer, FD_PLAIN, ", on host %s", location->host);
     }
     if (finding->repeats > 0) {
-        fd_write(page->printer, FD_PLAIN, "; and ");
-        fd_write_count(page->printer, FD_PLAIN, finding->repeats, "more place");
+        fd_write(out->printer, FD_PLAIN, "; and ");
+        fd_write_count(out->printer, FD_PLAIN, finding->repeats, "more place");
     }
-    fd_end_line(page->printer);
+    fd_end_line(out->printer);
 }
 
-static void write_library_line(const sheet *page, const fd_location *location, bool name_run) {
+static void write_library_line(const finding_printer *out, const fd_location *location,
+                               bool name_run) {
     if (!location || !location->user || !location->caller) {
         return;
     }
-    begin_remark(page, "via");
-    write_address(page->printer, location->caller);
+    begin_remark(out, "via");
+    write_address(out->printer, location->caller);
     if (name_run) {
-        fd_write(page->printer, FD_PLAIN, "%s", side_label(page, location->side, " (", ")").text);
+        fd_write(out->printer, FD_PLAIN, "%s", side_label(out, location->side, " (", ")").text);
     }
     if (*location->caller->text) {
-        fd_write(page->printer, FD_PLAIN, ": %.*s", SOURCE_BYTES, location->caller->text);
+        fd_write(out->printer, FD_PLAIN, ": %.*s", SOURCE_BYTES, location->caller->text);
     }
-    fd_end_line(page->printer);
+    fd_end_line(out->printer);
 }
 
-static void write_library_lines(const sheet *page) {
-    const fd_location *a = page->finding->locations[0];
-    const fd_location *b = page->finding->locations[1];
+static void write_library_lines(const finding_printer *out) {
+    const fd_location *a = out->finding->locations[0];
+    const fd_location *b = out->finding->locations[1];
     if (a && b && !same_line(a->caller, b->caller)) {
-        write_library_line(page, a, true);
-        write_library_line(page, b, true);
+        write_library_line(out, a, true);
+        write_library_line(out, b, true);
     } else {
-        write_library_line(page, main_location(page->finding), false);
+        write_library_line(out, main_location(out->finding), false);
     }
 }
 
@@ -287,77 +290,77 @@ void fd_write_relative_error(fd_printer *printer, double error, bool exact) {
     }
 }
 
-static void write_size(const sheet *page) {
-    const fd_finding *finding = page->finding;
+static void write_size(const finding_printer *out) {
+    const fd_finding *finding = out->finding;
     const bool measured = !isnan(finding->relative_error);
     if (!measured && finding->size == FD_SIZE_UNKNOWN) {
         return;
     }
-    begin_remark(page, "size");
+    begin_remark(out, "size");
     if (measured) {
-        fd_write(page->printer, FD_PLAIN, "relative error ");
-        fd_write_relative_error(page->printer, finding->relative_error, finding->error_is_exact);
+        fd_write(out->printer, FD_PLAIN, "relative error ");
+        fd_write_relative_error(out->printer, finding->relative_error, finding->error_is_exact);
     }
     if (finding->size != FD_SIZE_UNKNOWN) {
-        fd_write(page->printer, FD_PLAIN, "%s%s than rounding", measured ? ", " : "",
+        fd_write(out->printer, FD_PLAIN, "%s%s than rounding", measured ? ", " : "",
                  finding->size == FD_ROUNDING ? "no more" : "more");
     }
-    fd_end_line(page->printer);
+    fd_end_line(out->printer);
 }
 
-static void write_chain(const sheet *page) {
-    const fd_finding *finding = page->finding;
+static void write_chain(const finding_printer *out) {
+    const fd_finding *finding = out->finding;
     if (finding->chain.count < 2) {
         return;
     }
-    begin_remark(page, "chain");
+    begin_remark(out, "chain");
     int64_t step = finding->step;
     int64_t rank = finding->rank;
     for (size_t i = 0; i < finding->chain.count; i++) {
         const fd_chain_link *hop = &finding->chain.items[i];
-        fd_write(page->printer, FD_PLAIN, "%s%s", i ? " -> " : "", hop->name);
+        fd_write(out->printer, FD_PLAIN, "%s%s", i ? " -> " : "", hop->name);
         if (hop->rank != rank) {
-            fd_write(page->printer, FD_PLAIN, " on rank %" PRId64, hop->rank);
+            fd_write(out->printer, FD_PLAIN, " on rank %" PRId64, hop->rank);
         }
         if (hop->step != step) {
-            fd_write(page->printer, FD_PLAIN, " at step %" PRId64, hop->step);
+            fd_write(out->printer, FD_PLAIN, " at step %" PRId64, hop->step);
         }
         step = hop->step;
         rank = hop->rank;
     }
     if (finding->chain_length > finding->chain.count) {
-        fd_write(page->printer, FD_DIM, " (%zu of %zu links)", finding->chain.count,
+        fd_write(out->printer, FD_DIM, " (%zu of %zu links)", finding->chain.count,
                  finding->chain_length);
     }
-    fd_end_line(page->printer);
+    fd_end_line(out->printer);
 }
 
 void fd_write_finding(fd_printer *printer, const fd_report *report, const fd_finding *finding) {
-    const sheet page = {printer, report, finding, gutter_of(finding)};
+    const finding_printer out = {printer, report, finding, gutter_of(finding)};
     fd_write(printer, FD_RED, "cause[%s]", fd_cause_name(finding->cause));
-    printer->indent = (size_t)page.gutter + 5;
+    printer->indent = (size_t)out.gutter + 5;
     fd_write(printer, FD_BOLD, ": %s", finding->text.summary);
     fd_end_line(printer);
 
-    write_origin(&page);
+    write_origin(&out);
     for (size_t i = 0; i < finding->related.count && i < MOST_REMARKS; i++) {
-        write_related(&page, &finding->related.items[i]);
+        write_related(&out, &finding->related.items[i]);
     }
-    write_where(&page);
-    write_library_lines(&page);
-    write_size(&page);
-    write_chain(&page);
+    write_where(&out);
+    write_library_lines(&out);
+    write_size(&out);
+    write_chain(&out);
     for (size_t i = 0; i < finding->notes.count && i < MOST_REMARKS; i++) {
-        write_remark(&page, "note", finding->notes.items[i].text);
+        write_remark(&out, "note", finding->notes.items[i].text);
     }
     if (finding->related.count > MOST_REMARKS || finding->notes.count > MOST_REMARKS) {
-        write_remark(&page, "note", "--json has more places and notes.");
+        write_remark(&out, "note", "--json has more places and notes.");
     }
     if (finding->confidence != FD_HIGH) {
-        write_remark(&page, "confidence", fd_confidence_name(finding->confidence));
+        write_remark(&out, "confidence", fd_confidence_name(finding->confidence));
     }
     if (*finding->text.next) {
-        write_remark(&page, "try", finding->text.next);
+        write_remark(&out, "try", finding->text.next);
     }
 }
 

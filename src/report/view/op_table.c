@@ -90,8 +90,9 @@ static void pair_losses(draft *work) {
 }
 
 static bool is_listed(const draft *work, const fd_node *node) {
-    const mention *said = &work->mentions[fd_side_of(node)][fd_index_of(node)];
-    return is_pairable(node) || node->op->site->role == FD_LOSS || said->origin || said->remark;
+    const mention *mentioned = &work->mentions[fd_side_of(node)][fd_index_of(node)];
+    return is_pairable(node) || node->op->site->role == FD_LOSS || mentioned->origin ||
+           mentioned->remark;
 }
 
 /* An op is judged by what it writes; one that writes nothing, by what it reads. */
@@ -129,9 +130,9 @@ static void add_row(draft *work, fd_node *a, fd_node *b) {
     draft_row row = {.nodes = {a, b}, .error = NAN};
     for (int side = 0; side < 2; side++) {
         if (row.nodes[side]) {
-            const mention *said = &work->mentions[side][fd_index_of(row.nodes[side])];
-            row.mention.origin = row.mention.origin ? row.mention.origin : said->origin;
-            row.mention.remark = row.mention.remark ? row.mention.remark : said->remark;
+            const mention *mentioned = &work->mentions[side][fd_index_of(row.nodes[side])];
+            row.mention.origin = row.mention.origin ? row.mention.origin : mentioned->origin;
+            row.mention.remark = row.mention.remark ? row.mention.remark : mentioned->remark;
         }
     }
     if (a && b) {
@@ -227,10 +228,10 @@ static fd_op_summary op_summary_of(fd_sampler *sampler, const fd_node *node) {
     name = site->kind == FD_WAIT ? fd_format(&sampler->scratch, "wait for %s", name) : name;
     const char *place =
         frame ? fd_format(&sampler->scratch, "%s:%u", fd_base_name(frame->file), frame->line) : "";
-    return (fd_op_summary){.op = fd_sampler_word(sampler, name),
-                           .module = fd_sampler_word(sampler, site->module),
-                           .place = fd_sampler_word(sampler, place),
-                           .result = fd_sampler_word(sampler, result_of(&sampler->scratch, node)),
+    return (fd_op_summary){.op = fd_intern(sampler, name),
+                           .module = fd_intern(sampler, site->module),
+                           .place = fd_intern(sampler, place),
+                           .result = fd_intern(sampler, result_of(&sampler->scratch, node)),
                            .phase = site->phase,
                            .serial = node->op->serial,
                            .microseconds = node->op->microseconds};
@@ -258,16 +259,16 @@ static void keep_rows(const draft *work, fd_op_table *op_table) {
     }
 }
 
-void fd_add_op_table(fd_sampler *sampler, fd_op_tables *op_tables, fd_stop stop, size_t most_rows,
-                     fd_thinning thinning) {
+void fd_add_op_table(fd_sampler *sampler, fd_op_tables *op_tables, fd_sample_point point,
+                     size_t most_rows, fd_thinning thinning) {
     fd_rank_trace *traces[2];
-    fd_sampler_move(sampler, stop, traces);
+    fd_sampler_move(sampler, point, traces);
     draft work = {.sampler = sampler};
-    fd_op_table op_table = {.step = stop.step};
+    fd_op_table op_table = {.step = point.step};
     for (int side = 0; side < 2; side++) {
-        fd_step_graph *graph = work.graphs[side] = fd_load_step(traces[side], stop.step);
+        fd_step_graph *graph = work.graphs[side] = fd_load_step(traces[side], point.step);
         work.mentions[side] = FD_NEW(&sampler->scratch, mention, graph ? graph->step.op_count : 0);
-        op_table.ranks[side] = graph ? stop.ranks[side] : FD_NO_RANK;
+        op_table.ranks[side] = graph ? point.ranks[side] : FD_NO_RANK;
     }
     note_findings(&work);
     if (work.graphs[0] && work.graphs[1]) {

@@ -95,14 +95,14 @@ static void compare_state(fd_sampler *sampler, fd_rank_trace *const traces[2], i
 
 /* The gradient is that of their sum, however a batch is split. */
 static void add_losses(fd_sampler *sampler, fd_rank_trace *trace, int side,
-                       fd_step_metrics *reading) {
-    const fd_step_graph *graph = fd_load_step(trace, reading->step);
+                       fd_step_metrics *metrics) {
+    const fd_step_graph *graph = fd_load_step(trace, metrics->step);
     const fd_values losses = graph ? fd_marked(&sampler->scratch, graph, FD_LOSS) : (fd_values){0};
     for (size_t i = 0; i < losses.count; i++) {
         const fd_access *loss = losses.items[i]->access;
         if (loss->evidence == FD_BYTES && loss->layout->elements == 1) {
-            reading->losses[side] += fd_only_element(loss);
-            reading->has_loss[side] = true;
+            metrics->losses[side] += fd_only_element(loss);
+            metrics->has_loss[side] = true;
         }
     }
 }
@@ -112,21 +112,21 @@ static void count_races(void *context, const fd_race *race, uint64_t accesses) {
     *(uint64_t *)context += accesses;
 }
 
-fd_step_metrics fd_measure_step(fd_sampler *sampler, fd_stop stop, bool wants_losses) {
+fd_step_metrics fd_measure_step(fd_sampler *sampler, fd_sample_point point, bool wants_losses) {
     fd_rank_trace *traces[2];
-    fd_sampler_move(sampler, stop, traces);
-    fd_step_metrics reading = {.step = stop.step, .rank = stop.ranks[0]};
+    fd_sampler_move(sampler, point, traces);
+    fd_step_metrics metrics = {.step = point.step, .rank = point.ranks[0]};
     sum totals[FD_PART_COUNT] = {0};
     if (sampler->report->question == FD_ASKED_DIFF) {
-        compare_state(sampler, traces, stop.step, totals);
+        compare_state(sampler, traces, point.step, totals);
     } else if (sampler->report->question == FD_ASKED_RACES && traces[0]) {
-        fd_find_races(&sampler->scratch, traces[0], stop.step, count_races, &reading.races);
+        fd_find_races(&sampler->scratch, traces[0], point.step, count_races, &metrics.races);
     }
     for (int part = 0; part < FD_PART_COUNT; part++) {
-        reading.errors[part] = error_of(&totals[part]);
+        metrics.errors[part] = error_of(&totals[part]);
     }
     for (int side = 0; side < 2 && wants_losses; side++) {
-        add_losses(sampler, traces[side], side, &reading);
+        add_losses(sampler, traces[side], side, &metrics);
     }
-    return reading;
+    return metrics;
 }

@@ -1,6 +1,5 @@
 /* Decides which steps and ranks to draw. Each picture has a budget of ops to read, and spends it on
  * the origins first, then on what is near them, and then evenly. */
-#include "report/view/sample.h"
 #include "report/view/sampler.h"
 
 enum {
@@ -47,41 +46,44 @@ static void open_run_views(fd_sampler *sampler) {
     }
 }
 
-static fd_stop stop_at(const plan *the, int64_t step, int64_t rank) {
-    if (the->sampler->report->question == FD_ASKED_DIFF) {
-        return (fd_stop){step, {rank, rank}};
+static fd_sample_point point_at(const plan *sampling, int64_t step, int64_t rank) {
+    if (sampling->sampler->report->question == FD_ASKED_DIFF) {
+        return (fd_sample_point){step, {rank, rank}};
     }
-    return (fd_stop){step, {rank, rank == the->focus[0] ? the->focus[1] : FD_NO_RANK}};
+    return (fd_sample_point){step,
+                             {rank, rank == sampling->focus[0] ? sampling->focus[1] : FD_NO_RANK}};
 }
 
-static fd_stop stop_of(const fd_report *report, const fd_finding *finding) {
+static fd_sample_point stop_of(const fd_report *report, const fd_finding *finding) {
     if (report->question != FD_ASKED_REPLICAS) {
-        return (fd_stop){finding->step, {finding->rank, finding->rank}};
+        return (fd_sample_point){finding->step, {finding->rank, finding->rank}};
     }
     const int64_t *ranks = finding->ranks;
-    return (fd_stop){finding->step, {ranks[0], ranks[1] != ranks[0] ? ranks[1] : FD_NO_RANK}};
+    return (fd_sample_point){finding->step,
+                             {ranks[0], ranks[1] != ranks[0] ? ranks[1] : FD_NO_RANK}};
 }
 
 /* What follows the last optimizer step is no step, unless it computes a result. */
-static void list_steps(plan *the, const fd_rank_trace *trace) {
+static void list_steps(plan *sampling, const fd_rank_trace *trace) {
     const uint64_t results = 1U << FD_LOSS | 1U << FD_MODEL_OUTPUT;
     for (size_t i = 0; trace && i < trace->process->steps.count; i++) {
         const fd_step_entry *entry = &trace->process->steps.items[i];
         if (entry->summary.ending != FD_CLOSED || (entry->summary.roles & results) || i == 0) {
-            FD_PUSH(&the->sampler->arena, the->steps, entry->number + trace->run_view->shift);
+            FD_PUSH(&sampling->sampler->arena, sampling->steps,
+                    entry->number + trace->run_view->shift);
         }
     }
 }
 
-static void list_ranks(plan *the) {
+static void list_ranks(plan *sampling) {
     uint64_t ops = 0;
     uint64_t computed = 0;
     uint64_t steps = 1;
     for (int side = 0; side < 2; side++) {
-        const fd_run_view *run_view = &the->sampler->run_views[side];
+        const fd_run_view *run_view = &sampling->sampler->run_views[side];
         for (size_t i = 0; i < run_view->traces.count; i++) {
             const fd_process *process = run_view->traces.items[i]->process;
-            FD_PUSH(&the->sampler->arena, the->ranks, process->rank);
+            FD_PUSH(&sampling->sampler->arena, sampling->ranks, process->rank);
             for (size_t k = 0; k < process->steps.count; k++) {
                 const fd_step_entry *entry = &process->steps.items[k];
                 ops += entry->op_count;
@@ -90,136 +92,140 @@ static void list_ranks(plan *the) {
             }
         }
     }
-    fd_sort_numbers(&the->ranks);
+    fd_sort_numbers(&sampling->ranks);
     steps -= steps > 1;
-    the->step_ops = ops / steps + 1;
-    the->computed_ops = computed / steps + 1;
+    sampling->step_ops = ops / steps + 1;
+    sampling->computed_ops = computed / steps + 1;
 }
 
-static void list_keys(plan *the) {
-    const fd_report *report = the->sampler->report;
-    fd_arena *arena = &the->sampler->arena;
+static void list_keys(plan *sampling) {
+    const fd_report *report = sampling->sampler->report;
+    fd_arena *arena = &sampling->sampler->arena;
     for (size_t i = 0; i < report->findings.count && i < MOST_KEYS; i++) {
-        const fd_stop stop = stop_of(report, &report->findings.items[i]);
-        FD_PUSH(arena, the->key_steps, stop.step);
-        FD_PUSH(arena, the->steps, stop.step);
-        FD_PUSH(arena, the->key_ranks, stop.ranks[0]);
+        const fd_sample_point point = stop_of(report, &report->findings.items[i]);
+        FD_PUSH(arena, sampling->key_steps, point.step);
+        FD_PUSH(arena, sampling->steps, point.step);
+        FD_PUSH(arena, sampling->key_ranks, point.ranks[0]);
     }
     if (report->loss_differs) {
-        FD_PUSH(arena, the->key_steps, report->loss_step);
+        FD_PUSH(arena, sampling->key_steps, report->loss_step);
     }
 }
 
 static plan make_plan(fd_sampler *sampler) {
     const fd_report *report = sampler->report;
-    plan the = {.sampler = sampler, .focus = {FD_NO_RANK, FD_NO_RANK}};
-    list_ranks(&the);
+    plan sampling = {.sampler = sampler, .focus = {FD_NO_RANK, FD_NO_RANK}};
+    list_ranks(&sampling);
     if (report->findings.count) {
-        memcpy(the.focus, stop_of(report, report->findings.items).ranks, sizeof the.focus);
-    } else if (the.ranks.count) {
-        memcpy(the.focus, stop_at(&the, 0, the.ranks.items[0]).ranks, sizeof the.focus);
+        memcpy(sampling.focus, stop_of(report, report->findings.items).ranks,
+               sizeof sampling.focus);
+    } else if (sampling.ranks.count) {
+        memcpy(sampling.focus, point_at(&sampling, 0, sampling.ranks.items[0]).ranks,
+               sizeof sampling.focus);
     }
-    list_keys(&the);
+    list_keys(&sampling);
     for (int side = 0; side < 2; side++) {
-        list_steps(&the, fd_find_rank(&sampler->run_views[side].traces, the.focus[side]));
+        list_steps(&sampling, fd_find_rank(&sampler->run_views[side].traces, sampling.focus[side]));
     }
-    fd_sort_numbers(&the.steps);
-    return the;
+    fd_sort_numbers(&sampling.steps);
+    return sampling;
 }
 
 /* In a pipeline, only the last stage has a loss. */
-static int64_t rank_with_loss(const plan *the) {
-    const fd_rank_trace *trace = fd_find_rank(&the->sampler->run_views[0].traces, the->focus[0]);
-    const fd_run_view *run_view = &the->sampler->run_views[0];
+static int64_t rank_with_loss(const plan *sampling) {
+    const fd_rank_trace *trace =
+        fd_find_rank(&sampling->sampler->run_views[0].traces, sampling->focus[0]);
+    const fd_run_view *run_view = &sampling->sampler->run_views[0];
     for (size_t i = 0; !(trace && trace->process->roles >> FD_LOSS & 1); i++) {
         if (i == run_view->traces.count) {
-            return the->focus[0];
+            return sampling->focus[0];
         }
         trace = run_view->traces.items[i];
     }
     return trace->process->rank;
 }
 
-static void draw_curve(const plan *the) {
-    fd_sampler *sampler = the->sampler;
-    const size_t most = clamped(OPS_READ / the->step_ops, FEWEST_CURVE_STEPS, CURVE_STEPS);
+static void draw_curve(const plan *sampling) {
+    fd_sampler *sampler = sampling->sampler;
+    const size_t most = clamped(OPS_READ / sampling->step_ops, FEWEST_CURVE_STEPS, CURVE_STEPS);
     const fd_numbers steps =
-        fd_sample_numbers(&sampler->arena, &the->steps, &the->key_steps, most, most / 4);
-    fd_stop stop = stop_at(the, 0, rank_with_loss(the));
-    memcpy(sampler->view->curve_ranks, stop.ranks, sizeof stop.ranks);
+        fd_sample_numbers(&sampler->arena, &sampling->steps, &sampling->key_steps, most, most / 4);
+    fd_sample_point point = point_at(sampling, 0, rank_with_loss(sampling));
+    memcpy(sampler->view->curve_ranks, point.ranks, sizeof point.ranks);
     for (size_t i = 0; i < steps.count; i++) {
-        stop.step = steps.items[i];
+        point.step = steps.items[i];
         FD_PUSH(&sampler->report->arena, sampler->view->curve,
-                fd_measure_step(sampler, stop, true));
+                fd_measure_step(sampler, point, true));
     }
 }
 
-static void draw_map(const plan *the) {
-    fd_sampler *sampler = the->sampler;
-    const size_t cells = OPS_READ / the->step_ops;
-    const size_t fewest_steps = clamped(the->steps.count, 1, FEWEST_MAP_STEPS);
+static void draw_map(const plan *sampling) {
+    fd_sampler *sampler = sampling->sampler;
+    const size_t cells = OPS_READ / sampling->step_ops;
+    const size_t fewest_steps = clamped(sampling->steps.count, 1, FEWEST_MAP_STEPS);
     const size_t most_ranks = clamped(cells / fewest_steps, MOST_KEYS, MAP_RANKS);
-    const fd_numbers ranks = fd_sample_numbers(&sampler->arena, &the->ranks, &the->key_ranks,
-                                               most_ranks, most_ranks / 4);
+    const fd_numbers ranks = fd_sample_numbers(&sampler->arena, &sampling->ranks,
+                                               &sampling->key_ranks, most_ranks, most_ranks / 4);
     const size_t most = clamped(cells / ranks.count, FEWEST_MAP_STEPS, MAP_STEPS);
     const fd_numbers steps =
-        fd_sample_numbers(&sampler->arena, &the->steps, &the->key_steps, most, most / 2);
+        fd_sample_numbers(&sampler->arena, &sampling->steps, &sampling->key_steps, most, most / 2);
     for (size_t i = 0; i < steps.count * ranks.count; i++) {
-        const fd_stop stop =
-            stop_at(the, steps.items[i / ranks.count], ranks.items[i % ranks.count]);
-        FD_PUSH(&sampler->report->arena, sampler->view->map, fd_measure_step(sampler, stop, false));
+        const fd_sample_point point =
+            point_at(sampling, steps.items[i / ranks.count], ranks.items[i % ranks.count]);
+        FD_PUSH(&sampler->report->arena, sampler->view->map,
+                fd_measure_step(sampler, point, false));
     }
 }
 
-static void draw_op_table(const plan *the, fd_stop stop) {
-    fd_op_tables *op_tables = &the->sampler->view->op_tables;
+static void draw_op_table(const plan *sampling, fd_sample_point point) {
+    fd_op_tables *op_tables = &sampling->sampler->view->op_tables;
     for (size_t i = 0; i < op_tables->count; i++) {
         const fd_op_table *drawn = &op_tables->items[i];
-        if (drawn->step == stop.step &&
-            (drawn->ranks[0] == stop.ranks[0] || drawn->ranks[0] == FD_NO_RANK) &&
-            (drawn->ranks[1] == stop.ranks[1] || drawn->ranks[1] == FD_NO_RANK)) {
+        if (drawn->step == point.step &&
+            (drawn->ranks[0] == point.ranks[0] || drawn->ranks[0] == FD_NO_RANK) &&
+            (drawn->ranks[1] == point.ranks[1] || drawn->ranks[1] == FD_NO_RANK)) {
             return;
         }
     }
     if (op_tables->count < OP_TABLES) {
-        fd_add_op_table(the->sampler, op_tables, stop, OP_TABLE_ROWS, FD_KEEP_OUTLINE);
+        fd_add_op_table(sampling->sampler, op_tables, point, OP_TABLE_ROWS, FD_KEEP_OUTLINE);
     }
 }
 
-static void draw_op_tables(const plan *the) {
-    const fd_report *report = the->sampler->report;
+static void draw_op_tables(const plan *sampling) {
+    const fd_report *report = sampling->sampler->report;
     for (size_t i = 0; i < report->findings.count && i < OP_TABLES; i++) {
-        draw_op_table(the, stop_of(report, &report->findings.items[i]));
+        draw_op_table(sampling, stop_of(report, &report->findings.items[i]));
     }
-    const size_t most = clamped(OPS_READ / the->step_ops, 2, OP_TABLES / 2);
-    const fd_numbers steps =
-        fd_sample_numbers(&the->sampler->arena, &the->steps, &the->key_steps, most, most / 2);
+    const size_t most = clamped(OPS_READ / sampling->step_ops, 2, OP_TABLES / 2);
+    const fd_numbers steps = fd_sample_numbers(&sampling->sampler->arena, &sampling->steps,
+                                               &sampling->key_steps, most, most / 2);
     for (size_t i = 0; i < steps.count; i++) {
-        draw_op_table(the, stop_at(the, steps.items[i], the->focus[0]));
+        draw_op_table(sampling, point_at(sampling, steps.items[i], sampling->focus[0]));
     }
 }
 
-static void draw_timeline(const plan *the) {
-    fd_sampler *sampler = the->sampler;
-    const size_t fewest_steps = clamped(the->key_steps.count, 1, MOST_KEYS);
+static void draw_timeline(const plan *sampling) {
+    fd_sampler *sampler = sampling->sampler;
+    const size_t fewest_steps = clamped(sampling->key_steps.count, 1, MOST_KEYS);
     const size_t most_ranks =
-        clamped(OPS_READ / the->step_ops / fewest_steps, MOST_KEYS, TIMELINE_RANKS);
-    const fd_numbers ranks = fd_sample_numbers(&sampler->arena, &the->ranks, &the->key_ranks,
-                                               most_ranks, most_ranks / 4);
+        clamped(OPS_READ / sampling->step_ops / fewest_steps, MOST_KEYS, TIMELINE_RANKS);
+    const fd_numbers ranks = fd_sample_numbers(&sampler->arena, &sampling->ranks,
+                                               &sampling->key_ranks, most_ranks, most_ranks / 4);
     const size_t affordable =
-        clamped(TIMELINE_ROWS / the->computed_ops, 0, OPS_READ / the->step_ops);
+        clamped(TIMELINE_ROWS / sampling->computed_ops, 0, OPS_READ / sampling->step_ops);
     const size_t most = clamped(affordable / ranks.count, fewest_steps, SIZE_MAX);
     const fd_numbers steps =
-        fd_sample_numbers(&sampler->arena, &the->steps, &the->key_steps, most, most);
+        fd_sample_numbers(&sampler->arena, &sampling->steps, &sampling->key_steps, most, most);
     const bool has_replica = sampler->report->question == FD_ASKED_REPLICAS;
     const size_t count = steps.count * ranks.count;
     for (size_t i = 0; i < count; i++) {
         const int64_t rank = ranks.items[i % ranks.count];
         /* That rank is drawn beside the one that it is compared with. */
-        if (!(has_replica && rank == the->focus[1])) {
+        if (!(has_replica && rank == sampling->focus[1])) {
             /* Steps differ in length, so each may take twice its even share. */
             fd_add_op_table(sampler, &sampler->view->timeline,
-                            stop_at(the, steps.items[i / ranks.count], rank),
+                            point_at(sampling, steps.items[i / ranks.count], rank),
                             2 * TIMELINE_ROWS / count, FD_KEEP_WINDOW);
         }
     }
@@ -230,19 +236,19 @@ static fd_status collect(void *context, fd_error *error) {
     fd_sampler *sampler = context;
     const fd_question question = sampler->report->question;
     open_run_views(sampler);
-    const plan the = make_plan(sampler);
-    sampler->view->step_count = the.steps.count;
-    sampler->view->rank_count = the.ranks.count;
-    if (the.ranks.count && sampler->analysis->options->wants_page) {
-        draw_curve(&the);
+    const plan sampling = make_plan(sampler);
+    sampler->view->step_count = sampling.steps.count;
+    sampler->view->rank_count = sampling.ranks.count;
+    if (sampling.ranks.count && sampler->analysis->options->wants_page) {
+        draw_curve(&sampling);
         if (question == FD_ASKED_DIFF || question == FD_ASKED_RACES) {
-            draw_map(&the);
+            draw_map(&sampling);
         }
-        draw_op_tables(&the);
+        draw_op_tables(&sampling);
         fd_add_listings(sampler);
     }
-    if (the.ranks.count && sampler->analysis->options->wants_timeline) {
-        draw_timeline(&the);
+    if (sampling.ranks.count && sampler->analysis->options->wants_timeline) {
+        draw_timeline(&sampling);
     }
     return FD_OK;
 }

@@ -1,7 +1,7 @@
 /* Properties of how steps and ranks are sampled. */
 #include <stdbool.h>
 
-#include "report/view/sample.h"
+#include "report/view/sampler.h"
 #include "support/check.h"
 
 enum { TRIALS = 2000 };

@@ -1,0 +1,123 @@
+/* What a report rests on: the share of the work that was seen, the level at which the runs were
+ * recorded, and how they were compared. */
+#include <inttypes.h>
+#include <math.h>
+
+#include "model/boundary_scope.h"
+#include "model/level_scope.h"
+#include "report/sections.h"
+
+static double share_of(const fd_coverage *coverage) {
+    return (double)coverage->seen / (double)coverage->ops;
+}
+
+void fd_write_coverage(fd_printer *printer, const fd_report *report) {
+    const fd_coverage *coverage = &report->coverage;
+    if (!coverage->ops) {
+        return;
+    }
+    const bool is_whole = coverage->seen == coverage->ops;
+    /* Rounded down, so that 100% means all of it. */
+    const double percent = is_whole ? 100 : fmin(floor(share_of(coverage) * 1000), 999) / 10;
+    fd_write(printer, FD_PLAIN, "; ");
+    fd_write(printer, is_whole ? FD_PLAIN : FD_YELLOW, "saw %s%g%% of the work%s",
+             coverage->unseen_regions ? "at most " : "", percent,
+             coverage->has_kernels ? ", some as whole kernels" : "");
+}
+
+void fd_json_coverage(fd_json *json, const fd_report *report) {
+    const fd_coverage *coverage = &report->coverage;
+    if (!coverage->ops) {
+        fd_json_null(json, "coverage");
+        return;
+    }
+    fd_json_object(json, "coverage", FD_JSON_ONE_LINE);
+    fd_json_real(json, "share", share_of(coverage));
+    fd_json_count(json, "ops", coverage->ops);
+    fd_json_count(json, "seen", coverage->seen);
+    fd_json_count(json, "unseen_regions", coverage->unseen_regions);
+    fd_json_flag(json, "has_kernels", coverage->has_kernels);
+    fd_json_close(json);
+}
+
+void fd_write_levels(fd_printer *printer, const fd_report *report) {
+    const fd_level_scope *scope = report->levels;
+    printer->indent = 2;
+    if (scope && scope->is_light) {
+        fd_write(printer, FD_PLAIN,
+                 "  at the light level: training state and module boundaries alone");
+        fd_end_line(printer);
+    }
+    if (scope && scope->has_dropped_steps) {
+        fd_write(printer, FD_PLAIN, "  the steps before %" PRId64 " have only their digests",
+                 scope->first_kept);
+        fd_end_line(printer);
+    }
+}
+
+void fd_json_levels(fd_json *json, const fd_report *report) {
+    const fd_level_scope *scope = report->levels;
+    if (!scope) {
+        return;
+    }
+    fd_json_object(json, "level", FD_JSON_LINES);
+    fd_json_flag(json, "is_light", scope->is_light);
+    fd_json_count(json, "first_kept_step", (uint64_t)scope->first_kept);
+    fd_json_string(json, "record_a", scope->again[0]);
+    fd_json_string(json, "record_b", scope->again[1]);
+    fd_json_close(json);
+}
+
+enum { MOST_NAMES = 3 };
+
+static void write_noisy(fd_printer *printer, const fd_strings *names) {
+    if (!names->count) {
+        return;
+    }
+    printer->indent = 2;
+    fd_write(printer, FD_PLAIN, "  left out, as rounding noise that the optimizer magnifies: ");
+    for (size_t i = 0; i < names->count && i < MOST_NAMES; i++) {
+        fd_write(printer, FD_PLAIN, "%s%s", i ? ", " : "", names->items[i]);
+    }
+    if (names->count > MOST_NAMES) {
+        fd_write(printer, FD_PLAIN, " and %zu more", names->count - MOST_NAMES);
+    }
+    fd_end_line(printer);
+}
+
+void fd_write_boundaries(fd_printer *printer, const fd_report *report) {
+    const fd_boundary_scope *scope = report->boundaries;
+    if (!scope) {
+        return;
+    }
+    printer->indent = 2;
+    fd_write(printer, FD_PLAIN, "  compared at module boundaries, because %s: ", scope->reason);
+    fd_write_count(printer, FD_PLAIN, scope->by_sketch, "tensor");
+    fd_write(printer, FD_PLAIN, " by sketch, %llu by magnitude alone, %llu not at all",
+             (unsigned long long)scope->by_magnitude, (unsigned long long)scope->uncompared);
+    fd_end_line(printer);
+    if (*scope->default_for) {
+        fd_write(printer, FD_PLAIN,
+                 "  the tolerance of %g is the default for %s; --tolerance sets another",
+                 report->tolerance, scope->default_for);
+        fd_end_line(printer);
+    }
+    write_noisy(printer, &scope->noisy);
+}
+
+void fd_json_boundaries(fd_json *json, const fd_report *report) {
+    const fd_boundary_scope *scope = report->boundaries;
+    if (!scope) {
+        return;
+    }
+    fd_json_object(json, "boundaries", FD_JSON_LINES);
+    fd_json_string(json, "reason", scope->reason);
+    fd_json_count(json, "ranks_a", scope->ranks[0]);
+    fd_json_count(json, "ranks_b", scope->ranks[1]);
+    fd_json_string(json, "default_tolerance_for", *scope->default_for ? scope->default_for : NULL);
+    fd_json_count(json, "by_sketch", scope->by_sketch);
+    fd_json_count(json, "by_magnitude", scope->by_magnitude);
+    fd_json_count(json, "uncompared", scope->uncompared);
+    fd_json_strings(json, "noisy", &scope->noisy, FD_JSON_LINES);
+    fd_json_close(json);
+}
