@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/text.h"
+#include "firstdiff/replicas.h"
 #include "model/report.h"
 #include "trace/describe.h"
 
@@ -56,6 +57,80 @@ static fd_status add_pattern(void *context, fd_error *error) {
 
 fd_status fd_options_ignore(fd_options *options, const char *pattern, fd_error *error) {
     return fd_catch_oom(add_pattern, &(addition){options, pattern}, error);
+}
+
+const char *fd_rule_option(fd_rule_kind kind) {
+    static const char *const names[] = {[FD_RULE_REPLICATED] = "--replicated",
+                                        [FD_RULE_SHARDED] = "--sharded",
+                                        [FD_RULE_TIED] = "--tied"};
+    return names[kind];
+}
+
+typedef struct rule_request {
+    fd_options *options;
+    fd_rule_kind kind;
+    const char *text;
+} rule_request;
+
+/* "0,1/2,3" */
+static fd_status read_groups(fd_arena *arena, const char *text, fd_rule *rule, fd_error *error) {
+    uint64_t group = 1;
+    for (const char *next = text;; next++) {
+        char *end = NULL;
+        const uint64_t rank = *next >= '0' && *next <= '9' ? strtoull(next, &end, 10) : 0;
+        if (!end || (*end && *end != ',' && *end != '/') ||
+            fd_map_put(arena, &rule->groups, rank, group)) {
+            return FD_FAIL(error, FD_INVALID,
+                           "cannot read the groups '%s'; name each rank once, with commas within a "
+                           "group and slashes between groups, as in 'norm.*@0,1/2,3'",
+                           text);
+        }
+        if (!*end) {
+            return FD_OK;
+        }
+        group += *end == '/';
+        next = end;
+    }
+}
+
+static fd_status add_rule(void *context, fd_error *error) {
+    const rule_request *request = context;
+    fd_arena *arena = &request->options->arena;
+    const char *text = fd_format(arena, "%s", request->text ? request->text : "");
+    fd_rule rule = {.kind = request->kind};
+    const char *groups = request->kind == FD_RULE_REPLICATED ? strchr(text, '@') : NULL;
+    if (groups) {
+        FD_TRY(read_groups(arena, groups + 1, &rule, error));
+    }
+    const char *ends = request->kind == FD_RULE_TIED ? "," : groups ? "@" : "";
+    for (const char *next = text;; next++) {
+        const size_t length = strcspn(next, ends);
+        if (!length) {
+            return FD_FAIL(
+                error, FD_INVALID, "%s '%s' lacks a parameter's name; give one such as %s",
+                fd_rule_option(request->kind), text,
+                request->kind == FD_RULE_TIED ? "'embed.weight,head.weight'" : "'norm.*'");
+        }
+        FD_PUSH(arena, rule.patterns, fd_copy_string(arena, next, length));
+        next += length;
+        if (*next != ',') {
+            break;
+        }
+    }
+    FD_PUSH(arena, request->options->rules, rule);
+    return FD_OK;
+}
+
+fd_status fd_options_replicated(fd_options *options, const char *rule, fd_error *error) {
+    return fd_catch_oom(add_rule, &(rule_request){options, FD_RULE_REPLICATED, rule}, error);
+}
+
+fd_status fd_options_sharded(fd_options *options, const char *pattern, fd_error *error) {
+    return fd_catch_oom(add_rule, &(rule_request){options, FD_RULE_SHARDED, pattern}, error);
+}
+
+fd_status fd_options_tied(fd_options *options, const char *names, fd_error *error) {
+    return fd_catch_oom(add_rule, &(rule_request){options, FD_RULE_TIED, names}, error);
 }
 
 void fd_options_progress(fd_options *options,

@@ -30,6 +30,8 @@ struct fd_options {
     void *progress_context;
 };
 
+/* The flag that gives such a rule, as "--tied". */
+const char *fd_rule_option(fd_rule_kind kind);
 /* The defaults, for NULL. */
 const fd_options *fd_options_or_defaults(const fd_options *options);
 void fd_show_progress(const fd_options *options, uint64_t done, uint64_t total);

@@ -1,9 +1,13 @@
-#include "analysis/replicas/sharding.h"
-
+/* Parses the facts in which a job says how it is spread over its ranks. A parameter has one such as
+ *
+ *   sharding.Model.up.weight: placements=S(0) mesh=tp:2@2,3 root_mesh=dp:2,tp:2@all
+ *
+ * and a process group one such as `group.3: 2,3`. A mesh that cannot be read counts as no mesh. */
 #include <stdlib.h>
 
-#include "analysis/replicas/words.h"
+#include "analysis/replicas/sharding.h"
 
+/* Bounds the work that a damaged fact can cause. */
 enum { MOST_MESH_RANKS = 1 << 24 };
 
 static const char fact_prefix[] = "sharding.";
@@ -56,16 +60,16 @@ static const fd_mesh *read_mesh(fd_arena *arena, const char *text) {
 }
 
 /* "S(0),R" or "_StridedShard(dim=0,sf=2),Replicate()" */
-static uint32_t read_cuts(const char *placements) {
-    uint32_t cuts = 0;
+static uint32_t read_sharded_dims(const char *placements) {
+    uint32_t sharded_dims = 0;
     for (int dim = 0; placements && *placements && dim < FD_MOST_MESH_DIMS; dim++) {
-        cuts |= *placements == 'R' ? 0 : 1U << dim;
+        sharded_dims |= *placements == 'R' ? 0 : 1U << dim;
         for (int depth = 0; *placements && (depth || *placements != ','); placements++) {
             depth += (*placements == '(') - (*placements == ')');
         }
         placements += *placements == ',';
     }
-    return cuts;
+    return sharded_dims;
 }
 
 /* The rank's place in row-major order, or -1. */
@@ -88,7 +92,8 @@ uint64_t fd_mesh_place(const fd_mesh *mesh, int64_t rank, uint32_t dims) {
     return place;
 }
 
-uint32_t fd_dims_between(const fd_mesh *mesh, int64_t a, int64_t b) {
+/* A bit for each dimension along which two ranks lie apart; 0 unless the mesh has both. */
+static uint32_t dims_between(const fd_mesh *mesh, int64_t a, int64_t b) {
     int64_t positions[] = {position_of(mesh, a), position_of(mesh, b)};
     uint32_t dims = 0;
     for (int dim = mesh->ndim; positions[0] >= 0 && positions[1] >= 0 && dim-- > 0;) {
@@ -103,8 +108,8 @@ uint32_t fd_dims_between(const fd_mesh *mesh, int64_t a, int64_t b) {
 static uint32_t dims_spanned(const fd_mesh *mesh, const fd_mesh *root) {
     uint32_t dims = 0;
     for (int64_t i = 1; i < mesh->count; i++) {
-        dims |= fd_dims_between(root, mesh->ranks ? mesh->ranks[0] : 0,
-                                mesh->ranks ? mesh->ranks[i] : i);
+        dims |=
+            dims_between(root, mesh->ranks ? mesh->ranks[0] : 0, mesh->ranks ? mesh->ranks[i] : i);
     }
     return dims;
 }
@@ -112,7 +117,7 @@ static uint32_t dims_spanned(const fd_mesh *mesh, const fd_mesh *root) {
 static fd_sharding read_sharding(fd_arena *arena, const char *words) {
     fd_sharding sharding = {.mesh = read_mesh(arena, value_of(arena, words, "mesh")),
                             .root = read_mesh(arena, value_of(arena, words, "root_mesh")),
-                            .cut_dims = read_cuts(value_of(arena, words, "placements")),
+                            .sharded_dims = read_sharded_dims(value_of(arena, words, "placements")),
                             .ddp_group = value_of(arena, words, "ddp_group"),
                             .zero_group = value_of(arena, words, "zero_group"),
                             .is_megatron_shard =
@@ -143,23 +148,91 @@ fd_shardings fd_read_shardings(fd_arena *arena, const fd_process *process) {
     return shardings;
 }
 
-fd_sharding fd_sharding_of(const fd_shardings *shardings, const fd_holding *holding) {
+fd_sharding fd_sharding_of(const fd_shardings *shardings, const fd_param_copy *copy) {
     if (!shardings->all.count) {
         return (fd_sharding){0};
     }
-    const char *key =
-        fd_format(shardings->arena, "%s%s.%s", fact_prefix, holding->owner, holding->name);
+    const char *key = fd_format(shardings->arena, "%s%s.%s", fact_prefix, copy->owner, copy->name);
     const uint64_t index = fd_map_get(&shardings->by_key, fd_hash_string(key));
     return index ? shardings->all.items[index - 1] : (fd_sharding){0};
 }
 
-const char *fd_dims_text(fd_arena *arena, const fd_mesh *mesh, uint32_t dims) {
+fd_strings fd_dim_names(fd_arena *arena, const fd_mesh *mesh, uint32_t dims) {
     fd_strings names = {0};
     for (int dim = 0; dim < mesh->ndim; dim++) {
         if (dims >> dim & 1) {
             FD_PUSH(arena, names, mesh->names[dim]);
         }
     }
-    return fd_format(arena, "mesh dimension%s %s", names.count > 1 ? "s" : "",
-                     fd_names_text(arena, &names));
+    return names;
+}
+
+/* Process groups. */
+
+static fd_strings ranks_in(fd_arena *arena, const char *list) {
+    fd_strings ranks = {0};
+    for (; *list; list += *list == ',') {
+        const size_t length = strcspn(list, ",");
+        FD_PUSH(arena, ranks, fd_copy_string(arena, list, length));
+        list += length;
+    }
+    return ranks;
+}
+
+static bool has_both(const fd_strings *ranks, const fd_drift_event *event) {
+    size_t found = 0;
+    for (size_t i = 0; i < ranks->count; i++) {
+        const int64_t rank = strtoll(ranks->items[i], NULL, 10);
+        found +=
+            rank == fd_rank_of_copy(event->sides[0]) || rank == fd_rank_of_copy(event->sides[1]);
+    }
+    return found == 2;
+}
+
+static fd_strings dims_of_event(fd_arena *arena, const fd_drift_event *event) {
+    const fd_shardings shardings = fd_read_shardings(arena, event->sides[0]->rank_params->process);
+    for (size_t i = 0; i < shardings.all.count; i++) {
+        const fd_mesh *root = shardings.all.items[i].root;
+        const uint32_t dims = root ? dims_between(root, fd_rank_of_copy(event->sides[0]),
+                                                  fd_rank_of_copy(event->sides[1]))
+                                   : 0;
+        if (dims) {
+            return fd_dim_names(arena, root, dims);
+        }
+    }
+    return (fd_strings){0};
+}
+
+fd_rank_group fd_smallest_rank_group(fd_report *report, fd_arena *scratch,
+                                     const fd_drift_event *event) {
+    const fd_process *process = event->sides[0]->rank_params->process;
+    fd_strings smallest = {0};
+    const char *name = NULL;
+    for (size_t i = 0; i < process->facts.count; i++) {
+        const fd_fact *fact = &process->facts.items[i];
+        const fd_strings ranks =
+            fd_starts_with(fact->key, "group.") ? ranks_in(scratch, fact->value) : (fd_strings){0};
+        if (has_both(&ranks, event) && (!name || ranks.count < smallest.count)) {
+            smallest = ranks;
+            name = fact->key + strlen("group.");
+        }
+    }
+    fd_rank_group group = {
+        .pair = {fd_rank_of_copy(event->sides[0]), fd_rank_of_copy(event->sides[1])}};
+    if (name) {
+        const fd_strings dims = dims_of_event(scratch, event);
+        group.name = fd_report_format(report, "%s", name);
+        group.ranks = fd_copy_names(&report->arena, &smallest);
+        group.mesh_dims = fd_copy_names(&report->arena, &dims);
+        group.is_world = (int64_t)smallest.count == process->world_size;
+    }
+    return group;
+}
+
+fd_strings fd_copy_names(fd_arena *arena, const fd_strings *names) {
+    fd_strings copies = {0};
+    for (size_t i = 0; i < names->count; i++) {
+        FD_PUSH(arena, copies, fd_format(arena, "%s", names->items[i]));
+    }
+    return copies;
 }

@@ -2,7 +2,7 @@
 #ifndef FD_ANALYSIS_REPLICAS_SHARDING_H
 #define FD_ANALYSIS_REPLICAS_SHARDING_H
 
-#include "analysis/replicas/roster.h"
+#include "analysis/replicas/param_table.h"
 
 enum { FD_MOST_MESH_DIMS = 16 };
 
@@ -19,7 +19,8 @@ typedef struct fd_mesh {
 typedef struct fd_sharding {
     const fd_mesh *mesh; /* NULL unless it is a DTensor */
     const fd_mesh *root;
-    uint32_t cut_dims; /* a bit for each dimension of `mesh` along which ranks hold other parts */
+    uint32_t
+        sharded_dims; /* a bit for each dimension of `mesh` along which ranks hold other parts */
     uint32_t spanned_dims;  /* a bit for each dimension of `root` that `mesh` runs along */
     const char *ddp_group;  /* or NULL */
     const char *zero_group; /* or NULL */
@@ -37,13 +38,16 @@ typedef struct fd_shardings {
 
 fd_shardings fd_read_shardings(fd_arena *arena, const fd_process *process);
 /* All zeros if nothing was declared. */
-fd_sharding fd_sharding_of(const fd_shardings *shardings, const fd_holding *holding);
+fd_sharding fd_sharding_of(const fd_shardings *shardings, const fd_param_copy *copy);
 
 /* A hash of the rank's coordinates along those dimensions. */
 uint64_t fd_mesh_place(const fd_mesh *mesh, int64_t rank, uint32_t dims);
-/* A bit for each dimension along which two ranks lie apart; 0 unless the mesh has both. */
-uint32_t fd_dims_between(const fd_mesh *mesh, int64_t a, int64_t b);
-/* "mesh dimension tp", "mesh dimensions dp and tp" */
-const char *fd_dims_text(fd_arena *arena, const fd_mesh *mesh, uint32_t dims);
+fd_strings fd_dim_names(fd_arena *arena, const fd_mesh *mesh, uint32_t dims);
+/* A list that outlives the facts and the scratch memory. */
+fd_strings fd_copy_names(fd_arena *arena, const fd_strings *names);
+
+/* The smallest process group that has both of the event's ranks, in the report's memory. */
+fd_rank_group fd_smallest_rank_group(fd_report *report, fd_arena *scratch,
+                                     const fd_drift_event *event);
 
 #endif
