@@ -175,7 +175,7 @@ def test_every_path_follows_the_specification(driver, dtype, any_bits):
 
 
 def test_published_vectors_follow_the_specification():
-    page = (ROOT / "docs/fingerprint.md").read_text()
+    page = (ROOT / "docs/internals/fingerprint.md").read_text()
     rows = re.findall(r"^\| (\w+) \| (\d+) \| `(0x\w+)` \|$", page, re.MULTILINE)
     assert len(rows) >= 5
     for dtype, count, digest in rows:
