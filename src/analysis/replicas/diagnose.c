@@ -28,6 +28,7 @@ typedef struct sorted_cases {
     fd_drift_cases other;    /* the difference arises in the reduction or in the update */
 } sorted_cases;
 
+/* `kind` is a role or a tensor key. */
 static uint64_t mark_key(const fd_param_copy *copy, uint64_t kind) {
     return fd_mix((uintptr_t)copy, kind);
 }
@@ -101,7 +102,6 @@ static void find_paths(fd_walk *walk, fd_drift_case *drift) {
     }
     for (int side = 0; side < 2; side++) {
         fd_value *gradient = drift->gradient.sides[side];
-
         if (gradient) {
             drift->paths[side] = fd_trace_gradient(walk, gradient, &shared);
             drift->paths[side].has_race |=
@@ -167,7 +167,7 @@ static void walk_from_state(fd_drift_diagnosis *diagnosis, const fd_drift_cases 
 }
 
 /* A gradient that depends on a rank's own shards is a partial one, whatever else differs on the
- * way: dropout between two shards is meant to. */
+ * way: dropout between two shards, for one, is meant to differ. */
 static void explain_local_gradients(fd_drift_diagnosis *diagnosis, const fd_drift_cases *cases,
                                     bool follows_drift) {
     fd_walk *walk = diagnosis->walk;
@@ -196,8 +196,8 @@ static void explain_local_gradients(fd_drift_diagnosis *diagnosis, const fd_drif
     }
 }
 
-/* Whether the candidate is on the way from the gradient to the parameter. What only feeds that way,
- * such as a norm, is told by the tensors' growing again after it. */
+/* Whether the candidate is on the way from the gradient to the parameter. Tensors never grow
+ * along that way, so one that feeds a larger tensor, as a norm does, is only an input to it. */
 static bool is_on_update_path(const fd_candidate *candidate) {
     const fd_value *value = candidate->values[0] ? candidate->values[0] : candidate->downstream;
     for (const fd_value *next = candidate->downstream; value && next; next = next->downstream) {
@@ -244,7 +244,8 @@ static void explain_updates(fd_drift_diagnosis *diagnosis, const fd_drift_cases 
         if (!is_on_update_path(candidate)) {
             continue;
         }
-        /* It was traced through Python to a batch or a shard, which is no origin, so it is one. */
+        /* Its value came through Python from a batch or a shard. Those may differ, so the fault
+         * is that it is used here. */
         if (candidate->status == FD_DERIVED && !follows_drift) {
             candidate->status = FD_INDEPENDENT;
             candidate->is_certain = true;
@@ -393,7 +394,7 @@ void fd_diagnose_drift(fd_param_table *table, int64_t attempt, fd_origins *origi
         count = gather_rank_pair(&walk->scratch, events, table->events.count - next);
         FD_ASSERT(count > 0 && same_step_and_ranks(events, &events[count - 1]));
         in_this_step = next && events[-1].step == events->step ? in_this_step + 1 : 0;
-        /* A fault in the code shows in every group of ranks, and a few of them tell enough. */
+        /* A fault in the code shows in every group of ranks, so a few pairs are enough. */
         if (in_this_step < MOST_IN_ONE_STEP) {
             diagnose_rank_pair(table, attempt, events, count, origins);
             diagnosed++;

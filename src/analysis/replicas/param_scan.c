@@ -228,7 +228,7 @@ static void note_start(fd_param_copy *copy, const fd_value *start) {
     copy->was_drawn = draw && !draw->generator;
 }
 
-/* A write by hand that no gradient feeds, such as a weight's decay, is no training. */
+/* Notes the copy's first gradient. An update by hand counts only if a gradient feeds it. */
 static void note_gradient(fd_param_table *table, fd_param_copy *copy, fd_value *mark) {
     fd_value *gradient = mark->node->op->site->role == FD_GRADIENT ? mark : fd_update_by_hand(mark);
     if (!gradient) {

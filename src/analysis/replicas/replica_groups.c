@@ -195,7 +195,7 @@ static uint32_t nontrivial_dims(const fd_mesh *mesh) {
 }
 
 /* A DTensor is replicated along the dimensions of its own mesh that do not shard it. It is also
- * replicated along those of the root mesh that its own leaves out, as a plain tensor is along all.
+ * replicated along those of the root mesh that its own leaves out. A plain tensor leaves out all.
  */
 static void link_by_mesh(const rank_declarations *declared, fd_param_copy *copy,
                          const fd_sharding *sharding) {
