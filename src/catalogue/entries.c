@@ -1,7 +1,6 @@
-/* A slip in a condition would make an entry match too much, or never, and nobody would notice. So
- * whatever is not understood is an error, with its line. */
-#include "catalogue/entries.h"
-
+/* Reads a catalogue: entries of `[name]` and then `key = value` lines, where an indented line goes
+ * on with the value above it. A slip in a condition would make an entry match too much, or never,
+ * and nobody would notice. So whatever is not understood is an error, with its line. */
 #include <errno.h>
 #include <unistd.h>
 
@@ -9,6 +8,7 @@
 #include "base/hash.h"
 #include "base/map.h"
 #include "base/text.h"
+#include "catalogue/known_issue.h"
 #include "catalogue/version.h"
 #include "trace/describe.h"
 
@@ -18,11 +18,11 @@ extern const unsigned char fd_known_issues[];
 
 static const char *const field_names[FD_ENTRY_FIELDS] = {"summary", "test",     "workaround", "url",
                                                          "package", "versions", "checked"};
-static const char *const clue_names[FD_CLUE_KINDS] = {
+static const char *const attribute_names[FD_ATTRIBUTE_KINDS] = {
     "file",    "function",  "source",   "op",    "module", "setting",
     "differs", "parameter", "sharding", "cause", "phase",  "symptom"};
 
-typedef struct parser {
+typedef struct catalogue_parser {
     fd_arena *arena;
     const char *origin;
     const char *rest;
@@ -33,19 +33,19 @@ typedef struct parser {
     fd_map names; /* the line of each entry of this file, or FROM_EARLIER_FILE */
     fd_known_issue entry;
     size_t entry_line;
-} parser;
+} catalogue_parser;
 
 #define FROM_EARLIER_FILE UINT64_MAX
 
-static FD_PRINTF(2) void complain(const parser *state, const char *format, ...) {
+static FD_PRINTF(2) void set_error(const catalogue_parser *parser, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    const char *problem = fd_vformat(state->arena, format, arguments);
+    const char *problem = fd_vformat(parser->arena, format, arguments);
     va_end(arguments);
-    fd_set_message(state->error, "%s:%zu: %s", state->origin, state->line, problem);
+    fd_set_message(parser->error, "%s:%zu: %s", parser->origin, parser->line, problem);
 }
 
-#define REFUSE(...) (complain(__VA_ARGS__), FD_INVALID)
+#define REFUSE(...) (set_error(__VA_ARGS__), FD_INVALID)
 
 static char *trimmed(fd_arena *arena, const char *text, size_t length) {
     while (length && strchr(" \t\r", *text)) {
@@ -58,20 +58,20 @@ static char *trimmed(fd_arena *arena, const char *text, size_t length) {
     return fd_copy_string(arena, text, length);
 }
 
-static const char *take_line(parser *state) {
-    const size_t length = strcspn(state->rest, "\n");
-    const char *line = trimmed(state->arena, state->rest, length);
-    state->rest += length + (state->rest[length] == '\n');
-    state->lines_read++;
+static const char *take_line(catalogue_parser *parser) {
+    const size_t length = strcspn(parser->rest, "\n");
+    const char *line = trimmed(parser->arena, parser->rest, length);
+    parser->rest += length + (parser->rest[length] == '\n');
+    parser->lines_read++;
     return line;
 }
 
 /* Joins the indented lines that follow. */
-static const char *take_value(parser *state, const char *start) {
-    fd_text value = {.arena = state->arena};
+static const char *take_value(catalogue_parser *parser, const char *start) {
+    fd_text value = {.arena = parser->arena};
     fd_append(&value, "%s", start + strspn(start, " \t"));
-    while (*state->rest == ' ' || *state->rest == '\t') {
-        const char *more = take_line(state);
+    while (*parser->rest == ' ' || *parser->rest == '\t') {
+        const char *more = take_line(parser);
         if (*more && *more != '#') {
             fd_append(&value, "%s%s", value.chars.count ? " " : "", more);
         }
@@ -79,14 +79,15 @@ static const char *take_value(parser *state, const char *start) {
     return fd_text_string(&value);
 }
 
-static fd_status split_choices(const parser *state, const char *value, fd_strings *choices) {
+static fd_status split_choices(const catalogue_parser *parser, const char *value,
+                               fd_strings *choices) {
     for (const char *at = value;; at++) {
         const size_t length = strcspn(at, "|");
-        const char *choice = trimmed(state->arena, at, length);
+        const char *choice = trimmed(parser->arena, at, length);
         if (!*choice) {
-            return REFUSE(state, "a choice beside '|' is empty; remove that '|'");
+            return REFUSE(parser, "a choice beside '|' is empty; remove that '|'");
         }
-        FD_PUSH(state->arena, *choices, choice);
+        FD_PUSH(parser->arena, *choices, choice);
         at += length;
         if (!*at) {
             return FD_OK;
@@ -102,89 +103,91 @@ static size_t position(const char *name, const char *const *names, size_t count)
     return i;
 }
 
-/* The words that clues of a kind are drawn from, or "" if they are free text. */
-static const char *vocabulary(fd_arena *arena, fd_clue_kind kind) {
+/* The words that attributes of a kind are drawn from, or "" if they are free text. */
+static const char *vocabulary(fd_arena *arena, fd_attribute_kind kind) {
     fd_text words = {.arena = arena};
-    for (int cause = 0; kind == FD_CLUE_CAUSE && cause <= FD_CAUSE_MISSING_SYNC; cause++) {
+    for (int cause = 0; kind == FD_ATTRIBUTE_CAUSE && cause <= FD_CAUSE_MISSING_SYNC; cause++) {
         fd_append(&words, "%s%s", cause ? " " : "", fd_cause_name((fd_cause)cause));
     }
-    for (int phase = 0; kind == FD_CLUE_PHASE && phase <= FD_OTHER; phase++) {
+    for (int phase = 0; kind == FD_ATTRIBUTE_PHASE && phase <= FD_OTHER; phase++) {
         fd_append(&words, "%s%s", phase ? " " : "", fd_phase_name((fd_phase)phase));
     }
-    return kind == FD_CLUE_SYMPTOM ? FD_SYMPTOMS : fd_text_string(&words);
+    return kind == FD_ATTRIBUTE_SYMPTOM ? FD_SYMPTOMS : fd_text_string(&words);
 }
 
-static fd_status add_condition(parser *state, fd_condition condition, const char *value) {
-    FD_TRY(split_choices(state, value, &condition.patterns));
-    const char *words = vocabulary(state->arena, condition.kind);
+static fd_status add_condition(catalogue_parser *parser, fd_condition condition,
+                               const char *value) {
+    FD_TRY(split_choices(parser, value, &condition.patterns));
+    const char *words = vocabulary(parser->arena, condition.kind);
     for (size_t i = 0; i < condition.patterns.count; i++) {
         const char *pattern = condition.patterns.items[i];
         if (*words && !fd_is_one_of(pattern, words)) {
-            return REFUSE(state, "'%.80s' is not a %s; choose from these, with '|' between: %s",
-                          pattern, clue_names[condition.kind], words);
+            return REFUSE(parser, "'%.80s' is not a %s; choose from these, with '|' between: %s",
+                          pattern, attribute_names[condition.kind], words);
         }
-        if (condition.kind == FD_CLUE_SETTING && !strchr(pattern, '=')) {
-            return REFUSE(state, "the setting '%.80s' has no value; write NAME=VALUE, or NAME=*",
+        if (condition.kind == FD_ATTRIBUTE_SETTING && !strchr(pattern, '=')) {
+            return REFUSE(parser, "the setting '%.80s' has no value; write NAME=VALUE, or NAME=*",
                           pattern);
         }
     }
-    FD_PUSH(state->arena, state->entry.conditions, condition);
+    FD_PUSH(parser->arena, parser->entry.conditions, condition);
     return FD_OK;
 }
 
-static fd_status set_field(parser *state, size_t field, const char *value) {
-    if (state->entry.fields[field]) {
-        return REFUSE(state, "this entry has '%s' already; keep one", field_names[field]);
+static fd_status set_field(catalogue_parser *parser, size_t field, const char *value) {
+    if (parser->entry.fields[field]) {
+        return REFUSE(parser, "this entry has '%s' already; keep one", field_names[field]);
     }
-    state->entry.fields[field] = value;
+    parser->entry.fields[field] = value;
     if (field == FD_ENTRY_VERSIONS) {
-        FD_TRY(split_choices(state, value, &state->entry.ranges));
-        for (size_t i = 0; i < state->entry.ranges.count; i++) {
-            if (!fd_is_range(state->entry.ranges.items[i])) {
-                return REFUSE(state,
+        FD_TRY(split_choices(parser, value, &parser->entry.ranges));
+        for (size_t i = 0; i < parser->entry.ranges.count; i++) {
+            if (!fd_is_range(parser->entry.ranges.items[i])) {
+                return REFUSE(parser,
                               "'%.80s' is no range of versions; write one like '>=1.2, <1.4'",
-                              state->entry.ranges.items[i]);
+                              parser->entry.ranges.items[i]);
             }
         }
     }
     return FD_OK;
 }
 
-static fd_status refuse_key(const parser *state, const char *key) {
-    fd_text keys = {.arena = state->arena};
+static fd_status refuse_key(const catalogue_parser *parser, const char *key) {
+    fd_text keys = {.arena = parser->arena};
     for (size_t i = 0; i < FD_ENTRY_FIELDS; i++) {
         fd_append(&keys, "%s, ", field_names[i]);
     }
     fd_append(&keys, "or, with or without 'unless' before it");
-    for (size_t i = 0; i < FD_CLUE_KINDS; i++) {
-        fd_append(&keys, ", %s", clue_names[i]);
+    for (size_t i = 0; i < FD_ATTRIBUTE_KINDS; i++) {
+        fd_append(&keys, ", %s", attribute_names[i]);
     }
-    return REFUSE(state, "unknown key '%.80s'; use %s", key, fd_text_string(&keys));
+    return REFUSE(parser, "unknown key '%.80s'; use %s", key, fd_text_string(&keys));
 }
 
-static fd_status read_pair(parser *state, const char *line) {
+static fd_status read_pair(catalogue_parser *parser, const char *line) {
     const char *equals = strchr(line, '=');
-    if (!equals || !state->entry.name) {
-        return REFUSE(state, "expected %s, and found '%.80s'",
-                      state->entry.name ? "'key = value', or an indented line that goes on with one"
-                                        : "an entry's name in brackets, such as [my-issue]",
+    if (!equals || !parser->entry.name) {
+        return REFUSE(parser, "expected %s, and found '%.80s'",
+                      parser->entry.name
+                          ? "'key = value', or an indented line that goes on with one"
+                          : "an entry's name in brackets, such as [my-issue]",
                       line);
     }
-    const char *key = trimmed(state->arena, line, (size_t)(equals - line));
-    const char *value = take_value(state, equals + 1);
+    const char *key = trimmed(parser->arena, line, (size_t)(equals - line));
+    const char *value = take_value(parser, equals + 1);
     if (!*value) {
-        return REFUSE(state, "'%.80s' has no value; give one, or remove the line", key);
+        return REFUSE(parser, "'%.80s' has no value; give one, or remove the line", key);
     }
     const size_t field = position(key, field_names, FD_ENTRY_FIELDS);
     if (field < FD_ENTRY_FIELDS) {
-        return set_field(state, field, value);
+        return set_field(parser, field, value);
     }
     const size_t prefix = fd_starts_with(key, "unless ") ? strlen("unless ") : 0;
-    const size_t kind = position(key + prefix, clue_names, FD_CLUE_KINDS);
-    if (kind == FD_CLUE_KINDS) {
-        return refuse_key(state, key);
+    const size_t kind = position(key + prefix, attribute_names, FD_ATTRIBUTE_KINDS);
+    if (kind == FD_ATTRIBUTE_KINDS) {
+        return refuse_key(parser, key);
     }
-    return add_condition(state, (fd_condition){(fd_clue_kind)kind, prefix > 0, {0}}, value);
+    return add_condition(parser, (fd_condition){(fd_attribute_kind)kind, prefix > 0, {0}}, value);
 }
 
 static const char *what_is_missing(const fd_known_issue *entry) {
@@ -205,56 +208,57 @@ static const char *what_is_missing(const fd_known_issue *entry) {
     return "a condition, such as file, op or cause, or it would fit every finding";
 }
 
-static fd_status end_entry(parser *state) {
-    if (!state->entry.name) {
+static fd_status end_entry(catalogue_parser *parser) {
+    if (!parser->entry.name) {
         return FD_OK;
     }
-    const char *missing = what_is_missing(&state->entry);
+    const char *missing = what_is_missing(&parser->entry);
     if (missing) {
-        state->line = state->entry_line;
-        return REFUSE(state, "[%.80s] needs %s", state->entry.name, missing);
+        parser->line = parser->entry_line;
+        return REFUSE(parser, "[%.80s] needs %s", parser->entry.name, missing);
     }
-    if (fd_map_put(state->arena, &state->names, fd_hash_string(state->entry.name),
-                   state->entry_line) != FROM_EARLIER_FILE) {
-        FD_PUSH(state->arena, *state->catalogue, state->entry);
+    if (fd_map_put(parser->arena, &parser->names, fd_hash_string(parser->entry.name),
+                   parser->entry_line) != FROM_EARLIER_FILE) {
+        FD_PUSH(parser->arena, *parser->catalogue, parser->entry);
     }
     return FD_OK;
 }
 
-static fd_status begin_entry(parser *state, const char *line) {
-    FD_TRY(end_entry(state));
+static fd_status begin_entry(catalogue_parser *parser, const char *line) {
+    FD_TRY(end_entry(parser));
     const char *name =
-        fd_ends_with(line, "]") ? trimmed(state->arena, line + 1, strlen(line) - 2) : "";
+        fd_ends_with(line, "]") ? trimmed(parser->arena, line + 1, strlen(line) - 2) : "";
     if (!*name) {
-        return REFUSE(state, "expected a name in brackets, such as [my-issue], and found '%.80s'",
+        return REFUSE(parser, "expected a name in brackets, such as [my-issue], and found '%.80s'",
                       line);
     }
-    const uint64_t earlier = fd_map_get(&state->names, fd_hash_string(name));
+    const uint64_t earlier = fd_map_get(&parser->names, fd_hash_string(name));
     if (earlier && earlier != FROM_EARLIER_FILE) {
-        return REFUSE(state, "[%.80s] is on line %zu too; rename one", name, (size_t)earlier);
+        return REFUSE(parser, "[%.80s] is on line %zu too; rename one", name, (size_t)earlier);
     }
-    state->entry = (fd_known_issue){.name = name};
-    state->entry_line = state->line;
+    parser->entry = (fd_known_issue){.name = name};
+    parser->entry_line = parser->line;
     return FD_OK;
 }
 
 fd_status fd_parse_catalogue(fd_arena *arena, const char *origin, const char *text,
                              fd_catalogue *catalogue, fd_error *error) {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
-    parser state = {.arena = arena, .origin = origin, .error = error, .catalogue = catalogue};
-    state.rest = text + (fd_starts_with(text, byte_order_mark) ? strlen(byte_order_mark) : 0);
+    catalogue_parser parser = {
+        .arena = arena, .origin = origin, .error = error, .catalogue = catalogue};
+    parser.rest = text + (fd_starts_with(text, byte_order_mark) ? strlen(byte_order_mark) : 0);
     for (size_t i = 0; i < catalogue->count; i++) {
-        fd_map_put(arena, &state.names, fd_hash_string(catalogue->items[i].name),
+        fd_map_put(arena, &parser.names, fd_hash_string(catalogue->items[i].name),
                    FROM_EARLIER_FILE);
     }
-    while (*state.rest) {
-        const char *line = take_line(&state);
-        state.line = state.lines_read;
+    while (*parser.rest) {
+        const char *line = take_line(&parser);
+        parser.line = parser.lines_read;
         if (*line && *line != '#') {
-            FD_TRY(*line == '[' ? begin_entry(&state, line) : read_pair(&state, line));
+            FD_TRY(*line == '[' ? begin_entry(&parser, line) : read_pair(&parser, line));
         }
     }
-    return end_entry(&state);
+    return end_entry(&parser);
 }
 
 fd_status fd_read_catalogue(fd_arena *arena, const char *path, fd_catalogue *catalogue,

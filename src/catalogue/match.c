@@ -1,15 +1,91 @@
-/* An entry that shows beside an unrelated finding misleads. So all of its conditions must hold for
+/* Whether a known issue fits a finding. The finding is first flattened to lists of strings, one for
+ * each kind of attribute: its files, functions, ops, cause and so on. A condition such as
+ * `function = *grad* | step` holds if any of its patterns fits any string of that kind.
+ *
+ * An entry that shows beside an unrelated finding misleads. So all of its conditions must hold for
  * the same finding, and its package must be known to be there. */
-#include "catalogue/match.h"
-
 #include <ctype.h>
 #include <fnmatch.h>
+#include <math.h>
 #include <strings.h>
 
 #include "base/text.h"
+#include "catalogue/known_issue.h"
 #include "catalogue/version.h"
+#include "trace/describe.h"
 
-/* A version inside the range counts for more than any number of conditions. */
+static void add(fd_arena *arena, fd_attributes *attributes, fd_attribute_kind kind,
+                const char *text) {
+    if (*text) {
+        FD_PUSH(arena, attributes->of[kind], text);
+    }
+}
+
+void fd_add_environment_attribute(fd_arena *arena, fd_attributes *attributes, const char *name,
+                                  const char *value) {
+    add(arena, attributes, FD_ATTRIBUTE_SETTING, fd_format(arena, "%s=%s", name, value));
+    FD_PUSH(arena, attributes->packages, (fd_package){name, value});
+}
+
+static void add_lines(fd_arena *arena, fd_attributes *attributes, const fd_lines *lines) {
+    for (size_t i = 0; i < lines->count; i++) {
+        add(arena, attributes, FD_ATTRIBUTE_FILE, lines->items[i].file);
+        add(arena, attributes, FD_ATTRIBUTE_FUNCTION, lines->items[i].function);
+        add(arena, attributes, FD_ATTRIBUTE_SOURCE, lines->items[i].text);
+    }
+}
+
+static void add_location(fd_arena *arena, fd_attributes *attributes, const fd_location *location) {
+    if (location) {
+        add(arena, attributes, FD_ATTRIBUTE_OP, location->op);
+        add(arena, attributes, FD_ATTRIBUTE_MODULE, location->module);
+        add(arena, attributes, FD_ATTRIBUTE_MODULE, location->module_class);
+        add_lines(arena, attributes, &location->stack);
+        add_lines(arena, attributes, &location->forward_stack);
+    }
+}
+
+static void add_symptoms(fd_arena *arena, fd_attributes *attributes, const fd_report *report,
+                         const fd_finding *finding) {
+    if (finding->size != FD_SIZE_UNKNOWN) {
+        add(arena, attributes, FD_ATTRIBUTE_SYMPTOM,
+            finding->size == FD_ROUNDING ? "rounding" : "large");
+    }
+    const bool has_one_finite_loss =
+        report->loss_differs && !isfinite(report->losses[0]) != !isfinite(report->losses[1]);
+    if (has_one_finite_loss || finding->shows_not_finite) {
+        add(arena, attributes, FD_ATTRIBUTE_SYMPTOM, "nan");
+    }
+    if (report->question == FD_ASKED_REPLICAS) {
+        add(arena, attributes, FD_ATTRIBUTE_SYMPTOM, "drift");
+    }
+}
+
+fd_attributes fd_attributes_of_finding(fd_arena *arena, const fd_report *report,
+                                       const fd_finding *finding) {
+    fd_attributes attributes = {0};
+    add(arena, &attributes, FD_ATTRIBUTE_CAUSE, fd_cause_name(finding->cause));
+    add(arena, &attributes, FD_ATTRIBUTE_PHASE, fd_phase_name(finding->phase));
+    add(arena, &attributes, FD_ATTRIBUTE_MODULE, finding->module);
+    add_symptoms(arena, &attributes, report, finding);
+    add_location(arena, &attributes, finding->locations[0]);
+    add_location(arena, &attributes, finding->locations[1]);
+    for (size_t i = 0; i < finding->related.count; i++) {
+        add_location(arena, &attributes, finding->related.items[i].location);
+    }
+    for (size_t i = 0; i < report->env_diffs.count; i++) {
+        add(arena, &attributes, FD_ATTRIBUTE_DIFFERS, report->env_diffs.items[i].key);
+    }
+    for (size_t i = 0; i < report->replicated.count; i++) {
+        if (report->replicated.items[i].has_drifted) {
+            add(arena, &attributes, FD_ATTRIBUTE_PARAMETER, report->replicated.items[i].name);
+        }
+    }
+    return attributes;
+}
+
+/* An entry scores 1 for each condition. A version inside its range outweighs any number of those.
+ */
 enum { VERSION_SCORE = 1 << 20 };
 
 /* A pattern need not spell out where a package is installed, or the class of a method. */
@@ -25,17 +101,17 @@ static bool fits_tail(const char *pattern, const char *text, const char *separat
     }
 }
 
-static bool fits(fd_clue_kind kind, const char *pattern, const char *clue) {
+static bool fits(fd_attribute_kind kind, const char *pattern, const char *attribute) {
     switch (kind) {
-    case FD_CLUE_SOURCE:
-        return strstr(clue, pattern) != NULL;
-    case FD_CLUE_SETTING:
-    case FD_CLUE_SHARDING:
-        return fnmatch(pattern, clue, FNM_CASEFOLD) == 0;
-    case FD_CLUE_FILE:
-        return fits_tail(pattern, clue, "/");
+    case FD_ATTRIBUTE_SOURCE:
+        return strstr(attribute, pattern) != NULL;
+    case FD_ATTRIBUTE_SETTING:
+    case FD_ATTRIBUTE_SHARDING:
+        return fnmatch(pattern, attribute, FNM_CASEFOLD) == 0;
+    case FD_ATTRIBUTE_FILE:
+        return fits_tail(pattern, attribute, "/");
     default:
-        return fits_tail(pattern, clue, ".:");
+        return fits_tail(pattern, attribute, ".:");
     }
 }
 
@@ -51,10 +127,11 @@ static bool is_contested(const fd_strings *settings, const char *setting) {
     return false;
 }
 
-static bool fits_any(const fd_condition *condition, const fd_clues *clues) {
-    const fd_strings *candidates = &clues->of[condition->kind];
-    /* A feature that is off in one run only rules nothing out: that is how its bugs are found. */
-    const bool needs_all_runs = condition->is_exception && condition->kind == FD_CLUE_SETTING;
+static bool fits_any(const fd_condition *condition, const fd_attributes *attributes) {
+    const fd_strings *candidates = &attributes->of[condition->kind];
+    /* `unless setting = x=false` applies only if x is off in every run, since people find a
+     * feature's bugs by turning it off in one. */
+    const bool needs_all_runs = condition->is_exception && condition->kind == FD_ATTRIBUTE_SETTING;
     for (size_t i = 0; i < condition->patterns.count; i++) {
         for (size_t k = 0; k < candidates->count; k++) {
             if (fits(condition->kind, condition->patterns.items[i], candidates->items[k]) &&
@@ -81,9 +158,9 @@ static const char *after_package(const char *text, const char *package) {
     return text;
 }
 
-static bool runs_in_package(const fd_clues *clues, const char *package) {
-    for (size_t i = 0; i < clues->of[FD_CLUE_FILE].count; i++) {
-        const char *path = clues->of[FD_CLUE_FILE].items[i];
+static bool runs_in_package(const fd_attributes *attributes, const char *package) {
+    for (size_t i = 0; i < attributes->of[FD_ATTRIBUTE_FILE].count; i++) {
+        const char *path = attributes->of[FD_ATTRIBUTE_FILE].items[i];
         for (const char *part = path; *part; part++) {
             const char *rest =
                 part == path || part[-1] == '/' ? after_package(part, package) : NULL;
@@ -105,12 +182,12 @@ static bool is_affected(const fd_known_issue *issue, const fd_version *version) 
 }
 
 /* With no version on record, only the package's own code on a stack shows that it is there. */
-static bool fits_package(const fd_known_issue *issue, const fd_clues *finding,
-                         const fd_clues *surroundings, fd_fit *fit) {
+static bool fits_package(const fd_known_issue *issue, const fd_attributes *finding,
+                         const fd_attributes *environment, fd_fit *fit) {
     const char *package = issue->fields[FD_ENTRY_PACKAGE];
     bool has_version = false;
-    for (size_t i = 0; i < surroundings->packages.count; i++) {
-        const fd_package *known = &surroundings->packages.items[i];
+    for (size_t i = 0; i < environment->packages.count; i++) {
+        const fd_package *known = &environment->packages.items[i];
         const char *rest = after_package(known->name, package);
         fd_version version;
         if (rest && !*rest && fd_parse_version(known->version, &version)) {
@@ -125,18 +202,18 @@ static bool fits_package(const fd_known_issue *issue, const fd_clues *finding,
     return !has_version && runs_in_package(finding, package);
 }
 
-fd_fit fd_fit_of(const fd_known_issue *issue, const fd_clues *finding,
-                 const fd_clues *surroundings) {
+fd_fit fd_fit_of(const fd_known_issue *issue, const fd_attributes *finding,
+                 const fd_attributes *environment) {
     fd_fit fit = {0};
     for (size_t i = 0; i < issue->conditions.count; i++) {
         const fd_condition *condition = &issue->conditions.items[i];
-        if ((fits_any(condition, finding) || fits_any(condition, surroundings)) ==
+        if ((fits_any(condition, finding) || fits_any(condition, environment)) ==
             condition->is_exception) {
             return (fd_fit){0};
         }
         fit.score += !condition->is_exception;
     }
-    if (issue->fields[FD_ENTRY_PACKAGE] && !fits_package(issue, finding, surroundings, &fit)) {
+    if (issue->fields[FD_ENTRY_PACKAGE] && !fits_package(issue, finding, environment, &fit)) {
         return (fd_fit){0};
     }
     return fit;

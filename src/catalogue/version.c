@@ -1,9 +1,11 @@
-#include "catalogue/version.h"
-
+/* A version becomes an array of numbers that compare in order: the epoch, the release, the stage
+ * and its number, the post-release and the development release. An absent part gets the number that
+ * sorts it as PEP 440 does, so 1.0.dev1 < 1.0rc1 < 1.0 < 1.0.post1. */
 #include <ctype.h>
 #include <strings.h>
 
 #include "base/text.h"
+#include "catalogue/version.h"
 
 enum { EPOCH, RELEASE, STAGE = RELEASE + FD_RELEASE_PARTS, STAGE_NUMBER, POST, DEV };
 enum { DEV_STAGE, ALPHA, BETA, CANDIDATE, FINAL };

@@ -1,7 +1,14 @@
-#include "import/signature.h"
-
+/* Reads and compares OpGuard's signatures.
+ *
+ * A tensor's bytes are cut into 32-bit words, the words into regions of nearly equal length, and
+ * each region is reduced by XOR. With no more words than regions, the signature is the tensor
+ * itself: one float32 gives its own bits. Otherwise equal words cancel in pairs, so a tensor of 64
+ * ones in 8 regions has the same signature as one of 64 zeros. We call such a signature blind. */
 #include <inttypes.h>
 #include <math.h>
+
+#include "base/assert.h"
+#include "import/signature.h"
 
 /* Newer files may keep all but the shape under "stats". */
 static const fd_json_node *field(const fd_json_node *tensor, const char *key) {
@@ -150,7 +157,7 @@ static uint32_t folded(const fd_signature *tensor) {
     return word;
 }
 
-fd_likeness fd_compare_signatures(const fd_signature *a, const fd_signature *b) {
+fd_agreement fd_compare_signatures(const fd_signature *a, const fd_signature *b) {
     if (!fd_equal(a->type, b->type)) {
         return FD_OTHER_TYPE;
     }
@@ -169,18 +176,19 @@ fd_likeness fd_compare_signatures(const fd_signature *a, const fd_signature *b) 
     return fd_is_blind(a) || fd_is_blind(b) ? FD_BLIND : FD_SAME_SIGNATURE;
 }
 
-fd_likeness fd_compare_lists(const fd_signatures *a, const fd_signatures *b) {
-    fd_likeness worst = a->count == b->count ? FD_SAME_VALUE : FD_OTHER_TYPE;
+fd_agreement fd_compare_lists(const fd_signatures *a, const fd_signatures *b) {
+    fd_agreement worst = a->count == b->count ? FD_SAME_VALUE : FD_OTHER_TYPE;
     for (size_t i = 0; i < a->count && i < b->count; i++) {
-        const fd_likeness likeness = fd_compare_signatures(&a->items[i], &b->items[i]);
-        if (likeness > worst) {
-            worst = likeness;
+        const fd_agreement agreement = fd_compare_signatures(&a->items[i], &b->items[i]);
+        if (agreement > worst) {
+            worst = agreement;
         }
     }
     return worst;
 }
 
 fd_byte_range fd_region_bytes(const fd_signature *tensor, uint32_t region) {
+    FD_ASSERT(tensor->bytes >= 0 && region < tensor->regions);
     const uint64_t bytes = (uint64_t)tensor->bytes;
     const uint64_t words = (bytes + 3) / 4;
     const uint64_t longer = words % tensor->regions;

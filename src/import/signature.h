@@ -19,13 +19,13 @@ typedef struct fd_signature {
 typedef FD_VECTOR(fd_signature) fd_signatures;
 
 /* From FD_OTHER_VALUE on, the tensors certainly differ. */
-typedef enum fd_likeness {
+typedef enum fd_agreement {
     FD_SAME_VALUE,     /* the signatures hold every byte */
     FD_SAME_SIGNATURE, /* likely, but not certainly, the same value */
     FD_BLIND,          /* no evidence: a signature is absent, or both have cancelled to 0 */
     FD_OTHER_VALUE,
     FD_OTHER_TYPE /* another dtype or shape */
-} fd_likeness;
+} fd_agreement;
 
 /* Appends the tensors of `list`, which is io.inputs or io.outputs and may be NULL. They keep no
  * pointer into it. `name` is the input's, for messages. */
@@ -37,9 +37,9 @@ bool fd_is_exact(const fd_signature *tensor);
 /* Whether it says nothing of the contents: it is absent, or is 0 and not exact. */
 bool fd_is_blind(const fd_signature *tensor);
 /* Signatures with different numbers of regions are compared by the XOR of all their words. */
-fd_likeness fd_compare_signatures(const fd_signature *a, const fd_signature *b);
+fd_agreement fd_compare_signatures(const fd_signature *a, const fd_signature *b);
 /* The least alike pair's. Lists of different lengths are FD_OTHER_TYPE. */
-fd_likeness fd_compare_lists(const fd_signatures *a, const fd_signatures *b);
+fd_agreement fd_compare_lists(const fd_signatures *a, const fd_signatures *b);
 fd_byte_range fd_region_bytes(const fd_signature *tensor, uint32_t region);
 
 #endif

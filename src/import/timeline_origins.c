@@ -1,19 +1,23 @@
-/* A timeline has no dataflow, only values. So a rank's first difference is judged by the call's own
- * signatures, and followed back only where an earlier op made the very value that differs. */
-#include "import/timeline_origins.h"
-
-#include <inttypes.h>
-
-#include "import/timeline_calls.h"
+/* Where one rank's two runs part, once their ops are paired. The first pair that differs is an
+ * origin, which call.c diagnoses. A timeline then adds two things that a packet lacks:
+ *
+ * - If an input differs, the earlier ops may show who produced it. There is no dataflow, so the
+ *   producer is the latest op that gave that very signature. If it is unpaired, as a `dropout` that
+ *   only one run calls, the cause is the code path.
+ * - If the inputs agree, a scalar argument may differ.
+ *
+ * Later differences count as repeats of the first, unless it cannot explain them. */
+#include "base/assert.h"
+#include "import/timeline.h"
 #include "model/location.h"
 #include "trace/op_classes.h"
 
-enum { MOST_ORIGINS = 8 };
+enum { MOST_ORIGINS = 8 }; /* on one rank; further ones count as repeats of the first */
 
 /* Fresh memory differs from launch to launch. If that matters, an op that reads it differs too. */
 static bool allocates(const fd_call_site *site) { return fd_op_is(site->name, FD_CALL_ALLOCATES); }
 
-static bool shows_a_value(const fd_timeline *timeline, const fd_timed_op *op) {
+static bool shows_a_value(const fd_timeline *timeline, const fd_timeline_op *op) {
     fd_tensor_cursor cursor = fd_tensors_of(timeline, op);
     for (fd_signature tensor; fd_next_tensor(&cursor, &tensor);) {
         if (!fd_is_blind(&tensor)) {
@@ -23,51 +27,56 @@ static bool shows_a_value(const fd_timeline *timeline, const fd_timed_op *op) {
     return false;
 }
 
-static void count_unpaired(fd_lane_survey *survey, int side) {
-    const fd_lane *lane = survey->lanes[side];
-    for (const fd_timed_op *op = lane->ops.items; op < lane->ops.items + lane->ops.count; op++) {
+static void count_unpaired(fd_rank_comparison *comparison, int side) {
+    const fd_timeline_process *process = comparison->processes[side];
+    for (const fd_timeline_op *op = process->ops.items;
+         op < process->ops.items + process->ops.count; op++) {
         if (op->partner == FD_NO_PARTNER) {
-            survey->first_unpaired[side] =
-                survey->unpaired[side]++ ? survey->first_unpaired[side] : op;
-            survey->unchecked[side]++;
-        } else if (survey->unchecked[side] && shows_a_value(survey->timeline, op)) {
-            survey->unchecked[side] = 0;
+            comparison->first_unpaired[side] =
+                comparison->unpaired[side]++ ? comparison->first_unpaired[side] : op;
+            comparison->unchecked[side]++;
+        } else if (comparison->unchecked[side] && shows_a_value(comparison->timeline, op)) {
+            comparison->unchecked[side] = 0;
         }
     }
 }
 
-fd_lane_survey fd_survey_lanes(const fd_timeline *timeline, fd_lane *const lanes[2]) {
-    fd_lane_survey survey = {.timeline = timeline, .lanes = {lanes[0], lanes[1]}};
+fd_rank_comparison fd_compare_timeline_rank(const fd_timeline *timeline,
+                                            fd_timeline_process *const processes[2]) {
+    fd_rank_comparison comparison = {.timeline = timeline,
+                                     .processes = {processes[0], processes[1]}};
     uint32_t earliest_partner = FD_NO_PARTNER;
-    for (size_t i = lanes[0]->ops.count; i-- > 0;) {
-        const fd_timed_op *op = &lanes[0]->ops.items[i];
-        const fd_timed_op *partner = fd_partner_in_b(&survey, op);
+    for (size_t i = processes[0]->ops.count; i-- > 0;) {
+        const fd_timeline_op *op = &processes[0]->ops.items[i];
+        const fd_timeline_op *partner = fd_partner_in_b(&comparison, op);
         if (!partner) {
             continue;
         }
-        survey.paired++;
+        FD_ASSERT(partner->partner == i);
+        comparison.paired++;
         if (op->partner > earliest_partner) {
-            survey.first_moved = op;
+            comparison.first_moved = op;
         } else {
             earliest_partner = op->partner;
         }
-        fd_likeness io[2];
+        fd_agreement io[2];
         fd_compare_ops(timeline, op, partner, io);
         if ((io[0] >= FD_OTHER_VALUE || io[1] >= FD_OTHER_VALUE) &&
             !allocates(fd_site_of_op(timeline, op))) {
-            survey.differing++;
-            survey.first_difference = op;
+            comparison.differing++;
+            comparison.first_difference = op;
         } else if (op->scalars != partner->scalars) {
-            survey.first_other_scalars = op;
+            comparison.first_other_scalars = op;
         }
     }
-    count_unpaired(&survey, 0);
-    count_unpaired(&survey, 1);
-    return survey;
+    count_unpaired(&comparison, 0);
+    count_unpaired(&comparison, 1);
+    return comparison;
 }
 
 /* Whether the op gives this value, and does not merely hand it on. */
-static bool makes(const fd_timeline *timeline, const fd_timed_op *op, const fd_signature *value) {
+static bool produces(const fd_timeline *timeline, const fd_timeline_op *op,
+                     const fd_signature *value) {
     fd_tensor_cursor cursor = fd_tensors_of(timeline, op);
     for (fd_signature tensor; fd_next_tensor(&cursor, &tensor);) {
         if (fd_compare_signatures(&tensor, value) <= FD_SAME_SIGNATURE) {
@@ -78,57 +87,52 @@ static bool makes(const fd_timeline *timeline, const fd_timed_op *op, const fd_s
     return false;
 }
 
-static const fd_timed_op *maker_of(const fd_lane_survey *survey, int side,
-                                   const fd_timed_op *reader, const fd_signature *value) {
-    for (const fd_timed_op *op = reader; op > survey->lanes[side]->ops.items;) {
-        if (makes(survey->timeline, --op, value)) {
+static const fd_timeline_op *producer_of(const fd_rank_comparison *comparison, int side,
+                                         const fd_timeline_op *reader, const fd_signature *value) {
+    for (const fd_timeline_op *op = reader; op > comparison->processes[side]->ops.items;) {
+        if (produces(comparison->timeline, --op, value)) {
             return op;
         }
     }
     return NULL;
 }
 
-static const fd_location *location_of(fd_report *report, const fd_lane_survey *survey, int side,
-                                      const fd_timed_op *op) {
-    return op ? fd_location_of_op(report, survey->timeline, survey->lanes[side], op) : NULL;
+static const fd_location *location_of(fd_report *report, const fd_rank_comparison *comparison,
+                                      int side, const fd_timeline_op *op) {
+    return op ? fd_location_of_op(report, comparison->timeline, comparison->processes[side], op)
+              : NULL;
 }
 
-static void place(fd_finding *finding, const fd_location *a, const fd_location *b) {
+static void set_locations(fd_finding *finding, const fd_location *a, const fd_location *b) {
+    FD_ASSERT(a || b);
     finding->locations[0] = a;
     finding->locations[1] = b;
     finding->step = (a ? a : b)->step;
     finding->phase = (a ? a : b)->phase;
 }
 
-static void blame_code_path(fd_report *report, const fd_lane_survey *survey,
-                            const fd_timed_op *const makers[2], fd_lane_origin *origin) {
-    fd_finding *finding = &origin->finding;
-    const fd_timeline *timeline = survey->timeline;
-    const char *reader = fd_title_of_op(report, timeline, origin->op);
-    FD_PUSH(&report->arena, finding->related,
-            (fd_related){fd_quoted_remark("read"), finding->locations[0]});
-    place(finding, location_of(report, survey, 0, makers[0]),
-          location_of(report, survey, 1, makers[1]));
-    if (makers[0] && makers[1]) {
-        finding->text.summary = fd_report_format(
-            report, "%s makes a value through %s and %s through %s", timeline->runs[0],
-            finding->locations[0]->op, timeline->runs[1], finding->locations[1]->op);
-    } else {
-        const int side = makers[1] != NULL;
-        finding->text.summary = fd_report_format(
-            report, "%s runs only in %s", finding->locations[side]->op, timeline->runs[side]);
-    }
-    finding->text.summary =
-        fd_report_format(report, "%s, and %s reads the result, which differs (%s).",
-                         finding->text.summary, reader, origin->seen.contrast);
-    finding->cause = FD_CAUSE_CODE_PATH;
+/* Replaces what the call's own signatures said by what the rest of the timeline shows. */
+static void change_type(fd_finding *finding, fd_finding_type type) {
+    finding->type = type;
+    finding->cause = fd_cause_of(type);
     finding->confidence = FD_MEDIUM;
-    finding->text.next = "Find the flag, version or branch that selects this code in each run.";
+}
+
+/* Moves the finding from the reader to the unpaired producers, of which one may be NULL. */
+static void blame_code_path(fd_report *report, const fd_rank_comparison *comparison,
+                            const fd_timeline_op *const producers[2], fd_timeline_origin *origin) {
+    fd_finding *finding = &origin->finding;
+    origin->details->reader = fd_numbered_op_of(report, comparison->timeline, origin->op);
+    FD_PUSH(&report->arena, finding->related,
+            (fd_related){{.type = FD_LABEL_IMPORTED_READER}, finding->locations[0]});
+    set_locations(finding, location_of(report, comparison, 0, producers[0]),
+                  location_of(report, comparison, 1, producers[1]));
+    change_type(finding, FD_IMPORTED_UNPAIRED_PRODUCER);
 }
 
 /* Looks for what made each run's value of the first input that differs. */
-static void follow_input(fd_report *report, const fd_lane_survey *survey,
-                         const fd_seen_call calls[2], fd_lane_origin *origin) {
+static void follow_input(fd_report *report, const fd_rank_comparison *comparison,
+                         const fd_imported_call calls[2], fd_timeline_origin *origin) {
     const fd_signatures *a = &calls[0].inputs;
     const fd_signatures *b = &calls[1].inputs;
     size_t slot = 0;
@@ -139,105 +143,112 @@ static void follow_input(fd_report *report, const fd_lane_survey *survey,
     if (slot == a->count || a->count != b->count) {
         return;
     }
-    const fd_timed_op *const readers[] = {origin->op, fd_partner_in_b(survey, origin->op)};
-    const fd_timed_op *makers[2];
-    const fd_timed_op *one_sided[2];
+    const fd_timeline_op *const readers[] = {origin->op, fd_partner_in_b(comparison, origin->op)};
+    const fd_timeline_op *producers[2];
+    const fd_timeline_op *one_sided[2];
     for (int side = 0; side < 2; side++) {
-        makers[side] = maker_of(survey, side, readers[side], &calls[side].inputs.items[slot]);
+        producers[side] =
+            producer_of(comparison, side, readers[side], &calls[side].inputs.items[slot]);
         one_sided[side] =
-            makers[side] && makers[side]->partner == FD_NO_PARTNER ? makers[side] : NULL;
+            producers[side] && producers[side]->partner == FD_NO_PARTNER ? producers[side] : NULL;
     }
     if (one_sided[0] || one_sided[1]) {
-        blame_code_path(report, survey, one_sided, origin);
-    } else if (!makers[0] != !makers[1]) {
-        const int side = makers[1] != NULL;
-        fd_add_quoted_note(
-            report, &origin->finding,
-            "Both runs had %s's value at its %s, so in %s it was changed or replaced after "
-            "that, by something that the timeline does not hold.",
-            survey->timeline->runs[side], fd_title_of_op(report, survey->timeline, makers[side]),
-            survey->timeline->runs[1 - side]);
+        blame_code_path(report, comparison, one_sided, origin);
+    } else if (!producers[0] != !producers[1]) {
+        const int side = producers[1] != NULL;
+        origin->details->producer =
+            fd_numbered_op_of(report, comparison->timeline, producers[side]);
+        fd_add_note(report, &origin->finding,
+                    (fd_remark){.type = FD_NOTE_VALUE_REPLACED, .side = side});
     }
 }
 
-/* A packet has no scalar arguments, but a timeline does. */
-static void weigh_scalars(fd_report *report, const fd_lane_survey *survey, fd_lane_origin *origin) {
-    const char *const *texts = survey->timeline->texts.items;
+/* Texts are stored once, so equal scalars are one pointer. */
+static void compare_scalars(fd_report *report, const fd_rank_comparison *comparison,
+                            fd_timeline_origin *origin) {
+    const char *const *texts = comparison->timeline->texts.items;
     const char *a = texts[origin->op->scalars];
-    const char *b = texts[fd_partner_in_b(survey, origin->op)->scalars];
+    const char *b = texts[fd_partner_in_b(comparison, origin->op)->scalars];
     if (a == b) {
         return;
     }
-    origin->finding.cause = FD_CAUSE_ARGUMENT;
-    origin->finding.confidence = FD_MEDIUM;
+    change_type(&origin->finding, FD_IMPORTED_OTHER_SCALARS);
     origin->finding.notes.count = 0;
-    origin->finding.text.summary =
-        fd_report_format(report, "%s is given (%s) against (%s), and %s differs (%s).",
-                         origin->seen.op, a, b, origin->seen.tensor, origin->seen.contrast);
-    origin->finding.text.next = "Find where each run takes this argument from.";
+    origin->finding.shows_not_finite |= fd_mentions_not_finite(a) || fd_mentions_not_finite(b);
+    origin->details->scalars[0] = fd_report_format(report, "%s", a);
+    origin->details->scalars[1] = fd_report_format(report, "%s", b);
 }
 
-static fd_provenance role_of(const fd_lane_survey *survey, const fd_lane_origin *origin) {
-    const fd_timed_op *op = origin->op;
+static fd_provenance provenance_of(const fd_rank_comparison *comparison,
+                                   const fd_timeline_origin *origin) {
+    const fd_timeline_op *op = origin->op;
     if (origin->finding.cause != FD_CAUSE_UPSTREAM) {
         return FD_LOCAL;
     }
     const bool follows_collective =
-        op > survey->lanes[0]->ops.items &&
-        fd_op_is(fd_site_of_op(survey->timeline, op - 1)->name, FD_CALL_COLLECTIVE);
-    return follows_collective || fd_op_is(origin->seen.op, FD_CALL_COLLECTIVE)
+        op > comparison->processes[0]->ops.items &&
+        fd_op_is(fd_site_of_op(comparison->timeline, op - 1)->name, FD_CALL_COLLECTIVE);
+    return follows_collective || fd_op_is(origin->observation.op, FD_CALL_COLLECTIVE)
                ? FD_RECEIVED
                : FD_PROVENANCE_UNKNOWN;
 }
 
-static fd_lane_origin origin_at(fd_report *report, const fd_lane_survey *survey,
-                                const fd_timed_op *op) {
-    const fd_timed_op *const ops[] = {op, fd_partner_in_b(survey, op)};
-    fd_seen_call calls[2];
+static fd_timeline_origin origin_at(fd_report *report, const fd_rank_comparison *comparison,
+                                    const fd_timeline_op *op) {
+    const fd_timeline_op *const ops[] = {op, fd_partner_in_b(comparison, op)};
+    fd_imported_call calls[2];
     for (int side = 0; side < 2; side++) {
-        calls[side] = fd_call_of_op(report, survey->timeline, survey->lanes[side], ops[side]);
+        calls[side] =
+            fd_call_of_op(report, comparison->timeline, comparison->processes[side], ops[side]);
     }
-    fd_lane_origin origin = {.op = op, .is_first = op == survey->first_difference};
-    fd_observe_calls(report, calls, &origin.seen);
-    origin.finding = fd_judge_calls(report, calls, &origin.seen);
-    place(&origin.finding, location_of(report, survey, 0, ops[0]),
-          location_of(report, survey, 1, ops[1]));
+    fd_timeline_origin origin = {.op = op, .is_first = op == comparison->first_difference};
+    fd_observe_calls(report, calls, &origin.observation);
+    origin.finding = fd_diagnose_calls(report, calls, &origin.observation);
+    origin.details =
+        fd_copy(&report->arena, origin.finding.details.imported, sizeof *origin.details);
+    origin.finding.details.imported = origin.details;
+    set_locations(&origin.finding, location_of(report, comparison, 0, ops[0]),
+                  location_of(report, comparison, 1, ops[1]));
     if (fd_compare_lists(&calls[0].inputs, &calls[1].inputs) >= FD_OTHER_VALUE) {
-        follow_input(report, survey, calls, &origin);
+        follow_input(report, comparison, calls, &origin);
     } else {
-        weigh_scalars(report, survey, &origin);
+        compare_scalars(report, comparison, &origin);
     }
-    origin.seen.role = role_of(survey, &origin);
+    origin.observation.role = provenance_of(comparison, &origin);
     for (int side = 0; side < 2; side++) {
-        FD_PUSH(&report->arena, origin.seen.cites,
-                fd_cite_op(report, survey->timeline, survey->lanes[side], ops[side]));
+        FD_PUSH(&report->arena, origin.observation.cites,
+                fd_cite_op(report, comparison->timeline, comparison->processes[side], ops[side]));
     }
     return origin;
 }
 
-/* After the first difference, an op that might read anything unseen could be a consequence. */
-static bool is_unexplained(const fd_lane_survey *survey, const fd_timed_op *op) {
-    const fd_timed_op *partner = fd_partner_in_b(survey, op);
-    const fd_call_site *site = fd_site_of_op(survey->timeline, op);
+/* Whether a later op is an origin of its own: its output differs though all that it can read is
+ * recorded and agrees. A user's function, a method, or an argument that is an object ("<") or a
+ * dict ("{") may carry the first difference in unseen. */
+static bool is_unexplained(const fd_rank_comparison *comparison, const fd_timeline_op *op) {
+    const fd_timeline_op *partner = fd_partner_in_b(comparison, op);
+    const fd_call_site *site = fd_site_of_op(comparison->timeline, op);
     if (!partner || op->scalars != partner->scalars || !site->is_pytorch || site->hides_receiver ||
-        !fd_tensors_of(survey->timeline, op).left[0] ||
-        strpbrk(survey->timeline->texts.items[op->scalars], "{<")) {
+        !fd_tensors_of(comparison->timeline, op).left[0] ||
+        strpbrk(comparison->timeline->texts.items[op->scalars], "{<")) {
         return false;
     }
-    fd_likeness io[2];
-    fd_compare_ops(survey->timeline, op, partner, io);
+    fd_agreement io[2];
+    fd_compare_ops(comparison->timeline, op, partner, io);
     return io[0] <= FD_SAME_SIGNATURE && io[1] == FD_OTHER_VALUE && !allocates(site) &&
            !fd_op_is(site->name, FD_CALL_COLLECTIVE);
 }
 
-void fd_find_lane_origins(fd_report *report, const fd_lane_survey *survey,
-                          fd_lane_origins *origins) {
+void fd_find_timeline_origins(fd_report *report, const fd_rank_comparison *comparison,
+                              fd_timeline_origins *origins) {
+    FD_ASSERT(comparison->first_difference && comparison->differing > 0);
     const size_t start = origins->count;
-    FD_PUSH(&report->arena, *origins, origin_at(report, survey, survey->first_difference));
-    const fd_timed_op *end = survey->lanes[0]->ops.items + survey->lanes[0]->ops.count;
-    uint64_t consequences = survey->differing - 1;
-    for (const fd_timed_op *op = survey->first_difference + 1; op < end; op++) {
-        if (!is_unexplained(survey, op)) {
+    FD_PUSH(&report->arena, *origins, origin_at(report, comparison, comparison->first_difference));
+    const fd_timeline_op *end =
+        comparison->processes[0]->ops.items + comparison->processes[0]->ops.count;
+    uint64_t consequences = comparison->differing - 1;
+    for (const fd_timeline_op *op = comparison->first_difference + 1; op < end; op++) {
+        if (!is_unexplained(comparison, op)) {
             continue;
         }
         size_t known = start;
@@ -248,7 +259,7 @@ void fd_find_lane_origins(fd_report *report, const fd_lane_survey *survey,
             origins->items[known].finding.repeats++;
             consequences--;
         } else if (known - start < MOST_ORIGINS) {
-            FD_PUSH(&report->arena, *origins, origin_at(report, survey, op));
+            FD_PUSH(&report->arena, *origins, origin_at(report, comparison, op));
             consequences--;
         }
     }

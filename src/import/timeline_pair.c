@@ -1,137 +1,123 @@
-/* Pairs one rank's ops as src/align/pair.c does those of a step: by keys, from the most telling to
- * the least, which survives any reordering, and then in order. Keys are matched by sorting, since a
- * table of them would outweigh a long timeline. Most signatures repeat, so an equal key makes a
- * pair only if both runs have it equally often. */
-#include <stdlib.h>
-
+/* Pairs one rank's ops as align/pair.c does those of a step. First by keys, from the most telling
+ * (stack, inputs and outputs) to the least (the function and its file), which survives any
+ * reordering. Then what is left, in order, between the pairs already made.
+ *
+ * Most signatures repeat, so a key makes pairs only if both runs have it equally often: with three
+ * equal `zero_` calls against two, only their neighbours can tell which one is extra. */
 #include "align/order.h"
+#include "base/assert.h"
 #include "base/hash.h"
-#include "import/timeline_model.h"
+#include "base/occurrence.h"
+#include "import/timeline.h"
 
+/* What a key takes from an op's place, and from its contents. */
 enum { BY_STACK, BY_LINE, BY_FILE };
 enum { PLACE_ALONE, INPUTS, ALL_CONTENTS };
-/* By this many ops at least, the tail of a run that went on outlasts that of one cut short. */
-enum { LONG_TAIL = 32 };
 
-typedef struct pass {
+typedef struct key_parts {
     int place;
     int contents;
-} pass;
+} key_parts;
 
-typedef struct pairing {
+typedef struct rank_pairing {
     fd_timeline *timeline;
-    fd_lane *const *lanes;
+    fd_timeline_process *const *processes;
     uint32_t starts[2]; /* a pass leaves out the ops before these */
-    bool is_strict;     /* in order, only ops of one line and one shape are alike */
-} pairing;
+    bool is_strict;     /* pairing in order needs the same line and shapes */
+} rank_pairing;
 
-typedef struct keyed_op {
-    uint64_t key;
-    uint32_t side;
-    uint32_t position;
-} keyed_op;
-
-static uint64_t key_of(const fd_timeline *timeline, const fd_timed_op *op, pass how) {
+static uint64_t key_of(const fd_timeline *timeline, const fd_timeline_op *op, key_parts parts) {
     const fd_call_site *site = fd_site_of_op(timeline, op);
-    uint64_t key = fd_mix(site->near, how.place == BY_FILE ? 0 : site->line);
-    key = how.place == BY_STACK && op->stack ? fd_mix(key, op->stack->key) : key;
-    if (how.contents == PLACE_ALONE) {
+    uint64_t key = fd_mix(site->loose_key, parts.place == BY_FILE ? 0 : site->line);
+    key = parts.place == BY_STACK && op->stack ? fd_mix(key, op->stack->key) : key;
+    if (parts.contents == PLACE_ALONE) {
         return key;
     }
     key = fd_mix(key, op->scalars);
     fd_tensor_cursor cursor = fd_tensors_of(timeline, op);
     fd_signature tensor;
     while (fd_next_tensor(&cursor, &tensor) &&
-           (how.contents == ALL_CONTENTS || !cursor.is_output)) {
+           (parts.contents == ALL_CONTENTS || !cursor.is_output)) {
         key = fd_mix(key, (uintptr_t)tensor.type);
         key = fd_mix(key, fd_hash_bytes(tensor.words, tensor.regions * sizeof *tensor.words));
     }
     return key;
 }
 
-static int by_key(const void *left, const void *right) {
-    const keyed_op *a = left;
-    const keyed_op *b = right;
-    if (a->key != b->key) {
-        return a->key < b->key ? -1 : 1;
-    }
-    if (a->side != b->side) {
-        return a->side < b->side ? -1 : 1;
-    }
-    return (a->position > b->position) - (a->position < b->position);
-}
-
 static void join(void *context, size_t a, size_t b) {
-    const pairing *state = context;
-    state->lanes[0]->ops.items[a].partner = (uint32_t)b;
-    state->lanes[1]->ops.items[b].partner = (uint32_t)a;
+    const rank_pairing *pairing = context;
+    FD_ASSERT(pairing->processes[0]->ops.items[a].partner == FD_NO_PARTNER);
+    FD_ASSERT(pairing->processes[1]->ops.items[b].partner == FD_NO_PARTNER);
+    pairing->processes[0]->ops.items[a].partner = (uint32_t)b;
+    pairing->processes[1]->ops.items[b].partner = (uint32_t)a;
 }
 
 /* Pairs the n-th op that has a key with the n-th that has it in the other run. */
-static void run_pass(pairing *state, pass how, bool needs_equal_counts) {
-    fd_timeline *timeline = state->timeline;
-    FD_VECTOR(keyed_op) ops = {0};
-    for (uint32_t side = 0; side < 2; side++) {
-        const fd_lane *lane = state->lanes[side];
-        for (uint32_t i = state->starts[side]; i < lane->ops.count; i++) {
-            if (lane->ops.items[i].partner == FD_NO_PARTNER) {
-                FD_PUSH(&timeline->scratch, ops,
-                        (keyed_op){key_of(timeline, &lane->ops.items[i], how), side, i});
+static void run_pass(rank_pairing *pairing, key_parts parts, bool needs_equal_counts) {
+    fd_timeline *timeline = pairing->timeline;
+    fd_arena *scratch = &timeline->scratch;
+    FD_VECTOR(uint32_t) unpaired[2] = {0};
+    for (int side = 0; side < 2; side++) {
+        const fd_timeline_process *process = pairing->processes[side];
+        for (uint32_t i = pairing->starts[side]; i < process->ops.count; i++) {
+            if (process->ops.items[i].partner == FD_NO_PARTNER) {
+                FD_PUSH(scratch, unpaired[side], i);
             }
         }
     }
-    if (ops.count) {
-        qsort(ops.items, ops.count, sizeof *ops.items, by_key);
-    }
-    for (size_t start = 0, end = 0; start < ops.count; start = end) {
-        size_t counts[2] = {0, 0};
-        for (; end < ops.count && ops.items[end].key == ops.items[start].key; end++) {
-            counts[ops.items[end].side]++;
-        }
-        const bool is_sure = counts[0] == counts[1] || !needs_equal_counts;
-        for (size_t i = 0; is_sure && i < counts[0] && i < counts[1]; i++) {
-            join(state, ops.items[start + i].position, ops.items[start + counts[0] + i].position);
+    const fd_occurrences lists = fd_occurrences_for(scratch, unpaired[0].count, unpaired[1].count);
+    for (int side = 0; side < 2; side++) {
+        const fd_timeline_op *ops = pairing->processes[side]->ops.items;
+        for (size_t i = 0; i < unpaired[side].count; i++) {
+            lists.keys[side][i] = key_of(timeline, &ops[unpaired[side].items[i]], parts);
         }
     }
-    fd_arena_free(&timeline->scratch);
+    fd_pair_by_occurrence(&lists, unpaired[0].count, unpaired[1].count, needs_equal_counts);
+    for (size_t i = 0; i < unpaired[0].count; i++) {
+        if (lists.matches[i] != FD_NO_MATCH) {
+            join(pairing, unpaired[0].items[i], unpaired[1].items[lists.matches[i]]);
+        }
+    }
+    fd_arena_free(scratch);
 }
 
 /* The last ops of a run that was cut short fit any later step of the other. Take the earliest. */
-static void pair_tails(const pairing *whole) {
-    pairing tails = *whole;
+static void pair_tails(const rank_pairing *whole) {
+    rank_pairing tails = *whole;
     size_t lengths[2];
     for (int side = 0; side < 2; side++) {
-        const fd_lane *lane = whole->lanes[side];
-        size_t start = lane->ops.count;
-        while (start > 0 && lane->ops.items[start - 1].partner == FD_NO_PARTNER) {
+        const fd_timeline_process *process = whole->processes[side];
+        size_t start = process->ops.count;
+        while (start > 0 && process->ops.items[start - 1].partner == FD_NO_PARTNER) {
             start--;
         }
         tails.starts[side] = (uint32_t)start;
-        lengths[side] = lane->ops.count - start;
+        lengths[side] = process->ops.count - start;
     }
-    if (lengths[0] >= lengths[1] + LONG_TAIL || lengths[1] >= lengths[0] + LONG_TAIL) {
-        run_pass(&tails, (pass){BY_STACK, PLACE_ALONE}, false);
+    if (lengths[0] >= lengths[1] + FD_CUT_SHORT_OPS ||
+        lengths[1] >= lengths[0] + FD_CUT_SHORT_OPS) {
+        run_pass(&tails, (key_parts){BY_STACK, PLACE_ALONE}, false);
     }
 }
 
 static size_t partner(void *context, size_t a) {
-    const pairing *state = context;
-    const uint32_t found = state->lanes[0]->ops.items[a].partner;
+    const rank_pairing *pairing = context;
+    const uint32_t found = pairing->processes[0]->ops.items[a].partner;
     return found == FD_NO_PARTNER ? FD_UNPAIRED : found;
 }
 
-static uint32_t likeness(void *context, size_t in_a, size_t in_b) {
-    const pairing *state = context;
-    const fd_timed_op *a = &state->lanes[0]->ops.items[in_a];
-    const fd_timed_op *b = &state->lanes[1]->ops.items[in_b];
-    const fd_call_site *x = fd_site_of_op(state->timeline, a);
-    const fd_call_site *y = fd_site_of_op(state->timeline, b);
-    if (x->near != y->near || (state->is_strict && x->line != y->line)) {
+static uint32_t similarity(void *context, size_t in_a, size_t in_b) {
+    const rank_pairing *pairing = context;
+    const fd_timeline_op *a = &pairing->processes[0]->ops.items[in_a];
+    const fd_timeline_op *b = &pairing->processes[1]->ops.items[in_b];
+    const fd_call_site *x = fd_site_of_op(pairing->timeline, a);
+    const fd_call_site *y = fd_site_of_op(pairing->timeline, b);
+    if (x->loose_key != y->loose_key || (pairing->is_strict && x->line != y->line)) {
         return 0;
     }
-    fd_likeness io[2];
-    fd_compare_ops(state->timeline, a, b, io);
-    if (state->is_strict && (io[0] == FD_OTHER_TYPE || io[1] == FD_OTHER_TYPE)) {
+    fd_agreement io[2];
+    fd_compare_ops(pairing->timeline, a, b, io);
+    if (pairing->is_strict && (io[0] == FD_OTHER_TYPE || io[1] == FD_OTHER_TYPE)) {
         return 0;
     }
     const bool has_same_stack = (a->stack ? a->stack->key : 0) == (b->stack ? b->stack->key : 0);
@@ -139,17 +125,17 @@ static uint32_t likeness(void *context, size_t in_a, size_t in_b) {
            (io[1] < FD_OTHER_VALUE);
 }
 
-static void fill_gaps(pairing *state, bool is_strict) {
-    fd_arena *scratch = &state->timeline->scratch;
-    state->is_strict = is_strict;
-    fd_sequences both = {.context = state,
-                         .length = state->lanes[0]->ops.count,
+static void fill_gaps(rank_pairing *pairing, bool is_strict) {
+    fd_arena *scratch = &pairing->timeline->scratch;
+    pairing->is_strict = is_strict;
+    fd_sequences both = {.context = pairing,
+                         .length = pairing->processes[0]->ops.count,
                          .partner = partner,
-                         .likeness = likeness,
+                         .likeness = similarity,
                          .join = join};
     for (int side = 0; side < 2; side++) {
-        for (size_t i = 0; i < state->lanes[side]->ops.count; i++) {
-            if (state->lanes[side]->ops.items[i].partner == FD_NO_PARTNER) {
+        for (size_t i = 0; i < pairing->processes[side]->ops.count; i++) {
+            if (pairing->processes[side]->ops.items[i].partner == FD_NO_PARTNER) {
                 FD_PUSH(scratch, both.waiting[side], i);
             }
         }
@@ -158,18 +144,21 @@ static void fill_gaps(pairing *state, bool is_strict) {
     fd_arena_free(scratch);
 }
 
-void fd_pair_lanes(fd_timeline *timeline, fd_lane *const lanes[2]) {
-    static const pass passes[] = {
+void fd_pair_timeline_ops(fd_timeline *timeline, fd_timeline_process *const processes[2]) {
+    static const key_parts passes[] = {
         {BY_STACK, ALL_CONTENTS}, {BY_LINE, ALL_CONTENTS}, {BY_FILE, ALL_CONTENTS},
         {BY_STACK, INPUTS},       {BY_LINE, INPUTS},       {BY_FILE, INPUTS},
         {BY_STACK, PLACE_ALONE},  {BY_LINE, PLACE_ALONE},  {BY_FILE, PLACE_ALONE}};
-    pairing state = {.timeline = timeline, .lanes = lanes};
+    FD_ASSERT(processes[0]->side == 0 && processes[1]->side == 1 &&
+              processes[0]->rank == processes[1]->rank);
+    rank_pairing pairing = {.timeline = timeline, .processes = processes};
     for (size_t i = 0; i < FD_COUNT(passes); i++) {
-        run_pass(&state, passes[i], true);
+        run_pass(&pairing, passes[i], true);
     }
-    pair_tails(&state);
-    fill_gaps(&state, true);
-    /* What has both moved and been repeated, before it can be taken for its neighbour. */
-    run_pass(&state, (pass){BY_LINE, ALL_CONTENTS}, false);
-    fill_gaps(&state, false);
+    pair_tails(&pairing);
+    fill_gaps(&pairing, true);
+    /* An op that has moved, and that one run has more often, is still unpaired. Pair it by its
+     * contents before the loose pass gives it to a neighbour. */
+    run_pass(&pairing, (key_parts){BY_LINE, ALL_CONTENTS}, false);
+    fill_gaps(&pairing, false);
 }

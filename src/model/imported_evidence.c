@@ -72,3 +72,8 @@ const char *fd_provenance_name(fd_provenance role) {
         [FD_PROVENANCE_UNKNOWN] = "unknown", [FD_LOCAL] = "local", [FD_RECEIVED] = "received"};
     return names[role];
 }
+
+const char *fd_numbered_op_text(fd_arena *arena, const fd_numbered_op *op) {
+    return fd_format(arena, "op %" PRId64 " (%s at %s:%" PRIu32 ")", op->counter, op->name,
+                     *op->file ? fd_base_name(op->file) : "?", op->line);
+}

@@ -7,6 +7,7 @@
 /* Evidence from elsewhere seldom counts steps. Reports show none for it. */
 enum { FD_UNKNOWN_STEP = -1 };
 
+/* Whether a value that differs was computed on its rank, or may have come from another. */
 typedef enum fd_provenance {
     FD_PROVENANCE_UNKNOWN, /* there is no source to tell by */
     FD_LOCAL,
@@ -27,12 +28,14 @@ typedef struct fd_element {
 
 typedef FD_VECTOR(fd_element) fd_elements;
 
-/* The first difference that one rank saw. */
+/* The first difference that one rank saw. Its fields are those of the JSON's "observations". */
 typedef struct fd_observation {
     int64_t rank;
     const char *op;
     const char *tensor;    /* "input 0", or "" if no tensor is seen to differ */
     const char *contrast;  /* "32.28125 against 29.984375", or which bytes differ */
+    bool is_input;         /* `tensor` is one of the inputs */
+    bool shows_not_finite; /* `contrast` gives a NaN or an Inf */
     fd_elements values[2]; /* empty unless the evidence determines them */
     double relative_error; /* or NaN */
     fd_size size;
@@ -42,6 +45,14 @@ typedef struct fd_observation {
 } fd_observation;
 
 typedef FD_VECTOR(fd_observation) fd_observations;
+
+/* An op of a timeline, by the number under which OpGuard shows it. */
+typedef struct fd_numbered_op {
+    int64_t counter;
+    const char *name;
+    const char *file; /* or "" */
+    uint32_t line;
+} fd_numbered_op;
 
 /* The lists of strings hold sentences. */
 typedef struct fd_imported_evidence {
@@ -67,5 +78,7 @@ const char *fd_elements_text(fd_arena *arena, fd_dtype dtype, const fd_elements 
 /* |a - b| / |a|, or NaN. */
 double fd_elements_error(const fd_elements values[2]);
 const char *fd_provenance_name(fd_provenance role);
+/* "op 12 (matmul at model.py:40)" */
+const char *fd_numbered_op_text(fd_arena *arena, const fd_numbered_op *op);
 
 #endif

@@ -4,7 +4,7 @@
 
 #include <stdlib.h>
 
-#include "import/explain.h"
+#include "driver/explain.h"
 #include "model/report.h"
 
 static inline fd_report *explain_text(const char *text, size_t size) {

@@ -1,6 +1,6 @@
 #include "base/text.h"
 #include "catalogue/catalogue.h"
-#include "catalogue/match.h"
+#include "catalogue/known_issue.h"
 #include "catalogue/version.h"
 #include "support/check.h"
 
@@ -101,7 +101,8 @@ static const char *issues_named(fd_report *report) {
     return fd_text_string(&numbers);
 }
 
-static void add_finding(fd_report *report, fd_cause cause, const char *file, const char *summary) {
+static void add_finding(fd_report *report, fd_cause cause, const char *file,
+                        bool shows_not_finite) {
     fd_location *location = FD_NEW(&report->arena, fd_location, 1);
     *location = (fd_location){.op = "append", .module = "", .module_class = ""};
     FD_PUSH(&report->arena, location->stack, (fd_line){file, "get_grad_norm_direct", "", 1});
@@ -109,51 +110,51 @@ static void add_finding(fd_report *report, fd_cause cause, const char *file, con
             (fd_finding){.cause = cause,
                          .phase = FD_FORWARD,
                          .module = "",
-                         .text.summary = summary,
+                         .shows_not_finite = shows_not_finite,
                          .locations = {location}});
 }
 
 #define ZERO "run1/deepspeed/runtime/zero/stage_1_and_2.py"
 
-static const char *in_deepspeed(const char *version, const char *file, const char *summary,
+static const char *in_deepspeed(const char *version, const char *file, bool shows_not_finite,
                                 const char *overlap) {
     fd_report report = {.question = FD_ASKED_EXPLAIN};
-    add_finding(&report, FD_CAUSE_UPSTREAM, file, summary);
-    fd_clues clues = {0};
-    fd_add_environment_clue(&arena, &clues, "deepspeed", version);
-    fd_add_environment_clue(&arena, &clues, "zero_optimization.overlap_comm", overlap);
-    CHECK(fd_consult_catalogue(&report, NULL, &clues, NULL) == FD_OK);
+    add_finding(&report, FD_CAUSE_UPSTREAM, file, shows_not_finite);
+    fd_attributes attributes = {0};
+    fd_add_environment_attribute(&arena, &attributes, "deepspeed", version);
+    fd_add_environment_attribute(&arena, &attributes, "zero_optimization.overlap_comm", overlap);
+    CHECK(fd_consult_catalogue(&report, NULL, &attributes, NULL) == FD_OK);
     return issues_named(&report);
 }
 
 static void versions_code_settings_and_symptoms_all_count(void) {
-    CHECK(fd_equal(in_deepspeed("0.14.2", ZERO, "1 against 2", "true"), "5545"));
-    CHECK(fd_equal(in_deepspeed("0.14.3", ZERO, "1 against 2", "true"), ""));
-    CHECK(fd_equal(in_deepspeed("0.7.7", ZERO, "1 against 2", "true"), ""));
-    CHECK(fd_equal(in_deepspeed("0.14.2", ZERO, "1 against 2", "False"), ""));
-    CHECK(fd_equal(in_deepspeed("0.14.2", "deepspeed/runtime/zero/stage3.py", "", "true"), ""));
-    CHECK(fd_equal(in_deepspeed("0.16.4", ZERO, "1 against nan", "true"), "7188 7965 8061"));
-    CHECK(fd_equal(in_deepspeed("0.16.4", ZERO, "nano is 1, is_inf 2", "true"), ""));
-    CHECK(fd_equal(in_deepspeed("0.19.2", ZERO, "1 against NaN", "true"), "8061"));
-    CHECK(fd_equal(in_deepspeed("unknown", ZERO, "1 against 2", "true"), "5545 7805"));
+    CHECK(fd_equal(in_deepspeed("0.14.2", ZERO, false, "true"), "5545"));
+    CHECK(fd_equal(in_deepspeed("0.14.3", ZERO, false, "true"), ""));
+    CHECK(fd_equal(in_deepspeed("0.7.7", ZERO, false, "true"), ""));
+    CHECK(fd_equal(in_deepspeed("0.14.2", ZERO, false, "False"), ""));
+    CHECK(fd_equal(in_deepspeed("0.14.2", "deepspeed/runtime/zero/stage3.py", false, "true"), ""));
+    CHECK(fd_equal(in_deepspeed("0.16.4", ZERO, true, "true"), "7188 7965 8061"));
+    CHECK(fd_equal(in_deepspeed("0.16.4", ZERO, false, "true"), ""));
+    CHECK(fd_equal(in_deepspeed("0.19.2", ZERO, true, "true"), "8061"));
+    CHECK(fd_equal(in_deepspeed("unknown", ZERO, false, "true"), "5545 7805"));
 }
 
 static void a_feature_that_is_off_in_one_run_only_rules_nothing_out(void) {
     fd_report report = {.question = FD_ASKED_DIFF};
-    add_finding(&report, FD_CAUSE_RACE, ZERO, "");
-    fd_clues clues = {0};
-    fd_add_environment_clue(&arena, &clues, "deepspeed", "0.14.2");
-    fd_add_environment_clue(&arena, &clues, "deepspeed.overlap_comm", "False");
-    fd_add_environment_clue(&arena, &clues, "deepspeed.overlap_comm", "True");
-    CHECK(fd_consult_catalogue(&report, NULL, &clues, NULL) == FD_OK);
+    add_finding(&report, FD_CAUSE_RACE, ZERO, false);
+    fd_attributes attributes = {0};
+    fd_add_environment_attribute(&arena, &attributes, "deepspeed", "0.14.2");
+    fd_add_environment_attribute(&arena, &attributes, "deepspeed.overlap_comm", "False");
+    fd_add_environment_attribute(&arena, &attributes, "deepspeed.overlap_comm", "True");
+    CHECK(fd_consult_catalogue(&report, NULL, &attributes, NULL) == FD_OK);
     CHECK(fd_equal(issues_named(&report), "5545"));
 }
 
 static void conditions_must_hold_for_one_finding(void) {
     fd_report report = {.question = FD_ASKED_DIFF};
-    add_finding(&report, FD_CAUSE_RANDOM, ZERO, "");
-    add_finding(&report, FD_CAUSE_RACE, "train.py", "");
-    CHECK(fd_consult_catalogue(&report, NULL, &(fd_clues){0}, NULL) == FD_OK);
+    add_finding(&report, FD_CAUSE_RANDOM, ZERO, false);
+    add_finding(&report, FD_CAUSE_RACE, "train.py", false);
+    CHECK(fd_consult_catalogue(&report, NULL, &(fd_attributes){0}, NULL) == FD_OK);
     CHECK(fd_equal(issues_named(&report), ""));
 }
 
@@ -167,7 +168,7 @@ static const char *when_drifted(const char *name, fd_cause cause) {
     fd_run runs[2] = {0};
     FD_PUSH(&arena, runs[0].processes, &process);
     fd_report report = {.question = FD_ASKED_REPLICAS};
-    add_finding(&report, cause, "train.py", "");
+    add_finding(&report, cause, "train.py", false);
     FD_PUSH(&arena, report.replicated, (fd_replicated){.name = name, .has_drifted = true});
     CHECK(fd_consult_catalogue_on_runs(&report, NULL, runs, NULL) == FD_OK);
     return issues_named(&report);

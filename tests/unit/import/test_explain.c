@@ -4,6 +4,7 @@
 #include "base/files.h"
 #include "base/source_secrets.h"
 #include "base/text.h"
+#include "import/call.h"
 #include "support/check.h"
 #include "support/explain_support.h"
 
@@ -77,7 +78,35 @@ static void source_loses_its_secrets_and_keeps_its_code(void) {
     fd_arena_free(&arena);
 }
 
+static void nan_and_inf_count_only_as_whole_words(void) {
+    CHECK(fd_mentions_not_finite("1 against NaN") && fd_mentions_not_finite("min=-inf, max=1"));
+    CHECK(!fd_mentions_not_finite("nano is 1, is_inf 2") && !fd_mentions_not_finite(""));
+}
+
+/* Whether a timeline in which run B's float32 result has these bits shows it as not finite. */
+static bool shows_not_finite(unsigned bits) {
+    static const char format[] =
+        "{\"ph\":\"X\",\"cat\":\"opguard\",\"args\":{\"run\":\"%s\",\"fn\":\"torch.sum\",\"io\":"
+        "{\"outputs\":[{\"dtype\":\"float32\",\"shape\":[],\"xor_signature\":%u}]}}}";
+    fd_arena arena = {0};
+    const char *text = fd_format(&arena, "[%s,%s]", fd_format(&arena, format, "a", 0x3f800000U),
+                                 fd_format(&arena, format, "b", bits));
+    fd_report *report = explain_text(text, strlen(text));
+    CHECK(report && report->findings.count == 1);
+    const bool shows = report->findings.items[0].shows_not_finite;
+    fd_report_free(report);
+    fd_arena_free(&arena);
+    return shows;
+}
+
+static void a_finding_knows_that_its_value_is_not_finite(void) {
+    CHECK(shows_not_finite(0x7fc00000) && shows_not_finite(0xff800000));
+    CHECK(!shows_not_finite(0x40000000));
+}
+
 int main(void) {
+    RUN(nan_and_inf_count_only_as_whole_words);
+    RUN(a_finding_knows_that_its_value_is_not_finite);
     RUN(cut_evidence_is_never_accepted);
     RUN(garbled_evidence_is_refused_or_read_soundly);
     RUN(source_loses_its_secrets_and_keeps_its_code);

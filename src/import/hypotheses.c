@@ -1,6 +1,10 @@
-/* What may be behind a packet's findings, in any job. Each hypothesis has one experiment. */
-#include "import/sightings.h"
-#include "model/location.h"
+/* What may be behind imported findings in any job, the likeliest first. The evidence seldom shows
+ * where a difference was born, so each hypothesis comes with one experiment that would settle it.
+ * A difference of the size of rounding puts another order of summation before the other
+ * explanations of an upstream finding; one of unknown size puts it last. */
+#include "import/import.h"
+
+enum { MOST_FINDINGS = 4 }; /* that get a hypothesis each; a longer list goes unread */
 
 static void propose(fd_report *report, const char *summary, const char *test) {
     FD_PUSH(&report->arena, report->hypotheses,
@@ -18,6 +22,15 @@ static void propose_other_order(fd_report *report) {
         "difference goes if this is it.");
 }
 
+static void propose_other_schedule(fd_report *report) {
+    propose(report,
+            "the runs schedule their work differently, and the result depends on the order, "
+            "as it does in a race or a regrouped sum",
+            "Rerun both with the same bucket and overlap settings, and with "
+            "CUDA_LAUNCH_BLOCKING=1: the difference goes if this is it.");
+}
+
+/* A finding that has a cause of its own is tested by following its advice. */
 static void propose_own_cause(fd_report *report, const fd_finding *finding) {
     static const char *const claims[] = {
         [FD_CAUSE_UNINITIALIZED] = "leaves memory unwritten that is later read",
@@ -29,12 +42,16 @@ static void propose_own_cause(fd_report *report, const fd_finding *finding) {
     if (finding->cause < FD_COUNT(claims) && claims[finding->cause]) {
         const fd_location *location = finding->locations[finding->locations[0] ? 0 : 1];
         propose(report, fd_report_format(report, "%s %s", location->op, claims[finding->cause]),
-                finding->text.next);
+                "");
+        report->hypotheses.items[report->hypotheses.count - 1].test_of = finding;
     }
 }
 
-void fd_add_general_hypotheses(fd_report *report, bool circumstances_differ) {
-    enum { MOST_FINDINGS = 4 };
+void fd_add_general_hypotheses(fd_report *report, const fd_import_result *result) {
+    if (result->is_reordered && report->findings.count &&
+        report->findings.items[0].cause == FD_CAUSE_UPSTREAM) {
+        propose_other_schedule(report);
+    }
     const fd_finding *upstream = NULL;
     for (size_t i = 0; i < report->findings.count; i++) {
         const fd_finding *finding = &report->findings.items[i];
@@ -46,7 +63,7 @@ void fd_add_general_hypotheses(fd_report *report, bool circumstances_differ) {
     if (upstream && upstream->size == FD_ROUNDING) {
         propose_other_order(report);
     }
-    if (report->findings.count && circumstances_differ) {
+    if (report->findings.count && result->setups_differ) {
         propose(report, "the runs differ in configuration or code, and so compute different things",
                 "Launch both with run 1's command, configuration and source: the difference goes "
                 "if this is it.");
