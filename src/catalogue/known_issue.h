@@ -1,5 +1,5 @@
-/* The entries of a catalogue, whose format docs/known-issues.md gives, and the attributes of a
- * finding that their conditions test. Call these under fd_catch_oom. */
+/* The entries of a catalogue, whose format docs/reference/known-issues.md gives, and the attributes
+ * of a finding that their conditions test. Call these under fd_catch_oom. */
 #ifndef FD_CATALOGUE_KNOWN_ISSUE_H
 #define FD_CATALOGUE_KNOWN_ISSUE_H
 

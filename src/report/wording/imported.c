@@ -99,6 +99,7 @@ void fd_word_imported_producer(fd_wording *to) {
     const fd_location *const *producers = to->finding->locations;
     const char *const *runs = to->report->runs;
     const int side = producers[1] != NULL;
+    FD_ASSERT(producers[side]);
     const char *opening =
         producers[0] && producers[1]
             ? fd_phrase(to, "%s makes a value through %s and %s through %s", runs[0],
