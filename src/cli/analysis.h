@@ -2,7 +2,7 @@
 #ifndef FD_CLI_ANALYSIS_H
 #define FD_CLI_ANALYSIS_H
 
-#include "cli/outputs.h"
+#include "cli/options.h"
 
 #define FD_HELP_JSON "  --json            print one JSON document instead of text\n"
 #define FD_HELP_TOLERANCE \
@@ -21,6 +21,8 @@
 fd_status fd_prepare_analysis(fd_cli *cli, const fd_request *request, const char *activity,
                               fd_error *error);
 
+fd_status fd_apply_rule(fd_options *options, const fd_rule_option *rule, fd_error *error);
+
 /* Compares two runs of a work folder into `cli->report`. If the folder is temporary, it is removed,
  * and the report calls the runs by their `descriptions`. */
 fd_status fd_diff_own_runs(fd_cli *cli, const char *const folders[2],
@@ -29,6 +31,18 @@ fd_status fd_diff_own_runs(fd_cli *cli, const char *const folders[2],
 /* Prints `cli->report`, and makes its verdict the exit status. */
 fd_status fd_print_report(fd_cli *cli, bool json, fd_error *error);
 /* The same, and writes the files that were asked for. */
-fd_status fd_deliver_report(fd_cli *cli, const fd_request *request, fd_error *error);
+fd_status fd_output_report(fd_cli *cli, const fd_request *request, fd_error *error);
+
+/* --html, --perfetto and --evidence. A command puts these rows in its table; fd_prepare_analysis
+ * and fd_output_report do the rest. */
+
+#define FD_OUTPUT_OPTIONS                                                       \
+    FD_OPTION("html", FD_TAKES_TEXT, output_paths[FD_OUTPUT_HTML]),             \
+        FD_OPTION("perfetto", FD_TAKES_TEXT, output_paths[FD_OUTPUT_PERFETTO]), \
+        FD_OPTION("evidence", FD_TAKES_TEXT, output_paths[FD_OUTPUT_EVIDENCE])
+#define FD_HELP_OUTPUTS                                                              \
+    "  --html FILE       also write a self-contained page, with charts and source\n" \
+    "  --perfetto FILE   also write a timeline of the ops, to open in Perfetto\n"    \
+    "  --evidence FILE   also write a packet for a ticket, which `firstdiff explain` reads\n"
 
 #endif

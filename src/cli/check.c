@@ -1,10 +1,8 @@
 #include <unistd.h>
 
 #include "cli/analysis.h"
-#include "cli/folders.h"
-#include "cli/level.h"
+#include "cli/cli.h"
 #include "cli/recording.h"
-#include "cli/terminal.h"
 
 static const char help[] =
     "Usage: firstdiff check [OPTIONS] -- COMMAND...\n"
@@ -24,21 +22,27 @@ static const char help[] =
     "  firstdiff check -- python train.py --max-steps 10\n"
     "  firstdiff check --deterministic --keep runs -- torchrun --nproc-per-node 2 train.py\n";
 
-static fd_status check(fd_cli *cli, fd_error *error) {
+static const fd_option accepted_options[] = {
+    FD_OPTION("keep", FD_TAKES_TEXT, keep),
+    FD_OPTION("deterministic", FD_TAKES_NOTHING, deterministic),
+    FD_OPTION("steps", FD_TAKES_STEPS, steps),
+    FD_OPTION("json", FD_TAKES_NOTHING, json),
+    FD_OPTION("tolerance", FD_TAKES_TOLERANCE, tolerance),
+    FD_OPTION("offset", FD_TAKES_OFFSET, offset),
+    FD_OPTION("ignore", FD_TAKES_LIST, ignore),
+    FD_OPTION("catalogue", FD_TAKES_LIST, catalogues),
+    FD_OPTION("level", FD_TAKES_TEXT, level),
+    FD_OPTION("last", FD_TAKES_TEXT, last),
+    FD_OUTPUT_OPTIONS,
+    {0},
+};
+
+static fd_status check(fd_cli *cli, const fd_request *request, fd_error *error) {
     static const char *const descriptions[] = {"the first run", "the second run"};
-    fd_request request;
-    FD_TRY(fd_parse_request(
-        cli,
-        "keep deterministic steps json tolerance offset ignore catalogue=" FD_LEVEL_OPTIONS
-            FD_OUTPUT_OPTIONS,
-        FD_THEN_COMMAND, &request, error));
-    if (request.answered) {
-        return FD_OK;
-    }
-    FD_TRY(fd_ask_for_level(cli, &request, error));
-    FD_TRY(fd_prepare_analysis(cli, &request, "comparing", error));
+    FD_TRY(fd_export_level(cli, request, error));
+    FD_TRY(fd_prepare_analysis(cli, request, "comparing", error));
     const char *work = NULL;
-    FD_TRY(fd_work_folder(cli, request.keep, &work, error));
+    FD_TRY(fd_work_folder(cli, request->keep, &work, error));
     const char *const folders[] = {fd_format(&cli->arena, "%s/a", work),
                                    fd_format(&cli->arena, "%s/b", work)};
     const off_t input_start = lseek(STDIN_FILENO, 0, SEEK_CUR);
@@ -48,16 +52,22 @@ static fd_status check(fd_cli *cli, fd_error *error) {
             lseek(STDIN_FILENO, input_start, SEEK_SET);
         }
         const fd_recording recording = {.folder = folders[i],
-                                        .command = (const char *const *)request.words,
-                                        .deterministic = request.deterministic,
-                                        .steps = request.steps.text,
+                                        .command = (const char *const *)request->words,
+                                        .deterministic = request->deterministic,
+                                        .steps = request->steps.text,
                                         .output = FD_TO_STDERR};
-        fd_cli_say(cli, FD_NEWS, "recording %s", descriptions[i]);
-        FD_TRY(fd_record_whole(cli, &recording, error));
+        fd_print_message(cli, FD_NOTICE, "recording %s", descriptions[i]);
+        FD_TRY(fd_record_checked(cli, &recording, error));
     }
     FD_TRY(fd_diff_own_runs(cli, folders, descriptions, error));
-    return fd_deliver_report(cli, &request, error);
+    return fd_output_report(cli, request, error);
 }
 
 const fd_command fd_check_command = {
-    "check", "Record a command twice and compare: does it repeat itself?", help, check};
+    .name = "check",
+    .summary = "Record a command twice and compare: does it repeat itself?",
+    .help = help,
+    .options = accepted_options,
+    .takes_command = true,
+    .run = check,
+};

@@ -8,10 +8,8 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "cli/analysis.h"
-#include "cli/confirm_rerun.h"
-#include "cli/dumps.h"
-#include "cli/folders.h"
-#include "cli/terminal.h"
+#include "cli/cli.h"
+#include "cli/recording.h"
 #include "confirm/script.h"
 #include "model/level_scope.h"
 #include "report/wording/wording.h"
@@ -45,9 +43,25 @@ static const char help[] =
     "  firstdiff confirm good bad\n"
     "  firstdiff confirm good bad --finding 2 -o proof --command-b 'FUSED=1 python train.py'\n";
 
+static const fd_option accepted_options[] = {
+    FD_OPTION("finding", FD_TAKES_TEXT, finding),
+    {"output", FD_TAKES_TEXT, FD_FIELD(output), 'o'},
+    FD_OPTION("dry-run", FD_TAKES_NOTHING, dry_run),
+    FD_OPTION("force", FD_TAKES_NOTHING, force),
+    FD_OPTION("command-a", FD_TAKES_TEXT, commands[0]),
+    FD_OPTION("command-b", FD_TAKES_TEXT, commands[1]),
+    FD_OPTION("replays", FD_TAKES_TEXT, replays),
+    FD_OPTION("dump-limit", FD_TAKES_TEXT, dump_limit),
+    FD_OPTION("json", FD_TAKES_NOTHING, json),
+    FD_OPTION("tolerance", FD_TAKES_TOLERANCE, tolerance),
+    FD_OPTION("offset", FD_TAKES_OFFSET, offset),
+    FD_OPTION("ignore", FD_TAKES_LIST, ignore),
+    {0},
+};
+
 typedef struct session {
     fd_cli *cli;
-    fd_request request;
+    const fd_request *request;
     int64_t finding;
     int64_t replays;
     uint64_t limit;
@@ -59,7 +73,7 @@ static bool is_within_a_run(const session *state, const char *folder) {
     char run[PATH_MAX];
     const bool exists = realpath(folder, path);
     for (int side = 0; exists && side < 2; side++) {
-        if (realpath(state->request.words[side], run) && fd_starts_with(path, run) &&
+        if (realpath(state->request->words[side], run) && fd_starts_with(path, run) &&
             strchr("/", path[strlen(run)])) {
             return true;
         }
@@ -69,7 +83,7 @@ static bool is_within_a_run(const session *state, const char *folder) {
 
 static fd_status check_output(const session *state, fd_error *error) {
     fd_arena *arena = &state->cli->arena;
-    const char *folder = state->request.output;
+    const char *folder = state->request->output;
     fd_strings names = {0};
     const int failure = fd_list_folder(arena, folder, &names);
     if (failure && failure != ENOENT) {
@@ -86,8 +100,8 @@ static fd_status check_output(const session *state, fd_error *error) {
 
 /* Makes what is missing of the path, one folder at a time, unless that would be inside a run. */
 static fd_status make_output(const session *state, fd_error *error) {
-    char *path = fd_format(&state->cli->arena, "%s%s/", *state->request.output == '/' ? "/" : "./",
-                           state->request.output);
+    char *path = fd_format(&state->cli->arena, "%s%s/", *state->request->output == '/' ? "/" : "./",
+                           state->request->output);
     bool is_within = false;
     for (char *slash = strchr(path + 1, '/'); slash; slash = strchr(slash + 1, '/')) {
         *slash = '\0';
@@ -98,7 +112,7 @@ static fd_status make_output(const session *state, fd_error *error) {
         if (!exists && mkdir(path, 0777) != 0) {
             return FD_FAIL(error, FD_IO,
                            "cannot create '%s': %s; give -o a folder that you may write",
-                           state->request.output, strerror(errno));
+                           state->request->output, strerror(errno));
         }
         is_within = is_within_a_run(state, path);
         *slash = '/';
@@ -106,7 +120,7 @@ static fd_status make_output(const session *state, fd_error *error) {
     return is_within ? FD_FAIL(error, FD_INVALID,
                                "'%s' is inside a run, and runs are never changed; give -o another "
                                "folder",
-                               state->request.output)
+                               state->request->output)
                      : FD_OK;
 }
 
@@ -132,7 +146,7 @@ static fd_status make_default_folder(const session *state, const char **folder, 
 }
 
 static fd_status make_folder(session *state, fd_error *error) {
-    const char *folder = state->request.output;
+    const char *folder = state->request->output;
     FD_TRY(folder ? make_output(state, error) : make_default_folder(state, &folder, error));
     /* Absolute, since the jobs run elsewhere. */
     char *path = FD_NEW(&state->cli->arena, char, PATH_MAX);
@@ -178,13 +192,14 @@ static void announce(fd_cli *cli, const fd_confirmation *confirmation, const fd_
     for (int part = 0; part < FD_PART_COUNT; part++) {
         last_step = rerun->exhibits[part].step > last_step ? rerun->exhibits[part].step : last_step;
     }
-    fd_cli_say(cli, FD_NEWS, "run %c is to run again%s, into step %" PRId64 ", in '%s':", letter,
-               recipe->deterministic ? " with --deterministic" : "", last_step, recipe->directory);
+    fd_print_message(
+        cli, FD_NOTICE, "run %c is to run again%s, into step %" PRId64 ", in '%s':", letter,
+        recipe->deterministic ? " with --deterministic" : "", last_step, recipe->directory);
     announce_command(&cli->err, recipe->text);
     announce_changes(&cli->err, recipe);
     for (size_t i = 0; i < recipe->changed_files.count && i < MOST_CHANGED_FILES; i++) {
-        fd_cli_say(cli, FD_WARNING, "%s has changed since run %c was recorded",
-                   recipe->changed_files.items[i], letter);
+        fd_print_message(cli, FD_WARNING, "%s has changed since run %c was recorded",
+                         recipe->changed_files.items[i], letter);
     }
 }
 
@@ -193,11 +208,10 @@ static fd_status prepare(session *state, fd_error *error) {
     FD_TRY(fd_plan_reruns(confirmation, (uint64_t)state->replays, error));
     for (int side = 0; side < 2; side++) {
         fd_rerun *rerun = &confirmation->reruns[side];
-        const fd_recipe_request request = {
-            .process = rerun->process,
-            .side = "ab"[side],
-            .replacement = fd_own_option(&state->request, side ? "command-b" : "command-a"),
-            .force = fd_own_option(&state->request, "force") != NULL};
+        const fd_recipe_request request = {.process = rerun->process,
+                                           .side = "ab"[side],
+                                           .replacement = state->request->commands[side],
+                                           .force = state->request->force};
         rerun->order.limit = state->limit;
         if (fd_is_planned(rerun)) {
             FD_TRY(fd_make_recipe(&confirmation->arena, &request, &rerun->recipe, error));
@@ -214,7 +228,7 @@ static fd_status rerun_and_judge(session *state, fd_error *error) {
         fd_rerun *rerun = &confirmation->reruns[side];
         if (fd_is_planned(rerun)) {
             rerun->folder = fd_format(&cli->arena, "%s/%c", confirmation->folder, "ab"[side]);
-            fd_cli_say(cli, FD_NEWS, "rerunning %c", fd_rerun_letter(confirmation, rerun));
+            fd_print_message(cli, FD_NOTICE, "rerunning %c", fd_rerun_letter(confirmation, rerun));
             FD_TRY(fd_rerun_job(cli, rerun, error));
         }
     }
@@ -228,8 +242,9 @@ static fd_status confirm_finding(session *state, fd_error *error) {
     fd_confirmation *confirmation = &state->confirmation;
     const size_t count = confirmation->report->findings.count;
     if ((uint64_t)state->finding > count) {
-        return fd_misuse(state->cli, error, "there is no finding %" PRId64 ": these runs have %zu",
-                         state->finding, count);
+        return fd_usage_error(state->cli, error,
+                              "there is no finding %" PRId64 ": these runs have %zu",
+                              state->finding, count);
     }
     confirmation->finding = &confirmation->report->findings.items[state->finding - 1];
     const fd_finding *finding = confirmation->finding;
@@ -245,7 +260,7 @@ static fd_status confirm_finding(session *state, fd_error *error) {
             announce(state->cli, confirmation, &confirmation->reruns[side]);
         }
     }
-    if (fd_own_option(&state->request, "dry-run")) {
+    if (state->request->dry_run) {
         confirmation->verdict = FD_INCONCLUSIVE;
         confirmation->summary = "nothing was run, because of --dry-run";
         return FD_OK;
@@ -268,7 +283,7 @@ static fd_status confirm_runs(void *context, fd_error *error) {
         confirmation->notes = cli->report->lacking;
     }
     cli->exit_status = (int)confirmation->verdict;
-    if (state->request.json) {
+    if (state->request->json) {
         fd_write_confirmation_json(confirmation, &cli->arena, stdout);
     } else {
         fd_write_confirmation_text(confirmation, &cli->arena, stdout, cli->out.colour);
@@ -278,29 +293,22 @@ static fd_status confirm_runs(void *context, fd_error *error) {
 
 static fd_status read_options(session *state, fd_error *error) {
     fd_cli *cli = state->cli;
-    const fd_request *request = &state->request;
+    const fd_request *request = state->request;
     FD_TRY(fd_expect_words(cli, request, 2, "the folders of two runs", error));
-    FD_TRY(fd_own_number(cli, request, "finding", 1, &state->finding, error));
-    FD_TRY(fd_own_number(cli, request, "replays", 2, &state->replays, error));
+    FD_TRY(fd_option_number(cli, "finding", request->finding, 1, &state->finding, error));
+    FD_TRY(fd_option_number(cli, "replays", request->replays, 2, &state->replays, error));
     if (state->replays > MOST_REPLAYS) {
-        return fd_misuse(cli, error, "--replays takes at most %d", MOST_REPLAYS);
+        return fd_usage_error(cli, error, "--replays takes at most %d", MOST_REPLAYS);
     }
     FD_TRY(fd_dump_limit(cli, request, &state->limit, error));
     return request->output ? check_output(state, error) : FD_OK;
 }
 
-static fd_status confirm(fd_cli *cli, fd_error *error) {
-    session state = {.cli = cli, .finding = 1, .replays = DEFAULT_REPLAYS};
-    FD_TRY(fd_parse_request(cli,
-                            "finding= output dry-run force command-a= command-b= replays= "
-                            "dump-limit= json tolerance offset ignore",
-                            FD_OPTIONS_ANYWHERE, &state.request, error));
-    if (state.request.answered) {
-        return FD_OK;
-    }
+static fd_status confirm(fd_cli *cli, const fd_request *request, fd_error *error) {
+    session state = {.cli = cli, .request = request, .finding = 1, .replays = DEFAULT_REPLAYS};
     FD_TRY(read_options(&state, error));
-    FD_TRY(fd_prepare_analysis(cli, &state.request, "comparing", error));
-    char *const *runs = state.request.words;
+    FD_TRY(fd_prepare_analysis(cli, request, "comparing", error));
+    char *const *runs = request->words;
     FD_TRY(fd_diff(runs[0], runs[1], cli->options, &cli->report, error));
     fd_clear_progress(cli);
     const fd_status status = fd_catch_oom(confirm_runs, &state, error);
@@ -309,4 +317,9 @@ static fd_status confirm(fd_cli *cli, fd_error *error) {
 }
 
 const fd_command fd_confirm_command = {
-    "confirm", "Rerun two runs to a finding, and compare the real tensors", help, confirm};
+    .name = "confirm",
+    .summary = "Rerun two runs to a finding, and compare the real tensors",
+    .help = help,
+    .options = accepted_options,
+    .run = confirm,
+};

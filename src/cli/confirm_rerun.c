@@ -2,7 +2,7 @@
  * `record` would. torchrun gives each rank a session of its own, so no signal to a group reaches
  * them all. But the keeper adopts orphans, which makes the job exactly its descendants. They are
  * killed outright: a job that is asked to stop may first write a checkpoint over a real one. */
-#include "cli/confirm_rerun.h"
+#include "cli/recording.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -15,9 +15,8 @@
 #include <unistd.h>
 
 #include "base/files.h"
-#include "cli/recording.h"
-#include "cli/signals.h"
-#include "cli/terminal.h"
+#include "cli/cli.h"
+#include "cli/job.h"
 
 enum {
     TICKS_PER_SECOND = 50,
@@ -142,7 +141,7 @@ static _Noreturn void become_keeper(fd_cli *cli, const fd_rerun *rerun) {
     keeping state = {.cli = cli, .rerun = rerun};
     fd_error error;
     if (fd_catch_oom(keep, &state, &error) != FD_OK) {
-        fd_cli_say(cli, FD_ERROR, "%s", error.message);
+        fd_print_message(cli, FD_ERROR, "%s", error.message);
         state.outcome.status = FD_EXIT_TROUBLE;
     }
     fflush(NULL);

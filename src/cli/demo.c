@@ -1,8 +1,6 @@
 #include "cli/analysis.h"
-#include "cli/folders.h"
-#include "cli/python.h"
+#include "cli/cli.h"
 #include "cli/recording.h"
-#include "cli/terminal.h"
 #include "model/report.h"
 
 static const char help[] =
@@ -19,6 +17,12 @@ static const char help[] =
     "Example:\n"
     "  firstdiff demo --keep runs && firstdiff show runs/bad\n";
 
+static const fd_option accepted_options[] = {
+    FD_OPTION("python", FD_TAKES_TEXT, python),
+    FD_OPTION("keep", FD_TAKES_TEXT, keep),
+    {0},
+};
+
 static fd_status record_both(fd_cli *cli, const char *python, const char *const folders[2],
                              fd_error *error) {
     static const char *const plans[] = {"recording a small transformer as it trains",
@@ -27,34 +31,29 @@ static fd_status record_both(fd_cli *cli, const char *python, const char *const 
     FD_TRY(fd_package_path(cli, "demo/train.py", &script, error));
     const char *const commands[2][5] = {{python, script}, {python, script, "--sample-at", "4"}};
     for (size_t i = 0; i < FD_COUNT(commands); i++) {
-        fd_cli_say(cli, FD_NEWS, "%s", plans[i]);
+        fd_print_message(cli, FD_NOTICE, "%s", plans[i]);
         const fd_recording recording = {
             .folder = folders[i], .command = commands[i], .output = FD_TO_STDERR};
-        FD_TRY(fd_record_whole(cli, &recording, error));
+        FD_TRY(fd_record_checked(cli, &recording, error));
     }
     return FD_OK;
 }
 
-static fd_status demo(fd_cli *cli, fd_error *error) {
+static fd_status demo(fd_cli *cli, const fd_request *request, fd_error *error) {
     static const char *const descriptions[] = {"the plain run", "the run that samples"};
-    fd_request request;
-    FD_TRY(fd_parse_request(cli, "python keep", FD_OPTIONS_ANYWHERE, &request, error));
-    if (request.answered) {
-        return FD_OK;
-    }
-    FD_TRY(fd_expect_words(cli, &request, 0, "only options", error));
+    FD_TRY(fd_expect_words(cli, request, 0, "only options", error));
     fd_python python;
-    FD_TRY(fd_choose_python(cli, request.python, &python, error));
+    FD_TRY(fd_choose_python(cli, request->python, &python, error));
     if (python.problem) {
         return FD_FAIL(error, FD_INVALID, "%s", python.problem);
     }
     const char *work = NULL;
-    FD_TRY(fd_work_folder(cli, request.keep, &work, error));
+    FD_TRY(fd_work_folder(cli, request->keep, &work, error));
     const char *const folders[] = {fd_format(&cli->arena, "%s/good", work),
                                    fd_format(&cli->arena, "%s/bad", work)};
-    fd_cli_say(cli, FD_NEWS, "using %s (%s)", python.program, python.reason);
+    fd_print_message(cli, FD_NOTICE, "using %s (%s)", python.program, python.reason);
     FD_TRY(record_both(cli, python.program, folders, error));
-    FD_TRY(fd_prepare_analysis(cli, &request, "comparing", error));
+    FD_TRY(fd_prepare_analysis(cli, request, "comparing", error));
     FD_TRY(fd_diff_own_runs(cli, folders, descriptions, error));
     fd_end_line(&cli->err);
     FD_TRY(fd_print_report(cli, false, error));
@@ -74,4 +73,9 @@ static fd_status demo(fd_cli *cli, fd_error *error) {
 }
 
 const fd_command fd_demo_command = {
-    "demo", "Record and diagnose a small training job with a planted bug", help, demo};
+    .name = "demo",
+    .summary = "Record and diagnose a small training job with a planted bug",
+    .help = help,
+    .options = accepted_options,
+    .run = demo,
+};

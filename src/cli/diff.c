@@ -16,21 +16,31 @@ static const char help[] =
     "  firstdiff diff good bad --html report.html\n"
     "  firstdiff diff plain fused --tolerance 1e-4 --ignore 'ema.*'\n";
 
-static fd_status diff(fd_cli *cli, fd_error *error) {
-    fd_request request;
-    FD_TRY(fd_parse_request(cli,
-                            "json tolerance offset ignore boundaries catalogue=" FD_OUTPUT_OPTIONS,
-                            FD_OPTIONS_ANYWHERE, &request, error));
-    if (request.answered) {
-        return FD_OK;
-    }
-    FD_TRY(fd_expect_words(cli, &request, 2, "the folders of two runs", error));
-    FD_TRY(fd_prepare_analysis(cli, &request, "comparing", error));
-    if (fd_own_option(&request, "boundaries")) {
+static const fd_option accepted_options[] = {
+    FD_OPTION("json", FD_TAKES_NOTHING, json),
+    FD_OPTION("tolerance", FD_TAKES_TOLERANCE, tolerance),
+    FD_OPTION("offset", FD_TAKES_OFFSET, offset),
+    FD_OPTION("ignore", FD_TAKES_LIST, ignore),
+    FD_OPTION("boundaries", FD_TAKES_NOTHING, boundaries),
+    FD_OPTION("catalogue", FD_TAKES_LIST, catalogues),
+    FD_OUTPUT_OPTIONS,
+    {0},
+};
+
+static fd_status diff(fd_cli *cli, const fd_request *request, fd_error *error) {
+    FD_TRY(fd_expect_words(cli, request, 2, "the folders of two runs", error));
+    FD_TRY(fd_prepare_analysis(cli, request, "comparing", error));
+    if (request->boundaries) {
         fd_options_boundaries(cli->options);
     }
-    FD_TRY(fd_diff(request.words[0], request.words[1], cli->options, &cli->report, error));
-    return fd_deliver_report(cli, &request, error);
+    FD_TRY(fd_diff(request->words[0], request->words[1], cli->options, &cli->report, error));
+    return fd_output_report(cli, request, error);
 }
 
-const fd_command fd_diff_command = {"diff", "Say where two runs first differ, and why", help, diff};
+const fd_command fd_diff_command = {
+    .name = "diff",
+    .summary = "Say where two runs first differ, and why",
+    .help = help,
+    .options = accepted_options,
+    .run = diff,
+};

@@ -3,11 +3,9 @@
 
 #include "base/files.h"
 #include "base/text.h"
-#include "cli/folders.h"
+#include "cli/cli.h"
 #include "cli/options.h"
-#include "cli/python.h"
 #include "cli/recording.h"
-#include "cli/totals.h"
 #include "trace/reader.h"
 
 static const char help[] =
@@ -21,6 +19,11 @@ static const char help[] =
     "\n"
     "Example:\n"
     "  firstdiff doctor --python /opt/envs/nightly/bin/python\n";
+
+static const fd_option accepted_options[] = {
+    FD_OPTION("python", FD_TAKES_TEXT, python),
+    {0},
+};
 
 enum { SUBJECT_COLUMN = 6, DETAIL_COLUMN = 20, TRIAL_STEPS = 2, MOST_RESULT_BYTES = 1 << 24 };
 
@@ -99,15 +102,10 @@ static fd_status try_recording(fd_cli *cli, const char *python, const char *work
     return FD_OK;
 }
 
-static fd_status doctor(fd_cli *cli, fd_error *error) {
-    fd_request request;
-    FD_TRY(fd_parse_request(cli, "python", FD_OPTIONS_ANYWHERE, &request, error));
-    if (request.answered) {
-        return FD_OK;
-    }
-    FD_TRY(fd_expect_words(cli, &request, 0, "only options", error));
+static fd_status doctor(fd_cli *cli, const fd_request *request, fd_error *error) {
+    FD_TRY(fd_expect_words(cli, request, 0, "only options", error));
     fd_python python;
-    FD_TRY(fd_choose_python(cli, request.python, &python, error));
+    FD_TRY(fd_choose_python(cli, request->python, &python, error));
     fd_write(&cli->out, FD_PLAIN, "Checking %s (%s)", python.program, python.reason);
     fd_end_line(&cli->out);
 
@@ -134,4 +132,9 @@ static fd_status doctor(fd_cli *cli, fd_error *error) {
 }
 
 const fd_command fd_doctor_command = {
-    "doctor", "Say whether this environment can record, and what to install if not", help, doctor};
+    .name = "doctor",
+    .summary = "Say whether this environment can record, and what to install if not",
+    .help = help,
+    .options = accepted_options,
+    .run = doctor,
+};

@@ -17,19 +17,25 @@ static const char help[] =
     "  firstdiff diff good bad --evidence packet.txt\n"
     "  firstdiff explain packet.txt\n";
 
-static fd_status explain(fd_cli *cli, fd_error *error) {
-    fd_request request;
-    FD_TRY(fd_parse_request(cli, "json catalogue=" FD_OUTPUT_OPTIONS, FD_OPTIONS_ANYWHERE, &request,
-                            error));
-    if (request.answered) {
-        return FD_OK;
-    }
+static const fd_option accepted_options[] = {
+    FD_OPTION("json", FD_TAKES_NOTHING, json),
+    FD_OPTION("catalogue", FD_TAKES_LIST, catalogues),
+    FD_OUTPUT_OPTIONS,
+    {0},
+};
+
+static fd_status explain(fd_cli *cli, const fd_request *request, fd_error *error) {
     FD_TRY(
-        fd_expect_words(cli, &request, 1, "one file of evidence, or - for standard input", error));
-    FD_TRY(fd_prepare_analysis(cli, &request, "reading the evidence", error));
-    FD_TRY(fd_explain(request.words[0], cli->options, &cli->report, error));
-    return fd_deliver_report(cli, &request, error);
+        fd_expect_words(cli, request, 1, "one file of evidence, or - for standard input", error));
+    FD_TRY(fd_prepare_analysis(cli, request, "reading the evidence", error));
+    FD_TRY(fd_explain(request->words[0], cli->options, &cli->report, error));
+    return fd_output_report(cli, request, error);
 }
 
 const fd_command fd_explain_command = {
-    "explain", "Diagnose from an evidence packet or an OpGuard timeline", help, explain};
+    .name = "explain",
+    .summary = "Diagnose from an evidence packet or an OpGuard timeline",
+    .help = help,
+    .options = accepted_options,
+    .run = explain,
+};

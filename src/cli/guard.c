@@ -4,11 +4,10 @@
 #include <unistd.h>
 
 #include "base/text.h"
-#include "cli/folders.h"
+#include "cli/analysis.h"
+#include "cli/cli.h"
 #include "cli/options.h"
 #include "cli/recording.h"
-#include "cli/terminal.h"
-#include "firstdiff/replicas.h"
 
 static const char help[] =
     "Usage: firstdiff guard [--every N] [--on-drift raise|warn|repair] -- COMMAND...\n"
@@ -32,28 +31,27 @@ static const char help[] =
     "  firstdiff guard -- torchrun --nproc-per-node 8 train.py\n"
     "  firstdiff guard --every 50 --on-drift repair --sharded '*.experts.*' -- ./train.sh\n";
 
+static const fd_option accepted_options[] = {
+    FD_OPTION("every", FD_TAKES_TEXT, every),
+    FD_OPTION("on-drift", FD_TAKES_TEXT, on_drift),
+    FD_OPTION("replicated", FD_TAKES_RULE, rules),
+    FD_OPTION("sharded", FD_TAKES_RULE, rules),
+    FD_OPTION("tied", FD_TAKES_RULE, rules),
+    FD_OPTION("timeout", FD_TAKES_TEXT, timeout),
+    {0},
+};
+
 enum { LONGEST_TIMEOUT = 1000 * 1000 };
 
-/* The same as `replicas` takes, so its readers check them. */
-static const struct {
-    const char *name;
-    fd_status (*check)(fd_options *options, const char *text, fd_error *error);
-} rule_options[] = {{"replicated", fd_options_replicated},
-                    {"sharded", fd_options_sharded},
-                    {"tied", fd_options_tied}};
-
-static fd_status add_rule(fd_cli *cli, const fd_given *given, fd_text *lines, fd_error *error) {
-    for (size_t i = 0; i < FD_COUNT(rule_options); i++) {
-        if (!fd_equal(given->name, rule_options[i].name)) {
-            continue;
-        }
-        if (strchr(given->value, '\n')) {
-            return fd_misuse(cli, error, "--%s takes one line; repeat the option for more",
-                             given->name);
-        }
-        FD_TRY(rule_options[i].check(cli->options, given->value, error));
-        fd_append(lines, "%s %s\n", given->name, given->value);
+/* The rules are those that `replicas` takes, so its readers check them. */
+static fd_status add_rule(fd_cli *cli, const fd_rule_option *rule, fd_text *lines,
+                          fd_error *error) {
+    if (strchr(rule->value, '\n')) {
+        return fd_usage_error(cli, error, "--%s takes one line; repeat the option for more",
+                              rule->name);
     }
+    FD_TRY(fd_apply_rule(cli->options, rule, error));
+    fd_append(lines, "%s %s\n", rule->name, rule->value);
     return FD_OK;
 }
 
@@ -63,8 +61,8 @@ static fd_status pass_rules(fd_cli *cli, const fd_request *request, fd_job *job,
     if (!cli->options) {
         return FD_FAIL(error, FD_NO_MEMORY, "out of memory");
     }
-    for (size_t i = 0; i < request->own.count; i++) {
-        FD_TRY(add_rule(cli, &request->own.items[i], &lines, error));
+    for (size_t i = 0; i < request->rules.count; i++) {
+        FD_TRY(add_rule(cli, &request->rules.items[i], &lines, error));
     }
     fd_set_variable(cli, job, "FIRSTDIFF_RULES", fd_text_string(&lines));
     return FD_OK;
@@ -73,19 +71,20 @@ static fd_status pass_rules(fd_cli *cli, const fd_request *request, fd_job *job,
 static fd_status pass_options(fd_cli *cli, const fd_request *request, fd_job *job,
                               fd_error *error) {
     int64_t number = 0;
-    FD_TRY(fd_own_number(cli, request, "every", 1, &number, error));
+    FD_TRY(fd_option_number(cli, "every", request->every, 1, &number, error));
     number = 0;
-    FD_TRY(fd_own_number(cli, request, "timeout", 1, &number, error));
+    FD_TRY(fd_option_number(cli, "timeout", request->timeout, 1, &number, error));
     if (number > LONGEST_TIMEOUT) {
-        return fd_misuse(cli, error, "--timeout takes at most %d seconds; got %" PRId64,
-                         LONGEST_TIMEOUT, number);
+        return fd_usage_error(cli, error, "--timeout takes at most %d seconds; got %" PRId64,
+                              LONGEST_TIMEOUT, number);
     }
-    const char *action = fd_own_option(request, "on-drift");
+    const char *action = request->on_drift;
     if (action && !fd_is_one_of(action, "raise warn repair")) {
-        return fd_misuse(cli, error, "--on-drift takes raise, warn or repair; got '%s'", action);
+        return fd_usage_error(cli, error, "--on-drift takes raise, warn or repair; got '%s'",
+                              action);
     }
-    fd_set_variable(cli, job, "FIRSTDIFF_EVERY", fd_own_option(request, "every"));
-    fd_set_variable(cli, job, "FIRSTDIFF_TIMEOUT", fd_own_option(request, "timeout"));
+    fd_set_variable(cli, job, "FIRSTDIFF_EVERY", request->every);
+    fd_set_variable(cli, job, "FIRSTDIFF_TIMEOUT", request->timeout);
     fd_set_variable(cli, job, "FIRSTDIFF_ON_DRIFT", action);
     return pass_rules(cli, request, job, error);
 }
@@ -93,24 +92,19 @@ static fd_status pass_options(fd_cli *cli, const fd_request *request, fd_job *jo
 /* A job that ends in silence must not pass for one whose replicas agree. */
 static void warn_if_unchecked(fd_cli *cli, const char *folder) {
     if (access(fd_format(&cli->arena, "%s/spoke", folder), F_OK) != 0) {
-        fd_cli_say(cli, FD_WARNING,
-                   "no replicas were checked. Likely causes:"
-                   "\n- The job has one rank, or does not use torch.distributed."
-                   "\n- It took fewer steps than --every, or has no torch.optim optimizer."
-                   "\n- Python ran with -I, -E or -S, or a script replaced PYTHONPATH."
-                   "\n- The training ran in a container or on another host: run firstdiff there.");
+        fd_print_message(
+            cli, FD_WARNING,
+            "no replicas were checked. Likely causes:"
+            "\n- The job has one rank, or does not use torch.distributed."
+            "\n- It took fewer steps than --every, or has no torch.optim optimizer."
+            "\n- Python ran with -I, -E or -S, or a script replaced PYTHONPATH."
+            "\n- The training ran in a container or on another host: run firstdiff there.");
     }
 }
 
-static fd_status guard(fd_cli *cli, fd_error *error) {
-    fd_request request;
-    FD_TRY(fd_parse_request(cli, "every= on-drift= replicated= sharded= tied= timeout=",
-                            FD_THEN_COMMAND, &request, error));
-    if (request.answered) {
-        return FD_OK;
-    }
-    fd_job job = {.command = (const char *const *)request.words};
-    FD_TRY(pass_options(cli, &request, &job, error));
+static fd_status guard(fd_cli *cli, const fd_request *request, fd_error *error) {
+    fd_job job = {.command = (const char *const *)request->words};
+    FD_TRY(pass_options(cli, request, &job, error));
     FD_TRY(fd_set_python_path(cli, &job, error));
     const char *folder = NULL;
     FD_TRY(fd_work_folder(cli, NULL, &folder, error));
@@ -121,7 +115,7 @@ static fd_status guard(fd_cli *cli, fd_error *error) {
     cli->exit_status = outcome.status;
     cli->fatal_signal = outcome.signal;
     if (outcome.start_errno) {
-        fd_explain_no_start(cli, job.command[0], outcome.start_errno);
+        fd_print_start_failure(cli, job.command[0], outcome.start_errno);
     } else if (outcome.status == 0) {
         warn_if_unchecked(cli, folder);
     }
@@ -129,4 +123,10 @@ static fd_status guard(fd_cli *cli, fd_error *error) {
 }
 
 const fd_command fd_guard_command = {
-    "guard", "Run a command, and check as it trains that its replicas agree", help, guard};
+    .name = "guard",
+    .summary = "Run a command, and check as it trains that its replicas agree",
+    .help = help,
+    .options = accepted_options,
+    .takes_command = true,
+    .run = guard,
+};

@@ -33,4 +33,21 @@ const char *fd_outcome_text(fd_arena *arena, const fd_outcome *outcome);
 /* Fails if the user stopped the job, and has us die by the same signal in the end. */
 fd_status fd_check_not_stopped(fd_cli *cli, const fd_outcome *outcome, fd_error *error);
 
+/* Signals are held, never handled: while there is a job to pass them to, or a folder to remove
+ * before we go, they stay pending and are taken up at points of our choosing. */
+
+/* Notes what we inherited, so that a job can inherit the same. */
+void fd_prepare_signals(fd_cli *cli);
+/* In a child, before it becomes the job. */
+void fd_restore_signals(const fd_cli *cli);
+
+/* These nest. The last release lets a pending signal take its usual course. */
+void fd_hold_signals(fd_cli *cli);
+void fd_release_signals(fd_cli *cli);
+/* Takes a held signal that is pending; 0 if there is none. */
+int fd_take_signal(const fd_cli *cli);
+
+/* Ends this process so that its parent sees that signal. */
+_Noreturn void fd_exit_by_signal(int number);
+
 #endif

@@ -3,10 +3,9 @@
 #include <unistd.h>
 
 #include "base/text.h"
-#include "cli/folders.h"
+#include "cli/cli.h"
+#include "cli/job.h"
 #include "cli/options.h"
-#include "cli/signals.h"
-#include "cli/terminal.h"
 #include "firstdiff/firstdiff.h"
 #include "trace/reader.h"
 
@@ -51,13 +50,13 @@ static fd_status find_command(fd_cli *cli, const char *name, fd_error *error) {
         FD_PUSH(&cli->arena, names, commands[i]->name);
     }
     if (*name == '-') {
-        return fd_misuse(cli, error, "unknown option '%s'; options go after a command", name);
+        return fd_usage_error(cli, error, "unknown option '%s'; options go after a command", name);
     }
     const char *likely = fd_nearest_word(name, &names);
     if (likely) {
-        return fd_misuse(cli, error, "unknown command '%s'; did you mean '%s'?", name, likely);
+        return fd_usage_error(cli, error, "unknown command '%s'; did you mean '%s'?", name, likely);
     }
-    return fd_misuse(cli, error, "unknown command '%s'", name);
+    return fd_usage_error(cli, error, "unknown command '%s'", name);
 }
 
 static fd_status dispatch(void *context, fd_error *error) {
@@ -86,7 +85,13 @@ static fd_status dispatch(void *context, fd_error *error) {
         return FD_OK;
     }
     FD_TRY(find_command(cli, cli->argv[0], error));
-    return cli->command->run(cli, error);
+    fd_request request;
+    FD_TRY(fd_parse_request(cli, &request, error));
+    if (request.help) {
+        fputs(cli->command->help, stdout);
+        return FD_OK;
+    }
+    return cli->command->run(cli, &request, error);
 }
 
 /* If a standard stream is closed, the next file that we open would take its place. */
@@ -120,11 +125,11 @@ int main(int argc, char **argv) {
         status = fd_check_stdout(fd_finish_output(stdout, &error));
     }
     if (status != FD_OK) {
-        fd_cli_say(&cli, FD_ERROR, "%s", error.message);
+        fd_print_message(&cli, FD_ERROR, "%s", error.message);
     }
     release(&cli);
     if (cli.fatal_signal) {
-        fd_die_by(cli.fatal_signal);
+        fd_exit_by_signal(cli.fatal_signal);
     }
     return status == FD_OK ? cli.exit_status : FD_EXIT_TROUBLE;
 }

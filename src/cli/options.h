@@ -1,8 +1,12 @@
-/* Reading a command's words. All options land in one struct; each command says which it takes. */
+/* Reading a command's words. Each command has a table of the options that it accepts, and each row
+ * says what the option takes and which field of fd_request receives it. */
 #ifndef FD_CLI_OPTIONS_H
 #define FD_CLI_OPTIONS_H
 
+#include <stddef.h>
+
 #include "cli/cli.h"
+#include "firstdiff/outputs.h"
 
 /* The steps s with first <= s < end. */
 typedef struct fd_step_range {
@@ -11,63 +15,111 @@ typedef struct fd_step_range {
     const char *text; /* NULL if the option was not given */
 } fd_step_range;
 
-typedef struct fd_given {
-    const char *name;
-    const char *value; /* "" for a flag */
-} fd_given;
+typedef struct fd_optional_integer {
+    bool is_given;
+    int64_t value;
+} fd_optional_integer;
 
-/* An option that was not given is false or NULL. */
-typedef struct fd_request {
-    bool answered; /* --help was printed, and there is nothing more to do */
-    char **words;  /* what is not an option; it ends with NULL */
+typedef struct fd_optional_real {
+    bool is_given;
+    double value;
+} fd_optional_real;
+
+/* One of --replicated, --sharded and --tied. */
+typedef struct fd_rule_option {
+    const char *name;
+    const char *value;
+} fd_rule_option;
+
+/* In the order given, since the last pattern that matches a name counts. */
+typedef FD_VECTOR(fd_rule_option) fd_rule_options;
+
+/* An option that was not given is false, NULL or empty. */
+struct fd_request {
+    bool help;
+    char **words; /* what is not an option; it ends with NULL */
     int word_count;
 
+    /* Recording. */
     const char *output;
     const char *keep;
     const char *python;
     bool deterministic;
     fd_step_range steps;
+    const char *level;
+    const char *last;
+    fd_strings dump_patterns;
+    const char *dump_limit;
 
+    /* Analysis. */
     bool json;
-    bool has_tolerance;
-    double tolerance;
-    bool has_offset;
-    int64_t offset;
+    bool boundaries;
+    fd_optional_real tolerance;
+    fd_optional_integer offset;
     fd_strings ignore;
+    fd_strings catalogues;
+    fd_rule_options rules;
+    const char *output_paths[FD_OUTPUT_EVIDENCE + 1]; /* by fd_output_kind */
 
+    /* show */
     bool ops;
     bool all;
     bool environment;
     bool nan;
-    bool has_rank;
-    int64_t rank;
+    fd_optional_integer rank;
     const char *module;
     const char *op;
 
-    FD_VECTOR(fd_given) own; /* read them with fd_own_option */
-} fd_request;
+    /* confirm */
+    const char *finding;
+    const char *replays;
+    const char *commands[2];
+    bool dry_run;
+    bool force;
 
-/* With FD_THEN_COMMAND the first plain word ends our options, since the rest are the job's. */
-typedef enum fd_syntax { FD_OPTIONS_ANYWHERE, FD_THEN_COMMAND } fd_syntax;
+    /* guard */
+    const char *every;
+    const char *on_drift;
+    const char *timeout;
+};
 
-/* `accepted` holds long names without their dashes, separated by spaces. A name that fd_request
- * has no field for is the command's own: a flag, or with "=" after it an option with a value. */
-fd_status fd_parse_request(fd_cli *cli, const char *accepted, fd_syntax syntax, fd_request *request,
-                           fd_error *error);
-/* The last value of one of the command's own options: "" for a flag, NULL if it was not given. */
-const char *fd_own_option(const fd_request *request, const char *name);
-fd_strings fd_own_values(fd_cli *cli, const fd_request *request, const char *name);
-/* Leaves `*number` alone if the option was not given. */
-fd_status fd_own_number(const fd_cli *cli, const fd_request *request, const char *name,
-                        int64_t least, int64_t *number, fd_error *error);
+/* Each is followed by the type of the field that it fills. */
+typedef enum fd_option_type {
+    FD_TAKES_NOTHING,   /* bool */
+    FD_TAKES_TEXT,      /* const char *; the last one given counts, and the command checks it */
+    FD_TAKES_LIST,      /* fd_strings */
+    FD_TAKES_RULE,      /* fd_rule_options */
+    FD_TAKES_STEPS,     /* fd_step_range, from A:B */
+    FD_TAKES_STEP,      /* the same, or from one number */
+    FD_TAKES_TOLERANCE, /* fd_optional_real */
+    FD_TAKES_OFFSET,    /* fd_optional_integer, with a sign */
+    FD_TAKES_RANK       /* fd_optional_integer */
+} fd_option_type;
+
+/* A table ends with a row of zeros, and needs none for --help. */
+struct fd_option {
+    const char *name; /* without its dashes */
+    fd_option_type type;
+    size_t field;
+    char letter; /* of its short form, or 0 */
+};
+
+#define FD_FIELD(field) offsetof(fd_request, field)
+#define FD_OPTION(name, type, field) {name, type, FD_FIELD(field), 0}
+
+/* Reads `cli->argv` by the table of `cli->command`. */
+fd_status fd_parse_request(fd_cli *cli, fd_request *request, fd_error *error);
+/* Reads the value of --`name`. Leaves `*number` alone if `text` is NULL. */
+fd_status fd_option_number(const fd_cli *cli, const char *name, const char *text, int64_t least,
+                           int64_t *number, fd_error *error);
 
 /* `what` completes "diff takes ...". */
 fd_status fd_expect_words(fd_cli *cli, const fd_request *request, int count, const char *what,
                           fd_error *error);
 
 /* Fails with a message that also points to the help. */
-fd_status fd_misuse(const fd_cli *cli, fd_error *error, const char *format, ...) FD_PRINTF(3);
-/* The word that `typed` is a slip for, or NULL. */
+fd_status fd_usage_error(const fd_cli *cli, fd_error *error, const char *format, ...) FD_PRINTF(3);
+/* The word that `typed` is a misspelling of, or NULL. */
 const char *fd_nearest_word(const char *typed, const fd_strings *words);
 
 #endif

@@ -13,18 +13,24 @@ static const char help[] =
     "  firstdiff record -o run -- torchrun --nproc-per-node 2 train.py\n"
     "  firstdiff races run\n";
 
-static fd_status races(fd_cli *cli, fd_error *error) {
-    fd_request request;
-    FD_TRY(fd_parse_request(cli, "json ignore" FD_OUTPUT_OPTIONS, FD_OPTIONS_ANYWHERE, &request,
-                            error));
-    if (request.answered) {
-        return FD_OK;
-    }
-    FD_TRY(fd_expect_words(cli, &request, 1, "the folder of one run", error));
-    FD_TRY(fd_prepare_analysis(cli, &request, "looking for races", error));
-    FD_TRY(fd_races(request.words[0], cli->options, &cli->report, error));
-    return fd_deliver_report(cli, &request, error);
+static const fd_option accepted_options[] = {
+    FD_OPTION("json", FD_TAKES_NOTHING, json),
+    FD_OPTION("ignore", FD_TAKES_LIST, ignore),
+    FD_OUTPUT_OPTIONS,
+    {0},
+};
+
+static fd_status races(fd_cli *cli, const fd_request *request, fd_error *error) {
+    FD_TRY(fd_expect_words(cli, request, 1, "the folder of one run", error));
+    FD_TRY(fd_prepare_analysis(cli, request, "looking for races", error));
+    FD_TRY(fd_races(request->words[0], cli->options, &cli->report, error));
+    return fd_output_report(cli, request, error);
 }
 
 const fd_command fd_races_command = {
-    "races", "Find tensors used while a collective or another stream still had them", help, races};
+    .name = "races",
+    .summary = "Find tensors used while a collective or another stream still had them",
+    .help = help,
+    .options = accepted_options,
+    .run = races,
+};

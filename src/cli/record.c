@@ -1,7 +1,5 @@
-#include "cli/dumps.h"
-#include "cli/level.h"
+#include "cli/cli.h"
 #include "cli/recording.h"
-#include "cli/terminal.h"
 
 static const char help[] =
     "Usage: firstdiff record -o RUN [OPTIONS] -- COMMAND...\n"
@@ -25,35 +23,47 @@ static const char help[] =
     "  firstdiff record -o long --level light -- python train.py\n"
     "  firstdiff record -o close --steps 3:4 --dump blocks.0.mlp -- python train.py\n";
 
-static fd_status record(fd_cli *cli, fd_error *error) {
-    fd_request request;
-    FD_TRY(fd_parse_request(cli, "output deterministic steps dump= dump-limit=" FD_LEVEL_OPTIONS,
-                            FD_THEN_COMMAND, &request, error));
-    if (request.answered) {
-        return FD_OK;
+static const fd_option accepted_options[] = {
+    {"output", FD_TAKES_TEXT, FD_FIELD(output), 'o'},
+    FD_OPTION("deterministic", FD_TAKES_NOTHING, deterministic),
+    FD_OPTION("steps", FD_TAKES_STEPS, steps),
+    FD_OPTION("dump", FD_TAKES_LIST, dump_patterns),
+    FD_OPTION("dump-limit", FD_TAKES_TEXT, dump_limit),
+    FD_OPTION("level", FD_TAKES_TEXT, level),
+    FD_OPTION("last", FD_TAKES_TEXT, last),
+    {0},
+};
+
+static fd_status record(fd_cli *cli, const fd_request *request, fd_error *error) {
+    if (!request->output) {
+        return fd_usage_error(cli, error,
+                              "record needs a folder to record into: give -o RUN before --");
     }
-    if (!request.output) {
-        return fd_misuse(cli, error, "record needs a folder to record into: give -o RUN before --");
-    }
-    FD_TRY(fd_ask_for_level(cli, &request, error));
-    FD_TRY(fd_ask_for_dumps(cli, &request, error));
-    const fd_recording recording = {.folder = request.output,
-                                    .command = (const char *const *)request.words,
-                                    .deterministic = request.deterministic,
-                                    .steps = request.steps.text};
+    FD_TRY(fd_export_level(cli, request, error));
+    FD_TRY(fd_export_dumps(cli, request, error));
+    const fd_recording recording = {.folder = request->output,
+                                    .command = (const char *const *)request->words,
+                                    .deterministic = request->deterministic,
+                                    .steps = request->steps.text};
     fd_outcome outcome = {0};
     FD_TRY(fd_record_job(cli, &recording, &outcome, error));
     cli->exit_status = outcome.status;
     cli->fatal_signal = outcome.signal;
     /* Whatever became of the trace, the status is the job's. */
-    if (!outcome.start_errno && fd_sum_up(cli, &recording, &outcome, error) != FD_OK) {
-        fd_cli_say(cli, FD_WARNING, "%s", error->message);
+    if (!outcome.start_errno && fd_summarize_run(cli, &recording, &outcome, error) != FD_OK) {
+        fd_print_message(cli, FD_WARNING, "%s", error->message);
     }
     if (!outcome.start_errno) {
-        fd_sum_up_dumps(cli, &request);
+        fd_summarize_dumps(cli, request);
     }
     return FD_OK;
 }
 
-const fd_command fd_record_command = {"record", "Run a command, and record its training", help,
-                                      record};
+const fd_command fd_record_command = {
+    .name = "record",
+    .summary = "Run a command, and record its training",
+    .help = help,
+    .options = accepted_options,
+    .takes_command = true,
+    .run = record,
+};

@@ -1,18 +1,63 @@
+/* Runs a job with the recorder in it, and then says what was recorded, or why nothing was. */
 #include "cli/recording.h"
-
-#include <errno.h>
-#include <limits.h>
-#include <stdlib.h>
-
 #include "base/files.h"
 #include "base/text.h"
-#include "cli/folders.h"
-#include "cli/signals.h"
-#include "cli/terminal.h"
-#include "cli/totals.h"
+#include "cli/cli.h"
+#include "cli/job.h"
 #include "trace/launch.h"
 #include "trace/reader.h"
 #include "trace/scan.h"
+#include <errno.h>
+#include <limits.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+
+uint64_t fd_step_total(const fd_step_entry *entry) {
+    return entry->summary.ending == FD_CUT ? entry->op_count : entry->summary.computed;
+}
+
+fd_totals fd_process_totals(const fd_process *process) {
+    struct stat file;
+    fd_totals totals = {.bytes = stat(process->path, &file) == 0 ? (uint64_t)file.st_size : 0};
+    for (size_t i = 0; i < process->steps.count; i++) {
+        const fd_step_entry *entry = &process->steps.items[i];
+        totals.steps += entry->summary.ending == FD_STEPPED;
+        totals.ops += fd_step_total(entry);
+        totals.bytes += entry->segment && !entry->is_dropped ? entry->end - entry->start : 0;
+        totals.unfingerprinted += entry->summary.unreadable;
+    }
+    return totals;
+}
+
+fd_totals fd_run_totals(const fd_run *run) {
+    fd_totals totals = {0};
+    for (size_t i = 0; i < run->processes.count; i++) {
+        const fd_totals part = fd_process_totals(run->processes.items[i]);
+        totals.steps = part.steps > totals.steps ? part.steps : totals.steps;
+        totals.ops += part.ops;
+        totals.unfingerprinted += part.unfingerprinted;
+        totals.bytes += part.bytes;
+    }
+    return totals;
+}
+
+void fd_write_totals(fd_printer *printer, const fd_totals *totals) {
+    static const char *const units[] = {"kB", "MB", "GB", "TB"};
+    double size = (double)totals->bytes / 1000;
+    size_t unit = 0;
+    for (; size >= 1000 && unit + 1 < FD_COUNT(units); unit++) {
+        size /= 1000;
+    }
+    fd_write_count(printer, FD_PLAIN, totals->steps, "step");
+    fd_write(printer, FD_PLAIN, ", ");
+    fd_write_count(printer, FD_PLAIN, totals->ops, "op");
+    fd_write(printer, FD_PLAIN, ", %.*f %s", size < 10 ? 1 : 0, size, units[unit]);
+    if (totals->unfingerprinted > 0) {
+        fd_write(printer, FD_PLAIN, ", ");
+        fd_write_count(printer, FD_YELLOW, totals->unfingerprinted, "tensor");
+        fd_write(printer, FD_YELLOW, " not fingerprinted");
+    }
+}
 
 /* What is read before any Python of ours runs, or as a library loads. */
 static const fd_variable pins[] = {
@@ -41,9 +86,9 @@ static void pin_variables(fd_cli *cli, fd_job *job) {
             fd_set_variable(cli, job, pins[i].name, pins[i].value);
         }
     }
-    fd_cli_say(cli, FD_NEWS, "pinned%s%s%s",
-               pinned.chars.count ? pinned.chars.items : " no variable",
-               kept.chars.count ? "; kept your" : "", fd_text_string(&kept));
+    fd_print_message(cli, FD_NOTICE, "pinned%s%s%s",
+                     pinned.chars.count ? pinned.chars.items : " no variable",
+                     kept.chars.count ? "; kept your" : "", fd_text_string(&kept));
 }
 
 fd_status fd_set_python_path(fd_cli *cli, fd_job *job, fd_error *error) {
@@ -63,22 +108,22 @@ fd_status fd_set_python_path(fd_cli *cli, fd_job *job, fd_error *error) {
     return FD_OK;
 }
 
-void fd_explain_no_start(fd_cli *cli, const char *program, int cause) {
+void fd_print_start_failure(fd_cli *cli, const char *program, int cause) {
     if (cause != ENOENT) {
-        fd_cli_say(cli, FD_ERROR,
-                   "cannot run '%s': %s; make it executable, or name its interpreter, as in "
-                   "`python train.py`",
-                   program, strerror(cause));
+        fd_print_message(cli, FD_ERROR,
+                         "cannot run '%s': %s; make it executable, or name its interpreter, as in "
+                         "`python train.py`",
+                         program, strerror(cause));
     } else if (strchr(program, ' ')) {
-        fd_cli_say(
+        fd_print_message(
             cli, FD_ERROR,
             "command not found: '%s'; give the command as separate words, or through `sh -c`",
             program);
     } else {
-        fd_cli_say(cli, FD_ERROR, "command not found: '%s'; %s", program,
-                   fd_ends_with(program, ".py")
-                       ? "put `python` before it"
-                       : "check its spelling and PATH, or give its full path");
+        fd_print_message(cli, FD_ERROR, "command not found: '%s'; %s", program,
+                         fd_ends_with(program, ".py")
+                             ? "put `python` before it"
+                             : "check its spelling and PATH, or give its full path");
     }
 }
 
@@ -110,9 +155,9 @@ static fd_status record_held(fd_cli *cli, const fd_recording *recording, fd_outc
         fd_launch_abandon(&launch);
     } else if (outcome->start_errno) {
         fd_launch_abandon(&launch);
-        fd_explain_no_start(cli, recording->command[0], outcome->start_errno);
+        fd_print_start_failure(cli, recording->command[0], outcome->start_errno);
     } else if (fd_launch_finish(&launch, outcome->status, error) != FD_OK) {
-        fd_cli_say(cli, FD_WARNING, "%s", error->message);
+        fd_print_message(cli, FD_WARNING, "%s", error->message);
     }
     return status;
 }
@@ -130,8 +175,8 @@ static void explain_empty_run(fd_cli *cli, const fd_recording *recording,
     fd_text text = {.arena = &cli->arena};
     fd_append(&text, "nothing was recorded in '%s'.", recording->folder);
     if (cli->run.problems.count > 0) {
-        fd_cli_say(cli, FD_WARNING, "%s `firstdiff doctor` checks an environment.",
-                   text.chars.items);
+        fd_print_message(cli, FD_WARNING, "%s `firstdiff doctor` checks an environment.",
+                         text.chars.items);
         return;
     }
     fd_append(&text, " Likely causes:");
@@ -150,7 +195,7 @@ static void explain_empty_run(fd_cli *cli, const fd_recording *recording,
               "\n- Python ran with -I, -E or -S, which keep firstdiff from loading: drop the flag."
               "\n- A script replaced PYTHONPATH: extend it, as in PYTHONPATH=src:$PYTHONPATH."
               "\n- The training ran in a container or on another host: run firstdiff there.");
-    fd_cli_say(cli, FD_WARNING, "%s", text.chars.items);
+    fd_print_message(cli, FD_WARNING, "%s", text.chars.items);
 }
 
 /* The job's other launches may still be running, and a thousand must not each read all traces. */
@@ -164,8 +209,8 @@ static bool sum_up_part(fd_cli *cli, const char *folder) {
         traces += fd_is_trace_name(names.items[i], FD_PROCESS_PREFIX);
     }
     if (launches > 1) {
-        fd_cli_say(
-            cli, traces ? FD_NEWS : FD_WARNING,
+        fd_print_message(
+            cli, traces ? FD_NOTICE : FD_WARNING,
             "the job's %zu launches have %zu trace%s so far, in '%s'; `firstdiff show` lists "
             "them",
             launches, traces, traces == 1 ? "" : "s", folder);
@@ -173,22 +218,22 @@ static bool sum_up_part(fd_cli *cli, const char *folder) {
     return launches > 1;
 }
 
-fd_status fd_sum_up(fd_cli *cli, const fd_recording *recording, const fd_outcome *outcome,
-                    fd_error *error) {
+fd_status fd_summarize_run(fd_cli *cli, const fd_recording *recording, const fd_outcome *outcome,
+                           fd_error *error) {
     fd_run_close(&cli->run);
     if (sum_up_part(cli, recording->folder)) {
         return FD_OK;
     }
     FD_TRY(fd_run_open(recording->folder, &cli->run, error));
     for (size_t i = 0; i < cli->run.problems.count; i++) {
-        fd_cli_say(cli, FD_WARNING, "%s", cli->run.problems.items[i]);
+        fd_print_message(cli, FD_WARNING, "%s", cli->run.problems.items[i]);
     }
     if (cli->run.processes.count == 0) {
         explain_empty_run(cli, recording, outcome);
         return FD_OK;
     }
     const fd_totals totals = fd_run_totals(&cli->run);
-    fd_begin_message(cli, FD_NEWS);
+    fd_begin_message(cli, FD_NOTICE);
     fd_write(&cli->err, FD_PLAIN, "recorded ");
     fd_write_count(&cli->err, FD_PLAIN, cli->run.processes.count, "process");
     fd_write(&cli->err, FD_PLAIN, ", ");
@@ -200,7 +245,7 @@ fd_status fd_sum_up(fd_cli *cli, const fd_recording *recording, const fd_outcome
     return FD_OK;
 }
 
-fd_status fd_record_whole(fd_cli *cli, const fd_recording *recording, fd_error *error) {
+fd_status fd_record_checked(fd_cli *cli, const fd_recording *recording, fd_error *error) {
     fd_outcome outcome = {0};
     FD_TRY(fd_record_job(cli, recording, &outcome, error));
     FD_TRY(fd_check_not_stopped(cli, &outcome, error));
@@ -213,7 +258,7 @@ fd_status fd_record_whole(fd_cli *cli, const fd_recording *recording, fd_error *
                        "record` and `firstdiff diff`, which compare runs as far as they got",
                        fd_outcome_text(&cli->arena, &outcome));
     }
-    FD_TRY(fd_sum_up(cli, recording, &outcome, error));
+    FD_TRY(fd_summarize_run(cli, recording, &outcome, error));
     if (!cli->run.folder) {
         return FD_FAIL(error, FD_INVALID,
                        "other launches share this job, and may still be running; use `firstdiff "

@@ -1,6 +1,5 @@
 #include "firstdiff/replicas.h"
 
-#include "base/text.h"
 #include "cli/analysis.h"
 
 static const char help[] =
@@ -22,35 +21,31 @@ static const char help[] =
     "  firstdiff replicas run\n"
     "  firstdiff replicas run --sharded '*.experts.*' --replicated '*norm*@0,1/2,3'\n";
 
-/* In the order given, since the last pattern that matches a name counts. */
-static fd_status add_rules(fd_options *options, const fd_request *request, fd_error *error) {
-    for (size_t i = 0; i < request->own.count; i++) {
-        const fd_given *given = &request->own.items[i];
-        if (fd_equal(given->name, "replicated")) {
-            FD_TRY(fd_options_replicated(options, given->value, error));
-        } else if (fd_equal(given->name, "sharded")) {
-            FD_TRY(fd_options_sharded(options, given->value, error));
-        } else if (fd_equal(given->name, "tied")) {
-            FD_TRY(fd_options_tied(options, given->value, error));
-        }
-    }
-    return FD_OK;
-}
+static const fd_option accepted_options[] = {
+    FD_OPTION("json", FD_TAKES_NOTHING, json),
+    FD_OPTION("ignore", FD_TAKES_LIST, ignore),
+    FD_OPTION("catalogue", FD_TAKES_LIST, catalogues),
+    FD_OPTION("replicated", FD_TAKES_RULE, rules),
+    FD_OPTION("sharded", FD_TAKES_RULE, rules),
+    FD_OPTION("tied", FD_TAKES_RULE, rules),
+    FD_OUTPUT_OPTIONS,
+    {0},
+};
 
-static fd_status replicas(fd_cli *cli, fd_error *error) {
-    fd_request request;
-    FD_TRY(fd_parse_request(cli,
-                            "json ignore catalogue= replicated= sharded= tied=" FD_OUTPUT_OPTIONS,
-                            FD_OPTIONS_ANYWHERE, &request, error));
-    if (request.answered) {
-        return FD_OK;
+static fd_status replicas(fd_cli *cli, const fd_request *request, fd_error *error) {
+    FD_TRY(fd_expect_words(cli, request, 1, "the folder of one run", error));
+    FD_TRY(fd_prepare_analysis(cli, request, "comparing replicas", error));
+    for (size_t i = 0; i < request->rules.count; i++) {
+        FD_TRY(fd_apply_rule(cli->options, &request->rules.items[i], error));
     }
-    FD_TRY(fd_expect_words(cli, &request, 1, "the folder of one run", error));
-    FD_TRY(fd_prepare_analysis(cli, &request, "comparing replicas", error));
-    FD_TRY(add_rules(cli->options, &request, error));
-    FD_TRY(fd_replicas(request.words[0], cli->options, &cli->report, error));
-    return fd_deliver_report(cli, &request, error);
+    FD_TRY(fd_replicas(request->words[0], cli->options, &cli->report, error));
+    return fd_output_report(cli, request, error);
 }
 
 const fd_command fd_replicas_command = {
-    "replicas", "Find parameters that drift apart between the ranks of one run", help, replicas};
+    .name = "replicas",
+    .summary = "Find parameters that drift apart between the ranks of one run",
+    .help = help,
+    .options = accepted_options,
+    .run = replicas,
+};

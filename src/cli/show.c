@@ -4,7 +4,7 @@
 #include <sys/stat.h>
 
 #include "cli/analysis.h"
-#include "cli/terminal.h"
+#include "cli/cli.h"
 #include "trace/describe.h"
 #include "trace/reader.h"
 #include "trace/segments.h"
@@ -32,6 +32,20 @@ static const char help[] =
     "  firstdiff show run\n"
     "  firstdiff show run --step 3 --module blocks.0 --op '*mm'\n";
 
+static const fd_option accepted_options[] = {
+    FD_OPTION("ops", FD_TAKES_NOTHING, ops),
+    FD_OPTION("step", FD_TAKES_STEP, steps),
+    FD_OPTION("module", FD_TAKES_TEXT, module),
+    FD_OPTION("op", FD_TAKES_TEXT, op),
+    FD_OPTION("all", FD_TAKES_NOTHING, all),
+    FD_OPTION("environment", FD_TAKES_NOTHING, environment),
+    FD_OPTION("rank", FD_TAKES_RANK, rank),
+    FD_OPTION("nan", FD_TAKES_NOTHING, nan),
+    FD_OPTION("ignore", FD_TAKES_LIST, ignore),
+    FD_OPTION("json", FD_TAKES_NOTHING, json),
+    {0},
+};
+
 enum { LISTING_FORMAT = 1 };
 
 fd_status fd_listing_load(fd_cli *cli, const fd_process *process, const fd_step_entry *entry,
@@ -44,7 +58,7 @@ fd_status fd_listing_load(fd_cli *cli, const fd_process *process, const fd_step_
     }
     cli->step.op_count = 0;
     if (!cli->exit_status && !fd_is_dropped_now(process, entry)) {
-        fd_cli_say(cli, FD_WARNING, "%s", error->message);
+        fd_print_message(cli, FD_WARNING, "%s", error->message);
         cli->exit_status = FD_EXIT_TROUBLE;
     }
     return FD_OK;
@@ -80,14 +94,14 @@ static bool wants_ops(const fd_request *request) {
 
 static fd_status check_combination(fd_cli *cli, const fd_request *request, fd_error *error) {
     if (wants_ops(request) + request->environment + request->nan > 1) {
-        return fd_misuse(cli, error,
-                         "choose one of --ops (with its filters), --environment, --nan");
+        return fd_usage_error(cli, error,
+                              "choose one of --ops (with its filters), --environment, --nan");
     }
-    if (request->nan && request->has_rank) {
-        return fd_misuse(cli, error, "--nan follows values across ranks, so leave out --rank");
+    if (request->nan && request->rank.is_given) {
+        return fd_usage_error(cli, error, "--nan follows values across ranks, so leave out --rank");
     }
     if (!request->nan && request->ignore.count > 0) {
-        return fd_misuse(cli, error, "--ignore goes with --nan; filter with --module or --op");
+        return fd_usage_error(cli, error, "--ignore goes with --nan; filter with --module or --op");
     }
     return FD_OK;
 }
@@ -97,14 +111,15 @@ static fd_status select_processes(fd_listing *listing, fd_error *error) {
     const fd_request *request = listing->request;
     listing->roll = fd_call_roll(&cli->run, &cli->step.arena);
     for (size_t i = 0; i < listing->roll.count; i++) {
-        if (!request->has_rank || listing->roll.items[i].process->rank == request->rank) {
-            FD_PUSH(&cli->arena, listing->admitted, listing->roll.items[i]);
+        if (!request->rank.is_given ||
+            listing->roll.items[i].process->rank == request->rank.value) {
+            FD_PUSH(&cli->arena, listing->selected, listing->roll.items[i]);
         }
     }
-    if (request->has_rank && listing->admitted.count == 0) {
+    if (request->rank.is_given && listing->selected.count == 0) {
         return FD_FAIL(error, FD_MISSING,
                        "'%s' has no rank %" PRId64 "; without --rank, show lists those that it has",
-                       request->words[0], request->rank);
+                       request->words[0], request->rank.value);
     }
     return FD_OK;
 }
@@ -143,28 +158,27 @@ static fd_status show_nan(fd_cli *cli, const fd_request *request, fd_error *erro
     return fd_print_report(cli, request->json, error);
 }
 
-static fd_status show(fd_cli *cli, fd_error *error) {
-    fd_request request;
-    FD_TRY(fd_parse_request(cli, "ops step module op all environment rank nan ignore json",
-                            FD_OPTIONS_ANYWHERE, &request, error));
-    if (request.answered) {
-        return FD_OK;
+static fd_status show(fd_cli *cli, const fd_request *request, fd_error *error) {
+    FD_TRY(fd_expect_words(cli, request, 1, "the folder of one run", error));
+    FD_TRY(check_combination(cli, request, error));
+    if (request->nan) {
+        return show_nan(cli, request, error);
     }
-    FD_TRY(fd_expect_words(cli, &request, 1, "the folder of one run", error));
-    FD_TRY(check_combination(cli, &request, error));
-    if (request.nan) {
-        return show_nan(cli, &request, error);
-    }
-    FD_TRY(fd_run_open(request.words[0], &cli->run, error));
+    FD_TRY(fd_run_open(request->words[0], &cli->run, error));
     for (size_t i = 0; i < cli->run.problems.count; i++) {
-        fd_cli_say(cli, FD_WARNING, "%s", cli->run.problems.items[i]);
+        fd_print_message(cli, FD_WARNING, "%s", cli->run.problems.items[i]);
     }
-    fd_listing listing = {.cli = cli, .request = &request};
+    fd_listing listing = {.cli = cli, .request = request};
     FD_TRY(select_processes(&listing, error));
     /* Unless the listing goes to a file, it is on the screen, where progress would garble it. */
     fd_begin_progress(cli, writes_to_file() ? "reading" : NULL);
-    return request.json ? list_as_json(listing, error) : list(&listing, error);
+    return request->json ? list_as_json(listing, error) : list(&listing, error);
 }
 
 const fd_command fd_show_command = {
-    "show", "List a run's steps, ops or environment, or find its first NaN", help, show};
+    .name = "show",
+    .summary = "List a run's steps, ops or environment, or find its first NaN",
+    .help = help,
+    .options = accepted_options,
+    .run = show,
+};

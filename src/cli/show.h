@@ -11,7 +11,7 @@ typedef struct fd_listing {
     fd_cli *cli;
     const fd_request *request;
     fd_roll roll;
-    fd_roll admitted; /* by --rank */
+    fd_roll selected; /* by --rank */
     fd_json *json;
 } fd_listing;
 

@@ -60,15 +60,15 @@ static void write_text(const fd_listing *listing) {
     fd_write(printer, FD_BOLD, "launch");
     fd_end_line(printer);
     write_facts(listing->cli, &listing->cli->run.facts, &none);
-    for (size_t i = 0; i < listing->admitted.count; i++) {
-        const fd_process *first = listing->admitted.items[0].process;
-        fd_write_process_name(printer, FD_BOLD, listing->admitted.items[i].process);
+    for (size_t i = 0; i < listing->selected.count; i++) {
+        const fd_process *first = listing->selected.items[0].process;
+        fd_write_process_name(printer, FD_BOLD, listing->selected.items[i].process);
         if (i > 0) {
             fd_write(printer, FD_PLAIN, ", where it differs from ");
             fd_write_process_name(printer, FD_PLAIN, first);
         }
         fd_end_line(printer);
-        write_facts(listing->cli, &listing->admitted.items[i].process->facts,
+        write_facts(listing->cli, &listing->selected.items[i].process->facts,
                     i > 0 ? &first->facts : &none);
     }
 }
@@ -93,8 +93,8 @@ void fd_list_environment(const fd_listing *listing) {
     }
     add_facts(json, "launch", &listing->cli->run.facts);
     fd_json_array(json, "processes", FD_JSON_LINES);
-    for (size_t i = 0; i < listing->admitted.count; i++) {
-        const fd_process *process = listing->admitted.items[i].process;
+    for (size_t i = 0; i < listing->selected.count; i++) {
+        const fd_process *process = listing->selected.items[i].process;
         fd_json_object(json, NULL, FD_JSON_LINES);
         fd_json_integer(json, "rank", process->rank);
         fd_json_integer(json, "attempt", process->attempt);

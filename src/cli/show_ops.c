@@ -3,8 +3,8 @@
 #include <inttypes.h>
 
 #include "base/text.h"
+#include "cli/cli.h"
 #include "cli/show.h"
-#include "cli/terminal.h"
 #include "trace/describe.h"
 
 /* An optimizer's op can have thousands; the JSON has them all. */
@@ -260,8 +260,8 @@ fd_status fd_list_ops(const fd_listing *listing, fd_error *error) {
     if (listing->json) {
         fd_json_array(listing->json, "ops", FD_JSON_LINES);
     }
-    for (size_t p = 0; p < listing->admitted.count; p++) {
-        const fd_process *process = listing->admitted.items[p].process;
+    for (size_t p = 0; p < listing->selected.count; p++) {
+        const fd_process *process = listing->selected.items[p].process;
         const size_t count = process->steps.count;
         for (size_t i = 0; i < count && !ferror(stdout); i++) {
             const fd_step_entry *entry = &process->steps.items[i];
@@ -269,15 +269,16 @@ fd_status fd_list_ops(const fd_listing *listing, fd_error *error) {
                 FD_TRY(list_step(listing, process, entry, &listed, error));
                 lacks_ops |= entry->is_dropped;
             }
-            fd_draw_progress(listing->cli, (p * count) + i, listing->admitted.count * count);
+            fd_draw_progress(listing->cli, (p * count) + i, listing->selected.count * count);
         }
     }
     if (lacks_ops) {
-        fd_cli_say(listing->cli, FD_NEWS,
-                   "--last kept only a summary of some of these steps; record them with --steps");
+        fd_print_message(
+            listing->cli, FD_NOTICE,
+            "--last kept only a summary of some of these steps; record them with --steps");
     } else if (listed == 0) {
-        fd_cli_say(listing->cli, FD_NEWS,
-                   "no op matches; without filters, show lists the run's steps");
+        fd_print_message(listing->cli, FD_NOTICE,
+                         "no op matches; without filters, show lists the run's steps");
     }
     return FD_OK;
 }

@@ -4,9 +4,9 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "cli/cli.h"
+#include "cli/recording.h"
 #include "cli/show.h"
-#include "cli/terminal.h"
-#include "cli/totals.h"
 #include "trace/reader.h"
 
 enum { VALUE_COLUMN = 13, FIRST_STEPS = 12, LAST_STEPS = 6, MOST_LOSSES = 4 };
@@ -58,7 +58,7 @@ static void write_header(const fd_listing *listing) {
     fd_printer *printer = &listing->cli->out;
     const fd_facts *launch = &listing->cli->run.facts;
     const fd_facts *first =
-        listing->admitted.count ? &listing->admitted.items[0].process->facts : launch;
+        listing->selected.count ? &listing->selected.items[0].process->facts : launch;
     const char *command = last_fact(launch, "launch.command");
     write_row(printer, "run", listing->request->words[0]);
     write_row(printer, "command",
@@ -143,7 +143,7 @@ static fd_status write_steps(const fd_listing *listing, const fd_process *proces
     fd_printer *printer = &listing->cli->out;
     fd_end_line(printer);
     fd_write(printer, FD_BOLD, "  step       ops  loss");
-    if (listing->admitted.count > 1) {
+    if (listing->selected.count > 1) {
         fd_write(printer, FD_PLAIN, ", on ");
         fd_write_process_name(printer, FD_PLAIN, process);
     }
@@ -163,23 +163,23 @@ static fd_status write_steps(const fd_listing *listing, const fd_process *proces
 static fd_status write_text(const fd_listing *listing, fd_error *error) {
     fd_printer *printer = &listing->cli->out;
     write_header(listing);
-    for (size_t i = 0; i < listing->admitted.count; i++) {
-        write_process(printer, &listing->admitted.items[i]);
+    for (size_t i = 0; i < listing->selected.count; i++) {
+        write_process(printer, &listing->selected.items[i]);
     }
     if (listing->cli->run.bystanders > 0) {
         fd_write_count(printer, FD_DIM, listing->cli->run.bystanders, "other process");
         fd_write(printer, FD_DIM, " ran ops and did not train");
         fd_end_line(printer);
     }
-    if (listing->admitted.count == 0) {
+    if (listing->selected.count == 0) {
         fd_write(printer, FD_YELLOW,
                  "Nothing was recorded. `firstdiff doctor` checks an environment.");
         fd_end_line(printer);
         return FD_OK;
     }
-    for (size_t i = 0; i < listing->admitted.count; i++) {
-        if (listing->admitted.items[i].process->steps.count) {
-            FD_TRY(write_steps(listing, listing->admitted.items[i].process, error));
+    for (size_t i = 0; i < listing->selected.count; i++) {
+        if (listing->selected.items[i].process->steps.count) {
+            FD_TRY(write_steps(listing, listing->selected.items[i].process, error));
             break;
         }
     }
@@ -248,8 +248,8 @@ fd_status fd_list_overview(const fd_listing *listing, fd_error *error) {
     fd_json_string(json, "command", last_fact(launch, "launch.command"));
     fd_json_real(json, "exit_status", status ? strtod(status, NULL) : NAN);
     fd_json_array(json, "processes", FD_JSON_LINES);
-    for (size_t i = 0; i < listing->admitted.count; i++) {
-        FD_TRY(add_process(listing, &listing->admitted.items[i], error));
+    for (size_t i = 0; i < listing->selected.count; i++) {
+        FD_TRY(add_process(listing, &listing->selected.items[i], error));
     }
     fd_json_close(json);
     fd_add_standoffs(listing);

@@ -1,4 +1,4 @@
-#include "cli/terminal.h"
+#include "cli/cli.h"
 
 #include <poll.h>
 #include <stdlib.h>
@@ -27,23 +27,23 @@ void fd_open_terminal(fd_cli *cli) {
     cli->err = (fd_printer){.out = stderr, .colour = wants_colour(STDERR_FILENO)};
 }
 
-void fd_begin_message(fd_cli *cli, fd_tone tone) {
+void fd_begin_message(fd_cli *cli, fd_severity severity) {
     fd_clear_progress(cli);
     fd_write(&cli->err, FD_BOLD, "firstdiff: ");
-    if (tone == FD_WARNING) {
+    if (severity == FD_WARNING) {
         fd_write(&cli->err, FD_YELLOW, "warning: ");
-    } else if (tone == FD_ERROR) {
+    } else if (severity == FD_ERROR) {
         fd_write(&cli->err, FD_RED, "error: ");
     }
 }
 
-void fd_cli_say(fd_cli *cli, fd_tone tone, const char *format, ...) {
+void fd_print_message(fd_cli *cli, fd_severity severity, const char *format, ...) {
     char message[8192];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(message, sizeof message, format, arguments);
     va_end(arguments);
-    fd_begin_message(cli, tone);
+    fd_begin_message(cli, severity);
     fd_write_lines(&cli->err, message, 2);
     fd_end_line(&cli->err);
 }
