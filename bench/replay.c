@@ -43,7 +43,7 @@ typedef struct memory {
 } memory;
 
 typedef struct replay {
-    request asked;
+    request settings;
     fd_arena arena;
     const fd_process *pattern;
     FD_VECTOR(fd_step) steps;
@@ -143,7 +143,7 @@ static void fill(const replay *state, const fd_access *access, uint64_t seed, ui
 static void reduce(replay *state, const fd_access *result, uint64_t seed) {
     uint32_t *words = words_of(state, result);
     const size_t count = words_in(result);
-    for (size_t i = 0; state->rank == state->asked.faulty_rank && i < count; i++) {
+    for (size_t i = 0; state->rank == state->settings.faulty_rank && i < count; i++) {
         FD_PUSH(&state->arena, state->spoiled, (words[i] & FAULTY) != 0);
     }
     fill(state, result, seed, 0);
@@ -169,15 +169,16 @@ static void add_arguments(const replay *state, const fd_op *op) {
 }
 
 static void add_context(const replay *state, const fd_op *op) {
-    const uint64_t moment = fd_mix(op->serial, (uint64_t)state->step);
+    const uint64_t position_op = fd_mix(op->serial, (uint64_t)state->step);
     if (op->draw) {
-        fd_call_draw(state->call, &(fd_draw){.state_before = moment, .state_after = moment + 1});
+        fd_call_draw(state->call,
+                     &(fd_draw){.state_before = position_op, .state_after = position_op + 1});
     }
     if (op->collective) {
         fd_call_launch(state->call, &(fd_launch){.pattern = op->collective->pattern,
                                                  .group = fd_recorder_string(state->recorder,
                                                                              op->collective->group),
-                                                 .group_size = (uint32_t)state->asked.ranks,
+                                                 .group_size = (uint32_t)state->settings.ranks,
                                                  .group_rank = (uint32_t)state->rank,
                                                  .peer = op->collective->peer,
                                                  .visible_wait = op->collective->visible_wait});
@@ -196,13 +197,13 @@ static void write_result(const replay *state, const fd_op *op, const fd_access *
         memmove(data_of(state, access), data_of(state, source), words_in(access) * sizeof tags);
     } else {
         const uint64_t seed = fd_mix(op->serial, (uint64_t)(access - op->accesses));
-        fill(state, access, seed + state->asked.is_unrelated, tags);
+        fill(state, access, seed + state->settings.is_unrelated, tags);
     }
 }
 
 static void run_op(replay *state, const fd_op *op, uint32_t tags) {
     const fd_site *site = op->site;
-    if (state->asked.is_unrelated && site->kind == FD_COMPUTE) {
+    if (state->settings.is_unrelated && site->kind == FD_COMPUTE) {
         const uint64_t pick = fd_mix(op->serial, (uint64_t)state->step);
         site = state->computing_sites.items[pick % state->computing_sites.count];
     }
@@ -237,13 +238,13 @@ static void run_op(replay *state, const fd_op *op, uint32_t tags) {
 /* The same op again and again on its own result, which it leaves as it is. */
 static void repeat_op(replay *state, const fd_op *op) {
     const fd_operand result = operand_of(state, &op->accesses[op->access_count - 1]);
-    for (long i = 0; i < state->asked.repeats; i++) {
+    for (long i = 0; i < state->settings.repeats; i++) {
         fd_call_begin(state->call, state->recorder, place_of(state, op->site));
         fd_call_read(state->call, &result);
         fd_call_write(state->call, &result);
         fd_call_end(state->call, false);
     }
-    state->records += (uint64_t)state->asked.repeats;
+    state->records += (uint64_t)state->settings.repeats;
 }
 
 static void run_step(replay *state, const fd_step *step) {
@@ -251,8 +252,8 @@ static void run_step(replay *state, const fd_step *step) {
     for (size_t i = 0; i < step->op_count; i++) {
         const fd_op *op = &step->ops[i];
         const bool is_target = !has_met_target && fd_equal(op->site->name, "aten::silu");
-        const bool is_faulty = is_target && state->step == state->asked.fault_step &&
-                               state->rank == state->asked.faulty_rank;
+        const bool is_faulty = is_target && state->step == state->settings.fault_step &&
+                               state->rank == state->settings.faulty_rank;
         /* The recorder adds first sights, and the waits that cannot be seen, by itself. */
         if (op->site->kind == FD_FIRST_SEEN) {
             write_result(state, op, op->accesses, 0);
@@ -277,7 +278,7 @@ static void forget_storages(const replay *state, size_t first) {
 
 static void add_facts(replay *state) {
     fd_text all = {.arena = &state->arena};
-    for (long rank = 0; rank < state->asked.ranks; rank++) {
+    for (long rank = 0; rank < state->settings.ranks; rank++) {
         fd_append(&all, "%s%ld", rank ? "," : "", rank);
     }
     for (size_t i = 0; i < state->pattern->facts.count; i++) {
@@ -290,7 +291,7 @@ static void add_facts(replay *state) {
     }
     fd_recorder_fact(state->recorder, "process.rank", fd_format(&state->arena, "%ld", state->rank));
     fd_recorder_fact(state->recorder, "process.world_size",
-                     fd_format(&state->arena, "%ld", state->asked.ranks));
+                     fd_format(&state->arena, "%ld", state->settings.ranks));
 }
 
 static void run_rank(replay *state, const char *folder, long rank) {
@@ -303,10 +304,10 @@ static void run_rank(replay *state, const char *folder, long rank) {
     forget_storages(state, 0);
     add_facts(state);
     const long last = (long)state->steps.count - 1;
-    for (state->step = 0; state->step < state->asked.steps; state->step++) {
+    for (state->step = 0; state->step < state->settings.steps; state->step++) {
         forget_storages(state, state->lasting_memories);
         run_step(state, &state->steps.items[state->step < last ? state->step : last]);
-        if (!state->asked.is_one_step || state->step + 1 == state->asked.steps) {
+        if (!state->settings.is_one_step || state->step + 1 == state->settings.steps) {
             fd_recorder_step(state->recorder);
         }
     }
@@ -359,32 +360,33 @@ static void load_pattern(replay *state) {
     }
 }
 
-static bool read_options(int argc, char **argv, request *asked) {
+static bool read_options(int argc, char **argv, request *settings) {
     static const struct option options[] = {
         {"ranks", required_argument, NULL, 0},  {"steps", required_argument, NULL, 0},
         {"fault", required_argument, NULL, 0},  {"faulty-rank", required_argument, NULL, 0},
         {"repeat", required_argument, NULL, 0}, {"one-step", no_argument, NULL, 'o'},
         {"unrelated", no_argument, NULL, 'u'},  {0}};
-    long *const numbers[] = {&asked->ranks, &asked->steps, &asked->fault_step, &asked->faulty_rank,
-                             &asked->repeats};
+    long *const numbers[] = {&settings->ranks, &settings->steps, &settings->fault_step,
+                             &settings->faulty_rank, &settings->repeats};
     for (int index = 0, letter = 0;
          (letter = getopt_long(argc, argv, "", options, &index)) != -1;) {
         if (letter == '?') {
             return false;
         }
-        asked->is_one_step |= letter == 'o';
-        asked->is_unrelated |= letter == 'u';
+        settings->is_one_step |= letter == 'o';
+        settings->is_unrelated |= letter == 'u';
         if (!letter) {
             *numbers[index] = strtol(optarg, NULL, 10);
         }
     }
-    return optind + 2 == argc && asked->faulty_rank >= 0 && asked->faulty_rank < asked->ranks;
+    return optind + 2 == argc && settings->faulty_rank >= 0 &&
+           settings->faulty_rank < settings->ranks;
 }
 
 int main(int argc, char **argv) {
-    replay state = {.asked = {.ranks = 1, .steps = 10, .fault_step = -1}};
+    replay state = {.settings = {.ranks = 1, .steps = 10, .fault_step = -1}};
     fd_run pattern = {0};
-    if (!read_options(argc, argv, &state.asked)) {
+    if (!read_options(argc, argv, &state.settings)) {
         fputs(usage, stderr);
         return 2;
     }
@@ -398,8 +400,8 @@ int main(int argc, char **argv) {
     load_pattern(&state);
     const char *folder = argv[optind + 1];
     check(fd_run_create(folder, NULL, &error), &error);
-    for (long i = 0; i < state.asked.ranks; i++) {
-        run_rank(&state, folder, (state.asked.faulty_rank + i) % state.asked.ranks);
+    for (long i = 0; i < state.settings.ranks; i++) {
+        run_rank(&state, folder, (state.settings.faulty_rank + i) % state.settings.ranks);
     }
     printf("%llu\n", (unsigned long long)state.records);
     return 0;

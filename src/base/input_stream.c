@@ -6,10 +6,10 @@
 #include <unistd.h>
 #include <zlib.h>
 
+#include "base/assert.h"
 #include "base/text.h"
-#include "base/utf16.h"
 
-/* Two bytes of UTF-16 become at most three of UTF-8, and a lone surrogate may be left over. */
+/* Two bytes of UTF-16 become at most three of UTF-8. */
 enum { CHUNK = 32 << 10, CHUNK_ROOM = 2 * CHUNK };
 
 static fd_status too_long(const fd_input_stream *input, fd_error *error) {
@@ -40,15 +40,25 @@ static fd_status read_chunk(fd_input_stream *input, unsigned char chunk[CHUNK], 
     return FD_OK;
 }
 
+/* Returns the size of what it wrote. A lone surrogate becomes U+FFFD. */
 static size_t convert_utf16(fd_input_stream *input, const unsigned char *bytes, size_t size,
                             char *out) {
-    const size_t high_byte = input->encoding == FD_UTF16_LITTLE;
-    size_t used = 0;
-    for (size_t i = 0; i + 1 < size; i += 2) {
-        const uint32_t unit = (uint32_t)bytes[i + high_byte] << 8 | bytes[i + 1 - high_byte];
-        used += fd_encode_utf16_unit(unit, &input->high_surrogate, out + used);
+    char joined[sizeof input->unconverted + CHUNK];
+    memcpy(joined, input->unconverted, input->unconverted_size);
+    memcpy(joined + input->unconverted_size, bytes, size);
+    char *rest = joined;
+    size_t left = input->unconverted_size + size;
+    size_t room = CHUNK_ROOM;
+    while (iconv(input->converter, &rest, &left, &out, &room) == (size_t)-1 && errno == EILSEQ) {
+        out = mempcpy(out, "\xef\xbf\xbd", 3);
+        room -= 3;
+        rest += 2;
+        left -= 2;
     }
-    return used;
+    FD_ASSERT(left <= sizeof input->unconverted);
+    memcpy(input->unconverted, rest, left);
+    input->unconverted_size = left;
+    return CHUNK_ROOM - room;
 }
 
 static void append(fd_input_stream *input, const unsigned char *bytes, size_t size) {
@@ -58,29 +68,18 @@ static void append(fd_input_stream *input, const unsigned char *bytes, size_t si
     }
     FD_RESERVE(input->arena, input->buffer, kept + CHUNK_ROOM);
     char *out = input->buffer.items + kept;
-    if (input->encoding == FD_UTF8) {
-        memcpy(out, bytes, size);
-    } else {
+    if (input->is_utf16) {
         size = convert_utf16(input, bytes, size, out);
+    } else {
+        memcpy(out, bytes, size);
     }
     input->at = input->buffer.items;
     input->end = out + size;
     input->end_offset += size;
 }
 
-/* Returns the length of the byte-order mark. Without one, UTF-16 shows by its zero bytes. */
-static size_t choose_encoding(fd_input_stream *input, const unsigned char *bytes, size_t size) {
-    if (size >= 3 && memcmp(bytes, "\xef\xbb\xbf", 3) == 0) {
-        return 3;
-    }
-    if (size >= 2 && (memcmp(bytes, "\xff\xfe", 2) == 0 || memcmp(bytes, "\xfe\xff", 2) == 0)) {
-        input->encoding = bytes[0] == 0xff ? FD_UTF16_LITTLE : FD_UTF16_BIG;
-        return 2;
-    }
-    if (size >= 2 && !bytes[0] != !bytes[1]) {
-        input->encoding = bytes[0] ? FD_UTF16_LITTLE : FD_UTF16_BIG;
-    }
-    return 0;
+static bool has_mark(const unsigned char *bytes, size_t size, const char *mark) {
+    return size >= strlen(mark) && memcmp(bytes, mark, strlen(mark)) == 0;
 }
 
 static fd_status open_file(fd_input_stream *input, const char *path, fd_error *error) {
@@ -112,7 +111,16 @@ fd_status fd_input_stream_open(fd_input_stream *input, fd_arena *arena, const ch
     unsigned char chunk[CHUNK];
     size_t size = 0;
     FD_TRY(read_chunk(input, chunk, &size, error));
-    const size_t mark = choose_encoding(input, chunk, size);
+    /* iconv reads the mark of UTF-16 itself. */
+    if (has_mark(chunk, size, "\xff\xfe") || has_mark(chunk, size, "\xfe\xff")) {
+        input->converter = iconv_open("UTF-8", "UTF-16");
+        input->is_utf16 = (intptr_t)input->converter != -1;
+        if (!input->is_utf16) {
+            return FD_FAIL(error, FD_IO, "cannot convert %s from UTF-16: %s; save it as UTF-8",
+                           input->name, strerror(errno));
+        }
+    }
+    const size_t mark = has_mark(chunk, size, "\xef\xbb\xbf") ? 3 : 0;
     append(input, chunk + mark, size - mark);
     return FD_OK;
 }
@@ -121,6 +129,10 @@ void fd_input_stream_close(fd_input_stream *input) {
     if (input->file) {
         gzclose(input->file);
         input->file = NULL;
+    }
+    if (input->is_utf16) {
+        iconv_close(input->converter);
+        input->is_utf16 = false;
     }
 }
 
@@ -147,6 +159,7 @@ fd_status fd_input_stream_fill(fd_input_stream *input, size_t wanted, fd_error *
 }
 
 void fd_input_stream_advance(fd_input_stream *input, size_t bytes) {
+    FD_ASSERT(bytes <= fd_input_stream_size(input));
     const char *stop = input->at + bytes;
     for (const char *next = input->at; (next = memchr(next, '\n', (size_t)(stop - next)));) {
         next++;

@@ -1,8 +1,9 @@
 /* Text from a file or standard input, a window at a time, whether it is gzipped or not. It comes
- * out as UTF-8 without a byte-order mark, even if it was saved as UTF-16. */
+ * out as UTF-8 without a byte-order mark, even if it was saved as UTF-16 with one. */
 #ifndef FD_BASE_INPUT_STREAM_H
 #define FD_BASE_INPUT_STREAM_H
 
+#include <iconv.h>
 #include <stdbool.h>
 #include <stdint.h>
 
@@ -10,8 +11,6 @@
 
 /* After gzip is undone. */
 #define FD_LONGEST_INPUT ((uint64_t)4 << 30)
-
-typedef enum fd_encoding { FD_UTF8, FD_UTF16_LITTLE, FD_UTF16_BIG } fd_encoding;
 
 typedef struct fd_input_stream {
     const char *name; /* for messages */
@@ -25,8 +24,10 @@ typedef struct fd_input_stream {
     fd_arena *arena;
     struct gzFile_s *file;
     FD_VECTOR(char) buffer;
-    fd_encoding encoding;
-    uint32_t high_surrogate;
+    bool is_utf16;
+    iconv_t converter;
+    char unconverted[4]; /* a character that the end of a chunk has cut */
+    size_t unconverted_size;
 } fd_input_stream;
 
 /* "-" is standard input. Close it even after a failure, and before `arena` is freed. */

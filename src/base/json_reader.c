@@ -1,13 +1,10 @@
 #include "base/json_reader.h"
-
 #include <ctype.h>
 #include <inttypes.h>
 #include <locale.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
-
-#include "base/utf16.h"
 
 enum { END = -1, LONGEST_NUMBER = 400, LONGEST_ESCAPE = 6, QUOTED_BYTES = 20 };
 
@@ -47,7 +44,7 @@ static fd_status need(fd_input_stream *input, size_t bytes, fd_error *error) {
 }
 
 /* Passes white space, and gives the byte after it, or END. */
-static fd_status look(fd_input_stream *input, int *byte, fd_error *error) {
+static fd_status peek(fd_input_stream *input, int *byte, fd_error *error) {
     for (;;) {
         FD_TRY(need(input, 1, error));
         *byte = input->at < input->end ? (unsigned char)*input->at : END;
@@ -97,6 +94,43 @@ static fd_status read_escape(fd_json_reader *reader, uint32_t *unit, fd_error *e
     return FD_OK;
 }
 
+enum { REPLACEMENT = 0xfffd, HIGH_HALF = 0xd800, LOW_HALF = 0xdc00, HALF_BITS = 10, UNIT_ROOM = 6 };
+
+static size_t encode_utf8(uint32_t character, char *out) {
+    static const uint32_t leads[] = {0, 0, 0xc0, 0xe0, 0xf0};
+    const size_t length = 1U + (character > 0x7f) + (character > 0x7ff) + (character > 0xffff);
+    for (size_t i = length - 1; i > 0; i--) {
+        out[i] = (char)(0x80 | (character & 0x3f));
+        character >>= 6;
+    }
+    out[0] = (char)(leads[length] | character);
+    return length;
+}
+
+/* Writes the U+FFFD that a waiting half becomes, if there is one. */
+static size_t flush_half(uint32_t *high, char *out) {
+    const size_t length = *high ? encode_utf8(REPLACEMENT, out) : 0;
+    *high = 0;
+    return length;
+}
+
+/* A \u escape is a unit of UTF-16. The first half of a pair waits in `*high` for the second. A lone
+ * half, and NUL, become U+FFFD. Returns how many bytes it wrote, at most UNIT_ROOM. */
+static size_t encode_unit(uint32_t unit, uint32_t *high, char *out) {
+    const bool is_low = unit >> HALF_BITS == LOW_HALF >> HALF_BITS;
+    if (*high && is_low) {
+        const uint32_t character = 0x10000 + ((*high - HIGH_HALF) << HALF_BITS) + unit - LOW_HALF;
+        *high = 0;
+        return encode_utf8(character, out);
+    }
+    const size_t used = flush_half(high, out);
+    if (unit >> HALF_BITS == HIGH_HALF >> HALF_BITS) {
+        *high = unit;
+        return used;
+    }
+    return used + encode_utf8(is_low || unit == 0 ? REPLACEMENT : unit, out + used);
+}
+
 /* Reads what is neither plain text nor the closing quote, as a unit of UTF-16. */
 static fd_status read_special(fd_json_reader *reader, uint32_t *unit, fd_error *error) {
     fd_input_stream *input = reader->input;
@@ -121,7 +155,7 @@ static fd_status read_string(fd_json_reader *reader, bool keep, fd_error *error)
     text->chars.count = 0;
     input->at++;
     uint32_t high = 0;
-    char encoded[FD_UNIT_ROOM];
+    char encoded[UNIT_ROOM];
     while (text->chars.count <= FD_JSON_LARGEST_VALUE) {
         FD_TRY(need(input, 1, error));
         const char *stop = input->at;
@@ -134,12 +168,12 @@ static fd_status read_string(fd_json_reader *reader, bool keep, fd_error *error)
             uint32_t unit = 0;
             FD_TRY(read_special(reader, &unit, error));
             if (keep) {
-                fd_append_bytes(text, encoded, fd_encode_utf16_unit(unit, &high, encoded));
+                fd_append_bytes(text, encoded, encode_unit(unit, &high, encoded));
             }
             continue;
         }
         if (high) {
-            fd_append_bytes(text, encoded, fd_flush_utf16(&high, encoded));
+            fd_append_bytes(text, encoded, flush_half(&high, encoded));
         }
         if (keep) {
             fd_append_bytes(text, input->at, plain);
@@ -262,7 +296,7 @@ static fd_status read_bare(fd_json_reader *reader, fd_json_node *node, fd_error 
 
 fd_status fd_json_peek(fd_json_reader *reader, fd_json_type *type, fd_error *error) {
     int byte = END;
-    FD_TRY(look(reader->input, &byte, error));
+    FD_TRY(peek(reader->input, &byte, error));
     if (byte == '{' || byte == '[') {
         *type = byte == '{' ? FD_JSON_OBJECT : FD_JSON_ARRAY;
     } else if (byte == '"' || byte == 'n') {
@@ -279,7 +313,7 @@ fd_status fd_json_peek(fd_json_reader *reader, fd_json_type *type, fd_error *err
 
 fd_status fd_json_enter(fd_json_reader *reader, fd_json_type type, fd_error *error) {
     int byte = END;
-    FD_TRY(look(reader->input, &byte, error));
+    FD_TRY(peek(reader->input, &byte, error));
     if (byte != (type == FD_JSON_OBJECT ? '{' : '[')) {
         return expected(reader, type == FD_JSON_OBJECT ? "an object" : "an array", error);
     }
@@ -297,12 +331,12 @@ fd_status fd_json_enter(fd_json_reader *reader, fd_json_type type, fd_error *err
 
 static fd_status read_key(fd_json_reader *reader, fd_error *error) {
     int byte = END;
-    FD_TRY(look(reader->input, &byte, error));
+    FD_TRY(peek(reader->input, &byte, error));
     if (byte != '"') {
         return expected(reader, "a key in double quotes", error);
     }
     FD_TRY(read_string(reader, true, error));
-    FD_TRY(look(reader->input, &byte, error));
+    FD_TRY(peek(reader->input, &byte, error));
     if (byte != ':') {
         return expected(reader, "a colon", error);
     }
@@ -313,7 +347,7 @@ static fd_status read_key(fd_json_reader *reader, fd_error *error) {
 fd_status fd_json_next(fd_json_reader *reader, bool *more, fd_error *error) {
     const bool in_object = reader->in_object[reader->depth];
     int byte = END;
-    FD_TRY(look(reader->input, &byte, error));
+    FD_TRY(peek(reader->input, &byte, error));
     *more = byte != (in_object ? '}' : ']');
     if (*more && reader->has_members && byte != ',') {
         return expected(reader, in_object ? "a comma or }" : "a comma or ]", error);
@@ -332,14 +366,14 @@ typedef struct destination {
     size_t most_bytes;
 } destination;
 
-static fd_status read_value(fd_json_reader *reader, destination to, fd_json_node *node,
+static fd_status read_value(fd_json_reader *reader, destination target, fd_json_node *node,
                             fd_error *error);
 
 static const char *keep_scratch(const fd_json_reader *reader, fd_arena *arena) {
     return fd_copy_string(arena, reader->scratch.chars.items, reader->scratch.chars.count);
 }
 
-static fd_status read_members(fd_json_reader *reader, destination to, fd_json_node *node,
+static fd_status read_members(fd_json_reader *reader, destination target, fd_json_node *node,
                               fd_error *error) {
     fd_json_node *last = NULL;
     for (;;) {
@@ -349,22 +383,22 @@ static fd_status read_members(fd_json_reader *reader, destination to, fd_json_no
             return FD_OK;
         }
         if (node) {
-            fd_json_node *member = FD_NEW(to.arena, fd_json_node, 1);
-            member->key = node->type == FD_JSON_OBJECT ? keep_scratch(reader, to.arena) : "";
+            fd_json_node *member = FD_NEW(target.arena, fd_json_node, 1);
+            member->key = node->type == FD_JSON_OBJECT ? keep_scratch(reader, target.arena) : "";
             *(last ? &last->next : &node->first) = member;
             node->count++;
             last = member;
         }
-        FD_TRY(read_value(reader, to, last, error));
+        FD_TRY(read_value(reader, target, last, error));
     }
 }
 
-static fd_status read_value(fd_json_reader *reader, destination to, fd_json_node *node,
+static fd_status read_value(fd_json_reader *reader, destination target, fd_json_node *node,
                             fd_error *error) {
     fd_json_type type = FD_JSON_NULL;
     FD_TRY(fd_json_peek(reader, &type, error));
     if (node) {
-        if (to.arena->bytes > to.most_bytes) {
+        if (target.arena->bytes > target.most_bytes) {
             return too_large(reader, error);
         }
         node->type = type;
@@ -373,14 +407,14 @@ static fd_status read_value(fd_json_reader *reader, destination to, fd_json_node
     }
     if (type >= FD_JSON_ARRAY) {
         FD_TRY(fd_json_enter(reader, type, error));
-        return read_members(reader, to, node, error);
+        return read_members(reader, target, node, error);
     }
     if (type != FD_JSON_STRING) {
         return read_bare(reader, node, error);
     }
     FD_TRY(read_string(reader, node != NULL, error));
     if (node) {
-        node->text = keep_scratch(reader, to.arena);
+        node->text = keep_scratch(reader, target.arena);
     }
     return FD_OK;
 }
@@ -400,6 +434,52 @@ fd_status fd_json_skip(fd_json_reader *reader, fd_error *error) {
 
 fd_status fd_json_end(fd_json_reader *reader, fd_error *error) {
     int byte = END;
-    FD_TRY(look(reader->input, &byte, error));
+    FD_TRY(peek(reader->input, &byte, error));
     return byte == END ? FD_OK : expected(reader, "nothing more", error);
+}
+
+const fd_json_node *fd_json_first(const fd_json_node *array_or_object) {
+    return array_or_object && array_or_object->type >= FD_JSON_ARRAY ? array_or_object->first
+                                                                     : NULL;
+}
+
+const fd_json_node *fd_json_member(const fd_json_node *object, const char *key) {
+    const fd_json_node *found = NULL;
+    FD_JSON_EACH(member, object && object->type == FD_JSON_OBJECT ? object : NULL) {
+        if (member->key[0] == key[0] && fd_equal(member->key, key)) {
+            found = member;
+        }
+    }
+    return found;
+}
+
+const char *fd_json_text_at(const fd_json_node *object, const char *key, const char *absent) {
+    const fd_json_node *member = fd_json_member(object, key);
+    return member && member->type == FD_JSON_STRING ? member->text : absent;
+}
+
+int64_t fd_json_integer_at(const fd_json_node *object, const char *key, int64_t absent) {
+    const fd_json_node *member = fd_json_member(object, key);
+    return member && member->is_integer ? member->integer : absent;
+}
+
+double fd_json_number_at(const fd_json_node *object, const char *key, double absent) {
+    const fd_json_node *member = fd_json_member(object, key);
+    return member && member->type == FD_JSON_NUMBER ? member->number : absent;
+}
+
+bool fd_json_flag_at(const fd_json_node *object, const char *key) {
+    const fd_json_node *member = fd_json_member(object, key);
+    return member && member->type == FD_JSON_FLAG && member->integer;
+}
+
+fd_status fd_json_reject(const char *name, const fd_json_node *node, fd_error *error,
+                         const char *format, ...) {
+    char reason[sizeof error->message / 2];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(reason, sizeof reason, format, arguments);
+    va_end(arguments);
+    return FD_FAIL(error, FD_DAMAGED, "%s: line %" PRIu32 ", column %" PRIu32 ": %s", name,
+                   node->line, node->column, reason);
 }

@@ -5,6 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/assert.h"
 #include "base/unicode.h"
 
 static void write_escape(FILE *out, uint32_t character) {
@@ -72,6 +73,7 @@ void fd_json_array(fd_json *json, const char *key, fd_json_shape shape) {
 }
 
 void fd_json_close(fd_json *json) {
+    FD_ASSERT(json->depth > 0);
     const struct fd_json_level level = json->levels[json->depth--];
     if (level.has_members && !level.one_line) {
         new_line(json);

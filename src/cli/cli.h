@@ -69,7 +69,7 @@ extern const fd_command fd_demo_command;
 
 typedef enum fd_severity { FD_NOTICE, FD_WARNING, FD_ERROR } fd_severity;
 
-/* Sets up both pens, with colour where it is wanted. */
+/* Sets up both printers, with colour where it is wanted. */
 void fd_open_terminal(fd_cli *cli);
 
 void fd_print_message(fd_cli *cli, fd_severity severity, const char *format, ...) FD_PRINTF(3);

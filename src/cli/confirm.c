@@ -10,7 +10,7 @@
 #include "cli/analysis.h"
 #include "cli/cli.h"
 #include "cli/recording.h"
-#include "confirm/script.h"
+#include "confirm/confirmation.h"
 #include "model/level_scope.h"
 #include "report/wording/wording.h"
 
@@ -158,9 +158,9 @@ static fd_status make_folder(session *state, fd_error *error) {
     return FD_OK;
 }
 
-static void announce_changes(fd_printer *printer, const fd_recipe *recipe) {
-    for (size_t i = 0; i < recipe->changes.count; i++) {
-        const fd_fact *change = &recipe->changes.items[i];
+static void announce_changes(fd_printer *printer, const fd_rerun_command *rerun_command) {
+    for (size_t i = 0; i < rerun_command->changes.count; i++) {
+        const fd_fact *change = &rerun_command->changes.items[i];
         const char *now = getenv(change->key);
         if (change->value && now && *now && fd_equal(change->key, "PATH")) {
             fd_write(printer, FD_PLAIN, "  with PATH=%.*s$PATH",
@@ -186,20 +186,22 @@ static void announce_command(fd_printer *printer, const char *text) {
 }
 
 static void announce(fd_cli *cli, const fd_confirmation *confirmation, const fd_rerun *rerun) {
-    const fd_recipe *recipe = &rerun->recipe;
+    const fd_rerun_command *rerun_command = &rerun->launch;
     const char letter = fd_rerun_letter(confirmation, rerun);
     int64_t last_step = 0;
     for (int part = 0; part < FD_PART_COUNT; part++) {
-        last_step = rerun->exhibits[part].step > last_step ? rerun->exhibits[part].step : last_step;
+        last_step =
+            rerun->saved_ops[part].step > last_step ? rerun->saved_ops[part].step : last_step;
     }
-    fd_print_message(
-        cli, FD_NOTICE, "run %c is to run again%s, into step %" PRId64 ", in '%s':", letter,
-        recipe->deterministic ? " with --deterministic" : "", last_step, recipe->directory);
-    announce_command(&cli->err, recipe->text);
-    announce_changes(&cli->err, recipe);
-    for (size_t i = 0; i < recipe->changed_files.count && i < MOST_CHANGED_FILES; i++) {
+    fd_print_message(cli, FD_NOTICE,
+                     "run %c is to run again%s, into step %" PRId64 ", in '%s':", letter,
+                     rerun_command->deterministic ? " with --deterministic" : "", last_step,
+                     rerun_command->directory);
+    announce_command(&cli->err, rerun_command->text);
+    announce_changes(&cli->err, rerun_command);
+    for (size_t i = 0; i < rerun_command->changed_files.count && i < MOST_CHANGED_FILES; i++) {
         fd_print_message(cli, FD_WARNING, "%s has changed since run %c was recorded",
-                         recipe->changed_files.items[i], letter);
+                         rerun_command->changed_files.items[i], letter);
     }
 }
 
@@ -208,13 +210,13 @@ static fd_status prepare(session *state, fd_error *error) {
     FD_TRY(fd_plan_reruns(confirmation, (uint64_t)state->replays, error));
     for (int side = 0; side < 2; side++) {
         fd_rerun *rerun = &confirmation->reruns[side];
-        const fd_recipe_request request = {.process = rerun->process,
+        const fd_command_source request = {.process = rerun->process,
                                            .side = "ab"[side],
                                            .replacement = state->request->commands[side],
                                            .force = state->request->force};
-        rerun->order.limit = state->limit;
+        rerun->dump_request.limit = state->limit;
         if (fd_is_planned(rerun)) {
-            FD_TRY(fd_make_recipe(&confirmation->arena, &request, &rerun->recipe, error));
+            FD_TRY(fd_make_rerun_command(&confirmation->arena, &request, &rerun->launch, error));
         }
     }
     return FD_OK;

@@ -1,7 +1,7 @@
-/* A child of ours, the keeper, takes on the run's directory and environment and records the job as
- * `record` would. torchrun gives each rank a session of its own, so no signal to a group reaches
- * them all. But the keeper adopts orphans, which makes the job exactly its descendants. They are
- * killed outright: a job that is asked to stop may first write a checkpoint over a real one. */
+/* A child of ours, the subreaper, takes on the run's directory and environment and records the job
+ * as `record` would. torchrun gives each rank a session of its own, so no signal to a group reaches
+ * them all. But the subreaper adopts orphans, which makes the job exactly its descendants. They
+ * are killed outright: a job that is asked to stop may first write a checkpoint over a real one. */
 #include "cli/recording.h"
 
 #include <errno.h>
@@ -26,18 +26,18 @@ enum {
     LONGEST_DYING_TICKS = 30 * TICKS_PER_SECOND
 };
 
-typedef struct relative {
+typedef struct process_link {
     pid_t pid;
     pid_t parent;
-} relative;
+} process_link;
 
-typedef FD_VECTOR(relative) relatives;
+typedef FD_VECTOR(process_link) relatives;
 
-typedef struct keeping {
+typedef struct subreaper_job {
     fd_cli *cli;
     const fd_rerun *rerun;
     fd_outcome outcome;
-} keeping;
+} subreaper_job;
 
 static void tick(void) {
     nanosleep(&(struct timespec){.tv_nsec = 1000000000 / TICKS_PER_SECOND}, NULL);
@@ -62,67 +62,67 @@ static bool read_parent(fd_arena *arena, const char *name, pid_t *parent) {
 }
 
 /* `root` first, and parents before their children. */
-static relatives family_of(fd_arena *arena, pid_t root) {
+static relatives descendants_of(fd_arena *arena, pid_t root) {
     fd_strings names = {0};
     fd_list_folder(arena, "/proc", &names);
     relatives all = {0};
     for (size_t i = 0; i < names.count; i++) {
-        relative found = {.pid = (pid_t)strtol(names.items[i], NULL, 10)};
+        process_link found = {.pid = (pid_t)strtol(names.items[i], NULL, 10)};
         if (found.pid > 0 && read_parent(arena, names.items[i], &found.parent)) {
             FD_PUSH(arena, all, found);
         }
     }
-    relatives family = {0};
-    FD_PUSH(arena, family, (relative){.pid = root});
-    for (size_t at = 0; at < family.count; at++) {
+    relatives descendants = {0};
+    FD_PUSH(arena, descendants, (process_link){.pid = root});
+    for (size_t at = 0; at < descendants.count; at++) {
         for (size_t i = 0; i < all.count; i++) {
-            if (all.items[i].parent == family.items[at].pid) {
-                FD_PUSH(arena, family, all.items[i]);
+            if (all.items[i].parent == descendants.items[at].pid) {
+                FD_PUSH(arena, descendants, all.items[i]);
                 all.items[i].parent = -1;
             }
         }
     }
-    return family;
+    return descendants;
 }
 
 /* All are stopped first, so that none sees another die and acts on it. False if there was none. */
 static bool kill_descendants(fd_arena *arena, pid_t root) {
     static const int signals[] = {SIGSTOP, SIGKILL};
-    const relatives family = family_of(arena, root);
+    const relatives descendants = descendants_of(arena, root);
     for (size_t turn = 0; turn < FD_COUNT(signals); turn++) {
-        for (size_t i = 1; i < family.count; i++) {
-            kill(family.items[i].pid, signals[turn]);
+        for (size_t i = 1; i < descendants.count; i++) {
+            kill(descendants.items[i].pid, signals[turn]);
         }
     }
-    return family.count > 1;
+    return descendants.count > 1;
 }
 
-static bool take_on_environment(fd_arena *arena, const fd_rerun *rerun) {
-    for (size_t i = 0; i < rerun->recipe.changes.count; i++) {
-        const fd_fact *change = &rerun->recipe.changes.items[i];
+static bool adopt_environment(fd_arena *arena, const fd_rerun *rerun) {
+    for (size_t i = 0; i < rerun->launch.changes.count; i++) {
+        const fd_fact *change = &rerun->launch.changes.items[i];
         if (change->value ? setenv(change->key, change->value, 1) : unsetenv(change->key)) {
             return false;
         }
     }
     char directory[PATH_MAX];
-    return chdir(rerun->recipe.directory) == 0 && getcwd(directory, sizeof directory) &&
+    return chdir(rerun->launch.directory) == 0 && getcwd(directory, sizeof directory) &&
            setenv("PWD", directory, 1) == 0 &&
-           setenv(FD_ORDER_VARIABLE, fd_order_text(arena, &rerun->order), 1) == 0 &&
+           setenv(FD_CONFIRM_VARIABLE, fd_dump_request_text(arena, &rerun->dump_request), 1) == 0 &&
            freopen("/dev/null", "r", stdin);
 }
 
-static fd_status keep(void *context, fd_error *error) {
-    keeping *state = context;
+static fd_status record_in_subreaper(void *context, fd_error *error) {
+    subreaper_job *state = context;
     fd_cli *cli = state->cli;
-    const fd_recipe *recipe = &state->rerun->recipe;
-    if (!take_on_environment(&cli->arena, state->rerun)) {
-        return FD_FAIL(error, FD_IO, "cannot set up the rerun in '%s': %s", recipe->directory,
-                       strerror(errno));
+    const fd_rerun_command *rerun_command = &state->rerun->launch;
+    if (!adopt_environment(&cli->arena, state->rerun)) {
+        return FD_FAIL(error, FD_IO, "cannot set up the rerun in '%s': %s",
+                       rerun_command->directory, strerror(errno));
     }
     const fd_recording recording = {.folder = state->rerun->folder,
-                                    .command = recipe->command.items,
-                                    .deterministic = recipe->deterministic,
-                                    .steps = recipe->steps,
+                                    .command = rerun_command->command.items,
+                                    .deterministic = rerun_command->deterministic,
+                                    .steps = rerun_command->steps,
                                     .output = FD_TO_STDERR};
     const fd_status status = fd_record_job(cli, &recording, &state->outcome, error);
     for (int ticks = 0; ticks < LONGEST_DYING_TICKS && kill_descendants(&cli->arena, getpid());
@@ -134,13 +134,13 @@ static fd_status keep(void *context, fd_error *error) {
     return status;
 }
 
-static _Noreturn void become_keeper(fd_cli *cli, const fd_rerun *rerun) {
+static _Noreturn void become_subreaper(fd_cli *cli, const fd_rerun *rerun) {
     /* It passes that on to the job, and then kills what is left. */
     prctl(PR_SET_PDEATHSIG, SIGTERM);
     prctl(PR_SET_CHILD_SUBREAPER, 1);
-    keeping state = {.cli = cli, .rerun = rerun};
+    subreaper_job state = {.cli = cli, .rerun = rerun};
     fd_error error;
-    if (fd_catch_oom(keep, &state, &error) != FD_OK) {
+    if (fd_catch_oom(record_in_subreaper, &state, &error) != FD_OK) {
         fd_print_message(cli, FD_ERROR, "%s", error.message);
         state.outcome.status = FD_EXIT_TROUBLE;
     }
@@ -149,20 +149,20 @@ static _Noreturn void become_keeper(fd_cli *cli, const fd_rerun *rerun) {
 }
 
 /* Returns a signal by which the user has asked us to stop, or 0. */
-static int watch(fd_cli *cli, fd_rerun *rerun, pid_t keeper) {
+static int watch(fd_cli *cli, fd_rerun *rerun, pid_t subreaper) {
     const char *done = fd_format(&cli->arena, "%s/" FD_DONE_FILE, rerun->folder);
     const char *replays = fd_format(&cli->arena, "%s/" FD_REPLAYS_FILE, rerun->folder);
     int stop_signal = 0;
     int replay_ticks = 0;
     int status = 0;
     bool is_over = false;
-    while (waitpid(keeper, &status, WNOHANG) == 0) {
+    while (waitpid(subreaper, &status, WNOHANG) == 0) {
         stop_signal = stop_signal ? stop_signal : fd_take_signal(cli);
         replay_ticks += access(replays, F_OK) == 0;
         is_over = is_over || stop_signal || access(done, F_OK) == 0 ||
                   replay_ticks > LONGEST_REPLAYS_TICKS;
         if (is_over) {
-            kill_descendants(&cli->arena, keeper);
+            kill_descendants(&cli->arena, subreaper);
         }
         tick();
     }
@@ -173,17 +173,17 @@ static int watch(fd_cli *cli, fd_rerun *rerun, pid_t keeper) {
 }
 
 fd_status fd_rerun_job(fd_cli *cli, fd_rerun *rerun, fd_error *error) {
-    rerun->order.supervisor = (uint64_t)getpid();
+    rerun->dump_request.supervisor = (uint64_t)getpid();
     fd_hold_signals(cli);
     fflush(NULL);
-    const pid_t keeper = fork();
-    if (keeper == 0) {
-        become_keeper(cli, rerun);
+    const pid_t subreaper = fork();
+    if (subreaper == 0) {
+        become_subreaper(cli, rerun);
     }
     const int cause = errno;
-    const fd_outcome outcome = {.stop_signal = keeper > 0 ? watch(cli, rerun, keeper) : 0};
+    const fd_outcome outcome = {.stop_signal = subreaper > 0 ? watch(cli, rerun, subreaper) : 0};
     fd_release_signals(cli);
-    if (keeper < 0) {
+    if (subreaper < 0) {
         return FD_FAIL(error, FD_IO,
                        "cannot start the rerun: %s; free memory, or raise `ulimit -u`",
                        strerror(cause));

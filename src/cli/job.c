@@ -1,6 +1,6 @@
 /* The job stays in our process group, so the terminal and job control treat it as they would
  * without us. A signal sent to the group, as Ctrl-C is, therefore reaches it directly, and only one
- * sent to us alone must be passed on. Nothing in a signal says which kind it is. So a witness, an
+ * sent to us alone must be passed on. Nothing in a signal says which kind it is. So a probe, an
  * idle child in the same group, is asked whether it got the signal too. */
 #include "cli/job.h"
 #include <errno.h>
@@ -12,6 +12,8 @@
 #include <sys/wait.h>
 #include <time.h>
 #include <unistd.h>
+
+#include "base/assert.h"
 
 static bool is_ignored(int number) {
     struct sigaction action;
@@ -34,7 +36,8 @@ void fd_prepare_signals(fd_cli *cli) {
     cli->inherited_ignoring_children = signal(SIGCHLD, SIG_DFL) == SIG_IGN;
 }
 
-void fd_restore_signals(const fd_cli *cli) {
+/* In a child, before it becomes the job. */
+static void restore_signals(const fd_cli *cli) {
     signal(SIGPIPE, cli->inherited_ignoring_pipe ? SIG_IGN : SIG_DFL);
     signal(SIGCHLD, cli->inherited_ignoring_children ? SIG_IGN : SIG_DFL);
     sigprocmask(SIG_SETMASK, &cli->inherited_mask, NULL);
@@ -48,6 +51,7 @@ void fd_hold_signals(fd_cli *cli) {
 }
 
 void fd_release_signals(fd_cli *cli) {
+    FD_ASSERT(cli->signal_holds > 0);
     if (--cli->signal_holds == 0) {
         sigprocmask(SIG_SETMASK, &cli->inherited_mask, NULL);
     }
@@ -68,18 +72,18 @@ void fd_exit_by_signal(int number) {
     signal(number, SIG_DFL);
     sigprocmask(SIG_UNBLOCK, &only, NULL);
     raise(number);
-    /* A container's first process survives that. */
+    /* A container's first process is not killed by its own signal. */
     _exit(128 + number);
 }
 
 enum { NOT_RUNNABLE = 126, NOT_FOUND = 127 };
 
-typedef struct witness {
+typedef struct signal_probe {
     pid_t pid; /* -1 if it could not be started: then every signal is passed on */
     int line;
-} witness;
+} signal_probe;
 
-/* `pkill firstdiff` must not find the witness, or its signal would pass for the group's. */
+/* `pkill firstdiff` must not find the probe, or its signal would pass for the group's. */
 static void drop_our_name(const fd_cli *cli) {
     prctl(PR_SET_NAME, "signal-witness");
     memset(program_invocation_name, 0, strlen(program_invocation_name));
@@ -89,7 +93,7 @@ static void drop_our_name(const fd_cli *cli) {
 }
 
 /* Answers each signal's number with its sender, or -1 if it is not pending. */
-static _Noreturn void testify(int line) {
+static _Noreturn void answer_queries(int line) {
     int number = 0;
     while (read(line, &number, sizeof number) == sizeof number) {
         sigset_t only;
@@ -105,35 +109,35 @@ static _Noreturn void testify(int line) {
     _exit(0);
 }
 
-static witness start_witness(const fd_cli *cli) {
+static signal_probe start_probe(const fd_cli *cli) {
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0) {
-        return (witness){-1, -1};
+        return (signal_probe){-1, -1};
     }
     const pid_t pid = fork();
     if (pid == 0) {
         close(ends[0]);
         drop_our_name(cli);
-        testify(ends[1]);
+        answer_queries(ends[1]);
     }
     close(ends[1]);
-    return (witness){pid, ends[0]};
+    return (signal_probe){pid, ends[0]};
 }
 
-static void dismiss(const witness *observer) {
-    if (observer->line >= 0) {
-        close(observer->line);
+static void stop_probe(const signal_probe *probe) {
+    if (probe->line >= 0) {
+        close(probe->line);
     }
-    if (observer->pid > 0) {
-        kill(observer->pid, SIGKILL);
-        waitpid(observer->pid, NULL, 0);
+    if (probe->pid > 0) {
+        kill(probe->pid, SIGKILL);
+        waitpid(probe->pid, NULL, 0);
     }
 }
 
-static bool went_to_group(const witness *observer, const siginfo_t *info) {
+static bool went_to_group(const signal_probe *probe, const siginfo_t *info) {
     pid_t sender = -1;
-    return observer->pid > 0 && write(observer->line, &info->si_signo, sizeof info->si_signo) > 0 &&
-           read(observer->line, &sender, sizeof sender) > 0 && sender == info->si_pid;
+    return probe->pid > 0 && write(probe->line, &info->si_signo, sizeof info->si_signo) > 0 &&
+           read(probe->line, &sender, sizeof sender) > 0 && sender == info->si_pid;
 }
 
 static bool redirect(fd_job_output output) {
@@ -157,10 +161,10 @@ static bool set_variables(const fd_job *job) {
     return true;
 }
 
-static _Noreturn void become(const fd_cli *cli, const fd_job *job, int failure_line) {
+static _Noreturn void exec_job(const fd_cli *cli, const fd_job *job, int failure_line) {
     /* SIGKILL is the one signal that we cannot pass on ourselves. */
     prctl(PR_SET_PDEATHSIG, SIGKILL);
-    fd_restore_signals(cli);
+    restore_signals(cli);
     if (set_variables(job) && redirect(job->output)) {
         execvp(job->command[0], (char *const *)job->command);
     }
@@ -169,7 +173,8 @@ static _Noreturn void become(const fd_cli *cli, const fd_job *job, int failure_l
     _exit(told && cause == ENOENT ? NOT_FOUND : NOT_RUNNABLE);
 }
 
-static void supervise(const fd_cli *cli, pid_t pid, const witness *observer, fd_outcome *outcome) {
+static void supervise(const fd_cli *cli, pid_t pid, const signal_probe *probe,
+                      fd_outcome *outcome) {
     sigset_t awaited = cli->held_signals;
     sigaddset(&awaited, SIGCHLD);
     int status = 0;
@@ -179,7 +184,7 @@ static void supervise(const fd_cli *cli, pid_t pid, const witness *observer, fd_
         if (number < 0 || number == SIGCHLD) {
             continue;
         }
-        if (!went_to_group(observer, &info) || getpgid(pid) != getpgrp()) {
+        if (!went_to_group(probe, &info) || getpgid(pid) != getpgrp()) {
             kill(pid, number);
         }
         if (number == SIGHUP || number == SIGINT || number == SIGQUIT || number == SIGTERM) {
@@ -201,7 +206,7 @@ static fd_status run_held(const fd_cli *cli, const fd_job *job, fd_outcome *outc
     fflush(NULL);
     const pid_t pid = fork();
     if (pid == 0) {
-        become(cli, job, failure[1]);
+        exec_job(cli, job, failure[1]);
     }
     const int fork_errno = errno;
     close(failure[1]);
@@ -210,14 +215,14 @@ static fd_status run_held(const fd_cli *cli, const fd_job *job, fd_outcome *outc
         return FD_FAIL(error, FD_IO, "cannot start '%s': %s; free memory, or raise `ulimit -u`",
                        job->command[0], strerror(fork_errno));
     }
-    /* After the job, so that the witness sees no signal that the job has missed. */
-    const witness observer = start_witness(cli);
+    /* After the job, so that the probe sees no signal that the job has missed. */
+    const signal_probe probe = start_probe(cli);
     if (read(failure[0], &outcome->start_errno, sizeof outcome->start_errno) <= 0) {
         outcome->start_errno = 0;
     }
     close(failure[0]);
-    supervise(cli, pid, &observer, outcome);
-    dismiss(&observer);
+    supervise(cli, pid, &probe, outcome);
+    stop_probe(&probe);
     return FD_OK;
 }
 

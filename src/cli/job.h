@@ -38,8 +38,6 @@ fd_status fd_check_not_stopped(fd_cli *cli, const fd_outcome *outcome, fd_error 
 
 /* Notes what we inherited, so that a job can inherit the same. */
 void fd_prepare_signals(fd_cli *cli);
-/* In a child, before it becomes the job. */
-void fd_restore_signals(const fd_cli *cli);
 
 /* These nest. The last release lets a pending signal take its usual course. */
 void fd_hold_signals(fd_cli *cli);

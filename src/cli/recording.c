@@ -199,7 +199,7 @@ static void explain_empty_run(fd_cli *cli, const fd_recording *recording,
 }
 
 /* The job's other launches may still be running, and a thousand must not each read all traces. */
-static bool sum_up_part(fd_cli *cli, const char *folder) {
+static bool summarize_part(fd_cli *cli, const char *folder) {
     fd_strings names = {0};
     fd_list_folder(&cli->arena, folder, &names);
     size_t launches = 0;
@@ -221,7 +221,7 @@ static bool sum_up_part(fd_cli *cli, const char *folder) {
 fd_status fd_summarize_run(fd_cli *cli, const fd_recording *recording, const fd_outcome *outcome,
                            fd_error *error) {
     fd_run_close(&cli->run);
-    if (sum_up_part(cli, recording->folder)) {
+    if (summarize_part(cli, recording->folder)) {
         return FD_OK;
     }
     FD_TRY(fd_run_open(recording->folder, &cli->run, error));

@@ -3,7 +3,6 @@
 #include "base/text.h"
 #include "cli/cli.h"
 #include "cli/recording.h"
-#include "record/dump.h"
 #include "trace/dump_request.h"
 #include <ctype.h>
 #include <inttypes.h>
@@ -58,7 +57,7 @@ fd_status fd_export_dumps(fd_cli *cli, const fd_request *request, fd_error *erro
     uint64_t limit = 0;
     FD_TRY(fd_dump_limit(cli, request, &limit, error));
     /* Those of a recording that this one runs inside. */
-    unsetenv(FD_ORDER_VARIABLE);
+    unsetenv(FD_CONFIRM_VARIABLE);
     unsetenv(FD_DUMP_VARIABLE);
     if (!patterns.count) {
         return request->dump_limit ? fd_usage_error(cli, error, "--dump-limit needs --dump PATTERN")

@@ -109,11 +109,11 @@ static fd_status check_combination(fd_cli *cli, const fd_request *request, fd_er
 static fd_status select_processes(fd_listing *listing, fd_error *error) {
     fd_cli *cli = listing->cli;
     const fd_request *request = listing->request;
-    listing->roll = fd_call_roll(&cli->run, &cli->step.arena);
-    for (size_t i = 0; i < listing->roll.count; i++) {
+    listing->statuses = fd_read_rank_statuses(&cli->run, &cli->step.arena);
+    for (size_t i = 0; i < listing->statuses.count; i++) {
         if (!request->rank.is_given ||
-            listing->roll.items[i].process->rank == request->rank.value) {
-            FD_PUSH(&cli->arena, listing->selected, listing->roll.items[i]);
+            listing->statuses.items[i].process->rank == request->rank.value) {
+            FD_PUSH(&cli->arena, listing->selected, listing->statuses.items[i]);
         }
     }
     if (request->rank.is_given && listing->selected.count == 0) {
@@ -141,7 +141,7 @@ static fd_status list_as_json(fd_listing listing, fd_error *error) {
     fd_json_integer(&json, "format", LISTING_FORMAT);
     fd_json_string(&json, "run", listing.request->words[0]);
     fd_json_strings(&json, "warnings", &listing.cli->run.problems, FD_JSON_LINES);
-    /* A guard of its own, so that the document is closed even if memory runs out. */
+    /* An fd_catch_oom of its own, so that the document is closed even if memory runs out. */
     const fd_status status = fd_catch_oom(list, &listing, error);
     fd_json_finish(&json);
     return status;

@@ -5,13 +5,13 @@
 
 #include "base/json_writer.h"
 #include "cli/options.h"
-#include "trace/roll.h"
+#include "trace/rank_status.h"
 
 typedef struct fd_listing {
     fd_cli *cli;
     const fd_request *request;
-    fd_roll roll;
-    fd_roll selected; /* by --rank */
+    fd_rank_statuses statuses;
+    fd_rank_statuses selected; /* by --rank */
     fd_json *json;
 } fd_listing;
 
@@ -21,8 +21,8 @@ fd_status fd_list_ops(const fd_listing *listing, fd_error *error);
 
 void fd_write_position(fd_printer *printer, const fd_last_position *position, size_t column);
 void fd_add_position(fd_json *json, const fd_last_position *position);
-void fd_write_standoffs(const fd_listing *listing);
-void fd_add_standoffs(const fd_listing *listing);
+void fd_write_hangs(const fd_listing *listing);
+void fd_add_hangs(const fd_listing *listing);
 
 /* Replaces `cli->step`, with no ops if they are dropped or damaged. The first damage is told of,
  * and sets the exit status. */

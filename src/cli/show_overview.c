@@ -85,9 +85,9 @@ static const fd_step_entry *first_kept_step(const fd_process *process) {
     return at && at < process->steps.count ? &process->steps.items[at] : NULL;
 }
 
-static void write_process(fd_printer *printer, const fd_attendee *attendee) {
-    const fd_process *process = attendee->process;
-    const fd_last_position *position = attendee->position;
+static void write_process(fd_printer *printer, const fd_rank_status *rank_status) {
+    const fd_process *process = rank_status->process;
+    const fd_last_position *position = rank_status->position;
     const fd_step_entry *first_kept = first_kept_step(process);
     const fd_totals totals = fd_process_totals(process);
     const char *host = last_fact(&process->facts, "process.host");
@@ -166,8 +166,8 @@ static fd_status write_text(const fd_listing *listing, fd_error *error) {
     for (size_t i = 0; i < listing->selected.count; i++) {
         write_process(printer, &listing->selected.items[i]);
     }
-    if (listing->cli->run.bystanders > 0) {
-        fd_write_count(printer, FD_DIM, listing->cli->run.bystanders, "other process");
+    if (listing->cli->run.helper_processes > 0) {
+        fd_write_count(printer, FD_DIM, listing->cli->run.helper_processes, "other process");
         fd_write(printer, FD_DIM, " ran ops and did not train");
         fd_end_line(printer);
     }
@@ -183,7 +183,7 @@ static fd_status write_text(const fd_listing *listing, fd_error *error) {
             break;
         }
     }
-    fd_write_standoffs(listing);
+    fd_write_hangs(listing);
     return FD_OK;
 }
 
@@ -207,9 +207,9 @@ static fd_status add_step(const fd_listing *listing, const fd_process *process,
     return FD_OK;
 }
 
-static fd_status add_process(const fd_listing *listing, const fd_attendee *attendee,
+static fd_status add_process(const fd_listing *listing, const fd_rank_status *rank_status,
                              fd_error *error) {
-    const fd_process *process = attendee->process;
+    const fd_process *process = rank_status->process;
     fd_json *json = listing->json;
     const fd_totals totals = fd_process_totals(process);
     fd_json_object(json, NULL, FD_JSON_LINES);
@@ -224,7 +224,7 @@ static fd_status add_process(const fd_listing *listing, const fd_attendee *atten
     fd_json_string(json, "torch", last_fact(&process->facts, "torch.version"));
     fd_json_string(json, "ending", fates[process->fate].name);
     fd_json_string(json, "level", last_fact(&process->facts, "record.level") ? "light" : "full");
-    fd_add_position(json, attendee->position);
+    fd_add_position(json, rank_status->position);
     fd_json_count(json, "ops", totals.ops);
     fd_json_count(json, "unfingerprinted", totals.unfingerprinted);
     fd_json_count(json, "bytes", totals.bytes);
@@ -252,6 +252,6 @@ fd_status fd_list_overview(const fd_listing *listing, fd_error *error) {
         FD_TRY(add_process(listing, &listing->selected.items[i], error));
     }
     fd_json_close(json);
-    fd_add_standoffs(listing);
+    fd_add_hangs(listing);
     return FD_OK;
 }

@@ -8,13 +8,13 @@
 
 enum { MOST_IN_FLIGHT = 3, MOST_RANGES = 8, MOST_ODD_RANKS = 4 };
 
-static bool is_waiting(const fd_moment *moment) {
-    return moment && moment->is_running && moment->site.kind == FD_WAIT;
+static bool is_waiting(const fd_position_op *position_op) {
+    return position_op && position_op->is_running && position_op->site.kind == FD_WAIT;
 }
 
-static void write_collective(fd_printer *printer, const fd_moment *moment) {
-    const fd_collective *collective = &moment->collective;
-    fd_write(printer, FD_BOLD, "%s", moment->site.name);
+static void write_collective(fd_printer *printer, const fd_position_op *position_op) {
+    const fd_collective *collective = &position_op->collective;
+    fd_write(printer, FD_BOLD, "%s", position_op->site.name);
     fd_write(printer, FD_PLAIN, ", %s %" PRIu64,
              fd_is_message(collective->pattern) ? "message" : "collective", collective->sequence);
     if (fd_is_message(collective->pattern) && collective->peer >= 0) {
@@ -26,15 +26,15 @@ static void write_collective(fd_printer *printer, const fd_moment *moment) {
     }
 }
 
-static void write_place(fd_printer *printer, const fd_moment *moment) {
-    const fd_site *site = &moment->site;
-    fd_write(printer, FD_PLAIN, "; step %" PRId64 ", %s%s%s", moment->step,
+static void write_place(fd_printer *printer, const fd_position_op *position_op) {
+    const fd_site *site = &position_op->site;
+    fd_write(printer, FD_PLAIN, "; step %" PRId64 ", %s%s%s", position_op->step,
              fd_phase_name(site->phase), *site->module ? ", module " : "", site->module);
     fd_write_user_line(printer, site);
     fd_end_line(printer);
 }
 
-static void write_last_op(fd_printer *printer, const fd_moment *op) {
+static void write_last_op(fd_printer *printer, const fd_position_op *op) {
     fd_write(printer, is_waiting(op) ? FD_YELLOW : FD_PLAIN,
              is_waiting(op) ? "waiting in " : "last op: ");
     if (!is_waiting(op)) {
@@ -52,7 +52,7 @@ static void write_last_op(fd_printer *printer, const fd_moment *op) {
     write_place(printer, op);
 }
 
-static bool is_awaited(const fd_moment *launch, const fd_moment *op) {
+static bool is_awaited(const fd_position_op *launch, const fd_position_op *op) {
     return is_waiting(op) && fd_equal(op->collective.group, launch->collective.group) &&
            op->collective.pattern == launch->collective.pattern &&
            op->collective.peer == launch->collective.peer &&
@@ -72,7 +72,7 @@ void fd_write_position(fd_printer *printer, const fd_last_position *position, si
     }
     size_t count = 0;
     for (size_t i = 0; i < position->in_flight.count; i++) {
-        const fd_moment *launch = &position->in_flight.items[i];
+        const fd_position_op *launch = &position->in_flight.items[i];
         if (!is_awaited(launch, position->op) && count++ < MOST_IN_FLIGHT) {
             fd_pad(printer, column);
             fd_write(printer, FD_PLAIN, "in flight: ");
@@ -117,9 +117,10 @@ static void write_side(fd_printer *printer, fd_style style, const char *label,
     }
 }
 
-static void write_absentee(fd_printer *printer, const fd_roll *roll, int64_t attempt,
-                           int64_t rank) {
-    for (const fd_attendee *one = roll->items; one < roll->items + roll->count; one++) {
+static void write_absent_rank(fd_printer *printer, const fd_rank_statuses *statuses,
+                              int64_t attempt, int64_t rank) {
+    for (const fd_rank_status *one = statuses->items; one < statuses->items + statuses->count;
+         one++) {
         if (one->process->attempt == attempt && one->process->rank == rank) {
             fd_write(printer, FD_PLAIN, "    rank %" PRId64 ", ", rank);
             if (one->position) {
@@ -132,60 +133,60 @@ static void write_absentee(fd_printer *printer, const fd_roll *roll, int64_t att
     }
 }
 
-void fd_write_standoffs(const fd_listing *listing) {
+void fd_write_hangs(const fd_listing *listing) {
     fd_printer *printer = &listing->cli->out;
     fd_arena *arena = &listing->cli->arena;
-    const fd_standoffs standoffs = fd_find_standoffs(arena, &listing->roll);
-    for (size_t i = 0; i < standoffs.count; i++) {
-        const fd_standoff *standoff = &standoffs.items[i];
+    const fd_hangs hangs = fd_find_hangs(arena, &listing->statuses);
+    for (size_t i = 0; i < hangs.count; i++) {
+        const fd_hang *hang = &hangs.items[i];
         fd_end_line(printer);
-        write_collective(printer, standoff->launch);
-        if (standoff->attempt) {
-            fd_write(printer, FD_PLAIN, " in attempt %" PRId64, standoff->attempt);
+        write_collective(printer, hang->launch);
+        if (hang->attempt) {
+            fd_write(printer, FD_PLAIN, " in attempt %" PRId64, hang->attempt);
         }
-        write_place(printer, standoff->launch);
-        write_side(printer, FD_PLAIN, "launched by", &standoff->launched);
-        write_side(printer, FD_RED, "not launched by", &standoff->absent);
-        for (size_t r = 0; r < standoff->absent.count && r < MOST_ODD_RANKS; r++) {
-            write_absentee(printer, &listing->roll, standoff->attempt, standoff->absent.items[r]);
+        write_place(printer, hang->launch);
+        write_side(printer, FD_PLAIN, "launched by", &hang->launched);
+        write_side(printer, FD_RED, "not launched by", &hang->absent);
+        for (size_t r = 0; r < hang->absent.count && r < MOST_ODD_RANKS; r++) {
+            write_absent_rank(printer, &listing->statuses, hang->attempt, hang->absent.items[r]);
         }
-        write_side(printer, FD_RED, "another op in its place on", &standoff->otherwise);
-        if (standoff->rival) {
-            fd_write(printer, FD_PLAIN, "    rank %" PRId64 ", ", standoff->otherwise.items[0]);
-            fd_write(printer, FD_BOLD, "%s", standoff->rival->site.name);
-            write_place(printer, standoff->rival);
+        write_side(printer, FD_RED, "another op in its place on", &hang->otherwise);
+        if (hang->other_launch) {
+            fd_write(printer, FD_PLAIN, "    rank %" PRId64 ", ", hang->otherwise.items[0]);
+            fd_write(printer, FD_BOLD, "%s", hang->other_launch->site.name);
+            write_place(printer, hang->other_launch);
         }
-        write_side(printer, FD_YELLOW, "not known of", &standoff->unknown);
+        write_side(printer, FD_YELLOW, "not known of", &hang->unknown);
     }
 }
 
-static void add_moment(fd_json *json, const char *key, const fd_moment *moment) {
-    if (!moment) {
+static void add_position_op(fd_json *json, const char *key, const fd_position_op *position_op) {
+    if (!position_op) {
         fd_json_null(json, key);
         return;
     }
-    const fd_collective *collective = &moment->collective;
+    const fd_collective *collective = &position_op->collective;
     fd_json_object(json, key, FD_JSON_ONE_LINE);
-    fd_json_integer(json, "step", moment->step);
-    fd_add_site(json, &moment->site);
-    fd_json_flag(json, "running", moment->is_running);
+    fd_json_integer(json, "step", position_op->step);
+    fd_add_site(json, &position_op->site);
+    fd_json_flag(json, "running", position_op->is_running);
     if (collective->group_size) {
         fd_json_string(json, "group", collective->group);
         fd_json_count(json, "sequence", collective->sequence);
         fd_json_integer(json, "peer", collective->peer);
     }
-    fd_add_user_line(json, &moment->site);
+    fd_add_user_line(json, &position_op->site);
     fd_json_close(json);
 }
 
 void fd_add_position(fd_json *json, const fd_last_position *position) {
     const fd_last_position known = position ? *position : (fd_last_position){0};
     fd_json_string(json, "stopped_because", known.stopped_because);
-    add_moment(json, "last_op", known.op);
-    add_moment(json, "waiting_in", is_waiting(known.op) ? known.op : NULL);
+    add_position_op(json, "last_op", known.op);
+    add_position_op(json, "waiting_in", is_waiting(known.op) ? known.op : NULL);
     fd_json_array(json, "in_flight", FD_JSON_LINES);
     for (size_t i = 0; i < known.in_flight.count; i++) {
-        add_moment(json, NULL, &known.in_flight.items[i]);
+        add_position_op(json, NULL, &known.in_flight.items[i]);
     }
     fd_json_close(json);
 }
@@ -198,19 +199,19 @@ static void add_ranks(fd_json *json, const char *key, const fd_rank_list *ranks)
     fd_json_close(json);
 }
 
-void fd_add_standoffs(const fd_listing *listing) {
+void fd_add_hangs(const fd_listing *listing) {
     fd_json *json = listing->json;
-    const fd_standoffs standoffs = fd_find_standoffs(&listing->cli->arena, &listing->roll);
+    const fd_hangs hangs = fd_find_hangs(&listing->cli->arena, &listing->statuses);
     fd_json_array(json, "standoffs", FD_JSON_LINES);
-    for (size_t i = 0; i < standoffs.count; i++) {
-        const fd_standoff *standoff = &standoffs.items[i];
+    for (size_t i = 0; i < hangs.count; i++) {
+        const fd_hang *hang = &hangs.items[i];
         fd_json_object(json, NULL, FD_JSON_LINES);
-        fd_json_integer(json, "attempt", standoff->attempt);
-        add_moment(json, "collective", standoff->launch);
-        add_ranks(json, "launched", &standoff->launched);
-        add_ranks(json, "not_launched", &standoff->absent);
-        add_ranks(json, "launched_another", &standoff->otherwise);
-        add_ranks(json, "unknown", &standoff->unknown);
+        fd_json_integer(json, "attempt", hang->attempt);
+        add_position_op(json, "collective", hang->launch);
+        add_ranks(json, "launched", &hang->launched);
+        add_ranks(json, "not_launched", &hang->absent);
+        add_ranks(json, "launched_another", &hang->otherwise);
+        add_ranks(json, "unknown", &hang->unknown);
         fd_json_close(json);
     }
     fd_json_close(json);

@@ -1,12 +1,86 @@
+/* One pass over two tensors measures their errors and notes where they differ. The shape of a
+ * difference often names its cause, so it also looks for a single flipped bit, and for the same
+ * elements in another order. */
 #include "confirm/elements.h"
-
-#include <inttypes.h>
-#include <math.h>
-#include <string.h>
-
-#include "confirm/permutation.h"
+#include "base/hash.h"
 #include "fingerprint/dtype.h"
 #include "trace/describe.h"
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+
+static uint64_t hash_at(const fd_tensor *tensor, uint64_t position) {
+    const size_t width = fd_dtype_size(tensor->dtype);
+    return fd_hash_bytes((const char *)tensor->data + position * width, width);
+}
+
+static int by_bytes(const void *a, const void *b, void *width) {
+    return memcmp(a, b, *(const size_t *)width);
+}
+
+/* The elements of `tensor` that are not those of `other`, sorted. */
+static const char *sorted_differing(fd_arena *arena, const fd_tensor *tensor,
+                                    const fd_tensor *other, uint64_t elements, size_t *count) {
+    size_t width = fd_dtype_size(tensor->dtype);
+    char *strays = fd_allocate(arena, elements, width);
+    *count = 0;
+    for (size_t at = 0; at < elements * width; at += width) {
+        if (memcmp((const char *)tensor->data + at, (const char *)other->data + at, width) != 0) {
+            memcpy(strays + (*count)++ * width, (const char *)tensor->data + at, width);
+        }
+    }
+    qsort_r(strays, *count, width, by_bytes, &width);
+    return strays;
+}
+
+/* Whether two tensors of one dtype and shape hold the same elements in another order. */
+static bool is_permutation(fd_arena *arena, const fd_tensor *a, const fd_tensor *b,
+                           uint64_t elements) {
+    /* A sum ignores order, and spares nearly all other pairs the sorting. */
+    uint64_t balance = 0;
+    for (uint64_t position = 0; position < elements; position++) {
+        balance += hash_at(a, position) - hash_at(b, position);
+    }
+    if (balance) {
+        return false;
+    }
+    size_t count = 0;
+    const char *from_a = sorted_differing(arena, a, b, elements, &count);
+    const char *from_b = sorted_differing(arena, b, a, elements, &count);
+    return memcmp(from_a, from_b, count * fd_dtype_size(a->dtype)) == 0;
+}
+
+static uint64_t sum_of_slices(fd_arena *arena, const fd_tensor *tensor, uint64_t elements,
+                              uint64_t length, uint64_t stride) {
+    uint64_t *slices = FD_NEW(arena, uint64_t, length);
+    for (uint64_t position = 0; position < elements; position++) {
+        uint64_t *slice = &slices[position / stride % length];
+        *slice = fd_mix(*slice, hash_at(tensor, position));
+    }
+    uint64_t sum = 0;
+    for (uint64_t index = 0; index < length; index++) {
+        sum += slices[index];
+    }
+    return sum;
+}
+
+/* The first dimension along which whole slices of several elements were reordered, or -1. It goes
+ * by the slices' 64-bit hashes. */
+static int permuted_axis(fd_arena *arena, const fd_tensor *a, const fd_tensor *b,
+                         uint64_t elements) {
+    uint64_t stride = elements;
+    for (int dim = 0; dim < a->ndim; dim++) {
+        const uint64_t length = (uint64_t)a->shape[dim];
+        stride /= length;
+        if (length > 1 && length < elements &&
+            sum_of_slices(arena, a, elements, length, stride) ==
+                sum_of_slices(arena, b, elements, length, stride)) {
+            return dim;
+        }
+    }
+    return -1;
+}
 
 /* An element as its real and imaginary halves. */
 typedef struct number {
@@ -194,10 +268,10 @@ fd_discrepancy fd_compare_elements(fd_arena *arena, const fd_tensor *a, const fd
     walk(arena, &sums);
     if (found->same_dtype) {
         found->only_bit = only_bit(&sums);
-        found->is_permutation = fd_is_permutation(arena, a, b, found->elements);
+        found->is_permutation = is_permutation(arena, a, b, found->elements);
     }
     if (found->is_permutation) {
-        found->permuted_axis = fd_permuted_axis(arena, a, b, found->elements);
+        found->permuted_axis = permuted_axis(arena, a, b, found->elements);
     }
     return *found;
 }

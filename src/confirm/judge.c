@@ -19,31 +19,31 @@ static void compare_across(fd_confirmation *confirmation, fd_part part, const ch
                             .part = part,
                             .only_side = -1,
                             .names = {a, b},
-                            .tensors = {fd_saved_tensor(&reruns[0].exhibits[part].saved, a),
-                                        fd_saved_tensor(&reruns[1].exhibits[part].saved, b)}});
+                            .tensors = {fd_safetensors_find(&reruns[0].saved_ops[part].saved, a),
+                                        fd_safetensors_find(&reruns[1].saved_ops[part].saved, b)}});
 }
 
 static void compare_by_name(fd_confirmation *confirmation, fd_part part) {
     fd_arena *arena = &confirmation->arena;
-    const fd_exhibit *exhibit = &confirmation->reruns[0].exhibits[part];
-    for (size_t i = 0; i < exhibit->tensors.count; i++) {
-        const char *name = exhibit->tensors.items[i].name;
-        const char *title = exhibit->site->kind != FD_MARK
+    const fd_saved_op *saved_op = &confirmation->reruns[0].saved_ops[part];
+    for (size_t i = 0; i < saved_op->tensors.count; i++) {
+        const char *name = saved_op->tensors.items[i].name;
+        const char *title = saved_op->site->kind != FD_MARK
                                 ? name
                                 : fd_format(arena, "%s at step %" PRId64,
-                                            fd_site_title(arena, exhibit->site), exhibit->step);
+                                            fd_site_title(arena, saved_op->site), saved_op->step);
         compare_across(confirmation, part, title, name, name);
     }
 }
 
-static const fd_expected *only_output(const fd_exhibit *exhibit) {
+static const fd_expected *only_output(const fd_saved_op *saved_op) {
     const fd_expected *output = NULL;
-    for (size_t i = 0; i < exhibit->tensors.count; i++) {
-        if (!exhibit->tensors.items[i].is_input) {
+    for (size_t i = 0; i < saved_op->tensors.count; i++) {
+        if (!saved_op->tensors.items[i].is_input) {
             if (output) {
                 return NULL;
             }
-            output = &exhibit->tensors.items[i];
+            output = &saved_op->tensors.items[i];
         }
     }
     return output;
@@ -51,8 +51,8 @@ static const fd_expected *only_output(const fd_exhibit *exhibit) {
 
 /* Of two different ops, nothing says which tensors match, unless each has one result. */
 static void compare_results(fd_confirmation *confirmation) {
-    const fd_exhibit *ops[] = {&confirmation->reruns[0].exhibits[FD_PART_OP],
-                               &confirmation->reruns[1].exhibits[FD_PART_OP]};
+    const fd_saved_op *ops[] = {&confirmation->reruns[0].saved_ops[FD_PART_OP],
+                                &confirmation->reruns[1].saved_ops[FD_PART_OP]};
     const fd_expected *a = only_output(ops[0]);
     const fd_expected *b = only_output(ops[1]);
     if (a && b && a->layout->elements == b->layout->elements) {
@@ -66,7 +66,7 @@ static void compare_results(fd_confirmation *confirmation) {
 /* What an op that only one run has does to the tensors that it changes in place. */
 static void compare_before_and_after(fd_confirmation *confirmation, int side) {
     fd_arena *arena = &confirmation->arena;
-    const fd_exhibit *op = &confirmation->reruns[side].exhibits[FD_PART_OP];
+    const fd_saved_op *op = &confirmation->reruns[side].saved_ops[FD_PART_OP];
     for (size_t i = 0; i < op->tensors.count; i++) {
         const char *after = op->tensors.items[i].name;
         if (!op->tensors.items[i].is_input) {
@@ -78,8 +78,8 @@ static void compare_before_and_after(fd_confirmation *confirmation, int side) {
                                     .part = FD_PART_OP,
                                     .only_side = side,
                                     .names = {before, after},
-                                    .tensors = {fd_saved_tensor(&op->saved, before),
-                                                fd_saved_tensor(&op->saved, after)}});
+                                    .tensors = {fd_safetensors_find(&op->saved, before),
+                                                fd_safetensors_find(&op->saved, after)}});
         }
     }
 }
@@ -102,16 +102,16 @@ static void compare_all(fd_confirmation *confirmation) {
  * then, and differs from the other run there, shows just what the finding says. */
 static bool stands_for_its_run(const fd_confirmation *confirmation, const fd_rerun *rerun) {
     const fd_cause cause = confirmation->finding->cause;
-    switch (rerun->following) {
+    switch (rerun->result) {
     case FD_NOT_RERUN:
-    case FD_FOLLOWED:
+    case FD_REPRODUCED:
         return true;
     case FD_NOT_REACHED:
     case FD_NOT_SAVED:
         return false;
     default:
         return cause == FD_CAUSE_OPERATOR
-                   ? rerun->following == FD_SAME_INPUTS && !rerun->has_other_setup
+                   ? rerun->result == FD_SAME_INPUTS && !rerun->has_other_setup
                    : (cause == FD_CAUSE_RACE || cause == FD_CAUSE_UNINITIALIZED) &&
                          !rerun->departs_early;
     }
@@ -126,16 +126,16 @@ static void give_verdict(fd_confirmation *confirmation) {
     const fd_rerun *reruns = confirmation->reruns;
     const bool stand = stands_for_its_run(confirmation, &reruns[0]) &&
                        stands_for_its_run(confirmation, &reruns[1]);
-    const bool varies = confirmation->culprit == FD_NONDETERMINISTIC_KERNEL;
+    const bool varies = confirmation->replay_verdict == FD_NONDETERMINISTIC_KERNEL;
     confirmation->verdict = stand && (differs || varies) ? FD_DIVERGED : FD_INCONCLUSIVE;
     if (confirmation->verdict == FD_DIVERGED) {
         confirmation->summary =
             differs ? "the real tensors differ" : "the op does not repeat itself";
-    } else if (reruns[0].following == FD_NOT_SAVED || reruns[1].following == FD_NOT_SAVED) {
+    } else if (reruns[0].result == FD_NOT_SAVED || reruns[1].result == FD_NOT_SAVED) {
         confirmation->summary = "the tensors could not be saved";
     } else if (!stand) {
         confirmation->summary = "a rerun does not follow its trace";
-    } else if (reruns[0].following > FD_FOLLOWED || reruns[1].following > FD_FOLLOWED) {
+    } else if (reruns[0].result > FD_REPRODUCED || reruns[1].result > FD_REPRODUCED) {
         confirmation->summary = "the recorded difference did not come again";
     } else {
         confirmation->summary = "no tensors that could be saved and paired show the difference";
@@ -147,8 +147,7 @@ static void add_notes(fd_confirmation *confirmation) {
     const fd_cause cause = confirmation->finding->cause;
     for (int side = 0; side < 2 && (cause == FD_CAUSE_INPUT || cause == FD_CAUSE_RANDOM); side++) {
         const fd_rerun *rerun = &confirmation->reruns[side];
-        if (rerun->following == FD_SAME_INPUTS && !rerun->departs_early &&
-            !rerun->has_other_setup) {
+        if (rerun->result == FD_SAME_INPUTS && !rerun->departs_early && !rerun->has_other_setup) {
             FD_PUSH(arena, confirmation->notes,
                     fd_format(arena,
                               "Run %c repeats itself up to this op and no further, so the source "
@@ -156,7 +155,7 @@ static void add_notes(fd_confirmation *confirmation) {
                               fd_rerun_letter(confirmation, rerun)));
         }
     }
-    if (confirmation->reruns[0].exhibits[FD_PART_STATE].site) {
+    if (confirmation->reruns[0].saved_ops[FD_PART_STATE].site) {
         FD_PUSH(arena, confirmation->notes,
                 "The op's own tensors cannot show this difference, so the reruns went on to "
                 "training state that does.");
@@ -170,7 +169,7 @@ static void add_notes(fd_confirmation *confirmation) {
 fd_status fd_judge_reruns(fd_confirmation *confirmation, fd_error *error) {
     for (int side = 0; side < 2; side++) {
         if (confirmation->reruns[side].folder) {
-            FD_TRY(fd_check_following(confirmation, &confirmation->reruns[side], error));
+            FD_TRY(fd_verify_rerun(confirmation, &confirmation->reruns[side], error));
         }
     }
     compare_all(confirmation);

@@ -2,17 +2,17 @@
  * will differ. Where they will not, or cannot be paired, as when the op runs on one side only, the
  * reruns go on to a loss, gradient or other training state that does. */
 #include "base/hash.h"
+#include "base/occurrence.h"
 #include "base/text.h"
 #include "confirm/confirmation.h"
-#include "record/dump.h"
 #include "trace/reader.h"
 
-static void aim(fd_confirmation *confirmation, int side, fd_part part, const fd_op *op) {
+static void target_op(fd_confirmation *confirmation, int side, fd_part part, const fd_op *op) {
     fd_arena *arena = &confirmation->arena;
     const fd_step *step = &confirmation->steps[side];
-    fd_exhibit *exhibit = &confirmation->reruns[side].exhibits[part];
-    fd_target *target = &confirmation->reruns[side].order.targets[part];
-    *exhibit = (fd_exhibit){
+    fd_saved_op *saved_op = &confirmation->reruns[side].saved_ops[part];
+    fd_target *target = &confirmation->reruns[side].dump_request.targets[part];
+    *saved_op = (fd_saved_op){
         .site = op->site, .step = step->number, .serial = op->serial, .draws = op->draw != NULL};
     *target = (fd_target){.step = (uint64_t)step->number, .key = fd_site_key(op->site)};
     for (const fd_op *earlier = step->ops; earlier <= op; earlier++) {
@@ -24,7 +24,7 @@ static void aim(fd_confirmation *confirmation, int side, fd_part part, const fd_
         const bool has_digest = access->evidence >= FD_DIGEST;
         if (fd_is_saved_access(op->site, access->slot, access->use)) {
             target->digests += has_digest ? access->digest : 0;
-            FD_PUSH(arena, exhibit->tensors,
+            FD_PUSH(arena, saved_op->tensors,
                     (fd_expected){
                         .name = fd_saved_name(arena, &counts, op->site, access->slot, access->use),
                         .layout = access->layout,
@@ -36,9 +36,9 @@ static void aim(fd_confirmation *confirmation, int side, fd_part part, const fd_
     }
 }
 
-static fd_status aim_at_wait(fd_confirmation *confirmation, int side, fd_error *error) {
+static fd_status target_wait(fd_confirmation *confirmation, int side, fd_error *error) {
     const fd_rerun *rerun = &confirmation->reruns[side];
-    const fd_exhibit *launch = &rerun->exhibits[FD_PART_OP];
+    const fd_saved_op *launch = &rerun->saved_ops[FD_PART_OP];
     const fd_step *step = &confirmation->steps[side];
     for (int64_t later = 0; later <= FD_LONGEST_FLIGHT_STEPS; later++) {
         const fd_step_entry *entry = fd_find_step(rerun->process, launch->step + later);
@@ -47,7 +47,7 @@ static fd_status aim_at_wait(fd_confirmation *confirmation, int side, fd_error *
         }
         for (size_t i = 0; entry && i < step->op_count; i++) {
             if (step->ops[i].site->kind == FD_WAIT && step->ops[i].link == launch->serial) {
-                aim(confirmation, side, FD_PART_WAIT, &step->ops[i]);
+                target_op(confirmation, side, FD_PART_WAIT, &step->ops[i]);
                 return FD_OK;
             }
         }
@@ -55,7 +55,7 @@ static fd_status aim_at_wait(fd_confirmation *confirmation, int side, fd_error *
     return FD_OK;
 }
 
-static fd_status aim_at_location(fd_confirmation *confirmation, const fd_location *location,
+static fd_status target_location(fd_confirmation *confirmation, const fd_location *location,
                                  fd_error *error) {
     fd_rerun *rerun = &confirmation->reruns[location->side];
     rerun->process = fd_process_at(&rerun->run, location->rank, location->attempt);
@@ -68,8 +68,8 @@ static fd_status aim_at_location(fd_confirmation *confirmation, const fd_locatio
     FD_TRY(fd_load_scratch_step(confirmation, location->side, rerun->process, entry, error));
     const fd_op *op =
         &confirmation->steps[location->side].ops[location->serial - entry->first_serial];
-    aim(confirmation, location->side, FD_PART_OP, op);
-    return op->site->kind == FD_LAUNCH ? aim_at_wait(confirmation, location->side, error) : FD_OK;
+    target_op(confirmation, location->side, FD_PART_OP, op);
+    return op->site->kind == FD_LAUNCH ? target_wait(confirmation, location->side, error) : FD_OK;
 }
 
 static bool same_shape(const fd_layout *a, const fd_layout *b) {
@@ -78,10 +78,10 @@ static bool same_shape(const fd_layout *a, const fd_layout *b) {
 }
 
 static bool will_differ(const fd_confirmation *confirmation, fd_part part) {
-    const fd_exhibit *exhibit = &confirmation->reruns[0].exhibits[part];
-    for (size_t i = 0; fd_is_same_op(confirmation, part) && i < exhibit->tensors.count; i++) {
-        const fd_expected *a = &exhibit->tensors.items[i];
-        const fd_expected *b = fd_expected_named(&confirmation->reruns[1].exhibits[part], a->name);
+    const fd_saved_op *saved_op = &confirmation->reruns[0].saved_ops[part];
+    for (size_t i = 0; fd_is_same_op(confirmation, part) && i < saved_op->tensors.count; i++) {
+        const fd_expected *a = &saved_op->tensors.items[i];
+        const fd_expected *b = fd_expected_named(&confirmation->reruns[1].saved_ops[part], a->name);
         if (b && a->has_digest && b->has_digest && a->digest != b->digest &&
             same_shape(a->layout, b->layout)) {
             return true;
@@ -103,21 +103,20 @@ static uint64_t state_key(fd_arena *arena, fd_map *counts, uint64_t roles, const
         return 0;
     }
     const uint64_t key = fd_mix(fd_hash_string(op->site->name), op->site->role);
-    const uint64_t earlier = fd_map_get(counts, key);
-    fd_map_put(arena, counts, key, earlier + 1);
+    const uint64_t earlier = fd_count_occurrence(arena, counts, key);
     return fd_mix(key, earlier) | 1;
 }
 
 static bool follows_op(const fd_rerun *rerun, const fd_op *mark) {
-    return mark->serial > rerun->exhibits[FD_PART_OP].serial;
+    return mark->serial > rerun->saved_ops[FD_PART_OP].serial;
 }
 
 static bool is_written_by_op(const fd_rerun *rerun, const fd_op *mark) {
     for (int part = FD_PART_OP; part <= FD_PART_WAIT; part++) {
-        const fd_exhibit *exhibit = &rerun->exhibits[part];
-        for (size_t i = 0; i < exhibit->tensors.count; i++) {
-            if (!exhibit->tensors.items[i].is_input &&
-                exhibit->tensors.items[i].storage == mark->accesses[0].storage) {
+        const fd_saved_op *saved_op = &rerun->saved_ops[part];
+        for (size_t i = 0; i < saved_op->tensors.count; i++) {
+            if (!saved_op->tensors.items[i].is_input &&
+                saved_op->tensors.items[i].storage == mark->accesses[0].storage) {
                 return true;
             }
         }
@@ -132,8 +131,8 @@ static const fd_chain_link *end_of_chain(const fd_finding *finding) {
     return end && end->rank == finding->rank ? end : NULL;
 }
 
-/* Other state may differ for other reasons, so the more surely the op reaches it the better.
- * 0 if the marks will not do. */
+/* Scores a pair of marks by how surely the op affects them, since other state may differ for other
+ * reasons. 0 if they cannot be used. */
 static int relevance(fd_confirmation *confirmation, const fd_op *a, const fd_op *b) {
     const fd_rerun *reruns = confirmation->reruns;
     if (!follows_op(&reruns[0], a) || !follows_op(&reruns[1], b) ||
@@ -149,7 +148,7 @@ static int relevance(fd_confirmation *confirmation, const fd_op *a, const fd_op 
                                                                                              : 1;
 }
 
-static bool aim_at_state_in_steps(fd_confirmation *confirmation, uint64_t roles) {
+static bool target_state_in_steps(fd_confirmation *confirmation, uint64_t roles) {
     fd_step *steps = confirmation->steps;
     fd_map counts[2] = {{0}, {0}};
     fd_map marks_of_b = {0};
@@ -172,7 +171,7 @@ static bool aim_at_state_in_steps(fd_confirmation *confirmation, uint64_t roles)
         }
     }
     for (int side = 0; most && side < 2; side++) {
-        aim(confirmation, side, FD_PART_STATE, best[side]);
+        target_op(confirmation, side, FD_PART_STATE, best[side]);
     }
     return most;
 }
@@ -185,7 +184,7 @@ static bool state_may_differ(const fd_summary *a, const fd_summary *b, uint64_t 
     return differs;
 }
 
-static fd_status aim_at_state(fd_confirmation *confirmation, fd_error *error) {
+static fd_status target_state(fd_confirmation *confirmation, fd_error *error) {
     const fd_process *a = confirmation->reruns[0].process;
     const fd_process *b = confirmation->reruns[1].process;
     const fd_chain_link *end = end_of_chain(confirmation->finding);
@@ -197,7 +196,7 @@ static fd_status aim_at_state(fd_confirmation *confirmation, fd_error *error) {
             state_may_differ(&entry->summary, &other->summary, state_roles(a))) {
             FD_TRY(fd_load_scratch_step(confirmation, 0, a, entry, error));
             FD_TRY(fd_load_scratch_step(confirmation, 1, b, other, error));
-            if (aim_at_state_in_steps(confirmation, state_roles(a))) {
+            if (target_state_in_steps(confirmation, state_roles(a))) {
                 break;
             }
         }
@@ -214,17 +213,17 @@ static const fd_process *partner_of(const fd_process *process, const fd_run *oth
     return partner;
 }
 
-static void address_order(fd_rerun *rerun) {
+static void choose_process(fd_rerun *rerun) {
     const fd_process *process = rerun->process;
     const bool states_rank = fd_fact_at(&process->facts, "process.rank", INT64_MAX);
     const bool has_attempts = fd_process_at(&rerun->run, process->rank, 1);
-    rerun->order.rank = states_rank ? (uint64_t)process->rank + 1 : 0;
-    rerun->order.attempt = has_attempts ? (uint64_t)process->attempt + 1 : 0;
+    rerun->dump_request.rank = states_rank ? (uint64_t)process->rank + 1 : 0;
+    rerun->dump_request.attempt = has_attempts ? (uint64_t)process->attempt + 1 : 0;
 }
 
 /* A replay could not draw the same numbers, nor call a kernel that is no op of PyTorch's. */
 static bool can_replay(const fd_confirmation *confirmation) {
-    const fd_exhibit *a = &confirmation->reruns[0].exhibits[FD_PART_OP];
+    const fd_saved_op *a = &confirmation->reruns[0].saved_ops[FD_PART_OP];
     return confirmation->finding->cause == FD_CAUSE_OPERATOR &&
            will_differ(confirmation, FD_PART_OP) && a->site->kind == FD_COMPUTE && !a->draws &&
            !(a->site->traits & FD_KERNEL);
@@ -235,7 +234,7 @@ fd_status fd_plan_reruns(fd_confirmation *confirmation, uint64_t replays, fd_err
     for (int side = 0; side < 2; side++) {
         FD_TRY(fd_run_open(confirmation->report->runs[side], &reruns[side].run, error));
         if (confirmation->finding->locations[side]) {
-            FD_TRY(aim_at_location(confirmation, confirmation->finding->locations[side], error));
+            FD_TRY(target_location(confirmation, confirmation->finding->locations[side], error));
         }
     }
     for (int side = 0; side < 2; side++) {
@@ -244,12 +243,12 @@ fd_status fd_plan_reruns(fd_confirmation *confirmation, uint64_t replays, fd_err
         }
     }
     if (!will_differ(confirmation, FD_PART_OP) && !will_differ(confirmation, FD_PART_WAIT)) {
-        FD_TRY(aim_at_state(confirmation, error));
+        FD_TRY(target_state(confirmation, error));
     }
     for (int side = 0; side < 2; side++) {
         if (fd_is_planned(&reruns[side])) {
-            address_order(&reruns[side]);
-            reruns[side].order.replays = can_replay(confirmation) ? replays : 0;
+            choose_process(&reruns[side]);
+            reruns[side].dump_request.replays = can_replay(confirmation) ? replays : 0;
         }
     }
     return FD_OK;

@@ -44,7 +44,7 @@ static void read_replays(fd_arena *arena, fd_rerun *rerun, results *seen) {
 }
 
 static results results_of(fd_arena *arena, fd_rerun *rerun) {
-    const fd_exhibit *op = &rerun->exhibits[FD_PART_OP];
+    const fd_saved_op *op = &rerun->saved_ops[FD_PART_OP];
     results seen = {0};
     for (size_t i = 0; i < op->tensors.count; i++) {
         if (!op->tensors.items[i].has_digest) {
@@ -56,7 +56,7 @@ static results results_of(fd_arena *arena, fd_rerun *rerun) {
             seen.rerun = fd_mix(seen.rerun, op->tensors.items[i].saved_digest);
         }
     }
-    if (rerun->following != FD_FOLLOWED && rerun->following != FD_SAME_INPUTS) {
+    if (rerun->result != FD_REPRODUCED && rerun->result != FD_SAME_INPUTS) {
         seen.obstacle = "its rerun did not give the op the recorded inputs";
         return seen;
     }
@@ -68,11 +68,11 @@ static results results_of(fd_arena *arena, fd_rerun *rerun) {
 }
 
 static bool have_same_inputs(const fd_confirmation *confirmation) {
-    const fd_exhibit *op = &confirmation->reruns[0].exhibits[FD_PART_OP];
+    const fd_saved_op *op = &confirmation->reruns[0].saved_ops[FD_PART_OP];
     for (size_t i = 0; i < op->tensors.count; i++) {
         const fd_expected *a = &op->tensors.items[i];
         const fd_expected *b =
-            fd_expected_named(&confirmation->reruns[1].exhibits[FD_PART_OP], a->name);
+            fd_expected_named(&confirmation->reruns[1].saved_ops[FD_PART_OP], a->name);
         if (a->is_input && (!b || a->digest != b->digest)) {
             return false;
         }
@@ -80,14 +80,15 @@ static bool have_same_inputs(const fd_confirmation *confirmation) {
     return true;
 }
 
-static void conclude(fd_confirmation *confirmation, fd_culprit culprit, const char *format, ...)
-    FD_PRINTF(3);
+static void conclude(fd_confirmation *confirmation, fd_replay_verdict replay_verdict,
+                     const char *format, ...) FD_PRINTF(3);
 
-static void conclude(fd_confirmation *confirmation, fd_culprit culprit, const char *format, ...) {
+static void conclude(fd_confirmation *confirmation, fd_replay_verdict replay_verdict,
+                     const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);
-    confirmation->culprit = culprit;
-    confirmation->replay_account = fd_vformat(&confirmation->arena, format, arguments);
+    confirmation->replay_verdict = replay_verdict;
+    confirmation->replay_explanation = fd_vformat(&confirmation->arena, format, arguments);
     va_end(arguments);
 }
 
@@ -120,7 +121,7 @@ static void judge_odd_side(fd_confirmation *confirmation, const results seen[2],
     }
 }
 
-static void judge_steady(fd_confirmation *confirmation, const results seen[2]) {
+static void judge_repeatable(fd_confirmation *confirmation, const results seen[2]) {
     const bool repeats[] = {seen[0].replayed == seen[0].recorded,
                             seen[1].replayed == seen[1].recorded};
     if (repeats[0] != repeats[1]) {
@@ -146,7 +147,7 @@ static void judge_steady(fd_confirmation *confirmation, const results seen[2]) {
 
 void fd_judge_replays(fd_confirmation *confirmation) {
     fd_rerun *reruns = confirmation->reruns;
-    if (!reruns[0].order.replays) {
+    if (!reruns[0].dump_request.replays) {
         conclude(
             confirmation, FD_NOT_REPLAYED,
             "Only an op that draws no random numbers, and whose results have one shape in both "
@@ -172,5 +173,5 @@ void fd_judge_replays(fd_confirmation *confirmation) {
             return;
         }
     }
-    judge_steady(confirmation, seen);
+    judge_repeatable(confirmation, seen);
 }

@@ -82,13 +82,13 @@ typedef struct fd_gpu_result {
 
 /* The kernel's parameter. A list of n jobs starts with n + 1 words, each a job's first thread block
  * times 2^32 plus its first word after these. The last marks the end. */
-typedef struct fd_gpu_order {
+typedef struct fd_gpu_launch_args {
     uint64_t constants;
     uint64_t sums;      /* on the device, one for each job; zero before and after the launch */
     uint64_t results;   /* in the host's memory, one for each job */
     uint64_t long_list; /* on the device; 0 if the list is short */
     uint64_t count;
     uint64_t short_list[FD_GPU_SHORT_LIST];
-} fd_gpu_order;
+} fd_gpu_launch_args;
 
 #endif

@@ -84,26 +84,25 @@ typedef struct block_state {
     uint32_t flags[FD_GPU_THREADS];
 } block_state;
 
-INLINE uint64_t list_word(const fd_gpu_order *order, uint64_t place) {
-    return order->long_list ? load_number(order->long_list + 8 * place, 8)
-                            : order->short_list[place];
+INLINE uint64_t list_word(const fd_gpu_launch_args *args, uint64_t place) {
+    return args->long_list ? load_number(args->long_list + 8 * place, 8) : args->short_list[place];
 }
 
-INLINE void find_job(uint32_t thread, block_state *state, const fd_gpu_order *order,
+INLINE void find_job(uint32_t thread, block_state *state, const fd_gpu_launch_args *args,
                      uint32_t block) {
     uint32_t slot = 0;
-    for (uint32_t end = (uint32_t)order->count; end - slot > 1;) {
+    for (uint32_t end = (uint32_t)args->count; end - slot > 1;) {
         const uint32_t middle = (slot + end) / 2;
-        if (list_word(order, middle) >> 32 <= block) {
+        if (list_word(args, middle) >> 32 <= block) {
             slot = middle;
         } else {
             end = middle;
         }
     }
-    const uint64_t start = list_word(order, slot);
-    const uint64_t extent = list_word(order, slot + 1) - start;
+    const uint64_t start = list_word(args, slot);
+    const uint64_t extent = list_word(args, slot + 1) - start;
     for (uint32_t i = thread; i < (uint32_t)extent; i += FD_GPU_THREADS) {
-        state->job_words[i] = list_word(order, order->count + 1 + (uint32_t)start + i);
+        state->job_words[i] = list_word(args, args->count + 1 + (uint32_t)start + i);
     }
     if (thread < RESULT_WORDS) {
         state->result_words[thread] = 0;
@@ -227,24 +226,24 @@ INLINE void deliver(uint32_t thread, const block_state *state, fd_gpu_sums *tota
 }
 
 /* NOLINTBEGIN(performance-no-int-to-ptr): the host knows the GPU's addresses as numbers */
-INLINE void run_block(block_state *state, const fd_gpu_order *order, uint32_t block) {
-    STAGE(find_job, state, order, block);
-    STAGE(read_tensor, state, (const fd_gpu_constants *)order->constants);
+INLINE void run_block(block_state *state, const fd_gpu_launch_args *args, uint32_t block) {
+    STAGE(find_job, state, args, block);
+    STAGE(read_tensor, state, (const fd_gpu_constants *)args->constants);
     STAGE(gather_parts, state);
     STAGE(gather_block, state);
-    fd_gpu_sums *total = (fd_gpu_sums *)order->sums + state->slot;
+    fd_gpu_sums *total = (fd_gpu_sums *)args->sums + state->slot;
     if (state->block_count > 1) {
         STAGE(contribute, state, total);
         STAGE(arrive, state, total);
     }
-    STAGE(deliver, state, total, (fd_gpu_result *)order->results + state->slot);
+    STAGE(deliver, state, total, (fd_gpu_result *)args->results + state->slot);
 }
 /* NOLINTEND(performance-no-int-to-ptr) */
 
 #ifdef __CUDACC__
 extern "C" __global__ void __launch_bounds__(FD_GPU_THREADS, 3)
-    firstdiff_fingerprint(const __grid_constant__ fd_gpu_order order) {
+    firstdiff_fingerprint(const __grid_constant__ fd_gpu_launch_args args) {
     __shared__ block_state state;
-    run_block(&state, &order, blockIdx.x);
+    run_block(&state, &args, blockIdx.x);
 }
 #endif

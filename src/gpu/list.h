@@ -22,7 +22,7 @@ typedef struct fd_gpu_list {
 /* `most_blocks` is how many thread blocks fill the GPU. Call it under fd_catch_oom. */
 fd_status fd_gpu_list_add(fd_arena *arena, fd_gpu_list *list, const fd_tensor *tensor,
                           fd_detail detail, uint32_t most_blocks, fd_error *error);
-/* Writes it as fd_gpu_order describes. */
+/* Writes it as fd_gpu_launch_args describes. */
 void fd_gpu_list_write(const fd_gpu_list *list, uint64_t *words);
 
 static inline size_t fd_gpu_list_words(const fd_gpu_list *list) {

@@ -1,4 +1,5 @@
 /* The ring of result slots. Batches take slots in order, and may give them back in any. */
+#include "base/assert.h"
 #include "gpu/gpu.h"
 
 typedef struct launch {
@@ -44,6 +45,7 @@ static void reclaim(fd_gpu *gpu) {
             gpu->spare_events[gpu->spare_event_count++] = batch->event;
         }
         gpu->oldest = (gpu->oldest + batch->slots) % FD_GPU_SLOTS;
+        FD_ASSERT(batch->slots <= gpu->used);
         gpu->used -= batch->slots;
     }
     gpu->oldest = 0;
@@ -51,6 +53,9 @@ static void reclaim(fd_gpu *gpu) {
 
 static fd_gpu_batch *append(fd_gpu *gpu, fd_gpu_batch batch) {
     fd_gpu_batch *place = &gpu->batches[(gpu->oldest + gpu->used) % FD_GPU_SLOTS];
+    /* A batch never wraps, since the kernel takes its slots to be adjacent. */
+    FD_ASSERT((size_t)(place - gpu->batches) + batch.slots <= FD_GPU_SLOTS);
+    FD_ASSERT(gpu->used + batch.slots <= FD_GPU_SLOTS);
     *place = batch;
     gpu->used += batch.slots;
     return place;
@@ -76,64 +81,64 @@ static fd_gpu_batch *reserve(fd_gpu *gpu, const fd_gpu_list *list) {
     return batch;
 }
 
-static fd_status enqueue(const launch *asked, fd_error *error) {
-    const fd_gpu *gpu = asked->gpu;
+static fd_status enqueue(const launch *request, fd_error *error) {
+    const fd_gpu *gpu = request->gpu;
     const fd_driver *driver = &gpu->driver;
-    fd_gpu_batch *batch = asked->batch;
+    fd_gpu_batch *batch = request->batch;
     const size_t slot = first_slot(batch);
     if (!batch->event) {
         fd_cu_event event = NULL;
         FD_CU(driver, cuEventCreate, &event, FD_CU_EVENT_DISABLE_TIMING);
         batch->event = event;
     }
-    fd_gpu_order order = {.constants = gpu->constants,
-                          .sums = gpu->sums + slot * sizeof(fd_gpu_sums),
-                          .results = gpu->mapped_results + slot * sizeof(fd_gpu_result),
-                          .count = batch->count};
-    const size_t words = fd_gpu_list_words(asked->list);
+    fd_gpu_launch_args args = {.constants = gpu->constants,
+                               .sums = gpu->sums + slot * sizeof(fd_gpu_sums),
+                               .results = gpu->mapped_results + slot * sizeof(fd_gpu_result),
+                               .count = batch->count};
+    const size_t words = fd_gpu_list_words(request->list);
     if (words <= FD_GPU_SHORT_LIST) {
-        fd_gpu_list_write(asked->list, order.short_list);
+        fd_gpu_list_write(request->list, args.short_list);
     } else {
         uint64_t *staged = gpu->staged_lists + slot * FD_GPU_SLOT_WORDS;
-        order.long_list = gpu->lists + slot * FD_GPU_SLOT_WORDS * sizeof *staged;
-        fd_gpu_list_write(asked->list, staged);
-        FD_CU(driver, cuMemcpyHtoDAsync_v2, order.long_list, staged, words * sizeof *staged,
-              asked->stream);
+        args.long_list = gpu->lists + slot * FD_GPU_SLOT_WORDS * sizeof *staged;
+        fd_gpu_list_write(request->list, staged);
+        FD_CU(driver, cuMemcpyHtoDAsync_v2, args.long_list, staged, words * sizeof *staged,
+              request->stream);
     }
-    FD_CU(driver, cuLaunchKernel, gpu->kernel, asked->list->blocks, 1, 1, FD_GPU_THREADS, 1, 1, 0,
-          asked->stream, (void *[]){&order}, NULL);
-    FD_CU(driver, cuEventRecord, batch->event, asked->stream);
+    FD_CU(driver, cuLaunchKernel, gpu->kernel, request->list->blocks, 1, 1, FD_GPU_THREADS, 1, 1, 0,
+          request->stream, (void *[]){&args}, NULL);
+    FD_CU(driver, cuEventRecord, batch->event, request->stream);
     return FD_OK;
 }
 
 static fd_status try_launch(void *context, fd_error *error) {
-    launch *asked = context;
+    launch *request = context;
     unsigned capture = FD_CU_STREAM_CAPTURE_STATUS_NONE;
-    FD_CU(&asked->gpu->driver, cuStreamIsCapturing, asked->stream, &capture);
+    FD_CU(&request->gpu->driver, cuStreamIsCapturing, request->stream, &capture);
     if (capture != FD_CU_STREAM_CAPTURE_STATUS_NONE) {
         return FD_FAIL(error, FD_INVALID,
                        "the stream is capturing a CUDA graph, and its tensors have no values yet");
     }
-    asked->batch = reserve(asked->gpu, asked->list);
-    if (!asked->batch) {
+    request->batch = reserve(request->gpu, request->list);
+    if (!request->batch) {
         return FD_FAIL(
             error, FD_NO_MEMORY,
             "the ring of %d results was full, since the GPU was that far behind the host",
             FD_GPU_SLOTS);
     }
-    const fd_status status = enqueue(asked, error);
+    const fd_status status = enqueue(request, error);
     if (status != FD_OK) {
-        asked->batch->is_over = true;
-        fd_gpu_release(asked->batch);
+        request->batch->is_over = true;
+        fd_gpu_release(request->batch);
     }
     return status;
 }
 
 fd_status fd_gpu_launch(fd_gpu *gpu, fd_cu_stream stream, const fd_gpu_list *list,
                         fd_gpu_batch **out, fd_error *error) {
-    launch asked = {gpu, stream, list, NULL};
-    const fd_status status = fd_gpu_within(gpu, try_launch, &asked, error);
-    *out = status == FD_OK ? asked.batch : NULL;
+    launch request = {gpu, stream, list, NULL};
+    const fd_status status = fd_gpu_within(gpu, try_launch, &request, error);
+    *out = status == FD_OK ? request.batch : NULL;
     return status;
 }
 
@@ -164,6 +169,7 @@ fd_status fd_gpu_await(fd_gpu_batch *batch, fd_error *error) {
 }
 
 void fd_gpu_collect(const fd_gpu_batch *batch, uint32_t index, fd_fingerprint *out) {
+    FD_ASSERT(batch->is_over && index < batch->count);
     fd_gpu_read_result(&batch->gpu->results[first_slot(batch) + index], out);
 }
 
@@ -175,13 +181,13 @@ void fd_gpu_release(fd_gpu_batch *batch) {
 }
 
 static fd_status map(void *context, fd_error *error) {
-    mapping *asked = context;
-    FD_CU(&asked->gpu->driver, cuMemHostGetDevicePointer_v2, &asked->mapped, (void *)asked->pinned,
-          0);
+    mapping *request = context;
+    FD_CU(&request->gpu->driver, cuMemHostGetDevicePointer_v2, &request->mapped,
+          (void *)request->pinned, 0);
     return FD_OK;
 }
 
 const void *fd_gpu_map(fd_gpu *gpu, const void *pinned) {
-    mapping asked = {gpu, pinned, 0};
-    return fd_gpu_within(gpu, map, &asked, NULL) == FD_OK ? fd_cu_address(asked.mapped) : NULL;
+    mapping request = {gpu, pinned, 0};
+    return fd_gpu_within(gpu, map, &request, NULL) == FD_OK ? fd_cu_address(request.mapped) : NULL;
 }

@@ -5,7 +5,8 @@
 #include "record/recorder.h"
 #include "trace/extent.h"
 
-/* An entry may be a whole dataset mapped from disk. Above this size only its reads are read. */
+/* An entry may be a whole dataset mapped from disk. Above this size it is fingerprinted only where
+ * ops read it. */
 #define LARGEST_ENTRY ((int64_t)256 << 20)
 
 typedef struct addition {
@@ -22,8 +23,8 @@ fd_call *fd_call_new(void) { return calloc(1, sizeof(fd_call)); }
 void fd_call_free(fd_call *call) {
     if (call) {
         fd_dump_drop(call);
-        fd_late_forget(&call->late);
-        fd_arena_free(&call->flight.arena);
+        fd_pending_forget(&call->gpu_pending);
+        fd_arena_free(&call->inflight.arena);
         fd_arena_free(&call->arena);
         free(call);
     }
@@ -31,7 +32,7 @@ void fd_call_free(fd_call *call) {
 
 static void begin_on_streams(fd_call *call) {
     fd_streams *streams = call->recorder->streams;
-    fd_late_forget(&call->late);
+    fd_pending_forget(&call->gpu_pending);
     call->has_stream = call->is_queued = false;
     call->op.order.after.count = 0;
     call->op.order.time = streams ? __atomic_add_fetch(&streams->now, 1, __ATOMIC_RELAXED) : 0;
@@ -44,7 +45,7 @@ void fd_call_begin(fd_call *call, fd_recorder *recorder, const fd_place *place) 
     op->flags = 0;
     op->link = op->module_call = op->loader = 0;
     op->arguments.count = op->accesses.count = 0;
-    if (recorder->streams || call->late.gpu) {
+    if (recorder->streams || call->gpu_pending.gpu) {
         begin_on_streams(call);
     }
     if (recorder->dumper || call->dump) {
@@ -133,7 +134,7 @@ static fd_status append_access(void *context, fd_error *error) {
     if (operand->storage) {
         note_storage(call->recorder, operand->storage, kind, &added->access);
         if (kind == FD_LAUNCH) {
-            fd_flight_add_buffer(&call->flight, operand, added->access.use == FD_WILL_RECEIVE);
+            fd_inflight_add_buffer(&call->inflight, operand, added->access.use == FD_WILL_RECEIVE);
         }
     }
     if (call->recorder->streams) {
@@ -142,7 +143,7 @@ static fd_status append_access(void *context, fd_error *error) {
     if (added->on_gpu) {
         fd_tensor tensor = operand->tensor;
         tensor.data = added->on_gpu;
-        fd_late_add(call, &tensor, added->detail, &added->access);
+        fd_pending_add(call, &tensor, added->detail, &added->access);
     }
     FD_PUSH(&call->arena, call->op.accesses, added->access);
     return FD_OK;
@@ -152,8 +153,8 @@ static fd_status append_access(void *context, fd_error *error) {
 static fd_evidence take_fingerprint(addition *added) {
     const fd_recorder *recorder = added->call->recorder;
     const fd_operand *operand = added->operand;
-    if (recorder->streams && fd_late_wants(added->call, operand)) {
-        added->on_gpu = fd_late_prepare(added->call, operand);
+    if (recorder->streams && fd_is_gpu_operand(added->call, operand)) {
+        added->on_gpu = fd_pending_prepare(added->call, operand);
         return FD_UNREADABLE;
     }
     /* That leaves a GPU's tensors only if they have no elements. */
@@ -243,8 +244,9 @@ void fd_call_read(fd_call *call, const fd_operand *operand) {
         return;
     }
     const bool is_changing =
-        is_in_flight(operand) && fd_flight_before_use(call->recorder, operand, &call->op.place);
-    /* A mark is our own look, and would catch a collective or a stream at a random moment. */
+        is_in_flight(operand) && fd_inflight_before_use(call->recorder, operand, &call->op.place);
+    /* A mark is a read of ours, not the job's, so it could catch a collective or another stream in
+     * the middle of a write. */
     if (kind != FD_MARK || !(is_changing || is_written_elsewhere(call->recorder, operand))) {
         add_access(call, operand, FD_READS);
     }
@@ -261,7 +263,7 @@ void fd_call_refer(fd_call *call, const fd_operand *operand) {
 
 void fd_call_will_write(fd_call *call, const fd_operand *operand) {
     if (is_in_flight(operand)) {
-        fd_flight_before_use(call->recorder, operand, &call->op.place);
+        fd_inflight_before_use(call->recorder, operand, &call->op.place);
     }
 }
 
@@ -270,7 +272,7 @@ void fd_call_stream(fd_call *call, const fd_stream *stream) {
     call->has_stream = call->is_queued = call->recorder->streams != NULL;
 }
 
-void fd_call_start(fd_call *call) { fd_late_launch(call); }
+void fd_call_start(fd_call *call) { fd_pending_launch(call); }
 
 void fd_call_write(fd_call *call, const fd_operand *operand) {
     const fd_kind kind = call->op.place.kind;
@@ -319,14 +321,14 @@ static fd_status append_op(void *context, fd_error *error) {
                        "an op names what this recorder does not know, or is half a launch");
     }
     const bool is_launch = op->place.kind == FD_LAUNCH;
-    op->sequence = is_launch ? fd_flight_sequence(recorder, &op->launch) : 0;
-    call->flight.serial = ++recorder->op_count;
+    op->sequence = is_launch ? fd_inflight_sequence(recorder, &op->launch) : 0;
+    call->inflight.serial = ++recorder->op_count;
     if (recorder->streams) {
-        fd_streams_note_op(call, call->flight.serial);
+        fd_streams_note_op(call, call->inflight.serial);
     }
-    FD_TRY(fd_backlog_op(call, error));
+    FD_TRY(fd_queue_op(call, error));
     if (is_launch) {
-        fd_flight_launch(recorder, call);
+        fd_inflight_launch(recorder, call);
     }
     return FD_OK;
 }
@@ -337,12 +339,12 @@ uint64_t fd_call_end(fd_call *call, bool threw) {
     }
     call->op.flags |= threw ? FD_OP_THREW : 0;
     if (call->recorder->streams) {
-        fd_late_launch(call);
+        fd_pending_launch(call);
     }
-    const uint64_t serial = fd_locked(call->recorder, append_op, call) ? call->flight.serial : 0;
+    const uint64_t serial = fd_locked(call->recorder, append_op, call) ? call->inflight.serial : 0;
     if (call->recorder->streams) {
-        fd_late_forget(&call->late);
-        fd_backlog_trim(call->recorder);
+        fd_pending_forget(&call->gpu_pending);
+        fd_queue_trim(call->recorder);
     }
     if (call->recorder->dumper) {
         fd_dump_end(call, serial);

@@ -1,11 +1,61 @@
-#include <inttypes.h>
-#include <stdlib.h>
-
+/* Copies the tensors of an op that may be wanted. dump_matches.c and dump_rerun.c choose the ops,
+ * and write the files. */
+#include "record/dump.h"
 #include "base/hash.h"
 #include "base/text.h"
 #include "firstdiff/replay.h"
-#include "record/dumper.h"
 #include "trace/describe.h"
+#include "trace/extent.h"
+#include <inttypes.h>
+#include <stdlib.h>
+
+/* Brings a GPU's tensor to the host. Unlike a fingerprint this waits for the op's stream, which can
+ * hide a race; but only an op that is to be saved comes here. */
+
+typedef struct download {
+    fd_gpu *gpu;
+    fd_cu_stream stream;
+    const char *from;
+    char *to; /* NULL for pinned memory of the host's, which only has to be waited for */
+    size_t bytes;
+    bool is_capturing;
+} download;
+
+static fd_status copy_and_wait(void *context, fd_error *error) {
+    download *job = context;
+    const fd_driver *driver = &job->gpu->driver;
+    unsigned capture = FD_CU_STREAM_CAPTURE_STATUS_NONE;
+    FD_CU(driver, cuStreamIsCapturing, job->stream, &capture);
+    job->is_capturing = capture != FD_CU_STREAM_CAPTURE_STATUS_NONE;
+    if (job->is_capturing) {
+        return FD_OK;
+    }
+    if (job->to) {
+        FD_CU(driver, cuMemcpyDtoHAsync_v2, job->to, (fd_cu_pointer)job->from, job->bytes,
+              job->stream);
+    }
+    FD_CU(driver, cuStreamSynchronize, job->stream);
+    return FD_OK;
+}
+
+/* `data` is NULL if the stream is capturing a graph. */
+static fd_status fetch_from_gpu(const fd_call *call, const fd_operand *operand, fd_arena *arena,
+                                const void **data, fd_error *error) {
+    const bool is_on_host = operand->device == FD_CPU;
+    const uint32_t device = is_on_host ? call->stream.device_index : operand->device_index;
+    const bool has_own_stream = call->has_stream && call->stream.device_index == device;
+    const fd_span hull = fd_tensor_hull(&operand->tensor, 0);
+    download job = {.stream = has_own_stream ? call->stream.handle
+                                             : call->recorder->streams->current(device),
+                    .from = (const char *)operand->tensor.data + hull.start,
+                    .bytes = (size_t)(hull.end - hull.start)};
+    job.to = is_on_host ? NULL : FD_NEW(arena, char, job.bytes);
+    FD_TRY(fd_gpu_open(device, &job.gpu, error));
+    FD_TRY(fd_gpu_within(job.gpu, copy_and_wait, &job, error));
+    const void *fetched = is_on_host ? operand->tensor.data : job.to - hull.start;
+    *data = job.is_capturing ? NULL : fetched;
+    return FD_OK;
+}
 
 typedef struct addition {
     fd_call *call;
@@ -26,14 +76,14 @@ static void read_patterns(fd_arena *arena, const char *lines, fd_strings *patter
 
 fd_dumper *fd_dumper_new(fd_recorder *recorder) {
     fd_arena *arena = &recorder->writer.arena;
-    const char *order = getenv(FD_ORDER_VARIABLE);
+    const char *request = getenv(FD_CONFIRM_VARIABLE);
     const char *patterns = getenv(FD_DUMP_VARIABLE);
     const char *limit = getenv(FD_DUMP_LIMIT_VARIABLE);
     fd_dumper dumper = {.limit = limit ? strtoull(limit, NULL, 10) : FD_DEFAULT_DUMP_LIMIT};
-    if (order && fd_read_order(order, &dumper.order)) {
-        dumper.limit = dumper.order.limit;
+    if (request && fd_read_dump_request(request, &dumper.request)) {
+        dumper.limit = dumper.request.limit;
         for (unsigned part = 0; part < FD_PART_COUNT; part++) {
-            dumper.missing |= dumper.order.targets[part].occurrence ? 1U << part : 0;
+            dumper.missing |= dumper.request.targets[part].occurrence ? 1U << part : 0;
         }
     } else if (patterns) {
         read_patterns(arena, patterns, &dumper.patterns);
@@ -66,37 +116,20 @@ const char *fd_stated_rank(const fd_recorder *recorder) {
     return value ? text_of(tables, value - 1) : NULL;
 }
 
-bool fd_is_saved_access(const fd_site *site, uint32_t slot, fd_use use) {
-    return (use == FD_READS || use == FD_WRITES) && slot != FD_HIDDEN_SLOT &&
-           site->kind != FD_ALLOCATE;
-}
-
-const char *fd_saved_name(fd_arena *arena, fd_map *counts, const fd_site *site, uint32_t slot,
-                          fd_use use) {
-    const char *name = site->kind == FD_MARK
-                           ? "value"
-                           : fd_format(arena, "%s.%s", use == FD_READS ? "input" : "output",
-                                       fd_slot_name(arena, site, slot));
-    const uint64_t key = fd_hash_string(name);
-    const uint64_t earlier = fd_map_get(counts, key);
-    fd_map_put(arena, counts, key, earlier + 1);
-    return earlier ? fd_format(arena, "%s.%" PRIu64, name, earlier) : name;
-}
-
 static fd_status choose(void *context, fd_error *error) {
     (void)error;
     fd_call *call = context;
     const fd_recorder *recorder = call->recorder;
     const fd_dumper *dumper = recorder->dumper;
     const fd_site site = fd_site_of_call(call);
-    const fd_part part = fd_ordered_part(recorder, &site);
+    const fd_part part = fd_requested_part(recorder, &site);
     const bool is_wanted = part != FD_PART_COUNT || fd_matches_patterns(&dumper->patterns, &site);
     call->dump = is_wanted && !dumper->has_stopped ? calloc(1, sizeof *call->dump) : NULL;
     if (call->dump) {
         call->dump->site = site;
         call->dump->step = recorder->step;
         call->dump->rank = fd_stated_rank(recorder);
-        call->dump->will_replay = part == FD_PART_OP && dumper->order.replays;
+        call->dump->will_replay = part == FD_PART_OP && dumper->request.replays;
     }
     return FD_OK;
 }
@@ -139,12 +172,12 @@ static fd_status copy_tensor(void *context, fd_error *error) {
                        " bytes; raise --dump-limit",
                        dump->site.name, dump->step, limit);
     }
-    if (follows_gpus && fd_late_wants(added->call, operand)) {
-        FD_TRY(fd_fetch_from_gpu(added->call, operand, &added->staging, &tensor.data, error));
+    if (follows_gpus && fd_is_gpu_operand(added->call, operand)) {
+        FD_TRY(fetch_from_gpu(added->call, operand, &added->staging, &tensor.data, error));
     }
     if (tensor.data || !bytes) {
         dump->bytes += bytes;
-        fd_bundle_add(&dump->arena, &dump->bundle, name, &tensor);
+        fd_safetensors_add(&dump->arena, &dump->contents, name, &tensor);
     }
     return FD_OK;
 }
@@ -174,7 +207,7 @@ static fd_status label(void *context, fd_error *error) {
         {"step", fd_format(&dump->arena, "%" PRIu64, dump->step)},
         {"serial", fd_format(&dump->arena, "%" PRIu64, added->serial)}};
     for (size_t i = 0; i < FD_COUNT(labels); i++) {
-        FD_PUSH(&dump->arena, dump->bundle.metadata,
+        FD_PUSH(&dump->arena, dump->contents.metadata,
                 (fd_fact){.key = labels[i][0], .value = labels[i][1]});
     }
     return FD_OK;
@@ -192,9 +225,9 @@ void fd_dump_end(fd_call *call, uint64_t serial) {
         dump->status = fd_catch_oom(label, &ended, &dump->error);
     }
     if (serial && !call->recorder->dumper->patterns.count) {
-        fd_follow_order(call);
+        fd_serve_dump_request(call);
     } else if (serial && dump) {
-        if (dump->status == FD_OK && dump->bundle.tensors.count) {
+        if (dump->status == FD_OK && dump->contents.tensors.count) {
             dump->status = fd_catch_oom(save_match, &ended, &dump->error);
         }
         if (dump->status != FD_OK) {

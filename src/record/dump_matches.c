@@ -12,7 +12,7 @@
 
 #include "base/files.h"
 #include "base/text.h"
-#include "record/dumper.h"
+#include "record/dump.h"
 #include "trace/describe.h"
 
 enum { LONGEST_NAME = 1024, LONGEST_TITLE = 120 };
@@ -103,7 +103,7 @@ fd_status fd_save_match(fd_recorder *recorder, fd_dump *dump, uint64_t serial, f
     const char *folder = fd_format(arena, "%s/" FD_DUMP_FOLDER, recorder->folder);
     mkdir(folder, 0777);
     size_t header_bytes = 0;
-    fd_bundle_header(arena, &dump->bundle, &header_bytes);
+    fd_safetensors_header(arena, &dump->contents, &header_bytes);
     FD_TRY(reserve(fd_format(arena, "%s/.used", folder), header_bytes + dump->bytes,
                    recorder->dumper->limit, dump, error));
     const char *stem = fd_format(arena, "%s/%s", folder, file_stem(dump, serial));
@@ -113,7 +113,7 @@ fd_status fd_save_match(fd_recorder *recorder, fd_dump *dump, uint64_t serial, f
         path = fd_format(arena, "%s-%016" PRIx64 ".safetensors", stem,
                          recorder->writer.output.identity);
     }
-    return fd_bundle_write(arena, &dump->bundle, path, error);
+    return fd_safetensors_write(arena, &dump->contents, path, error);
 }
 
 void fd_stop_matching(fd_recorder *recorder, const char *reason) {

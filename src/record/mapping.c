@@ -1,7 +1,7 @@
 /* A store into a mapped file raises SIGBUS if the file has been truncated, if it was removed from a
  * network's disk, or if a full disk has no room for a page's new copy. None of these may end the
  * job, so a handler puts plain memory in the file's place. */
-#include "record/mapping.h"
+#include "record/position.h"
 
 #include <errno.h>
 #include <fcntl.h>

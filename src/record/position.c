@@ -4,10 +4,10 @@
 
 #include <inttypes.h>
 #include <unistd.h>
+#include <zlib.h>
 
-#include "record/mapping.h"
 #include "record/recorder.h"
-#include "trace/framing.h"
+#include "trace/chunk.h"
 
 enum { MARK_PAIR = FD_THREAD_PAIRS, DEFINITIONS_PAIR, REASON_PAIR, FIRST_GROUP_PAIR };
 
@@ -23,8 +23,8 @@ static void fill(fd_cell *cell, const fd_cell_content *content, uint64_t seal) {
 static inline fd_begun replace(fd_recorder *recorder, size_t pair, const fd_cell_content *content,
                                bool is_running) {
     fd_position *position = &recorder->position;
-    const uint8_t turn = !__atomic_load_n(&position->turns[pair], __ATOMIC_RELAXED);
-    __atomic_store_n(&position->turns[pair], turn, __ATOMIC_RELAXED);
+    const uint8_t turn = !__atomic_load_n(&position->current_cells[pair], __ATOMIC_RELAXED);
+    __atomic_store_n(&position->current_cells[pair], turn, __ATOMIC_RELAXED);
     fd_cell *cells = &position->file->cells[2 * pair];
     const uint64_t seal = fd_seal(recorder->writer.output.identity, content);
     fill(&cells[turn], content, is_running ? ~seal : seal);
@@ -48,15 +48,15 @@ static inline fd_cell_content describe(fd_recorder *recorder, const fd_place *pl
                .order = order}};
 }
 
-static fd_cell_content describe_flight(fd_recorder *recorder, const fd_flight *flight,
-                                       const fd_place *place) {
+static fd_cell_content describe_inflight(fd_recorder *recorder, const fd_inflight *inflight,
+                                         const fd_place *place) {
     fd_cell_content content = describe(recorder, place);
-    content.op.name = flight->place.name;
-    content.op.sequence = flight->sequence;
-    content.op.group = flight->launch.group;
-    content.op.group_size = flight->launch.group_size;
-    content.op.peer = flight->launch.peer;
-    content.op.pattern = flight->launch.pattern;
+    content.op.name = inflight->place.name;
+    content.op.sequence = inflight->sequence;
+    content.op.group = inflight->launch.group;
+    content.op.group_size = inflight->launch.group_size;
+    content.op.peer = inflight->launch.peer;
+    content.op.pattern = inflight->launch.pattern;
     return content;
 }
 
@@ -84,7 +84,7 @@ void fd_position_begin(fd_call *call) {
     }
     /* The recorder adds these inside another op. */
     if (place->kind != FD_FIRST_SEEN && place->kind != FD_WAIT) {
-        /* The others take no time, and a host need not end those that come to nothing. */
+        /* Other kinds take no time, and a host may drop such a call without ending it. */
         const bool does_work =
             place->kind == FD_COMPUTE || place->kind == FD_ESCAPE || place->kind == FD_LAUNCH;
         const fd_cell_content content = describe(recorder, place);
@@ -100,16 +100,16 @@ void fd_position_end(fd_call *call) {
     }
 }
 
-void fd_position_wait(fd_recorder *recorder, const fd_flight *flight, const fd_place *place,
+void fd_position_wait(fd_recorder *recorder, const fd_inflight *inflight, const fd_place *place,
                       bool is_over) {
     if (recorder->position.file) {
-        fd_cell_content content = describe_flight(recorder, flight, place);
+        fd_cell_content content = describe_inflight(recorder, inflight, place);
         content.op.kind = FD_WAIT;
         replace(recorder, place->thread % FD_THREAD_PAIRS, &content, !is_over);
     }
 }
 
-static fd_cell *flight_cell(const fd_position *position, size_t index) {
+static fd_cell *inflight_cell(const fd_position *position, size_t index) {
     return &position->file->cells[(size_t)2 * FD_PAIRS + index];
 }
 
@@ -130,59 +130,59 @@ static void note_latest(fd_recorder *recorder, fd_cell_content content) {
     }
 }
 
-void fd_position_launch(fd_recorder *recorder, const fd_flight *flight) {
+void fd_position_launch(fd_recorder *recorder, const fd_inflight *inflight) {
     fd_position *position = &recorder->position;
-    fd_cell_content content = describe_flight(recorder, flight, &flight->place);
-    const bool is_message = fd_is_message(flight->launch.pattern);
+    fd_cell_content content = describe_inflight(recorder, inflight, &inflight->place);
+    const bool is_message = fd_is_message(inflight->launch.pattern);
     if (!is_message) {
         note_latest(recorder, content);
     }
     size_t at = 0;
-    while (at < position->flight_end && position->flights[at].serial) {
+    while (at < position->inflight_end && position->inflight_ops[at].serial) {
         at++;
     }
     /* When there is no room the oldest stay, since the later ones queue behind them. */
-    if (position->file && at < FD_FLIGHT_CELLS) {
-        position->flight_end += at == position->flight_end;
-        position->flights[at].serial = flight->serial;
-        position->flights[at].step = flight->step;
-        position->flights[at].group = flight->launch.group;
-        position->flights[at].is_message = is_message;
+    if (position->file && at < FD_INFLIGHT_CELLS) {
+        position->inflight_end += at == position->inflight_end;
+        position->inflight_ops[at].serial = inflight->serial;
+        position->inflight_ops[at].step = inflight->step;
+        position->inflight_ops[at].group = inflight->launch.group;
+        position->inflight_ops[at].is_message = is_message;
         content.op.type = FD_CELL_IN_FLIGHT;
-        fill(flight_cell(position, at), &content,
+        fill(inflight_cell(position, at), &content,
              fd_seal(recorder->writer.output.identity, &content));
     }
 }
 
-static void forget_flight(fd_position *position, size_t index) {
-    position->flights[index].serial = 0;
-    clear(flight_cell(position, index));
+static void forget_inflight(fd_position *position, size_t index) {
+    position->inflight_ops[index].serial = 0;
+    clear(inflight_cell(position, index));
 }
 
 /* All members have then launched the group's earlier collectives too, so none of those is stuck. */
-void fd_position_land(fd_position *position, uint64_t launch) {
+void fd_position_complete(fd_position *position, uint64_t launch) {
     size_t at = 0;
-    while (at < position->flight_end && position->flights[at].serial != launch) {
+    while (at < position->inflight_end && position->inflight_ops[at].serial != launch) {
         at++;
     }
-    if (at == position->flight_end) {
+    if (at == position->inflight_end) {
         return;
     }
-    for (size_t i = 0; i < position->flight_end && !position->flights[at].is_message; i++) {
-        if (position->flights[i].serial && position->flights[i].serial < launch &&
-            position->flights[i].group == position->flights[at].group &&
-            !position->flights[i].is_message) {
-            forget_flight(position, i);
+    for (size_t i = 0; i < position->inflight_end && !position->inflight_ops[at].is_message; i++) {
+        if (position->inflight_ops[i].serial && position->inflight_ops[i].serial < launch &&
+            position->inflight_ops[i].group == position->inflight_ops[at].group &&
+            !position->inflight_ops[i].is_message) {
+            forget_inflight(position, i);
         }
     }
-    forget_flight(position, at);
+    forget_inflight(position, at);
 }
 
 void fd_position_expire(fd_position *position, uint64_t step) {
-    for (size_t i = 0; i < position->flight_end; i++) {
-        if (position->flights[i].serial &&
-            position->flights[i].step + FD_LONGEST_FLIGHT_STEPS < step) {
-            forget_flight(position, i);
+    for (size_t i = 0; i < position->inflight_end; i++) {
+        if (position->inflight_ops[i].serial &&
+            position->inflight_ops[i].step + FD_LONGEST_FLIGHT_STEPS < step) {
+            forget_inflight(position, i);
         }
     }
 }
@@ -240,7 +240,7 @@ void fd_position_stop(fd_recorder *recorder) {
         const size_t size = strnlen(reason, sizeof file->reason);
         memcpy(file->reason, reason, size);
         const fd_cell_content content = {
-            .text = {FD_CELL_REASON, size, checksum(reason, size), recorder->writer.step}};
+            .text = {FD_CELL_REASON, size, fd_checksum(reason, size), recorder->writer.step}};
         replace(recorder, REASON_PAIR, &content, false);
     }
 }

@@ -4,6 +4,7 @@
 #ifndef FD_RECORD_POSITION_H
 #define FD_RECORD_POSITION_H
 
+#include "base/arena.h"
 #include "trace/cells.h"
 #include "trace/writer.h"
 
@@ -12,10 +13,10 @@ enum {
     FD_GROUP_PAIRS = 64,
     /* With one pair for marks, one for the definitions and one for the reason. */
     FD_PAIRS = FD_THREAD_PAIRS + FD_GROUP_PAIRS + 3,
-    FD_FLIGHT_CELLS = FD_CELL_COUNT - 2 * FD_PAIRS
+    FD_INFLIGHT_CELLS = FD_CELL_COUNT - 2 * FD_PAIRS
 };
 
-struct fd_flight;
+struct fd_inflight;
 
 /* The cell of an op that has begun, and its seal once it has ended. */
 typedef struct fd_begun {
@@ -29,7 +30,7 @@ typedef struct fd_position {
     const char *path;
     bool is_tried;
     uint64_t order;
-    uint8_t turns[FD_PAIRS];
+    uint8_t current_cells[FD_PAIRS];
     struct {
         fd_id name;
         uint64_t launches;
@@ -40,8 +41,8 @@ typedef struct fd_position {
         uint64_t step;
         fd_id group;
         bool is_message;
-    } flights[FD_FLIGHT_CELLS];
-    size_t flight_end;
+    } inflight_ops[FD_INFLIGHT_CELLS];
+    size_t inflight_end;
     fd_cell_content definitions;
     uint64_t table_chunks; /* the writer's, when `seen` was taken */
     size_t seen;           /* bytes of its pending definitions */
@@ -49,14 +50,14 @@ typedef struct fd_position {
 
 /* These two do not need the recorder's lock. */
 void fd_position_begin(fd_call *call);
-void fd_position_wait(fd_recorder *recorder, const struct fd_flight *flight, const fd_place *place,
-                      bool is_over);
+void fd_position_wait(fd_recorder *recorder, const struct fd_inflight *inflight,
+                      const fd_place *place, bool is_over);
 
 /* The rest need it. */
 void fd_position_end(fd_call *call);
-void fd_position_launch(fd_recorder *recorder, const struct fd_flight *flight);
+void fd_position_launch(fd_recorder *recorder, const struct fd_inflight *inflight);
 /* The trace has the wait for this launch, so a GPU too is done with it. */
-void fd_position_land(fd_position *position, uint64_t launch);
+void fd_position_complete(fd_position *position, uint64_t launch);
 void fd_position_expire(fd_position *position, uint64_t step);
 /* Call it after anything that may have defined a string, a frame or a fact. */
 fd_status fd_position_copy_definitions(fd_recorder *recorder, fd_error *error);
@@ -69,5 +70,12 @@ static inline bool fd_position_is_behind(const fd_position *position, const fd_w
     return position->file && (position->seen != writer->tables.pending.count ||
                               position->table_chunks != writer->written.chunks);
 }
+
+/* A file that is written by storing into memory, so that what was stored outlives the process. */
+
+/* Creates it, full of zeros. NULL if that fails, which leaves no file. Should the file be truncated
+ * or its disk fail, it turns into plain memory. Call it under fd_catch_oom. */
+fd_position_file *fd_mapping_create(fd_arena *scratch, const char *path);
+void fd_mapping_close(fd_position_file *file);
 
 #endif

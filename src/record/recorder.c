@@ -12,7 +12,7 @@
 #include "base/text.h"
 #include "record/dump.h"
 #include "trace/launch.h"
-#include "trace/source.h"
+#include "trace/writer.h"
 
 /* How long a GPU may do nothing before we close without it. After an error it may never go on. */
 enum { PATIENCE_SECONDS = 60, PATIENCE_AFTER_ERROR = 5 };
@@ -83,10 +83,10 @@ static fd_status start(void *context, fd_error *error) {
 
 static void destroy(fd_recorder *recorder, bool keeps_position) {
     fd_position_close(&recorder->position, keeps_position);
-    pthread_mutex_destroy(&recorder->backlog.draining);
-    for (size_t i = 0; i < recorder->flights.count; i++) {
-        /* Not fd_flight_release: the host may have freed its storages by now. */
-        fd_arena_free(&recorder->flights.items[i].arena);
+    pthread_mutex_destroy(&recorder->write_queue.draining);
+    for (size_t i = 0; i < recorder->inflight_ops.count; i++) {
+        /* Not fd_inflight_release: the host may have freed its storages by now. */
+        fd_arena_free(&recorder->inflight_ops.items[i].arena);
     }
     fd_writer_free(&recorder->writer);
     pthread_mutex_destroy(&recorder->lock);
@@ -101,7 +101,7 @@ fd_status fd_recorder_open(const char *folder, const fd_host *host, fd_recorder 
         return FD_OUT_OF_MEMORY(error);
     }
     pthread_mutex_init(&recorder->lock, NULL);
-    pthread_mutex_init(&recorder->backlog.draining, NULL);
+    pthread_mutex_init(&recorder->write_queue.draining, NULL);
     recorder->host = host ? *host : (fd_host){0};
     fd_locked(recorder, start, &(request){.recorder = recorder, .first = folder});
     const fd_status status = fd_recorder_status(recorder, error);
@@ -115,13 +115,13 @@ fd_status fd_recorder_open(const char *folder, const fd_host *host, fd_recorder 
 
 static fd_status finish(void *context, fd_error *error) {
     const request *asked = context;
-    fd_backlog_note_lost(asked->recorder);
+    fd_queue_note_lost(asked->recorder);
     fd_position_note_launches(asked->recorder);
     return fd_writer_finish(&asked->recorder->writer, asked->line, error);
 }
 
 fd_status fd_recorder_close(fd_recorder *recorder, bool finished, fd_error *error) {
-    fd_backlog_finish(recorder, finished ? PATIENCE_SECONDS : PATIENCE_AFTER_ERROR);
+    fd_queue_finish(recorder, finished ? PATIENCE_SECONDS : PATIENCE_AFTER_ERROR);
     fd_locked(recorder, finish,
               &(request){.recorder = recorder, .line = finished ? FD_FINISHED : FD_RAISED});
     const fd_status status = fd_recorder_status(recorder, error);
@@ -130,7 +130,7 @@ fd_status fd_recorder_close(fd_recorder *recorder, bool finished, fd_error *erro
 }
 
 void fd_recorder_discard(fd_recorder *recorder) {
-    fd_backlog_finish(recorder, 0);
+    fd_queue_finish(recorder, 0);
     fd_writer_erase(&recorder->writer);
     destroy(recorder, false);
 }
@@ -263,14 +263,14 @@ void fd_recorder_environment(fd_recorder *recorder) {
 
 static fd_status end_step(void *context, fd_error *error) {
     fd_recorder *recorder = context;
-    fd_flight_expire(recorder);
+    fd_inflight_expire(recorder);
     __atomic_store_n(&recorder->step, recorder->step + 1, __ATOMIC_RELAXED);
-    return fd_backlog_step(recorder, error);
+    return fd_queue_step(recorder, error);
 }
 
 void fd_recorder_step(fd_recorder *recorder) {
     if (recorder->is_light) {
-        fd_flight_infer_waits(recorder);
+        fd_inflight_infer_waits(recorder);
     }
     fd_locked(recorder, end_step, recorder);
 }

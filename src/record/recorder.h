@@ -4,10 +4,10 @@
 
 #include <pthread.h>
 
-#include "record/backlog.h"
-#include "record/late.h"
+#include "record/gpu_pending.h"
 #include "record/position.h"
 #include "record/streams.h"
+#include "record/write_queue.h"
 #include "trace/writer.h"
 
 /* A tensor of a collective in flight. It keeps its own copy of the shape and strides. */
@@ -16,7 +16,7 @@ typedef struct fd_buffer {
     bool is_result;
 } fd_buffer;
 
-typedef struct fd_flight {
+typedef struct fd_inflight {
     fd_arena arena;
     uint64_t serial;
     uint64_t step;
@@ -25,7 +25,7 @@ typedef struct fd_flight {
     fd_place place;
     FD_VECTOR(fd_buffer) buffers;
     bool is_on_gpu;
-} fd_flight;
+} fd_inflight;
 
 struct fd_recorder {
     pthread_mutex_t lock; /* over all below and every fd_storage; never held while fingerprinting */
@@ -35,25 +35,25 @@ struct fd_recorder {
     bool is_light; /* only marks and collectives are reported */
     const char *folder;
     fd_writer writer;
-    uint64_t step; /* the writer's step and count are behind these while there is a backlog */
+    uint64_t step; /* the writer's step and count are behind these while ops are queued */
     uint64_t op_count;
-    fd_backlog backlog;
+    fd_write_queue write_queue;
     fd_position position;
     fd_streams *streams; /* NULL unless they are followed */
     fd_arena scratch;
     fd_map stored_sources;
     fd_map launch_counts;
-    FD_VECTOR(fd_flight) flights; /* oldest first */
-    struct fd_dumper *dumper;     /* NULL unless tensors are to be saved */
+    FD_VECTOR(fd_inflight) inflight_ops; /* oldest first */
+    struct fd_dumper *dumper;            /* NULL unless tensors are to be saved */
 };
 
 struct fd_call {
     fd_arena arena;
     fd_recorder *recorder;
     fd_new_op op;
-    fd_flight flight; /* of a launch, until the call ends */
+    fd_inflight inflight; /* of a launch, until the call ends */
     fd_begun begun;
-    fd_late late;
+    fd_gpu_pending gpu_pending;
     fd_stream stream;
     bool has_stream;
     bool is_queued;       /* the host said so, and named the stream */
@@ -73,21 +73,22 @@ bool fd_locked(fd_recorder *recorder, fd_status (*body)(void *context, fd_error 
                void *context);
 
 /* These three need the lock. */
-void fd_flight_add_buffer(fd_flight *flight, const fd_operand *operand, bool is_result);
-void fd_flight_launch(fd_recorder *recorder, fd_call *call);
-void fd_flight_release(fd_flight *flight);
+void fd_inflight_add_buffer(fd_inflight *inflight, const fd_operand *operand, bool is_result);
+void fd_inflight_launch(fd_recorder *recorder, fd_call *call);
+void fd_inflight_release(fd_inflight *inflight);
 
 /* The number of the next launch among its group's, or its channel's. It needs the lock. */
-uint64_t fd_flight_sequence(fd_recorder *recorder, const fd_launch *launch);
+uint64_t fd_inflight_sequence(fd_recorder *recorder, const fd_launch *launch);
 /* `operand` is about to be used: ends the launches on it whose waits we cannot see. Returns whether
  * another launch may still be writing to it. */
-bool fd_flight_before_use(fd_recorder *recorder, const fd_operand *operand, const fd_place *place);
+bool fd_inflight_before_use(fd_recorder *recorder, const fd_operand *operand,
+                            const fd_place *place);
 /* The GPUs have finished their collectives, so the job need not wait for them. It needs the lock.
  */
-void fd_flight_lose_gpu_waits(fd_recorder *recorder);
+void fd_inflight_lose_gpu_waits(fd_recorder *recorder);
 /* With no ops there is no next use of a result, so the end of a step stands for it. */
-void fd_flight_infer_waits(fd_recorder *recorder);
+void fd_inflight_infer_waits(fd_recorder *recorder);
 /* Forgets launches that nothing has waited for in several steps. It needs the lock. */
-void fd_flight_expire(fd_recorder *recorder);
+void fd_inflight_expire(fd_recorder *recorder);
 
 #endif

@@ -121,7 +121,8 @@ static void note_memory(fd_call *call, const fd_operand *operand, fd_new_access 
     access->memory.is_held = allocation->held & bit;
 }
 
-/* Marks and entries are our own looks, and an inferred wait is only a guess at its stream. */
+/* Marks and entries are our reads, not the job's, and an inferred wait is only a guess at its
+ * stream. */
 static bool takes_part(const fd_call *call, const fd_new_access *access) {
     const fd_kind kind = call->op.place.kind;
     if (kind == FD_VIEW) {
@@ -250,7 +251,7 @@ static fd_status note_synchronization(void *context, fd_error *error) {
         join(streams->lanes[HOST].clock, clock, streams->lane_count);
     } else {
         wait_for_all(streams, HOST);
-        fd_flight_lose_gpu_waits(told->recorder);
+        fd_inflight_lose_gpu_waits(told->recorder);
     }
     return FD_OK;
 }
@@ -264,34 +265,35 @@ static fd_status note_allocation(void *context, fd_error *error) {
     return FD_OK;
 }
 
-static void tell(fd_recorder *recorder, fd_status (*note)(void *context, fd_error *error),
-                 const fd_stream *stream, uintptr_t key) {
+static void report_to_streams(fd_recorder *recorder,
+                              fd_status (*note)(void *context, fd_error *error),
+                              const fd_stream *stream, uintptr_t key) {
     if (recorder->streams) {
         fd_locked(recorder, note, &(notice){.recorder = recorder, .stream = stream, .key = key});
     }
 }
 
 void fd_streams_wait_again(fd_recorder *recorder, uint64_t launch) {
-    tell(recorder, note_second_wait, NULL, launch_key(launch));
+    report_to_streams(recorder, note_second_wait, NULL, launch_key(launch));
 }
 
 void fd_recorder_event(fd_recorder *recorder, const fd_stream *stream, const void *event) {
-    tell(recorder, note_event, stream, (uintptr_t)event);
+    report_to_streams(recorder, note_event, stream, (uintptr_t)event);
 }
 
 void fd_recorder_wait_event(fd_recorder *recorder, const fd_stream *stream, const void *event) {
-    tell(recorder, note_wait, stream, (uintptr_t)event);
+    report_to_streams(recorder, note_wait, stream, (uintptr_t)event);
 }
 
 void fd_recorder_synchronize(fd_recorder *recorder, const fd_stream *stream) {
-    tell(recorder, note_synchronization, stream, 0);
+    report_to_streams(recorder, note_synchronization, stream, 0);
 }
 
 void fd_recorder_allocation(fd_recorder *recorder, const fd_stream *stream, const void *start) {
-    tell(recorder, note_allocation, stream, (uintptr_t)start);
+    report_to_streams(recorder, note_allocation, stream, (uintptr_t)start);
 }
 
-static fd_status start_following(void *context, fd_error *error) {
+static fd_status start_tracking(void *context, fd_error *error) {
     (void)error;
     fd_recorder *recorder = context;
     if (!recorder->streams) {
@@ -302,7 +304,7 @@ static fd_status start_following(void *context, fd_error *error) {
 }
 
 void fd_recorder_follow_streams(fd_recorder *recorder, void *(*current)(uint32_t device_index)) {
-    if (current && fd_locked(recorder, start_following, recorder)) {
+    if (current && fd_locked(recorder, start_tracking, recorder)) {
         recorder->streams->current = current;
     }
 }

@@ -74,7 +74,7 @@ static void write_comparison(fd_json *json, fd_arena *arena, const fd_confirmati
         const fd_rerun *rerun = &confirmation->reruns[pair->only_side < 0 ? side : pair->only_side];
         const fd_tensor *tensor = pair->tensors[side];
         fd_json_object(json, sides[side], FD_JSON_ONE_LINE);
-        fd_json_string(json, "file", rerun->exhibits[pair->part].path);
+        fd_json_string(json, "file", rerun->saved_ops[pair->part].path);
         fd_json_string(json, "name", pair->names[side]);
         fd_json_string(json, "dtype", fd_dtype_name(tensor->dtype));
         write_numbers(json, "shape", tensor->shape, (size_t)tensor->ndim);
@@ -98,18 +98,18 @@ static void write_comparison(fd_json *json, fd_arena *arena, const fd_confirmati
 
 static void write_rerun(fd_json *json, const char *key, const fd_rerun *rerun) {
     static const char *const outcomes[] = {
-        [FD_NOT_RERUN] = "not_run",         [FD_FOLLOWED] = "followed",
-        [FD_SAME_INPUTS] = "other_results", [FD_DEPARTED] = "other_inputs",
+        [FD_NOT_RERUN] = "not_run",         [FD_REPRODUCED] = "followed",
+        [FD_SAME_INPUTS] = "other_results", [FD_DEVIATED] = "other_inputs",
         [FD_NOT_REACHED] = "not_reached",   [FD_NOT_SAVED] = "not_saved"};
     fd_json_object(json, key, FD_JSON_LINES);
-    fd_json_string(json, "command", rerun->recipe.text);
-    fd_json_string(json, "directory", rerun->recipe.directory);
-    fd_json_strings(json, "changed_files", &rerun->recipe.changed_files, FD_JSON_LINES);
-    fd_json_string(json, "outcome", outcomes[rerun->following]);
-    fd_json_string(json, "summary", rerun->account);
+    fd_json_string(json, "command", rerun->launch.text);
+    fd_json_string(json, "directory", rerun->launch.directory);
+    fd_json_strings(json, "changed_files", &rerun->launch.changed_files, FD_JSON_LINES);
+    fd_json_string(json, "outcome", outcomes[rerun->result]);
+    fd_json_string(json, "summary", rerun->explanation);
     fd_json_object(json, "files", FD_JSON_LINES);
     for (fd_part part = FD_PART_OP; part < FD_PART_COUNT; part++) {
-        fd_json_string(json, fd_part_name(part), rerun->exhibits[part].path);
+        fd_json_string(json, fd_part_name(part), rerun->saved_ops[part].path);
     }
     fd_json_close(json);
     fd_json_count(json, "replays", rerun->replays);
@@ -142,18 +142,19 @@ static void write_finding(fd_json *json, const fd_confirmation *confirmation) {
 }
 
 static void write_replay(fd_json *json, const fd_confirmation *confirmation) {
-    static const char *const culprits[] = {[FD_NOT_REPLAYED] = "not_replayed",
-                                           [FD_NONDETERMINISTIC_KERNEL] = "nondeterministic_kernel",
-                                           [FD_ANOTHER_KERNEL] = "another_kernel",
-                                           [FD_ONE_OFF_FAULT] = "one_off_fault",
-                                           [FD_UNSETTLED] = "unsettled"};
-    if (!confirmation->replay_account) {
+    static const char *const replay_verdicts[] = {[FD_NOT_REPLAYED] = "not_replayed",
+                                                  [FD_NONDETERMINISTIC_KERNEL] =
+                                                      "nondeterministic_kernel",
+                                                  [FD_ANOTHER_KERNEL] = "another_kernel",
+                                                  [FD_ONE_OFF_FAULT] = "one_off_fault",
+                                                  [FD_UNSETTLED] = "unsettled"};
+    if (!confirmation->replay_explanation) {
         fd_json_null(json, "replay");
         return;
     }
     fd_json_object(json, "replay", FD_JSON_LINES);
-    fd_json_string(json, "conclusion", culprits[confirmation->culprit]);
-    fd_json_string(json, "summary", confirmation->replay_account);
+    fd_json_string(json, "conclusion", replay_verdicts[confirmation->replay_verdict]);
+    fd_json_string(json, "summary", confirmation->replay_explanation);
     fd_json_string(json, "script", confirmation->script);
     fd_json_close(json);
 }

@@ -9,10 +9,10 @@
 
 enum { MOST_IN_DETAIL = 6, MOST_NAMED = 8, REMARK_INDENT = 7 };
 
-typedef struct sheet {
+typedef struct text_output {
     fd_printer printer;
     fd_arena *arena;
-} sheet;
+} text_output;
 
 static void begin_remark(fd_printer *printer, const char *label) {
     fd_write(printer, FD_BLUE, "   = ");
@@ -77,9 +77,9 @@ static void write_where(fd_printer *printer, const fd_comparison *pair) {
     fd_end_line(printer);
 }
 
-static void write_element(sheet *page, const fd_comparison *pair, const char *label,
+static void write_element(text_output *output, const fd_comparison *pair, const char *label,
                           uint64_t position) {
-    fd_printer *printer = &page->printer;
+    fd_printer *printer = &output->printer;
     const fd_tensor *tensor = pair->tensors[0];
     int64_t index[FD_MAX_DIMS];
     fd_element_index(tensor, position, index);
@@ -89,8 +89,8 @@ static void write_element(sheet *page, const fd_comparison *pair, const char *la
                  dim + 1 == tensor->ndim ? "] is " : "");
     }
     fd_write(printer, FD_PLAIN, pair->only_side < 0 ? "%s in A, %s in B" : "%s before, %s after",
-             fd_element_text(page->arena, tensor, position),
-             fd_element_text(page->arena, pair->tensors[1], position));
+             fd_element_text(output->arena, tensor, position),
+             fd_element_text(output->arena, pair->tensors[1], position));
     fd_end_line(printer);
 }
 
@@ -150,14 +150,14 @@ static void write_pattern(fd_printer *printer, const fd_comparison *pair) {
     fd_end_line(printer);
 }
 
-static void write_comparison(sheet *page, const fd_comparison *pair) {
-    fd_printer *printer = &page->printer;
+static void write_comparison(text_output *output, const fd_comparison *pair) {
+    fd_printer *printer = &output->printer;
     const fd_discrepancy *found = &pair->found;
     printer->indent = REMARK_INDENT;
     fd_write(printer, FD_BOLD, "%s", pair->title);
-    fd_write(printer, FD_PLAIN, ", %s", type_text(page->arena, pair->tensors[0]));
+    fd_write(printer, FD_PLAIN, ", %s", type_text(output->arena, pair->tensors[0]));
     if (!found->same_shape || !found->same_dtype) {
-        fd_write(printer, FD_PLAIN, " against %s", type_text(page->arena, pair->tensors[1]));
+        fd_write(printer, FD_PLAIN, " against %s", type_text(output->arena, pair->tensors[1]));
     }
     if (found->same_shape) {
         fd_write(printer, FD_PLAIN, ": ");
@@ -170,9 +170,9 @@ static void write_comparison(sheet *page, const fd_comparison *pair) {
     fd_end_line(printer);
     if (found->differing) {
         write_where(printer, pair);
-        write_element(page, pair, found->differing > 1 ? "first" : "value", found->samples[0]);
+        write_element(output, pair, found->differing > 1 ? "first" : "value", found->samples[0]);
         if (!isnan(found->absolute) && found->worst != found->samples[0]) {
-            write_element(page, pair, "worst", found->worst);
+            write_element(output, pair, "worst", found->worst);
         }
         write_errors(printer, found);
         write_pattern(printer, pair);
@@ -204,37 +204,39 @@ static void write_names(fd_printer *printer, const fd_confirmation *confirmation
     }
 }
 
-static void write_comparisons(sheet *page, const fd_confirmation *confirmation) {
+static void write_comparisons(text_output *output, const fd_confirmation *confirmation) {
     size_t written = 0;
     for (size_t i = 0; i < confirmation->comparisons.count && written < MOST_IN_DETAIL; i++) {
         if (fd_is_discrepant(&confirmation->comparisons.items[i].found)) {
-            write_comparison(page, &confirmation->comparisons.items[i]);
+            write_comparison(output, &confirmation->comparisons.items[i]);
             written++;
         }
     }
-    write_names(&page->printer, confirmation, "also different, as --json tells", true, written);
-    write_names(&page->printer, confirmation, "equal", false, 0);
+    write_names(&output->printer, confirmation, "also different, as --json tells", true, written);
+    write_names(&output->printer, confirmation, "equal", false, 0);
 }
 
 static void write_reruns(fd_printer *printer, const fd_confirmation *confirmation) {
-    static const char *const culprits[] = {[FD_NOT_REPLAYED] = "not replayed",
-                                           [FD_NONDETERMINISTIC_KERNEL] = "nondeterministic kernel",
-                                           [FD_ANOTHER_KERNEL] = "another kernel",
-                                           [FD_ONE_OFF_FAULT] = "one-off fault",
-                                           [FD_UNSETTLED] = "unsettled"};
+    static const char *const replay_verdicts[] = {[FD_NOT_REPLAYED] = "not replayed",
+                                                  [FD_NONDETERMINISTIC_KERNEL] =
+                                                      "nondeterministic kernel",
+                                                  [FD_ANOTHER_KERNEL] = "another kernel",
+                                                  [FD_ONE_OFF_FAULT] = "one-off fault",
+                                                  [FD_UNSETTLED] = "unsettled"};
     const fd_rerun *reruns = confirmation->reruns;
-    if (reruns[0].following == FD_FOLLOWED && reruns[1].following == FD_FOLLOWED) {
+    if (reruns[0].result == FD_REPRODUCED && reruns[1].result == FD_REPRODUCED) {
         write_remark(printer, "reruns",
                      "Both saved the very tensors that their traces fingerprinted.");
     } else {
         for (int side = 0; side < 2; side++) {
-            if (reruns[side].account) {
-                write_remark(printer, "rerun", reruns[side].account);
+            if (reruns[side].explanation) {
+                write_remark(printer, "rerun", reruns[side].explanation);
             }
         }
     }
-    if (confirmation->replay_account) {
-        write_remark(printer, culprits[confirmation->culprit], confirmation->replay_account);
+    if (confirmation->replay_explanation) {
+        write_remark(printer, replay_verdicts[confirmation->replay_verdict],
+                     confirmation->replay_explanation);
     }
 }
 
@@ -253,8 +255,8 @@ void fd_write_confirmation_text(const fd_confirmation *confirmation, fd_arena *a
                                 bool colour) {
     static const fd_style styles[] = {
         [FD_IDENTICAL] = FD_GREEN, [FD_DIVERGED] = FD_RED, [FD_INCONCLUSIVE] = FD_YELLOW};
-    sheet page = {{.out = out, .colour = colour}, arena};
-    fd_printer *printer = &page.printer;
+    text_output output = {{.out = out, .colour = colour}, arena};
+    fd_printer *printer = &output.printer;
     fd_write(printer, styles[confirmation->verdict], "%s", fd_verdict_name(confirmation->verdict));
     fd_write(printer, FD_BOLD, ": %s", confirmation->summary);
     fd_end_line(printer);
@@ -264,14 +266,14 @@ void fd_write_confirmation_text(const fd_confirmation *confirmation, fd_arena *a
         write_finding(printer, confirmation);
     }
     fd_end_line(printer);
-    write_comparisons(&page, confirmation);
+    write_comparisons(&output, confirmation);
     write_reruns(printer, confirmation);
     for (size_t i = 0; i < confirmation->notes.count; i++) {
         write_remark(printer, "note", confirmation->notes.items[i]);
     }
     for (int side = 0; side < 2; side++) {
         for (int part = 0; part < FD_PART_COUNT; part++) {
-            const char *path = confirmation->reruns[side].exhibits[part].path;
+            const char *path = confirmation->reruns[side].saved_ops[part].path;
             if (path) {
                 write_remark(printer, "saved", fd_short_path(path));
             }

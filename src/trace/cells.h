@@ -39,7 +39,7 @@ typedef union fd_cell_content {
         int32_t peer;
         uint32_t pattern;
     } op;
-    /* Vouches for the first `size` bytes of the definitions, or of the reason. */
+    /* Has the checksum of the first `size` bytes of the definitions, or of the reason. */
     struct {
         uint64_t type;
         uint64_t size;

@@ -20,8 +20,68 @@ typedef struct fd_chunk {
     uint32_t checksum;
 } fd_chunk;
 
+/* CRC-32. */
+uint32_t fd_checksum(const void *bytes, size_t size);
+
 static inline uint64_t fd_chunk_bytes(const fd_chunk *chunk) {
     return (uint64_t)FD_CHUNK_HEADER_BYTES + chunk->packed_size + chunk->plain_size;
 }
+
+/* Appends chunks to a trace file. */
+
+/* A file being appended to. It is open only during a commit, so a job that closes or reuses file
+ * descriptors cannot make us write into its own files. */
+typedef struct fd_output {
+    fd_arena *arena;
+    const char *path;
+    uint64_t identity;
+    uint32_t sequence;
+    uint64_t size; /* of what has been committed */
+    bool exists;
+    bool has_segments;
+    fd_bytes pending;
+    struct z_stream_s *deflater;
+} fd_output;
+
+/* Queues a chunk. `packed` is compressed; `plain`, which may be NULL, would gain nothing by it. */
+fd_status fd_output_add(fd_output *output, fd_chunk chunk, const fd_bytes *packed,
+                        const fd_bytes *plain, fd_error *error);
+/* Writes what is queued. It never creates a file over an existing one. */
+fd_status fd_output_commit(fd_output *output, fd_error *error);
+void fd_output_close(fd_output *output);
+
+/* Reads and checks the chunks of a trace file. */
+
+/* Enough for a step's summary and the header after it, so that a scan reads once for each step. */
+enum { FD_WINDOW_BYTES = 1024 };
+
+typedef struct fd_input {
+    const char *path;
+    int descriptor;
+    uint64_t size;
+    uint64_t window_start;
+    size_t window_size;
+    uint8_t window[FD_WINDOW_BYTES];
+    fd_arena arena; /* for the rest, which each chunk uses again */
+    fd_bytes stored;
+    fd_bytes unpacked;
+    struct z_stream_s *inflater;
+} fd_input;
+
+/* Checks the file's header. Close the input even after a failure. */
+fd_status fd_input_open(fd_input *input, const char *path, fd_error *error);
+void fd_input_close(fd_input *input);
+/* FD_MISSING if the file ends before the chunk does. */
+fd_status fd_input_chunk(fd_input *input, uint64_t position, fd_chunk *chunk, fd_error *error);
+/* Checks a chunk's stored bytes, and keeps none. */
+fd_status fd_input_check(fd_input *input, uint64_t position, const fd_chunk *chunk,
+                         fd_error *error);
+/* The parts last until the next call, but `plain` as long as `arena` if that is not NULL. */
+fd_status fd_input_payload(fd_input *input, uint64_t position, const fd_chunk *chunk,
+                           fd_arena *arena, fd_cursor *unpacked, fd_cursor *plain, fd_error *error);
+
+#define FD_DAMAGE(error, path, position)                                                           \
+    FD_FAIL(error, FD_DAMAGED, "%s is damaged near byte %llu; copy or record the run again", path, \
+            (unsigned long long)(position))
 
 #endif

@@ -1,8 +1,8 @@
 /* The launches of a job start at once, on machines that share nothing but the folder. File locks
  * are often off or local on such file systems, so all rests on creating a file exclusively.
- * Whoever creates claims/job owns the folder for its job. Each launch then takes a seat in the same
+ * Whoever creates claims/job owns the folder for its job. Each launch then takes a slot in the same
  * way, which is what turns away the same command when it is run a second time. */
-#include "trace/claim.h"
+#include "trace/launch.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -26,17 +26,17 @@ enum {
     MOST_PAUSES = 1500
 };
 
-typedef struct applicant {
+typedef struct claimant {
     fd_arena *arena;
     const char *folder;
     const fd_membership *member;
     const char *claims;
     const char *owner; /* the path of the file that holds the job's hash and the run's name */
-} applicant;
+} claimant;
 
-static applicant applicant_for(fd_arena *arena, const char *folder, const fd_membership *member) {
+static claimant claimant_for(fd_arena *arena, const char *folder, const fd_membership *member) {
     const char *claims = fd_format(arena, "%s/" FD_CLAIM_FOLDER, folder);
-    return (applicant){arena, folder, member, claims, fd_format(arena, "%s/job", claims)};
+    return (claimant){arena, folder, member, claims, fd_format(arena, "%s/job", claims)};
 }
 
 static const char *hexadecimal(fd_arena *arena, uint64_t number) {
@@ -83,13 +83,13 @@ fd_status fd_check_alone(fd_arena *arena, const char *folder, const char *name, 
     return content ? refuse(folder, content, error) : FD_OK;
 }
 
-static void disown(const applicant *self) {
+static void release_folder(const claimant *self) {
     unlink(self->owner);
     rmdir(self->claims);
 }
 
 /* The owner's file stays empty until its maker has seen that nothing else is in the folder. */
-static fd_status try_to_own(const applicant *self, const char *job, fd_error *error) {
+static fd_status try_to_own(const claimant *self, const char *job, fd_error *error) {
     const fd_status vacancy = fd_check_alone(self->arena, self->folder, FD_CLAIM_FOLDER, error);
     /* What the job's other launches have written comes after their claim. */
     if (access(self->owner, F_OK) == 0) {
@@ -108,12 +108,12 @@ static fd_status try_to_own(const applicant *self, const char *job, fd_error *er
         status = fd_write_file(self->owner, O_APPEND, text, OWNER_BYTES, error);
     }
     if (status != FD_OK) {
-        disown(self);
+        release_folder(self);
     }
     return status;
 }
 
-static fd_status join_job(const applicant *self, fd_claim *claim, fd_error *error) {
+static fd_status join_job(const claimant *self, fd_claim *claim, fd_error *error) {
     const char *job = hexadecimal(self->arena, fd_hash_string(self->member->key));
     for (int pauses = 0; pauses < MOST_PAUSES; pauses++) {
         FD_TRY(try_to_own(self, job, error));
@@ -145,7 +145,7 @@ static bool is_running(const fd_facts *launch) {
 }
 
 /* Whether the job has been launched, since Slurm last started it, and every launch has ended. */
-static bool is_over(const applicant *self) {
+static bool is_over(const claimant *self) {
     fd_strings names = {0};
     fd_list_folder(self->arena, self->folder, &names);
     const int64_t requeue = self->member->requeue ? strtoll(self->member->requeue, NULL, 10) : 0;
@@ -166,28 +166,29 @@ static bool is_over(const applicant *self) {
     return has_begun;
 }
 
-static fd_status take_seat(const applicant *self, const char *seat, fd_claim *claim,
+static fd_status take_slot(const claimant *self, const char *slot, fd_claim *claim,
                            fd_error *error) {
     const char *requeue = self->member->requeue;
-    const uint64_t key = fd_mix(fd_hash_string(seat), fd_hash_string(requeue ? requeue : ""));
+    const uint64_t key = fd_mix(fd_hash_string(slot), fd_hash_string(requeue ? requeue : ""));
     const char *path =
         fd_format(self->arena, "%s/seat-%s", self->claims, hexadecimal(self->arena, key));
     FD_TRY(fd_write_file(path, O_CREAT | O_EXCL, "", 0, error));
-    claim->seat = path;
+    claim->slot = path;
     return FD_OK;
 }
 
-static fd_status find_seat(const applicant *self, fd_claim *claim, fd_error *error) {
+static fd_status find_slot(const claimant *self, fd_claim *claim, fd_error *error) {
     const fd_membership *member = self->member;
-    if (member->seat) {
-        return take_seat(self, member->seat, claim, error);
+    if (member->slot) {
+        return take_slot(self, member->slot, claim, error);
     }
-    const uint64_t count = (uint64_t)member->seat_count;
-    /* Each starts elsewhere, or a thousand launches would try half a million seats. */
+    const uint64_t count = (uint64_t)member->slot_count;
+    /* Each launch starts its search at another slot, or a thousand launches would make half a
+     * million tries. */
     const uint64_t first = fd_unique_number() >> 1;
     fd_status status = count ? FD_EXISTS : FD_OK;
     for (uint64_t i = 0; i < count && status == FD_EXISTS; i++) {
-        status = take_seat(self, hexadecimal(self->arena, (first + i) % count), claim, error);
+        status = take_slot(self, hexadecimal(self->arena, (first + i) % count), claim, error);
     }
     return status;
 }
@@ -202,22 +203,22 @@ fd_status fd_claim_folder(fd_arena *arena, const char *folder, const fd_membersh
         claim->run = hexadecimal(arena, fd_unique_number());
         return fd_check_alone(arena, folder, "", error);
     }
-    const applicant self = applicant_for(arena, folder, member);
+    const claimant self = claimant_for(arena, folder, member);
     FD_TRY(join_job(&self, claim, error));
     const fd_status status =
-        member->is_reusable && is_over(&self) ? FD_EXISTS : find_seat(&self, claim, error);
+        member->is_reusable && is_over(&self) ? FD_EXISTS : find_slot(&self, claim, error);
     return status == FD_EXISTS
                ? refuse(folder, "a run, from an earlier launch like this one", error)
                : status;
 }
 
 void fd_release_claim(fd_arena *arena, const char *folder, const fd_claim *claim) {
-    const applicant self = applicant_for(arena, folder, NULL);
-    if (claim->seat) {
-        unlink(claim->seat);
+    const claimant self = claimant_for(arena, folder, NULL);
+    if (claim->slot) {
+        unlink(claim->slot);
     }
     if (fd_check_alone(arena, folder, FD_CLAIM_FOLDER, NULL) == FD_OK &&
         fd_check_alone(arena, self.claims, "job", NULL) == FD_OK) {
-        disown(&self);
+        release_folder(&self);
     }
 }

@@ -1,10 +1,40 @@
-/* The pool compares bytes, so each structure is zeroed first, padding and all. */
-#include "trace/definitions.h"
-
+/* Reads the tables of a trace into a pool, which keeps one copy of what ranks repeat. */
 #include "base/text.h"
 #include "trace/extent.h"
 #include "trace/format.h"
 #include "trace/op_classes.h"
+#include "trace/scan.h"
+#include <string.h>
+
+/* Several times as fast as fd_hash_bytes, and weaker: a collision only costs a copy. */
+static uint64_t quick_hash(const uint8_t *bytes, size_t size) {
+    uint64_t hash = size;
+    for (; size >= sizeof hash; bytes += sizeof hash, size -= sizeof hash) {
+        uint64_t word = 0;
+        memcpy(&word, bytes, sizeof word);
+        hash = (hash << 23 | hash >> 41) + word * 0x9e3779b97f4a7c15U;
+    }
+    while (size--) {
+        hash = hash * 257 + *bytes++;
+    }
+    return hash;
+}
+
+/* A copy of the bytes with a NUL after them, which others may have been given too. */
+static const void *pool_share(fd_pool *pool, const void *bytes, size_t size) {
+    const uint64_t hash = quick_hash(bytes, size);
+    const uint64_t number = fd_map_get(&pool->by_hash, hash);
+    const fd_pool_item *known = number ? &pool->items.items[number - 1] : NULL;
+    if (known && known->size == size && (!size || memcmp(known->bytes, bytes, size) == 0)) {
+        return known->bytes;
+    }
+    const fd_pool_item item = {fd_copy_string(pool->arena, bytes, size), size};
+    FD_PUSH(&pool->index, pool->items, item);
+    fd_map_put(&pool->index, &pool->by_hash, hash, pool->items.count);
+    return item.bytes;
+}
+
+/* The pool compares bytes, so each structure is zeroed first, padding and all. */
 
 #define TAKE_FROM(cursor, table) ((table).items[fd_take_below(cursor, (table).count)])
 
@@ -16,7 +46,7 @@ static void read_frame(const fd_definitions *tables, fd_cursor *record) {
     frame.file = TAKE_FROM(record, process->strings);
     frame.function = TAKE_FROM(record, process->strings);
     frame.line = fd_take_varint(record);
-    FD_PUSH(tables->drafts, process->frames, fd_pool_share(tables->pool, &frame, sizeof frame));
+    FD_PUSH(tables->drafts, process->frames, pool_share(tables->pool, &frame, sizeof frame));
 }
 
 static const int64_t *read_dims(fd_pool *pool, fd_cursor *record, int ndim, bool is_signed) {
@@ -25,7 +55,7 @@ static const int64_t *read_dims(fd_pool *pool, fd_cursor *record, int ndim, bool
         const uint64_t value = fd_take_varint(record);
         dims[dim] = is_signed ? fd_unzigzag(value) : (int64_t)(value & INT64_MAX);
     }
-    return fd_pool_share(pool, ndim ? (const void *)dims : "", (size_t)ndim * sizeof *dims);
+    return pool_share(pool, ndim ? (const void *)dims : "", (size_t)ndim * sizeof *dims);
 }
 
 static void read_layout(const fd_definitions *tables, fd_cursor *record) {
@@ -58,8 +88,7 @@ static void read_layout(const fd_definitions *tables, fd_cursor *record) {
     layout.type_key = fd_type_key(&tensor);
     if (!record->failed) {
         fd_measure_layout(&layout);
-        FD_PUSH(tables->drafts, tables->process->layouts,
-                fd_pool_share(pool, &layout, sizeof layout));
+        FD_PUSH(tables->drafts, tables->process->layouts, pool_share(pool, &layout, sizeof layout));
     }
 }
 
@@ -86,7 +115,7 @@ static void read_site(const fd_definitions *tables, fd_cursor *record) {
     site.name_hash = fd_hash_string(site.name);
     site.class_hash = fd_hash_string(site.module_class);
     site.is_list_op = fd_op_is(site.name, FD_OP_PER_TENSOR);
-    FD_PUSH(tables->drafts, process->sites, fd_pool_share(tables->pool, &site, sizeof site));
+    FD_PUSH(tables->drafts, process->sites, pool_share(tables->pool, &site, sizeof site));
 }
 
 static void read_fact(const fd_definitions *tables, fd_cursor *record) {
@@ -111,7 +140,7 @@ bool fd_definitions_read(const fd_definitions *tables, fd_cursor *payload) {
         fd_cursor record = fd_take_record(payload);
         if (table == FD_TABLE_STRING) {
             FD_PUSH(tables->drafts, tables->process->strings,
-                    fd_pool_share(tables->pool, record.at, record.left));
+                    pool_share(tables->pool, record.at, record.left));
         } else if (table == FD_TABLE_FRAME) {
             read_frame(tables, &record);
         } else if (table == FD_TABLE_LAYOUT) {
@@ -129,7 +158,7 @@ bool fd_definitions_read(const fd_definitions *tables, fd_cursor *payload) {
 }
 
 #define SHARE(pool, table)                                                         \
-    ((table).items = (__typeof__((table).items))fd_pool_share(                     \
+    ((table).items = (__typeof__((table).items))pool_share(                        \
          pool, (table).items, (table).count * sizeof(__typeof__(*(table).items))), \
      (table).capacity = (table).count)
 

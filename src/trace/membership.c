@@ -1,4 +1,4 @@
-#include "trace/membership.h"
+#include "trace/launch.h"
 
 #include <stdlib.h>
 
@@ -72,7 +72,7 @@ static fd_membership from_variables(fd_arena *arena) {
         /* torchrun may choose another port for each restart. */
         .key = fd_format(arena, "ranks %s", or_else(run_id, or_else(variable("MASTER_PORT"), ""))),
         .is_reusable = restart <= 0,
-        .seat = fd_format(arena, "restart %ld node %s rank %s", restart,
+        .slot = fd_format(arena, "restart %ld node %s rank %s", restart,
                           or_else(variable("NODE_RANK"), ""), or_else(variable("RANK"), ""))};
 }
 
@@ -88,8 +88,8 @@ static fd_membership from_options(fd_arena *arena, const fd_strings *words) {
     return (fd_membership){.key =
                                fd_format(arena, "nodes %s %s", nodes, rendezvous_of(arena, words)),
                            .is_reusable = true,
-                           .seat = node >= 0 ? fd_format(arena, "node %ld", node) : NULL,
-                           .seat_count = may_replace_nodes ? 0 : number_in(nodes)};
+                           .slot = node >= 0 ? fd_format(arena, "node %ld", node) : NULL,
+                           .slot_count = may_replace_nodes ? 0 : number_in(nodes)};
 }
 
 static fd_membership from_launcher(fd_arena *arena, const char *const *command) {
@@ -98,7 +98,7 @@ static fd_membership from_launcher(fd_arena *arena, const char *const *command) 
     const fd_membership told = from_variables(arena);
     if (found.key && told.key) {
         /* A script's own --num-nodes does not count ranks, and a RANK may be left over. */
-        found.seat = fd_format(arena, "%s %s", told.seat, or_else(found.seat, ""));
+        found.slot = fd_format(arena, "%s %s", told.slot, or_else(found.slot, ""));
     }
     return found.key ? found : told;
 }
@@ -111,7 +111,7 @@ static void add_slurm(fd_arena *arena, fd_membership *found) {
     if (!found->key || (is_task && number_in(variable("SLURM_STEP_NUM_TASKS")) > 1 &&
                         !variable("TORCHELASTIC_RUN_ID"))) {
         *found = (fd_membership){
-            .seat = fd_format(arena, "task %s", or_else(variable("SLURM_PROCID"), "0"))};
+            .slot = fd_format(arena, "task %s", or_else(variable("SLURM_PROCID"), "0"))};
     }
     found->key = found->job =
         fd_format(arena, "slurm %s:%s", or_else(variable("SLURM_CLUSTER_NAME"), ""),

@@ -243,8 +243,8 @@ typedef struct fd_run {
     fd_strings folders;         /* those that its files lie in; one may be listed many times */
     fd_facts facts;             /* of the last attempt's first launch, or of one that failed */
     FD_VECTOR(fd_process *) processes; /* by attempt, then rank */
-    size_t bystanders;   /* processes left out because they ran ops and did not train */
-    fd_strings problems; /* sentences: damaged files, and why a process could not be recorded */
+    size_t helper_processes; /* processes left out because they ran ops and did not train */
+    fd_strings problems;     /* sentences: damaged files, and why a process could not be recorded */
     struct fd_source_cache *sources;
 } fd_run;
 

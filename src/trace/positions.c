@@ -1,4 +1,4 @@
-#include "trace/positions.h"
+#include "trace/rank_status.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -6,10 +6,10 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "trace/cells.h"
-#include "trace/framing.h"
+#include "trace/chunk.h"
 #include "trace/reader.h"
 
-typedef struct reading {
+typedef struct position_reader {
     fd_arena *arena;
     const fd_process *process;
     const fd_position_file *file;
@@ -18,10 +18,10 @@ typedef struct reading {
     uint64_t frames_before;
     fd_strings strings;
     FD_VECTOR(const fd_frame *) frames;
-} reading;
+} position_reader;
 
 /* A running job may have added names to its trace since we read that. */
-static const char *string_of(const reading *state, uint64_t id) {
+static const char *string_of(const position_reader *state, uint64_t id) {
     if (id < state->process->strings.count) {
         return state->process->strings.items[id];
     }
@@ -29,7 +29,7 @@ static const char *string_of(const reading *state, uint64_t id) {
     return index < state->strings.count ? state->strings.items[index] : id ? "?" : "";
 }
 
-static const fd_frame *frame_of(const reading *state, uint64_t id) {
+static const fd_frame *frame_of(const position_reader *state, uint64_t id) {
     if (id < state->process->frames.count) {
         return state->process->frames.items[id];
     }
@@ -37,7 +37,7 @@ static const fd_frame *frame_of(const reading *state, uint64_t id) {
     return index < state->frames.count ? state->frames.items[index] : NULL;
 }
 
-static void read_definition(reading *state, uint64_t table, fd_cursor record) {
+static void read_definition(position_reader *state, uint64_t table, fd_cursor record) {
     if (table == FD_TABLE_STRING) {
         FD_PUSH(state->arena, state->strings,
                 fd_copy_string(state->arena, (const char *)record.at, record.left));
@@ -56,27 +56,27 @@ static void read_definition(reading *state, uint64_t table, fd_cursor record) {
     }
 }
 
-static bool has_seal(const reading *state, const fd_cell *cell, bool is_inverted) {
+static bool has_seal(const position_reader *state, const fd_cell *cell, bool is_inverted) {
     const uint64_t seal = fd_seal(state->process->identity, &cell->content);
     return cell->seal == (is_inverted ? ~seal : seal);
 }
 
-/* The cell that vouches for most of `text`, or NULL. */
-static const fd_cell_content *find_text(const reading *state, fd_cell_type type, const void *text,
-                                        size_t room) {
+/* The cell whose checksum covers most of `text`, or NULL. */
+static const fd_cell_content *find_text(const position_reader *state, fd_cell_type type,
+                                        const void *text, size_t room) {
     const fd_cell_content *best = NULL;
     for (size_t i = 0; i < FD_CELL_COUNT; i++) {
         const fd_cell_content *content = &state->file->cells[i].content;
         if (content->text.type == type && has_seal(state, &state->file->cells[i], false) &&
             content->text.size <= room && (!best || content->text.size > best->text.size) &&
-            content->text.checksum == checksum(text, content->text.size)) {
+            content->text.checksum == fd_checksum(text, content->text.size)) {
             best = content;
         }
     }
     return best;
 }
 
-static bool read_definitions(reading *state) {
+static bool read_definitions(position_reader *state) {
     const uint8_t *bytes = state->file->definitions;
     const fd_cell_content *cell = find_text(state, FD_CELL_DEFINITIONS, bytes, FD_DEFINITION_BYTES);
     state->position->has_trace = !cell || cell->text.strings_before;
@@ -91,7 +91,8 @@ static bool read_definitions(reading *state) {
     return cell != NULL;
 }
 
-static bool read_moment(const reading *state, const fd_cell *cell, fd_moment *moment) {
+static bool read_op(const position_reader *state, const fd_cell *cell,
+                    fd_position_op *position_op) {
     const __typeof__(cell->content.op) *op = &cell->content.op;
     const bool is_running = has_seal(state, cell, true);
     if (op->type < FD_CELL_OP || op->type > FD_CELL_LATEST ||
@@ -100,55 +101,56 @@ static bool read_moment(const reading *state, const fd_cell *cell, fd_moment *mo
         op->step >= FD_NUMBER_LIMIT || op->sequence >= FD_NUMBER_LIMIT) {
         return false;
     }
-    *moment = (fd_moment){.site = {.kind = op->kind,
-                                   .role = op->role,
-                                   .phase = op->phase,
-                                   .name = string_of(state, op->name),
-                                   .module = string_of(state, op->module),
-                                   .stack = frame_of(state, op->stack)},
-                          .step = (int64_t)op->step,
-                          .order = op->order,
-                          .is_running = is_running,
-                          .collective = {.pattern = op->pattern,
-                                         .group = string_of(state, op->group),
-                                         .group_size = op->group_size,
-                                         .peer = op->peer,
-                                         .sequence = op->sequence}};
+    *position_op = (fd_position_op){.site = {.kind = op->kind,
+                                             .role = op->role,
+                                             .phase = op->phase,
+                                             .name = string_of(state, op->name),
+                                             .module = string_of(state, op->module),
+                                             .stack = frame_of(state, op->stack)},
+                                    .step = (int64_t)op->step,
+                                    .order = op->order,
+                                    .is_running = is_running,
+                                    .collective = {.pattern = op->pattern,
+                                                   .group = string_of(state, op->group),
+                                                   .group_size = op->group_size,
+                                                   .peer = op->peer,
+                                                   .sequence = op->sequence}};
     return true;
 }
 
 /* A mark is no op of the job's, but a light run has little else. */
-static int interest(const fd_moment *moment, bool is_light) {
-    return moment->is_running ? 2 : is_light || moment->site.kind != FD_MARK;
+static int priority(const fd_position_op *position_op, bool is_light) {
+    return position_op->is_running ? 2 : is_light || position_op->site.kind != FD_MARK;
 }
 
 static int by_order(const void *left, const void *right) {
-    const uint64_t a = ((const fd_moment *)left)->order;
-    const uint64_t b = ((const fd_moment *)right)->order;
+    const uint64_t a = ((const fd_position_op *)left)->order;
+    const uint64_t b = ((const fd_position_op *)right)->order;
     return (a > b) - (a < b);
 }
 
-static void read_moments(const reading *state) {
+static void read_ops(const position_reader *state) {
     fd_last_position *position = state->position;
     const bool is_light = fd_fact_at(&position->facts, "record.level", INT64_MAX);
     for (const fd_cell *cell = state->file->cells; cell < state->file->cells + FD_CELL_COUNT;
          cell++) {
-        fd_moment moment;
-        if (!read_moment(state, cell, &moment)) {
+        fd_position_op position_op;
+        if (!read_op(state, cell, &position_op)) {
             continue;
         }
-        const fd_moment *best = position->op;
-        const int lead = best ? interest(&moment, is_light) - interest(best, is_light) : 1;
+        const fd_position_op *best = position->op;
+        const int lead = best ? priority(&position_op, is_light) - priority(best, is_light) : 1;
         if (cell->content.op.type == FD_CELL_IN_FLIGHT) {
-            FD_PUSH(state->arena, position->in_flight, moment);
+            FD_PUSH(state->arena, position->in_flight, position_op);
         } else if (cell->content.op.type == FD_CELL_LATEST) {
-            FD_PUSH(state->arena, position->latest, moment);
-        } else if (lead > 0 || (lead == 0 && moment.order > best->order)) {
-            position->op = fd_copy(state->arena, &moment, sizeof moment);
+            FD_PUSH(state->arena, position->latest, position_op);
+        } else if (lead > 0 || (lead == 0 && position_op.order > best->order)) {
+            position->op = fd_copy(state->arena, &position_op, sizeof position_op);
         }
     }
     if (position->in_flight.count) {
-        qsort(position->in_flight.items, position->in_flight.count, sizeof(fd_moment), by_order);
+        qsort(position->in_flight.items, position->in_flight.count, sizeof(fd_position_op),
+              by_order);
     }
 }
 
@@ -162,7 +164,8 @@ const fd_last_position *fd_read_position(fd_arena *arena, fd_arena *scratch, con
         return NULL;
     }
     fd_last_position *position = FD_NEW(arena, fd_last_position, 1);
-    reading state = {.arena = arena, .process = process, .file = bytes, .position = position};
+    position_reader state = {
+        .arena = arena, .process = process, .file = bytes, .position = position};
     for (size_t i = 0; i < process->facts.count; i++) {
         FD_PUSH(arena, position->facts, process->facts.items[i]);
     }
@@ -173,7 +176,7 @@ const fd_last_position *fd_read_position(fd_arena *arena, fd_arena *scratch, con
         position->stopped_because = fd_copy_string(arena, reason, stop->text.size);
         position->stopped_step = (int64_t)(stop->text.step % FD_NUMBER_LIMIT);
     } else if (has_names) {
-        read_moments(&state);
+        read_ops(&state);
     }
     return stop || has_names ? position : NULL;
 }

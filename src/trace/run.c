@@ -1,19 +1,17 @@
 /* Turns the files of a folder into a run: which processes trained, and what is wrong with it. */
-#include <stdlib.h>
-
 #include "base/hash.h"
 #include "base/map.h"
 #include "base/text.h"
-#include "trace/attempts.h"
 #include "trace/format.h"
-#include "trace/kinship.h"
 #include "trace/reader.h"
+#include "trace/run_files.h"
+#include <stdlib.h>
 
 enum { MOST_PROBLEMS = 12 };
 
 typedef struct assembly {
     fd_run *run;
-    fd_found_files files;
+    fd_run_files files;
     fd_map launches; /* by identity; indices into `files`, from 1 */
     fd_map told;
 } assembly;
@@ -42,7 +40,7 @@ static void find_launch(assembly *state, fd_process *process) {
 static void add_files(assembly *state) {
     fd_run *run = state->run;
     for (size_t i = 0; i < state->files.count; i++) {
-        const fd_found *file = &state->files.items[i];
+        const fd_run_file *file = &state->files.items[i];
         if (file->is_left_out) {
             continue;
         }
@@ -63,7 +61,7 @@ static void add_files(assembly *state) {
 }
 
 /* 2 if it trained, 1 if it ran a model, 0 if it only ran ops, as a launcher may. */
-static int involvement(const fd_process *process) {
+static int activity_level(const fd_process *process) {
     const uint64_t training = 1U << FD_LOSS | 1U << FD_PARAMETER | 1U << FD_GRADIENT;
     const bool stepped = process->steps.items[0].summary.ending == FD_STEPPED;
     /* A process that died in its first step has no summary to tell by. */
@@ -79,24 +77,24 @@ static int involvement(const fd_process *process) {
     return process->roles & training ? 1 : 0;
 }
 
-static void drop_bystanders(fd_run *run) {
+static void drop_helper_processes(fd_run *run) {
     int most = 0;
     for (size_t i = 0; i < run->processes.count; i++) {
-        const int level = involvement(run->processes.items[i]);
+        const int level = activity_level(run->processes.items[i]);
         most = level > most ? level : most;
     }
     size_t kept = 0;
     for (size_t i = 0; i < run->processes.count; i++) {
-        if (involvement(run->processes.items[i]) == most) {
+        if (activity_level(run->processes.items[i]) == most) {
             run->processes.items[kept++] = run->processes.items[i];
         }
     }
-    run->bystanders = run->processes.count - kept;
+    run->helper_processes = run->processes.count - kept;
     run->processes.count = kept;
 }
 
 /* Only the last attempt's launches count: a node that failed may have been replaced. */
-static void settle_ending(assembly *state) {
+static void set_ending(assembly *state) {
     fd_run *run = state->run;
     const size_t count = run->processes.count;
     bool has_failed = false;
@@ -134,12 +132,12 @@ static void shorten_problems(fd_run *run) {
 fd_status fd_run_open(const char *folder, fd_run *run, fd_error *error) {
     run->folder = fd_format(&run->arena, "%s", folder);
     assembly state = {.run = run};
-    FD_TRY(fd_gather_files(run, &state.files, error));
-    fd_leave_out_strangers(run, &state.files);
+    FD_TRY(fd_find_run_files(run, &state.files, error));
+    fd_leave_out_other_runs(run, &state.files);
     add_files(&state);
-    drop_bystanders(run);
+    drop_helper_processes(run);
     fd_number_attempts(run);
-    settle_ending(&state);
+    set_ending(&state);
     shorten_problems(run);
     return FD_OK;
 }
@@ -150,4 +148,22 @@ void fd_run_close(fd_run *run) {
     }
     fd_arena_free(&run->arena);
     *run = (fd_run){0};
+}
+
+const char *fd_fact_at(const fd_facts *facts, const char *key, int64_t step) {
+    const char *value = NULL;
+    for (size_t i = 0; i < facts->count; i++) {
+        const fd_fact *fact = &facts->items[i];
+        /* The first value also stands for the steps before it was looked up. */
+        if (*fact->key == *key && (!value || fact->step <= step) && fd_equal(fact->key, key)) {
+            value = fact->value;
+        }
+    }
+    return value;
+}
+
+int64_t fd_number_fact(const fd_facts *facts, const char *key, int64_t otherwise) {
+    const char *text = fd_fact_at(facts, key, INT64_MAX);
+    const long long number = text ? strtoll(text, NULL, 10) : -1;
+    return number >= 0 ? number : otherwise;
 }

@@ -1,19 +1,22 @@
 #include "trace/safetensors.h"
-
+#include "base/files.h"
+#include "base/hash.h"
+#include "base/json_reader.h"
+#include "base/json_writer.h"
+#include "base/text.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
 #include <unistd.h>
-
-#include "base/files.h"
-#include "base/json_writer.h"
-#include "base/text.h"
 
 /* The widest elements come first in the file, so that all are aligned without padding. */
 enum { WIDEST_ELEMENT = 16 };
 
-const char *fd_safetensors_dtype(fd_dtype dtype) {
+/* "F32"; for those two, the name of their halves. */
+static const char *safetensors_dtype(fd_dtype dtype) {
     static const char *const names[FD_DTYPE_COUNT] = {
         [FD_DTYPE_UNKNOWN] = "",
         [FD_FLOAT32] = "F32",
@@ -76,7 +79,8 @@ static void gather(const fd_tensor *tensor, char *out, size_t bytes) {
     }
 }
 
-void fd_bundle_add(fd_arena *arena, fd_bundle *bundle, const char *name, const fd_tensor *tensor) {
+void fd_safetensors_add(fd_arena *arena, fd_safetensors *contents, const char *name,
+                        const fd_tensor *tensor) {
     const size_t bytes = fd_dense_bytes(tensor);
     char *data = FD_NEW(arena, char, bytes);
     if (bytes) {
@@ -87,9 +91,9 @@ void fd_bundle_add(fd_arena *arena, fd_bundle *bundle, const char *name, const f
         .dtype = tensor->dtype,
         .ndim = tensor->ndim,
         .shape = fd_copy(arena, tensor->shape, (size_t)tensor->ndim * sizeof(int64_t))};
-    FD_PUSH(arena, bundle->tensors, (fd_named_tensor){name, copy, bytes});
+    FD_PUSH(arena, contents->tensors, (fd_named_tensor){name, copy, bytes});
     if (fd_is_stored_in_pairs(tensor->dtype)) {
-        FD_PUSH(arena, bundle->metadata,
+        FD_PUSH(arena, contents->metadata,
                 (fd_fact){.key = fd_format(arena, FD_DTYPE_KEY "%s", name),
                           .value = fd_dtype_name(tensor->dtype)});
     }
@@ -97,7 +101,7 @@ void fd_bundle_add(fd_arena *arena, fd_bundle *bundle, const char *name, const f
 
 static void describe_tensor(fd_json *json, const fd_named_tensor *named, uint64_t start) {
     fd_json_object(json, named->name, FD_JSON_ONE_LINE);
-    fd_json_string(json, "dtype", fd_safetensors_dtype(named->tensor.dtype));
+    fd_json_string(json, "dtype", safetensors_dtype(named->tensor.dtype));
     fd_json_array(json, "shape", FD_JSON_ONE_LINE);
     for (int dim = 0; dim < named->tensor.ndim; dim++) {
         fd_json_integer(json, NULL, named->tensor.shape[dim]);
@@ -113,10 +117,10 @@ static void describe_tensor(fd_json *json, const fd_named_tensor *named, uint64_
     fd_json_close(json);
 }
 
-static void describe_bundle(FILE *out, const fd_bundle *bundle) {
+static void describe_contents(FILE *out, const fd_safetensors *contents) {
     uint64_t starts[WIDEST_ELEMENT + 1] = {0}; /* of the next tensor of each width */
-    for (size_t i = 0; i < bundle->tensors.count; i++) {
-        const fd_named_tensor *named = &bundle->tensors.items[i];
+    for (size_t i = 0; i < contents->tensors.count; i++) {
+        const fd_named_tensor *named = &contents->tensors.items[i];
         for (size_t width = 1; width < fd_dtype_size(named->tensor.dtype); width *= 2) {
             starts[width] += named->bytes;
         }
@@ -124,12 +128,12 @@ static void describe_bundle(FILE *out, const fd_bundle *bundle) {
     fd_json json = {.out = out};
     fd_json_object(&json, NULL, FD_JSON_ONE_LINE);
     fd_json_object(&json, "__metadata__", FD_JSON_ONE_LINE);
-    for (size_t i = 0; i < bundle->metadata.count; i++) {
-        fd_json_string(&json, bundle->metadata.items[i].key, bundle->metadata.items[i].value);
+    for (size_t i = 0; i < contents->metadata.count; i++) {
+        fd_json_string(&json, contents->metadata.items[i].key, contents->metadata.items[i].value);
     }
     fd_json_close(&json);
-    for (size_t i = 0; i < bundle->tensors.count; i++) {
-        const fd_named_tensor *named = &bundle->tensors.items[i];
+    for (size_t i = 0; i < contents->tensors.count; i++) {
+        const fd_named_tensor *named = &contents->tensors.items[i];
         uint64_t *start = &starts[fd_dtype_size(named->tensor.dtype)];
         describe_tensor(&json, named, *start);
         *start += named->bytes;
@@ -150,13 +154,13 @@ static fd_status append_piece(void *context, fd_error *error) {
     return FD_OK;
 }
 
-/* Under a guard of its own, since a failed allocation must not jump out of stdio. */
+/* Under an fd_catch_oom of its own, since a failed allocation must not jump out of stdio. */
 static ssize_t append_to_text(void *text, const char *bytes, size_t size) {
     return fd_catch_oom(append_piece, &(piece){text, bytes, size}, NULL) == FD_OK ? (ssize_t)size
                                                                                   : 0;
 }
 
-const char *fd_bundle_header(fd_arena *arena, const fd_bundle *bundle, size_t *size) {
+const char *fd_safetensors_header(fd_arena *arena, const fd_safetensors *contents, size_t *size) {
     uint64_t length = 0;
     fd_text text = {.arena = arena};
     fd_append_bytes(&text, (const char *)&length, sizeof length);
@@ -164,7 +168,7 @@ const char *fd_bundle_header(fd_arena *arena, const fd_bundle *bundle, size_t *s
     if (!out) {
         fd_throw_oom();
     }
-    describe_bundle(out, bundle);
+    describe_contents(out, contents);
     const bool has_failed = ferror(out);
     if (fclose(out) != 0 || has_failed) {
         fd_throw_oom();
@@ -178,12 +182,12 @@ const char *fd_bundle_header(fd_arena *arena, const fd_bundle *bundle, size_t *s
     return text.chars.items;
 }
 
-static fd_status write_draft(const fd_bundle *bundle, const char *header, size_t size,
+static fd_status write_draft(const fd_safetensors *contents, const char *header, size_t size,
                              const char *draft, fd_error *error) {
     FD_TRY(fd_write_file(draft, O_CREAT | O_EXCL, header, size, error));
     for (size_t width = WIDEST_ELEMENT; width > 0; width /= 2) {
-        for (size_t i = 0; i < bundle->tensors.count; i++) {
-            const fd_named_tensor *named = &bundle->tensors.items[i];
+        for (size_t i = 0; i < contents->tensors.count; i++) {
+            const fd_named_tensor *named = &contents->tensors.items[i];
             if (fd_dtype_size(named->tensor.dtype) == width) {
                 FD_TRY(fd_write_file(draft, O_APPEND, named->tensor.data, named->bytes, error));
             }
@@ -192,12 +196,12 @@ static fd_status write_draft(const fd_bundle *bundle, const char *header, size_t
     return FD_OK;
 }
 
-fd_status fd_bundle_write(fd_arena *arena, const fd_bundle *bundle, const char *path,
-                          fd_error *error) {
+fd_status fd_safetensors_write(fd_arena *arena, const fd_safetensors *contents, const char *path,
+                               fd_error *error) {
     size_t size = 0;
-    const char *header = fd_bundle_header(arena, bundle, &size);
+    const char *header = fd_safetensors_header(arena, contents, &size);
     const char *draft = fd_format(arena, "%s.%016" PRIx64, path, fd_unique_number());
-    fd_status status = write_draft(bundle, header, size, draft, error);
+    fd_status status = write_draft(contents, header, size, draft, error);
     if (status == FD_OK && rename(draft, path) != 0) {
         status = FD_FAIL(error, FD_IO, "cannot write %s: %s; use a folder that you may write to",
                          path, strerror(errno));
@@ -206,4 +210,116 @@ fd_status fd_bundle_write(fd_arena *arena, const fd_bundle *bundle, const char *
         unlink(draft);
     }
     return status;
+}
+
+static fd_status map_file(const char *path, fd_safetensors_file *saved, fd_error *error) {
+    const int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    struct stat status;
+    void *mapping = descriptor >= 0 && fstat(descriptor, &status) == 0
+                        ? mmap(NULL, (size_t)status.st_size, PROT_READ, MAP_PRIVATE, descriptor, 0)
+                        : MAP_FAILED;
+    const int cause = errno;
+    if (descriptor >= 0) {
+        close(descriptor);
+    }
+    if (mapping == MAP_FAILED) {
+        return FD_FAIL(error, FD_IO, "cannot read %s: %s; confirm again, into a new folder", path,
+                       strerror(cause));
+    }
+    saved->mapping = mapping;
+    saved->size = (size_t)status.st_size;
+    return FD_OK;
+}
+
+static fd_dtype dtype_named(const char *stored, const char *true_name) {
+    for (fd_dtype dtype = FD_FLOAT32; dtype < FD_DTYPE_COUNT; dtype++) {
+        if (fd_equal(stored, safetensors_dtype(dtype)) &&
+            fd_equal(true_name, fd_is_stored_in_pairs(dtype) ? fd_dtype_name(dtype) : "")) {
+            return dtype;
+        }
+    }
+    return FD_DTYPE_UNKNOWN;
+}
+
+/* Returns how many there are, or -1 unless `list` is an array of at most `most` sizes. */
+static int read_sizes(const fd_json_node *list, int64_t *sizes, int most) {
+    if (!list || list->type != FD_JSON_ARRAY) {
+        return -1;
+    }
+    int count = 0;
+    FD_JSON_EACH(size, list) {
+        if (count == most || size->type != FD_JSON_NUMBER || !size->is_integer ||
+            size->integer < 0) {
+            return -1;
+        }
+        sizes[count++] = size->integer;
+    }
+    return count;
+}
+
+static bool add_tensor(fd_arena *arena, fd_safetensors_file *saved, const fd_json_node *entry,
+                       const fd_json_node *metadata, size_t body) {
+    const char *true_name =
+        fd_json_text_at(metadata, fd_format(arena, FD_DTYPE_KEY "%s", entry->key), "");
+    int64_t shape[FD_MAX_DIMS + 1];
+    int64_t span[2];
+    fd_tensor tensor = {.dtype = dtype_named(fd_json_text_at(entry, "dtype", ""), true_name),
+                        .ndim = read_sizes(fd_json_member(entry, "shape"), shape, FD_COUNT(shape)),
+                        .shape = shape};
+    if (fd_is_stored_in_pairs(tensor.dtype)) {
+        tensor.ndim = tensor.ndim > 0 && shape[tensor.ndim - 1] == 2 ? tensor.ndim - 1 : -1;
+    }
+    if (!tensor.dtype || tensor.ndim < 0 || tensor.ndim > FD_MAX_DIMS ||
+        read_sizes(fd_json_member(entry, "data_offsets"), span, 2) != 2 || span[0] > span[1] ||
+        (size_t)span[1] > saved->size - body ||
+        (size_t)(span[1] - span[0]) != fd_dense_bytes(&tensor)) {
+        return false;
+    }
+    tensor.data = (const char *)saved->mapping + body + span[0];
+    tensor.shape = fd_copy(arena, shape, (size_t)tensor.ndim * sizeof *shape);
+    FD_PUSH(arena, saved->contents.tensors,
+            (fd_named_tensor){entry->key, tensor, (size_t)(span[1] - span[0])});
+    fd_map_put(arena, &saved->by_name, fd_hash_string(entry->key), saved->contents.tensors.count);
+    return true;
+}
+
+fd_status fd_safetensors_open(fd_arena *arena, const char *path, fd_safetensors_file *saved,
+                              fd_error *error) {
+    FD_TRY(map_file(path, saved, error));
+    uint64_t length = UINT64_MAX;
+    if (saved->size >= sizeof length) {
+        memcpy(&length, saved->mapping, sizeof length);
+    }
+    if (saved->size < sizeof length || length > saved->size - sizeof length) {
+        return FD_FAIL(error, FD_DAMAGED, "%s is cut short; confirm again, into a new folder",
+                       path);
+    }
+    fd_input_stream input =
+        fd_input_stream_of_text(path, (const char *)saved->mapping + sizeof length, length);
+    fd_json_reader reader = {.input = &input, .scratch.arena = arena};
+    const fd_json_node *header = NULL;
+    FD_TRY(fd_json_read(&reader, arena, &header, error));
+    FD_TRY(fd_json_end(&reader, error));
+    const fd_json_node *metadata = fd_json_member(header, "__metadata__");
+    FD_JSON_EACH(entry, header) {
+        if (entry != metadata &&
+            !add_tensor(arena, saved, entry, metadata, sizeof length + length)) {
+            return fd_json_reject(
+                path, entry, error,
+                "this is no tensor of the file; confirm again, into a new folder");
+        }
+    }
+    return FD_OK;
+}
+
+void fd_safetensors_close(fd_safetensors_file *saved) {
+    if (saved->mapping) {
+        munmap(saved->mapping, saved->size);
+    }
+    *saved = (fd_safetensors_file){0};
+}
+
+const fd_tensor *fd_safetensors_find(const fd_safetensors_file *saved, const char *name) {
+    const uint64_t number = fd_map_get(&saved->by_name, fd_hash_string(name));
+    return number ? &saved->contents.tensors.items[number - 1].tensor : NULL;
 }

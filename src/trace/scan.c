@@ -1,7 +1,6 @@
 #include "trace/scan.h"
 
 #include "base/text.h"
-#include "trace/definitions.h"
 #include "trace/segments.h"
 
 typedef struct scan {

@@ -1,4 +1,4 @@
-#include "trace/source.h"
+#include "trace/writer.h"
 
 #include <ctype.h>
 #include <fcntl.h>

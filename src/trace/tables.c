@@ -1,4 +1,4 @@
-#include "trace/tables.h"
+#include "trace/writer.h"
 
 enum { LONGEST_DEFINITION = 5 + 4 * FD_MAX_DIMS, LONGEST_STRING = 1 << 20 };
 

@@ -6,6 +6,7 @@
 #include <time.h>
 #include <unistd.h>
 
+#include "base/assert.h"
 #include "base/files.h"
 
 enum { FULL_CHUNK = 512 << 10, OP_FIELDS = 20, ACCESS_FIELDS = 6, MEMORY_FIELDS = 3 };
@@ -47,6 +48,9 @@ static fd_status commit(fd_writer *writer, fd_error *error) {
 static fd_status queue_ops(fd_writer *writer, bool ends_step, fd_error *error) {
     FD_TRY(queue_tables(writer, error));
     if (writer->chunk_op_count) {
+        /* A reader must meet each definition before the ops that use it. */
+        FD_ASSERT(!writer->tables.pending.count);
+        FD_ASSERT(writer->chunk_op_count <= writer->op_count);
         const fd_chunk chunk = {.kind = FD_CHUNK_OPS,
                                 .step = writer->step,
                                 .op_count = writer->chunk_op_count,

@@ -2,9 +2,35 @@
 #ifndef FD_TRACE_WRITER_H
 #define FD_TRACE_WRITER_H
 
+#include "base/map.h"
+#include "firstdiff/record.h"
+#include "trace/bytes.h"
+#include "trace/format.h"
 #include "trace/model.h"
-#include "trace/rotation.h"
-#include "trace/tables.h"
+#include "trace/segments.h"
+
+/* Gives each string, frame, layout and site a number, and queues its definition once. */
+
+typedef struct fd_tables {
+    fd_arena *arena;
+    fd_bytes pending;              /* definitions that are not on disk yet */
+    fd_map numbers[FD_TABLE_FACT]; /* apart, so that the few layouts stay in the cache */
+    uint32_t counts[FD_TABLE_FACT + 1];
+    FD_VECTOR(uint64_t) string_hashes;
+    fd_strings texts; /* of the same strings */
+    fd_map fact_values;
+} fd_tables;
+
+fd_id fd_tables_string(fd_tables *tables, const char *text);
+fd_id fd_tables_frame(fd_tables *tables, fd_id caller, fd_id file, fd_id function, uint32_t line);
+fd_id fd_tables_layout(fd_tables *tables, const fd_operand *operand);
+fd_id fd_tables_site(fd_tables *tables, const fd_place *place);
+/* Queues nothing if the key already has this value. */
+void fd_tables_fact(fd_tables *tables, const char *key, const char *value, uint64_t step);
+
+/* Whether all the ids in `place` came from these tables, and its enums are in range. */
+bool fd_tables_know(const fd_tables *tables, const fd_place *place);
+uint64_t fd_tables_string_hash(const fd_tables *tables, fd_id string);
 
 typedef struct fd_new_access {
     fd_id layout;
@@ -18,7 +44,7 @@ typedef struct fd_new_access {
     fd_fingerprint fingerprint;
     fd_memory memory;
     /* The rest is the recorder's. */
-    bool is_late; /* a GPU is to give its fingerprint */
+    bool is_pending; /* a GPU is to give its fingerprint */
     bool is_shard;
     bool is_on_host;
 } fd_new_access;
@@ -88,5 +114,14 @@ fd_status fd_writer_finish(fd_writer *writer, fd_fate fate, fd_error *error);
 /* Removes all that has been written. */
 void fd_writer_erase(fd_writer *writer);
 void fd_writer_free(fd_writer *writer);
+
+/* The copies of source files that a run keeps, named by a hash so that ranks share them. */
+
+enum { FD_LONGEST_SOURCE = 4 << 20 };
+
+/* Stores `text` as the source of `file`, and a fact that says so. A copy that cannot be written
+ * only costs the report its quoted lines, so it is no failure. */
+void fd_source_store(fd_writer *writer, fd_arena *scratch, const char *folder, const char *file,
+                     const char *text, size_t size);
 
 #endif

@@ -10,8 +10,7 @@
 #include "firstdiff/outputs.h"
 #include "firstdiff/replicas.h"
 #include "support/trace_support.h"
-#include "trace/input.h"
-#include "trace/output.h"
+#include "trace/chunk.h"
 
 static scratch_run runs[2];
 static FILE *sink;

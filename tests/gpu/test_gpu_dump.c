@@ -1,21 +1,21 @@
 /* Saving tensors from a driver that does no work until it is waited for. */
 #include "base/files.h"
-#include "confirm/saved.h"
 #include "gpu_support.h"
 #include "record/dump.h"
+#include "trace/safetensors.h"
 
 enum { WIDTH = 12 };
 
 static fd_arena arena;
 
-static fd_saved open_only_file(const scratch_run *run) {
+static fd_safetensors_file open_only_file(const scratch_run *run) {
     const char *folder = fd_format(&arena, "%s/" FD_DUMP_FOLDER, run->folder);
     fd_strings names = {0};
-    fd_saved saved = {0};
+    fd_safetensors_file saved = {0};
     /* The first is the count of bytes. */
     CHECK(fd_list_folder(&arena, folder, &names) == 0 && names.count == 2);
-    CHECK(fd_saved_open(&arena, fd_format(&arena, "%s/%s", folder, names.items[1]), &saved, NULL) ==
-          FD_OK);
+    CHECK(fd_safetensors_open(&arena, fd_format(&arena, "%s/%s", folder, names.items[1]), &saved,
+                              NULL) == FD_OK);
     return saved;
 }
 
@@ -32,13 +32,13 @@ static void an_op_in_place_is_saved_before_and_after_on_its_own_stream(void) {
     fill(&run, 4, all, 0);
     double_finish_all();
     CHECK(fd_recorder_close(run.recorder, true, NULL) == FD_OK);
-    fd_saved saved = open_only_file(&run);
-    const float *before = fd_saved_tensor(&saved, "input.argument 0")->data;
-    const float *after = fd_saved_tensor(&saved, "output.result")->data;
+    fd_safetensors_file saved = open_only_file(&run);
+    const float *before = fd_safetensors_find(&saved, "input.argument 0")->data;
+    const float *after = fd_safetensors_find(&saved, "output.result")->data;
     for (int i = 0; i < backwards.count; i++) {
         CHECK(before[i] == (i < 2 ? 5 : 1) && after[i] == before[i] + 2);
     }
-    fd_saved_close(&saved);
+    fd_safetensors_close(&saved);
     remove_run(&run);
 }
 

@@ -45,6 +45,6 @@ void double_crash(void);
 double_counts double_count(void);
 
 /* kernel.c: runs blocks and threads in an order that `seed` picks. */
-void double_run_kernel(const fd_gpu_order *order, uint32_t blocks, uint64_t seed);
+void double_run_kernel(const fd_gpu_launch_args *order, uint32_t blocks, uint64_t seed);
 
 #endif

@@ -39,7 +39,7 @@ struct CUevent_st {
 };
 
 typedef struct kernel_call {
-    fd_gpu_order order;
+    fd_gpu_launch_args order;
     uint32_t blocks;
     bool is_spoilt;
 } kernel_call;
@@ -367,7 +367,7 @@ fd_cu_result cuLaunchKernel(fd_cu_function function, unsigned blocks, unsigned r
     if (has_crashed) {
         return ILLEGAL_ADDRESS;
     }
-    const kernel_call call = {*(fd_gpu_order *)parameters[0], blocks, current()->is_spoilt};
+    const kernel_call call = {*(fd_gpu_launch_args *)parameters[0], blocks, current()->is_spoilt};
     queue(resolve(stream), run_kernel, &call, sizeof call);
     counts.launches++;
     return 0;

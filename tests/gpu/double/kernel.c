@@ -76,7 +76,7 @@ INLINE uint64_t atomic_take(uint64_t *word) {
 
 #include "gpu/kernel.cu" /* NOLINT(bugprone-suspicious-include) */
 
-void double_run_kernel(const fd_gpu_order *order, uint32_t blocks, uint64_t seed) {
+void double_run_kernel(const fd_gpu_launch_args *order, uint32_t blocks, uint64_t seed) {
     static block_state state;
     for (uint32_t turn = 0; turn < blocks; turn++) {
         const uint32_t block = (turn + (uint32_t)(seed >> 40)) % blocks;

@@ -20,7 +20,6 @@ FORMS = {
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.encode("utf-16"),
     "utf-16-be": lambda text: ("\ufeff" + text).encode("utf-16-be"),
-    "utf-16 without a mark": lambda text: text.encode("utf-16-le"),
     "gzip": lambda text: gzip.compress(text.encode()),
     "gzipped utf-16": lambda text: gzip.compress(text.encode("utf-16")),
     "fence": lambda text: f"Here it is {{as promised}}:\n```json\n{text}\n```\nThanks, all.",

@@ -30,7 +30,7 @@ PIECES = [*'{}[],:"\\-+.eE01 \n\tu', "null", "true", "NaN", "Infinity", "\\u00e9
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
     driver = tmp_path_factory.mktemp("json") / "driver"
-    names = ["arena", "error", "inflow", "json_node", "json_reader", "text", "utf16"]
+    names = ["arena", "error", "input_stream", "json_reader", "text"]
     sources = [ROOT / f"src/base/{name}.c" for name in names]
     flags = ["-std=c11", "-D_GNU_SOURCE", f"-I{ROOT}/src", f"-I{ROOT}/include"]
     subprocess.run(["cc", *flags, HERE / "json_driver.c", *sources, "-lz", "-lm", "-o", driver], check=True)
@@ -64,7 +64,7 @@ def assert_same(done, text):
     values,
     st.sampled_from([None, 2]),
     st.booleans(),
-    st.sampled_from(["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be"]),
+    st.sampled_from(["utf-8", "utf-8-sig", "utf-16"]),
     st.booleans(),
     st.integers(1, 40),
 )

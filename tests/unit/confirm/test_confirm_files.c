@@ -2,9 +2,9 @@
 #include <unistd.h>
 
 #include "base/files.h"
-#include "confirm/recipe.h"
-#include "confirm/saved.h"
+#include "confirm/rerun_command.h"
 #include "support/trace_support.h"
+#include "trace/safetensors.h"
 
 enum { MOST_DIMS = 4, MEMORY = 16 << 10 };
 
@@ -35,13 +35,13 @@ static const char *write_views(const scratch_run *run, uint64_t *seed, fd_tensor
     for (size_t i = 0; i < MEMORY; i++) {
         memory[i] = (uint8_t)next_random(seed);
     }
-    fd_bundle bundle = {0};
+    fd_safetensors contents = {0};
     for (size_t i = 0; i < count; i++) {
         views[i] = random_view(seed);
-        fd_bundle_add(&arena, &bundle, fd_format(&arena, "\"view\"\n%zu", i), &views[i]);
+        fd_safetensors_add(&arena, &contents, fd_format(&arena, "\"view\"\n%zu", i), &views[i]);
     }
     const char *path = fd_format(&arena, "%s/views.safetensors", run->folder);
-    CHECK(fd_bundle_write(&arena, &bundle, path, NULL) == FD_OK);
+    CHECK(fd_safetensors_write(&arena, &contents, path, NULL) == FD_OK);
     return path;
 }
 
@@ -54,17 +54,17 @@ static void any_view_comes_back_with_its_fingerprint(void) {
     const scratch_run run = start_run(NULL);
     uint64_t seed = 1;
     fd_tensor views[500];
-    fd_saved saved = {0};
-    CHECK(fd_saved_open(&arena, write_views(&run, &seed, views, FD_COUNT(views)), &saved, NULL) ==
-          FD_OK);
+    fd_safetensors_file saved = {0};
+    CHECK(fd_safetensors_open(&arena, write_views(&run, &seed, views, FD_COUNT(views)), &saved,
+                              NULL) == FD_OK);
     for (size_t i = 0; i < FD_COUNT(views); i++) {
-        const fd_tensor *read = fd_saved_tensor(&saved, fd_format(&arena, "\"view\"\n%zu", i));
+        const fd_tensor *read = fd_safetensors_find(&saved, fd_format(&arena, "\"view\"\n%zu", i));
         CHECK(read && read->dtype == views[i].dtype && read->ndim == views[i].ndim);
         CHECK(!memcmp(read->shape, views[i].shape, (size_t)read->ndim * sizeof(int64_t)));
         CHECK(digest_of_tensor(read) == digest_of_tensor(&views[i]));
     }
-    CHECK(!fd_saved_tensor(&saved, "another"));
-    fd_saved_close(&saved);
+    CHECK(!fd_safetensors_find(&saved, "another"));
+    fd_safetensors_close(&saved);
     end_run(&run);
 }
 
@@ -82,14 +82,14 @@ static void a_damaged_file_is_refused_or_stays_within_itself(void) {
         bytes[next_random(&seed) % (size < 400 ? size : 400)] =
             "0129-[\"F,"[next_random(&seed) % 9];
         CHECK(fd_write_file(path, O_TRUNC, bytes, kept, NULL) == FD_OK);
-        fd_saved saved = {0};
-        refused += fd_saved_open(&arena, path, &saved, NULL) != FD_OK;
-        for (size_t i = 0; i < saved.bundle.tensors.count; i++) {
-            const fd_named_tensor *named = &saved.bundle.tensors.items[i];
+        fd_safetensors_file saved = {0};
+        refused += fd_safetensors_open(&arena, path, &saved, NULL) != FD_OK;
+        for (size_t i = 0; i < saved.contents.tensors.count; i++) {
+            const fd_named_tensor *named = &saved.contents.tensors.items[i];
             CHECK(named->bytes == fd_dense_bytes(&named->tensor));
             CHECK((const char *)named->tensor.data + named->bytes <= (char *)saved.mapping + kept);
         }
-        fd_saved_close(&saved);
+        fd_safetensors_close(&saved);
     }
     CHECK(refused > 250);
     end_run(&run);

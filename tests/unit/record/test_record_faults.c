@@ -8,7 +8,7 @@
 #include "base/files.h"
 #include "firstdiff/diff.h"
 #include "support/training_support.h"
-#include "trace/roll.h"
+#include "trace/rank_status.h"
 
 enum { STEPS = 5, KEPT = 2, SHORT_WRITE = -1, DEATH = -2 };
 
@@ -108,7 +108,7 @@ static void check_remains(const scratch_run *run, const scratch_run *sound, outc
     fd_run opened = {0};
     fd_arena scratch = {0};
     CHECK(fd_run_open(run->folder, &opened, NULL) == FD_OK);
-    const fd_roll roll = fd_call_roll(&opened, &scratch);
+    const fd_rank_statuses statuses = fd_read_rank_statuses(&opened, &scratch);
     const fd_process *process = opened.processes.count ? opened.processes.items[0] : NULL;
     const bool is_whole = process && process->fate == FD_FINISHED;
     CHECK(is_whole || result.status == FD_IO);
@@ -118,8 +118,8 @@ static void check_remains(const scratch_run *run, const scratch_run *sound, outc
     }
     CHECK(verdict_of(run, sound) == (is_whole ? FD_IDENTICAL : FD_INCONCLUSIVE));
     if (!is_whole && result.had_position && disk.fault != DEATH) {
-        CHECK(roll.count == 1 && roll.items[0].position);
-        CHECK(strstr(roll.items[0].position->stopped_because, strerror(disk.fault)));
+        CHECK(statuses.count == 1 && statuses.items[0].position);
+        CHECK(strstr(statuses.items[0].position->stopped_because, strerror(disk.fault)));
     }
     fd_run_close(&opened);
 }

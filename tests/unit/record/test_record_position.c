@@ -8,22 +8,22 @@
 #include "base/files.h"
 #include "support/training_support.h"
 #include "trace/cells.h"
-#include "trace/roll.h"
+#include "trace/rank_status.h"
 
 enum { RANKS = 5 };
 
 typedef struct view {
     fd_run run;
-    fd_roll roll;
-    fd_standoffs standoffs;
+    fd_rank_statuses statuses;
+    fd_hangs hangs;
 } view;
 
 static void look(const scratch_run *run, view *seen) {
     fd_run_close(&seen->run);
     fd_arena scratch = {0};
     CHECK(fd_run_open(run->folder, &seen->run, NULL) == FD_OK);
-    seen->roll = fd_call_roll(&seen->run, &scratch);
-    seen->standoffs = fd_find_standoffs(&seen->run.arena, &seen->roll);
+    seen->statuses = fd_read_rank_statuses(&seen->run, &scratch);
+    seen->hangs = fd_find_hangs(&seen->run.arena, &seen->statuses);
 }
 
 static void begin_on_line(const scratch_run *run, const char *name, uint32_t line) {
@@ -65,8 +65,9 @@ static void a_killed_process_leaves_its_last_op(void) {
         CHECK(in_child(run, be_killed, way) == SIGKILL);
         view seen = {0};
         look(&run, &seen);
-        CHECK(seen.roll.count == 1 && (int)seen.roll.items[0].process->steps.count == way / 2);
-        const fd_moment *op = seen.roll.items[0].position->op;
+        CHECK(seen.statuses.count == 1 &&
+              (int)seen.statuses.items[0].process->steps.count == way / 2);
+        const fd_position_op *op = seen.statuses.items[0].position->op;
         CHECK(fd_equal(op->site.name, "fatal") && fd_equal(op->site.module, "block"));
         CHECK(op->step == way / 2 && op->is_running == !(way % 2) && op->site.phase == FD_FORWARD);
         CHECK(op->site.stack->line == 7 && fd_equal(op->site.stack->file, "job"));
@@ -85,7 +86,7 @@ static void names_beyond_its_room_go_to_the_trace(void) {
         begin_on_line(&run, name, i);
         if (i > 60 && i < 70) {
             look(&run, &seen);
-            const fd_moment *op = seen.roll.items[0].position->op;
+            const fd_position_op *op = seen.statuses.items[0].position->op;
             CHECK(fd_equal(op->site.name, name) && op->site.stack->line == i);
         }
         fd_call_end(run.call, false);
@@ -113,7 +114,8 @@ static void a_flipped_bit_never_gives_another_op(void) {
         if (bytes[at]) {
             bytes[at] ^= 1U << at % 8;
             look(&run, &seen);
-            const fd_moment *op = seen.roll.count ? seen.roll.items[0].position->op : NULL;
+            const fd_position_op *op =
+                seen.statuses.count ? seen.statuses.items[0].position->op : NULL;
             CHECK(!op || (fd_equal(op->site.name, "fatal") && op->is_running));
             losses += !op;
             bytes[at] ^= 1U << at % 8;
@@ -228,27 +230,28 @@ static void check_standoffs(int steps) {
     begin_on_line(&run, "idle", 1);
     view seen = {0};
     look(&run, &seen);
-    CHECK(seen.roll.count == RANKS && !seen.standoffs.count);
-    CHECK(!seen.roll.items[0].position->in_flight.count);
+    CHECK(seen.statuses.count == RANKS && !seen.hangs.count);
+    CHECK(!seen.statuses.items[0].position->in_flight.count);
 
     block_in(&ranks[0], "sum", RANKS);
     block_in(&ranks[2], "sum", RANKS);
     block_in(&ranks[3], "sum", 2);
     fd_recorder_fail(ranks[4].recorder, "trouble");
     look(&run, &seen);
-    const fd_moment *wait = seen.roll.items[0].position->op;
+    const fd_position_op *wait = seen.statuses.items[0].position->op;
     CHECK(wait->is_running && wait->site.kind == FD_WAIT && wait->collective.sequence == 2);
-    CHECK(seen.standoffs.count == 2);
-    const fd_standoff *all = &seen.standoffs.items[0];
+    CHECK(seen.hangs.count == 2);
+    const fd_hang *all = &seen.hangs.items[0];
     CHECK(are(&all->launched, "02") && are(&all->absent, "13") && are(&all->unknown, "4"));
     CHECK(are(&all[1].launched, "3") && are(&all[1].absent, "1"));
 
     block_in(&ranks[3], "broadcast", RANKS);
     CHECK(fd_recorder_close(ranks[1].recorder, true, NULL) == FD_OK);
     look(&run, &seen);
-    all = &seen.standoffs.items[0];
+    all = &seen.hangs.items[0];
     CHECK(are(&all->launched, "02") && are(&all->absent, "1") && are(&all->otherwise, "3"));
-    CHECK(fd_equal(all->launch->site.name, "sum") && fd_equal(all->rival->site.name, "broadcast"));
+    CHECK(fd_equal(all->launch->site.name, "sum") &&
+          fd_equal(all->other_launch->site.name, "broadcast"));
     fd_run_close(&seen.run);
     ranks[1] = run;
     for (int rank = 0; rank < RANKS; rank++) {

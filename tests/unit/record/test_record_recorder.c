@@ -133,7 +133,7 @@ static void a_run_has_ranks_and_attempts_and_no_launchers(void) {
     CHECK(fd_run_create(run.folder, NULL, NULL) == FD_EXISTS);
     fd_run opened = {0};
     CHECK(fd_run_open(run.folder, &opened, NULL) == FD_OK);
-    CHECK(opened.processes.count == 3 && opened.bystanders == 1);
+    CHECK(opened.processes.count == 3 && opened.helper_processes == 1);
     for (int64_t i = 0; i < 3; i++) {
         const fd_process *process = opened.processes.items[i];
         CHECK(process->rank == i % 2 && process->attempt == i / 2);

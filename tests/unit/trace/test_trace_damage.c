@@ -5,9 +5,8 @@
 
 #include "base/files.h"
 #include "support/trace_support.h"
+#include "trace/chunk.h"
 #include "trace/extent.h"
-#include "trace/input.h"
-#include "trace/output.h"
 
 enum { SAMPLE_OPS = 33, LARGEST_FILE = 1 << 14 };
 

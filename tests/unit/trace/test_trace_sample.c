@@ -1,7 +1,7 @@
 /* The sample of each format must open, and say the same, in every release. */
 #include "support/trace_support.h"
 #include "trace/describe.h"
-#include "trace/roll.h"
+#include "trace/rank_status.h"
 
 static fd_run run;
 static const fd_process *process;
@@ -86,7 +86,7 @@ static void the_sample_of_format_2(void) {
     CHECK(process->steps.items[1].is_dropped && process->steps.items[1].summary.computed == 1);
     check_step_of_format_2(2);
     check_step_of_format_2(3);
-    const fd_moment *wait = fd_call_roll(&run, &scratch).items[0].position->op;
+    const fd_position_op *wait = fd_read_rank_statuses(&run, &scratch).items[0].position->op;
     CHECK(wait->is_running && wait->site.kind == FD_WAIT && wait->step == 4);
     CHECK(fd_equal(wait->site.name, "sample::barrier") && wait->site.stack->line == 2);
     fd_run_close(&run);

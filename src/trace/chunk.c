@@ -1,12 +1,125 @@
-#include "trace/input.h"
-
+/* Writes and reads the framing of trace files. The two directions share the headers below, which
+ * docs/trace-format.md specifies byte by byte. */
+#include "trace/chunk.h"
+#include "base/files.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/stat.h>
 #include <unistd.h>
+#include <zlib.h>
 
-#include "base/files.h"
-#include "trace/framing.h"
+enum { CODEC_DEFLATE = 1 };
+
+static const uint8_t file_magic[8] = {0x89, 'F', 'D', 'T', '\r', '\n', 0x1a, '\n'};
+static const uint8_t chunk_magic[4] = {'F', 'D', 'C', 'K'};
+
+typedef struct __attribute__((packed)) file_header {
+    uint8_t magic[8];
+    uint32_t version;
+    uint32_t checksum;
+} file_header;
+
+typedef struct __attribute__((packed)) chunk_header {
+    uint8_t magic[4];
+    uint16_t kind;
+    uint16_t codec;
+    uint32_t sequence;
+    uint32_t op_count;
+    uint64_t identity;
+    uint64_t step;
+    uint64_t first_serial;
+    uint32_t packed_size;
+    uint32_t unpacked_size;
+    uint32_t plain_size;
+    uint32_t payload_checksum;
+    uint32_t checksum;
+} chunk_header;
+
+_Static_assert(sizeof(file_header) == FD_FILE_HEADER_BYTES, "the format fixes this size");
+_Static_assert(sizeof(chunk_header) == FD_CHUNK_HEADER_BYTES, "the format fixes this size");
+
+uint32_t fd_checksum(const void *bytes, size_t size) { return crc32(0, bytes, size); }
+
+static fd_status pack(fd_output *output, const fd_bytes *source, uint32_t *size, fd_error *error) {
+    if (!output->deflater) {
+        z_stream *fresh = FD_NEW(output->arena, z_stream, 1);
+        if (deflateInit(fresh, Z_BEST_SPEED) != Z_OK) {
+            return FD_OUT_OF_MEMORY(error);
+        }
+        output->deflater = fresh;
+    }
+    z_stream *stream = output->deflater;
+    deflateReset(stream);
+    const size_t bound = deflateBound(stream, source->count);
+    fd_bytes_reserve(output->arena, &output->pending, bound);
+    stream->next_in = source->items;
+    stream->avail_in = source->count;
+    stream->next_out = output->pending.items + output->pending.count;
+    stream->avail_out = bound;
+    if (deflate(stream, Z_FINISH) != Z_STREAM_END) {
+        return FD_FAIL(error, FD_IO, "zlib could not compress a chunk of %s", output->path);
+    }
+    *size = stream->total_out;
+    output->pending.count += *size;
+    return FD_OK;
+}
+
+fd_status fd_output_add(fd_output *output, fd_chunk chunk, const fd_bytes *packed,
+                        const fd_bytes *plain, fd_error *error) {
+    const size_t plain_size = plain ? plain->count : 0;
+    if (packed->count > FD_CHUNK_LIMIT / 2 || plain_size > FD_CHUNK_LIMIT) {
+        return FD_FAIL(error, FD_INVALID, "one op has too many tensors or arguments to record");
+    }
+    fd_bytes *pending = &output->pending;
+    fd_bytes_reserve(output->arena, pending, FD_FILE_HEADER_BYTES + FD_CHUNK_HEADER_BYTES);
+    if (!output->exists && !pending->count) {
+        file_header first = {.version = output->has_segments ? FD_FORMAT_VERSION : FD_FIRST_FORMAT};
+        memcpy(first.magic, file_magic, sizeof file_magic);
+        first.checksum = fd_checksum(&first, offsetof(file_header, checksum));
+        fd_put(pending, &first, sizeof first);
+    }
+    const size_t start = pending->count;
+    pending->count += FD_CHUNK_HEADER_BYTES;
+    FD_TRY(pack(output, packed, &chunk.packed_size, error));
+    if (plain) {
+        fd_bytes_reserve(output->arena, pending, plain_size);
+        fd_put(pending, plain->items, plain_size);
+    }
+    uint8_t *payload = pending->items + start + FD_CHUNK_HEADER_BYTES;
+    chunk_header header = {.kind = chunk.kind,
+                           .codec = CODEC_DEFLATE,
+                           .sequence = output->sequence++,
+                           .op_count = chunk.op_count,
+                           .identity = output->identity,
+                           .step = chunk.step,
+                           .first_serial = chunk.first_serial,
+                           .packed_size = chunk.packed_size,
+                           .unpacked_size = packed->count,
+                           .plain_size = plain_size,
+                           .payload_checksum =
+                               fd_checksum(payload, chunk.packed_size + plain_size)};
+    memcpy(header.magic, chunk_magic, sizeof chunk_magic);
+    header.checksum = fd_checksum(&header, offsetof(chunk_header, checksum));
+    memcpy(pending->items + start, &header, sizeof header);
+    return FD_OK;
+}
+
+fd_status fd_output_commit(fd_output *output, fd_error *error) {
+    const size_t size = output->pending.count;
+    output->pending.count = 0;
+    FD_TRY(fd_write_file(output->path, output->exists ? O_APPEND : O_CREAT | O_EXCL,
+                         output->pending.items, size, error));
+    output->exists = true;
+    output->size += size;
+    return FD_OK;
+}
+
+void fd_output_close(fd_output *output) {
+    if (output->deflater) {
+        deflateEnd(output->deflater);
+        output->deflater = NULL;
+    }
+}
 
 enum { DEFLATE_BEST_RATIO = 1032, ZLIB_HEADER_BYTES = 2 };
 
@@ -64,7 +177,7 @@ fd_status fd_input_open(fd_input *input, const char *path, fd_error *error) {
                        "%s does not start as a trace does; copy the run again, as binary files",
                        path);
     }
-    if (header.checksum != checksum(&header, offsetof(file_header, checksum))) {
+    if (header.checksum != fd_checksum(&header, offsetof(file_header, checksum))) {
         return FD_DAMAGE(error, path, 0);
     }
     if (header.version > FD_FORMAT_VERSION) {
@@ -91,7 +204,7 @@ fd_status fd_input_chunk(fd_input *input, uint64_t position, fd_chunk *chunk, fd
     chunk_header header;
     FD_TRY(read_at(input, position, &header, sizeof header, error));
     if (memcmp(header.magic, chunk_magic, sizeof chunk_magic) != 0 ||
-        header.checksum != checksum(&header, offsetof(chunk_header, checksum)) ||
+        header.checksum != fd_checksum(&header, offsetof(chunk_header, checksum)) ||
         header.codec != CODEC_DEFLATE || header.packed_size > FD_CHUNK_LIMIT ||
         header.plain_size > FD_CHUNK_LIMIT || header.unpacked_size > FD_CHUNK_LIMIT ||
         header.unpacked_size / DEFLATE_BEST_RATIO > header.packed_size ||
@@ -123,8 +236,8 @@ static fd_status read_stored(fd_input *input, uint64_t position, const fd_chunk 
     }
     *stored = arena ? fd_take_room(arena, size, 1) : input->stored.items;
     FD_TRY(read_at(input, position + FD_CHUNK_HEADER_BYTES, *stored, size, error));
-    return checksum(*stored, size) == chunk->checksum ? FD_OK
-                                                      : FD_DAMAGE(error, input->path, position);
+    return fd_checksum(*stored, size) == chunk->checksum ? FD_OK
+                                                         : FD_DAMAGE(error, input->path, position);
 }
 
 fd_status fd_input_check(fd_input *input, uint64_t position, const fd_chunk *chunk,

@@ -1,4 +1,4 @@
-#include "confirm/recipe.h"
+#include "confirm/rerun_command.h"
 
 #include <inttypes.h>
 #include <limits.h>
@@ -12,7 +12,7 @@
 #include "base/text.h"
 #include "trace/format.h"
 #include "trace/reader.h"
-#include "trace/source.h"
+#include "trace/writer.h"
 
 #define MASK "***"
 #define VARIABLE_KEY "env."
@@ -71,24 +71,24 @@ static bool has_recorded_itself(const fd_process *process) {
            (!is_python || *fact_of(&process->facts, "record.joined_late"));
 }
 
-static fd_status recall_command(fd_arena *arena, const fd_recipe_request *request,
-                                fd_recipe *recipe, fd_error *error) {
+static fd_status restore_command(fd_arena *arena, const fd_command_source *request,
+                                 fd_rerun_command *rerun_command, fd_error *error) {
     const fd_run *run = request->process->run;
-    recipe->text = fact_of(&run->facts, "launch.command");
-    if (!*recipe->text || has_recorded_itself(request->process)) {
+    rerun_command->text = fact_of(&run->facts, "launch.command");
+    if (!*rerun_command->text || has_recorded_itself(request->process)) {
         return FD_FAIL(error, FD_INVALID,
                        "%s has no command to rerun, as when a program records itself. Record it "
                        "with `firstdiff record`, or save its tensors with firstdiff.record(run, "
                        "dump=PATTERN)",
                        run->folder);
     }
-    if (strstr(recipe->text, MASK) && !request->force) {
+    if (strstr(rerun_command->text, MASK) && !request->force) {
         return FD_FAIL(error, FD_INVALID,
                        "a secret was masked as " MASK " in the command of %s. Give the whole "
                        "command with --command-%c, or pass --force to run it as it stands: %s",
-                       run->folder, request->side, recipe->text);
+                       run->folder, request->side, rerun_command->text);
     }
-    if (!fd_split_command(arena, recipe->text, &recipe->command)) {
+    if (!fd_split_command(arena, rerun_command->text, &rerun_command->command)) {
         return FD_FAIL(error, FD_INVALID,
                        "the command of %s has broken quoting; give it with --command-%c",
                        run->folder, request->side);
@@ -96,16 +96,17 @@ static fd_status recall_command(fd_arena *arena, const fd_recipe_request *reques
     return FD_OK;
 }
 
-static void change(fd_arena *arena, fd_recipe *recipe, const char *name, const char *value) {
+static void change(fd_arena *arena, fd_rerun_command *rerun_command, const char *name,
+                   const char *value) {
     const char *now = getenv(name);
     const bool is_so = value && now ? fd_equal(value, now) : value == now;
     if (!is_so && !(value && strstr(value, MASK))) {
-        FD_PUSH(arena, recipe->changes, (fd_fact){.key = name, .value = value});
+        FD_PUSH(arena, rerun_command->changes, (fd_fact){.key = name, .value = value});
     }
 }
 
-/* Those noted after the first setting are the job's own doing, and setting them before its
- * libraries load could change what it computes. */
+/* Variables that the trace has after its first setting were set by the job itself, and setting them
+ * before its libraries load could change what it computes. */
 static fd_facts inherited_variables(fd_arena *arena, const fd_process *process) {
     fd_facts variables = {0};
     for (size_t i = 0; i < process->facts.count; i++) {
@@ -133,29 +134,31 @@ static bool is_shared(fd_arena *arena, const fd_run *run, const fd_fact *variabl
     return true;
 }
 
-static void recall_variables(fd_arena *arena, const fd_process *process, fd_recipe *recipe) {
+static void restore_variables(fd_arena *arena, const fd_process *process,
+                              fd_rerun_command *rerun_command) {
     const fd_facts recorded = inherited_variables(arena, process);
     for (size_t i = 0; i < recorded.count; i++) {
         const fd_fact *variable = &recorded.items[i];
         if (fd_is_relevant_variable(variable->key, strlen(variable->key)) &&
             is_shared(arena, process->run, variable)) {
-            change(arena, recipe, variable->key, variable->value);
+            change(arena, rerun_command, variable->key, variable->value);
         }
     }
     for (char **variable = environ; *variable; variable++) {
         const char *name = fd_copy_string(arena, *variable, strcspn(*variable, "="));
         if (fd_is_relevant_variable(name, strlen(name)) && !fd_fact_at(&recorded, name, 0)) {
-            change(arena, recipe, name, NULL);
+            change(arena, rerun_command, name, NULL);
         }
     }
     const char *python_path = fd_fact_at(&process->run->facts, "launch.python_path", 0);
     if (python_path) {
-        change(arena, recipe, "PYTHONPATH", *python_path ? python_path : NULL);
+        change(arena, rerun_command, "PYTHONPATH", *python_path ? python_path : NULL);
     }
 }
 
 /* `python` and `torchrun` must be those of the environment that was recorded. */
-static void recall_python(fd_arena *arena, const fd_process *process, fd_recipe *recipe) {
+static void restore_python(fd_arena *arena, const fd_process *process,
+                           fd_rerun_command *rerun_command) {
     const char *python = fact_of(&process->facts, "process.python");
     const char *path = getenv("PATH");
     if (*python != '/' || !path || strchr(python, ':')) {
@@ -172,11 +175,12 @@ static void recall_python(fd_arena *arena, const fd_process *process, fd_recipe 
             break;
         }
     }
-    change(arena, recipe, "PATH",
+    change(arena, rerun_command, "PATH",
            fd_format(arena, "%.*s:%s", (int)(name - python - 1), python, path));
 }
 
-static void find_changed_files(fd_arena *arena, const fd_process *process, fd_recipe *recipe) {
+static void find_changed_files(fd_arena *arena, const fd_process *process,
+                               fd_rerun_command *rerun_command) {
     for (size_t i = 0; i < process->facts.count; i++) {
         const fd_fact *fact = &process->facts.items[i];
         if (!fd_starts_with(fact->key, FD_SOURCE_KEY "/")) {
@@ -187,42 +191,43 @@ static void find_changed_files(fd_arena *arena, const fd_process *process, fd_re
         const char *text = fd_read_file(arena, file, FD_LONGEST_SOURCE, &size);
         if (!text ||
             !fd_equal(fact->value, fd_format(arena, "%016" PRIx64, fd_hash_bytes(text, size)))) {
-            FD_PUSH(arena, recipe->changed_files, file);
+            FD_PUSH(arena, rerun_command->changed_files, file);
         }
     }
 }
 
-fd_status fd_make_recipe(fd_arena *arena, const fd_recipe_request *request, fd_recipe *recipe,
-                         fd_error *error) {
+fd_status fd_make_rerun_command(fd_arena *arena, const fd_command_source *request,
+                                fd_rerun_command *rerun_command, fd_error *error) {
     const fd_process *process = request->process;
     const fd_run *run = process->run;
     if (!request->force) {
         FD_TRY(check_origin(arena, run, error));
     }
     if (request->replacement) {
-        recipe->text = request->replacement;
-        FD_PUSH(arena, recipe->command, "/bin/sh");
-        FD_PUSH(arena, recipe->command, "-c");
-        FD_PUSH(arena, recipe->command, request->replacement);
+        rerun_command->text = request->replacement;
+        FD_PUSH(arena, rerun_command->command, "/bin/sh");
+        FD_PUSH(arena, rerun_command->command, "-c");
+        FD_PUSH(arena, rerun_command->command, request->replacement);
     } else {
-        FD_TRY(recall_command(arena, request, recipe, error));
+        FD_TRY(restore_command(arena, request, rerun_command, error));
     }
-    FD_PUSH(arena, recipe->command, NULL);
-    recipe->directory = fact_of(&run->facts, "launch.directory");
-    if (access(fd_format(arena, "%s/.", recipe->directory), X_OK) != 0 || !*recipe->directory) {
+    FD_PUSH(arena, rerun_command->command, NULL);
+    rerun_command->directory = fact_of(&run->facts, "launch.directory");
+    if (access(fd_format(arena, "%s/.", rerun_command->directory), X_OK) != 0 ||
+        !*rerun_command->directory) {
         if (!request->replacement) {
             return FD_FAIL(error, FD_MISSING,
                            "%s was recorded in '%s', which is gone; restore that folder, or give "
                            "--command-%c, which then runs in the current one",
-                           run->folder, recipe->directory, request->side);
+                           run->folder, rerun_command->directory, request->side);
         }
-        recipe->directory = ".";
+        rerun_command->directory = ".";
     }
-    recall_variables(arena, process, recipe);
-    recall_python(arena, process, recipe);
-    find_changed_files(arena, process, recipe);
-    recipe->deterministic = *fact_of(&process->facts, "setting.pinned");
+    restore_variables(arena, process, rerun_command);
+    restore_python(arena, process, rerun_command);
+    find_changed_files(arena, process, rerun_command);
+    rerun_command->deterministic = *fact_of(&process->facts, "setting.pinned");
     const int64_t first_step = process->steps.items[0].number;
-    recipe->steps = first_step ? fd_format(arena, "%" PRId64 ":", first_step) : NULL;
+    rerun_command->steps = first_step ? fd_format(arena, "%" PRId64 ":", first_step) : NULL;
     return FD_OK;
 }

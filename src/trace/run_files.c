@@ -1,4 +1,4 @@
-#include "trace/gather.h"
+#include "trace/run_files.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -6,18 +6,18 @@
 #include "base/files.h"
 #include "base/text.h"
 #include "base/workers.h"
-#include "trace/claim.h"
 #include "trace/format.h"
+#include "trace/launch.h"
 #include "trace/reader.h"
 #include "trace/scan.h"
 
 enum { DEEPEST = 2, LONGEST_PROBLEM = 16 << 10, FILES_FOR_A_THREAD = 8, MOST_THREADS = 16 };
 
-static void add_file(fd_run *run, fd_found_files *files, const char *folder, const char *path,
+static void add_file(fd_run *run, fd_run_files *files, const char *folder, const char *path,
                      fd_file_kind kind) {
     fd_process *trace = FD_NEW(&run->arena, fd_process, 1);
     *trace = (fd_process){.run = run, .path = path};
-    FD_PUSH(&run->arena, *files, (fd_found){.kind = kind, .trace = trace, .folder = folder});
+    FD_PUSH(&run->arena, *files, (fd_run_file){.kind = kind, .trace = trace, .folder = folder});
 }
 
 static bool may_be_a_nodes_folder(const char *name) {
@@ -27,7 +27,7 @@ static bool may_be_a_nodes_folder(const char *name) {
 }
 
 /* Returns 0, or an errno. */
-static int find_files(fd_run *run, fd_found_files *files, const char *folder, int depth) {
+static int find_files(fd_run *run, fd_run_files *files, const char *folder, int depth) {
     fd_strings names = {0};
     const int failure = fd_list_folder(&run->arena, folder, &names);
     for (size_t i = 0; i < names.count; i++) {
@@ -46,7 +46,7 @@ static int find_files(fd_run *run, fd_found_files *files, const char *folder, in
     return failure;
 }
 
-static fd_status list_run(fd_run *run, fd_found_files *files, fd_error *error) {
+static fd_status list_run(fd_run *run, fd_run_files *files, fd_error *error) {
     const int failure = find_files(run, files, run->folder, 0);
     if (failure == ENOENT) {
         return FD_FAIL(error, FD_MISSING,
@@ -83,7 +83,7 @@ static const char *read_problem(fd_arena *arena, const char *path) {
     return problem ? problem : "a process could not be recorded";
 }
 
-static void read_file(fd_pool *pool, fd_found *file) {
+static void read_file(fd_pool *pool, fd_run_file *file) {
     fd_process *trace = file->trace;
     if (file->kind == FD_PROBLEM_FILE) {
         file->problem = read_problem(pool->arena, trace->path);
@@ -106,7 +106,7 @@ static void read_file(fd_pool *pool, fd_found *file) {
 }
 
 typedef struct share {
-    fd_found_files *files;
+    fd_run_files *files;
     size_t first;
     size_t stride;
     fd_pool pool;
@@ -128,7 +128,7 @@ static void read_share(void *context, size_t index) {
     fd_arena_free(&part->pool.index);
 }
 
-static fd_status read_files(fd_run *run, fd_found_files *files, fd_error *error) {
+static fd_status read_files(fd_run *run, fd_run_files *files, fd_error *error) {
     size_t threads = files->count / FILES_FOR_A_THREAD + 1;
     threads = threads < MOST_THREADS ? threads : MOST_THREADS;
     threads = threads < fd_core_count() ? threads : fd_core_count();
@@ -145,7 +145,7 @@ static fd_status read_files(fd_run *run, fd_found_files *files, fd_error *error)
         }
     }
     for (size_t i = 0; i < files->count; i++) {
-        const fd_found *file = &files->items[i];
+        const fd_run_file *file = &files->items[i];
         if (file->status == FD_NO_MEMORY) {
             return FD_OUT_OF_MEMORY(error);
         }
@@ -157,7 +157,7 @@ static fd_status read_files(fd_run *run, fd_found_files *files, fd_error *error)
 }
 
 /* Of two copies, one may have been taken while the job still ran. */
-static uint64_t progress_of(const fd_found *file) {
+static uint64_t progress_of(const fd_run_file *file) {
     const fd_process *trace = file->trace;
     const fd_step_entry *last =
         trace->steps.count ? &trace->steps.items[trace->steps.count - 1] : NULL;
@@ -166,17 +166,17 @@ static uint64_t progress_of(const fd_found *file) {
 }
 
 /* A shared folder that is fetched from each node gives every file several times, under one name. */
-static void drop_copies(fd_run *run, fd_found_files *files) {
+static void drop_copies(fd_run *run, fd_run_files *files) {
     fd_map best = {0};
     for (size_t i = 0; i < files->count; i++) {
-        fd_found *file = &files->items[i];
+        fd_run_file *file = &files->items[i];
         const uint64_t identity = file->trace->identity;
         const uint64_t earlier = identity ? fd_map_get(&best, identity) : 0;
-        fd_found *rival = earlier ? &files->items[earlier - 1] : NULL;
-        if (rival) {
-            const bool is_better = progress_of(file) > progress_of(rival);
-            fd_found *kept = is_better ? file : rival;
-            fd_found *copy = is_better ? rival : file;
+        fd_run_file *other_launch = earlier ? &files->items[earlier - 1] : NULL;
+        if (other_launch) {
+            const bool is_better = progress_of(file) > progress_of(other_launch);
+            fd_run_file *kept = is_better ? file : other_launch;
+            fd_run_file *copy = is_better ? other_launch : file;
             copy->is_left_out = true;
             if (!kept->problem &&
                 !fd_equal(fd_base_name(kept->trace->path), fd_base_name(copy->trace->path))) {
@@ -192,7 +192,7 @@ static void drop_copies(fd_run *run, fd_found_files *files) {
     }
 }
 
-fd_status fd_gather_files(fd_run *run, fd_found_files *files, fd_error *error) {
+fd_status fd_find_run_files(fd_run *run, fd_run_files *files, fd_error *error) {
     FD_TRY(list_run(run, files, error));
     FD_TRY(read_files(run, files, error));
     drop_copies(run, files);
