@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "analysis/boundaries/levels.h"
+#include "analysis/boundaries/boundaries.h"
 #include "catalogue/catalogue.h"
 #include "model/coverage.h"
 #include "model/excerpts.h"

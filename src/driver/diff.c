@@ -2,7 +2,7 @@
  */
 #include <inttypes.h>
 
-#include "analysis/boundaries/layouts.h"
+#include "analysis/boundaries/boundaries.h"
 #include "analysis/ops/origins.h"
 #include "analysis/ops/rank_batches.h"
 #include "analysis/ops/resume.h"

@@ -2,10 +2,12 @@
 #ifndef FD_MODEL_BOUNDARY_SCOPE_H
 #define FD_MODEL_BOUNDARY_SCOPE_H
 
+#include "base/text.h"
 #include "model/report.h"
+#include "trace/describe.h"
 
 typedef struct fd_boundary_scope {
-    const char *reason;
+    const char *reason; /* why the ops were not paired; it follows "because" */
     uint64_t ranks[2];
     const char *default_for; /* the dtype that chose the tolerance, or "" if it was given */
     uint64_t by_sketch;      /* these three count boundaries, in all steps */
@@ -13,5 +15,29 @@ typedef struct fd_boundary_scope {
     uint64_t uncompared;
     fd_strings noisy; /* parameters that differ by what an optimizer made of rounding noise */
 } fd_boundary_scope;
+
+typedef struct fd_boundary_name {
+    fd_role role;
+    const char *module; /* "" for the outermost */
+    const char *name;   /* of state; or which input or output it is, such as "[1]" or "" */
+} fd_boundary_name;
+
+/* "the gradient of up.weight". Findings and plain warnings both name boundaries this way. */
+static inline const char *fd_boundary_title(fd_arena *arena, fd_boundary_name boundary) {
+    const char *module = *boundary.module ? boundary.module : "the model";
+    const char *article = *boundary.name ? "" : "the ";
+    switch (boundary.role) {
+    case FD_MODEL_INPUT:
+        return fd_format(arena, "%sinput%s of %s", article, boundary.name, module);
+    case FD_MODULE_OUTPUT:
+        return fd_format(arena, "%soutput%s of %s", article, boundary.name, module);
+    case FD_LOSS:
+        return "the loss";
+    case FD_GRADIENT:
+        return fd_format(arena, "the gradient of %s", boundary.name);
+    default:
+        return fd_format(arena, "the %s %s", fd_role_name(boundary.role), boundary.name);
+    }
+}
 
 #endif

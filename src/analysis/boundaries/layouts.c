@@ -1,19 +1,86 @@
-#include "analysis/boundaries/layouts.h"
-
+/* Compares two layouts step by step, and keeps count of what could not be compared. comparison.h
+ * lists the stages that each step goes through. */
 #include <inttypes.h>
 
-#include "analysis/boundaries/course.h"
-#include "analysis/boundaries/omissions.h"
-#include "model/boundary_scope.h"
+#include "analysis/boundaries/boundaries.h"
+#include "analysis/boundaries/comparison.h"
 #include "model/env_diff.h"
 
-/* Whether every rank has the step, and it holds results of the same moment on all of them. */
-static bool is_comparable(const fd_match *match, int64_t step, bool *has_stepped) {
+/* Names of training state that could not be compared in full, so that the report claims no more
+ * than was checked. */
+typedef struct omissions {
+    fd_strings one_sided;
+    fd_strings incomparable;
+    fd_strings by_magnitude;
+    bool has_parameters; /* some were compared */
+} omissions;
+
+static void count_boundary(fd_layout_comparison *comparison, const fd_boundary *boundary,
+                           omissions *omitted) {
+    fd_analysis *analysis = comparison->analysis;
+    fd_boundary_scope *scope = analysis->report->boundaries;
+    scope->by_sketch += boundary->method == FD_BY_SKETCH;
+    scope->by_magnitude += boundary->method == FD_BY_MAGNITUDE;
+    scope->uncompared += boundary->method == FD_UNCOMPARED;
+    omitted->has_parameters |= boundary->role == FD_PARAMETER && boundary->method != FD_UNCOMPARED;
+    if (boundary->is_noise && !analysis->report->findings.count &&
+        !fd_map_put(&analysis->arena, &analysis->warned, boundary->key, 1)) {
+        FD_PUSH(&analysis->report->arena, scope->noisy,
+                fd_report_format(analysis->report, "%s", boundary->name));
+    }
+    const bool is_one_sided = !boundary->pieces[0].count || !boundary->pieces[1].count;
+    if (boundary->method == FD_BY_SKETCH || !fd_decides_verdict(comparison, boundary) ||
+        (boundary->role == FD_LOSS && !is_one_sided)) {
+        return;
+    }
+    fd_strings *list = boundary->method == FD_BY_MAGNITUDE ? &omitted->by_magnitude
+                       : is_one_sided                      ? &omitted->one_sided
+                                                           : &omitted->incomparable;
+    const uint64_t key =
+        fd_mix(fd_mix(fd_hash_string(boundary->name), boundary->role), (uintptr_t)list);
+    if (!fd_map_put(&analysis->arena, &analysis->warned, key, 1)) {
+        FD_PUSH(&analysis->arena, *list,
+                fd_boundary_title(&analysis->arena, fd_name_of_boundary(boundary)));
+    }
+}
+
+static void report_omissions(const fd_layout_comparison *comparison, const omissions *omitted) {
+    fd_analysis *analysis = comparison->analysis;
+    fd_report *report = analysis->report;
+    if (omitted->incomparable.count) {
+        fd_add_message(
+            report, &report->lacking,
+            "Some state could not be compared, since it has no fingerprint or its pieces do "
+            "not add up to the same size in both runs: %s.",
+            fd_names_text(&analysis->arena, &omitted->incomparable));
+    }
+    if (omitted->one_sided.count) {
+        fd_add_message(report, &report->warnings, "State that one run lacks is not compared: %s.",
+                       fd_names_text(&analysis->arena, &omitted->one_sided));
+    }
+    if (omitted->by_magnitude.count) {
+        fd_add_message(
+            report, &report->warnings,
+            "Some state is cut into plain tensors, which do not say where they lie, and was "
+            "compared by magnitude alone: %s.",
+            fd_names_text(&analysis->arena, &omitted->by_magnitude));
+    }
+    if (comparison->has_loss && !omitted->has_parameters) {
+        fd_add_message(
+            report, &report->lacking,
+            "No parameter could be compared. Give the modules the same names in both runs, and "
+            "call firstdiff.step() where no torch.optim optimizer steps.");
+    }
+}
+
+/* Whether every rank has the step and ended it in the same way. One that no optimizer ended must
+ * have a loss in both runs, or a model output if the runs have no losses. */
+static bool is_comparable(const fd_layout_comparison *comparison, int64_t step, bool *has_stepped) {
     const fd_step_entry *first =
-        fd_step_entry_of(match->analysis->run_views[0].traces.items[0], step);
+        fd_step_entry_of(comparison->analysis->run_views[0].traces.items[0], step);
     uint64_t roles[2] = {0, 0};
     for (int side = 0; side < 2; side++) {
-        const fd_run_view *run_view = &match->analysis->run_views[side];
+        const fd_run_view *run_view = &comparison->analysis->run_views[side];
         for (size_t i = 0; i < run_view->traces.count; i++) {
             const fd_step_entry *entry = fd_step_entry_of(run_view->traces.items[i], step);
             if (!entry || !first || entry->summary.ending != first->summary.ending) {
@@ -24,14 +91,14 @@ static bool is_comparable(const fd_match *match, int64_t step, bool *has_stepped
     }
     *has_stepped = first && first->summary.ending == FD_STEPPED;
     return *has_stepped ||
-           (roles[0] & roles[1]) >> (match->has_loss ? FD_LOSS : FD_MODEL_OUTPUT) & 1;
+           (roles[0] & roles[1]) >> (comparison->has_loss ? FD_LOSS : FD_MODEL_OUTPUT) & 1;
 }
 
-static void count_work(fd_match *match, int64_t step) {
-    fd_report *report = match->analysis->report;
+static void count_work(fd_layout_comparison *comparison, int64_t step) {
+    fd_report *report = comparison->analysis->report;
     uint64_t computed[2] = {0, 0};
     for (int side = 0; side < 2; side++) {
-        const fd_run_view *run_view = &match->analysis->run_views[side];
+        const fd_run_view *run_view = &comparison->analysis->run_views[side];
         for (size_t i = 0; i < run_view->traces.count; i++) {
             const fd_summary *summary = &fd_step_entry_of(run_view->traces.items[i], step)->summary;
             computed[side] += summary->computed;
@@ -47,29 +114,29 @@ static int64_t last_step(const fd_run_view *run_view) {
     return last->number - (last->summary.ending != FD_STEPPED) + run_view->shift;
 }
 
-static void compare_steps(fd_course *course) {
-    fd_match *match = course->match;
-    fd_analysis *analysis = match->analysis;
+static void compare_steps(fd_error_trend *trend) {
+    fd_layout_comparison *comparison = trend->comparison;
+    fd_analysis *analysis = comparison->analysis;
     fd_run_view *a = &analysis->run_views[0];
     fd_run_view *b = &analysis->run_views[1];
     const int64_t first = fd_next_step(b, fd_next_step(a, 0));
     const int64_t last = last_step(a) < last_step(b) ? last_step(a) : last_step(b);
-    fd_omissions left = {0};
+    omissions omitted = {0};
     for (int64_t step = first;
-         step != INT64_MAX && !(course->is_over && analysis->report->loss_differs);
+         step != INT64_MAX && !(trend->is_concluded && analysis->report->loss_differs);
          step = fd_next_step(a, step + 1)) {
         bool has_stepped = false;
-        if (!is_comparable(match, step, &has_stepped)) {
+        if (!is_comparable(comparison, step, &has_stepped)) {
             continue;
         }
-        fd_learn_aliases(match, step);
-        const fd_boundaries all = fd_gather_boundaries(match, step);
-        fd_measure_boundaries(match, &all);
-        fd_judge_step(course, &all, step);
+        fd_learn_aliases(comparison, step);
+        const fd_boundaries all = fd_gather_boundaries(comparison, step);
+        fd_measure_boundaries(comparison, &all);
+        fd_judge_step(trend, &all, step);
         for (size_t i = 0; i < all.count; i++) {
-            fd_count_boundary(match, all.items[i], &left);
+            count_boundary(comparison, all.items[i], &omitted);
         }
-        count_work(match, step);
+        count_work(comparison, step);
         analysis->report->steps += has_stepped;
         fd_walk_end_step(&analysis->walk);
         fd_run_view_trim(a, b, step);
@@ -78,7 +145,7 @@ static void compare_steps(fd_course *course) {
                              (uint64_t)(last - first + 1));
         }
     }
-    fd_tell_omissions(match, &left);
+    report_omissions(comparison, &omitted);
     if (last_step(a) != last_step(b)) {
         fd_add_message(analysis->report, &analysis->report->warnings,
                        "Run A ends after step %" PRId64 " and run B after step %" PRId64
@@ -87,18 +154,18 @@ static void compare_steps(fd_course *course) {
     }
 }
 
-static void line_up(fd_match *match) {
-    fd_analysis *analysis = match->analysis;
+static void align_steps(fd_layout_comparison *comparison) {
+    fd_analysis *analysis = comparison->analysis;
     const fd_options *options = analysis->options;
     analysis->report->offset =
-        options->has_offset ? options->offset : fd_offset_across_layouts(match);
-    /* Pages know their numbers, so those loaded before the shift must go. */
+        options->has_offset ? options->offset : fd_offset_across_layouts(comparison);
+    /* A loaded step holds its number, so those that were loaded before the shift must go. */
     fd_run_view_close(&analysis->run_views[0]);
     fd_run_view_close(&analysis->run_views[1]);
     analysis->run_views[1].shift = analysis->report->offset;
 }
 
-/* Every parameter is sharded otherwise, and one stands for all. */
+/* Across layouts every parameter's sharding differs, and one example says enough. */
 static void keep_one_sharding(fd_report *report) {
     size_t kept = 0;
     size_t shardings = 0;
@@ -115,35 +182,36 @@ void fd_compare_at_boundaries(fd_analysis *analysis, const char *reason) {
     const fd_run_view *run_views = analysis->run_views;
     report->boundaries = FD_NEW(&report->arena, fd_boundary_scope, 1);
     report->boundaries->reason = reason;
-    fd_match match = fd_open_match(analysis);
-    fd_course course = {.match = &match};
-    bool is_whole = true;
+    fd_layout_comparison comparison = fd_open_comparison(analysis);
+    fd_error_trend trend = {.comparison = &comparison};
+    bool has_all_ranks = true;
     for (int side = 0; side < 2; side++) {
         const size_t ranks = run_views[side].traces.count;
         report->boundaries->ranks[side] = ranks;
         report->ranks = ranks > report->ranks ? ranks : report->ranks;
-        is_whole &= (int64_t)ranks >= run_views[side].traces.items[0]->process->world_size;
+        has_all_ranks &= (int64_t)ranks >= run_views[side].traces.items[0]->process->world_size;
     }
     fd_add_env_diffs(report, run_views[0].traces.items[0]->process,
                      run_views[1].traces.items[0]->process);
     keep_one_sharding(report);
-    /* The pieces of the ranks that are left would look like a fault. */
-    if (is_whole) {
-        line_up(&match);
-        compare_steps(&course);
+    /* If a rank is missing, the pieces of the others would look like a fault. */
+    if (has_all_ranks) {
+        align_steps(&comparison);
+        compare_steps(&trend);
     }
     fd_note_gaps(analysis, 0, true);
     fd_note_gaps(analysis, 1, true);
-    if (course.has_other_settings && !course.is_over) {
-        fd_add_message(report, &report->warnings, "Within the tolerance, at step %" PRId64 ": %s",
-                       course.settings.step, course.settings.text.summary);
+    if (trend.settings_differ && !trend.is_concluded) {
+        fd_warn_of_finding(report, (fd_remark){.type = FD_WARNING_WITHIN_TOLERANCE},
+                           &trend.settings_finding);
     }
-    if (!course.has_compared) {
+    if (!trend.has_compared) {
         fd_add_message(
             report, &report->lacking,
-            is_whole ? "No loss, gradient, parameter or model output could be paired. Record the "
-                       "same steps of both runs, and call firstdiff.step() where no torch.optim "
-                       "optimizer steps."
-                     : "Without every rank's pieces, the two layouts cannot be compared.");
+            has_all_ranks
+                ? "No loss, gradient, parameter or model output could be paired. Record the "
+                  "same steps of both runs, and call firstdiff.step() where no torch.optim "
+                  "optimizer steps."
+                : "Without every rank's pieces, the two layouts cannot be compared.");
     }
 }

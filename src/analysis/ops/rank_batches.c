@@ -4,7 +4,7 @@
 #include "analysis/ops/rank_batches.h"
 
 #include "align/prepare.h"
-#include "analysis/boundaries/levels.h"
+#include "analysis/boundaries/boundaries.h"
 #include "analysis/ops/deferred_collectives.h"
 #include "graph/step_cache.h"
 

@@ -1,13 +1,23 @@
-/* Follows whole storages within one step of one rank. That is coarser than the walk's dataflow, and
- * enough here, where the ops only serve to explain a difference that the boundaries have placed. */
-#include "analysis/boundaries/lineage.h"
+/* Finds the ops that produced a boundary's value, and what is unusual among them.
+ *
+ * It goes back from the mark through one step of one rank, with a set of wanted storages. An op
+ * that writes one is a producer, and its inputs become wanted. A mark that agrees settles its
+ * storage, so the search goes no further there. Following whole storages is coarser than the walk's
+ * dataflow, and enough here, where the ops only explain a difference that the boundaries have
+ * placed. */
+#include "analysis/boundaries/producers.h"
 
+#include "base/occurrence.h"
 #include "graph/dataflow.h"
 #include "trace/describe.h"
 
-enum { WANTED = 1, SETTLED = 2, MOST_OPS_AHEAD = 4096 };
+/* The states of a storage: its writers are looked for, or it is known to agree from here back. */
+enum { WANTED = 1, SETTLED = 2 };
 
-static bool touches(const fd_op *op, fd_use use, const fd_map *storages) {
+/* Bounds the search for a reduction, which is made for every boundary that differs. */
+enum { MOST_OPS_AHEAD = 4096 };
+
+static bool uses_wanted(const fd_op *op, fd_use use, const fd_map *storages) {
     for (uint32_t i = 0; i < op->access_count; i++) {
         if (op->accesses[i].use == use && fd_map_get(storages, op->accesses[i].storage) == WANTED) {
             return true;
@@ -25,8 +35,8 @@ static void set_storages(fd_arena *arena, const fd_op *op, fd_use use, fd_map *s
     }
 }
 
-fd_lineage fd_trace_lineage(fd_arena *arena, const fd_node *mark, const fd_map *agreeing) {
-    fd_lineage lineage = {.mark = mark};
+fd_producers fd_find_producers(fd_arena *arena, const fd_node *mark, const fd_map *agreeing) {
+    fd_producers producers = {.mark = mark};
     const bool reaches_setup =
         mark->op->site->role == FD_INITIAL_PARAMETER || mark->op->site->role == FD_MODEL_INPUT;
     fd_map storages = {0};
@@ -38,32 +48,33 @@ fd_lineage fd_trace_lineage(fd_arena *arena, const fd_node *mark, const fd_map *
             break;
         }
         const fd_use shown = op->site->kind == FD_MARK ? FD_READS : FD_WILL_RECEIVE;
-        if (fd_map_get(agreeing, (uintptr_t)node) && touches(op, shown, &storages)) {
+        if (fd_map_get(agreeing, (uintptr_t)node) && uses_wanted(op, shown, &storages)) {
             set_storages(arena, op, shown, &storages, SETTLED);
-            lineage.last_agreeing = lineage.last_agreeing ? lineage.last_agreeing : node;
-        } else if (op->site->kind == FD_REGION || touches(op, FD_WRITES, &storages) ||
-                   touches(op, FD_WILL_RECEIVE, &storages)) {
+            producers.last_agreeing = producers.last_agreeing ? producers.last_agreeing : node;
+        } else if (op->site->kind == FD_REGION || uses_wanted(op, FD_WRITES, &storages) ||
+                   uses_wanted(op, FD_WILL_RECEIVE, &storages)) {
             set_storages(arena, op, FD_READS, &storages, WANTED);
             if (op->site->kind != FD_ALLOCATE && op->site->kind != FD_WAIT) {
-                FD_PUSH(arena, lineage.ops, node);
+                FD_PUSH(arena, producers.ops, node);
             }
         }
     }
-    return lineage;
+    return producers;
 }
 
-const fd_node *fd_latest_op(const fd_lineage *lineage, bool (*fits)(const fd_node *node)) {
-    for (size_t i = 0; i < lineage->ops.count; i++) {
-        if (fits(lineage->ops.items[i])) {
-            return lineage->ops.items[i];
+const fd_node *fd_latest_op(const fd_producers *producers, bool (*fits)(const fd_node *node)) {
+    for (size_t i = 0; i < producers->ops.count; i++) {
+        if (fits(producers->ops.items[i])) {
+            return producers->ops.items[i];
         }
     }
     return NULL;
 }
 
-bool fd_passes_through(const fd_lineage *lineage, const fd_piece *piece) {
-    for (size_t i = 0; piece->mark->graph == lineage->mark->graph && i < lineage->ops.count; i++) {
-        const fd_op *op = lineage->ops.items[i]->op;
+bool fd_passes_through(const fd_producers *producers, const fd_piece *piece) {
+    for (size_t i = 0; piece->mark->graph == producers->mark->graph && i < producers->ops.count;
+         i++) {
+        const fd_op *op = producers->ops.items[i]->op;
         for (uint32_t k = 0; k < op->access_count; k++) {
             if (op->accesses[k].use == FD_WRITES &&
                 op->accesses[k].storage == piece->access->storage) {
@@ -79,7 +90,7 @@ bool fd_is_reduction(const fd_node *node) {
 }
 
 /* What one layout needs and another does not: moving data, and the parts of a split product. */
-static bool is_plumbing(const fd_node *node) {
+static bool is_layout_op(const fd_node *node) {
     return fd_kind_of(node) != FD_COMPUTE || node->op->site->traits & FD_COPIES ||
            !fd_node_is(node, FD_OP_ATEN) || fd_node_is(node, FD_OP_LAYOUT_ONLY);
 }
@@ -90,7 +101,7 @@ bool fd_is_reduced_later(fd_arena *arena, const fd_node *mark) {
     const size_t start = fd_index_of(mark) + 1;
     for (size_t i = start; i < mark->graph->step.op_count && i < start + MOST_OPS_AHEAD; i++) {
         const fd_node *node = &mark->graph->nodes[i];
-        if (touches(node->op, FD_READS, &storages) && is_plumbing(node)) {
+        if (uses_wanted(node->op, FD_READS, &storages) && is_layout_op(node)) {
             if (fd_is_reduction(node)) {
                 return true;
             }
@@ -108,8 +119,10 @@ static double number_of(const fd_argument *argument) {
     return argument->type == FD_REAL ? argument->real : (double)argument->integer;
 }
 
-static bool clashes(fd_arena *arena, const fd_node *node, const fd_argument *a,
-                    const fd_argument *b) {
+/* Whether two arguments differ in a way that no layout calls for. Most integers are sizes or
+ * dimensions, and most strings are names, so of those only the listed slots count. */
+static bool scalars_conflict(fd_arena *arena, const fd_node *node, const fd_argument *a,
+                             const fd_argument *b) {
     if (a->slot != b->slot || a->slot >= FD_RESULT_SLOT || a->type == FD_TEXT ||
         b->type == FD_TEXT) {
         return a->slot == b->slot && a->type == b->type && a->type == FD_TEXT &&
@@ -120,7 +133,8 @@ static bool clashes(fd_arena *arena, const fd_node *node, const fd_argument *a,
     const double y = fabs(number_of(b));
     const double ratio = fmax(x, y) / fmin(x, y);
     /* Outside a module, a factor may be one over the number of ranks or of microbatches. */
-    const bool may_be_share = !is_in_forward_call(node) && fabs(ratio - round(ratio)) < 1e-9 &&
+    const bool may_be_share = !is_in_forward_call(node) &&
+                              fabs(ratio - round(ratio)) < FD_WHOLE_RATIO_SLACK &&
                               fd_node_is(node, FD_OP_SCALE);
     if (number_of(a) == number_of(b) || isnan(x + y) || may_be_share) {
         return false;
@@ -139,43 +153,36 @@ static uint64_t kind_key(const fd_node *node) {
                   fd_mix(fd_hash_string(site->module), fd_hash_string(site->node)));
 }
 
-static fd_map count_kinds(fd_arena *arena, const fd_lineage *lineage, fd_map *by_turn) {
-    fd_map counts = {0};
-    for (size_t i = 0; i < lineage->ops.count; i++) {
-        const uint64_t key = kind_key(lineage->ops.items[i]);
-        const uint64_t turn = fd_map_put(arena, &counts, key, fd_map_get(&counts, key) + 1);
-        fd_map_put(arena, by_turn, fd_mix(key, turn), i + 1);
-    }
-    return counts;
+static bool has_comparable_scalars(const fd_node *node) {
+    return fd_kind_of(node) == FD_COMPUTE && !fd_is_list_op(node) &&
+           !(node->op->site->traits & FD_COPIES);
 }
 
-fd_scalar_pair fd_find_other_scalar(fd_arena *arena, const fd_lineage sides[2]) {
-    fd_map by_turn[2] = {{0}, {0}};
-    const fd_map counts[] = {count_kinds(arena, &sides[0], &by_turn[0]),
-                             count_kinds(arena, &sides[1], &by_turn[1])};
-    fd_map turns = {0};
-    fd_scalar_pair earliest = {0};
-    for (size_t i = 0; i < sides[0].ops.count; i++) {
+fd_scalar_pair fd_find_other_scalar(fd_arena *arena, const fd_producers sides[2]) {
+    const fd_occurrences ops = fd_occurrences_for(arena, sides[0].ops.count, sides[1].ops.count);
+    for (int side = 0; side < 2; side++) {
+        for (size_t i = 0; i < sides[side].ops.count; i++) {
+            ops.keys[side][i] = kind_key(sides[side].ops.items[i]);
+        }
+    }
+    fd_pair_by_occurrence(&ops, sides[0].ops.count, sides[1].ops.count, true);
+    for (size_t i = sides[0].ops.count; i-- > 0;) {
         const fd_node *a = sides[0].ops.items[i];
-        const uint64_t key = kind_key(a);
-        const uint64_t turn = fd_map_put(arena, &turns, key, fd_map_get(&turns, key) + 1);
-        if (fd_kind_of(a) != FD_COMPUTE || fd_is_list_op(a) || a->op->site->traits & FD_COPIES ||
-            fd_map_get(&counts[0], key) != fd_map_get(&counts[1], key)) {
+        if (ops.matches[i] == FD_NO_MATCH || !has_comparable_scalars(a)) {
             continue;
         }
-        const fd_node *b = sides[1].ops.items[fd_map_get(&by_turn[1], fd_mix(key, turn)) - 1];
+        const fd_node *b = sides[1].ops.items[ops.matches[i]];
         for (uint32_t k = 0; k < a->op->argument_count && k < b->op->argument_count; k++) {
-            if (clashes(arena, a, &a->op->arguments[k], &b->op->arguments[k])) {
-                earliest = (fd_scalar_pair){{a, b}, a->op->arguments[k].slot};
-                break;
+            if (scalars_conflict(arena, a, &a->op->arguments[k], &b->op->arguments[k])) {
+                return (fd_scalar_pair){{a, b}, a->op->arguments[k].slot};
             }
         }
     }
-    return earliest;
+    return (fd_scalar_pair){0};
 }
 
 /* An op and its in-place form are one kind, and so are all matrix products. */
-static uint64_t family_key(const fd_node *node) {
+static uint64_t op_family_key(const fd_node *node) {
     const char *name = fd_name_of(node);
     if (fd_op_is(name, FD_OP_MATRIX_PRODUCT)) {
         return 1;
@@ -183,17 +190,19 @@ static uint64_t family_key(const fd_node *node) {
     return fd_hash_bytes(name, strlen(name) - fd_ends_with(name, "_"));
 }
 
-const fd_node *fd_find_lone_op(fd_arena *arena, const fd_lineage *own, const fd_lineage *other) {
+const fd_node *fd_find_lone_op(fd_arena *arena, const fd_producers *own,
+                               const fd_producers *other) {
     fd_map known = {0};
     for (size_t i = 0; i < other->ops.count; i++) {
+        /* A compiled region may hold any op. */
         if (fd_kind_of(other->ops.items[i]) == FD_REGION) {
             return NULL;
         }
-        fd_map_put(arena, &known, family_key(other->ops.items[i]), 1);
+        fd_map_put(arena, &known, op_family_key(other->ops.items[i]), 1);
     }
     for (size_t i = own->ops.count; i-- > 0;) {
         const fd_node *node = own->ops.items[i];
-        if (!is_plumbing(node) && !fd_map_get(&known, family_key(node))) {
+        if (!is_layout_op(node) && !fd_map_get(&known, op_family_key(node))) {
             return node;
         }
     }

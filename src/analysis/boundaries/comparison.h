@@ -1,0 +1,171 @@
+/* A comparison of two layouts. layouts.c takes each step through these stages:
+ *
+ *   gather.c       finds the boundaries, and the pieces of each that the ranks hold
+ *   compare.c      assembles the pieces, and measures each boundary's error
+ *   error_trend.c  decides whether the step holds a fault, and at which boundary
+ *   diagnose.c     says why that boundary differs, from the ops that producers.c finds
+ *
+ * The reference is the simpler run: the one with fewer ranks, or else the one that is not compiled,
+ * or else A. It gives the boundaries their names and their order. */
+#ifndef FD_ANALYSIS_BOUNDARIES_COMPARISON_H
+#define FD_ANALYSIS_BOUNDARIES_COMPARISON_H
+
+#include <math.h>
+
+#include "analysis/analysis.h"
+#include "base/assert.h"
+#include "base/hash.h"
+#include "base/text.h"
+#include "graph/relative_error.h"
+#include "model/boundary_scope.h"
+#include "model/location.h"
+
+/* What one rank holds of a boundary, in one call. */
+typedef struct fd_piece {
+    fd_node *mark;           /* or the launch of a collective that a module returns unfinished */
+    const fd_access *access; /* the mark's, or the result of that collective */
+    uint32_t call;           /* how often its rank had marked this value before, in the step */
+} fd_piece;
+
+typedef FD_VECTOR(fd_piece) fd_pieces;
+
+/* Shards that know their offsets, added up; or a plain tensor, which may be a part of something. */
+typedef struct fd_assembled {
+    const fd_piece *first;
+    const int64_t *shape;
+    int ndim;
+    double elements;
+    fd_fingerprint fingerprint;
+    double error; /* against the nearest assembled tensor of the other run, or NaN */
+} fd_assembled;
+
+typedef FD_VECTOR(fd_assembled) fd_assembled_list;
+
+typedef enum fd_compare_method {
+    FD_UNCOMPARED,
+    FD_BY_MAGNITUDE, /* root mean square and largest magnitude, which no sharding changes */
+    FD_BY_SKETCH
+} fd_compare_method;
+
+/* A named value of one step. At least one run has a piece of it. */
+typedef struct fd_boundary {
+    uint64_t key;       /* the same in every step */
+    fd_role role;       /* a model's output counts as a module's */
+    const char *module; /* that returns it, or holds it */
+    const char *name;
+    size_t order;         /* within its stage of the step, as a difference would reach it */
+    bool is_model_output; /* an outermost module returns it */
+    fd_pieces pieces[2];
+
+    /* Filled by fd_measure_boundaries. */
+    fd_assembled_list assembled[2];
+    fd_compare_method method;
+    double error;
+    double rms[2];      /* the root mean square of its elements */
+    double typical_rms; /* that of all state of its kind, or 0 */
+
+    bool is_noise; /* it differs only by what an optimizer made of rounding */
+} fd_boundary;
+
+typedef FD_VECTOR(fd_boundary *) fd_boundaries;
+
+typedef struct fd_layout_comparison {
+    fd_analysis *analysis;
+    fd_arena *scratch;           /* lasts for one step, as the boundaries do */
+    int reference;               /* a side */
+    bool is_distributed;         /* at least one run has several ranks */
+    bool reference_splits_batch; /* its ranks have been given different inputs */
+    bool has_loss;               /* both runs have */
+    double tolerance;
+    double rounding; /* the relative error that one step of rounding explains */
+    fd_map aliases;  /* by rank and module; indices into `alias_names`, from 1 */
+    fd_strings alias_names;
+} fd_layout_comparison;
+
+/* What one step's verdict needs to know of the steps before it. */
+typedef struct fd_error_trend {
+    fd_layout_comparison *comparison;
+    double state_error;       /* the largest in training state at the step before */
+    double output_error;      /* and in the outputs of outermost modules */
+    double learning_rate_sum; /* about how far Adam can have moved an element so far */
+    fd_map unreliable;        /* keys of boundaries that differed in a step with no fault */
+    bool has_compared;
+    bool has_drifted; /* beyond the tolerance, with no jump */
+    bool is_concluded;
+    bool settings_differ;
+    fd_finding settings_finding; /* held back until training state differs too */
+} fd_error_trend;
+
+/* setup.c */
+
+/* Opens the last attempt of each run. The report must have its scope. */
+fd_layout_comparison fd_open_comparison(fd_analysis *analysis);
+/* Step s of B is step s + offset of A, going by their parameters; 0 if no such offset is found. */
+int64_t fd_offset_across_layouts(fd_layout_comparison *comparison);
+
+/* gather.c */
+
+/* Learns the reference's names for the other run's modules, from the step's initial parameters. */
+void fd_learn_aliases(fd_layout_comparison *comparison, int64_t step);
+/* In the order in which a difference spreads. Empty unless every rank's step can be loaded. */
+fd_boundaries fd_gather_boundaries(fd_layout_comparison *comparison, int64_t step);
+
+/* compare.c */
+
+void fd_measure_boundaries(fd_layout_comparison *comparison, const fd_boundaries *all);
+/* The error if each run's assembled tensors are the terms of a sum or a mean, or NaN. */
+double fd_error_as_terms(const fd_boundary *boundary);
+/* B's value over A's, if one is a multiple of the other within `threshold`; else NaN. */
+double fd_common_factor(const fd_boundary *boundary, double threshold);
+/* Whether one run's assembled tensors differ from each other by more than `threshold`. */
+bool fd_copies_differ(const fd_boundary *boundary, int side, double threshold);
+
+/* error_trend.c */
+
+/* If the step holds a fault, adds the finding to the report and concludes the trend. */
+void fd_judge_step(fd_error_trend *trend, const fd_boundaries *all, int64_t step);
+/* Whether the boundary is training state, which decides the verdict. */
+bool fd_decides_verdict(const fd_layout_comparison *comparison, const fd_boundary *boundary);
+
+/* diagnose.c */
+
+typedef struct fd_boundary_fault {
+    fd_finding finding;
+    const fd_node *node;  /* the op or mark that the finding is at */
+    bool may_be_rounding; /* no rule explains it, and an op on the way can amplify rounding */
+} fd_boundary_fault;
+
+/* `boundary` is the first of `all` to differ. One agrees if its error is within `threshold`. */
+fd_boundary_fault fd_diagnose_boundary(fd_layout_comparison *comparison, const fd_boundaries *all,
+                                       const fd_boundary *boundary, double threshold);
+
+/* "up.weight" is held by "up". */
+static inline const char *fd_parent_name(fd_arena *arena, const char *name) {
+    const char *dot = strrchr(name, '.');
+    return fd_copy_string(arena, name, dot ? (size_t)(dot - name) : 0);
+}
+
+/* Its strings last only for the step. */
+static inline fd_boundary_name fd_name_of_boundary(const fd_boundary *boundary) {
+    return (fd_boundary_name){boundary->role, boundary->module, boundary->name};
+}
+
+static inline bool fd_is_forward(const fd_boundary *boundary) {
+    return boundary->role == FD_MODEL_INPUT || boundary->role == FD_MODULE_OUTPUT;
+}
+
+/* A boundary that could not be compared neither agrees nor disagrees. */
+static inline bool fd_agrees(const fd_boundary *boundary, double threshold) {
+    return boundary->method != FD_UNCOMPARED && boundary->error <= threshold;
+}
+
+static inline bool fd_disagrees(const fd_boundary *boundary, double threshold) {
+    return boundary->method != FD_UNCOMPARED && boundary->error > threshold;
+}
+
+static inline fd_node *fd_first_mark(const fd_boundary *boundary, int side) {
+    FD_ASSERT(boundary->pieces[side != 0].count > 0);
+    return boundary->pieces[side != 0].items[0].mark;
+}
+
+#endif
