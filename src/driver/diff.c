@@ -9,20 +9,11 @@
 #include "analysis/races/races.h"
 #include "model/env_diff.h"
 
-enum { MOST_RECORDS_FOR_RACES = 2000000 };
-
-typedef struct harmless_race {
-    uint64_t key;
-    const char *warning;
-} harmless_race;
-
 typedef struct comparison {
     fd_analysis *analysis;
     fd_origins origins;
     fd_tally tally;
-    FD_VECTOR(harmless_race) races;
-    fd_map raced_shapes;
-    uint64_t raced_records;
+    fd_race_warnings races;
     fd_rank_traces doubtful; /* of one step */
     fd_resume resume;
 } comparison;
@@ -63,41 +54,6 @@ static fd_rank_trace *first_paired(const fd_run_view *run_view) {
     return NULL;
 }
 
-static void note_race(void *context, const fd_race *race, uint64_t accesses) {
-    (void)accesses;
-    comparison *state = context;
-    fd_analysis *analysis = state->analysis;
-    const int side = fd_side_of(race->access);
-    if (!fd_map_put(&analysis->arena, &analysis->warned, fd_mix(fd_race_key(race), (uint64_t)side),
-                    1)) {
-        const char *warning = fd_report_format(
-            analysis->report,
-            "Run %s has a race that was not seen to change a value: %s. `firstdiff races` "
-            "says more.",
-            fd_run_name(side), fd_race_text(analysis->report, race));
-        FD_PUSH(&analysis->arena, state->races, (harmless_race){fd_race_key(race), warning});
-    }
-}
-
-/* A race that changes no value is only a warning, and repeats with its step. So once the search has
- * taken a while, it keeps to steps of a shape that it has not met. */
-static void look_for_races(comparison *state, fd_rank_trace *trace, int64_t step) {
-    const fd_step_entry *entry = fd_step_entry_of(trace, step);
-    const fd_summary *summary = &entry->summary;
-    if (!summary->visible_launches && !summary->streams && summary->ending != FD_CUT) {
-        return;
-    }
-    fd_analysis *analysis = state->analysis;
-    const uint64_t shape =
-        fd_mix(fd_mix(fd_mix(trace->run_view->side, entry->op_count), summary->visible_launches),
-               summary->streams);
-    const bool is_new = !fd_map_put(&analysis->arena, &state->raced_shapes, shape, 1);
-    if (is_new || state->raced_records < MOST_RECORDS_FOR_RACES) {
-        state->raced_records += entry->op_count;
-        fd_find_races(&analysis->walk.scratch, trace, step, note_race, state);
-    }
-}
-
 static void compare_step(comparison *state, int64_t step) {
     fd_analysis *analysis = state->analysis;
     fd_report *report = analysis->report;
@@ -119,10 +75,9 @@ static void compare_step(comparison *state, int64_t step) {
         if (!fd_is_known_to_agree(analysis, trace, step, &state->tally)) {
             FD_PUSH(&analysis->arena, *doubtful, trace);
         }
-        const uint64_t raced = state->raced_records;
-        look_for_races(state, trace, step);
-        look_for_races(state, trace->partner, step);
-        bytes += raced == state->raced_records ? 0 : fd_graph_bytes(a) + fd_graph_bytes(b);
+        bool has_loaded = fd_collect_race_warnings(analysis, &state->races, trace, step);
+        has_loaded |= fd_collect_race_warnings(analysis, &state->races, trace->partner, step);
+        bytes += has_loaded ? fd_graph_bytes(a) + fd_graph_bytes(b) : 0;
         if (bytes > analysis->budget / 2 && analysis->run_views[0].traces.count > 1) {
             bytes = 0;
             fd_run_view_release(&analysis->run_views[0], &analysis->run_views[1]);
@@ -226,9 +181,9 @@ static void conclude(comparison *state) {
                        ignored, ignored > 1 ? "s" : "");
     }
     fd_report_resume(report, &state->resume);
-    for (size_t i = 0; i < state->races.count; i++) {
-        if (!fd_origins_have(&state->origins, state->races.items[i].key)) {
-            fd_add_message(report, &report->warnings, "%s", state->races.items[i].warning);
+    for (size_t i = 0; i < state->races.all.count; i++) {
+        if (!fd_origins_have(&state->origins, state->races.all.items[i].key)) {
+            fd_add_message(report, &report->warnings, "%s", state->races.all.items[i].text);
         }
     }
     if (!state->tally.has_compared && analysis->runs[0].processes.count &&

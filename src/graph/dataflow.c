@@ -148,3 +148,13 @@ fd_node *fd_linked(const fd_node *node) {
     }
     return link ? fd_load_node(graph->trace, link) : NULL;
 }
+
+bool fd_changes_memory(const fd_op *op, const fd_access *access) {
+    for (uint32_t i = 0; (op->site->traits & FD_KERNEL) && i < op->access_count; i++) {
+        const fd_access *read = &op->accesses[i];
+        if (read->use == FD_READS && fd_same_view(read, access) && fd_same_value(read, access)) {
+            return false;
+        }
+    }
+    return access->use != FD_READS;
+}

@@ -33,6 +33,15 @@ static inline bool fd_is_list_op(const fd_node *node) { return node->op->site->i
 /* If the write is an exact copy of one of its op's reads, that read; else NULL. */
 fd_value *fd_copied_from(const fd_value *write);
 
+/* Whether an access is a write. A kernel's tensors are all recorded as written where nothing says
+ * which are, so this is false for one that came out as it went in. */
+bool fd_changes_memory(const fd_op *op, const fd_access *access);
+
+/* Whether work may follow this site of which the trace has nothing. */
+static inline bool fd_hides_work(const fd_site *site) {
+    return site->kind == FD_REGION && !(site->traits & FD_SEEN_THROUGH);
+}
+
 /* The launch that a wait ends, or the forward op of a backward op; else NULL. */
 fd_node *fd_linked(const fd_node *node);
 

@@ -3,7 +3,7 @@
  * A step's summary mostly says that nothing was missed, and then its ops are not decoded. */
 #include "model/coverage.h"
 
-#include "analysis/ops/kernels.h"
+#include "graph/dataflow.h"
 #include "model/location.h"
 #include "trace/reader.h"
 

@@ -120,10 +120,11 @@ void fd_add_env_diffs(fd_report *report, const fd_process *a, const fd_process *
     }
 }
 
-const char *fd_numeric_env_diffs(fd_arena *arena, const fd_node *a, const fd_node *b) {
+fd_numeric_diffs fd_numeric_env_diffs(fd_report *report, const fd_node *a, const fd_node *b) {
+    fd_arena *arena = &report->arena;
     const fd_facts *const facts[] = {&fd_trace_of(a)->process->facts,
                                      &fd_trace_of(b)->process->facts};
-    fd_text text = {.arena = arena};
+    fd_numeric_diffs diffs = {0};
     fd_map told = {0};
     for (int side = 0; side < 2; side++) {
         for (size_t i = 0; i < facts[side]->count; i++) {
@@ -136,11 +137,13 @@ const char *fd_numeric_env_diffs(fd_arena *arena, const fd_node *a, const fd_nod
             if (!x || !y || !fd_equal(x, y)) {
                 const bool has_plain_name =
                     fd_starts_with(key, "setting.") || fd_starts_with(key, "env.");
-                fd_append(&text, "%s%s %s against %s", text.chars.count ? ", " : "",
-                          has_plain_name ? strchr(key, '.') + 1 : key, x ? x : "unset",
-                          y ? y : "unset");
+                const fd_env_diff diff = {
+                    fd_report_format(report, "%s", has_plain_name ? strchr(key, '.') + 1 : key),
+                    {x ? fd_report_format(report, "%s", x) : NULL,
+                     y ? fd_report_format(report, "%s", y) : NULL}};
+                FD_PUSH(arena, diffs, diff);
             }
         }
     }
-    return fd_text_string(&text);
+    return diffs;
 }

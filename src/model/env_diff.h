@@ -8,7 +8,10 @@
 /* Adds those that the report does not have yet. */
 void fd_add_env_diffs(fd_report *report, const fd_process *a, const fd_process *b);
 
-/* Those that can choose another kernel, as they stood at two ops: "threads 1 against 2"; or "". */
-const char *fd_numeric_env_diffs(fd_arena *arena, const fd_node *a, const fd_node *b);
+typedef FD_VECTOR(fd_env_diff) fd_numeric_diffs;
+
+/* Those that can choose another kernel, as they stood at two ops. A value that is not set is NULL.
+ */
+fd_numeric_diffs fd_numeric_env_diffs(fd_report *report, const fd_node *a, const fd_node *b);
 
 #endif

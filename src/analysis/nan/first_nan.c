@@ -1,6 +1,7 @@
 /* `firstdiff show --nan`: from the first training state that is not finite, back along values that
  * are not finite, to the op that made one out of finite inputs. */
 #include "analysis/analysis.h"
+#include "model/parts/details_races.h"
 
 enum { LONGEST_TRAIL = 1 << 16 };
 
@@ -78,38 +79,33 @@ static const fd_value *unwritten_input(fd_walk *walk, const fd_value *value) {
     return NULL;
 }
 
-static void describe(fd_walk *walk, const fd_value *made, const fd_value *mask,
-                     fd_finding *finding) {
+/* `made` is the first value that is not finite. `mask` is the infinite constant behind it, or NULL.
+ */
+static fd_finding finding_at(fd_walk *walk, const fd_value *made, const fd_value *mask) {
     fd_report *report = walk->report;
-    const char *what = fd_not_finite(made->access) & FD_HAS_NAN ? "NaN" : "Inf";
-    const char *title = fd_op_title(report, made->node);
     const fd_value *allocation = unwritten_input(walk, made);
+    fd_finding_type type =
+        fd_kind_of(made->node) == FD_MARK ? FD_NAN_FROM_UNSEEN_WRITE : FD_NAN_FROM_OP;
     if (fd_is_entry(made->node)) {
-        finding->text.summary =
-            fd_report_format(report, "The data holds %s when it is first seen.", what);
-        finding->text.next =
-            "Check the file, the batch or the earlier steps that this data comes from.";
+        type = FD_NAN_IN_DATA;
     } else if (allocation) {
-        finding->text.summary = fd_report_format(
-            report, "%s gives %s from memory that nothing has written.", title, what);
-        fd_add_quoted_related(report, finding, "allocation", allocation->node);
-        finding->text.next = "Initialise that memory after it is allocated.";
+        type = FD_NAN_FROM_UNWRITTEN_MEMORY;
     } else if (mask) {
-        finding->text.summary =
-            fd_report_format(report, "%s makes NaN out of an infinite constant.", title);
-        fd_add_quoted_related(report, finding, "constant", mask->node);
-        finding->text.next = "Look for a row that is masked whole, or for 0 times the mask.";
-    } else if (fd_kind_of(made->node) == FD_MARK) {
-        finding->text.summary = fd_report_format(
-            report, "The %s holds %s, though no recorded op wrote one.", title, what);
-        finding->text.next = "Look for a write through numpy, a raw pointer or an extension.";
-    } else {
-        finding->text.summary =
-            fd_report_format(report, "%s makes %s out of finite inputs.", title, what);
-        finding->text.next =
-            "Check this op's inputs for zeros, negative numbers and values too large for "
-            "their dtype; `firstdiff show --ops` gives their norms.";
+        type = FD_NAN_FROM_MASK;
     }
+    const fd_nan_details details = {.is_nan = fd_not_finite(made->access) & FD_HAS_NAN};
+    fd_finding finding = fd_new_finding(report, type, made->node);
+    finding.locations[0] = fd_location_of(report, made->node);
+    finding.details.nan = fd_copy(&report->arena, &details, sizeof details);
+    finding.shows_not_finite = true;
+    if (type == FD_NAN_FROM_UNWRITTEN_MEMORY) {
+        fd_add_related(report, &finding, (fd_remark){.type = FD_LABEL_ALLOCATION},
+                       allocation->node);
+    } else if (type == FD_NAN_FROM_MASK) {
+        fd_add_related(report, &finding, (fd_remark){.type = FD_LABEL_INFINITE_CONSTANT},
+                       mask->node);
+    }
+    return finding;
 }
 
 /* Returns false if the state is infinite on purpose. */
@@ -130,11 +126,10 @@ static bool report_state(fd_walk *walk, fd_value *state) {
     }
     const fd_value *made = trail.items[trail.count - 1];
     fd_report *report = walk->report;
-    fd_finding finding = fd_finding_at(report, FD_CAUSE_NOT_FINITE, made->node);
-    finding.locations[0] = fd_location_of(report, made->node);
-    describe(walk, made, mask, &finding);
+    fd_finding finding = finding_at(walk, made, mask);
     if (has_nan && trail.count > nan_length) {
-        fd_add_quoted_related(report, &finding, "first NaN", trail.items[nan_length - 1]->node);
+        fd_add_related(report, &finding, (fd_remark){.type = FD_LABEL_FIRST_NAN},
+                       trail.items[nan_length - 1]->node);
     }
     for (size_t i = trail.count; i-- > 0;) {
         fd_add_chain_link(report, &finding, trail.items[i]->node, NAN);

@@ -47,40 +47,38 @@ static const fd_value *tensor_in(const fd_node *node, uint32_t slot) {
     return NULL;
 }
 
-static const char *slot_text(fd_arena *arena, const fd_candidate *candidate, int side) {
-    const fd_node *node = candidate->nodes[side];
-    const fd_value *tensor = tensor_in(node, candidate->slot);
-    if (tensor) {
-        return fd_format(arena, "a tensor, %s", fd_layout_text(arena, tensor->access->layout));
+bool fd_slot_is_not_finite(const fd_op *op, uint32_t slot) {
+    for (uint32_t i = 0; i < op->argument_count; i++) {
+        const fd_argument *argument = &op->arguments[i];
+        if (argument->slot == slot && argument->type == FD_REAL && !isfinite(argument->real)) {
+            return true;
+        }
     }
-    if (fd_is_list_op(node) && candidate->arguments[side]) {
-        const fd_op one = {.arguments = candidate->arguments[side], .argument_count = 1};
-        return fd_argument_text(arena, &one, candidate->slot);
-    }
-    return fd_argument_text(arena, node->op, candidate->slot);
+    return false;
 }
 
-static void describe_argument(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+static void add_argument_details(fd_walk *walk, const fd_candidate *candidate,
+                                 fd_finding *finding) {
+    fd_report *report = walk->report;
     fd_arena *arena = &walk->scratch;
-    const int side =
-        candidate->arguments[0] || tensor_in(candidate->nodes[0], candidate->slot) ? 0 : 1;
-    const char *name = fd_slot_name(arena, candidate->nodes[side]->op->site, candidate->slot);
-    finding->text.summary =
-        fd_report_format(walk->report, "%s is given %s = %s against %s.",
-                         fd_op_title(walk->report, candidate->nodes[0]), name,
-                         slot_text(arena, candidate, 0), slot_text(arena, candidate, 1));
-    finding->text.next =
-        "Find where this value is set in each run: a configuration, a default that "
-        "changed, or a count.";
-}
-
-static void describe_type(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->text.summary = fd_report_format(
-        walk->report, "%s makes %s against %s.", fd_op_title(walk->report, candidate->nodes[0]),
-        fd_layout_text(&walk->scratch, candidate->values[0]->access->layout),
-        fd_layout_text(&walk->scratch, candidate->values[1]->access->layout));
-    finding->text.next =
-        "Compare the dtypes, the autocast settings and the sizes that reach this line.";
+    fd_argument_details *argument = &fd_new_op_details(walk, candidate, finding)->argument;
+    const uint32_t slot = candidate->slot;
+    const int named_side = candidate->arguments[0] || tensor_in(candidate->nodes[0], slot) ? 0 : 1;
+    argument->name = fd_report_format(
+        report, "%s", fd_slot_name(arena, candidate->nodes[named_side]->op->site, slot));
+    for (int side = 0; side < 2; side++) {
+        const fd_node *node = candidate->nodes[side];
+        const fd_value *tensor = tensor_in(node, slot);
+        /* Of a list op's scalars, show only the one that goes with this tensor. */
+        const fd_op element = {.arguments = candidate->arguments[side], .argument_count = 1};
+        const fd_op *op = fd_is_list_op(node) && candidate->arguments[side] ? &element : node->op;
+        argument->is_tensor[side] = tensor != NULL;
+        argument->values[side] =
+            fd_report_format(report, "%s",
+                             tensor ? fd_layout_text(arena, tensor->access->layout)
+                                    : fd_argument_text(arena, op, slot));
+        finding->shows_not_finite |= !tensor && fd_slot_is_not_finite(op, slot);
+    }
 }
 
 /* The usual case, which needs no lists. */
@@ -164,17 +162,17 @@ fd_candidate *fd_argument_candidate(fd_walk *walk, fd_value *const writes[2], co
     fd_node *const nodes[] = {writes[0]->node, writes[1]->node};
     const fd_layout *a = writes[0]->access->layout;
     const fd_layout *b = writes[1]->access->layout;
-    fd_candidate found = {.describe = describe_argument};
+    fd_candidate found = {.type = FD_OTHER_ARGUMENT, .add_details = add_argument_details};
     if (!find_differing_scalar(walk, writes, &found) && !find_lone_tensor(writes, &found)) {
         /* Such as by the default dtype, which is no argument. */
         if (a->type_key == b->type_key || writes[0]->access->slot != writes[1]->access->slot ||
             !inputs_agree(nodes[0]->op, nodes[1]->op)) {
             return NULL;
         }
-        found.describe = describe_type;
+        fd_retype(&found, FD_OTHER_RESULT_TYPE, fd_add_compared_tensors);
     }
-    fd_candidate *candidate = fd_new_candidate(walk, FD_CAUSE_ARGUMENT, nodes[0], nodes[1], why);
-    candidate->describe = found.describe;
+    fd_candidate *candidate = fd_make_candidate(walk, found.type, nodes[0], nodes[1], why);
+    candidate->add_details = found.add_details;
     candidate->slot = found.slot;
     for (int side = 0; side < 2; side++) {
         candidate->values[side] = writes[side];

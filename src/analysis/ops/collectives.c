@@ -71,47 +71,33 @@ bool fd_explain_member(fd_walk *walk, const fd_crossing *cross, fd_node *const m
     return differs;
 }
 
-static void describe_collective(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+static fd_collective_call call_of(fd_walk *walk, const fd_op *op) {
     fd_report *report = walk->report;
-    const fd_layout *a = candidate->values[0]->access->layout;
-    const fd_layout *b = candidate->values[1]->access->layout;
-    finding->text.summary = fd_report_format(
-        report, "%s over %" PRIu32 " ranks gives another result from the same contributions: %s.",
-        fd_op_title(report, candidate->nodes[0]), candidate->nodes[0]->op->collective->group_size,
-        fd_both_values(report, candidate->values[0], candidate->values[1]));
-    if (a->elements != b->elements) {
-        fd_add_quoted_note(report, finding,
-                           "The buffers differ in size, and where an element lies in its buffer "
-                           "decides the order in which the ranks are added.");
-        finding->text.next = "Use the same bucket size in both runs, or pass --tolerance.";
-    } else {
-        finding->text.next =
-            "Compare the backends' versions and algorithms. If the error is beyond "
-            "rounding, suspect the network or a host.";
+    fd_collective_call call = {.group_size = op->collective->group_size,
+                               .sequence = op->collective->sequence};
+    for (uint32_t i = 0; i < op->argument_count; i++) {
+        const uint32_t slot = op->arguments[i].slot;
+        if (!i || slot != op->arguments[i - 1].slot) {
+            const char *name =
+                fd_report_format(report, "%s", fd_slot_name(&walk->scratch, op->site, slot));
+            const char *value =
+                fd_report_format(report, "%s", fd_argument_text(&walk->scratch, op, slot));
+            FD_PUSH(&report->arena, call.argument_names, name);
+            FD_PUSH(&report->arena, call.argument_values, value);
+        }
     }
+    return call;
 }
 
-static void describe_request(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    const char *texts[2];
+static void add_call_details(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    fd_op_details *details = fd_new_op_details(walk, candidate, finding);
     for (int side = 0; side < 2; side++) {
-        const fd_op *op = candidate->nodes[side]->op;
-        fd_text text = {.arena = &walk->scratch};
-        fd_append(&text, "%" PRIu32 " ranks", op->collective->group_size);
-        for (uint32_t i = 0; i < op->argument_count; i++) {
-            const uint32_t slot = op->arguments[i].slot;
-            if (!i || slot != op->arguments[i - 1].slot) {
-                fd_append(&text, ", %s = %s", fd_slot_name(text.arena, op->site, slot),
-                          fd_argument_text(text.arena, op, slot));
-            }
-        }
-        texts[side] = fd_text_string(&text);
+        const fd_value *result = candidate->values[side];
+        details->calls[side] = call_of(walk, candidate->nodes[side]->op);
+        details->calls[side].elements = result ? result->access->layout->elements : 0;
     }
-    finding->text.summary =
-        fd_report_format(walk->report, "%s is called with (%s) against (%s)%s.",
-                         fd_op_title(walk->report, candidate->nodes[0]), texts[0], texts[1],
-                         fd_equal(texts[0], texts[1]) ? ", over other ranks" : "");
-    finding->text.next =
-        "Compare the process group, the root and the reduction of this collective.";
+    finding->shows_not_finite =
+        candidate->type == FD_OTHER_COLLECTIVE_RESULT && fd_shows_not_finite(details->tensors);
 }
 
 static bool requests_differ(const fd_op *a, const fd_op *b) {
@@ -119,11 +105,11 @@ static bool requests_differ(const fd_op *a, const fd_op *b) {
            fd_mix_arguments(b->collective->group_size, b);
 }
 
-static void blame(fd_walk *walk, const fd_crossing *cross, fd_cause cause,
+static void blame(fd_walk *walk, const fd_crossing *cross, fd_finding_type type,
                   fd_candidate_status status) {
     fd_candidate *candidate =
-        fd_new_candidate(walk, cause, cross->launches[0], cross->launches[1], cross->why);
-    candidate->describe = cause == FD_CAUSE_COLLECTIVE ? describe_collective : describe_request;
+        fd_make_candidate(walk, type, cross->launches[0], cross->launches[1], cross->why);
+    candidate->add_details = add_call_details;
     candidate->status = status;
     candidate->values[0] = cross->results[0];
     candidate->values[1] = cross->results[1];
@@ -168,25 +154,15 @@ static fd_node *member_on(const fd_launches *members, size_t hint, const fd_rank
     return NULL;
 }
 
-static void describe_order(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->text.summary = fd_report_format(
-        walk->report,
-        "The ranks make their collectives in different orders: this tensor goes through "
-        "number %" PRIu64 " of its group against number %" PRIu64 ", and so is mixed with another.",
-        candidate->nodes[0]->op->collective->sequence,
-        candidate->nodes[1]->op->collective->sequence);
-    finding->text.next = "Look for a set, a dict or a hook that decides their order, and sort it.";
-}
-
 static bool blame_order(fd_walk *walk, const fd_crossing *cross) {
     const fd_collective *a = cross->launches[0]->op->collective;
     const fd_collective *b = cross->launches[1]->op->collective;
     if (!fd_equal(a->group, b->group) || a->sequence == b->sequence || a->pattern == FD_RECEIVE) {
         return false;
     }
-    fd_candidate *candidate = fd_new_candidate(walk, FD_CAUSE_CODE_PATH, cross->launches[0],
-                                               cross->launches[1], cross->why);
-    candidate->describe = describe_order;
+    fd_candidate *candidate = fd_make_candidate(walk, FD_OTHER_COLLECTIVE_ORDER, cross->launches[0],
+                                                cross->launches[1], cross->why);
+    candidate->add_details = add_call_details;
     fd_add_candidate(walk, candidate);
     return true;
 }
@@ -216,9 +192,9 @@ void fd_judge_collective(fd_walk *walk, const fd_crossing *cross, const fd_answe
         /* Split sizes follow from the data, as in a mixture of experts. */
         const bool may_follow =
             said->any_differs && cross->launches[0]->op->collective->pattern == FD_EXCHANGE;
-        blame(walk, cross, FD_CAUSE_ARGUMENT, may_follow ? FD_DEPENDENT : FD_INDEPENDENT);
+        blame(walk, cross, FD_OTHER_COLLECTIVE_CALL, may_follow ? FD_DEPENDENT : FD_INDEPENDENT);
     } else if (!said->any_differs && is_whole) {
-        blame(walk, cross, FD_CAUSE_COLLECTIVE, FD_INDEPENDENT);
+        blame(walk, cross, FD_OTHER_COLLECTIVE_RESULT, FD_INDEPENDENT);
     } else if (!said->any_differs) {
         fd_blame_nothing(walk, cross->results, cross->why);
     }

@@ -65,54 +65,29 @@ void fd_remember_state(fd_walk *walk, const fd_pair *state) {
     fd_map_put(walk->arena, &walk->past_state[0], pair_key(state->sides), 1);
 }
 
-static void describe_entry(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    const fd_node *node = candidate->nodes[fd_is_entry(candidate->nodes[0]) ? 0 : 1];
-    const bool is_batch = node->op->site->phase == FD_DATA;
-    const char *name = fd_name_of(node);
-    const char *source = "from outside PyTorch";
-    if (is_batch) {
-        source = "from the data loader";
-    } else if (fd_op_is(name, FD_OP_FROM_WORKER)) {
-        source = "from a file or another process";
-    } else if (fd_op_is(name, FD_OP_FROM_PYTHON)) {
-        source = "from Python or numpy";
+static fd_data_source source_of(const fd_node *entry) {
+    if (entry->op->site->phase == FD_DATA) {
+        return FD_DATA_FROM_LOADER;
     }
-    finding->text.summary =
-        fd_report_format(walk->report, "The data that enters %s differs: %s.", source,
-                         fd_both_values(walk->report, candidate->values[0], candidate->values[1]));
-    if (fd_is_entry(candidate->nodes[0]) != fd_is_entry(candidate->nodes[1])) {
-        fd_add_quoted_note(walk->report, finding,
-                           "Only run %s takes it from outside; the other computes it.",
-                           fd_run_name(fd_side_of(node)));
+    if (fd_node_is(entry, FD_OP_FROM_WORKER)) {
+        return FD_DATA_FROM_PROCESS;
     }
-    finding->text.next = is_batch
-                             ? "Seed what the dataset draws from (numpy's default_rng, random, an "
-                               "augmentation library), and compare its files and their order."
-                             : "Compare how this data is made or which file it is read from; "
-                               "unseeded numpy and the order of a set are common causes.";
+    return fd_node_is(entry, FD_OP_FROM_PYTHON) ? FD_DATA_FROM_PYTHON : FD_DATA_FROM_OUTSIDE;
 }
 
-static void describe_older(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->text.summary =
-        fd_report_format(walk->report, "When the recording first sees %s, it already differs: %s.",
-                         fd_value_title(walk->report, candidate->values[0]),
-                         fd_both_values(walk->report, candidate->values[0], candidate->values[1]));
-    finding->text.next = "Record from an earlier step, or the whole job with `firstdiff record`.";
+static void add_data_details(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    fd_op_details *details = fd_new_op_details(walk, candidate, finding);
+    fd_node *const *nodes = candidate->nodes;
+    const fd_node *entry = nodes[fd_is_entry(nodes[0]) ? 0 : 1];
+    details->side = fd_side_of(entry);
+    details->data = (fd_data_details){
+        .source = source_of(entry), .is_one_sided = fd_is_entry(nodes[0]) != fd_is_entry(nodes[1])};
+    finding->shows_not_finite = fd_shows_not_finite(details->tensors);
 }
 
-static void describe_unknown(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->text.summary =
-        fd_report_format(walk->report, "The difference can be followed back to %s, and no further.",
-                         fd_op_title(walk->report, candidate->nodes[0]));
-    fd_add_quoted_note(
-        walk->report, finding,
-        "What it depends on was not fingerprinted, or lies in a part of a trace that is missing.");
-    finding->text.next = "Record both runs whole, on every rank, and look at what feeds this line.";
-}
-
-static fd_candidate *candidate_at(fd_walk *walk, fd_cause cause, fd_value *const values[2],
+static fd_candidate *candidate_at(fd_walk *walk, fd_finding_type type, fd_value *const values[2],
                                   const fd_query *why) {
-    fd_candidate *candidate = fd_new_candidate(walk, cause, values[0]->node, values[1]->node, why);
+    fd_candidate *candidate = fd_make_candidate(walk, type, values[0]->node, values[1]->node, why);
     candidate->values[0] = values[0];
     candidate->values[1] = values[1];
     const double error = fd_relative_error(values[0]->access, values[1]->access);
@@ -127,16 +102,16 @@ static bool predates_recording(const fd_value *value) {
 }
 
 void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *why) {
-    fd_candidate *candidate = candidate_at(walk, FD_CAUSE_INPUT, values, why);
-    candidate->describe = describe_entry;
+    fd_candidate *candidate = candidate_at(walk, FD_OTHER_DATA, values, why);
+    candidate->add_details = add_data_details;
     if (fd_map_get(&walk->past_state[0], pair_key(values)) ||
         fd_map_get(&walk->past_state[1], pair_key(values))) {
         candidate->status = FD_DEPENDENT;
     }
     if (predates_recording(values[0]) || predates_recording(values[1])) {
-        candidate->cause = FD_CAUSE_UPSTREAM;
+        fd_retype(candidate, FD_BEFORE_RECORDING, fd_add_compared_tensors);
         candidate->status = FD_BLIND;
-        candidate->describe = describe_older;
+
         fd_add_candidate(walk, candidate);
         return;
     }
@@ -152,9 +127,9 @@ void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *wh
 }
 
 void fd_blame_nothing(fd_walk *walk, fd_value *const values[2], const fd_query *why) {
-    fd_candidate *candidate = candidate_at(walk, FD_CAUSE_UPSTREAM, values, why);
+    fd_candidate *candidate = candidate_at(walk, FD_DEAD_END, values, why);
     candidate->status = FD_BLIND;
     candidate->confidence = FD_LOW;
-    candidate->describe = describe_unknown;
+
     fd_add_candidate(walk, candidate);
 }

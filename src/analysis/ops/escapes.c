@@ -3,10 +3,8 @@
  * a candidate only if it differs in the same way. */
 #include "analysis/ops/walk.h"
 
-/* Wide enough for a square, a root or a reciprocal. Rounding-size errors scatter more. */
-static const double comparable_factor = 2.5;
-static const double rounding_factor = 30;
-enum { MOST_ELEMENTS_FROM_A_NUMBER = 64, MOST_OPS_SINCE_ESCAPE = 16, MOST_ESCAPES_TRIED = 1024 };
+/* Bounds the search that each candidate makes. */
+enum { MOST_ESCAPES_TRIED = 1024 };
 
 /* The pairs of escapes in a step whose values differ, in run A's order. */
 static const fd_pairs *differing_escapes(fd_walk *walk, fd_step_graph *graph) {
@@ -31,7 +29,9 @@ static const fd_pairs *differing_escapes(fd_walk *walk, fd_step_graph *graph) {
 static double relative_gap(double a, double b) { return fabs(a - b) / fmin(fabs(a), fabs(b)); }
 
 static bool is_comparable(double x, double y) {
-    const double factor = x < 1e-5 && y < 1e-5 ? rounding_factor : comparable_factor;
+    const double factor = x < FD_PYTHON_ROUNDING_ERROR && y < FD_PYTHON_ROUNDING_ERROR
+                              ? FD_PYTHON_ROUNDING_FACTOR
+                              : FD_PYTHON_ERROR_FACTOR;
     return x > 0 && y > 0 && x <= factor * y && y <= factor * x;
 }
 
@@ -90,7 +90,7 @@ static bool explains(const fd_pair *escape, const fd_candidate *candidate, bool 
     }
     return candidate->cause == FD_CAUSE_INPUT && is_comparable(escaped, candidate->error) &&
            (a->layout->elements > 1 ||
-            candidate->values[0]->access->layout->elements <= MOST_ELEMENTS_FROM_A_NUMBER);
+            candidate->values[0]->access->layout->elements <= FD_MOST_ELEMENTS_FROM_A_NUMBER);
 }
 
 static void explain_escape(fd_walk *walk, const fd_candidate *candidate, const fd_pair *escape) {
@@ -136,7 +136,7 @@ static bool follow_escape(fd_walk *walk, const fd_candidate *candidate, fd_step_
 /* A tensor that is used as an index escapes just before the op, however the runs are aligned. */
 static fd_value *escape_just_before(const fd_node *node, double number) {
     const size_t index = fd_index_of(node);
-    for (size_t back = 1; back <= index && back <= MOST_OPS_SINCE_ESCAPE; back++) {
+    for (size_t back = 1; back <= index && back <= FD_MOST_OPS_SINCE_INDEX_READ; back++) {
         const fd_node *earlier = node - back;
         if (fd_kind_of(earlier) == FD_ESCAPE && earlier->op->access_count &&
             fd_only_element(earlier->op->accesses) == number) {

@@ -3,6 +3,24 @@
 
 enum { LONGEST_CHAIN = 1 << 16 };
 
+fd_op_details *fd_new_op_details(fd_walk *walk, const fd_candidate *candidate,
+                                 fd_finding *finding) {
+    fd_op_details *details = FD_NEW(&walk->report->arena, fd_op_details, 1);
+    details->side = candidate->side;
+    for (int side = 0; side < 2; side++) {
+        if (candidate->values[side]) {
+            details->tensors[side] = fd_summarize_tensor(walk->report, candidate->values[side]);
+        }
+    }
+    finding->details.op = details;
+    return details;
+}
+
+void fd_add_compared_tensors(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    const fd_op_details *details = fd_new_op_details(walk, candidate, finding);
+    finding->shows_not_finite = fd_shows_not_finite(details->tensors);
+}
+
 static fd_size size_of(const fd_candidate *candidate) {
     if (isnan(candidate->error) || !candidate->values[0] || !candidate->values[1]) {
         return FD_SIZE_UNKNOWN;
@@ -40,25 +58,19 @@ static void state_confidence(fd_report *report, const fd_candidate *candidate,
     if (compares_ops &&
         fd_keys_of(candidate->nodes[0])->line != fd_keys_of(candidate->nodes[1])->line) {
         finding->confidence = finding->confidence == FD_HIGH ? FD_MEDIUM : finding->confidence;
-        fd_add_quoted_note(
-            report, finding,
-            "The two ops are on different source lines, and were paired by what they feed.");
+        fd_add_note(report, finding, (fd_remark){.type = FD_NOTE_PAIRED_ACROSS_LINES});
     }
     if (candidate->status == FD_DEPENDENT || candidate->status == FD_DERIVED) {
         finding->confidence = FD_LOW;
-        fd_add_quoted_note(
-            report, finding,
-            "This is the earliest thing found to differ, but what flows into it may differ too.");
+        fd_add_note(report, finding, (fd_remark){.type = FD_NOTE_INPUTS_MAY_DIFFER});
     } else if (candidate->rests_on_size) {
-        fd_add_quoted_note(
-            report, finding,
-            "Its inputs already differed, by far less, so this rests on the size of the error.");
+        fd_add_note(report, finding, (fd_remark){.type = FD_NOTE_RESTS_ON_SIZE});
     }
 }
 
 fd_finding fd_finding_of(fd_walk *walk, const fd_candidate *candidate) {
     fd_report *report = walk->report;
-    fd_finding finding = fd_finding_at(report, candidate->cause, fd_candidate_node(candidate));
+    fd_finding finding = fd_new_finding(report, candidate->type, fd_candidate_node(candidate));
     finding.step = candidate->step;
     finding.confidence = candidate->confidence;
     finding.relative_error = candidate->error;
@@ -74,13 +86,8 @@ fd_finding fd_finding_of(fd_walk *walk, const fd_candidate *candidate) {
             (candidate->nodes[side] || !trace->partner ? trace : trace->partner)->process->rank;
         finding.locations[side] = fd_location_of(report, candidate->nodes[side]);
     }
-    if (candidate->describe) {
-        candidate->describe(walk, candidate, &finding);
-    } else {
-        finding.type = candidate->type;
-        if (candidate->add_details) {
-            candidate->add_details(walk, candidate, &finding);
-        }
+    if (candidate->add_details) {
+        candidate->add_details(walk, candidate, &finding);
     }
     state_confidence(report, candidate, &finding);
     add_chain(report, candidate, &finding);

@@ -2,10 +2,7 @@
  * one optimizer have no ops in common. So the settings are recorded, and compared, themselves. */
 #include "analysis/ops/walk.h"
 
-typedef struct differences {
-    const char *text; /* "lr 0.1 against 0.01" */
-    uint64_t key;     /* of their names; 0 if none differs */
-} differences;
+enum { NO_SETTING_DIFFERS = 1 };
 
 typedef struct setting {
     uint64_t key;
@@ -33,7 +30,8 @@ static settings settings_of(fd_arena *arena, const fd_step_graph *graph) {
     return found;
 }
 
-static differences compare_settings(fd_arena *arena, const fd_node *node) {
+/* Each name once, though several parameter groups may have it. */
+static fd_hyperparameter_diffs compare_settings(fd_arena *arena, const fd_node *node) {
     settings sides[2];
     sides[fd_side_of(node)] = settings_of(arena, node->graph);
     sides[1 - fd_side_of(node)] = settings_of(arena, fd_partner_graph(node->graph));
@@ -42,33 +40,38 @@ static differences compare_settings(fd_arena *arena, const fd_node *node) {
         fd_map_put(arena, &positions, sides[1].items[i].key, i + 1);
     }
     fd_map told = {0};
-    fd_text text = {.arena = arena};
-    uint64_t key = 0;
+    fd_hyperparameter_diffs diffs = {0};
     for (size_t i = 0; i < sides[0].count; i++) {
         const setting *a = &sides[0].items[i];
         const uint64_t position = fd_map_get(&positions, a->key);
         const setting *b = position ? &sides[1].items[position - 1] : a;
         if (a->value != b->value && !isnan(a->value) &&
             !fd_map_put(arena, &told, fd_hash_string(a->name), 1)) {
-            fd_append(&text, "%s%s %s against %s", key ? ", " : "", a->name,
-                      fd_number_text(arena, a->value, false),
-                      fd_number_text(arena, b->value, false));
-            key = fd_mix(key, fd_hash_string(a->name)) | 2;
+            FD_PUSH(arena, diffs, (fd_hyperparameter_diff){a->name, {a->value, b->value}});
         }
     }
-    return (differences){fd_text_string(&text), key};
+    return diffs;
 }
 
-static void describe(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    const fd_node *node = fd_candidate_node(candidate);
-    const char *text = compare_settings(&walk->scratch, node).text;
-    finding->text.summary =
-        candidate->cause == FD_CAUSE_ARGUMENT
-            ? fd_report_format(walk->report, "The optimizer steps with %s.", text)
-            : fd_report_format(walk->report, "The optimizer steps with %s, and so runs other ops.",
-                               text);
-    finding->text.next =
-        "Compare how the optimizer and its scheduler are built, stepped and restored.";
+/* A hash of the names that differ, which is never 0; NO_SETTING_DIFFERS if none does. */
+static uint64_t settings_key(const fd_hyperparameter_diffs *diffs) {
+    uint64_t key = 0;
+    for (size_t i = 0; i < diffs->count; i++) {
+        key = fd_mix(key, fd_hash_string(diffs->items[i].name)) | 2;
+    }
+    return key | NO_SETTING_DIFFERS;
+}
+
+static void add_hyperparameters(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    fd_op_details *details = fd_new_op_details(walk, candidate, finding);
+    const fd_hyperparameter_diffs diffs =
+        compare_settings(&walk->scratch, fd_candidate_node(candidate));
+    for (size_t i = 0; i < diffs.count; i++) {
+        fd_hyperparameter_diff diff = diffs.items[i];
+        diff.name = fd_report_format(walk->report, "%s", diff.name);
+        FD_PUSH(&walk->report->arena, details->hyperparameters, diff);
+        finding->shows_not_finite |= !isfinite(diff.values[0]) || !isfinite(diff.values[1]);
+    }
 }
 
 void fd_blame_hyperparameters(fd_walk *walk, fd_candidate *candidate) {
@@ -80,24 +83,25 @@ void fd_blame_hyperparameters(fd_walk *walk, fd_candidate *candidate) {
     /* Every parameter asks, so the answer is kept for the step. */
     const uint64_t question = fd_mix(fd_hash_string("settings"), (uintptr_t)node->graph);
     if (!fd_map_get(&walk->memo, question)) {
-        fd_map_put(&walk->scratch, &walk->memo, question,
-                   compare_settings(&walk->scratch, node).key | 1);
+        const fd_hyperparameter_diffs diffs = compare_settings(&walk->scratch, node);
+        fd_map_put(&walk->scratch, &walk->memo, question, settings_key(&diffs));
     }
     const uint64_t key = fd_map_get(&walk->memo, question);
-    if (key == 1) {
+    if (key == NO_SETTING_DIFFERS) {
         return;
     }
-    /* With unequal inputs the settings are all the evidence, and no part of an earlier code path.
-     */
+    const bool runs_other_ops = candidate->cause == FD_CAUSE_CODE_PATH && !candidate->rests_on_size;
+    fd_retype(candidate, runs_other_ops ? FD_OTHER_OPTIMIZER_OPS : FD_OTHER_HYPERPARAMETERS,
+              add_hyperparameters);
+    /* If its inputs differ too, the settings are the only evidence. Drop the keys that would join
+     * it to the origin of those inputs. */
     if (candidate->rests_on_size) {
-        candidate->cause = FD_CAUSE_ARGUMENT;
         candidate->keys.count = candidate->lasting_keys.count = 0;
     }
     candidate->status = FD_INDEPENDENT;
     candidate->confidence = FD_HIGH;
     candidate->rests_on_size = false;
     candidate->is_certain = true;
-    candidate->type = FD_QUOTED;
-    candidate->describe = describe;
+
     fd_add_key(walk, candidate, "settings", key, 0);
 }

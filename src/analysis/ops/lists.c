@@ -2,14 +2,6 @@
  * position would send the walk off to compare things that have nothing to do with each other. */
 #include "analysis/ops/walk.h"
 
-static void describe(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->text.summary =
-        fd_report_format(walk->report, "%s is given the same tensors in another order.",
-                         fd_op_title(walk->report, candidate->nodes[0]));
-    finding->text.next =
-        "Look for a set, a dict or a directory listing that decides their order, and sort it.";
-}
-
 static bool is_reordered(const fd_values inputs[2]) {
     uint64_t sums[2] = {0, 0};
     bool any_differs = false;
@@ -36,8 +28,8 @@ bool fd_blame_order(fd_walk *walk, fd_value *const writes[2], const fd_values in
     }
     fd_map_put(walk->arena, &walk->reordered, site, 1);
     fd_candidate *candidate =
-        fd_new_candidate(walk, FD_CAUSE_CODE_PATH, writes[0]->node, writes[1]->node, why);
-    candidate->describe = describe;
+        fd_make_candidate(walk, FD_OTHER_LIST_ORDER, writes[0]->node, writes[1]->node, why);
+
     candidate->values[0] = writes[0];
     candidate->values[1] = writes[1];
     /* The order often matters only to the rounding of a sum. */

@@ -7,28 +7,19 @@ static uint64_t storage_key(const fd_value *value) {
     return fd_mix(fd_trace_of(value->node)->process->identity, value->access->storage);
 }
 
-static const char *reader_title(fd_report *report, const fd_value *read) {
-    return fd_kind_of(read->node) == FD_MARK
-               ? "The step ends with"
-               : fd_report_format(report, "%s reads", fd_op_title(report, read->node));
-}
-
-static void describe_unwritten(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    fd_report *report = walk->report;
-    const fd_value *read = candidate->values[candidate->side];
-    finding->text.summary = fd_report_format(
-        report, "%s %s, in which run %s has memory that nothing has written.",
-        reader_title(report, read), fd_value_title(report, read), fd_run_name(candidate->side));
-    fd_add_quoted_related(report, finding, "allocation", candidate->evidence[0]->node);
-    finding->text.next = "Initialise it after it is allocated; after to_empty(), that means every "
-                         "parameter and buffer.";
+static void add_unwritten_details(fd_walk *walk, const fd_candidate *candidate,
+                                  fd_finding *finding) {
+    fd_op_details *details = fd_new_op_details(walk, candidate, finding);
+    details->memory.is_read_by_mark = fd_kind_of(candidate->nodes[details->side]) == FD_MARK;
+    fd_add_related(walk->report, finding, (fd_remark){.type = FD_LABEL_ALLOCATION},
+                   candidate->evidence[0]->node);
 }
 
 fd_candidate *fd_unwritten_candidate(fd_walk *walk, fd_value *const reads[2],
                                      const fd_value *allocation, const fd_query *why) {
     fd_candidate *candidate =
-        fd_new_candidate(walk, FD_CAUSE_UNINITIALIZED, reads[0]->node, reads[1]->node, why);
-    candidate->describe = describe_unwritten;
+        fd_make_candidate(walk, FD_UNWRITTEN_MEMORY, reads[0]->node, reads[1]->node, why);
+    candidate->add_details = add_unwritten_details;
     candidate->side = fd_side_of(allocation->node);
     candidate->values[0] = reads[0];
     candidate->values[1] = reads[1];
@@ -92,24 +83,23 @@ static history history_of(const fd_value *write, fd_value *until) {
     return seen;
 }
 
-/* Reads keep no norms. So unless the tensor itself is marked, we go by what is next made of it. */
-static void note_permutation(fd_report *report, const history *seen, const fd_value *const after[2],
-                             uint64_t storage, fd_finding *finding) {
+/* Reads have no norms. So unless the tensor itself is marked, this goes by `after`: what each side
+ * next makes of it. */
+static fd_permutation_hint permutation_hint(const history *seen, const fd_value *const after[2],
+                                            uint64_t storage) {
     const fd_value *a = seen->bad ? seen->good : after[0];
     const fd_value *b = seen->bad ? seen->bad : after[1];
     const double error = a && b ? fd_relative_error(a->access, b->access) : NAN;
     if (!a || !b || isnan(error)) {
-        return;
+        return FD_NO_PERMUTATION_HINT;
     }
     const double norm_change = fabs(fd_norm(a->access) - fd_norm(b->access)) / fd_norm(a->access);
-    /* Noise of this size would change the norm by about half its square. */
-    if (error > 1e-3 && norm_change < fmax(1e-6, 1e-2 * error * error)) {
-        fd_add_quoted_note(
-            report, finding,
-            "The norm is unchanged though the values are not, so they look permuted.");
-    } else if (seen->bad || a->access->storage == storage) {
-        fd_add_quoted_note(report, finding, "The values do not look permuted.");
+    if (error > FD_LEAST_PERMUTATION_ERROR &&
+        norm_change < fmax(FD_ERROR_FLOOR, FD_PERMUTATION_NORM_SHARE * error * error)) {
+        return FD_LOOKS_PERMUTED;
     }
+    return seen->bad || a->access->storage == storage ? FD_LOOKS_UNPERMUTED
+                                                      : FD_NO_PERMUTATION_HINT;
 }
 
 /* The next write to the tensor in this step, or else the result of the op that reads it. */
@@ -129,35 +119,28 @@ static const fd_value *next_overwrite(const fd_value *read) {
     return NULL;
 }
 
-static void describe_unseen(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    fd_report *report = walk->report;
+static void add_change_details(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    fd_op_details *details = fd_new_op_details(walk, candidate, finding);
     history sides[2] = {{0}, {0}};
     for (int side = 0; side < 2; side++) {
         if (candidate->evidence[side]) {
             sides[side] = history_of(candidate->evidence[side], candidate->values[side]);
         }
+        details->memory.has_changed[side] = sides[side].has_changed;
     }
-    const bool is_in_one = sides[0].has_changed != sides[1].has_changed;
-    const int side = is_in_one ? sides[1].has_changed : candidate->side;
-    const fd_value *read = candidate->values[side];
-    const char *where = sides[0].has_changed ? "in both runs" : "in one of the runs";
-    finding->text.summary = fd_report_format(
-        report, "%s %s, which has changed %s since %s wrote it.", reader_title(report, read),
-        fd_value_title(report, read),
-        is_in_one ? fd_report_format(report, "in run %s", fd_run_name(side)) : where,
-        fd_op_title(report, candidate->evidence[side]->node));
-    fd_add_quoted_related(report, finding, "last good write", candidate->evidence[side]->node);
-    fd_add_quoted_related(report, finding, "first bad read", read->node);
+    const int side =
+        sides[0].has_changed != sides[1].has_changed ? sides[1].has_changed : candidate->side;
+    const fd_node *writer = candidate->evidence[side]->node;
     const fd_value *const after[] = {next_overwrite(candidate->values[0]),
                                      next_overwrite(candidate->values[1])};
-    note_permutation(report, &sides[side], after, candidate->values[0]->access->storage, finding);
-    if (sides[side].was_exported || fd_is_entry(candidate->evidence[side]->node)) {
-        fd_add_quoted_note(report, finding,
-                           "This memory may be shared with numpy, whose writes are not ops.");
-    }
-    finding->text.next =
-        "Look between those two places for a write through numpy, a raw pointer, an "
-        "extension or another thread. If there is none, test that host's memory.";
+    details->side = side;
+    details->memory.is_read_by_mark = fd_kind_of(candidate->nodes[details->side]) == FD_MARK;
+    details->memory.permutation =
+        permutation_hint(&sides[side], after, candidate->values[0]->access->storage);
+    details->memory.may_be_shared_with_numpy = sides[side].was_exported || fd_is_entry(writer);
+    fd_add_related(walk->report, finding, (fd_remark){.type = FD_LABEL_LAST_GOOD_WRITE}, writer);
+    fd_add_related(walk->report, finding, (fd_remark){.type = FD_LABEL_FIRST_BAD_READ},
+                   candidate->nodes[side]);
 }
 
 void fd_blame_unseen_write(fd_walk *walk, fd_value *const reads[2], fd_value *const writes[2],
@@ -186,8 +169,8 @@ void fd_blame_unseen_write(fd_walk *walk, fd_value *const reads[2], fd_value *co
         first[1] = side ? earliest : counterpart;
     }
     fd_candidate *candidate =
-        fd_new_candidate(walk, FD_CAUSE_UNSEEN_WRITE, first[0]->node, first[1]->node, why);
-    candidate->describe = describe_unseen;
+        fd_make_candidate(walk, FD_CHANGED_MEMORY, first[0]->node, first[1]->node, why);
+    candidate->add_details = add_change_details;
     candidate->side = side;
     for (int each = 0; each < 2; each++) {
         candidate->values[each] = first[each];

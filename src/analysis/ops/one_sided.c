@@ -1,6 +1,44 @@
 /* `code_path`: other ops made the value, or an op ran on one side only. */
 #include "analysis/ops/ancestry.h"
-#include "analysis/ops/one_sided_words.h"
+
+static bool adds_to_an_old_gradient(const fd_node *node) {
+    return fd_op_is(node->op->site->node, FD_NODE_ACCUMULATES) &&
+           fd_node_is(node, FD_OP_ADD_IN_PLACE) && node->op->access_count &&
+           !node->values->previous_write && node->op->accesses->earlier_step >= 0;
+}
+
+static void add_path_details(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    fd_op_details *details = fd_new_op_details(walk, candidate, finding);
+    fd_node *const *nodes = candidate->nodes;
+    details->path = (fd_path_details){
+        .ops_have_one_name =
+            nodes[0] && nodes[1] && fd_equal(fd_name_of(nodes[0]), fd_name_of(nodes[1])),
+        .adds_to_old_gradient = adds_to_an_old_gradient(fd_candidate_node(candidate))};
+}
+
+static void add_list_lengths(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    fd_op_details *details = fd_new_op_details(walk, candidate, finding);
+    for (int side = 0; side < 2; side++) {
+        details->list_lengths[side] = fd_inputs_of(&walk->scratch, candidate->values[side]).count;
+    }
+}
+
+static void add_producers(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    for (int side = 0; side < 2; side++) {
+        if (candidate->evidence[side]) {
+            fd_add_related(walk->report, finding, (fd_remark){.type = FD_LABEL_VALUE, .side = side},
+                           candidate->evidence[side]->node);
+        }
+    }
+}
+
+static void add_cast_details(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    fd_op_details *details = fd_new_op_details(walk, candidate, finding);
+    details->cast =
+        (fd_cast_details){.dtypes = {candidate->evidence[0]->access->layout->dtype,
+                                     candidate->evidence[1]->access->layout->dtype},
+                          .is_under_autocast = fd_candidate_node(candidate)->op->site->autocast};
+}
 
 static void add_keys(fd_walk *walk, fd_candidate *candidate, const fd_ancestry sides[2],
                      const fd_values writes[2]) {
@@ -30,7 +68,7 @@ static void add_keys(fd_walk *walk, fd_candidate *candidate, const fd_ancestry s
         fd_add_key(walk, candidate, "moved",
                    fd_mix(fd_keys_of(node)->name, (uint64_t)candidate->step),
                    (uint64_t)side_of_first);
-    } else if (candidate->describe == fd_describe_paths &&
+    } else if (candidate->type == FD_OTHER_OPS &&
                fd_keys_of(candidate->nodes[0])->name != fd_keys_of(candidate->nodes[1])->name) {
         fd_add_key(walk, candidate, "ops", fd_keys_of(candidate->nodes[0])->name,
                    fd_keys_of(candidate->nodes[1])->name);
@@ -49,14 +87,14 @@ static fd_candidate *make_candidate(fd_walk *walk, fd_value *const reads[2],
     fd_node *nodes[] = {first_op(&sides[0]), first_op(&sides[1])};
     if (!nodes[0] && !nodes[1] && writes[0].count && writes[1].count) {
         /* Of many equal ops, the alignment cannot tell which one the other run left out. */
-        const int64_t candidate =
+        const int64_t step_gap =
             writes[0].items[0]->node->graph->number - writes[1].items[0]->node->graph->number;
-        nodes[candidate < 0] = candidate ? writes[candidate < 0].items[0]->node : NULL;
+        nodes[step_gap < 0] = step_gap ? writes[step_gap < 0].items[0]->node : NULL;
     }
     if (!nodes[0] && !nodes[1]) {
         fd_candidate *candidate =
             fd_make_candidate(walk, FD_OTHER_TENSOR, reads[0]->node, reads[1]->node, why);
-        candidate->describe = fd_describe_wiring;
+        candidate->add_details = add_producers;
         for (int side = 0; side < 2; side++) {
             candidate->evidence[side] = writes[side].count ? writes[side].items[0] : NULL;
         }
@@ -64,15 +102,15 @@ static fd_candidate *make_candidate(fd_walk *walk, fd_value *const reads[2],
     }
     if (nodes[0] == reads[0]->node && nodes[1] == reads[1]->node &&
         fd_partner(nodes[0]) == nodes[1]) {
-        fd_candidate *candidate =
-            fd_new_candidate(walk, nodes[0]->op->loader ? FD_CAUSE_INPUT : FD_CAUSE_ARGUMENT,
-                             nodes[0], nodes[1], why);
-        candidate->describe = fd_describe_lists;
+        fd_candidate *candidate = fd_make_candidate(
+            walk, nodes[0]->op->loader ? FD_OTHER_BATCH_LENGTH : FD_OTHER_LIST_LENGTH, nodes[0],
+            nodes[1], why);
+        candidate->add_details = add_list_lengths;
         fd_add_layout_keys(walk, candidate, reads[0]->access->layout, reads[1]->access->layout);
         return candidate;
     }
-    fd_candidate *candidate = fd_new_candidate(walk, FD_CAUSE_CODE_PATH, nodes[0], nodes[1], why);
-    candidate->describe = fd_describe_paths;
+    fd_candidate *candidate = fd_make_candidate(walk, FD_OTHER_OPS, nodes[0], nodes[1], why);
+    candidate->add_details = add_path_details;
     const fd_dtype dtypes[] = {reads[0]->access->layout->dtype, reads[1]->access->layout->dtype};
     fd_add_dtype_key(walk, candidate, dtypes[0], dtypes[1]);
     if (sides[0].merit >= FD_ONLY_MOVES && sides[1].merit >= FD_ONLY_MOVES) {
@@ -83,8 +121,9 @@ static fd_candidate *make_candidate(fd_walk *walk, fd_value *const reads[2],
         }
         const fd_dtype a = candidate->evidence[0]->access->layout->dtype;
         const fd_dtype b = candidate->evidence[1]->access->layout->dtype;
-        candidate->cause = a != b ? FD_CAUSE_ARGUMENT : candidate->cause;
-        candidate->describe = a != b ? fd_describe_cast : candidate->describe;
+        if (a != b) {
+            fd_retype(candidate, FD_OTHER_CAST, add_cast_details);
+        }
         fd_add_dtype_key(walk, candidate, a, b);
     }
     return candidate;
@@ -125,7 +164,7 @@ static bool is_autograds_choice(const fd_candidate *candidate, bool is_tainted,
     if (!*site->node || fd_op_is(site->node, FD_NODE_ACCUMULATES)) {
         return false;
     }
-    return (candidate->describe == fd_describe_wiring && !why->is_sole) ||
+    return (candidate->type == FD_OTHER_TENSOR && !why->is_sole) ||
            (is_tainted && fd_op_is(site->name, FD_OP_ADD));
 }
 
@@ -177,14 +216,14 @@ void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values
     candidate->values[0] = reads[0];
     candidate->values[1] = reads[1];
     candidate->error = isnan(error) ? why->effect : error;
-    if (candidate->describe == fd_describe_wiring ||
+    if (candidate->type == FD_OTHER_TENSOR ||
         fd_op_is(fd_candidate_node(candidate)->op->site->node, FD_NODE_ACCUMULATES)) {
         candidate->error = error_of_total(candidate->error, why->downstream);
     }
     candidate->status = !both.is_tainted || is_jump ? FD_INDEPENDENT : FD_DEPENDENT;
     /* Among several inputs that differ, a mix-up is as likely to be ours, in pairing the ops. */
     const bool may_be_mispaired =
-        candidate->describe == fd_describe_wiring && both.is_tainted && !why->is_sole;
+        candidate->type == FD_OTHER_TENSOR && both.is_tainted && !why->is_sole;
     if (may_be_mispaired || is_autograds_choice(candidate, both.is_tainted, why)) {
         candidate->status = FD_DEPENDENT;
     }

@@ -1,97 +1,56 @@
-/* `operator`: the same op, inputs and arguments gave another result. */
+/* x */
 #include "analysis/ops/walk.h"
-#include "model/env_diff.h"
 
-/* After rounding has made all inputs differ, a faulty op shows only as a jump in the error. Since
- * cancellation and thresholds make jumps too, the op must be a smooth one, on many elements, that
- * has a record of never magnifying errors so much. */
-enum { FEWEST_ELEMENTS = 16, FEWEST_SIGHTINGS = 2, SIGHTING_BITS = 8 };
-static const double least_magnification = 300;
-static const double least_rise = 50;
+/* An entry of fd_walk.amplification has a count of calls in these low bits, and above them the
+ * largest magnification. */
+enum { CALL_COUNT_BITS = 8 };
 
-static void note_environment(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    const char *differences =
-        fd_numeric_env_diffs(&walk->scratch, candidate->nodes[0], candidate->nodes[1]);
-    const bool is_listed = candidate->nodes[0]->op->site->traits & FD_NONDETERMINISTIC;
-    if (is_listed) {
-        fd_add_quoted_note(walk->report, finding, "PyTorch lists this op as nondeterministic.");
-    }
-    if (*differences) {
-        fd_add_quoted_note(walk->report, finding, "What may choose another kernel: %s.",
-                           differences);
-    }
-    if (is_listed) {
-        finding->text.next =
-            "Record with --deterministic, or call torch.use_deterministic_algorithms(True).";
-    } else if (*differences) {
-        finding->text.next = "Make those settings equal, and record again.";
-    } else {
-        fd_add_quoted_note(
-            walk->report, finding,
-            "Versions, flags, threads and hardware model are the same, and PyTorch does not list "
-            "this op as nondeterministic.");
-        finding->text.next =
-            "Run `firstdiff check` on each host: a difference that follows one host is "
-            "its hardware, and one that follows the op is its kernel.";
-    }
-}
-
-static void describe_operator(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    const fd_node *node = candidate->nodes[0];
-    finding->text.summary =
-        fd_report_format(walk->report, "%s gives another result from the same inputs: %s.",
-                         fd_op_title(walk->report, node),
-                         fd_both_values(walk->report, candidate->values[0], candidate->values[1]));
-    note_environment(walk, candidate, finding);
-    if (!fd_node_is(node, FD_OP_ATEN)) {
-        fd_add_quoted_note(
-            walk->report, finding,
-            "firstdiff cannot see into this op, which may depend on state that is not among its "
-            "inputs.");
-    }
-    for (uint32_t i = 0; i < node->op->access_count && i < candidate->nodes[1]->op->access_count;
-         i++) {
-        const fd_access *access = &node->op->accesses[i];
+/* The name of the first input whose strides differ, or NULL. */
+static const char *restrided_input(fd_walk *walk, const fd_op *a, const fd_op *b) {
+    for (uint32_t i = 0; i < a->access_count && i < b->access_count; i++) {
+        const fd_access *access = &a->accesses[i];
         if (access->use == FD_READS &&
-            !fd_same_arrangement(access->layout, candidate->nodes[1]->op->accesses[i].layout)) {
-            fd_add_quoted_note(walk->report, finding,
-                               "Its input `%s` has other strides, which can choose another kernel.",
-                               fd_slot_name(&walk->scratch, node->op->site, access->slot));
-            finding->text.next =
-                "Give that input the same memory layout in both runs, with contiguous().";
-            break;
+            !fd_same_arrangement(access->layout, b->accesses[i].layout)) {
+            return fd_report_format(walk->report, "%s",
+                                    fd_slot_name(&walk->scratch, a->site, access->slot));
         }
     }
+    return NULL;
 }
 
-static fd_candidate *operator_candidate(fd_walk *walk, fd_value *const writes[2],
-                                        const fd_query *why) {
-    fd_candidate *candidate =
-        fd_new_candidate(walk, FD_CAUSE_OPERATOR, writes[0]->node, writes[1]->node, why);
+static void add_operator_details(fd_walk *walk, const fd_candidate *candidate,
+                                 fd_finding *finding) {
+    fd_op_details *details = fd_new_op_details(walk, candidate, finding);
+    fd_node *const *nodes = candidate->nodes;
+    details->op = (fd_operator_details){
+        .environment = fd_numeric_env_diffs(walk->report, nodes[0], nodes[1]),
+        .restrided_input = restrided_input(walk, nodes[0]->op, nodes[1]->op),
+        .is_nondeterministic = nodes[0]->op->site->traits & FD_NONDETERMINISTIC,
+        .is_opaque = !fd_node_is(nodes[0], FD_OP_ATEN),
+        .is_fused = fd_node_is(nodes[0], FD_OP_GENERATED)};
+    if (candidate->type == FD_OTHER_KERNEL_CONSTANT) {
+        for (int side = 0; side < 2; side++) {
+            details->op.constants[side] = candidate->arguments[side]->real;
+            finding->shows_not_finite |= !isfinite(details->op.constants[side]);
+        }
+    } else if (candidate->cause == FD_CAUSE_OPERATOR) {
+        finding->shows_not_finite = fd_shows_not_finite(details->tensors);
+    }
+}
+
+static fd_candidate *operator_candidate(fd_walk *walk, fd_finding_type type,
+                                        fd_value *const writes[2], const fd_query *why) {
+    fd_candidate *candidate = fd_make_candidate(walk, type, writes[0]->node, writes[1]->node, why);
     candidate->values[0] = writes[0];
     candidate->values[1] = writes[1];
     return candidate;
 }
 
 void fd_blame_operator(fd_walk *walk, fd_value *const writes[2], const fd_query *why) {
-    fd_candidate *candidate = operator_candidate(walk, writes, why);
-    candidate->describe = describe_operator;
+    fd_candidate *candidate = operator_candidate(walk, FD_OTHER_RESULT, writes, why);
+    candidate->add_details = add_operator_details;
     candidate->confidence = fd_node_is(writes[0]->node, FD_OP_ATEN) ? FD_HIGH : FD_MEDIUM;
     fd_add_candidate(walk, candidate);
-}
-
-static void describe_jump(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    finding->text.summary =
-        fd_report_format(walk->report,
-                         "%s magnifies the difference in its inputs far more than it ever did "
-                         "before: %s.",
-                         fd_op_title(walk->report, candidate->nodes[0]),
-                         fd_both_values(walk->report, candidate->values[0], candidate->values[1]));
-    fd_add_quoted_note(
-        walk->report, finding,
-        "Its inputs already differed slightly, so this rests on the size of the error alone.");
-    finding->text.next =
-        "Remove the earlier difference and record again, to see this op on equal inputs.";
 }
 
 void fd_check_jump(fd_walk *walk, fd_value *const writes[2], const fd_answer *inputs,
@@ -101,23 +60,121 @@ void fd_check_jump(fd_walk *walk, fd_value *const writes[2], const fd_answer *in
     const char *name = fd_name_of(node);
     const double magnification = why->effect / fmax(inputs->error, FD_ERROR_FLOOR);
     if (!inputs->error_is_whole || isnan(inputs->error) || !isfinite(magnification) ||
-        layout->elements < FEWEST_ELEMENTS || node->op->site->phase == FD_OPTIMIZER ||
+        layout->elements < FD_FEWEST_ELEMENTS_OF_JUMP || node->op->site->phase == FD_OPTIMIZER ||
         (fd_op_is(name, FD_OP_ATEN) && !fd_op_is(name, FD_OP_SMOOTH))) {
         return;
     }
     const uint64_t key = fd_mix(fd_keys_of(node)->full, layout->type_key + writes[0]->position);
     const uint64_t record = fd_map_get(&walk->amplification, key);
-    const uint64_t sightings = record & ((1U << SIGHTING_BITS) - 1);
-    const double most = (double)(record >> SIGHTING_BITS);
-    if (sightings >= FEWEST_SIGHTINGS && magnification > least_magnification &&
-        magnification > least_rise * most &&
+    const uint64_t calls = record & ((1U << CALL_COUNT_BITS) - 1);
+    const double most = (double)(record >> CALL_COUNT_BITS);
+    if (calls >= FD_FEWEST_CALLS_BEFORE_JUMP && magnification > FD_LEAST_MAGNIFICATION &&
+        magnification > FD_LEAST_MAGNIFICATION_RISE * most &&
         fd_is_jump(inputs->error, why->effect, layout->dtype)) {
-        fd_candidate *candidate = operator_candidate(walk, writes, why);
-        candidate->describe = describe_jump;
+        fd_candidate *candidate = operator_candidate(walk, FD_ERROR_JUMP, writes, why);
+        candidate->add_details = fd_add_compared_tensors;
         candidate->confidence = FD_MEDIUM;
         fd_add_candidate(walk, candidate);
     }
     const uint64_t new_most = (uint64_t)fmin(fmax(most, ceil(magnification)), 1e15);
     fd_map_put(walk->arena, &walk->amplification, key,
-               new_most << SIGHTING_BITS | (sightings + (sightings < FEWEST_SIGHTINGS)));
+               new_most << CALL_COUNT_BITS | (calls + (calls < FD_FEWEST_CALLS_BEFORE_JUMP)));
+}
+
+/* Kernels. */
+
+static bool has_unseen_work(const fd_step_graph *graph) {
+    for (size_t i = 0; i < graph->step.op_count; i++) {
+        if (fd_hides_work(graph->nodes[i].op->site)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+static bool fills_what_it_reads(const fd_value *read) {
+    const fd_op *op = read->node->op;
+    for (uint32_t i = 0; (op->site->traits & FD_KERNEL) && i < op->access_count; i++) {
+        if (op->accesses[i].storage == read->access->storage &&
+            fd_changes_memory(op, &op->accesses[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* What unseen code writes looks to us like memory that changed or came from nowhere. A backend
+ * other than Inductor may run such code in any region, and returns its results in new memory. */
+static bool could_be_unseen_code(const fd_candidate *candidate) {
+    const bool looks_so =
+        candidate->cause == FD_CAUSE_UNSEEN_WRITE || candidate->cause == FD_CAUSE_UNINITIALIZED;
+    for (int side = 0; side < 2; side++) {
+        const fd_node *node = candidate->nodes[side];
+        if (node && (node->graph->entry->summary.kinds & 1U << FD_REGION) &&
+            ((looks_so && has_unseen_work(node->graph)) ||
+             (fd_kind_of(node) == FD_FIRST_SEEN && candidate->cause != FD_CAUSE_UPSTREAM))) {
+            return true;
+        }
+    }
+    return candidate->cause == FD_CAUSE_UNINITIALIZED &&
+           fills_what_it_reads(candidate->values[candidate->side]);
+}
+
+static bool reads_agree(const fd_candidate *candidate) {
+    const fd_op *a = candidate->nodes[0]->op;
+    const fd_op *b = candidate->nodes[1]->op;
+    for (uint32_t i = 0; i < a->access_count && i < b->access_count; i++) {
+        if (a->accesses[i].use == FD_READS && fd_values_differ(&a->accesses[i], &b->accesses[i])) {
+            return false;
+        }
+    }
+    return true;
+}
+
+static bool has_as_many_arguments(const fd_candidate *candidate) {
+    return candidate->arguments[0] && candidate->arguments[1] &&
+           candidate->arguments[0]->type == FD_REAL && candidate->arguments[1]->type == FD_REAL &&
+           candidate->nodes[0]->op->argument_count == candidate->nodes[1]->op->argument_count;
+}
+
+/* The recorder gives a kernel whose source it knows two arguments that stand for that source. */
+static void blame_kernel_source(fd_walk *walk, fd_candidate *candidate) {
+    const fd_site *site = candidate->nodes[0]->op->site;
+    if (!fd_starts_with(site->parameters, "constants,code") || !candidate->values[0] ||
+        (!candidate->arguments[0] && !candidate->arguments[1])) {
+        return;
+    }
+    const char *name = fd_slot_name(&walk->scratch, site, candidate->slot);
+    if (fd_equal(name, "constants") && has_as_many_arguments(candidate)) {
+        fd_retype(candidate, FD_OTHER_KERNEL_CONSTANT, add_operator_details);
+    } else if (fd_is_one_of(name, "constants code")) {
+
+        fd_retype(candidate, FD_OTHER_KERNEL_CODE, add_operator_details);
+        /* Other code may compute the same, and be given other values. */
+        candidate->status = reads_agree(candidate) ? candidate->status : FD_DEPENDENT;
+    }
+}
+
+static bool is_rewritten(const fd_candidate *candidate) {
+    const fd_site *a = candidate->nodes[0]->op->site;
+    const fd_site *b = candidate->nodes[1]->op->site;
+    return fd_equal(a->name, b->name) && !fd_equal(a->overload, b->overload);
+}
+
+void fd_mind_kernels(fd_walk *walk, fd_candidate *candidate) {
+    const bool is_at_kernel = candidate->nodes[0] && candidate->nodes[1] &&
+                              (candidate->nodes[0]->op->site->traits & FD_KERNEL);
+    if (could_be_unseen_code(candidate)) {
+        fd_retype(candidate, FD_BEHIND_COMPILED_CODE, NULL);
+        candidate->status = FD_BLIND;
+        candidate->confidence = FD_LOW;
+
+        candidate->keys.count = 0;
+    } else if (is_at_kernel && candidate->cause == FD_CAUSE_ARGUMENT) {
+        blame_kernel_source(walk, candidate);
+    } else if (is_at_kernel && candidate->cause == FD_CAUSE_OPERATOR && reads_agree(candidate)) {
+        fd_retype(candidate, FD_OTHER_KERNEL_RESULT, add_operator_details);
+    } else if (is_at_kernel && candidate->cause == FD_CAUSE_CODE_PATH && is_rewritten(candidate)) {
+        fd_retype(candidate, FD_OTHER_KERNEL_CODE, add_operator_details);
+    }
 }

@@ -3,7 +3,7 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
-#include "analysis/ops/rank_words.h"
+#include "base/assert.h"
 
 enum { NEIGHBOURS = 16, MOST_DOUBTS = 3, MOST_FINDINGS = 200 };
 
@@ -306,14 +306,11 @@ size_t fd_list_findings(fd_origins *origins, fd_walk *walk) {
             finding->cause != FD_CAUSE_COLLECTIVE && finding->cause != FD_CAUSE_UPSTREAM;
         if (report->question == FD_ASKED_DIFF && report->ranks > 1 &&
             !status[i]->on_several_ranks && is_local && a) {
-            fd_add_quoted_note(
-                report, finding, "It is born on rank %" PRId64 " alone, on host %s%s%s.",
-                finding->rank, a->host, fd_equal(a->host, b->host) ? "" : " against ",
-                fd_equal(a->host, b->host) ? "" : b->host);
+            fd_add_note(report, finding,
+                        (fd_remark){.type = FD_NOTE_ON_ONE_RANK, .names = {a->host, b->host}});
         }
         if (report->question == FD_ASKED_REPLICAS) {
             finding->rank = finding->ranks[0];
-            fd_speak_of_ranks(report, finding);
         }
         FD_PUSH(&report->arena, report->findings, *finding);
     }

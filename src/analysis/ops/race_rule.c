@@ -3,12 +3,11 @@
 #include "analysis/ops/walk.h"
 #include "analysis/races/races.h"
 
-static void describe(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    const fd_race race = {candidate->launch, candidate->nodes[candidate->side],
-                          (fd_race_kind)candidate->slot};
-    fd_describe_race(walk->report, &race, finding);
-    fd_add_quoted_note(walk->report, finding, "The race is in run %s.",
-                       fd_run_name(candidate->side));
+static void add_race_details(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    const fd_race race = {candidate->launch, candidate->nodes[candidate->side], candidate->type};
+    fd_add_race_details(walk->report, &race, finding);
+    fd_add_note(walk->report, finding,
+                (fd_remark){.type = FD_NOTE_SIDE_OF_RACE, .side = candidate->side});
 }
 
 bool fd_blame_race(fd_walk *walk, fd_node *node, const fd_query *why) {
@@ -22,11 +21,11 @@ bool fd_blame_race(fd_walk *walk, fd_node *node, const fd_query *why) {
         const int side = fd_side_of(node);
         nodes[side] = race.access;
         nodes[1 - side] = fd_partner(race.access);
-        fd_candidate *candidate = fd_new_candidate(walk, FD_CAUSE_RACE, nodes[0], nodes[1], why);
-        candidate->describe = describe;
+        fd_candidate *candidate = fd_make_candidate(walk, race.type, nodes[0], nodes[1], why);
+        candidate->add_details = add_race_details;
         candidate->side = side;
         candidate->launch = race.launch;
-        candidate->slot = race.kind;
+
         FD_PUSH(&walk->scratch, candidate->keys, fd_race_key(&race));
         fd_add_candidate(walk, candidate);
     }

@@ -3,7 +3,8 @@
 
 #include "analysis/ops/walk.h"
 
-enum { LOADER_STEPS_BACK = 4, MOST_STEPS_SEARCHED = 16 };
+/* Each step that is searched has to be loaded. */
+enum { MOST_STEPS_SEARCHED = 16 };
 
 /* What one run did to a generator since the last draw on which the runs agreed. */
 typedef struct detour {
@@ -79,80 +80,70 @@ static bool is_stray_recomputation(const fd_node *draw, const detour *before) {
     return draw->op->site->phase == FD_BACKWARD && !*draw->op->site->node && !before->restore;
 }
 
-static const char *explain_detours(fd_walk *walk, const fd_candidate *candidate,
-                                   fd_finding *finding) {
-    fd_report *report = walk->report;
+/* Names what set the two generators apart, and fills in the side and the op that did it. */
+static fd_generator_event find_event(fd_walk *walk, const fd_candidate *candidate,
+                                     fd_op_details *details, fd_finding *finding) {
+    fd_generator_details *generator = &details->generator;
     const detour sides[] = {detour_before(candidate->nodes[0], candidate->nodes[1]),
                             detour_before(candidate->nodes[1], candidate->nodes[0])};
-    const uint64_t seeds[] = {candidate->nodes[0]->op->draw->seed,
-                              candidate->nodes[1]->op->draw->seed};
     for (int side = 0; side < 2; side++) {
         if (sides[side].reseed) {
-            fd_add_quoted_related(report, finding, "reseed", sides[side].reseed);
+            fd_add_related(walk->report, finding, (fd_remark){.type = FD_LABEL_RESEED},
+                           sides[side].reseed);
         }
     }
-    if (seeds[0] != seeds[1]) {
-        finding->text.next =
-            "Seed this generator alike in both runs, or record with --deterministic.";
-        return fd_report_format(report, "its seed is %" PRIu64 " against %" PRIu64, seeds[0],
-                                seeds[1]);
+    if (generator->seeds[0] != generator->seeds[1]) {
+        return FD_OTHER_SEED;
     }
     if (sides[0].reseed || sides[1].reseed) {
-        finding->text.next =
-            "If this is a resume, save torch.get_rng_state() with the checkpoint and "
-            "restore it last. Otherwise remove the reseed.";
-        const int side = sides[1].reseed != NULL;
-        return fd_report_format(report, "run %s reset it with %s", fd_run_name(side),
-                                fd_name_of(sides[side].reseed));
+        details->side = sides[1].reseed != NULL;
+        generator->op = fd_op_title(walk->report, sides[details->side].reseed);
+        return FD_RESEEDED;
     }
-    const bool strays[] = {is_stray_recomputation(candidate->nodes[0], &sides[0]),
-                           is_stray_recomputation(candidate->nodes[1], &sides[1])};
-    if (strays[0] != strays[1]) {
-        finding->text.next =
-            "Pass preserve_rng_state=True to checkpoint, and draw from the default "
-            "generator inside it.";
-        return fd_report_format(
-            report, "run %s draws again when it recomputes, and not what its forward pass drew",
-            fd_run_name(strays[1]));
+    const bool redraws[] = {is_stray_recomputation(candidate->nodes[0], &sides[0]),
+                            is_stray_recomputation(candidate->nodes[1], &sides[1])};
+    if (redraws[0] != redraws[1]) {
+        details->side = redraws[1];
+        return FD_REDRAWN_IN_RECOMPUTATION;
     }
-    const int side = sides[1].lone_draws >= sides[0].lone_draws;
-    if (sides[side].lone_draw) {
-        fd_add_quoted_related(report, finding, "extra draw", sides[side].lone_draw);
-        finding->text.next = "Give the extra draw a torch.Generator of its own, or wrap it in "
-                             "torch.random.fork_rng().";
-        return fd_report_format(
-            report, "run %s made %zu draw%s that run %s did not, the first by %s",
-            fd_run_name(side), sides[side].lone_draws, sides[side].lone_draws > 1 ? "s" : "",
-            fd_run_name(1 - side), fd_op_title(report, sides[side].lone_draw));
+    details->side = sides[1].lone_draws >= sides[0].lone_draws;
+    const detour *longer = &sides[details->side];
+    if (longer->lone_draw) {
+        fd_add_related(walk->report, finding, (fd_remark){.type = FD_LABEL_EXTRA_DRAW},
+                       longer->lone_draw);
+        generator->op = fd_op_title(walk->report, longer->lone_draw);
+        generator->extra_draws = longer->lone_draws;
+        return FD_EXTRA_DRAWS;
     }
     if (sides[0].uneven_draw) {
-        fd_add_quoted_related(report, finding, "draw of another size", sides[0].uneven_draw);
-        finding->text.next = "Give that earlier draw a torch.Generator of its own.";
-        return fd_report_format(report, "an earlier %s drew another amount",
-                                fd_op_title(report, sides[0].uneven_draw));
+        fd_add_related(walk->report, finding, (fd_remark){.type = FD_LABEL_UNEVEN_DRAW},
+                       sides[0].uneven_draw);
+        generator->op = fd_op_title(walk->report, sides[0].uneven_draw);
+        return FD_UNEVEN_DRAW;
     }
-    finding->text.next = "Compare where this generator is seeded, saved and restored.";
     if (!sides[0].restore != !sides[1].restore) {
         const fd_node *restore = sides[0].restore ? sides[0].restore : sides[1].restore;
-        fd_add_quoted_related(report, finding, "reseed", restore);
-        return fd_report_format(report, "run %s put it back to an earlier state",
-                                fd_run_name(fd_side_of(restore)));
+        fd_add_related(walk->report, finding, (fd_remark){.type = FD_LABEL_RESEED}, restore);
+        details->side = fd_side_of(restore);
+        return FD_STATE_RESTORED;
     }
-    return "its state was set, or moved on, where the traces do not show it";
+    return FD_UNSEEN_EVENT;
 }
 
-static void describe_random(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    const fd_node *node = candidate->nodes[0];
-    finding->text.summary = fd_report_format(
-        walk->report, "%s%s draws from %s in another state: %s.", fd_op_title(walk->report, node),
-        node->op->loader ? " in the data loader" : "",
-        node->op->draw->generator ? "a generator" : "the default generator",
-        explain_detours(walk, candidate, finding));
+static void add_generator_details(fd_walk *walk, const fd_candidate *candidate,
+                                  fd_finding *finding) {
+    fd_op_details *details = fd_new_op_details(walk, candidate, finding);
+    const fd_op *a = candidate->nodes[0]->op;
+    const fd_op *b = candidate->nodes[1]->op;
+    details->generator = (fd_generator_details){.seeds = {a->draw->seed, b->draw->seed},
+                                                .is_in_loader = a->loader != 0,
+                                                .is_default = !a->draw->generator};
+    details->generator.event = find_event(walk, candidate, details, finding);
 }
 
 fd_candidate *fd_random_candidate(fd_walk *walk, fd_node *a, fd_node *b, const fd_query *why) {
-    fd_candidate *candidate = fd_new_candidate(walk, FD_CAUSE_RANDOM, a, b, why);
-    candidate->describe = describe_random;
+    fd_candidate *candidate = fd_make_candidate(walk, FD_OTHER_GENERATOR_STATE, a, b, why);
+    candidate->add_details = add_generator_details;
     fd_add_generator_key(walk, candidate, a);
     fd_add_generator_key(walk, candidate, b);
     return candidate;
@@ -203,7 +194,7 @@ bool fd_charge_to_loader(fd_walk *walk, const fd_candidate *candidate) {
     }
     const bool has_workers = fd_node_is(node, FD_OP_FROM_WORKER);
     fd_node *draw = NULL;
-    for (int back = 0; !draw && back <= LOADER_STEPS_BACK; back++) {
+    for (int back = 0; !draw && back <= FD_MOST_PREFETCHED_STEPS; back++) {
         draw = first_differing_draw(
             walk, fd_load_step(fd_trace_of(node), node->graph->number - back), node, has_workers);
     }

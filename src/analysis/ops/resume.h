@@ -4,11 +4,10 @@
 
 #include "analysis/analysis.h"
 
-/* Sentences, or NULL where all was restored. */
 typedef struct fd_resume {
     int64_t step;
-    const char *lost_optimizer_state;
-    const char *lost_buffers;
+    fd_remark lost_optimizer_state; /* FD_NO_REMARK if all was restored */
+    fd_remark lost_buffers;
 } fd_resume;
 
 /* Shifts run B's steps by the offset that was given, if `may_use_option`, or else is found. */

@@ -12,10 +12,6 @@ typedef struct fd_tally {
     double rounding; /* the limit of the shortest dtype that differs */
 } fd_tally;
 
-/* A tensor that is only rounding noise, such as the gradient of a key's bias, differs by 100%. So
- * each is measured against at least this share of the typical size of state of its kind. */
-#define FD_NOISE_FLOOR 1e-2
-
 typedef struct fd_magnitude {
     double squares;
     double elements;

@@ -45,44 +45,34 @@ static view_chain chain_of(const fd_value *read, const fd_value *write) {
     return chain;
 }
 
-static const char *view_text(fd_arena *arena, const fd_value *view, const fd_value *write) {
-    const fd_layout *layout = view->access->layout;
-    const int64_t width = (int64_t)fd_dtype_size(layout->dtype);
-    fd_text text = {.arena = arena};
-    fd_append(&text, "%s from element %" PRId64 " at strides [", fd_layout_text(arena, layout),
-              (view->access->offset - write->access->offset) / (width ? width : 1));
-    for (int dim = 0; dim < layout->ndim; dim++) {
-        fd_append(&text, "%s%" PRId64, dim ? ", " : "", layout->strides[dim]);
+static void add_view_details(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    fd_report *report = walk->report;
+    fd_op_details *details = fd_new_op_details(walk, candidate, finding);
+    fd_view_details *view = &details->view;
+    const bool has_argument = candidate->arguments[0] && candidate->arguments[1];
+    if (has_argument) {
+        view->argument.name = fd_report_format(
+            report, "%s",
+            fd_slot_name(&walk->scratch, candidate->nodes[0]->op->site, candidate->slot));
     }
-    fd_append(&text, "]");
-    return fd_text_string(&text);
-}
-
-static void describe_view(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
-    fd_arena *arena = &walk->scratch;
-    const fd_node *node = fd_candidate_node(candidate);
-    const char *title = fd_op_title(walk->report, node);
-    if (candidate->arguments[0] && candidate->arguments[1]) {
-        finding->text.summary = fd_report_format(
-            walk->report, "%s takes another part of the same data: %s = %s against %s.", title,
-            fd_slot_name(arena, node->op->site, candidate->slot),
-            fd_argument_text(arena, candidate->nodes[0]->op, candidate->slot),
-            fd_argument_text(arena, candidate->nodes[1]->op, candidate->slot));
-    } else if (candidate->values[0]->access->layout->type_key !=
-               candidate->values[1]->access->layout->type_key) {
-        finding->text.summary = fd_report_format(
-            walk->report, "%s sees the same data as %s.", title,
-            fd_both_values(walk->report, candidate->values[0], candidate->values[1]));
-    } else {
-        finding->text.summary =
-            fd_report_format(walk->report, "%s sees the same data as %s against %s.", title,
-                             view_text(arena, candidate->values[0], candidate->evidence[0]),
-                             view_text(arena, candidate->values[1], candidate->evidence[1]));
+    view->types_differ = candidate->values[0]->access->layout->type_key !=
+                         candidate->values[1]->access->layout->type_key;
+    finding->shows_not_finite =
+        !has_argument && view->types_differ && fd_shows_not_finite(details->tensors);
+    for (int side = 0; side < 2; side++) {
+        const fd_access *access = candidate->values[side]->access;
+        const int64_t width = (int64_t)fd_dtype_size(access->layout->dtype);
+        view->first_elements[side] =
+            (access->offset - candidate->evidence[side]->access->offset) / (width ? width : 1);
+        for (int dim = 0; dim < access->layout->ndim; dim++) {
+            FD_PUSH(&report->arena, view->strides[side], access->layout->strides[dim]);
+        }
+        if (has_argument) {
+            view->argument.values[side] = fd_report_format(
+                report, "%s",
+                fd_argument_text(&walk->scratch, candidate->nodes[side]->op, candidate->slot));
+        }
     }
-    finding->text.next =
-        candidate->cause == FD_CAUSE_INPUT
-            ? "Compare the loader's sampler, its seed and epoch, and where it resumes."
-            : "Compare the index, slice, reshape or transpose on this line in each run.";
 }
 
 static void find_argument(fd_candidate *candidate) {
@@ -130,15 +120,16 @@ void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writ
                               blamed[1] ? blamed[1]->node : NULL};
     const bool is_same_op =
         nodes[0] && nodes[1] && fd_equal(fd_name_of(nodes[0]), fd_name_of(nodes[1]));
-    fd_candidate *candidate = fd_new_candidate(walk, FD_CAUSE_ARGUMENT, nodes[0], nodes[1], why);
-    if (fd_candidate_node(candidate)->op->site->phase == FD_DATA) {
-        candidate->cause = FD_CAUSE_INPUT;
+    fd_finding_type type = FD_OTHER_VIEW;
+    if (nodes[!nodes[0]]->op->site->phase == FD_DATA) {
+        type = FD_OTHER_VIEW_OF_DATASET;
     } else if (!is_same_op && takes_same_elements(reads, writes)) {
-        candidate->cause = FD_CAUSE_CODE_PATH;
+        type = FD_OTHER_VIEW_OP;
     }
+    fd_candidate *candidate = fd_make_candidate(walk, type, nodes[0], nodes[1], why);
     /* A view that was made ahead, as by iterating over a tensor, is chosen when it is read. */
     candidate->step = step;
-    candidate->describe = describe_view;
+    candidate->add_details = add_view_details;
     candidate->rests_on_size = fd_values_differ(writes[0]->access, writes[1]->access);
     candidate->confidence = candidate->rests_on_size ? FD_MEDIUM : FD_HIGH;
     for (int side = 0; side < 2; side++) {

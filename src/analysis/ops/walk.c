@@ -1,6 +1,6 @@
 #include "analysis/ops/walk.h"
 
-#include "analysis/ops/kernels.h"
+#include "base/assert.h"
 
 double fd_error_between(fd_walk *walk, fd_value *a, fd_value *b) {
     if (walk->measured.sides[0] != a || walk->measured.sides[1] != b) {
@@ -62,11 +62,15 @@ void fd_walk_end_step(fd_walk *walk) {
                       .stamp = walk->stamp};
 }
 
-fd_candidate *fd_new_candidate(fd_walk *walk, fd_cause cause, fd_node *a, fd_node *b,
-                               const fd_query *why) {
+fd_candidate *fd_make_candidate(fd_walk *walk, fd_finding_type type, fd_node *a, fd_node *b,
+                                const fd_query *why) {
+    FD_ASSERT(a || b);
     fd_candidate *candidate = FD_NEW(&walk->scratch, fd_candidate, 1);
-    *candidate = (fd_candidate){
-        .cause = cause, .nodes = {a, b}, .downstream = why->downstream, .error = why->effect};
+    *candidate = (fd_candidate){.type = type,
+                                .cause = fd_cause_of(type),
+                                .nodes = {a, b},
+                                .downstream = why->downstream,
+                                .error = why->effect};
     candidate->step = fd_candidate_node(candidate)->graph->number;
     if (a && b && b->graph->number > candidate->step) {
         candidate->step = b->graph->number;
@@ -74,11 +78,10 @@ fd_candidate *fd_new_candidate(fd_walk *walk, fd_cause cause, fd_node *a, fd_nod
     return candidate;
 }
 
-fd_candidate *fd_make_candidate(fd_walk *walk, fd_finding_type type, fd_node *a, fd_node *b,
-                                const fd_query *why) {
-    fd_candidate *candidate = fd_new_candidate(walk, fd_cause_of(type), a, b, why);
+void fd_retype(fd_candidate *candidate, fd_finding_type type, fd_details_copier *add_details) {
     candidate->type = type;
-    return candidate;
+    candidate->cause = fd_cause_of(type);
+    candidate->add_details = add_details;
 }
 
 fd_candidates fd_take_candidates(fd_walk *walk) {
@@ -117,8 +120,8 @@ void fd_add_dtype_key(fd_walk *walk, fd_candidate *candidate, fd_dtype a, fd_dty
 }
 
 void fd_add_size_key(fd_walk *walk, fd_candidate *candidate, int64_t a, int64_t b) {
-    /* Smaller numbers are dimensions and modes, which unrelated ops have in common. */
-    if (a != b && (a > 2 || b > 2)) {
+
+    if (a != b && (a > FD_LARGEST_COMMON_INTEGER || b > FD_LARGEST_COMMON_INTEGER)) {
         fd_add_key(walk, candidate, "size", (uint64_t)a, (uint64_t)b);
     }
 }

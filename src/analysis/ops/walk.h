@@ -17,6 +17,7 @@
 #include "graph/dataflow.h"
 #include "graph/relative_error.h"
 #include "model/location.h"
+#include "model/parts/details_ops.h"
 #include "model/report.h"
 #include "trace/describe.h"
 
@@ -55,9 +56,7 @@ struct fd_candidate {
     fd_keys keys; /* candidates that share a key are one origin */
     fd_keys
         lasting_keys; /* those by which later candidates follow from what this one follows from */
-    /* Fills the summary, the next thing to try, the notes and the related places. */
-    void (*describe)(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding);
-    /* For `describe`. */
+    /* For `add_details`. */
     int side;
     uint32_t slot;
     const fd_value *evidence[2];
@@ -115,8 +114,7 @@ void fd_walk_end_step(fd_walk *walk);
 /* fd_relative_error for two writes, of which the walk asks it several times in a row. */
 double fd_error_between(fd_walk *walk, fd_value *a, fd_value *b);
 void fd_follow(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream);
-fd_candidate *fd_new_candidate(fd_walk *walk, fd_cause cause, fd_node *a, fd_node *b,
-                               const fd_query *why);
+
 /* Either node may be NULL. The candidate is not filed yet. */
 fd_candidate *fd_make_candidate(fd_walk *walk, fd_finding_type type, fd_node *a, fd_node *b,
                                 const fd_query *why);
@@ -150,11 +148,22 @@ static inline fd_node *fd_candidate_node(const fd_candidate *candidate) {
     return candidate->nodes[0] ? candidate->nodes[0] : candidate->nodes[1];
 }
 
-/* finding.c */
+/* Gives a candidate another explanation. */
+void fd_retype(fd_candidate *candidate, fd_finding_type type, fd_details_copier *add_details);
+/* Attaches details that hold the candidate's side and tensors, for a copier to fill further. */
+fd_op_details *fd_new_op_details(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding);
+/* The copier of a type whose wording needs only the two tensors. */
+void fd_add_compared_tensors(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding);
+/* Whether an op has NaN or Inf among the scalars of one parameter. */
+bool fd_slot_is_not_finite(const fd_op *op, uint32_t slot);
+
 fd_finding fd_finding_of(fd_walk *walk, const fd_candidate *candidate);
 
 /* reads.c: why two reads differ. If either has no digest, whether they do. */
 fd_answer fd_explain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_query *why);
+
+/* operator.c: corrects the type of a candidate that lies at a kernel, or behind unseen work. */
+void fd_mind_kernels(fd_walk *walk, fd_candidate *candidate);
 
 /* writes.c: why two ops that correspond wrote different values. */
 void fd_explain_writes(fd_walk *walk, fd_value *a, fd_value *b);

@@ -2,8 +2,6 @@
  * and whatever differs in the ops themselves becomes a candidate. */
 #include "analysis/ops/walk.h"
 
-enum { MOST_HOPS_TO_EXCHANGE = 4 };
-
 typedef struct operands {
     fd_answer inputs; /* of all of them together */
     bool shapes_differ;
@@ -44,7 +42,8 @@ static bool may_be_padding(const fd_value *buffer) {
     if (!buffer || !fd_node_is(buffer->node, FD_OP_CAT)) {
         return false;
     }
-    for (int hop = 0; buffer && hop < MOST_HOPS_TO_EXCHANGE; hop++, buffer = buffer->downstream) {
+    for (int hop = 0; buffer && hop < FD_MOST_HOPS_FROM_PADDING;
+         hop++, buffer = buffer->downstream) {
         const fd_node *node = buffer->node;
         const fd_node *launch = fd_kind_of(node) == FD_WAIT ? fd_linked(buffer->node) : node;
         if (launch && launch->op->collective) {

@@ -1,10 +1,10 @@
 #include "analysis/races/races.h"
 
 #include "align/keys.h"
-#include "analysis/ops/kernels.h"
-#include "analysis/races/mem_access.h"
 #include "analysis/races/stream_races.h"
+#include "base/assert.h"
 #include "base/hash.h"
+#include "graph/dataflow.h"
 #include "model/location.h"
 
 static bool is_in_flight(const fd_node *launch, const fd_node *node) {
@@ -75,7 +75,7 @@ static uint64_t mark_racers(fd_arena *scratch, fd_node *launch, fd_race *first) 
             node->raced_launch = node->raced_launch ? node->raced_launch : launch->op->serial;
             if (!count++) {
                 launch->first_racer = node->op->serial;
-                *first = (fd_race){launch, node, FD_WITH_COLLECTIVE};
+                *first = (fd_race){launch, node, FD_COLLECTIVE_RACE};
             }
         }
     }
@@ -110,17 +110,6 @@ void fd_find_races(fd_arena *scratch, fd_rank_trace *trace, int64_t step, fd_rac
     fd_find_stream_races(trace, step, found, context);
 }
 
-static fd_race stream_race_of(fd_arena *scratch, const fd_node *node) {
-    fd_race race = {fd_load_node(fd_trace_of(node), node->stream_race[0]),
-                    fd_load_node(fd_trace_of(node), node->stream_race[1]), FD_BETWEEN_STREAMS};
-    fd_touch touches[2];
-    if (race.launch && race.access &&
-        fd_find_clash(scratch, race.launch, race.access, touches) == FD_REUSED_MEMORY) {
-        race.kind = FD_AFTER_FREE;
-    }
-    return race;
-}
-
 fd_race fd_race_of(fd_arena *scratch, fd_node *node) {
     fd_rank_trace *trace = fd_trace_of(node);
     const int64_t step = node->graph->number;
@@ -133,49 +122,48 @@ fd_race fd_race_of(fd_arena *scratch, fd_node *node) {
     }
     fd_race race = {0};
     if (node->raced_launch) {
-        race = (fd_race){fd_load_node(trace, node->raced_launch), node, FD_WITH_COLLECTIVE};
+        race = (fd_race){fd_load_node(trace, node->raced_launch), node, FD_COLLECTIVE_RACE};
     } else if (node->first_racer) {
-        race = (fd_race){node, fd_load_node(trace, node->first_racer), FD_WITH_COLLECTIVE};
+        race = (fd_race){node, fd_load_node(trace, node->first_racer), FD_COLLECTIVE_RACE};
     } else if (node->stream_race[0]) {
-        race = stream_race_of(scratch, node);
+        race = fd_stream_race_of(scratch, node);
     }
     return race.launch && race.access ? race : (fd_race){0};
 }
 
-/* A wait is missing before the later access. Which op is given freed memory is chance. */
+/* A race is known by the line that needs the fix. Between streams that is the later access, which
+ * lacks a wait. For freed memory it is the earlier one, since which op is given that memory is
+ * chance. */
 uint64_t fd_race_key(const fd_race *race) {
-    static const char *const kinds[] = {"race", "stream race", "race after free"};
-    const fd_node *place = race->kind == FD_BETWEEN_STREAMS ? race->access : race->launch;
-    return fd_mix(fd_hash_string(kinds[race->kind]), fd_keys_of(place)->line);
+    const fd_node *place = race->type == FD_STREAM_RACE ? race->access : race->launch;
+    return fd_mix(fd_mix(fd_hash_string("race"), race->type), fd_keys_of(place)->line);
 }
 
-const char *fd_race_text(fd_report *report, const fd_race *race) {
-    static const char *const links[] = {"uses a buffer of the collective launched at",
-                                        "uses a buffer that another stream uses at",
-                                        "uses freed memory that another stream uses at"};
-    return fd_report_format(report, "%s %s %s", fd_place_text(report, race->access),
-                            links[race->kind], fd_place_text(report, race->launch));
-}
-
-void fd_describe_race(fd_report *report, const fd_race *race, fd_finding *finding) {
-    if (race->kind != FD_WITH_COLLECTIVE) {
-        fd_describe_stream_race(report, race, finding);
+void fd_add_race_details(fd_report *report, const fd_race *race, fd_finding *finding) {
+    FD_ASSERT(finding->type == race->type && !finding->related.count);
+    const bool is_collective = race->type == FD_COLLECTIVE_RACE;
+    fd_race_details *details = FD_NEW(&report->arena, fd_race_details, 1);
+    finding->details.race = details;
+    fd_add_related(
+        report, finding,
+        (fd_remark){.type = is_collective ? FD_LABEL_RACING_LAUNCH : FD_LABEL_EARLIER_ACCESS},
+        race->launch);
+    fd_add_related(report, finding, (fd_remark){.type = FD_LABEL_RACING_ACCESS}, race->access);
+    if (!is_collective) {
+        *details = fd_stream_race_details(&report->arena, race);
+        /* The record_stream() that would make it safe may have been called in C++. */
+        finding->confidence = race->type == FD_FREED_MEMORY_RACE ? FD_MEDIUM : finding->confidence;
         return;
     }
     const fd_access *access = conflict(&report->arena, race->launch, race->access);
     bool is_cut = false;
     const fd_node *wait = find_wait(race->launch, &is_cut);
-    finding->text.summary = fd_report_format(
-        report, "%s %s a buffer while %s may still be using it.", fd_op_title(report, race->access),
-        access && access->use == FD_READS ? "reads" : "writes", fd_op_title(report, race->launch));
-    fd_add_quoted_related(report, finding, "launch", race->launch);
-    fd_add_quoted_related(report, finding, "access", race->access);
+    details->later.only_reads = access && access->use == FD_READS;
+    details->has_wait = wait != NULL;
     if (wait) {
-        fd_add_quoted_related(report, finding, "wait", wait);
+        fd_add_related(report, finding, (fd_remark){.type = FD_LABEL_LATE_WAIT}, wait);
     } else {
-        fd_add_quoted_note(report, finding,
-                           "No wait for it was seen; one made inside an extension would not be.");
+        /* It may have been waited for inside an extension. */
         finding->confidence = FD_MEDIUM;
     }
-    finding->text.next = "Call wait() on the collective's work before this access.";
 }

@@ -7,12 +7,10 @@
 #include "graph/graph.h"
 #include "model/report.h"
 
-typedef enum fd_race_kind { FD_WITH_COLLECTIVE, FD_BETWEEN_STREAMS, FD_AFTER_FREE } fd_race_kind;
-
 typedef struct fd_race {
     fd_node *launch; /* or the earlier access, on another stream; NULL if there is no race */
     fd_node *access;
-    fd_race_kind kind;
+    fd_finding_type type; /* one of those whose cause is a race */
 } fd_race;
 
 typedef void fd_race_found(void *context, const fd_race *race, uint64_t accesses);
@@ -27,9 +25,26 @@ void fd_find_races(fd_arena *scratch, fd_rank_trace *trace, int64_t step, fd_rac
 
 /* Equal for the races of one launch site or one missing wait, in every step, rank and run. */
 uint64_t fd_race_key(const fd_race *race);
-/* "train.py:48 uses a buffer of the collective launched at train.py:40" */
-const char *fd_race_text(fd_report *report, const fd_race *race);
-/* Fills the summary, the next thing to try, the confidence and the three places. */
-void fd_describe_race(fd_report *report, const fd_race *race, fd_finding *finding);
+/* Fills the details, the related ops and the confidence of a finding of the race's type. */
+void fd_add_race_details(fd_report *report, const fd_race *race, fd_finding *finding);
+
+struct fd_analysis;
+
+typedef struct fd_race_warning {
+    uint64_t key; /* fd_race_key */
+    const char *text;
+} fd_race_warning;
+
+/* The races that `diff` comes across. Those that turn out to be no origin become warnings. */
+typedef struct fd_race_warnings {
+    FD_VECTOR(fd_race_warning) all;
+    fd_map searched_shapes;
+    uint64_t searched_ops;
+} fd_race_warnings;
+
+/* Searches a step that the trace has, if that is worthwhile. Returns whether it went through ops.
+ */
+bool fd_collect_race_warnings(struct fd_analysis *analysis, fd_race_warnings *warnings,
+                              fd_rank_trace *trace, int64_t step);
 
 #endif

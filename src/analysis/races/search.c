@@ -1,6 +1,63 @@
-/* `firstdiff races`: one finding for each launch site that is raced with, and each missing wait. */
+/* The two searches of a run for races. `diff` warns of those that changed no value, and `firstdiff
+ * races` makes one finding for each launch site that is raced with, and each missing wait. */
 #include "analysis/analysis.h"
 #include "analysis/races/races.h"
+
+/* The search for warnings takes all steps until it has been through so many ops. */
+enum { MOST_OPS_SEARCHED = 2000000 };
+
+typedef struct warning_search {
+    fd_analysis *analysis;
+    fd_race_warnings *warnings;
+} warning_search;
+
+static const char *shared_memory_text(fd_finding_type type) {
+    if (type == FD_COLLECTIVE_RACE) {
+        return "a buffer of the collective launched";
+    }
+    return type == FD_STREAM_RACE ? "a buffer that another stream uses"
+                                  : "freed memory that another stream uses";
+}
+
+static void add_warning(void *context, const fd_race *race, uint64_t accesses) {
+    (void)accesses;
+    const warning_search *search = context;
+    fd_analysis *analysis = search->analysis;
+    fd_report *report = analysis->report;
+    const int side = fd_side_of(race->access);
+    const uint64_t key = fd_race_key(race);
+    if (!fd_map_put(&analysis->arena, &analysis->warned, fd_mix(key, (uint64_t)side), 1)) {
+        const char *text =
+            fd_report_format(report,
+                             "Run %s has a race that was not seen to change a value: %s uses %s at "
+                             "%s. `firstdiff races` says more.",
+                             fd_run_name(side), fd_place_text(report, race->access),
+                             shared_memory_text(race->type), fd_place_text(report, race->launch));
+        FD_PUSH(&analysis->arena, search->warnings->all, (fd_race_warning){key, text});
+    }
+}
+
+/* A race repeats with its step. So once the search has taken a while, it keeps to steps of a shape
+ * that it has not met. */
+bool fd_collect_race_warnings(fd_analysis *analysis, fd_race_warnings *warnings,
+                              fd_rank_trace *trace, int64_t step) {
+    const fd_step_entry *entry = fd_step_entry_of(trace, step);
+    const fd_summary *summary = &entry->summary;
+    if (!summary->visible_launches && !summary->streams && summary->ending != FD_CUT) {
+        return false;
+    }
+    const uint64_t shape =
+        fd_mix(fd_mix(fd_mix(trace->run_view->side, entry->op_count), summary->visible_launches),
+               summary->streams);
+    const bool is_new = !fd_map_put(&analysis->arena, &warnings->searched_shapes, shape, 1);
+    if (!is_new && warnings->searched_ops >= MOST_OPS_SEARCHED) {
+        return false;
+    }
+    warnings->searched_ops += entry->op_count;
+    fd_find_races(&analysis->walk.scratch, trace, step, add_warning,
+                  &(warning_search){analysis, warnings});
+    return entry->op_count > 0;
+}
 
 typedef struct tally {
     fd_analysis *analysis;
@@ -19,10 +76,10 @@ static void add_race(void *context, const fd_race *race, uint64_t accesses) {
         report->findings.items[known - 1].repeats += accesses;
         return;
     }
-    fd_finding finding = fd_finding_at(report, FD_CAUSE_RACE, race->access);
+    fd_finding finding = fd_new_finding(report, race->type, race->access);
     finding.locations[0] = fd_location_of(report, race->access);
     finding.repeats = accesses - 1;
-    fd_describe_race(report, race, &finding);
+    fd_add_race_details(report, race, &finding);
     FD_PUSH(&report->arena, report->findings, finding);
     fd_map_put(&found->analysis->arena, &found->findings, fd_race_key(race),
                report->findings.count);

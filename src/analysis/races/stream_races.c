@@ -2,16 +2,147 @@
  * synchronization puts the first before the second.
  *
  * A step is swept together with the one before it. Memory is cut into segments wherever an access
- * starts or ends, and each segment remembers every stream's last read and last write of it. One
- * missing wait makes many such pairs. So at the first, the sweep supposes that the wait was there,
- * and counts the pairs that it would have ordered as repeats. */
+ * starts or ends, and each segment remembers every stream's last read and last write of it. Each
+ * new access is compared with those of the other streams.
+ *
+ * One missing wait makes many such pairs. If stream 1 fills x and then y, and stream 2 reads x and
+ * then y, one wait before the read of x would order both pairs. So at the first pair the sweep
+ * supposes that the wait was there, and counts the pairs that it would have ordered as repeats. */
 #include "analysis/races/stream_races.h"
-
-#include <stdlib.h>
-
-#include "analysis/races/mem_access.h"
+#include "base/assert.h"
 #include "base/hash.h"
 #include "graph/dataflow.h"
+#include "trace/describe.h"
+#include <stdlib.h>
+
+typedef struct fd_touch {
+    fd_node *node;
+    const fd_access *access; /* a wait has its launch's inputs too, which are in use until then */
+    const fd_memory *memory;
+    uint64_t start; /* an address, or a stand-in for one if the trace has none */
+    uint64_t end;
+} fd_touch;
+
+typedef FD_VECTOR(fd_touch) fd_touches;
+
+typedef enum fd_clash {
+    FD_NO_CLASH,
+    FD_SAME_MEMORY,
+    FD_REUSED_MEMORY /* the earlier tensor was freed, and its bytes were given to the later one */
+} fd_clash;
+
+/* Room for fd_clash_of to work in. Start it with its arena. */
+typedef struct fd_clash_room {
+    fd_arena *arena;
+    fd_spans spans[2];
+} fd_clash_room;
+
+static uint32_t fd_stream_of(const fd_node *node) { return node->op->site->stream; }
+static bool fd_touch_writes(const fd_touch *touch) { return touch->access->use != FD_READS; }
+
+static void add_accesses(fd_arena *arena, fd_node *node, const fd_op *op, bool reads_only,
+                         fd_touches *touches) {
+    for (uint32_t i = 0; op->order && i < op->access_count; i++) {
+        const fd_access *access = &op->accesses[i];
+        const fd_memory *memory = &op->order->memory[i];
+        const fd_span hull = fd_access_hull(access);
+        const uint64_t base =
+            memory->address ? memory->address : access->storage << 40 | 1ULL << 63;
+        const fd_touch touch = {node, access, memory, base + (uint64_t)hull.start,
+                                base + (uint64_t)hull.end};
+        if (memory->is_followed && touch.start < touch.end &&
+            (access->use == FD_READS || (!reads_only && fd_changes_memory(op, access)))) {
+            FD_PUSH(arena, *touches, touch);
+        }
+    }
+}
+
+static void fd_add_touches(fd_arena *arena, fd_node *node, fd_touches *touches) {
+    const fd_node *launch = node->op->order && fd_kind_of(node) == FD_WAIT ? fd_linked(node) : NULL;
+    if (launch) {
+        add_accesses(arena, node, launch->op, true, touches);
+    }
+    add_accesses(arena, node, node->op, false, touches);
+}
+
+/* Memory that changes pools has been back with the driver, which waits for every stream. */
+static fd_clash kinship(const fd_touch *earlier, const fd_touch *later) {
+    const fd_memory *a = earlier->memory;
+    const fd_memory *b = later->memory;
+    if (a->born == b->born) {
+        const bool is_same = a->born || earlier->access->storage == later->access->storage;
+        return is_same ? FD_SAME_MEMORY : FD_NO_CLASH;
+    }
+    return a->born && a->born < b->born && a->pool == b->pool ? FD_REUSED_MEMORY : FD_NO_CLASH;
+}
+
+static bool share_bytes(fd_clash_room *room, const fd_touch *a, const fd_touch *b) {
+    const bool is_exact[] = {fd_access_spans(room->arena, a->access, &room->spans[0]),
+                             fd_access_spans(room->arena, b->access, &room->spans[1])};
+    /* Two views with very many gaps may well lie in each other's. */
+    if (!is_exact[0] && !is_exact[1]) {
+        return a->start == b->start;
+    }
+    const uint64_t shift = b->memory->address - a->memory->address;
+    for (size_t i = 0; i < room->spans[1].count; i++) {
+        fd_span *span = &room->spans[1].items[i];
+        *span = (fd_span){(int64_t)((uint64_t)span->start + shift),
+                          (int64_t)((uint64_t)span->end + shift)};
+    }
+    return fd_spans_overlap(&room->spans[0], &room->spans[1]);
+}
+
+/* Whether they share a byte that one of them writes, whatever orders them. */
+static fd_clash fd_clash_of(fd_clash_room *room, const fd_touch *earlier, const fd_touch *later) {
+    if (earlier->start >= later->end || later->start >= earlier->end ||
+        !(fd_touch_writes(earlier) || fd_touch_writes(later))) {
+        return FD_NO_CLASH;
+    }
+    const fd_clash clash = kinship(earlier, later);
+    return clash && share_bytes(room, earlier, later) ? clash : FD_NO_CLASH;
+}
+
+/* Finds two accesses of these ops that conflict, if it can in the same memory. */
+static fd_clash fd_find_clash(fd_arena *arena, fd_node *earlier, fd_node *later,
+                              fd_touch found[2]) {
+    fd_touches touches[2] = {{0}, {0}};
+    fd_add_touches(arena, earlier, &touches[0]);
+    fd_add_touches(arena, later, &touches[1]);
+    fd_clash_room room = {.arena = arena};
+    fd_clash best = FD_NO_CLASH;
+    /* From the end, where the writes are, since they say more than the reads of the same bytes. */
+    for (size_t k = touches[1].count; k-- > 0 && best != FD_SAME_MEMORY;) {
+        for (size_t i = touches[0].count; i-- > 0 && best != FD_SAME_MEMORY;) {
+            const fd_clash clash = fd_clash_of(&room, &touches[0].items[i], &touches[1].items[k]);
+            if (clash == FD_SAME_MEMORY || (clash && !best)) {
+                best = clash;
+                found[0] = touches[0].items[i];
+                found[1] = touches[1].items[k];
+            }
+        }
+    }
+    return best;
+}
+
+/* The time up to which the ops of `stream` are over before this op, which has an order, starts. */
+static uint64_t fd_waited_until(const fd_node *node, uint32_t stream) {
+    const fd_stream_order *order = node->op->order;
+    for (uint32_t i = 0; i < order->after_count; i++) {
+        if (order->after[i].stream == stream) {
+            return order->after[i].time;
+        }
+    }
+    return 0;
+}
+
+/* The host's ops are over when they return. */
+static bool fd_comes_before(const fd_node *earlier, const fd_node *later) {
+    const uint32_t stream = fd_stream_of(earlier);
+    return !stream || stream == fd_stream_of(later) ||
+           fd_waited_until(later, stream) >= earlier->op->order->time;
+}
+
+/* The sweep. */
 
 enum { MOST_VICTIMS_SOUGHT = 4096, MOST_HOLDS_SOUGHT = 64 };
 
@@ -133,8 +264,8 @@ static size_t wait_that_orders(sweep *state, fd_node *earlier, fd_node *later, f
     if (known && earlier->op->serial < state->waits.items[known - 1].race.access->op->serial) {
         return known - 1;
     }
-    const fd_race_kind kind = clash == FD_REUSED_MEMORY ? FD_AFTER_FREE : FD_BETWEEN_STREAMS;
-    FD_PUSH(&state->arena, state->waits, (missing_wait){.race = {earlier, later, kind}});
+    const fd_finding_type type = clash == FD_REUSED_MEMORY ? FD_FREED_MEMORY_RACE : FD_STREAM_RACE;
+    FD_PUSH(&state->arena, state->waits, (missing_wait){.race = {earlier, later, type}});
     fd_map_put(&state->arena, &state->supposed, streams, state->waits.count);
     return state->waits.count - 1;
 }
@@ -272,4 +403,31 @@ void fd_find_stream_races(fd_rank_trace *trace, int64_t step, fd_race_found *fou
     if (status != FD_OK) {
         fd_throw_oom();
     }
+}
+
+fd_race fd_stream_race_of(fd_arena *scratch, const fd_node *node) {
+    fd_race race = {fd_load_node(fd_trace_of(node), node->stream_race[0]),
+                    fd_load_node(fd_trace_of(node), node->stream_race[1]), FD_STREAM_RACE};
+    fd_touch touches[2];
+    if (race.launch && race.access &&
+        fd_find_clash(scratch, race.launch, race.access, touches) == FD_REUSED_MEMORY) {
+        race.type = FD_FREED_MEMORY_RACE;
+    }
+    return race;
+}
+
+static fd_racing_op racing_op(fd_arena *arena, const fd_node *node, bool only_reads) {
+    const uint32_t stream = fd_stream_of(node);
+    return (fd_racing_op){only_reads, stream,
+                          fd_stream_title(arena, fd_trace_of(node)->process, stream)};
+}
+
+fd_race_details fd_stream_race_details(fd_arena *arena, const fd_race *race) {
+    fd_touch touches[2];
+    const bool is_known = fd_find_clash(arena, race->launch, race->access, touches);
+    const uint32_t later_stream = fd_stream_of(race->access);
+    return (fd_race_details){
+        .earlier = racing_op(arena, race->launch, is_known && !fd_touch_writes(&touches[0])),
+        .later = racing_op(arena, race->access, is_known && !fd_touch_writes(&touches[1])),
+        .has_reverse_wait = later_stream && fd_waited_until(race->launch, later_stream)};
 }

@@ -1,1 +1,1 @@
-/* Races. */
+/* Races have no thresholds: two accesses conflict or they do not. */
