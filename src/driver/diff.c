@@ -5,14 +5,14 @@
 #include "analysis/boundaries/boundaries.h"
 #include "analysis/ops/origins.h"
 #include "analysis/ops/rank_batches.h"
-#include "analysis/ops/resume.h"
+
 #include "analysis/races/races.h"
 #include "model/env_diff.h"
 
 typedef struct comparison {
     fd_analysis *analysis;
     fd_origins origins;
-    fd_tally tally;
+    fd_state_diff state_diff;
     fd_race_warnings races;
     fd_rank_traces doubtful; /* of one step */
     fd_resume resume;
@@ -72,7 +72,7 @@ static void compare_step(comparison *state, int64_t step) {
         report->ops +=
             a->summary.computed < b->summary.computed ? a->summary.computed : b->summary.computed;
         report->unfingerprinted += a->summary.unreadable + b->summary.unreadable;
-        if (!fd_is_known_to_agree(analysis, trace, step, &state->tally)) {
+        if (!fd_is_known_to_agree(analysis, trace, step, &state->state_diff)) {
             FD_PUSH(&analysis->arena, *doubtful, trace);
         }
         bool has_loaded = fd_collect_race_warnings(analysis, &state->races, trace, step);
@@ -84,7 +84,7 @@ static void compare_step(comparison *state, int64_t step) {
         }
     }
     report->steps += has_stepped;
-    fd_search_step(analysis, doubtful, step, &state->tally, &state->origins);
+    fd_search_step(analysis, doubtful, step, &state->state_diff, &state->origins);
 }
 
 static int64_t end_of(const fd_rank_trace *trace) {
@@ -135,12 +135,12 @@ static void apply_tolerance(comparison *state) {
     size_t kept = 0;
     for (size_t i = 0; i < report->findings.count; i++) {
         fd_finding *finding = &report->findings.items[i];
-        if (state->tally.differs && !has_larger) {
+        if (state->state_diff.differs && !has_larger) {
             fd_add_note(report, finding,
                         (fd_remark){.type = FD_NOTE_GROWS_BEYOND_TOLERANCE,
-                                    .numbers = {state->tally.first_differing_step}});
+                                    .numbers = {state->state_diff.first_differing_step}});
         }
-        if (state->tally.differs && !(has_larger && finding->relative_error <= tolerance)) {
+        if (state->state_diff.differs && !(has_larger && finding->relative_error <= tolerance)) {
             report->findings.items[kept++] = *finding;
         } else {
             fd_warn_of_finding(report, (fd_remark){.type = FD_WARNING_WITHIN_TOLERANCE}, finding);
@@ -156,12 +156,12 @@ static void note_mere_rounding(const comparison *state) {
     for (size_t i = 0; i < report->findings.count; i++) {
         lacks_size |= isnan(report->findings.items[i].relative_error);
     }
-    if (lacks_size && state->tally.differs && !state->tally.exceeds_rounding) {
+    if (lacks_size && state->state_diff.differs && !state->state_diff.exceeds_rounding) {
         fd_add_message(
             report, &report->warnings,
             "The results differ by no more than rounding. If the runs are meant to reach them "
             "in different ways, such as with and without a cache, add --tolerance %.2g.",
-            state->tally.rounding);
+            state->state_diff.rounding);
     }
 }
 
@@ -175,7 +175,7 @@ static void conclude(comparison *state) {
     } else {
         note_mere_rounding(state);
     }
-    if (ignored && state->tally.differs) {
+    if (ignored && state->state_diff.differs) {
         fd_add_message(report, report->findings.count ? &report->warnings : &report->lacking,
                        "Training state differs because of %zu origin%s that --ignore leaves out.",
                        ignored, ignored > 1 ? "s" : "");
@@ -186,7 +186,7 @@ static void conclude(comparison *state) {
             fd_add_message(report, &report->warnings, "%s", state->races.all.items[i].text);
         }
     }
-    if (!state->tally.has_compared && analysis->runs[0].processes.count &&
+    if (!state->state_diff.has_compared && analysis->runs[0].processes.count &&
         analysis->runs[1].processes.count) {
         fd_add_message(
             report, &report->lacking,

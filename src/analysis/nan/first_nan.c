@@ -1,9 +1,14 @@
 /* `firstdiff show --nan`: from the first training state that is not finite, back along values that
- * are not finite, to the op that made one out of finite inputs. */
+ * are not finite, to the op that made one out of finite inputs.
+ *
+ * A NaN is often made of an Inf, as in inf - inf. So the path follows NaNs as far as they go, and
+ * then Infs. If it ends at an Inf that is there on purpose, as in an attention mask, the op that
+ * made the first NaN is blamed instead; and if there is no NaN, nothing is. */
+
 #include "analysis/analysis.h"
 #include "model/parts/details_races.h"
 
-enum { LONGEST_TRAIL = 1 << 16 };
+enum { LONGEST_PATH = 1 << 16 };
 
 static bool is_earlier(const fd_value *a, const fd_value *b) {
     return !b || a->node->graph->number < b->node->graph->number ||
@@ -40,7 +45,7 @@ static fd_values reads_behind(fd_walk *walk, const fd_value *value) {
 }
 
 /* The earliest write with one of `flags` that feeds `value`, or NULL. */
-static fd_value *tainted_source(fd_walk *walk, const fd_value *value, unsigned flags) {
+static fd_value *not_finite_source(fd_walk *walk, const fd_value *value, unsigned flags) {
     const fd_values reads = reads_behind(walk, value);
     fd_value *earliest = NULL;
     for (size_t i = 0; i < reads.count; i++) {
@@ -58,13 +63,13 @@ static fd_value *tainted_source(fd_walk *walk, const fd_value *value, unsigned f
     return earliest;
 }
 
-static void follow_back(fd_walk *walk, fd_values *trail, unsigned flags) {
-    while (trail->count < LONGEST_TRAIL) {
-        fd_value *source = tainted_source(walk, trail->items[trail->count - 1], flags);
+static void follow_back(fd_walk *walk, fd_values *path, unsigned flags) {
+    while (path->count < LONGEST_PATH) {
+        fd_value *source = not_finite_source(walk, path->items[path->count - 1], flags);
         if (!source) {
             return;
         }
-        FD_PUSH(&walk->scratch, *trail, source);
+        FD_PUSH(&walk->scratch, *path, source);
     }
 }
 
@@ -81,21 +86,21 @@ static const fd_value *unwritten_input(fd_walk *walk, const fd_value *value) {
 
 /* `made` is the first value that is not finite. `mask` is the infinite constant behind it, or NULL.
  */
-static fd_finding finding_at(fd_walk *walk, const fd_value *made, const fd_value *mask) {
+static fd_finding finding_at(fd_walk *walk, const fd_value *first, const fd_value *mask) {
     fd_report *report = walk->report;
-    const fd_value *allocation = unwritten_input(walk, made);
+    const fd_value *allocation = unwritten_input(walk, first);
     fd_finding_type type =
-        fd_kind_of(made->node) == FD_MARK ? FD_NAN_FROM_UNSEEN_WRITE : FD_NAN_FROM_OP;
-    if (fd_is_entry(made->node)) {
+        fd_kind_of(first->node) == FD_MARK ? FD_NAN_FROM_UNSEEN_WRITE : FD_NAN_FROM_OP;
+    if (fd_is_entry(first->node)) {
         type = FD_NAN_IN_DATA;
     } else if (allocation) {
         type = FD_NAN_FROM_UNWRITTEN_MEMORY;
     } else if (mask) {
         type = FD_NAN_FROM_MASK;
     }
-    const fd_nan_details details = {.is_nan = fd_not_finite(made->access) & FD_HAS_NAN};
-    fd_finding finding = fd_new_finding(report, type, made->node);
-    finding.locations[0] = fd_location_of(report, made->node);
+    const fd_nan_details details = {.is_nan = fd_not_finite(first->access) & FD_HAS_NAN};
+    fd_finding finding = fd_new_finding(report, type, first->node);
+    finding.locations[0] = fd_location_of(report, first->node);
     finding.details.nan = fd_copy(&report->arena, &details, sizeof details);
     finding.shows_not_finite = true;
     if (type == FD_NAN_FROM_UNWRITTEN_MEMORY) {
@@ -110,29 +115,29 @@ static fd_finding finding_at(fd_walk *walk, const fd_value *made, const fd_value
 
 /* Returns false if the state is infinite on purpose. */
 static bool report_state(fd_walk *walk, fd_value *state) {
-    fd_values trail = {0};
-    FD_PUSH(&walk->scratch, trail, state);
+    fd_values path = {0};
+    FD_PUSH(&walk->scratch, path, state);
     const bool has_nan = fd_not_finite(state->access) & FD_HAS_NAN;
-    follow_back(walk, &trail, has_nan ? FD_HAS_NAN : FD_HAS_INF);
-    const size_t nan_length = trail.count;
-    follow_back(walk, &trail, FD_HAS_INF | FD_HAS_NAN);
+    follow_back(walk, &path, has_nan ? FD_HAS_NAN : FD_HAS_INF);
+    const size_t nan_length = path.count;
+    follow_back(walk, &path, FD_HAS_INF | FD_HAS_NAN);
     const fd_value *mask = NULL;
-    if (is_deliberate(trail.items[trail.count - 1])) {
+    if (is_deliberate(path.items[path.count - 1])) {
         if (!has_nan) {
             return false;
         }
-        mask = trail.items[trail.count - 1];
-        trail.count = nan_length;
+        mask = path.items[path.count - 1];
+        path.count = nan_length;
     }
-    const fd_value *made = trail.items[trail.count - 1];
+    const fd_value *first = path.items[path.count - 1];
     fd_report *report = walk->report;
-    fd_finding finding = finding_at(walk, made, mask);
-    if (has_nan && trail.count > nan_length) {
+    fd_finding finding = finding_at(walk, first, mask);
+    if (has_nan && path.count > nan_length) {
         fd_add_related(report, &finding, (fd_remark){.type = FD_LABEL_FIRST_NAN},
-                       trail.items[nan_length - 1]->node);
+                       path.items[nan_length - 1]->node);
     }
-    for (size_t i = trail.count; i-- > 0;) {
-        fd_add_chain_link(report, &finding, trail.items[i]->node, NAN);
+    for (size_t i = path.count; i-- > 0;) {
+        fd_add_chain_link(report, &finding, path.items[i]->node, NAN);
     }
     fd_shorten_chain(&finding);
     FD_PUSH(&report->arena, report->findings, finding);

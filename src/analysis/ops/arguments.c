@@ -1,5 +1,11 @@
-/* `argument`: the two ops were given another scalar, flag, dtype or shape. */
-#include "analysis/ops/walk.h"
+/* Two ops were given another scalar, flag, dtype or shape.
+ *
+ * Arguments are compared slot by slot, and the first that differs is named. An optimizer needs
+ * more. Its ops get its settings only after arithmetic in Python (Adam's `addcdiv_` sees -lr / (1 -
+ * beta1^t)), and two implementations of one optimizer have no ops in common. So the settings are
+ * recorded and compared themselves, and replace the explanation of any argument or code path that
+ * differs inside the optimizer. */
+#include "analysis/ops/rules.h"
 
 typedef FD_VECTOR(const fd_argument *) argument_list;
 
@@ -14,7 +20,8 @@ static bool same_argument(const fd_argument *a, const fd_argument *b) {
     return a->type == b->type ? a->integer == b->integer : number_of(a) == number_of(b);
 }
 
-/* Those that bear on this write. Its own dtype and shape say whether `dtype` and `size` did. */
+/* The scalars that bear on this write: of a list op, only those at its index. `dtype` and
+ * `output_mask` are left out if the two results have the same type anyway. */
 static argument_list arguments_of(fd_arena *arena, const fd_value *write, bool same_type) {
     const fd_op *op = write->node->op;
     const bool by_index = fd_is_list_op(write->node);
@@ -47,7 +54,7 @@ static const fd_value *tensor_in(const fd_node *node, uint32_t slot) {
     return NULL;
 }
 
-bool fd_slot_is_not_finite(const fd_op *op, uint32_t slot) {
+static bool has_nan_or_inf(const fd_op *op, uint32_t slot) {
     for (uint32_t i = 0; i < op->argument_count; i++) {
         const fd_argument *argument = &op->arguments[i];
         if (argument->slot == slot && argument->type == FD_REAL && !isfinite(argument->real)) {
@@ -77,12 +84,12 @@ static void add_argument_details(fd_walk *walk, const fd_candidate *candidate,
             fd_report_format(report, "%s",
                              tensor ? fd_layout_text(arena, tensor->access->layout)
                                     : fd_argument_text(arena, op, slot));
-        finding->shows_not_finite |= !tensor && fd_slot_is_not_finite(op, slot);
+        finding->shows_not_finite |= !tensor && has_nan_or_inf(op, slot);
     }
 }
 
-/* The usual case, which needs no lists. */
-static bool are_told_alike(fd_value *const writes[2]) {
+/* A quick test for the usual case. False only means that a closer look is needed. */
+static bool have_same_scalars(fd_value *const writes[2]) {
     const fd_op *a = writes[0]->node->op;
     const fd_op *b = writes[1]->node->op;
     bool same = a->argument_count == b->argument_count && !a->site->is_list_op &&
@@ -95,9 +102,10 @@ static bool are_told_alike(fd_value *const writes[2]) {
     return same;
 }
 
+/* Sets the candidate's slot and arguments to the first that differ. A side may have none there. */
 static bool find_differing_scalar(fd_walk *walk, fd_value *const writes[2],
                                   fd_candidate *candidate) {
-    if (are_told_alike(writes)) {
+    if (have_same_scalars(writes)) {
         return false;
     }
     const bool same_type =
@@ -144,8 +152,8 @@ static void add_value_keys(fd_walk *walk, fd_candidate *candidate) {
     if (a->type == FD_INTEGER && b->type == FD_INTEGER) {
         fd_add_size_key(walk, candidate, a->integer, b->integer);
     }
-    const uint64_t where = fd_mix(fd_keys_of(candidate->nodes[0])->name, candidate->slot);
-    fd_add_key(walk, candidate, "values", fd_mix(where, (uint64_t)a->integer),
+    const uint64_t parameter = fd_mix(fd_keys_of(candidate->nodes[0])->name, candidate->slot);
+    fd_add_key(walk, candidate, "values", fd_mix(parameter, (uint64_t)a->integer),
                (uint64_t)b->integer);
 }
 
@@ -158,20 +166,22 @@ static bool inputs_agree(const fd_op *a, const fd_op *b) {
     return true;
 }
 
-fd_candidate *fd_argument_candidate(fd_walk *walk, fd_value *const writes[2], const fd_query *why) {
+fd_candidate *fd_argument_candidate(fd_walk *walk, fd_value *const writes[2],
+                                    const fd_query *query) {
     fd_node *const nodes[] = {writes[0]->node, writes[1]->node};
     const fd_layout *a = writes[0]->access->layout;
     const fd_layout *b = writes[1]->access->layout;
     fd_candidate found = {.type = FD_OTHER_ARGUMENT, .add_details = add_argument_details};
     if (!find_differing_scalar(walk, writes, &found) && !find_lone_tensor(writes, &found)) {
-        /* Such as by the default dtype, which is no argument. */
+        /* Equal arguments and inputs can still give another dtype or shape, as the default dtype
+         * does. */
         if (a->type_key == b->type_key || writes[0]->access->slot != writes[1]->access->slot ||
             !inputs_agree(nodes[0]->op, nodes[1]->op)) {
             return NULL;
         }
         fd_retype(&found, FD_OTHER_RESULT_TYPE, fd_add_compared_tensors);
     }
-    fd_candidate *candidate = fd_make_candidate(walk, found.type, nodes[0], nodes[1], why);
+    fd_candidate *candidate = fd_new_candidate(walk, found.type, nodes[0], nodes[1], query);
     candidate->add_details = found.add_details;
     candidate->slot = found.slot;
     for (int side = 0; side < 2; side++) {
@@ -186,4 +196,110 @@ fd_candidate *fd_argument_candidate(fd_walk *walk, fd_value *const writes[2], co
         fd_add_generator_key(walk, candidate, nodes[0]);
     }
     return candidate;
+}
+
+/* An optimizer's settings. */
+
+enum { NO_SETTING_DIFFERS = 1 };
+
+typedef struct setting {
+    uint64_t key;
+    const char *name;
+    double value;
+} setting;
+
+typedef FD_VECTOR(setting) settings;
+
+static settings settings_of(fd_arena *arena, const fd_step_graph *graph) {
+    settings found = {0};
+    for (size_t i = 0; graph && i < graph->step.op_count; i++) {
+        const fd_op *op = &graph->step.ops[i];
+        for (uint32_t k = 0; op->site->role == FD_HYPERPARAMETERS && k < op->argument_count; k++) {
+            const char *name = fd_slot_name(arena, op->site, op->arguments[k].slot);
+            /* These choose an implementation, or are a scheduler's own notes. */
+            if (op->arguments[k].type == FD_REAL &&
+                !fd_is_one_of(name,
+                              "fused foreach capturable differentiable initial_lr max_lr min_lr")) {
+                const uint64_t key = fd_mix(fd_hash_string(op->site->name), fd_hash_string(name));
+                FD_PUSH(arena, found, (setting){key, name, op->arguments[k].real});
+            }
+        }
+    }
+    return found;
+}
+
+/* Each name once, though several parameter groups may have it. */
+static fd_hyperparameter_diffs compare_settings(fd_arena *arena, const fd_node *node) {
+    settings sides[2];
+    sides[fd_side_of(node)] = settings_of(arena, node->graph);
+    sides[1 - fd_side_of(node)] = settings_of(arena, fd_partner_graph(node->graph));
+    fd_map positions = {0};
+    for (size_t i = 0; i < sides[1].count; i++) {
+        fd_map_put(arena, &positions, sides[1].items[i].key, i + 1);
+    }
+    fd_map listed = {0};
+    fd_hyperparameter_diffs diffs = {0};
+    for (size_t i = 0; i < sides[0].count; i++) {
+        const setting *a = &sides[0].items[i];
+        const uint64_t position = fd_map_get(&positions, a->key);
+        const setting *b = position ? &sides[1].items[position - 1] : a;
+        if (a->value != b->value && !isnan(a->value) &&
+            !fd_map_put(arena, &listed, fd_hash_string(a->name), 1)) {
+            FD_PUSH(arena, diffs, (fd_hyperparameter_diff){a->name, {a->value, b->value}});
+        }
+    }
+    return diffs;
+}
+
+/* A hash of the names that differ, which is never 0; NO_SETTING_DIFFERS if none does. */
+static uint64_t settings_key(const fd_hyperparameter_diffs *diffs) {
+    uint64_t key = 0;
+    for (size_t i = 0; i < diffs->count; i++) {
+        key = fd_mix(key, fd_hash_string(diffs->items[i].name)) | 2;
+    }
+    return key | NO_SETTING_DIFFERS;
+}
+
+static void add_hyperparameters(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    fd_op_details *details = fd_new_op_details(walk, candidate, finding);
+    const fd_hyperparameter_diffs diffs =
+        compare_settings(&walk->scratch, fd_candidate_node(candidate));
+    for (size_t i = 0; i < diffs.count; i++) {
+        fd_hyperparameter_diff diff = diffs.items[i];
+        diff.name = fd_report_format(walk->report, "%s", diff.name);
+        FD_PUSH(&walk->report->arena, details->hyperparameters, diff);
+        finding->shows_not_finite |= !isfinite(diff.values[0]) || !isfinite(diff.values[1]);
+    }
+}
+
+void fd_retype_for_hyperparameters(fd_walk *walk, fd_candidate *candidate) {
+    const fd_node *node = fd_candidate_node(candidate);
+    if (node->op->site->phase != FD_OPTIMIZER ||
+        (candidate->cause != FD_CAUSE_ARGUMENT && candidate->cause != FD_CAUSE_CODE_PATH)) {
+        return;
+    }
+    /* There is a candidate for every parameter, so compare the settings once in a step. */
+    const uint64_t memo_key = fd_mix(fd_hash_string("settings"), (uintptr_t)node->graph);
+    if (!fd_map_get(&walk->memo, memo_key)) {
+        const fd_hyperparameter_diffs diffs = compare_settings(&walk->scratch, node);
+        fd_map_put(&walk->scratch, &walk->memo, memo_key, settings_key(&diffs));
+    }
+    const uint64_t key = fd_map_get(&walk->memo, memo_key);
+    if (key == NO_SETTING_DIFFERS) {
+        return;
+    }
+    const bool runs_other_ops = candidate->cause == FD_CAUSE_CODE_PATH && !candidate->rests_on_size;
+    fd_retype(candidate, runs_other_ops ? FD_OTHER_OPTIMIZER_OPS : FD_OTHER_HYPERPARAMETERS,
+              add_hyperparameters);
+    /* If its inputs differ too, the settings are the only evidence. Drop the keys that would join
+     * it to the origin of those inputs. */
+    if (candidate->rests_on_size) {
+        candidate->keys.count = candidate->derived_keys.count = 0;
+    }
+    candidate->status = FD_INDEPENDENT;
+    candidate->confidence = FD_HIGH;
+    candidate->rests_on_size = false;
+    candidate->is_certain = true;
+
+    fd_add_key(walk, candidate, "settings", key, 0);
 }

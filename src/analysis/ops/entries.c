@@ -1,5 +1,10 @@
-/* `input` and `upstream`: the difference is there when we first see the data. */
-#include "analysis/ops/walk.h"
+/* The difference is already there when the data is first seen.
+ *
+ * An entry is data that no op made: a batch from a worker, a tensor from numpy, a file. Two entries
+ * that differ are an origin, with two exceptions. A checkpoint that is saved and loaded again only
+ * repeats an earlier value, so the walk goes on from that. And if the recording began late, the
+ * origin lies before it. */
+#include "analysis/ops/rules.h"
 #include "trace/reader.h"
 
 static bool may_be_saved(const fd_value *value) {
@@ -7,7 +12,9 @@ static bool may_be_saved(const fd_value *value) {
            fd_kind_of(value->node) == FD_MARK;
 }
 
-/* Most entries repeat nothing, and a long step must not be searched for each. */
+/* Whether the step has this value in another storage. Most entries repeat nothing, so an index
+ * saves searching the step for each. It maps contents to their storage from 1, or to all ones if
+ * several have them. */
 static bool has_result_like(fd_step_graph *graph, const fd_access *access) {
     if (!graph->results.capacity) {
         fd_map_reserve(&graph->step.arena, &graph->results, graph->step.op_count);
@@ -26,7 +33,7 @@ static bool has_result_like(fd_step_graph *graph, const fd_access *access) {
     return storage && storage != access->storage + 1;
 }
 
-fd_value *fd_earlier_twin(const fd_value *entry) {
+fd_value *fd_earlier_copy(const fd_value *entry) {
     const fd_access *access = entry->access;
     /* Zeros and small integers are equal by chance. */
     if (!fd_has_digest(access) || !access->digest || entry->node->op->site->phase == FD_DATA ||
@@ -55,6 +62,7 @@ static uint64_t pair_key(fd_value *const values[2]) {
     return fd_mix(fd_content_key(values[0]->access), fd_content_key(values[1]->access));
 }
 
+/* Two generations bound the memory: when the newer is full, the older is forgotten. */
 void fd_remember_state(fd_walk *walk, const fd_pair *state) {
     if (walk->past_state[0].count == MOST_STATE_REMEMBERED) {
         const fd_map oldest = walk->past_state[1];
@@ -86,8 +94,8 @@ static void add_data_details(fd_walk *walk, const fd_candidate *candidate, fd_fi
 }
 
 static fd_candidate *candidate_at(fd_walk *walk, fd_finding_type type, fd_value *const values[2],
-                                  const fd_query *why) {
-    fd_candidate *candidate = fd_make_candidate(walk, type, values[0]->node, values[1]->node, why);
+                                  const fd_query *query) {
+    fd_candidate *candidate = fd_new_candidate(walk, type, values[0]->node, values[1]->node, query);
     candidate->values[0] = values[0];
     candidate->values[1] = values[1];
     const double error = fd_relative_error(values[0]->access, values[1]->access);
@@ -101,8 +109,8 @@ static bool predates_recording(const fd_value *value) {
            fd_fact_at(facts, "record.joined_late", INT64_MAX);
 }
 
-void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *why) {
-    fd_candidate *candidate = candidate_at(walk, FD_OTHER_DATA, values, why);
+void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *query) {
+    fd_candidate *candidate = candidate_at(walk, FD_OTHER_DATA, values, query);
     candidate->add_details = add_data_details;
     if (fd_map_get(&walk->past_state[0], pair_key(values)) ||
         fd_map_get(&walk->past_state[1], pair_key(values))) {
@@ -110,13 +118,14 @@ void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *wh
     }
     if (predates_recording(values[0]) || predates_recording(values[1])) {
         fd_retype(candidate, FD_BEFORE_RECORDING, fd_add_compared_tensors);
-        candidate->status = FD_BLIND;
+        candidate->status = FD_UNTRACEABLE;
 
         fd_add_candidate(walk, candidate);
         return;
     }
-    /* Workers finish in any order, so a batch may arrive some steps before its turn. */
-    const fd_value *user = why->downstream ? why->downstream->downstream : NULL;
+    /* Workers finish in any order, so a batch may arrive some steps early. It belongs to the step
+     * that uses it. */
+    const fd_value *user = query->downstream ? query->downstream->downstream : NULL;
     if (user && values[0]->node->op->site->phase == FD_DATA &&
         user->node->graph->number > candidate->step) {
         candidate->step = user->node->graph->number;
@@ -126,9 +135,9 @@ void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *wh
     fd_add_candidate(walk, candidate);
 }
 
-void fd_blame_nothing(fd_walk *walk, fd_value *const values[2], const fd_query *why) {
-    fd_candidate *candidate = candidate_at(walk, FD_DEAD_END, values, why);
-    candidate->status = FD_BLIND;
+void fd_add_dead_end(fd_walk *walk, fd_value *const values[2], const fd_query *query) {
+    fd_candidate *candidate = candidate_at(walk, FD_DEAD_END, values, query);
+    candidate->status = FD_UNTRACEABLE;
     candidate->confidence = FD_LOW;
 
     fd_add_candidate(walk, candidate);

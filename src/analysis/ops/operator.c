@@ -1,5 +1,14 @@
-/* x */
-#include "analysis/ops/walk.h"
+/* The op itself is to blame: the same inputs and arguments gave another result.
+ *
+ * Once rounding has made all inputs differ, a faulty op shows only as a jump in the error.
+ * Cancellation and thresholds make jumps too. So the op must be a smooth one, on many elements,
+ * whose earlier calls never magnified an error nearly as much.
+ *
+ * A kernel (a compiled graph, a Triton kernel or an extension) is an op like any other to the walk,
+ * but less may be concluded there: its code is among its arguments, it may fill the memory that it
+ * reads, and it may use state that is not recorded. fd_retype_for_kernels corrects the candidates
+ * of all rules for that. */
+#include "analysis/ops/rules.h"
 
 /* An entry of fd_walk.amplification has a count of calls in these low bits, and above them the
  * largest magnification. */
@@ -39,26 +48,26 @@ static void add_operator_details(fd_walk *walk, const fd_candidate *candidate,
 }
 
 static fd_candidate *operator_candidate(fd_walk *walk, fd_finding_type type,
-                                        fd_value *const writes[2], const fd_query *why) {
-    fd_candidate *candidate = fd_make_candidate(walk, type, writes[0]->node, writes[1]->node, why);
+                                        fd_value *const writes[2], const fd_query *query) {
+    fd_candidate *candidate = fd_new_candidate(walk, type, writes[0]->node, writes[1]->node, query);
     candidate->values[0] = writes[0];
     candidate->values[1] = writes[1];
     return candidate;
 }
 
-void fd_blame_operator(fd_walk *walk, fd_value *const writes[2], const fd_query *why) {
-    fd_candidate *candidate = operator_candidate(walk, FD_OTHER_RESULT, writes, why);
+void fd_blame_operator(fd_walk *walk, fd_value *const writes[2], const fd_query *query) {
+    fd_candidate *candidate = operator_candidate(walk, FD_OTHER_RESULT, writes, query);
     candidate->add_details = add_operator_details;
     candidate->confidence = fd_node_is(writes[0]->node, FD_OP_ATEN) ? FD_HIGH : FD_MEDIUM;
     fd_add_candidate(walk, candidate);
 }
 
-void fd_check_jump(fd_walk *walk, fd_value *const writes[2], const fd_answer *inputs,
-                   const fd_query *why) {
+void fd_check_jump(fd_walk *walk, fd_value *const writes[2], const fd_read_diff *inputs,
+                   const fd_query *query) {
     const fd_node *node = writes[0]->node;
     const fd_layout *layout = writes[0]->access->layout;
     const char *name = fd_name_of(node);
-    const double magnification = why->effect / fmax(inputs->error, FD_ERROR_FLOOR);
+    const double magnification = query->effect / fmax(inputs->error, FD_ERROR_FLOOR);
     if (!inputs->error_is_whole || isnan(inputs->error) || !isfinite(magnification) ||
         layout->elements < FD_FEWEST_ELEMENTS_OF_JUMP || node->op->site->phase == FD_OPTIMIZER ||
         (fd_op_is(name, FD_OP_ATEN) && !fd_op_is(name, FD_OP_SMOOTH))) {
@@ -67,18 +76,18 @@ void fd_check_jump(fd_walk *walk, fd_value *const writes[2], const fd_answer *in
     const uint64_t key = fd_mix(fd_keys_of(node)->full, layout->type_key + writes[0]->position);
     const uint64_t record = fd_map_get(&walk->amplification, key);
     const uint64_t calls = record & ((1U << CALL_COUNT_BITS) - 1);
-    const double most = (double)(record >> CALL_COUNT_BITS);
+    const double largest = (double)(record >> CALL_COUNT_BITS);
     if (calls >= FD_FEWEST_CALLS_BEFORE_JUMP && magnification > FD_LEAST_MAGNIFICATION &&
-        magnification > FD_LEAST_MAGNIFICATION_RISE * most &&
-        fd_is_jump(inputs->error, why->effect, layout->dtype)) {
-        fd_candidate *candidate = operator_candidate(walk, FD_ERROR_JUMP, writes, why);
+        magnification > FD_LEAST_MAGNIFICATION_RISE * largest &&
+        fd_is_jump(inputs->error, query->effect, layout->dtype)) {
+        fd_candidate *candidate = operator_candidate(walk, FD_ERROR_JUMP, writes, query);
         candidate->add_details = fd_add_compared_tensors;
         candidate->confidence = FD_MEDIUM;
         fd_add_candidate(walk, candidate);
     }
-    const uint64_t new_most = (uint64_t)fmin(fmax(most, ceil(magnification)), 1e15);
+    const uint64_t new_largest = (uint64_t)fmin(fmax(largest, ceil(magnification)), 1e15);
     fd_map_put(walk->arena, &walk->amplification, key,
-               new_most << CALL_COUNT_BITS | (calls + (calls < FD_FEWEST_CALLS_BEFORE_JUMP)));
+               new_largest << CALL_COUNT_BITS | (calls + (calls < FD_FEWEST_CALLS_BEFORE_JUMP)));
 }
 
 /* Kernels. */
@@ -103,8 +112,8 @@ static bool fills_what_it_reads(const fd_value *read) {
     return false;
 }
 
-/* What unseen code writes looks to us like memory that changed or came from nowhere. A backend
- * other than Inductor may run such code in any region, and returns its results in new memory. */
+/* What unseen code writes looks like memory that changed, or that nothing wrote. A backend other
+ * than Inductor may run such code in any compiled region, and returns its results in new memory. */
 static bool could_be_unseen_code(const fd_candidate *candidate) {
     const bool looks_so =
         candidate->cause == FD_CAUSE_UNSEEN_WRITE || candidate->cause == FD_CAUSE_UNINITIALIZED;
@@ -137,7 +146,8 @@ static bool has_as_many_arguments(const fd_candidate *candidate) {
            candidate->nodes[0]->op->argument_count == candidate->nodes[1]->op->argument_count;
 }
 
-/* The recorder gives a kernel whose source it knows two arguments that stand for that source. */
+/* The recorder gives a kernel whose source it knows two extra arguments, `constants` and `code`,
+ * which stand for that source. If one of them is what differs, say so. */
 static void blame_kernel_source(fd_walk *walk, fd_candidate *candidate) {
     const fd_site *site = candidate->nodes[0]->op->site;
     if (!fd_starts_with(site->parameters, "constants,code") || !candidate->values[0] ||
@@ -150,23 +160,24 @@ static void blame_kernel_source(fd_walk *walk, fd_candidate *candidate) {
     } else if (fd_is_one_of(name, "constants code")) {
 
         fd_retype(candidate, FD_OTHER_KERNEL_CODE, add_operator_details);
-        /* Other code may compute the same, and be given other values. */
+        /* The two versions may be equivalent, so differing inputs could be the whole cause. */
         candidate->status = reads_agree(candidate) ? candidate->status : FD_DEPENDENT;
     }
 }
 
+/* Whether the two kernels have one name and different overloads. */
 static bool is_rewritten(const fd_candidate *candidate) {
     const fd_site *a = candidate->nodes[0]->op->site;
     const fd_site *b = candidate->nodes[1]->op->site;
     return fd_equal(a->name, b->name) && !fd_equal(a->overload, b->overload);
 }
 
-void fd_mind_kernels(fd_walk *walk, fd_candidate *candidate) {
+void fd_retype_for_kernels(fd_walk *walk, fd_candidate *candidate) {
     const bool is_at_kernel = candidate->nodes[0] && candidate->nodes[1] &&
                               (candidate->nodes[0]->op->site->traits & FD_KERNEL);
     if (could_be_unseen_code(candidate)) {
         fd_retype(candidate, FD_BEHIND_COMPILED_CODE, NULL);
-        candidate->status = FD_BLIND;
+        candidate->status = FD_UNTRACEABLE;
         candidate->confidence = FD_LOW;
 
         candidate->keys.count = 0;

@@ -1,7 +1,13 @@
-/* `random`: the generator's state differs at a draw that matters. */
-#include <inttypes.h>
-
-#include "analysis/ops/walk.h"
+/* A draw starts from another state of its generator.
+ *
+ * Every draw records the generator's state before and after it. A draw that matters is blamed if
+ * the states before it differ. To say why they do, each side's chain of states is followed back to
+ * the last draw on which the sides agreed. What lies between is that side's detour: a reseed, draws
+ * that the other side did not make, or a draw of another size.
+ *
+ * A data loader's draws reach a batch through Python or through workers, where no dataflow shows.
+ * So whatever differs inside a loader is put down to its first differing draw, if it has one. */
+#include "analysis/ops/rules.h"
 
 /* Each step that is searched has to be loaded. */
 enum { MOST_STEPS_SEARCHED = 16 };
@@ -9,19 +15,20 @@ enum { MOST_STEPS_SEARCHED = 16 };
 /* What one run did to a generator since the last draw on which the runs agreed. */
 typedef struct detour {
     const fd_node *reseed;      /* the last that the other run does not match */
-    const fd_node *lone_draw;   /* the first */
+    const fd_node *extra_draw;  /* the first */
     const fd_node *uneven_draw; /* both runs made it from one state, and it left them in two */
     const fd_node *restore;     /* the last return to an earlier state */
-    size_t lone_draws;
+    size_t extra_draws;
 
 } detour;
 
-static bool take_event(fd_node *node, const fd_node *facing_draw, detour *found) {
+/* Adds a draw or a reseed to the detour. Returns whether the detour began earlier still. */
+static bool add_to_detour(fd_node *node, const fd_node *other_draw, detour *found) {
     const fd_draw *draw = node->op->draw;
     const fd_node *partner = fd_partner(node);
     /* An extra draw equals the other run's next one, and may have been paired with it. */
     const fd_draw *other =
-        partner && partner->op->serial < facing_draw->op->serial ? partner->op->draw : NULL;
+        partner && partner->op->serial < other_draw->op->serial ? partner->op->draw : NULL;
     const bool is_reseed = fd_kind_of(node) == FD_RESEED;
 
     if (other && other->state_after == draw->state_after) {
@@ -33,8 +40,8 @@ static bool take_event(fd_node *node, const fd_node *facing_draw, detour *found)
         return false;
     }
     if (!other) {
-        found->lone_draw = node;
-        found->lone_draws++;
+        found->extra_draw = node;
+        found->extra_draws++;
     } else if (other->state_before == draw->state_before) {
         found->uneven_draw = node;
         return false;
@@ -44,7 +51,7 @@ static bool take_event(fd_node *node, const fd_node *facing_draw, detour *found)
 
 /* Follows the generator's state back, and so skips what was drawn and then undone, as it is under
  * fork_rng and in recomputation. */
-static detour detour_before(const fd_node *draw, const fd_node *facing_draw) {
+static detour detour_before(const fd_node *draw, const fd_node *other_draw) {
     detour found = {0};
     uint64_t state = draw->op->draw->state_before;
     const fd_node *restore = NULL;
@@ -68,7 +75,7 @@ static detour detour_before(const fd_node *draw, const fd_node *facing_draw) {
         found.restore = found.restore ? found.restore : restore;
         restore = NULL;
         state = event->state_before;
-        if (!take_event(node, facing_draw, &found)) {
+        if (!add_to_detour(node, other_draw, &found)) {
             break;
         }
     }
@@ -76,6 +83,7 @@ static detour detour_before(const fd_node *draw, const fd_node *facing_draw) {
     return found;
 }
 
+/* Whether activation checkpointing draws again in backward, without having restored the state. */
 static bool is_stray_recomputation(const fd_node *draw, const detour *before) {
     return draw->op->site->phase == FD_BACKWARD && !*draw->op->site->node && !before->restore;
 }
@@ -106,13 +114,13 @@ static fd_generator_event find_event(fd_walk *walk, const fd_candidate *candidat
         details->side = redraws[1];
         return FD_REDRAWN_IN_RECOMPUTATION;
     }
-    details->side = sides[1].lone_draws >= sides[0].lone_draws;
+    details->side = sides[1].extra_draws >= sides[0].extra_draws;
     const detour *longer = &sides[details->side];
-    if (longer->lone_draw) {
+    if (longer->extra_draw) {
         fd_add_related(walk->report, finding, (fd_remark){.type = FD_LABEL_EXTRA_DRAW},
-                       longer->lone_draw);
-        generator->op = fd_op_title(walk->report, longer->lone_draw);
-        generator->extra_draws = longer->lone_draws;
+                       longer->extra_draw);
+        generator->op = fd_op_title(walk->report, longer->extra_draw);
+        generator->extra_draws = longer->extra_draws;
         return FD_EXTRA_DRAWS;
     }
     if (sides[0].uneven_draw) {
@@ -141,8 +149,8 @@ static void add_generator_details(fd_walk *walk, const fd_candidate *candidate,
     details->generator.event = find_event(walk, candidate, details, finding);
 }
 
-fd_candidate *fd_random_candidate(fd_walk *walk, fd_node *a, fd_node *b, const fd_query *why) {
-    fd_candidate *candidate = fd_make_candidate(walk, FD_OTHER_GENERATOR_STATE, a, b, why);
+fd_candidate *fd_random_candidate(fd_walk *walk, fd_node *a, fd_node *b, const fd_query *query) {
+    fd_candidate *candidate = fd_new_candidate(walk, FD_OTHER_GENERATOR_STATE, a, b, query);
     candidate->add_details = add_generator_details;
     fd_add_generator_key(walk, candidate, a);
     fd_add_generator_key(walk, candidate, b);
@@ -155,7 +163,7 @@ static bool only_seeds_workers(const fd_node *draw) {
     return frame && fd_ends_with(frame->file, "/dataloader.py");
 }
 
-/* Its index, or the number of ops if there is none. */
+/* The index of the first draw of this op's loader whose state differs, or the number of ops. */
 static size_t find_differing_draw(fd_step_graph *graph, const fd_node *user, bool has_workers) {
     for (size_t i = 0; i < graph->step.op_count; i++) {
         fd_node *node = &graph->nodes[i];
@@ -171,23 +179,24 @@ static size_t find_differing_draw(fd_step_graph *graph, const fd_node *user, boo
     return graph->step.op_count;
 }
 
+/* The same, remembered for each step, and only if it comes before `user`. */
 static fd_node *first_differing_draw(fd_walk *walk, fd_step_graph *graph, const fd_node *user,
                                      bool has_workers) {
     if (!graph) {
         return NULL;
     }
-    const uint64_t question =
+    const uint64_t memo_key =
         fd_mix(fd_mix(fd_hash_string("draw") + has_workers, (uintptr_t)graph), user->op->loader);
-    if (!fd_map_get(&walk->memo, question)) {
-        fd_map_put(&walk->scratch, &walk->memo, question,
+    if (!fd_map_get(&walk->memo, memo_key)) {
+        fd_map_put(&walk->scratch, &walk->memo, memo_key,
                    find_differing_draw(graph, user, has_workers) + 1);
     }
-    const size_t index = fd_map_get(&walk->memo, question) - 1;
+    const size_t index = fd_map_get(&walk->memo, memo_key) - 1;
     const size_t end = graph == user->graph ? fd_index_of(user) : graph->step.op_count;
     return index < end ? &graph->nodes[index] : NULL;
 }
 
-bool fd_charge_to_loader(fd_walk *walk, const fd_candidate *candidate) {
+bool fd_blame_loader_draw(fd_walk *walk, const fd_candidate *candidate) {
     const fd_node *node = fd_candidate_node(candidate);
     if (!node->op->loader) {
         return false;
@@ -200,10 +209,10 @@ bool fd_charge_to_loader(fd_walk *walk, const fd_candidate *candidate) {
     }
     if (draw && !draw->is_blamed) {
         draw->is_blamed = true;
-        const fd_query why = {candidate->downstream, NAN, false};
+        const fd_query query = {candidate->downstream, NAN, false};
         fd_node *partner = fd_partner(draw);
-        fd_add_candidate(walk, fd_side_of(draw) ? fd_random_candidate(walk, partner, draw, &why)
-                                                : fd_random_candidate(walk, draw, partner, &why));
+        fd_add_candidate(walk, fd_side_of(draw) ? fd_random_candidate(walk, partner, draw, &query)
+                                                : fd_random_candidate(walk, draw, partner, &query));
     }
     return draw != NULL;
 }

@@ -1,48 +1,52 @@
-/* One step of a thousand ranks does not fit in memory, so the ranks take turns. In each, a few are
- * loaded, searched and dropped. What a wide collective asks of ranks that have had their turn gives
- * them another, until nothing is left to ask. */
+/* The search of one step, over all ranks.
+ *
+ * One step of a thousand ranks does not fit in memory, so the ranks are searched in batches: a few
+ * are loaded, walked and dropped. A collective with more members than fit is deferred (see
+ * collectives.c). It may need ranks whose batch is over, so the passes over the batches repeat
+ * until no rank has anything left to contribute. A step that fits is searched in one go. */
 #include "analysis/ops/rank_batches.h"
 
 #include "align/prepare.h"
 #include "analysis/boundaries/boundaries.h"
-#include "analysis/ops/deferred_collectives.h"
+#include "analysis/ops/rules.h"
 #include "graph/step_cache.h"
 
-/* Of the memory's budget. The rest is for pinned ranks, and the members of narrow collectives. */
-enum { SHARE_OF_A_TURN = 4, SHARE_OF_A_COLLECTIVE = 2 };
+/* A batch takes a quarter of the memory budget, and the members of a collective that is not
+ * deferred up to a half. The rest is for pinned ranks. */
+enum { BATCH_DIVISOR = 4, COLLECTIVE_DIVISOR = 2 };
 
-typedef struct search {
+typedef struct step_search {
     fd_analysis *analysis;
     int64_t step;
-    fd_tally *tally;
+    fd_state_diff *state_diff;
     fd_origins *origins;
     bool follows_difference; /* the walk will look into the step before */
     fd_pair first_differing;
-    fd_postponed postponed;
-} search;
+    fd_deferred_collectives deferred;
+} step_search;
 
-static fd_pairs compare_ranks(search *state, const fd_rank_traces *traces) {
+static fd_pairs compare_ranks(step_search *search, const fd_rank_traces *traces) {
     fd_pairs differing = {0};
     for (size_t i = 0; i < traces->count; i++) {
         const fd_pairs found =
-            fd_compare_state(state->analysis, traces->items[i], state->step, state->tally);
+            fd_compare_state(search->analysis, traces->items[i], search->step, search->state_diff);
         for (size_t k = 0; k < found.count; k++) {
-            FD_PUSH(&state->analysis->walk.scratch, differing, found.items[k]);
+            FD_PUSH(&search->analysis->walk.scratch, differing, found.items[k]);
         }
     }
     return differing;
 }
 
-/* Every rank's loss goes first, so that a finding's chain candidates to a loss where one can. */
-static void walk_back(search *state, const fd_pairs *differing) {
-    fd_walk *walk = &state->analysis->walk;
-    if (differing->count && !state->first_differing.sides[0]) {
-        state->first_differing = differing->items[0];
-        fd_value *const *first = state->first_differing.sides;
+/* Every rank's loss goes first, so that a finding's chain leads to a loss where one can. */
+static void walk_back(step_search *search, const fd_pairs *differing) {
+    fd_walk *walk = &search->analysis->walk;
+    if (differing->count && !search->first_differing.sides[0]) {
+        search->first_differing = differing->items[0];
+        fd_value *const *first = search->first_differing.sides;
         fd_pin(fd_trace_of(first[0]->node));
-        walk->splits_batches_otherwise =
-            !state->origins->all.count && first[0]->node->graph->marked[FD_LOSS].count !=
-                                              first[1]->node->graph->marked[FD_LOSS].count;
+        walk->accumulation_differs =
+            !search->origins->all.count && first[0]->node->graph->marked[FD_LOSS].count !=
+                                               first[1]->node->graph->marked[FD_LOSS].count;
     }
     for (int round = 0; round < 2; round++) {
         for (size_t i = 0; i < differing->count; i++) {
@@ -53,19 +57,22 @@ static void walk_back(search *state, const fd_pairs *differing) {
     }
 }
 
-static void conclude(search *state) {
-    fd_walk *walk = &state->analysis->walk;
-    fd_value *const *first = state->first_differing.sides;
-    if (first[0] && !walk->candidates.count && !fd_has_any_candidate(state->origins)) {
-        fd_blame_nothing(walk, first, &(fd_query){first[0], first[0]->error, true});
+/* State that differs always gets a finding, if only a dead end. */
+static void conclude(step_search *search) {
+    fd_walk *walk = &search->analysis->walk;
+    fd_value *const *first = search->first_differing.sides;
+    if (first[0] && !walk->candidates.count && !fd_has_any_candidate(search->origins)) {
+        fd_add_dead_end(walk, first, &(fd_query){first[0], first[0]->error, true});
     }
-    fd_group_candidates(state->origins, walk);
+    fd_group_candidates(search->origins, walk);
 }
 
-/* Returns false if none of these ranks had anything to do. `answered` counts, for each trace of run
- * A, the crossings that it has seen. */
-static bool take_turn(search *state, size_t start, size_t end, bool *is_pending, size_t *answered) {
-    fd_analysis *analysis = state->analysis;
+/* Searches the traces of run A from `start` to `end`, and returns false if none had anything to do.
+ * For each trace, `is_pending` says that its state is yet to be compared, and `queries_seen` how
+ * many deferred queries it has contributed to. */
+static bool search_batch(step_search *search, size_t start, size_t end, bool *is_pending,
+                         size_t *queries_seen) {
+    fd_analysis *analysis = search->analysis;
     fd_walk *walk = &analysis->walk;
     fd_rank_trace *const *all = analysis->run_views[0].traces.items;
     fd_rank_traces compared = {0};
@@ -74,80 +81,82 @@ static bool take_turn(search *state, size_t start, size_t end, bool *is_pending,
         if (is_pending[i]) {
             FD_PUSH(&walk->scratch, compared, all[i]);
         }
-        if (is_pending[i] ||
-            (all[i]->partner && fd_is_asked(&state->postponed, answered[i], all[i]))) {
+        if (is_pending[i] || (all[i]->partner && fd_has_deferred_queries(
+                                                     &search->deferred, queries_seen[i], all[i]))) {
             FD_PUSH(&walk->scratch, needed, all[i]);
         }
         is_pending[i] = false;
     }
-    fd_prepare_steps(&needed, state->step - state->follows_difference, state->step);
-    const fd_pairs differing = compare_ranks(state, &compared);
-    walk_back(state, &differing);
-    bool has_answered = false;
+    fd_prepare_steps(&needed, search->step - search->follows_difference, search->step);
+    const fd_pairs differing = compare_ranks(search, &compared);
+    walk_back(search, &differing);
+    bool has_contributed = false;
     for (size_t i = start; i < end; i++) {
-        if (fd_is_asked(&state->postponed, answered[i], all[i])) {
-            fd_answer_crossings(walk, answered[i], all[i]);
-            has_answered = true;
+        if (fd_has_deferred_queries(&search->deferred, queries_seen[i], all[i])) {
+            fd_explain_deferred(walk, queries_seen[i], all[i]);
+            has_contributed = true;
         }
-        answered[i] = state->postponed.crossings.count;
+        queries_seen[i] = search->deferred.queries.count;
     }
-    fd_group_batch_candidates(state->origins, walk);
-    fd_walk_end_turn(walk);
+    fd_group_batch_candidates(search->origins, walk);
+    fd_walk_end_batch(walk);
     fd_run_view_release(&analysis->run_views[0], &analysis->run_views[1]);
-    return needed.count || has_answered;
+    return needed.count || has_contributed;
 }
 
-typedef struct plan {
-    search *state;
+typedef struct batch_plan {
+    step_search *search;
     const fd_rank_traces *traces;
-    size_t ranks_in_a_turn;
-} plan;
+    size_t batch_size;
+} batch_plan;
 
-static fd_status take_turns(void *context, fd_error *error) {
+static fd_status search_batches(void *context, fd_error *error) {
     (void)error;
-    const plan *the = context;
-    search *state = the->state;
-    const fd_rank_traces *all = &state->analysis->run_views[0].traces;
-    bool *is_pending = FD_NEW(&state->postponed.arena, bool, all->count);
-    size_t *answered = FD_NEW(&state->postponed.arena, size_t, all->count);
-    for (size_t i = 0, k = 0; i < all->count && k < the->traces->count; i++) {
-        is_pending[i] = all->items[i] == the->traces->items[k];
+    const batch_plan *plan = context;
+    step_search *search = plan->search;
+    const fd_rank_traces *all = &search->analysis->run_views[0].traces;
+    bool *is_pending = FD_NEW(&search->deferred.arena, bool, all->count);
+    size_t *queries_seen = FD_NEW(&search->deferred.arena, size_t, all->count);
+    for (size_t i = 0, k = 0; i < all->count && k < plan->traces->count; i++) {
+        is_pending[i] = all->items[i] == plan->traces->items[k];
         k += is_pending[i];
     }
     for (bool is_busy = true; is_busy;) {
         is_busy = false;
-        for (size_t start = 0; start < all->count; start += the->ranks_in_a_turn) {
-            const size_t end = start + the->ranks_in_a_turn;
-            is_busy |=
-                take_turn(state, start, end < all->count ? end : all->count, is_pending, answered);
+        for (size_t start = 0; start < all->count; start += plan->batch_size) {
+            const size_t end = start + plan->batch_size;
+            is_busy |= search_batch(search, start, end < all->count ? end : all->count, is_pending,
+                                    queries_seen);
         }
     }
-    fd_settle_crossings(&state->analysis->walk);
-    conclude(state);
+    fd_judge_deferred(&search->analysis->walk);
+    conclude(search);
     return FD_OK;
 }
 
-static void search_by_turns(search *state, const fd_rank_traces *traces, size_t ranks_that_fit) {
-    fd_walk *walk = &state->analysis->walk;
-    state->postponed.most_members = ranks_that_fit / SHARE_OF_A_COLLECTIVE;
+static void search_in_batches(step_search *search, const fd_rank_traces *traces,
+                              size_t ranks_that_fit) {
+    fd_walk *walk = &search->analysis->walk;
+    search->deferred.most_members = ranks_that_fit / COLLECTIVE_DIVISOR;
     /* A power of two keeps together the ranks of a node, which meet in narrow collectives. */
-    plan the = {state, traces, 1};
-    while (2 * the.ranks_in_a_turn <= ranks_that_fit / SHARE_OF_A_TURN) {
-        the.ranks_in_a_turn *= 2;
+    batch_plan plan = {search, traces, 1};
+    while (2 * plan.batch_size <= ranks_that_fit / BATCH_DIVISOR) {
+        plan.batch_size *= 2;
     }
-    walk->postponed = &state->postponed;
-    const fd_status status = fd_catch_oom(take_turns, &the, NULL);
-    walk->postponed = NULL;
-    fd_arena_free(&state->postponed.arena);
+    walk->deferred = &search->deferred;
+    const fd_status status = fd_catch_oom(search_batches, &plan, NULL);
+    walk->deferred = NULL;
+    fd_arena_free(&search->deferred.arena);
     if (status != FD_OK) {
         fd_throw_oom();
     }
 }
 
 void fd_search_step(fd_analysis *analysis, const fd_rank_traces *traces, int64_t step,
-                    fd_tally *tally, fd_origins *origins) {
+                    fd_state_diff *state_diff, fd_origins *origins) {
     fd_run_view *run_view = &analysis->run_views[0];
-    search state = {analysis, step, tally, origins, .follows_difference = origins->all.count > 0};
+    step_search search = {analysis, step, state_diff, origins,
+                          .follows_difference = origins->all.count > 0};
     size_t largest = 1;
     for (size_t i = 0; i < traces->count; i++) {
         const size_t bytes = fd_graph_bytes(fd_step_entry_of(traces->items[i], step)) +
@@ -159,15 +168,15 @@ void fd_search_step(fd_analysis *analysis, const fd_rank_traces *traces, int64_t
     const bool is_light = fd_is_light(analysis->report);
     if (traces->count && run_view->traces.count > 1 && run_view->traces.count > ranks_that_fit &&
         !is_light) {
-        search_by_turns(&state, traces, ranks_that_fit);
+        search_in_batches(&search, traces, ranks_that_fit);
     } else {
         fd_prepare_steps(traces, step, step);
-        const fd_pairs differing = compare_ranks(&state, traces);
+        const fd_pairs differing = compare_ranks(&search, traces);
         if (is_light) {
             fd_outline_step(analysis, &differing);
         } else {
-            walk_back(&state, &differing);
-            conclude(&state);
+            walk_back(&search, &differing);
+            conclude(&search);
         }
     }
     fd_unpin_all(run_view);

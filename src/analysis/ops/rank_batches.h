@@ -7,6 +7,6 @@
 
 /* `traces` are those of run A whose summaries do not show their state to agree. */
 void fd_search_step(fd_analysis *analysis, const fd_rank_traces *traces, int64_t step,
-                    fd_tally *tally, fd_origins *origins);
+                    fd_state_diff *state_diff, fd_origins *origins);
 
 #endif

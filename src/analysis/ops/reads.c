@@ -1,14 +1,21 @@
-/* Two reads differ. Either a write that they see differs too, and the walk goes on there; or other
- * ops wrote them; or they look at different parts of the same data; or the memory changed. */
-#include "analysis/ops/walk.h"
+/* Why two reads differ.
+ *
+ * A read sees the earlier writes to its bytes: one for an ordinary tensor, many for a bucket or a
+ * tensor that was filled in pieces. The writes that the two reads see are paired. Usually a pair
+ * differs, and the walk goes on there. If some write has no counterpart, the code path differs. If
+ * all pairs agree, the difference arose between the write and the read: the reads look at different
+ * parts of the data, or the memory changed. fd_explain_reads lists the cases. */
+#include "analysis/ops/rules.h"
 
+/* Both bound the time that one read takes. */
 enum { LONGEST_COPY_CHAIN = 16, MOST_ANCESTORS = 4096 };
 
-typedef struct reading {
+typedef struct read_pair {
     fd_value *reads[2];
     fd_sources sources[2];
-} reading;
+} read_pair;
 
+/* The one write that accounts for all of the read, or NULL. */
 static fd_value *sole_write(const fd_sources *sources) {
     return sources->writes.count == 1 && !sources->allocation && !sources->has_gap
                ? sources->writes.items[0]
@@ -16,9 +23,9 @@ static fd_value *sole_write(const fd_sources *sources) {
 }
 
 /* The write that the read sees all of, unchanged. */
-static fd_value *whole_write(const reading *now, int side) {
-    fd_value *write = sole_write(&now->sources[side]);
-    const fd_access *read = now->reads[side]->access;
+static fd_value *whole_write(const read_pair *pair, int side) {
+    fd_value *write = sole_write(&pair->sources[side]);
+    const fd_access *read = pair->reads[side]->access;
     if (!write) {
         return NULL;
     }
@@ -34,13 +41,15 @@ static fd_value *whole_write(const reading *now, int side) {
                : NULL;
 }
 
-static bool changed_unseen(const reading *now, int side) {
-    const fd_value *write = sole_write(&now->sources[side]);
-    const fd_access *read = now->reads[side]->access;
+/* Whether a read has other contents than the write of the very same elements. */
+static bool changed_unseen(const read_pair *pair, int side) {
+    const fd_value *write = sole_write(&pair->sources[side]);
+    const fd_access *read = pair->reads[side]->access;
     return write && fd_has_digest(read) && fd_has_digest(write->access) &&
            fd_same_view(read, write->access) && read->digest != write->access->digest;
 }
 
+/* Whether `write` was computed from something that `ancestor` wrote. */
 static bool descends_from(fd_walk *walk, fd_value *write, const fd_node *ancestor) {
     if (!ancestor || fd_trace_of(ancestor) != fd_trace_of(write->node) ||
         ancestor->op->serial >= write->node->op->serial) {
@@ -68,6 +77,7 @@ static bool descends_from(fd_walk *walk, fd_value *write, const fd_node *ancesto
     return false;
 }
 
+/* Whether the write agrees with its aligned counterpart. */
 static bool is_unchanged(const fd_value *write) {
     const fd_value *counterpart = fd_counterpart(write);
     return counterpart && fd_same_value(write->access, counterpart->access);
@@ -77,8 +87,10 @@ static bool is_same_draw(const fd_op *a, const fd_op *b) {
     return a->draw && b->draw && fd_mix_arguments(0, a) == fd_mix_arguments(0, b);
 }
 
-/* Two writes that feed the same read play the same part, whatever the alignment made of them. The
- * exception is an op that ran once more on one side, on top of its partner's result. */
+/* Whether two writes that feed the two reads are to be compared with each other. Feeding the same
+ * read is better evidence than the alignment, so two ops of one name usually correspond even if
+ * they are not partners. They do not if one side ran the op once more, on top of the result of the
+ * other's partner. */
 static bool correspond(fd_walk *walk, fd_value *a, fd_value *b) {
     if (fd_same_value(a->access, b->access) || (fd_is_entry(a->node) && fd_is_entry(b->node)) ||
         (fd_copied_from(a) && fd_copied_from(b))) {
@@ -103,10 +115,12 @@ static bool correspond(fd_walk *walk, fd_value *a, fd_value *b) {
     }
     if (a->node->graph->number != b->node->graph->number && fd_partner_graph(a->node->graph) &&
         fd_partner_graph(b->node->graph)) {
-        /* One run has gone on updating what the other left as it was. */
+        /* The writes are of different steps: one side went on updating a tensor that the other left
+         * alone. Only two draws at one place still correspond. */
         return x->near == y->near && a->node->op->draw && b->node->op->draw;
     }
-    /* An optimizer's ops are paired by the names of their tensors, which is as sure as can be. */
+    /* An optimizer's ops are aligned by the names of their tensors, which is reliable. If each
+     * write agrees with its own partner, these two belong to different parameters. */
     if (a->node->op->site->phase == FD_OPTIMIZER && is_unchanged(a) && is_unchanged(b)) {
         return false;
     }
@@ -116,43 +130,45 @@ static bool correspond(fd_walk *walk, fd_value *a, fd_value *b) {
     return is_plausible && !descends_from(walk, b, partner_a) && !descends_from(walk, a, partner_b);
 }
 
-static void look_up(fd_walk *walk, reading *now, int side, fd_value *read) {
-    now->reads[side] = read;
-    now->sources[side] = fd_sources_of(&walk->flow, read);
+static void find_sources(fd_walk *walk, read_pair *pair, int side, fd_value *read) {
+    pair->reads[side] = read;
+    pair->sources[side] = fd_sources_of(&walk->flow, read);
 }
 
 /* Where a copy or a reloaded checkpoint got its values, if the read sees all of one. */
-static fd_value *original_of(fd_walk *walk, const reading *now, int side, const fd_query *why) {
-    const fd_value *write = whole_write(now, side);
+static fd_value *original_of(fd_walk *walk, const read_pair *pair, int side,
+                             const fd_query *query) {
+    const fd_value *write = whole_write(pair, side);
     if (!write) {
         return NULL;
     }
     if (fd_is_entry(write->node)) {
-        const fd_value *other = sole_write(&now->sources[1 - side]);
-        return other && fd_is_entry(other->node) ? NULL : fd_earlier_twin(write);
+        const fd_value *other = sole_write(&pair->sources[1 - side]);
+        return other && fd_is_entry(other->node) ? NULL : fd_earlier_copy(write);
     }
     fd_value *original = fd_copied_from(write);
-    return original && !fd_blame_race(walk, write->node, why) ? original : NULL;
+    return original && !fd_blame_race(walk, write->node, query) ? original : NULL;
 }
 
 /* A copy that only one run makes changes nothing, so look at what it copied. */
-static void skip_lone_copies(fd_walk *walk, reading *now, const fd_query *why) {
+static void skip_lone_copies(fd_walk *walk, read_pair *pair, const fd_query *query) {
     for (int skipped = 0; skipped < LONGEST_COPY_CHAIN; skipped++) {
-        fd_value *a = sole_write(&now->sources[0]);
-        fd_value *b = sole_write(&now->sources[1]);
+        fd_value *a = sole_write(&pair->sources[0]);
+        fd_value *b = sole_write(&pair->sources[1]);
         if (a && b && correspond(walk, a, b)) {
             return;
         }
         int side = 0;
-        fd_value *original = original_of(walk, now, side, why);
-        original = original ? original : original_of(walk, now, ++side, why);
+        fd_value *original = original_of(walk, pair, side, query);
+        original = original ? original : original_of(walk, pair, ++side, query);
         if (!original) {
             return;
         }
-        look_up(walk, now, side, original);
+        find_sources(walk, pair, side, original);
     }
 }
 
+/* Whether the memory held the value of `other` just before `write`. */
 static bool overwrites_value_of(fd_walk *walk, const fd_value *write, const fd_value *other) {
     fd_access access = *write->access;
     fd_value before = *write;
@@ -163,15 +179,16 @@ static bool overwrites_value_of(fd_walk *walk, const fd_value *write, const fd_v
     return earlier && earlier->access->digest && fd_same_value(earlier->access, other->access);
 }
 
-/* Ranks come by one value in different ways, as the two ends of a broadcast do. If one of them then
- * overwrites it, how the other got it is beside the point. */
-static bool drop_shared_past(fd_walk *walk, reading *now) {
-    fd_value *const writes[] = {sole_write(&now->sources[0]), sole_write(&now->sources[1])};
+/* Two ranks can get one value through different ops, as the two ends of a broadcast do. If one rank
+ * then overwrites it, that write is the difference. Forget the other rank's write, so that it is
+ * not taken for another code path. Returns whether it did. */
+static bool drop_overwritten_source(fd_walk *walk, read_pair *pair) {
+    fd_value *const writes[] = {sole_write(&pair->sources[0]), sole_write(&pair->sources[1])};
     for (int side = 0; side < 2 && writes[0] && writes[1]; side++) {
         if (!fd_sure_partner(writes[side]->node) &&
             fd_values_differ(writes[0]->access, writes[1]->access) &&
             overwrites_value_of(walk, writes[side], writes[1 - side])) {
-            now->sources[1 - side].writes.count = 0;
+            pair->sources[1 - side].writes.count = 0;
             return true;
         }
     }
@@ -183,15 +200,15 @@ static int64_t offset_within(const fd_value *read, const fd_value *write) {
 }
 
 /* Pairs the writes that the two reads see, and leaves the others in `alone`. */
-static fd_pairs match_writes(fd_walk *walk, const reading *now, fd_values alone[2]) {
+static fd_pairs match_writes(fd_walk *walk, const read_pair *pair, fd_values unpaired[2]) {
     fd_arena *arena = &walk->scratch;
-    const fd_values *a = &now->sources[0].writes;
-    const fd_values *b = &now->sources[1].writes;
+    const fd_values *a = &pair->sources[0].writes;
+    const fd_values *b = &pair->sources[1].writes;
     fd_map by_place = {0};
     fd_map by_address = {0};
     const bool has_choice = a->count > 1 || b->count > 1;
     for (size_t k = b->count; has_choice && k-- > 0;) {
-        fd_map_put(arena, &by_place, (uint64_t)offset_within(now->reads[1], b->items[k]), k + 1);
+        fd_map_put(arena, &by_place, (uint64_t)offset_within(pair->reads[1], b->items[k]), k + 1);
         fd_map_put(arena, &by_address, (uintptr_t)b->items[k], k + 1);
     }
     bool *is_taken = FD_NEW(arena, bool, b->count);
@@ -202,161 +219,178 @@ static fd_pairs match_writes(fd_walk *walk, const reading *now, fd_values alone[
         if (has_choice) {
             found = fd_map_get(&by_address, (uintptr_t)fd_counterpart(write));
             found = found ? found
-                          : fd_map_get(&by_place, (uint64_t)offset_within(now->reads[0], write));
+                          : fd_map_get(&by_place, (uint64_t)offset_within(pair->reads[0], write));
         }
         if (found && !is_taken[found - 1] && correspond(walk, write, b->items[found - 1])) {
             is_taken[found - 1] = true;
             FD_PUSH(arena, pairs, (fd_pair){{write, b->items[found - 1]}});
         } else {
-            FD_PUSH(arena, alone[0], write);
+            FD_PUSH(arena, unpaired[0], write);
         }
     }
     for (size_t k = 0; k < b->count; k++) {
         if (!is_taken[k]) {
-            FD_PUSH(arena, alone[1], b->items[k]);
+            FD_PUSH(arena, unpaired[1], b->items[k]);
         }
     }
     return pairs;
 }
 
-static bool sit_alike(const reading *now, const fd_pair *writes) {
-    return offset_within(now->reads[0], writes->sides[0]) ==
-               offset_within(now->reads[1], writes->sides[1]) &&
-           fd_same_arrangement(now->reads[0]->access->layout, now->reads[1]->access->layout) &&
+/* Whether the two reads take the same elements of the two writes. */
+static bool reads_same_part(const read_pair *pair, const fd_pair *writes) {
+    return offset_within(pair->reads[0], writes->sides[0]) ==
+               offset_within(pair->reads[1], writes->sides[1]) &&
+           fd_same_arrangement(pair->reads[0]->access->layout, pair->reads[1]->access->layout) &&
            fd_same_arrangement(writes->sides[0]->access->layout, writes->sides[1]->access->layout);
 }
 
 /* A gradient is a slice of a bucket, and the two runs may have filled their buckets differently. */
-static bool is_part_of_reduction(const reading *now, const fd_pair *writes) {
+static bool is_part_of_reduction(const read_pair *pair, const fd_pair *writes) {
     bool is_part = false;
     for (int side = 0; side < 2; side++) {
         const fd_value *write = writes->sides[side];
         const fd_node *launch = fd_kind_of(write->node) == FD_WAIT ? fd_linked(write->node) : NULL;
         const fd_collective *collective = launch ? launch->op->collective : NULL;
-        if (!collective || !sole_write(&now->sources[side]) ||
+        if (!collective || !sole_write(&pair->sources[side]) ||
             (collective->pattern != FD_ELEMENTWISE && collective->pattern != FD_BROADCAST)) {
             return false;
         }
-        is_part |= now->reads[side]->access->layout->elements < write->access->layout->elements;
+        is_part |= pair->reads[side]->access->layout->elements < write->access->layout->elements;
     }
     return is_part;
 }
 
-static void measure_reads(fd_walk *walk, const reading *now, fd_answer *answer) {
-    answer->error = fd_relative_error(now->reads[0]->access, now->reads[1]->access);
-    fd_value *a = whole_write(now, 0);
-    fd_value *b = whole_write(now, 1);
-    if (isnan(answer->error) && a && b) {
-        answer->error = fd_error_between(walk, a, b);
+static void measure_reads(fd_walk *walk, const read_pair *pair, fd_read_diff *diff) {
+    diff->error = fd_relative_error(pair->reads[0]->access, pair->reads[1]->access);
+    fd_value *a = whole_write(pair, 0);
+    fd_value *b = whole_write(pair, 1);
+    if (isnan(diff->error) && a && b) {
+        diff->error = fd_error_between(walk, a, b);
     }
-    answer->error_is_whole = !isnan(answer->error);
+    diff->error_is_whole = !isnan(diff->error);
 }
 
-/* Returns whether any of the writes differ. */
-static bool follow_writes(fd_walk *walk, const reading *now, const fd_pairs *pairs,
-                          const fd_query *why, fd_answer *answer) {
+/* Sends the walk on to the pairs of writes that differ, and returns whether there are any. */
+static bool follow_writes(fd_walk *walk, const read_pair *pair, const fd_pairs *pairs,
+                          const fd_query *query, fd_read_diff *diff) {
     bool any_differs = false;
     double error = 0;
     for (size_t i = 0; i < pairs->count; i++) {
         fd_value *const *writes = pairs->items[i].sides;
         const bool is_unknown_entry =
-            fd_is_entry(writes[0]->node) && !fd_has_digest(writes[0]->access) && answer->differs;
+            fd_is_entry(writes[0]->node) && !fd_has_digest(writes[0]->access) && diff->differs;
         if (!fd_values_differ(writes[0]->access, writes[1]->access) && !is_unknown_entry) {
             continue;
         }
         any_differs = true;
         error = fd_worse(error, fd_error_between(walk, writes[0], writes[1]));
-        if (is_part_of_reduction(now, &pairs->items[i])) {
-            fd_cross_collective(walk, writes, now->reads, why);
+        if (is_part_of_reduction(pair, &pairs->items[i])) {
+            fd_explain_collective(walk, writes, pair->reads, query);
         } else {
-            fd_follow(walk, writes[0], writes[1], why->downstream);
+            fd_follow(walk, writes[0], writes[1], query->downstream);
         }
     }
-    if (any_differs && !answer->error_is_whole) {
-        answer->error = error;
-        /* A transpose has the error of what it transposes. */
-        answer->error_is_whole = pairs->count == 1 && sit_alike(now, pairs->items) &&
-                                 now->reads[0]->access->layout->elements ==
-                                     pairs->items[0].sides[0]->access->layout->elements;
+    if (any_differs && !diff->error_is_whole) {
+        diff->error = error;
+        /* The error of the writes is that of the reads only if they read all of them, in the same
+         * way. */
+        diff->error_is_whole = pairs->count == 1 && reads_same_part(pair, pairs->items) &&
+                               pair->reads[0]->access->layout->elements ==
+                                   pairs->items[0].sides[0]->access->layout->elements;
     }
     return any_differs;
 }
 
-/* The data differs a little, and the two runs also take different parts of it. */
-static bool is_jump_by_view(const reading *now, const fd_pair *writes, const fd_query *why) {
+/* Whether the writes differ too little to explain the effect, and the reads also take different
+ * parts of them. */
+static bool is_jump_by_view(const read_pair *pair, const fd_pair *writes, const fd_query *query) {
     const fd_value *a = writes->sides[0];
     const fd_value *b = writes->sides[1];
-    return why->is_sole && fd_kind_of(a->node) == FD_COMPUTE &&
-           fd_same_arrangement(a->access->layout, b->access->layout) && !sit_alike(now, writes) &&
-           fd_is_jump(fd_relative_error(a->access, b->access), why->effect,
+    return query->is_sole && fd_kind_of(a->node) == FD_COMPUTE &&
+           fd_same_arrangement(a->access->layout, b->access->layout) &&
+           !reads_same_part(pair, writes) &&
+           fd_is_jump(fd_relative_error(a->access, b->access), query->effect,
                       a->access->layout->dtype);
 }
 
-static void blame_reads(fd_walk *walk, const reading *now, const fd_pairs *pairs,
-                        const fd_query *why) {
-    const fd_sources *sources = now->sources;
+/* The reads differ, though the writes that they see agree. */
+static void blame_reads(fd_walk *walk, const read_pair *pair, const fd_pairs *pairs,
+                        const fd_query *query) {
+    const fd_sources *sources = pair->sources;
     if (sources[0].is_lost || sources[1].is_lost) {
-        fd_blame_nothing(walk, now->reads, why);
+        fd_add_dead_end(walk, pair->reads, query);
         return;
     }
     if (!pairs->count || sources[0].has_gap || sources[1].has_gap) {
-        fd_blame_entry(walk, now->reads, why);
+        fd_blame_entry(walk, pair->reads, query);
         return;
     }
     for (size_t i = 0; i < pairs->count; i++) {
-        if (!sit_alike(now, &pairs->items[i])) {
-            fd_blame_view(walk, now->reads, pairs->items[i].sides, why);
+        if (!reads_same_part(pair, &pairs->items[i])) {
+            fd_blame_view(walk, pair->reads, pairs->items[i].sides, query);
             return;
         }
     }
-    fd_blame_unseen_write(walk, now->reads, pairs->items[0].sides, -1, why);
+    fd_blame_unseen_write(walk, pair->reads, pairs->items[0].sides, -1, query);
 }
 
-fd_answer fd_explain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_query *why) {
-    fd_answer answer = {.differs = fd_values_differ(a->access, b->access)};
-    if (fd_stops_at(walk, (fd_value *const[]){a, b}, why)) {
-        return (fd_answer){.differs = true, .error = NAN};
+/* Pairs of writes that differ are always followed. Besides that, the first of these cases holds:
+ * 1. Some of the bytes were never written. The caller decides whether that matters.
+ * 2. On one side only, the read is not what the last write left: an unseen write.
+ * 3. A write has no counterpart, but the other side's search ended at a lost step: a dead end.
+ * 4. A write has no counterpart: another code path.
+ * 5. All writes agree, and the reads differ. Then, in this order,
+ *    a. the search for the writes gave up: a dead end;
+ *    b. some bytes are older than any write: the data differed when it entered;
+ *    c. the reads take different parts of the writes: another view;
+ *    d. the memory changed, on a side that is not known yet: an unseen write.
+ * 6. The writes differ slightly, the effect is large, and the views differ: another view.
+ * 7. Otherwise the writes that differ explain the reads, and there is no candidate. */
+fd_read_diff fd_explain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_query *query) {
+    fd_read_diff diff = {.differs = fd_values_differ(a->access, b->access)};
+    if (fd_stops_at(walk, (fd_value *const[]){a, b}, query)) {
+        return (fd_read_diff){.differs = true, .error = NAN};
     }
-    reading now;
-    look_up(walk, &now, 0, a);
-    look_up(walk, &now, 1, b);
-    measure_reads(walk, &now, &answer);
+    read_pair pair;
+    find_sources(walk, &pair, 0, a);
+    find_sources(walk, &pair, 1, b);
+    measure_reads(walk, &pair, &diff);
     if (!fd_dtype_is_float(a->access->layout->dtype)) {
         /* One wrong index or flag can change a result by any amount. */
-        answer.error = NAN;
+        diff.error = NAN;
     }
-    if (walk->report->question != FD_ASKED_REPLICAS || !drop_shared_past(walk, &now)) {
-        skip_lone_copies(walk, &now, why);
+    if (walk->report->question != FD_ASKED_REPLICAS || !drop_overwritten_source(walk, &pair)) {
+        skip_lone_copies(walk, &pair, query);
     }
 
-    fd_values alone[2] = {{0}, {0}};
-    const fd_pairs pairs = match_writes(walk, &now, alone);
-    const double measured = answer.error;
-    const bool writes_differ = follow_writes(walk, &now, &pairs, why, &answer);
+    fd_values unpaired[2] = {{0}, {0}};
+    const fd_pairs pairs = match_writes(walk, &pair, unpaired);
+    const double measured = diff.error;
+    const bool writes_differ = follow_writes(walk, &pair, &pairs, query, &diff);
     if (!fd_dtype_is_float(a->access->layout->dtype)) {
-        answer.error = NAN;
+        diff.error = NAN;
     }
     const fd_value *allocation =
-        now.sources[0].allocation ? now.sources[0].allocation : now.sources[1].allocation;
-    const bool changed[2] = {changed_unseen(&now, 0), changed_unseen(&now, 1)};
-    if (allocation && answer.differs && now.reads[0]->access->use == FD_READS) {
-        answer.unwritten = fd_unwritten_candidate(walk, now.reads, allocation, why);
-        answer.error = NAN;
+        pair.sources[0].allocation ? pair.sources[0].allocation : pair.sources[1].allocation;
+    const bool changed[2] = {changed_unseen(&pair, 0), changed_unseen(&pair, 1)};
+    if (allocation && diff.differs && pair.reads[0]->access->use == FD_READS) {
+        diff.unwritten = fd_unwritten_candidate(walk, pair.reads, allocation, query);
+        diff.error = NAN;
     } else if (changed[0] != changed[1]) {
-        fd_value *const writes[] = {sole_write(&now.sources[0]), sole_write(&now.sources[1])};
-        fd_blame_unseen_write(walk, now.reads, writes, changed[1], why);
-        answer.error = NAN;
-    } else if ((alone[0].count && now.sources[1].is_cut_off) ||
-               (alone[1].count && now.sources[0].is_cut_off)) {
-        fd_blame_nothing(walk, now.reads, why);
-    } else if (alone[0].count || alone[1].count) {
-        fd_blame_code_path(walk, now.reads, alone, measured, why);
-        answer.error = measured;
-    } else if (!writes_differ && answer.differs) {
-        blame_reads(walk, &now, &pairs, why);
-    } else if (pairs.count == 1 && is_jump_by_view(&now, pairs.items, why)) {
-        fd_blame_view(walk, now.reads, pairs.items[0].sides, why);
+        fd_value *const writes[] = {sole_write(&pair.sources[0]), sole_write(&pair.sources[1])};
+        fd_blame_unseen_write(walk, pair.reads, writes, changed[1], query);
+        diff.error = NAN;
+    } else if ((unpaired[0].count && pair.sources[1].is_cut_off) ||
+               (unpaired[1].count && pair.sources[0].is_cut_off)) {
+        fd_add_dead_end(walk, pair.reads, query);
+    } else if (unpaired[0].count || unpaired[1].count) {
+        fd_blame_code_path(walk, pair.reads, unpaired, measured, query);
+        diff.error = measured;
+    } else if (!writes_differ && diff.differs) {
+        blame_reads(walk, &pair, &pairs, query);
+    } else if (pairs.count == 1 && is_jump_by_view(&pair, pairs.items, query)) {
+        fd_blame_view(walk, pair.reads, pairs.items[0].sides, query);
     }
-    answer.differs |= writes_differ || alone[0].count || alone[1].count;
-    return answer;
+    diff.differs |= writes_differ || unpaired[0].count || unpaired[1].count;
+    return diff;
 }

@@ -1,43 +1,52 @@
+/* Training state is what a step leaves behind: losses, gradients, parameters, buffers and the
+ * optimizer's state.
+ *
+ * Each step's summary has one digest for each role, so steps that agree are never loaded. Otherwise
+ * the marks are paired and compared one by one, and those that differ are where the walk starts.
+ * Before any of that, a resumed run's steps are lined up with those of the run that never stopped.
+ */
 #include "analysis/ops/state.h"
+#include "align/offset.h"
 
-static fd_magnitude *scale_of(fd_arena *arena, fd_scales *known, const fd_site *site) {
+static fd_magnitude *scale_of(fd_arena *arena, fd_scales *scales, const fd_site *site) {
     const char *suffix = site->role == FD_OPTIMIZER_STATE ? strrchr(site->name, '.') : NULL;
     const uint64_t key = fd_mix(site->role, fd_hash_string(suffix ? suffix : ""));
-    if (!fd_map_get(&known->by_kind, key)) {
-        FD_PUSH(arena, known->sums, (fd_magnitude){0, 0});
-        fd_map_put(arena, &known->by_kind, key, known->sums.count);
+    if (!fd_map_get(&scales->by_kind, key)) {
+        FD_PUSH(arena, scales->sums, (fd_magnitude){0, 0});
+        fd_map_put(arena, &scales->by_kind, key, scales->sums.count);
     }
-    return &known->sums.items[fd_map_get(&known->by_kind, key) - 1];
+    return &scales->sums.items[fd_map_get(&scales->by_kind, key) - 1];
 }
 
-void fd_add_to_scale(fd_arena *arena, fd_scales *known, const fd_site *mark, double norm,
+void fd_add_to_scale(fd_arena *arena, fd_scales *scales, const fd_site *mark, double norm,
                      double elements) {
     if (isfinite(norm)) {
-        fd_magnitude *sum = scale_of(arena, known, mark);
+        fd_magnitude *sum = scale_of(arena, scales, mark);
         sum->squares += norm * norm;
         sum->elements += elements;
     }
 }
 
-double fd_typical_size(fd_arena *arena, fd_scales *known, const fd_site *mark, double elements) {
-    const fd_magnitude *sum = scale_of(arena, known, mark);
+double fd_typical_size(fd_arena *arena, fd_scales *scales, const fd_site *mark, double elements) {
+    const fd_magnitude *sum = scale_of(arena, scales, mark);
     return sqrt(sum->squares / sum->elements * elements);
 }
 
 static fd_scales measure_scales(fd_arena *arena, const fd_pairs *pairs) {
-    fd_scales known = {0};
+    fd_scales scales = {0};
     for (size_t i = 0; i < pairs->count; i++) {
         const fd_value *value = pairs->items[i].sides[0];
-        fd_add_to_scale(arena, &known, value->node->op->site, fd_norm(value->access),
+        fd_add_to_scale(arena, &scales, value->node->op->site, fd_norm(value->access),
                         (double)value->access->layout->elements);
     }
-    return known;
+    return scales;
 }
 
-static double state_error(fd_arena *arena, fd_scales *known, const fd_pair *pair) {
+/* The relative error, with FD_NOISE_FLOOR as the least size. NaN for integers. */
+static double state_error(fd_arena *arena, fd_scales *scales, const fd_pair *pair) {
     const fd_access *a = pair->sides[0]->access;
     const fd_site *site = pair->sides[0]->node->op->site;
-    const double typical = fd_typical_size(arena, known, site, (double)a->layout->elements);
+    const double typical = fd_typical_size(arena, scales, site, (double)a->layout->elements);
     const double floor =
         site->role == FD_LOSS || site->role == FD_BUFFER ? 0 : FD_NOISE_FLOOR * typical;
     if (!fd_dtype_is_float(a->layout->dtype)) {
@@ -54,8 +63,9 @@ static bool summaries_agree(const fd_summary *a, const fd_summary *b, uint64_t r
     return agree;
 }
 
-/* Parameters that nothing computed with say nothing about what two runs compute. */
-static bool is_telling(uint64_t roles, const fd_summary *summary) {
+/* Whether state of these roles says anything about what the runs compute. In a step with no update
+ * only results do: its parameters are as they were. */
+static bool is_informative(uint64_t roles, const fd_summary *summary) {
     const uint64_t results =
         1U << FD_LOSS | 1U << FD_MODEL_OUTPUT | 1U << FD_LEAF_GRADIENT | 1U << FD_GRADIENT;
     return roles & (summary->ending == FD_STEPPED ? UINT64_MAX : results);
@@ -84,24 +94,26 @@ static void note_lone_state(fd_analysis *analysis, const fd_values *alone) {
     }
 }
 
-static void judge(fd_analysis *analysis, const fd_pair *pair, double error, int64_t step,
-                  fd_tally *tally) {
+/* Counts a pair that differs, unless it is within the tolerance. */
+static void count_difference(fd_analysis *analysis, const fd_pair *pair, double error, int64_t step,
+                             fd_state_diff *state_diff) {
     fd_report *report = analysis->report;
     report->largest_error =
         isfinite(error) ? fmax(report->largest_error, error) : report->largest_error;
     if (analysis->options->tolerance > 0 && error <= analysis->options->tolerance) {
         return;
     }
-    tally->first_differing_step = tally->differs ? tally->first_differing_step : step;
-    tally->differs = true;
+    state_diff->first_differing_step =
+        state_diff->differs ? state_diff->first_differing_step : step;
+    state_diff->differs = true;
     const double rounding = fd_rounding_limit(pair->sides[0]->access->layout->dtype);
-    tally->rounding = fmax(tally->rounding, rounding);
-    tally->exceeds_rounding |= !(error <= rounding);
+    state_diff->rounding = fmax(state_diff->rounding, rounding);
+    state_diff->exceeds_rounding |= !(error <= rounding);
     note_loss(report, pair, step);
 }
 
 bool fd_is_known_to_agree(fd_analysis *analysis, fd_rank_trace *trace, int64_t step,
-                          fd_tally *tally) {
+                          fd_state_diff *state_diff) {
     fd_report *report = analysis->report;
     const fd_summary *a = &fd_step_entry_of(trace, step)->summary;
     const fd_summary *b = &fd_step_entry_of(trace->partner, step)->summary;
@@ -114,12 +126,12 @@ bool fd_is_known_to_agree(fd_analysis *analysis, fd_rank_trace *trace, int64_t s
     }
     fd_verify_step(trace, step);
     fd_verify_step(trace->partner, step);
-    tally->has_compared |= is_telling(a->roles & roles, a);
+    state_diff->has_compared |= is_informative(a->roles & roles, a);
     return true;
 }
 
 fd_pairs fd_compare_state(fd_analysis *analysis, fd_rank_trace *trace, int64_t step,
-                          fd_tally *tally) {
+                          fd_state_diff *state_diff) {
     fd_arena *arena = &analysis->walk.scratch;
     const fd_summary *a = &fd_step_entry_of(trace, step)->summary;
     const uint64_t roles = fd_state_roles(trace->process, trace->partner->process);
@@ -130,18 +142,90 @@ fd_pairs fd_compare_state(fd_analysis *analysis, fd_rank_trace *trace, int64_t s
     }
     const fd_state state = fd_pair_state(arena, graphs, roles);
     note_lone_state(analysis, &state.alone);
-    fd_scales known = measure_scales(arena, &state.pairs);
+    fd_scales scales = measure_scales(arena, &state.pairs);
     for (size_t i = 0; i < state.pairs.count; i++) {
         const fd_pair *pair = &state.pairs.items[i];
         const fd_site *site = pair->sides[0]->node->op->site;
         if (fd_ignores_state(analysis->options, site)) {
             continue;
         }
-        tally->has_compared |= is_telling((uint64_t)1 << site->role, a);
+        state_diff->has_compared |= is_informative((uint64_t)1 << site->role, a);
         if (fd_values_differ(pair->sides[0]->access, pair->sides[1]->access)) {
-            judge(analysis, pair, state_error(arena, &known, pair), step, tally);
+            count_difference(analysis, pair, state_error(arena, &scales, pair), step, state_diff);
             FD_PUSH(arena, differing, *pair);
         }
     }
     return differing;
+}
+
+/* Resumed runs. */
+
+enum { MOST_NAMES_LISTED = 3 };
+
+/* FD_NO_REMARK if the resumed run has all state of this role. */
+static fd_remark lost_state(fd_analysis *analysis, fd_rank_trace *resumed, int64_t step,
+                            fd_role role) {
+    fd_arena *scratch = &analysis->walk.scratch;
+    const fd_strings names = fd_unrestored_state(scratch, resumed, step, role);
+    if (!names.count) {
+        return (fd_remark){.type = FD_NO_REMARK};
+    }
+    fd_text list = {.arena = scratch};
+    for (size_t i = 0; i < names.count && i < MOST_NAMES_LISTED; i++) {
+        fd_append(&list, "%s%s", i ? ", " : "", names.items[i]);
+    }
+    const size_t unlisted = names.count > MOST_NAMES_LISTED ? names.count - MOST_NAMES_LISTED : 0;
+    return (fd_remark){.type =
+                           role == FD_BUFFER ? FD_NOTE_LOST_BUFFERS : FD_NOTE_LOST_OPTIMIZER_STATE,
+                       .side = resumed->run_view->side,
+                       .numbers = {(int64_t)unlisted},
+                       .names = {fd_report_format(analysis->report, "%s", fd_text_string(&list))}};
+}
+
+void fd_line_up_steps(fd_analysis *analysis, fd_rank_trace *trace_a, bool may_use_option,
+                      fd_resume *resume) {
+    fd_rank_trace *trace_b = trace_a->partner;
+    int64_t offset = analysis->options->offset;
+    if (!analysis->options->has_offset || !may_use_option) {
+        offset = fd_find_offset(&analysis->walk.scratch, trace_a, trace_b);
+        offset = offset ? offset : -fd_find_offset(&analysis->walk.scratch, trace_b, trace_a);
+    }
+    /* A graph holds its step number, so those loaded before the shift must be dropped. */
+    fd_run_view_close(&analysis->run_views[0]);
+    fd_run_view_close(&analysis->run_views[1]);
+    analysis->run_views[1].shift = offset;
+    if (offset) {
+        fd_rank_trace *resumed = offset > 0 ? trace_b : trace_a;
+        analysis->report->offset = offset;
+        resume->step = resumed->process->steps.items[0].number + resumed->run_view->shift;
+        resume->lost_optimizer_state =
+            lost_state(analysis, resumed, resume->step, FD_OPTIMIZER_STATE);
+        resume->lost_buffers = lost_state(analysis, resumed, resume->step, FD_BUFFER);
+    }
+}
+
+/* State that was not restored is made anew, by other ops or from other data, in the first step. */
+static void report_lost_state(fd_report *report, int64_t step, fd_remark lost) {
+    if (lost.type == FD_NO_REMARK) {
+        return;
+    }
+    const bool is_optimizers = lost.type == FD_NOTE_LOST_OPTIMIZER_STATE;
+    for (size_t i = 0; i < report->findings.count; i++) {
+        fd_finding *finding = &report->findings.items[i];
+        const bool is_made_anew =
+            finding->cause == FD_CAUSE_CODE_PATH || finding->cause == FD_CAUSE_INPUT;
+        if (finding->step == step && is_made_anew &&
+            (finding->phase == FD_OPTIMIZER) == is_optimizers) {
+            fd_add_note(report, finding, lost);
+            finding->advice.type =
+                is_optimizers ? FD_ADVICE_SAVE_OPTIMIZER_STATE : FD_ADVICE_SAVE_BUFFERS;
+            return;
+        }
+    }
+    fd_warn_of_finding(report, lost, &(fd_finding){.step = step});
+}
+
+void fd_report_resume(fd_report *report, const fd_resume *resume) {
+    report_lost_state(report, resume->step, resume->lost_optimizer_state);
+    report_lost_state(report, resume->step, resume->lost_buffers);
 }

@@ -1,37 +1,52 @@
-/* Compares one step's training state, which alone decides the verdict. */
+/* Compares the training state of two runs, which alone decides the verdict. */
 #ifndef FD_ANALYSIS_OPS_STATE_H
 #define FD_ANALYSIS_OPS_STATE_H
 
 #include "analysis/analysis.h"
 
-typedef struct fd_tally {
+/* What the steps so far have shown. */
+typedef struct fd_state_diff {
     bool has_compared; /* some state */
     bool differs;      /* beyond the tolerance */
     int64_t first_differing_step;
     bool exceeds_rounding;
     double rounding; /* the limit of the shortest dtype that differs */
-} fd_tally;
+} fd_state_diff;
 
 typedef struct fd_magnitude {
     double squares;
     double elements;
 } fd_magnitude;
 
+/* The sizes of each kind of state: parameters, gradients, `exp_avg` and so on. */
 typedef struct fd_scales {
     fd_map by_kind;
     FD_VECTOR(fd_magnitude) sums;
 } fd_scales;
 
-void fd_add_to_scale(fd_arena *arena, fd_scales *known, const fd_site *mark, double norm,
+void fd_add_to_scale(fd_arena *arena, fd_scales *scales, const fd_site *mark, double norm,
                      double elements);
 /* The norm of a typical tensor of the mark's kind with so many elements; NaN if none was added. */
-double fd_typical_size(fd_arena *arena, fd_scales *known, const fd_site *mark, double elements);
+double fd_typical_size(fd_arena *arena, fd_scales *scales, const fd_site *mark, double elements);
 
 /* From the summaries of one rank's step in both runs, without loading it. */
 bool fd_is_known_to_agree(fd_analysis *analysis, fd_rank_trace *trace, int64_t step,
-                          fd_tally *tally);
+                          fd_state_diff *state_diff);
 /* Returns the state of one rank that differs, losses first. */
 fd_pairs fd_compare_state(fd_analysis *analysis, fd_rank_trace *trace, int64_t step,
-                          fd_tally *tally);
+                          fd_state_diff *state_diff);
+
+/* What a resumed run did not restore. */
+typedef struct fd_resume {
+    int64_t step;
+    fd_remark lost_optimizer_state; /* FD_NO_REMARK if all was restored */
+    fd_remark lost_buffers;
+} fd_resume;
+
+/* Shifts run B's steps by the offset that was given, if `may_use_option`, or else is found. */
+void fd_line_up_steps(fd_analysis *analysis, fd_rank_trace *trace_a, bool may_use_option,
+                      fd_resume *resume);
+/* Adds what was lost to the findings that it explains, or else to the warnings. */
+void fd_report_resume(fd_report *report, const fd_resume *resume);
 
 #endif

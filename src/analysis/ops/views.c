@@ -1,9 +1,12 @@
-/* The data agrees, and the two runs look at it differently: another slice, index or transpose.
- * The origin is the first view, on the way from the data to the read, that differs. */
-#include <inttypes.h>
+/* The data agrees, and the two sides look at it differently: another slice, index or transpose.
+ *
+ * Views write nothing, so the dataflow goes straight from the write to the read. The view ops
+ * between the two are found by going back from the read, to each op whose result has the wanted
+ * offset and strides. The origin is the first of them that differs. In `data[i].t()` with another
+ * `i`, both views differ, and the `select` is blamed. */
+#include "analysis/ops/rules.h"
 
-#include "analysis/ops/walk.h"
-
+/* Both bound the search for one read's views. */
 enum { LONGEST_VIEW_CHAIN = 32, MOST_OPS_SEARCHED = 1 << 17 };
 
 typedef struct view_chain {
@@ -104,7 +107,7 @@ static bool takes_same_elements(fd_value *const reads[2], fd_value *const writes
 }
 
 void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writes[2],
-                   const fd_query *why) {
+                   const fd_query *query) {
     const int64_t step = reads[0]->node->graph->number;
     view_chain chains[] = {chain_of(reads[0], writes[0]), chain_of(reads[1], writes[1])};
     fd_value *views[2] = {NULL, NULL};
@@ -126,7 +129,7 @@ void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writ
     } else if (!is_same_op && takes_same_elements(reads, writes)) {
         type = FD_OTHER_VIEW_OP;
     }
-    fd_candidate *candidate = fd_make_candidate(walk, type, nodes[0], nodes[1], why);
+    fd_candidate *candidate = fd_new_candidate(walk, type, nodes[0], nodes[1], query);
     /* A view that was made ahead, as by iterating over a tensor, is chosen when it is read. */
     candidate->step = step;
     candidate->add_details = add_view_details;
@@ -148,7 +151,7 @@ void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writ
                    fd_mix((uint64_t)candidate->step, (uint64_t)candidate->arguments[0]->integer),
                    (uint64_t)candidate->arguments[1]->integer);
     }
-    /* Backward only mirrors the shapes of forward. */
+    /* A view in backward only undoes one in forward, which is the origin. */
     candidate->status =
         *fd_candidate_node(candidate)->op->site->node ? FD_DEPENDENT : FD_INDEPENDENT;
     fd_add_candidate(walk, candidate);

@@ -1,6 +1,6 @@
-#include "analysis/ops/walk.h"
-
-#include "base/assert.h"
+/* The walk's queue, and the life of a candidate: how it is made, keyed, filed and turned into a
+ * finding. walk.h has the idea. */
+#include "analysis/ops/rules.h"
 
 double fd_error_between(fd_walk *walk, fd_value *a, fd_value *b) {
     if (walk->measured.sides[0] != a || walk->measured.sides[1] != b) {
@@ -16,7 +16,7 @@ void fd_follow(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream) {
     }
     fd_set_seen(a);
     fd_set_seen(b);
-    /* The first way here is the shortest, and a second could close a loop. */
+    /* Keep the first path to this value: it is the shortest, and a second could close a loop. */
     if (!a->downstream && a != downstream) {
         a->downstream = downstream;
     }
@@ -29,15 +29,15 @@ void fd_walk_from(fd_walk *walk, const fd_pair *state) {
     mark->error = fd_relative_error(mark->access, state->sides[1]->access);
     walk->flow.arena = &walk->scratch;
     fd_remember_state(walk, state);
-    const fd_query why = {mark, mark->error, true};
-    const fd_answer answer = fd_explain_reads(walk, mark, state->sides[1], &why);
-    if (answer.unwritten) {
-        fd_add_candidate(walk, answer.unwritten);
+    const fd_query query = {mark, mark->error, true};
+    const fd_read_diff diff = fd_explain_reads(walk, mark, state->sides[1], &query);
+    if (diff.unwritten) {
+        fd_add_candidate(walk, diff.unwritten);
     }
-    fd_walk_on(walk);
+    fd_drain_queue(walk);
 }
 
-void fd_walk_on(fd_walk *walk) {
+void fd_drain_queue(fd_walk *walk) {
     for (size_t next = 0; next < walk->queue.count; next++) {
         const fd_pair writes = walk->queue.items[next];
         fd_explain_writes(walk, writes.sides[0], writes.sides[1]);
@@ -45,11 +45,12 @@ void fd_walk_on(fd_walk *walk) {
     walk->queue.count = 0;
 }
 
-void fd_walk_end_turn(fd_walk *walk) {
+void fd_walk_end_batch(fd_walk *walk) {
+    FD_ASSERT(walk->deferred && !walk->queue.count);
     const fd_walk ended = *walk;
     fd_walk_end_step(walk);
-    walk->postponed = ended.postponed;
-    walk->splits_batches_otherwise = ended.splits_batches_otherwise;
+    walk->deferred = ended.deferred;
+    walk->accumulation_differs = ended.accumulation_differs;
 }
 
 void fd_walk_end_step(fd_walk *walk) {
@@ -62,15 +63,17 @@ void fd_walk_end_step(fd_walk *walk) {
                       .stamp = walk->stamp};
 }
 
-fd_candidate *fd_make_candidate(fd_walk *walk, fd_finding_type type, fd_node *a, fd_node *b,
-                                const fd_query *why) {
+/* Candidates. */
+
+fd_candidate *fd_new_candidate(fd_walk *walk, fd_finding_type type, fd_node *a, fd_node *b,
+                               const fd_query *query) {
     FD_ASSERT(a || b);
     fd_candidate *candidate = FD_NEW(&walk->scratch, fd_candidate, 1);
     *candidate = (fd_candidate){.type = type,
                                 .cause = fd_cause_of(type),
                                 .nodes = {a, b},
-                                .downstream = why->downstream,
-                                .error = why->effect};
+                                .downstream = query->downstream,
+                                .error = query->effect};
     candidate->step = fd_candidate_node(candidate)->graph->number;
     if (a && b && b->graph->number > candidate->step) {
         candidate->step = b->graph->number;
@@ -101,8 +104,9 @@ void fd_add_key(fd_walk *walk, fd_candidate *candidate, const char *kind, uint64
     FD_PUSH(&walk->scratch, candidate->keys, fd_mix(fd_mix(fd_hash_string(kind), first), second));
 }
 
-static void make_last_key_lasting(fd_walk *walk, fd_candidate *candidate) {
-    FD_PUSH(&walk->scratch, candidate->lasting_keys,
+static void add_last_to_derived_keys(fd_walk *walk, fd_candidate *candidate) {
+    FD_ASSERT(candidate->keys.count);
+    FD_PUSH(&walk->scratch, candidate->derived_keys,
             candidate->keys.items[candidate->keys.count - 1]);
 }
 
@@ -110,7 +114,7 @@ void fd_add_generator_key(fd_walk *walk, fd_candidate *candidate, const fd_node 
     const uint64_t generator = draw->op->draw->generator;
     /* Only the default generator has the same number in both runs. */
     fd_add_key(walk, candidate, "generator", generator, generator ? (uint64_t)fd_side_of(draw) : 0);
-    make_last_key_lasting(walk, candidate);
+    add_last_to_derived_keys(walk, candidate);
 }
 
 void fd_add_dtype_key(fd_walk *walk, fd_candidate *candidate, fd_dtype a, fd_dtype b) {
@@ -134,13 +138,14 @@ void fd_add_layout_keys(fd_walk *walk, fd_candidate *candidate, const fd_layout 
     }
 }
 
-/* One line of one kind of module is one origin, in every step, layer and rank. For the causes that
- * lie in the code, so is all that one module does in one step, backward included. */
+/* One source line in one class of module is one origin, in every step, layer and rank. An argument
+ * or a branch affects a whole call, so for those causes all that one module does in one step is one
+ * origin too, backward included. */
 void fd_add_place_keys(fd_walk *walk, fd_candidate *candidate, const fd_node *node) {
     const fd_site *site = node->op->site;
     const uint64_t line = fd_mix(fd_keys_of(node)->line, fd_hash_string(site->module_class));
     fd_add_key(walk, candidate, "line", line, candidate->cause);
-    make_last_key_lasting(walk, candidate);
+    add_last_to_derived_keys(walk, candidate);
     if (candidate->cause == FD_CAUSE_ARGUMENT || candidate->cause == FD_CAUSE_CODE_PATH) {
         const uint64_t module =
             fd_mix(fd_hash_string(site->module), fd_hash_string(site->module_class));
@@ -150,7 +155,7 @@ void fd_add_place_keys(fd_walk *walk, fd_candidate *candidate, const fd_node *no
     if (candidate->cause == FD_CAUSE_INPUT && node->op->loader) {
         fd_add_loader_keys(walk, candidate, node);
     }
-    if (walk->splits_batches_otherwise &&
+    if (walk->accumulation_differs &&
         (candidate->cause == FD_CAUSE_ARGUMENT || candidate->cause == FD_CAUSE_CODE_PATH)) {
         fd_add_key(walk, candidate, "accumulation", 0, 0);
     }
@@ -160,23 +165,124 @@ void fd_add_place_keys(fd_walk *walk, fd_candidate *candidate, const fd_node *no
 }
 
 void fd_add_candidate(fd_walk *walk, fd_candidate *candidate) {
-    fd_mind_kernels(walk, candidate);
-    fd_blame_hyperparameters(walk, candidate);
+    fd_retype_for_kernels(walk, candidate);
+    fd_retype_for_hyperparameters(walk, candidate);
     const bool can_come_through_python = candidate->cause == FD_CAUSE_INPUT ||
                                          candidate->cause == FD_CAUSE_ARGUMENT ||
                                          candidate->cause == FD_CAUSE_CODE_PATH;
     if (can_come_through_python &&
-        (fd_charge_to_loader(walk, candidate) || fd_trace_through_python(walk, candidate))) {
+        (fd_blame_loader_draw(walk, candidate) || fd_trace_through_python(walk, candidate))) {
         candidate->status = FD_DERIVED;
     }
     fd_add_final_candidate(walk, candidate);
 }
 
 void fd_add_final_candidate(fd_walk *walk, fd_candidate *candidate) {
+    FD_ASSERT(candidate->cause == fd_cause_of(candidate->type));
+    /* A race has a key of its own, the same wherever it shows. */
     for (int side = 0; side < 2; side++) {
         if (candidate->nodes[side] && candidate->cause != FD_CAUSE_RACE) {
             fd_add_place_keys(walk, candidate, candidate->nodes[side]);
         }
     }
     FD_PUSH(&walk->scratch, walk->candidates, candidate);
+}
+
+/* Findings. */
+
+/* Bounds the time that one finding takes. */
+enum { LONGEST_CHAIN = 1 << 16 };
+
+fd_op_details *fd_new_op_details(fd_walk *walk, const fd_candidate *candidate,
+                                 fd_finding *finding) {
+    fd_op_details *details = FD_NEW(&walk->report->arena, fd_op_details, 1);
+    details->side = candidate->side;
+    for (int side = 0; side < 2; side++) {
+        if (candidate->values[side]) {
+            details->tensors[side] = fd_summarize_tensor(walk->report, candidate->values[side]);
+        }
+    }
+    finding->details.op = details;
+    return details;
+}
+
+void fd_add_compared_tensors(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
+    const fd_op_details *details = fd_new_op_details(walk, candidate, finding);
+    finding->shows_not_finite = fd_shows_not_finite(details->tensors);
+}
+
+/* Whether rounding could account for the error. */
+static fd_size size_of(const fd_candidate *candidate) {
+    if (isnan(candidate->error) || !candidate->values[0] || !candidate->values[1]) {
+        return FD_SIZE_UNKNOWN;
+    }
+    const double limit = fmax(fd_rounding_limit(candidate->values[0]->access->layout->dtype),
+                              fd_rounding_limit(candidate->values[1]->access->layout->dtype));
+    if (candidate->error > limit) {
+        return FD_BEYOND_ROUNDING;
+    }
+    /* A flipped bit or another epsilon may be as small, and is no rounding. */
+    const bool can_round =
+        candidate->cause == FD_CAUSE_CODE_PATH || candidate->cause == FD_CAUSE_OPERATOR ||
+        candidate->cause == FD_CAUSE_COLLECTIVE ||
+        candidate->values[0]->access->layout->dtype != candidate->values[1]->access->layout->dtype;
+    return can_round ? FD_ROUNDING : FD_SIZE_UNKNOWN;
+}
+
+/* The path from the origin to training state. It starts at the origin's op, unless the first value
+ * downstream is that op's own. */
+static void add_chain(fd_report *report, const fd_candidate *candidate, fd_finding *finding) {
+    const fd_node *origin = fd_candidate_node(candidate);
+    if (!candidate->downstream || (candidate->downstream->node != origin &&
+                                   candidate->downstream->node != candidate->nodes[1])) {
+        fd_add_chain_link(report, finding, origin, NAN);
+    }
+    for (const fd_value *value = candidate->downstream;
+         value && finding->chain.count < LONGEST_CHAIN; value = value->downstream) {
+        fd_add_chain_link(report, finding, value->node, value->error);
+    }
+    fd_shorten_chain(finding);
+}
+
+static void qualify_confidence(fd_report *report, const fd_candidate *candidate,
+                               fd_finding *finding) {
+    const bool compares_ops =
+        candidate->cause == FD_CAUSE_OPERATOR || candidate->cause == FD_CAUSE_RANDOM;
+    if (compares_ops &&
+        fd_keys_of(candidate->nodes[0])->line != fd_keys_of(candidate->nodes[1])->line) {
+        finding->confidence = finding->confidence == FD_HIGH ? FD_MEDIUM : finding->confidence;
+        fd_add_note(report, finding, (fd_remark){.type = FD_NOTE_PAIRED_ACROSS_LINES});
+    }
+    if (candidate->status == FD_DEPENDENT || candidate->status == FD_DERIVED) {
+        finding->confidence = FD_LOW;
+        fd_add_note(report, finding, (fd_remark){.type = FD_NOTE_INPUTS_MAY_DIFFER});
+    } else if (candidate->rests_on_size) {
+        fd_add_note(report, finding, (fd_remark){.type = FD_NOTE_RESTS_ON_SIZE});
+    }
+}
+
+fd_finding fd_finding_of(fd_walk *walk, const fd_candidate *candidate) {
+    fd_report *report = walk->report;
+    fd_finding finding = fd_new_finding(report, candidate->type, fd_candidate_node(candidate));
+    finding.step = candidate->step;
+    finding.confidence = candidate->confidence;
+    finding.relative_error = candidate->error;
+    finding.error_is_exact = candidate->values[0] && candidate->values[1] &&
+                             candidate->values[0]->access->evidence == FD_BYTES &&
+                             candidate->values[1]->access->evidence == FD_BYTES;
+    finding.size = size_of(candidate);
+    for (int side = 0; side < 2; side++) {
+        const fd_node *node =
+            candidate->nodes[side] ? candidate->nodes[side] : fd_candidate_node(candidate);
+        const fd_rank_trace *trace = fd_trace_of(node);
+        finding.ranks[side] =
+            (candidate->nodes[side] || !trace->partner ? trace : trace->partner)->process->rank;
+        finding.locations[side] = fd_location_of(report, candidate->nodes[side]);
+    }
+    if (candidate->add_details) {
+        candidate->add_details(walk, candidate, &finding);
+    }
+    qualify_confidence(report, candidate, &finding);
+    add_chain(report, candidate, &finding);
+    return finding;
 }

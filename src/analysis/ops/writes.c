@@ -1,9 +1,54 @@
-/* Two ops that correspond wrote different values. The walk goes on through each input that differs,
- * and whatever differs in the ops themselves becomes a candidate. */
-#include "analysis/ops/walk.h"
+/* Why two ops that correspond wrote different values.
+ *
+ * The walk goes on through each input that differs. That does not clear the ops: one with a
+ * differing input may have another argument too, and be a second origin. So whatever differs in the
+ * ops themselves also becomes a candidate, whose status says whether the inputs could account for
+ * it. */
+#include "analysis/ops/rules.h"
 
+/* A sum of hashes does not depend on the order of its terms. */
+static bool is_reordered(const fd_values inputs[2]) {
+    uint64_t sums[2] = {0, 0};
+    bool any_differs = false;
+    for (size_t i = 0; i < inputs[0].count; i++) {
+        if (inputs[0].items[i]->access->slot != inputs[0].items[0]->access->slot) {
+            return false;
+        }
+        any_differs |= fd_values_differ(inputs[0].items[i]->access, inputs[1].items[i]->access);
+        sums[0] += fd_content_key(inputs[0].items[i]->access);
+        sums[1] += fd_content_key(inputs[1].items[i]->access);
+    }
+    return any_differs && sums[0] == sums[1];
+}
+
+/* An op such as `stack` may be given the same tensors in another order. Pairing them by position
+ * would send the walk off to compare unrelated values. Returns whether that is the case. */
+static bool blame_list_order(fd_walk *walk, fd_value *const writes[2], const fd_values inputs[2],
+                             const fd_query *query) {
+    if (inputs[0].count < 2 || inputs[0].count != inputs[1].count || writes[0]->node->op->loader) {
+        return false;
+    }
+    /* In later steps the tensors themselves differ, which hides their order. So remember the site.
+     */
+    const uint64_t site = fd_keys_of(writes[0]->node)->full;
+    if (!is_reordered(inputs)) {
+        return fd_map_get(&walk->reordered, site);
+    }
+    fd_map_put(walk->arena, &walk->reordered, site, 1);
+    fd_candidate *candidate =
+        fd_new_candidate(walk, FD_OTHER_LIST_ORDER, writes[0]->node, writes[1]->node, query);
+
+    candidate->values[0] = writes[0];
+    candidate->values[1] = writes[1];
+    /* The order often matters only to the rounding of a sum. */
+    candidate->error = query->downstream->downstream ? query->downstream->downstream->error : NAN;
+    fd_add_candidate(walk, candidate);
+    return true;
+}
+
+/* What is known of the inputs of two ops. */
 typedef struct operands {
-    fd_answer inputs; /* of all of them together */
+    fd_read_diff inputs; /* of all of them together */
     bool shapes_differ;
     bool some_are_unread;
 } operands;
@@ -36,8 +81,9 @@ static bool shapes_differ(const fd_layout *a, const fd_layout *b) {
     return a->ndim != b->ndim || memcmp(a->shape, b->shape, (size_t)a->ndim * sizeof(int64_t)) != 0;
 }
 
-/* Bytes are not followed through a reduce-scatter or an all-gather. So what is joined to a buffer
- * for one, as ZeRO's padding is, may well be cut off again on the other side. */
+/* ZeRO pads a buffer with uninitialized memory before a reduce-scatter or an all-gather, and cuts
+ * the padding off afterwards. The walk does not follow single bytes through those collectives, so
+ * it cannot tell whether unwritten bytes in such a buffer matter. */
 static bool may_be_padding(const fd_value *buffer) {
     if (!buffer || !fd_node_is(buffer->node, FD_OP_CAT)) {
         return false;
@@ -53,14 +99,15 @@ static bool may_be_padding(const fd_value *buffer) {
     return false;
 }
 
-static operands explain_inputs(fd_walk *walk, const fd_pairs *pairs, fd_query why) {
+/* Explains each pair of inputs that differs. */
+static operands explain_inputs(fd_walk *walk, const fd_pairs *pairs, fd_query query) {
     operands found = {.inputs.error_is_whole = true};
     size_t differing = 0;
     for (size_t i = 0; i < pairs->count; i++) {
         differing +=
             fd_values_differ(pairs->items[i].sides[0]->access, pairs->items[i].sides[1]->access);
     }
-    why.is_sole = differing == 1;
+    query.is_sole = differing == 1;
     size_t unwritten = 0;
     fd_candidate *first_unwritten = NULL;
     for (size_t i = 0; i < pairs->count; i++) {
@@ -76,15 +123,15 @@ static operands explain_inputs(fd_walk *walk, const fd_pairs *pairs, fd_query wh
         if (!a->access->storage && a->access->use == FD_VIEW_BASE) {
             continue;
         }
-        const fd_answer answer = fd_explain_reads(walk, a, b, &why);
-        found.inputs.error = fd_worse(found.inputs.error, answer.error);
-        found.inputs.error_is_whole &= answer.error_is_whole;
-        unwritten += answer.unwritten != NULL;
-        first_unwritten = first_unwritten ? first_unwritten : answer.unwritten;
+        const fd_read_diff diff = fd_explain_reads(walk, a, b, &query);
+        found.inputs.error = fd_worse(found.inputs.error, diff.error);
+        found.inputs.error_is_whole &= diff.error_is_whole;
+        unwritten += diff.unwritten != NULL;
+        first_unwritten = first_unwritten ? first_unwritten : diff.unwritten;
     }
     if (first_unwritten) {
         /* `out[rows] = x` takes all of an empty `out`, and that is no fault if `x` differs too. */
-        first_unwritten->status = unwritten == differing && !may_be_padding(why.downstream)
+        first_unwritten->status = unwritten == differing && !may_be_padding(query.downstream)
                                       ? FD_INDEPENDENT
                                       : FD_DEPENDENT;
         fd_add_candidate(walk, first_unwritten);
@@ -92,6 +139,7 @@ static operands explain_inputs(fd_walk *walk, const fd_pairs *pairs, fd_query wh
     return found;
 }
 
+/* Whether the forward op of a backward op has no partner, or one with other shapes. */
 static bool forward_ops_differ_in_form(fd_node *backward) {
     fd_node *forward = fd_linked(backward);
     const fd_node *partner = forward ? fd_partner(forward) : NULL;
@@ -105,15 +153,17 @@ static bool forward_ops_differ_in_form(fd_node *backward) {
     return differ;
 }
 
+/* Whether the write fills a tensor whose shape was taken from another, as by empty_like. */
 static bool fills_borrowed_shape(const fd_value *write) {
     const fd_value *allocation = write->previous_write;
     return allocation && fd_kind_of(allocation->node) == FD_ALLOCATE &&
            fd_node_is(allocation->node, FD_OP_TAKES_SHAPE);
 }
 
-/* With equal inputs, an argument is the origin. With unequal ones it is another origin, unless it
- * could follow from them or could be the same thing said in another way. */
-static fd_candidate_status weigh_argument(const fd_candidate *candidate, const operands *found) {
+/* With equal inputs, a differing argument is the origin. With unequal ones it is a further origin,
+ * unless it could follow from them, as a size does from a shape, or could be another way of saying
+ * the same. */
+static fd_candidate_status argument_status(const fd_candidate *candidate, const operands *found) {
     fd_node *node = candidate->nodes[0];
     const bool is_backward = *node->op->site->node;
     const bool is_reshaped =
@@ -139,13 +189,14 @@ static bool generators_differ(const fd_op *a, const fd_op *b) {
 }
 
 /* Lists of different lengths: what feeds them is found as it is for one-sided ops. */
-static void blame_lists(fd_walk *walk, fd_value *const writes[2], const fd_query *why) {
+static void blame_lists(fd_walk *walk, fd_value *const writes[2], const fd_query *query) {
     const fd_values alone[2] = {{(fd_value **)&writes[0], 1, 1}, {(fd_value **)&writes[1], 1, 1}};
-    fd_blame_code_path(walk, writes, alone, why->effect, why);
+    fd_blame_code_path(walk, writes, alone, query->effect, query);
 }
 
+/* Looks at the two ops themselves, once their inputs have been explained. */
 static void blame_op(fd_walk *walk, fd_value *const writes[2], const operands *found,
-                     const fd_query *why) {
+                     const fd_query *query) {
     fd_node *a = writes[0]->node;
     fd_node *b = writes[1]->node;
     /* An op with several results is blamed once, unless each has inputs of its own. */
@@ -154,27 +205,27 @@ static void blame_op(fd_walk *walk, fd_value *const writes[2], const operands *f
     }
     a->is_blamed = b->is_blamed = !fd_is_list_op(a);
     if (generators_differ(a->op, b->op)) {
-        fd_candidate *candidate = fd_random_candidate(walk, a, b, why);
+        fd_candidate *candidate = fd_random_candidate(walk, a, b, query);
         candidate->values[0] = writes[0];
         candidate->values[1] = writes[1];
-        if (!fd_charge_to_loader(walk, candidate)) {
+        if (!fd_blame_loader_draw(walk, candidate)) {
             fd_add_candidate(walk, candidate);
         }
         return;
     }
-    fd_candidate *candidate = fd_argument_candidate(walk, writes, why);
+    fd_candidate *candidate = fd_argument_candidate(walk, writes, query);
     if (candidate) {
-        candidate->status = weigh_argument(candidate, found);
-        candidate->steers_call = candidate->arguments[0] && candidate->arguments[1] &&
+        candidate->status = argument_status(candidate, found);
+        candidate->selects_ops = candidate->arguments[0] && candidate->arguments[1] &&
                                  candidate->arguments[0]->type == FD_FLAG && a->op->module_call &&
                                  !*a->op->site->node;
         fd_add_candidate(walk, candidate);
     } else if (found->inputs.differs) {
-        fd_check_jump(walk, writes, &found->inputs, why);
+        fd_check_jump(walk, writes, &found->inputs, query);
     } else if (found->some_are_unread) {
-        fd_blame_nothing(walk, writes, why);
+        fd_add_dead_end(walk, writes, query);
     } else {
-        fd_blame_operator(walk, writes, why);
+        fd_blame_operator(walk, writes, query);
     }
 }
 
@@ -183,42 +234,51 @@ static bool has_uneven_list(const fd_values inputs[2], const fd_pairs *pairs) {
     return pairs->count < fewer;
 }
 
+/* The first of these cases holds:
+ * 1. The values are entries. If both repeat earlier values, as a checkpoint does, explain those;
+ *    else blame the data.
+ * 2. They are results of a collective: look at what its members gave.
+ * 3. Either op is in a race.
+ * 4. Both are exact copies: explain what they copied.
+ * 5. The ops are given lists in another order, or of another length.
+ * 6. Otherwise explain the inputs, and then blame the first of these that differs: the state of
+ *    the generator, an argument, the growth of the error, or with equal inputs the op itself. */
 void fd_explain_writes(fd_walk *walk, fd_value *a, fd_value *b) {
     fd_value *const writes[] = {a, b};
-    const fd_query why = {a, a->error, true};
-    if (fd_stops_at(walk, writes, &why)) {
+    const fd_query query = {a, a->error, true};
+    if (fd_stops_at(walk, writes, &query)) {
         return;
     }
     if (fd_is_entry(a->node)) {
-        fd_value *twins[] = {fd_earlier_twin(a), fd_earlier_twin(b)};
-        if (twins[0] && twins[1]) {
-            fd_explain_reads(walk, twins[0], twins[1], &why);
+        fd_value *originals[] = {fd_earlier_copy(a), fd_earlier_copy(b)};
+        if (originals[0] && originals[1]) {
+            fd_explain_reads(walk, originals[0], originals[1], &query);
         } else {
-            fd_blame_entry(walk, writes, &why);
+            fd_blame_entry(walk, writes, &query);
         }
         return;
     }
     if (fd_kind_of(a->node) == FD_WAIT) {
-        fd_cross_collective(walk, writes, NULL, &why);
+        fd_explain_collective(walk, writes, NULL, &query);
         return;
     }
-    if (fd_blame_race(walk, a->node, &why) || fd_blame_race(walk, b->node, &why)) {
+    if (fd_blame_race(walk, a->node, &query) || fd_blame_race(walk, b->node, &query)) {
         return;
     }
     fd_pair copied = {{fd_copied_from(a), fd_copied_from(b)}};
     if (copied.sides[0] && copied.sides[1]) {
-        explain_inputs(walk, &(fd_pairs){&copied, 1, 1}, why);
+        explain_inputs(walk, &(fd_pairs){&copied, 1, 1}, query);
         return;
     }
     const fd_values inputs[] = {fd_inputs_of(&walk->scratch, a), fd_inputs_of(&walk->scratch, b)};
-    if (fd_blame_order(walk, writes, inputs, &why)) {
+    if (blame_list_order(walk, writes, inputs, &query)) {
         return;
     }
     const fd_pairs pairs = pair_inputs(walk, inputs);
     if (has_uneven_list(inputs, &pairs)) {
-        blame_lists(walk, writes, &why);
+        blame_lists(walk, writes, &query);
         return;
     }
-    const operands found = explain_inputs(walk, &pairs, why);
-    blame_op(walk, writes, &found, &why);
+    const operands found = explain_inputs(walk, &pairs, query);
+    blame_op(walk, writes, &found, &query);
 }

@@ -1,5 +1,10 @@
+/* Races with collectives.
+ *
+ * A collective is in flight from its launch until its wait. Each op in between that shares bytes
+ * with one of its buffers races with it, unless both only read. Races are marked on the nodes, so
+ * that the walk can ask about any op. stream_races.c finds the other kind, and this file offers
+ * both together. */
 #include "analysis/races/races.h"
-
 #include "align/keys.h"
 #include "analysis/races/stream_races.h"
 #include "base/assert.h"
@@ -34,7 +39,8 @@ static bool share_bytes(fd_arena *scratch, const fd_access *a, const fd_access *
 }
 
 /* The access of `node` that conflicts with the launch, or NULL. */
-static const fd_access *conflict(fd_arena *scratch, const fd_node *launch, const fd_node *node) {
+static const fd_access *conflicting_access(fd_arena *scratch, const fd_node *launch,
+                                           const fd_node *node) {
     const fd_kind kind = fd_kind_of(node);
     if (kind != FD_COMPUTE && kind != FD_ESCAPE && kind != FD_LAUNCH) {
         return NULL;
@@ -71,7 +77,7 @@ static uint64_t mark_racers(fd_arena *scratch, fd_node *launch, fd_race *first) 
     uint64_t count = 0;
     for (fd_node *node = fd_next_node(launch); is_in_flight(launch, node);
          node = fd_next_node(node)) {
-        if (conflict(scratch, launch, node)) {
+        if (conflicting_access(scratch, launch, node)) {
             node->raced_launch = node->raced_launch ? node->raced_launch : launch->op->serial;
             if (!count++) {
                 launch->first_racer = node->op->serial;
@@ -102,7 +108,8 @@ static void find_collective_races(fd_arena *scratch, fd_rank_trace *trace, int64
 void fd_find_races(fd_arena *scratch, fd_rank_trace *trace, int64_t step, fd_race_found *found,
                    void *context) {
     const fd_step_entry *entry = fd_step_entry_of(trace, step);
-    /* The search among streams loads the step before, which may have lost its marks. */
+    /* The search among streams needs the step before to be marked too, and it may have been dropped
+     * and reloaded since. */
     if (entry && entry->summary.streams) {
         find_collective_races(scratch, trace, step - 1, NULL, NULL);
     }
@@ -128,14 +135,14 @@ fd_race fd_race_of(fd_arena *scratch, fd_node *node) {
     } else if (node->stream_race[0]) {
         race = fd_stream_race_of(scratch, node);
     }
-    return race.launch && race.access ? race : (fd_race){0};
+    return race.earlier && race.later ? race : (fd_race){0};
 }
 
 /* A race is known by the line that needs the fix. Between streams that is the later access, which
  * lacks a wait. For freed memory it is the earlier one, since which op is given that memory is
  * chance. */
 uint64_t fd_race_key(const fd_race *race) {
-    const fd_node *place = race->type == FD_STREAM_RACE ? race->access : race->launch;
+    const fd_node *place = race->type == FD_STREAM_RACE ? race->later : race->earlier;
     return fd_mix(fd_mix(fd_hash_string("race"), race->type), fd_keys_of(place)->line);
 }
 
@@ -147,17 +154,17 @@ void fd_add_race_details(fd_report *report, const fd_race *race, fd_finding *fin
     fd_add_related(
         report, finding,
         (fd_remark){.type = is_collective ? FD_LABEL_RACING_LAUNCH : FD_LABEL_EARLIER_ACCESS},
-        race->launch);
-    fd_add_related(report, finding, (fd_remark){.type = FD_LABEL_RACING_ACCESS}, race->access);
+        race->earlier);
+    fd_add_related(report, finding, (fd_remark){.type = FD_LABEL_RACING_ACCESS}, race->later);
     if (!is_collective) {
         *details = fd_stream_race_details(&report->arena, race);
         /* The record_stream() that would make it safe may have been called in C++. */
         finding->confidence = race->type == FD_FREED_MEMORY_RACE ? FD_MEDIUM : finding->confidence;
         return;
     }
-    const fd_access *access = conflict(&report->arena, race->launch, race->access);
+    const fd_access *access = conflicting_access(&report->arena, race->earlier, race->later);
     bool is_cut = false;
-    const fd_node *wait = find_wait(race->launch, &is_cut);
+    const fd_node *wait = find_wait(race->earlier, &is_cut);
     details->later.only_reads = access && access->use == FD_READS;
     details->has_wait = wait != NULL;
     if (wait) {

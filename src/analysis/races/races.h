@@ -8,14 +8,15 @@
 #include "model/report.h"
 
 typedef struct fd_race {
-    fd_node *launch; /* or the earlier access, on another stream; NULL if there is no race */
-    fd_node *access;
+    fd_node *earlier; /* the launch, or the access on the other stream; NULL if there is no race */
+    fd_node *later;
     fd_finding_type type; /* one of those whose cause is a race */
 } fd_race;
 
 typedef void fd_race_found(void *context, const fd_race *race, uint64_t accesses);
 
-/* The race that an op is in, on either side. Between streams, the first of its missing wait. */
+/* The race that an op is in, as its earlier or its later op. Between streams, that is the first
+ * race which the same missing wait causes. */
 fd_race fd_race_of(fd_arena *scratch, fd_node *node);
 
 /* Calls `found` with the first race of each launch and each missing wait of a step, and with how

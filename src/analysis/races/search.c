@@ -24,15 +24,15 @@ static void add_warning(void *context, const fd_race *race, uint64_t accesses) {
     const warning_search *search = context;
     fd_analysis *analysis = search->analysis;
     fd_report *report = analysis->report;
-    const int side = fd_side_of(race->access);
+    const int side = fd_side_of(race->later);
     const uint64_t key = fd_race_key(race);
     if (!fd_map_put(&analysis->arena, &analysis->warned, fd_mix(key, (uint64_t)side), 1)) {
         const char *text =
             fd_report_format(report,
                              "Run %s has a race that was not seen to change a value: %s uses %s at "
                              "%s. `firstdiff races` says more.",
-                             fd_run_name(side), fd_place_text(report, race->access),
-                             shared_memory_text(race->type), fd_place_text(report, race->launch));
+                             fd_run_name(side), fd_place_text(report, race->later),
+                             shared_memory_text(race->type), fd_place_text(report, race->earlier));
         FD_PUSH(&analysis->arena, search->warnings->all, (fd_race_warning){key, text});
     }
 }
@@ -59,29 +59,29 @@ bool fd_collect_race_warnings(fd_analysis *analysis, fd_race_warnings *warnings,
     return entry->op_count > 0;
 }
 
-typedef struct tally {
+typedef struct race_search {
     fd_analysis *analysis;
     fd_map findings; /* by fd_race_key; indices, from 1 */
-} tally;
+} race_search;
 
 static void add_race(void *context, const fd_race *race, uint64_t accesses) {
-    tally *found = context;
-    fd_report *report = found->analysis->report;
-    if (fd_ignores_op(found->analysis->options, race->launch->op->site) ||
-        fd_ignores_op(found->analysis->options, race->access->op->site)) {
+    race_search *search = context;
+    fd_report *report = search->analysis->report;
+    if (fd_ignores_op(search->analysis->options, race->earlier->op->site) ||
+        fd_ignores_op(search->analysis->options, race->later->op->site)) {
         return;
     }
-    const uint64_t known = fd_map_get(&found->findings, fd_race_key(race));
+    const uint64_t known = fd_map_get(&search->findings, fd_race_key(race));
     if (known) {
         report->findings.items[known - 1].repeats += accesses;
         return;
     }
-    fd_finding finding = fd_new_finding(report, race->type, race->access);
-    finding.locations[0] = fd_location_of(report, race->access);
+    fd_finding finding = fd_new_finding(report, race->type, race->later);
+    finding.locations[0] = fd_location_of(report, race->later);
     finding.repeats = accesses - 1;
     fd_add_race_details(report, race, &finding);
     FD_PUSH(&report->arena, report->findings, finding);
-    fd_map_put(&found->analysis->arena, &found->findings, fd_race_key(race),
+    fd_map_put(&search->analysis->arena, &search->findings, fd_race_key(race),
                report->findings.count);
 }
 
@@ -94,7 +94,7 @@ static bool search_step(fd_analysis *analysis, int64_t step, void *context) {
 }
 
 static void search_run(fd_analysis *analysis) {
-    fd_each_step(analysis, search_step, &(tally){.analysis = analysis});
+    fd_each_step(analysis, search_step, &(race_search){.analysis = analysis});
 }
 
 fd_status fd_races(const char *run, const fd_options *options, fd_report **out, fd_error *error) {

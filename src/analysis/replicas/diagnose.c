@@ -105,7 +105,7 @@ static void find_paths(fd_walk *walk, fd_drift_case *drift) {
         if (gradient) {
             drift->paths[side] = fd_trace_gradient(walk, gradient, &shared);
             drift->paths[side].has_race |=
-                fd_race_of(&walk->scratch, fd_first_reader(gradient)).launch != NULL;
+                fd_race_of(&walk->scratch, fd_first_reader(gradient)).earlier != NULL;
         }
     }
 }
@@ -350,7 +350,7 @@ static void diagnose_rank_pair(fd_param_table *table, int64_t attempt, const fd_
     explain_cases(&diagnosis, &all);
     if (!fd_walk_has_candidates(walk) && !origins->all.count) {
         fd_value *const *state = all.items[0]->state.sides;
-        fd_blame_nothing(walk, state, &(fd_query){state[0], NAN, true});
+        fd_add_dead_end(walk, state, &(fd_query){state[0], NAN, true});
     }
     fd_group_candidates(origins, walk);
 }

@@ -133,7 +133,7 @@ static void trace_collective(path_tracer *tracer, element_range result) {
     if (!launch || !launch->op->collective) {
         return;
     }
-    tracer->path.has_race |= fd_race_of(scratch, launch).launch != NULL;
+    tracer->path.has_race |= fd_race_of(scratch, launch).earlier != NULL;
     if (fd_trace_of(launch) == tracer->own_trace) {
         FD_PUSH(scratch, tracer->path.collectives, launch);
     }
@@ -187,7 +187,7 @@ static bool is_pass_through(const fd_node *node) {
 
 static void trace_write(path_tracer *tracer, element_range result) {
     fd_node *node = result.value->node;
-    tracer->path.has_race |= fd_race_of(&tracer->walk->scratch, node).launch != NULL;
+    tracer->path.has_race |= fd_race_of(&tracer->walk->scratch, node).earlier != NULL;
     if (fd_kind_of(node) == FD_WAIT) {
         trace_collective(tracer, result);
         return;

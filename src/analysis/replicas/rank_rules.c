@@ -26,8 +26,8 @@ static sync_candidate *new_sync_candidate(fd_drift_diagnosis *diagnosis, fd_find
                                           fd_node *const nodes[2], fd_value *downstream) {
     FD_ASSERT(fd_cause_of(type) == FD_CAUSE_MISSING_SYNC);
     sync_candidate *sync = FD_NEW(&diagnosis->walk->scratch, sync_candidate, 1);
-    *sync = (sync_candidate){.base = *fd_make_candidate(diagnosis->walk, type, nodes[0], nodes[1],
-                                                        &(fd_query){downstream, NAN, true}),
+    *sync = (sync_candidate){.base = *fd_new_candidate(diagnosis->walk, type, nodes[0], nodes[1],
+                                                       &(fd_query){downstream, NAN, true}),
                              .diagnosis = diagnosis,
                              .hit = diagnosis->stop_set.first_hit,
                              .hit_reader = diagnosis->stop_set.first_hit_reader};
@@ -243,8 +243,8 @@ static void add_one_rank_candidate(fd_walk *walk, fd_finding_type type, fd_node 
                                    const fd_value *state) {
     const int side = fd_side_of(node);
     one_rank_candidate *candidate = FD_NEW(&walk->scratch, one_rank_candidate, 1);
-    candidate->base = *fd_make_candidate(walk, type, side ? NULL : node, side ? node : NULL,
-                                         &(fd_query){NULL, NAN, true});
+    candidate->base = *fd_new_candidate(walk, type, side ? NULL : node, side ? node : NULL,
+                                        &(fd_query){NULL, NAN, true});
     candidate->base.add_details = add_one_rank_details;
     candidate->state = state;
     fd_add_final_candidate(walk, &candidate->base);

@@ -139,7 +139,8 @@ static void add_row(draft *work, fd_node *a, fd_node *b) {
         compare(&row);
     } else if (work->graphs[0] && work->graphs[1] && is_pairable(a ? a : b)) {
         row.agreement = a ? FD_ONLY_A : FD_ONLY_B;
-    } else if (work->sampler->report->question == FD_ASKED_RACES && fd_race_of(scratch, a).launch) {
+    } else if (work->sampler->report->question == FD_ASKED_RACES &&
+               fd_race_of(scratch, a).earlier) {
         row.agreement = FD_RACING;
     }
     FD_PUSH(scratch, work->rows, row);
