@@ -26,8 +26,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import firstdiff
-from firstdiff._replicas.cure import Cure
-from firstdiff._replicas.guard import Guard
+from firstdiff._guard.gradient_sync import GradientSync
+from firstdiff._guard.guard import Guard
 
 RANKS = 2
 SHAPE = Shape(width=128, hidden=344, heads=4, layers=18, vocabulary=512, batch=4, tokens=128)
@@ -133,7 +133,11 @@ class Job(Training):
 def _metered() -> Iterator[Meter]:
     meter = Meter()
     events = ("before_backward", "after_backward", "before_step", "after_step")
-    hooks = [(Job, "reduce_each"), (Cure, "_arrive"), *((kind, name) for kind in (Guard, Cure) for name in events)]
+    hooks = [
+        (Job, "reduce_each"),
+        (GradientSync, "_arrive"),
+        *((kind, name) for kind in (Guard, GradientSync) for name in events),
+    ]
     with contextlib.ExitStack() as stack:
         for holder, name in hooks:
             stack.enter_context(meter.time(holder, name))

@@ -24,8 +24,8 @@ import torch
 from llama import Shape, Training
 from timing import cpu_seconds, median_ratio, print_table, take_turns
 
-from firstdiff import _hook
 from firstdiff._library import PACKAGE
+from firstdiff._record import bindings
 
 
 class Case(NamedTuple):
@@ -68,8 +68,8 @@ class Worker:
         cls.recording.enter_context(footprint.recording(mode, run))
         if mode == EMPTY:
             # With no recording open, the hook's callbacks are given inputs and outputs, and return at once.
-            _hook.load().listen(True, False)
-            cls.recording.callback(_hook.load().listen, False, False)
+            bindings.load().listen(True, False)
+            cls.recording.callback(bindings.load().listen, False, False)
         cls.mode, cls.training = mode, Training(shape)
 
     @classmethod

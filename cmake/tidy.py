@@ -12,7 +12,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from firstdiff import _build
+from firstdiff._record import build as hook_build
 
 ROOT = Path(__file__).resolve().parent.parent
 HOOK = ROOT / "python" / "firstdiff" / "hook"
@@ -28,7 +28,7 @@ def arguments_for(source: Path, build: Path, built: set[Path]) -> list[str] | No
     if source in built:
         return ["-p", str(build)]
     if source.is_relative_to(HOOK) or source.name == HOOK_UNIT:
-        return ["--", *_build.compile_flags(source), "-Wall", "-Wextra"]
+        return ["--", *hook_build.compile_flags(source), "-Wall", "-Wextra"]
     if "#include <cuda" in source.read_text():
         return ["--", *C_FLAGS, "-isystem", str(CUDA_HEADERS)] if (CUDA_HEADERS / "cuda.h").exists() else None
     if not source.is_relative_to(ROOT / "src"):

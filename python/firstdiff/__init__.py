@@ -4,8 +4,8 @@ Importing this package does not import torch.
 """
 
 from ._fingerprint import Fingerprint, fingerprint
-from ._guard import Drift, ReplicaDriftError, ReplicaDriftWarning, ReplicaGuard, keep_replicas_equal
-from ._recording import record, step
+from ._guard.api import Drift, ReplicaDriftError, ReplicaDriftWarning, ReplicaGuard, keep_replicas_equal
+from ._record.api import record, step
 from ._report import Error, Finding, Hypothesis, Report, diff, explain
 
 __all__ = [

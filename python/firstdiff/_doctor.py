@@ -62,15 +62,15 @@ def _checks() -> Iterator[Result]:
     yield torch_result
 
     _import_own_package()
-    from firstdiff import _build
+    from firstdiff._record import build
 
     subject = "C++ compiler"
     try:
-        yield "ok", subject, shlex.join(_build.find_compiler())
+        yield "ok", subject, shlex.join(build.find_compiler())
         subject = "hook"
         if torch_result[0] == "ok":
-            yield "ok", subject, f"built, at {_build.build_hook()}"
-    except _build.BuildError as error:
+            yield "ok", subject, f"built, at {build.build_hook()}"
+    except build.BuildError as error:
         yield "FAIL", subject, str(error)
     if torch_result[0] == "ok":
         yield from _check_gpu()

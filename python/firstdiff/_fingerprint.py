@@ -151,7 +151,7 @@ def fingerprint(
     """
     import torch
 
-    from ._shards import local_part
+    from ._adapters.dtensor import local_part
 
     if not isinstance(tensor, torch.Tensor):
         raise Error(f"fingerprint takes a torch.Tensor, not a {type(tensor).__name__}; convert it with torch.as_tensor")

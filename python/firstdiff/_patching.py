@@ -1,13 +1,22 @@
-"""Wraps PyTorch's functions so that they keep their names, and Dynamo keeps out of ours."""
+"""Tools for patching PyTorch and other libraries inside a job.
+
+`replace` wraps a function so that it keeps its name, and so that Dynamo does not compile the wrapper. `when_imported`
+puts a patch off until the job imports the library, since importing it ourselves would cost every job seconds.
+"""
 
 import functools
-from collections.abc import Callable
+import importlib.machinery
+import sys
+from collections.abc import Callable, Sequence
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar
 
 import torch
 
+from ._library import warn
+
 Function = Callable[..., Any]
+Patch = Callable[[ModuleType], None]
 _Hidden = TypeVar("_Hidden", bound=Function)
 
 
@@ -37,3 +46,48 @@ def replace(wrap: Callable[[Function], Function], name: str, *holders: object) -
     functools.update_wrapper(hide_from_dynamo(wrapper, with_callees=False), original)
     for holder in holders:
         setattr(holder, name, wrapper)
+
+
+def apply_patch(patch: Patch, module: ModuleType) -> None:
+    """A patch that fails, on a version that we do not know, must not fail the import."""
+    try:
+        patch(module)
+    except Exception as error:
+        warn(f"part of the work of {module.__name__} is not recorded: {type(error).__name__}: {error}")
+
+
+class _Finder:
+    def __init__(self) -> None:
+        self.patches: dict[str, Patch] = {}
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> importlib.machinery.ModuleSpec | None:
+        if name not in self.patches:
+            return None
+        others = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in others)), None)
+        if spec is not None and isinstance(spec.loader, importlib.machinery.SourceFileLoader):
+            execute = spec.loader.exec_module
+
+            def execute_and_patch(module: ModuleType) -> None:
+                execute(module)
+                apply_patch(self.patches[name], module)
+
+            spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
+        return spec
+
+
+@functools.cache
+def _finder() -> _Finder:
+    finder = _Finder()
+    sys.meta_path.insert(0, finder)
+    return finder
+
+
+def when_imported(name: str, patch: Patch) -> None:
+    """Patches the module when the job imports it, or at once if it already has."""
+    if (module := sys.modules.get(name)) is not None:
+        apply_patch(patch, module)
+    else:
+        _finder().patches[name] = patch

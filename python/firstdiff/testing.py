@@ -15,7 +15,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
-from ._recording import record
+from ._record.api import record
 from ._report import Error, Report, diff
 
 __all__ = ["assert_trains_identically", "store_trace"]

@@ -20,7 +20,7 @@
 
 enum {
     TICKS_PER_SECOND = 50,
-    /* _replay.py starts no replay after half of this, so only one that hangs is cut off. */
+    /* _record/replay.py starts no replay after half of this, so only one that hangs is cut off. */
     LONGEST_REPLAYS_TICKS = 120 * TICKS_PER_SECOND,
     /* A process that is stuck in the kernel cannot be waited for. */
     LONGEST_DYING_TICKS = 30 * TICKS_PER_SECOND

@@ -13,7 +13,7 @@ from types import ModuleType
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _OLDEST_PYTHON = (3, 10)
 # The variable that asks for it, the module that starts it, and what the job is without it.
-_SERVICES = (("FIRSTDIFF_RUN", "_recording", "unrecorded"), ("FIRSTDIFF_GUARD", "_guard", "unguarded"))
+_SERVICES = (("FIRSTDIFF_RUN", "_record.api", "unrecorded"), ("FIRSTDIFF_GUARD", "_guard.api", "unguarded"))
 
 
 class _PackageFinder:
@@ -52,7 +52,7 @@ class _TorchWatcher:
         if self not in sys.meta_path:
             return
         sys.meta_path.remove(self)
-        for variable, module, lacking in _SERVICES:
+        for variable, module, state in _SERVICES:
             if not os.environ.get(variable):
                 continue
             try:
@@ -60,7 +60,7 @@ class _TorchWatcher:
                     raise RuntimeError("firstdiff needs Python 3.10 or later")
                 importlib.import_module(f"firstdiff.{module}").start_from_environment()
             except Exception as error:
-                print(f"firstdiff: warning: the job runs {lacking}: {error}", file=sys.stderr)
+                print(f"firstdiff: warning: the job runs {state}: {error}", file=sys.stderr)
 
 
 def _run_hidden_sitecustomize() -> None:

@@ -125,5 +125,5 @@ void note_arguments(const Thread &thread, const Rule &rule, Values inputs) {
 
 } // namespace firstdiff
 
-// For _replay.py, on the thread that ran the op.
+// For _record/replay.py, on the thread that ran the op.
 extern "C" FD_API const char *fd_hook_arguments() { return firstdiff::noted_arguments.c_str(); }

@@ -1,4 +1,4 @@
-// _kernels.py and _watch_compiled.py have the other side.
+// _record/kernels.py and _adapters/inductor.py have the other side.
 #include "kernels.h"
 
 #include <algorithm>

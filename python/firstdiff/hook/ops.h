@@ -26,7 +26,7 @@ void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &funct
 void note_generator(Thread &thread, Values inputs);
 void note_inner_outputs(Thread &thread, const at::RecordFunction &function);
 
-// A DTensor's local part. _shards.py has the other side.
+// A DTensor's local part. _adapters/dtensor.py has the other side.
 struct Shard {
     const int64_t *global_shape;
     const int64_t *global_offset;

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from launches import each
 
 import firstdiff
-from firstdiff._flat import Span, cut
+from firstdiff._adapters.layout import Span, cut
 from support import jobs
 
 FLOAT32 = ["fsdp1", "fsdp1_original_parameters", "stage1", "stage2", "stage3"]

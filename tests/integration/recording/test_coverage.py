@@ -8,7 +8,7 @@ import torch
 import workloads
 
 import firstdiff
-from firstdiff import _session
+from firstdiff._record import sessions
 from support import DATA, jobs
 from support.trace_reader import read_process
 
@@ -77,7 +77,7 @@ def test_the_trace_has_the_ops_that_the_profiler_lists(recorded, name):
 def test_the_comparison_with_the_profiler_notices_what_is_missed(recorded):
     def job():
         x = torch.ones(8).sin()
-        with _session.current.trace.muted():
+        with sessions.current.trace.muted():
             x.cos()
 
     assert against_the_profiler(recorded, job)[2] == ["aten::cos"]
@@ -103,7 +103,7 @@ def test_a_report_counts_the_ops_whose_tensors_it_could_not_read(recorded):
 def test_unseen_code_makes_the_share_a_ceiling(recorded):
     def job():
         workloads.train()
-        _session.current.hook.region(_session.current.trace.id_of("CUDA graph"))
+        sessions.current.hook.region(sessions.current.trace.id_of("CUDA graph"))
 
     run = recorded(job)
     report = firstdiff.diff(run, run)

@@ -12,8 +12,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import firstdiff
-from firstdiff import _generated, _session, _watch_compiled
-from firstdiff._kernels import Kernel, Use, run_as_op
+from firstdiff._adapters import inductor
+from firstdiff._record import sessions
+from firstdiff._record.kernels import Kernel, Use, run_as_op
 from support import jobs
 from support.audit import audit
 from support.trace_reader import read_process
@@ -67,7 +68,7 @@ def run_graph(tmp_path, monkeypatch):
     def run(x, **fields):
         graph = {"cache_key": module.key, "source_code": SOURCE, "cache_linemap": [], "cudagraph_info": None}
         graph |= {"fx_kwargs": {}, "mutated_input_idxs": (), "disabled_cudagraphs_reason": None}
-        running = _watch_compiled._watch_graph(lambda _, inputs: module.call(inputs))
+        running = inductor._watch_graph(lambda _, inputs: module.call(inputs))
         return running(SimpleNamespace(**graph | fields), [x])
 
     return run
@@ -96,7 +97,7 @@ def test_a_graph_whose_kernels_cannot_be_followed_is_one_op(recorded, run_graph,
 def test_a_stack_from_the_cache_follows_its_line_or_is_dropped():
     def frames(line, text, file=__file__):
         stack = f'  File "{file}", line {line}, in forward\n    {text}\n'
-        return dict(_generated.origins(SOURCE, _generated.definitions(SOURCE), [(16, stack)]))[17]
+        return dict(inductor.origins(SOURCE, inductor.definitions(SOURCE), [(16, stack)]))[17]
 
     here = [(__file__, "forward", 3)]
     assert frames(3, "import sys") == frames(60, "import sys") == here
@@ -109,7 +110,7 @@ def test_any_constant_is_read_from_a_kernel(numbers):
     body = "".join(
         f"auto tmp1e{i} = in_ptr0[16L] * static_cast<float>({number!r});" for i, number in enumerate(numbers)
     )
-    assert _generated._kernel("cpp_fused_0", body).constants == tuple(numbers)
+    assert inductor._kernel("cpp_fused_0", body).constants == tuple(numbers)
 
 
 def training(kernel=Kernel("test::scale"), slip_at=None, spoil_at=None, factor=2.0):  # noqa: B008
@@ -158,7 +159,7 @@ def test_a_kernel_that_raises_leaves_the_recording_whole(recorded):
 
 def test_what_changes_behind_unseen_code_gets_no_confident_cause(recorded):
     def job(spoil_at):
-        _session.current.hook.region(_session.current.trace.id_of("CUDA graph"))
+        sessions.current.hook.region(sessions.current.trace.id_of("CUDA graph"))
         training(spoil_at=spoil_at)
 
     report = firstdiff.diff(recorded(job, None), recorded(job, 0))

@@ -78,23 +78,23 @@ def error_against_one_process(model, steps, between=lambda layer, x: layer(x)):
 
 def accumulated(pause, fsdp=True, between=lambda layer, x: layer(x), **options):
     model, optimizer = parallel(Net(between=between), fsdp)
-    cure = keep_replicas_equal(model, optimizer, **options)
+    sync = keep_replicas_equal(model, optimizer, **options)
     errors = []
     for _ in range(2):
         for step in range(4):
-            with pause(model, cure) if step in (0, 2) else contextlib.nullcontext():
+            with pause(model, sync) if step in (0, 2) else contextlib.nullcontext():
                 backward(model, own_batch(step))
         errors.append(error_against_one_process(model, 4, between))
         optimizer.zero_grad(set_to_none=False)
-    return {"error": max(errors), "reductions": cure.reductions}
+    return {"error": max(errors), "reductions": sync.reductions}
 
 
-def never(model, cure):
+def never(model, sync):
     return contextlib.nullcontext()
 
 
 @contextlib.contextmanager
-def fsdp_pause(model, cure):
+def fsdp_pause(model, sync):
     model.set_requires_gradient_sync(False)
     yield
     model.set_requires_gradient_sync(True)
@@ -102,7 +102,7 @@ def fsdp_pause(model, cure):
 
 @case
 def cured_gradients(_):
-    return [accumulated(never), accumulated(fsdp_pause), accumulated(lambda _, cure: cure.no_sync(), bucket_bytes=1)]
+    return [accumulated(never), accumulated(fsdp_pause), accumulated(lambda _, sync: sync.no_sync(), bucket_bytes=1)]
 
 
 @case
@@ -168,13 +168,13 @@ def marked_by_hand(_):
     expected = model[1].weight.grad.clone()
     dist.all_reduce(expected, group=group.get_group())
     optimizer.zero_grad()
-    cure = keep_replicas_equal(model, optimizer, group=group)
+    sync = keep_replicas_equal(model, optimizer, group=group)
     backward(model, batch(0))
     is_summed = torch.equal(model[1].weight.grad, expected)
     dist.all_reduce(model[1].bias.grad, group=group.get_group())
     with caught() as outcome:
         optimizer.step()
-    return {**outcome, "is_summed": is_summed, "reductions": cure.reductions}
+    return {**outcome, "is_summed": is_summed, "reductions": sync.reductions}
 
 
 @case
@@ -182,13 +182,13 @@ def thawed_under_ddp(_):
     model = mlp()
     model[0].requires_grad_(False)
     wrapped, optimizer = DistributedDataParallel(model), torch.optim.Adam(model.parameters())
-    cure = keep_replicas_equal(wrapped, optimizer)
+    sync = keep_replicas_equal(wrapped, optimizer)
     ReplicaGuard(wrapped, optimizer)
     train(wrapped, optimizer, 2)
-    before = cure.reductions
+    before = sync.reductions
     model[0].requires_grad_(True)
     train(wrapped, optimizer, 3)
-    return [before, cure.reductions]
+    return [before, sync.reductions]
 
 
 @case
@@ -220,13 +220,13 @@ def cured_pipeline(_):
     is_last, optimizer = mesh["pp"].get_local_rank(), torch.optim.SGD(model.parameters(), foreach=False)
     stage = PipelineStage(model, is_last, 2, torch.device("cpu"), group=mesh["pp"].get_group())
     schedule = Schedule1F1B(stage, 2, loss_fn=nn.functional.mse_loss)
-    cure = keep_replicas_equal(model, optimizer)
+    sync = keep_replicas_equal(model, optimizer)
     ReplicaGuard(model, optimizer)
     for step in range(3):
         schedule.step(target=batch(step, 1)) if is_last else schedule.step(batch(step, 0))
         optimizer.step()
         optimizer.zero_grad()
-    return cure.reductions
+    return sync.reductions
 
 
 @case

@@ -1,0 +1,90 @@
+"""What firstdiff knows about each framework, in one file for each.
+
+An adapter says, as far as its framework changes them: where a step ends, which parameters its flat or master tensors
+hold, where its gradients are, and how it shards. It answers in the terms of `layout.py`. This file combines the
+adapters' answers, so a new framework is a new file and a line in each function here that it bears on.
+
+`inductor.py` and `triton.py` are of another kind: they make ops of kernels, and `_record/patches.py` installs them.
+"""
+
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from . import ddp, deepspeed, dtensor, fsdp, megatron
+from .layout import Master, Span, StepRunner
+
+# The attributes under which wrappers hold a module. The last three are those of activation checkpointing,
+# torch.compile and Lightning's Fabric, which need no adapter besides.
+_WRAPPED_AS = (*fsdp.WRAPPED_AS, "_checkpoint_wrapped_module", "_orig_mod", "_forward_module")
+# These hold it as `module`, which is too common a name to go by.
+_WRAPPER_CLASSES = (*ddp.WRAPPER_CLASSES, *deepspeed.WRAPPER_CLASSES)
+
+
+def children(module: Module) -> list[tuple[str, Module]]:
+    items = list(vars(module).get("_modules", {}).items())
+    return [(key, child) for key, child in items if isinstance(child, Module)]
+
+
+def _is_wrapped(parent: Module, key: str) -> bool:
+    return key in _WRAPPED_AS or (key == "module" and any(c.__name__ in _WRAPPER_CLASSES for c in type(parent).__mro__))
+
+
+def walk(module: Module, name: str, seen: set[int]) -> Iterator[tuple[Module, str]]:
+    """Names are those of the unwrapped model, so that a run under DDP pairs with one that is not."""
+    if id(module) not in seen:
+        seen.add(id(module))
+        yield module, name
+        for key, child in children(module):
+            yield from walk(child, name if _is_wrapped(module, key) else f"{name}.{key}" if name else key, seen)
+
+
+def class_name(module: Module) -> str:
+    """That of the class that the user wrote. A parametrization, too, swaps in a subclass."""
+    return fsdp.original_class(type(module)).__name__.removeprefix("Parametrized")
+
+
+def watch_steps(run_step: StepRunner) -> None:
+    """Has `run_step` run each step of the frameworks whose steps are not those of the optimizer."""
+    deepspeed.watch_steps(run_step)
+
+
+def is_allocating_state() -> bool:
+    """Whether a framework is calling the optimizer's `step` only to allocate its state."""
+    return deepspeed.is_configuring
+
+
+def flat_buffers(modules: Iterable[Module]) -> Iterator[tuple[torch.Tensor, list[tuple[Module, str, Span]]]]:
+    """The tensors that modules show as parameters, but that hold parts of others: each with its module and key."""
+    return fsdp.flat_buffers(modules)
+
+
+def partition_of(parameter: Any) -> tuple[torch.Tensor, Span] | None:
+    """This rank's part of a parameter that is an empty placeholder between its uses."""
+    return deepspeed.partition_of(parameter)
+
+
+def describe_sharding(parameter: Any) -> list[str]:
+    """Words of the form `key=value`, which the trace format's page explains. It runs ops."""
+    return megatron.describe_sharding(parameter) + dtensor.describe_sharding(parameter)
+
+
+def describe_groups(modules: Iterable[Module], masters: list[Master]) -> dict[int, str]:
+    """By a parameter's id, a word that names the process group across which a framework keeps it equal."""
+    return dict([*ddp.describe_groups(modules), *deepspeed.describe_groups(masters)])
+
+
+def is_marked_shard(parameter: Any) -> bool:
+    """Whether a framework says that this plain tensor differs from rank to rank."""
+    return megatron.is_shard(parameter) or fsdp.is_shard(parameter) or ddp.is_shard(parameter)
+
+
+def is_marked_whole(parameter: Any) -> bool:
+    return megatron.is_whole(parameter)
+
+
+def has_partial_gradient(parameter: Any) -> bool:
+    """Whether a framework says that the ranks' gradients must be summed."""
+    return megatron.has_partial_gradient(parameter)

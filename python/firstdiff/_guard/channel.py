@@ -1,0 +1,105 @@
+"""The guard's own gloo group, made through the job's store.
+
+On the job's groups a check could be paired with another collective: one of a checkpoint that is being written in the
+background, or of a rank that took no step. Here it can only time out. The job's count of groups is not touched either.
+"""
+
+import contextlib
+import ctypes
+import hashlib
+import json
+import zlib
+from collections.abc import Iterator, Sequence
+from datetime import timedelta
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from .messages import format_ranks
+
+_c10d: Any = torch._C._distributed_c10d if dist.is_available() else None
+
+
+class RankMissingError(Exception):
+    """Some rank did not come, or has gone."""
+
+
+@contextlib.contextmanager
+def _detect_missing_rank() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RankMissingError("another rank did not come to the check") from error
+
+
+def _zeros(count: int, dtype: torch.dtype) -> torch.Tensor:
+    return torch.zeros(count, dtype=dtype, device="cpu")
+
+
+def _options(timeout: timedelta) -> Any:
+    """On the job's gloo device if it has one, since each device keeps a thread polling."""
+    world: Any = dist.group.WORLD
+    try:
+        devices = world._get_backend(torch.device("cpu")).options._devices
+    except (AttributeError, RuntimeError):
+        return timeout
+    options = _c10d.ProcessGroupGloo._Options()
+    options._devices, options._threads, options._timeout = devices[:1], 1, timeout
+    return options
+
+
+class Channel:
+    def __init__(self, ranks: Sequence[int], timeout: float) -> None:
+        self.ranks = ranks
+        self.rank = dist.get_rank()
+        self._timeout = timedelta(seconds=timeout)
+        store = dist.distributed_c10d._get_default_store()
+        prefix = f"firstdiff/{hashlib.sha256(repr(list(ranks)).encode()).hexdigest()}"
+        # A store outlives restarts of the job, so each meeting needs keys of its own.
+        with _detect_missing_rank():
+            meeting = (store.add(prefix, 1) - 1) // len(ranks)
+            store = _c10d.PrefixStore(f"{prefix}/{meeting}", store)
+            store.set(f"here/{self.rank}", "")
+        try:
+            self._group = _c10d.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), _options(self._timeout))
+        except RuntimeError as error:
+            with _detect_missing_rank():
+                absent = [rank for rank in ranks if not store.check([f"here/{rank}"])]
+            if absent:
+                raise RankMissingError(f"{format_ranks(absent)} did not come to the check in {timeout:g} s") from error
+            raise RankMissingError("the ranks could not connect through gloo; GLOO_SOCKET_IFNAME may help") from error
+
+    def add_up(self, numbers: Sequence[int], min_timeout: timedelta | None = None) -> list[int]:
+        total = torch.tensor(numbers, dtype=torch.int64, device="cpu")
+        options = _c10d.AllreduceOptions()
+        options.timeout = max(min_timeout or self._timeout, self._timeout)
+        with _detect_missing_rank():
+            self._group.allreduce([total], options).wait()
+        return total.tolist()
+
+    def _gather(self, mine: torch.Tensor) -> list[torch.Tensor]:
+        parts = [_zeros(len(mine), mine.dtype) for _ in self.ranks]
+        with _detect_missing_rank():
+            self._group.allgather([parts], [mine]).wait()
+        return parts
+
+    def exchange(self, message: object) -> dict[int, Any]:
+        """Gives every rank's message, by its rank."""
+        packed = zlib.compress(json.dumps(message).encode(), 1)
+        longest = max(map(int, self._gather(torch.tensor([len(packed)], device="cpu"))))
+        parts = self._gather(torch.frombuffer(bytearray(packed.ljust(longest, b"\0")), dtype=torch.uint8))
+        unpacked = (zlib.decompressobj().decompress(ctypes.string_at(part.data_ptr(), longest)) for part in parts)
+        return dict(zip(self.ranks, map(json.loads, unpacked), strict=True))
+
+    def send(self, tensor: torch.Tensor, ranks: Sequence[int]) -> None:
+        data = tensor.cpu().contiguous().view(-1).view(torch.uint8)
+        with _detect_missing_rank():
+            for work in [self._group.send([data], self.ranks.index(rank), 0) for rank in ranks]:
+                work.wait()
+
+    def receive(self, like: torch.Tensor, rank: int) -> torch.Tensor:
+        data = _zeros(like.numel() * like.element_size(), torch.uint8)
+        with _detect_missing_rank():
+            self._group.recv([data], self.ranks.index(rank), 0).wait()
+        return data.view(like.dtype).view(like.shape)

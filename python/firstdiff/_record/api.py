@@ -1,0 +1,232 @@
+"""Starts recordings: for `firstdiff record`, and for `firstdiff.record` in a program. Importing it needs no torch."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+import hashlib
+import importlib
+import itertools
+import operator
+import os
+import random
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from .. import _library
+from .._library import report_problem
+from .._report import Error
+from .build import BuildError
+
+if TYPE_CHECKING:
+    from .sessions import Options, Session
+
+
+def _parse_steps(steps: str | None) -> tuple[int, int | None]:
+    first, colon, end = (steps or ":").partition(":")
+    if colon and all(part.isdecimal() for part in (first, end) if part) and (not end or int(first or 0) < int(end)):
+        return int(first or 0), int(end) if end else None
+    raise Error(f"steps={steps!r} is not a range; write it as '10:20', which records steps 10 to 19")
+
+
+def _make_options(folder: str, steps: str | None, level: str, last: int | None) -> Options:
+    from .sessions import Options
+
+    if level not in ("full", "light"):
+        raise Error(f"level={level!r} is not a level; choose 'full' or 'light'")
+    if last is not None and not (type(last) is int and 0 < last < 2**32):
+        raise Error(f"last={last!r} is not a number of steps; give a whole number above 0, such as 10")
+    return Options(os.path.abspath(folder), *_parse_steps(steps), level == "light", last or 0)
+
+
+def _options_from_environment(folder: str) -> Options:
+    last = os.environ.get("FIRSTDIFF_LAST")
+    if last and not last.isdecimal():
+        raise Error(f"FIRSTDIFF_LAST={last!r} is not a number of steps; unset it, and use --last")
+    level = os.environ.get("FIRSTDIFF_LEVEL") or "full"
+    return _make_options(folder, os.environ.get("FIRSTDIFF_STEPS"), level, int(last) if last else None)
+
+
+def _pin_numpy(seed: int) -> bool:
+    try:
+        numpy_random: Any = importlib.import_module("numpy.random")
+    except ImportError:
+        return False
+    import torch
+
+    numpy_random.seed(seed)
+    counter = itertools.count()
+
+    def entropy(bits: int) -> int:
+        """For default_rng() with no seed. A loader gives each worker and epoch another initial seed."""
+        key = f"{torch.initial_seed()} {next(counter)}".encode()
+        return int.from_bytes(hashlib.shake_256(key).digest(bits // 8), "little")
+
+    numpy_random.bit_generator.randbits = entropy
+    return True
+
+
+def _pin() -> str:
+    """`--deterministic`: sets seeds and flags, and returns a sentence that says which.
+
+    Each rank gets its own seed. The command sets the variables that must be there before the process starts.
+    """
+    import torch
+
+    rank = os.environ.get("RANK", "")
+    seed = int(rank) if rank.isdecimal() else 0
+    random.seed(seed)
+    torch.manual_seed(seed)
+    has_numpy = _pin_numpy(seed)
+    torch.use_deterministic_algorithms(True, warn_only=True)
+    # Filling new memory with NaN would make a read of it repeat, and so hide that it is a bug.
+    importlib.import_module("torch.utils.deterministic").fill_uninitialized_memory = False  # type: ignore[attr-defined]
+    torch.backends.cudnn.deterministic = True
+    torch.backends.cudnn.benchmark = False
+    return (
+        f"seeded random{', numpy' if has_numpy else ''} and torch with the rank; turned on PyTorch's and cuDNN's "
+        "deterministic algorithms, and turned off cuDNN's benchmark"
+    )
+
+
+def _start(options: Options, deterministic: bool, joins_late: bool) -> Session:
+    from . import patches
+    from .sessions import Session
+
+    if deterministic:
+        options = dataclasses.replace(options, pinned=_pin())
+    patches.install()
+    return Session(options, joins_late)
+
+
+def _make_folder(folder: str) -> None:
+    """`firstdiff record -- srun ...` made the run on its own node, and other nodes may have other disks."""
+    if os.environ.get("FIRSTDIFF_LAUNCH"):
+        with contextlib.suppress(OSError):
+            os.makedirs(folder, exist_ok=True)
+
+
+def start_from_environment() -> None:
+    """Called when a process under `firstdiff record` has imported torch."""
+    folder = os.environ.get("FIRSTDIFF_RUN")
+    if not folder:
+        return
+    try:
+        from . import bindings, sessions
+
+        _make_folder(folder)
+        bindings.load()
+        if os.environ.get("FIRSTDIFF_CONFIRM"):
+            from . import replay
+
+            replay.install()
+        # Where one `firstdiff record` runs inside another, each has a sitecustomize that calls this.
+        if sessions.current is None:
+            _start(_options_from_environment(folder), bool(os.environ.get("FIRSTDIFF_DETERMINISTIC")), False)
+    except (BuildError, Error) as error:
+        report_problem(folder, f"the job runs unrecorded: {error}")
+    except Exception as error:
+        report_problem(folder, f"the job runs unrecorded: {error!r}; run `firstdiff doctor` with its Python")
+
+
+def _create_run(folder: str) -> None:
+    command = (ctypes.c_char_p * (len(sys.orig_argv) + 1))(*map(os.fsencode, sys.orig_argv), None)
+    message = _library.Message()
+    if _library.load().fd_run_create(os.fsencode(folder), command, ctypes.byref(message)):
+        raise Error(str(message))
+
+
+def _create_shared_run(folder: str) -> None:
+    """In a distributed job rank 0 creates the run, and all ranks hear how that went."""
+    import torch.distributed as dist
+
+    if not (dist.is_available() and dist.is_initialized()):
+        _create_run(folder)
+        return
+    failures = [""]
+    if dist.get_rank() == 0:
+        try:
+            _create_run(folder)
+        except Error as error:
+            failures = [str(error)]
+    dist.broadcast_object_list(failures, src=0)
+    if failures[0]:
+        raise Error(failures[0])
+    os.makedirs(folder, exist_ok=True)
+
+
+def _dump_variables(dump: str | Iterable[str], limit: int | None) -> dict[str, str]:
+    patterns = [dump] if isinstance(dump, str) else list(dump)
+    if not all(pattern and pattern.isprintable() for pattern in patterns):
+        raise Error(f"dump={dump!r} is not a pattern; name an op or a module, such as 'aten::mm' or 'blocks.*'")
+    if limit is not None and not 0 < operator.index(limit) < 2**63:
+        raise Error(f"dump_limit={limit!r} is not a size; give a number of bytes above 0")
+    variables = {"FIRSTDIFF_DUMP": "\n".join(patterns)}
+    return variables if limit is None else {**variables, "FIRSTDIFF_DUMP_LIMIT": str(limit)}
+
+
+@contextlib.contextmanager
+def _environment(variables: dict[str, str]) -> Iterator[None]:
+    """The recorder reads these as it opens."""
+    earlier = {name: os.environ[name] for name in variables if name in os.environ}
+    os.environ.update(variables)
+    try:
+        yield
+    finally:
+        for name in variables:
+            del os.environ[name]
+        os.environ.update(earlier)
+
+
+def _warn_if_dump_stopped(folder: str) -> None:
+    with contextlib.suppress(OSError):
+        reason = Path(folder, "tensors", "stopped.txt").read_text("utf-8", "replace")
+        print(f"firstdiff: warning: not all tensors were saved: {reason}", file=sys.stderr)
+
+
+@contextlib.contextmanager
+def record(
+    run: str | os.PathLike[str],
+    *,
+    steps: str | None = None,
+    level: Literal["full", "light"] = "full",
+    last: int | None = None,
+    deterministic: bool = False,
+    dump: str | Iterable[str] = (),
+    dump_limit: int | None = None,
+) -> Iterator[None]:
+    """Record the block into the folder `run`, as `firstdiff record` does a command. Its steps count from 0.
+
+    In a distributed job every rank enters the block, after `init_process_group`.
+    """
+    from . import bindings, sessions
+
+    if sessions.current is not None:
+        raise Error(f"this process is already being recorded into {sessions.current.options.folder}; end that first")
+    options = _make_options(os.fspath(run), steps, level, last)
+    variables = _dump_variables(dump, dump_limit)
+    try:
+        bindings.load()
+    except BuildError as error:
+        raise Error(str(error)) from None
+    _create_shared_run(os.fspath(run))
+    with _environment(variables):
+        session = _start(options, deterministic, joins_late=True)
+    finished = False
+    try:
+        yield
+        finished = True
+    finally:
+        session.close(finished)
+        _warn_if_dump_stopped(session.options.folder)
+
+
+def step() -> None:
+    """End a training step, where no `torch.optim` optimizer does. It does nothing while nothing is recorded."""
+    # Importing it would import torch.
+    sessions = sys.modules.get(f"{__package__}.sessions")
+    if sessions is not None and sessions.current is not None:
+        sessions.current.safely(sessions.current.end_step, None)

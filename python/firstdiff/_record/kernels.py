@@ -1,0 +1,200 @@
+"""Records, as one op, a call that computes on tensors without passing PyTorch's dispatcher.
+
+`run_as_op` fingerprints the call's tensors before and after it; hook/kernels.cpp has the other side. This file applies
+it to the functions of C++ extensions, and the adapters apply it to Triton's and Inductor's kernels.
+"""
+
+import ctypes
+import enum
+import functools
+import gc
+import hashlib
+import importlib.machinery
+import itertools
+import re
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from types import BuiltinFunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from .._patching import Function, apply_patch, hide_members_from_dynamo, replace, when_imported
+from . import sessions
+from .bindings import encode
+from .trace import Trace
+
+_DEEPEST_NESTING = 3
+_PYBIND_SIGNATURE = re.compile(r"\w+\((.*torch\.Tensor.*)\) -> ")
+_PYBIND_PARAMETER = re.compile(r"(\w+): ")
+
+
+class Use(enum.IntEnum):
+    READS = 0
+    UPDATES = 1  # it may be read, and may be written
+    FILLS = 2  # it is written, though perhaps not all of it
+
+
+class _Scalar(enum.IntEnum):
+    INTEGER = 3
+    REAL = 4
+    FLAG = 5
+    TEXT = 6
+
+
+class _Operand(ctypes.Structure):
+    _fields_ = (
+        ("slot", ctypes.c_uint32),
+        ("kind", ctypes.c_uint32),
+        ("integer", ctypes.c_int64),
+        ("real", ctypes.c_double),
+    )
+
+
+Argument = tuple[str, Use, Any]
+_Fields = tuple[int, int, int, float]
+
+
+@dataclass(frozen=True)
+class Kernel:
+    name: str
+    code: str = ""  # a hash of its source, if that is known
+    constants: tuple[float, ...] = ()  # the numbers in its source
+    form: str = ""  # a hash of its source without any number: kernels that share it take their tensors alike
+    # A result that lies in an input's memory was written there, and is not just a view of the input.
+    reuses_inputs: bool = False
+
+
+@functools.lru_cache(maxsize=1024)
+def hash_code(source: str) -> str:
+    return hashlib.sha256(encode(source)).hexdigest()[:8]
+
+
+def _fields_of(trace: Trace, slot: int, use: Use, value: Any, depth: int = 0) -> Iterator[_Fields]:
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        yield slot, use, value._cdata, 0
+    elif kind is bool:
+        yield slot, _Scalar.FLAG, value, 0
+    elif kind is int:
+        yield slot, _Scalar.INTEGER, value, 0
+    elif issubclass(kind, float):
+        yield slot, _Scalar.REAL, 0, value
+    elif kind in (str, torch.dtype):
+        yield slot, _Scalar.TEXT, trace.id_of(str(value).removeprefix("torch.")), 0
+    elif issubclass(kind, (list, tuple)) and depth < _DEEPEST_NESTING:
+        for part in value:
+            yield from _fields_of(trace, slot, use, part, depth + 1)
+
+
+def _pack(fields: Sequence[_Fields]) -> tuple[object, int]:
+    return (_Operand * len(fields))(*itertools.starmap(_Operand, fields)), len(fields)
+
+
+def _begin(session: sessions.Session, kernel: Kernel, arguments: Iterable[Argument], began: list[bool]) -> None:
+    trace = session.trace
+    built_in = [("constants", Use.READS, kernel.constants), ("code", Use.READS, kernel.code)] if kernel.code else []
+    slots = [*built_in, *arguments]
+    fields = [field for slot, (_, use, value) in enumerate(slots) for field in _fields_of(trace, slot, use, value)]
+    names = trace.id_of(",".join(name for name, _, _ in slots))
+    began.append(session.hook.kernel_begin(trace.id_of(kernel.name), trace.id_of(kernel.form), names, *_pack(fields)))
+
+
+def _end(session: sessions.Session, kernel: Kernel, result: Any) -> None:
+    fields = [field for field in _fields_of(session.trace, 0, Use.READS, result) if field[1] == Use.READS]
+    session.hook.kernel_end(*_pack(fields), kernel.reuses_inputs)
+
+
+def run_as_op(kernel: Kernel, arguments: Iterable[Argument], call: Callable[[], Any]) -> Any:
+    """Calls `call`. The ops and kernels inside it are not recorded."""
+    session = sessions.recording
+    began: list[bool] = []
+    if session is not None:
+        session.safely(_begin, session, kernel, arguments, began)
+    if session is None or not any(began):
+        return call()
+    result = None
+    try:
+        result = call()
+        return result
+    finally:
+        session.safely(_end, session, kernel, result)
+
+
+def opaque_arguments(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Argument]:
+    """Nothing says which tensors such a call writes, so each is fingerprinted before it and after it."""
+    numbered = (f"arg{number}" for number in itertools.count(len(names)))
+    for name, value in (*zip(itertools.chain(names, numbered), args, strict=False), *sorted(kwargs.items())):
+        yield name, Use.UPDATES, value
+
+
+class _ExtensionFunction:
+    """An object, since a Python function would bind `self` when a class holds it, which the builtin does not."""
+
+    def __init__(self, module: str, name: str, function: Function, parameters: Sequence[str]) -> None:
+        functools.update_wrapper(self, function)
+        self.__module__ = module
+        self._name = name
+        self._function = function
+        self._kernel = Kernel(f"{module}::{name}")
+        self._parameters = parameters
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or sessions.recording_ops is None:
+            return self._function(*args, **kwargs)
+        call = functools.partial(self._function, *args, **kwargs)
+        return run_as_op(self._kernel, opaque_arguments(self._parameters, args, kwargs), call)
+
+    def __reduce__(self) -> str:
+        return self._name
+
+
+def _patch_extension(module: ModuleType) -> None:
+    """pybind11 puts a function's signature in its docstring, which tells those that take tensors."""
+    if module.__name__.partition(".")[0] in ("torch", "functorch"):
+        return
+    for name, function in list(vars(module).items()):
+        if type(function) is BuiltinFunctionType and (signature := _PYBIND_SIGNATURE.search(function.__doc__ or "")):
+            parameters = _PYBIND_PARAMETER.findall(signature[1])
+            setattr(module, name, _ExtensionFunction(module.__name__, name, function, parameters))
+
+
+def _watch_extension_loading(execute: Function) -> Function:
+    def executing(loader: Any, module: Any) -> None:
+        execute(loader, module)
+        if isinstance(module, ModuleType):
+            apply_patch(_patch_extension, module)
+
+    return executing
+
+
+def _watch_extensions() -> None:
+    loader = importlib.machinery.ExtensionFileLoader
+    replace(_watch_extension_loading, "exec_module", loader)
+    # One that cpp_extension.load made is not in sys.modules.
+    for module in gc.get_objects():
+        if type(module) is ModuleType and isinstance(vars(module).get("__loader__"), loader):
+            apply_patch(_patch_extension, module)
+
+
+def _keep_dispatching(enable: Function) -> Function:
+    def enabling(op: Any, enabled: bool = True) -> None:
+        enable(op, False)
+
+    return enabling
+
+
+def _dispatch_custom_ops(module: ModuleType) -> None:
+    """From 2.14 a custom op takes a short cut around the dispatcher, to the same kernel."""
+    if hasattr(torch._ops.OpOverload, "_enable_pyobj_dispatch"):
+        replace(_keep_dispatching, "_enable_pyobj_dispatch", torch._ops.OpOverload)
+        for definition in list(module.OPDEFS.values()):
+            definition._opoverload._enable_pyobj_dispatch(False)
+
+
+def install() -> None:
+    hide_members_from_dynamo(sys.modules[__name__])
+    when_imported("torch._library.custom_ops", _dispatch_custom_ops)
+    _watch_extensions()

@@ -1,0 +1,274 @@
+"""Names the job's modules, and marks the state that they and their optimizers hold at each step.
+
+A model is a live module that no other holds; a parameter is named by its path from there. Where a framework keeps
+parameters in flat buffers, the adapters say which spans are whose, and each is marked under the parameter's own name.
+Nothing here refers to a tensor, and only weakly to modules, so the job frees its memory on time.
+"""
+
+import gc
+import weakref
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.nn import Module
+
+from .. import _adapters
+from .._adapters.layout import Master, Span, cut
+from .bindings import Role
+from .trace import Trace
+
+# Adam's state is twice the size of the parameters, and a difference in it soon shows in them.
+_STEPS_BETWEEN_LIGHT_STATES = 32
+
+
+@dataclass
+class Model:
+    """A module that no other holds."""
+
+    owner: str
+    members: list[tuple[weakref.ref[Module], str]] = field(default_factory=list)
+    last_called: int = -1
+
+
+@dataclass
+class Member:
+    module: weakref.ref[Module]
+    name: int
+    class_name: int
+    model: Model
+    prefix: str
+
+
+# By the tensor's id: its name, its model and itself.
+_Named = dict[int, tuple[str, Model, torch.Tensor]]
+# The name, the owner and the tensor of each of an optimizer's parameters.
+_Trained = list[tuple[str, int, Any]]
+# The name, the owner and the span of each parameter in a flat buffer; and those by the buffer's id.
+_Spans = list[tuple[str, int, Span]]
+_SpansByBuffer = dict[int, _Spans]
+
+
+def _version_of(tensor: torch.Tensor) -> int:
+    try:
+        return tensor._version
+    except RuntimeError:
+        # One that was made in inference mode has none.
+        return 0
+
+
+class Models:
+    def __init__(self, trace: Trace, is_light: bool) -> None:
+        self._trace = trace
+        self._is_light = is_light
+        # The version counters of idle models' tensors, by id. At the light level nothing else shows a write to one.
+        self._versions: dict[int, int] = {}
+        self._alive: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
+        self._members: dict[int, Member] = {}
+        self._models: list[Model] = []
+        self._is_stale = True
+        self._started: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        # Set only during the step of a framework that wraps the optimizer, and may call it many times.
+        self.masters: list[Master] | None = None
+
+    def add_module(self, module: Module) -> None:
+        """For a module that is new, or has a new child. Names are worked out again when they are next needed."""
+        self._alive[id(module)] = module
+        self._is_stale = True
+
+    def add_owner(self, module: Module) -> None:
+        """For a module that has set a parameter or a buffer. Some do so in every call, which changes no name."""
+        if id(module) not in self._alive:
+            self.add_module(module)
+
+    def _modules(self) -> list[Module]:
+        """From a copy, since other threads may be making modules."""
+        return [module for reference in self._alive.valuerefs() if (module := reference()) is not None]
+
+    def add_existing(self) -> None:
+        for candidate in gc.get_objects():
+            if issubclass(type(candidate), Module):
+                self.add_module(candidate)
+
+    def member(self, module: Module) -> Member | None:
+        """None for a module that holds nothing and belongs to nothing, such as a loss."""
+        known = self._members.get(id(module))
+        if known is None or known.module() is not module:
+            if not self._is_stale:
+                return None
+            self._refresh()
+            known = self._members.get(id(module))
+        return known
+
+    def _refresh(self) -> None:
+        self._is_stale = False
+        alive = self._modules()
+        child_ids = {id(child) for module in alive for _, child in _adapters.children(module)}
+        trees = [list(_adapters.walk(module, "", set())) for module in alive if id(module) not in child_ids]
+        members: dict[int, Member] = {}
+        models = []
+        # A slice of a Sequential holds the model's modules too, and must not rename them.
+        for tree in sorted(trees, key=len, reverse=True):
+            model = Model(_adapters.class_name([module for module, name in tree if not name][-1]))
+            for module, name in tree:
+                if id(module) in members:
+                    continue
+                reference, prefix = weakref.ref(module), f"{name}." if name else ""
+                ids = self._trace.id_of(name), self._trace.id_of(_adapters.class_name(module))
+                members[id(module)] = Member(reference, *ids, model, prefix)
+                model.members.append((reference, prefix))
+                if (before := self._members.get(id(module))) and before.module() is module:
+                    model.last_called = max(model.last_called, before.model.last_called)
+            models.append(model)
+        self._members, self._models = members, models
+
+    def _named(self, kind: str) -> _Named:
+        if self._is_stale:
+            self._refresh()
+        named: _Named = {}
+        for model in self._models:
+            for reference, prefix in model.members:
+                if (module := reference()) is not None and (table := module.__dict__.get(kind)):
+                    for key, tensor in list(table.items()):
+                        if tensor is not None and id(tensor) not in named:
+                            named[id(tensor)] = prefix + key, model, tensor
+        return named
+
+    def _spans_by_buffer(self, named: _Named) -> _SpansByBuffer:
+        buffer_spans: _SpansByBuffer = {}
+        for buffer, spans in _adapters.flat_buffers(self._modules()):
+            buffer_spans[id(buffer)] = [
+                (member.prefix + key, self._trace.id_of(member.model.owner), span)
+                for module, key, span in spans
+                if (member := self.member(module))
+            ]
+        for buffer, parameters, _ in self.masters or ():
+            buffer_spans[id(buffer)] = [
+                (known[0], self._trace.id_of(known[1].owner), span)
+                for parameter, span in parameters
+                if (known := named.get(id(parameter)))
+            ]
+        return buffer_spans
+
+    def _trained(self, optimizer: Any, named: _Named) -> _Trained:
+        trained = []
+        for number, group in enumerate(optimizer.param_groups):
+            for index, parameter in enumerate(group["params"]):
+                known = named.get(id(parameter))
+                name = known[0] if known else f"param_groups[{number}][{index}]"
+                trained.append((name, self._trace.id_of(known[1].owner if known else "optimizer"), parameter))
+        return trained
+
+    def _updated(self, optimizer: Any, named: _Named) -> _Trained:
+        """The model's parameters, also where the optimizer sees only their masters."""
+        if not self.masters:
+            return self._trained(optimizer, named)
+        found = (named.get(id(parameter)) for master in self.masters for parameter, _ in master.spans)
+        return [(name, self._trace.id_of(model.owner), tensor) for name, model, tensor in filter(None, found)]
+
+    def _mark_spans(self, role: Role, spans: _Spans, suffix: str, buffer: Any, only_if_written: bool = False) -> None:
+        with self._trace.muted(), torch._C._DisableTorchDispatch():
+            parts = [(name, owner, cut(buffer, span)) for name, owner, span in spans if span.length]
+        for name, owner, part in parts:
+            if part is not None:
+                self._trace.mark(role, name + suffix, owner, part, only_if_written)
+
+    def _mark_parameters(
+        self, role: Role, parameters: _Trained, buffer_spans: _SpansByBuffer, only_if_written: bool = False
+    ) -> None:
+        for name, owner, parameter in parameters:
+            if id(parameter) in buffer_spans:
+                self._mark_spans(role, buffer_spans[id(parameter)], "", parameter, only_if_written)
+            elif partition := _adapters.partition_of(parameter):
+                buffer, span = partition
+                self._mark_spans(role, [(name, owner, span)], "", buffer, only_if_written)
+            else:
+                self._trace.mark(role, name, owner, parameter, only_if_written)
+
+    def _mark_state(self, role: Role, optimizer: Any, trained: _Trained, buffer_spans: _SpansByBuffer) -> None:
+        for master in self.masters or ():
+            self._mark_spans(role, buffer_spans[id(master.buffer)], ".master", master.buffer)
+        holders = [("", 0, master.buffer) for master in self.masters] if self.masters else trained
+        for name, owner, holder in holders:
+            state, spans = optimizer.state.get(holder), buffer_spans.get(id(holder))
+            for key, value in state.items() if isinstance(state, dict) else ():
+                if spans is None:
+                    self._trace.mark_all(role, f"{name}.{key}", value, owner)
+                elif isinstance(value, torch.Tensor) and value.ndim and value.shape == holder.shape:
+                    self._mark_spans(role, spans, f".{key}", value)
+                else:
+                    for part, model in ((part, model) for part, model, span in spans if span.length):
+                        self._trace.mark_all(role, f"{part}.{key}", value, model)
+
+    def _record_sharding(self, named: _Named, trained: _Trained) -> None:
+        """Only of the models that are trained: another of the same class would overwrite their facts."""
+        owners = {id(named[id(parameter)][1]) for _, _, parameter in trained if id(parameter) in named}
+        groups = _adapters.describe_groups(self._modules(), self.masters or [])
+        with self._trace.muted():
+            for key, (name, model, parameter) in named.items():
+                words = _adapters.describe_sharding(parameter) + ([groups[key]] if key in groups else [])
+                if words and id(model) in owners:
+                    self._trace.fact(f"sharding.{model.owner}.{name}", " ".join(words))
+
+    def _mark_start(self, optimizer: Any, named: _Named, buffer_spans: _SpansByBuffer) -> None:
+        if self._started.get(id(optimizer)) is not optimizer:
+            self._started[id(optimizer)] = optimizer
+            updated = self._updated(optimizer, named)
+            self._record_sharding(named, updated)
+            self._mark_parameters(Role.INITIAL_PARAMETER, updated, buffer_spans)
+            self._mark_state(Role.INITIAL_OPTIMIZER_STATE, optimizer, updated, buffer_spans)
+        for number, group in enumerate(optimizer.param_groups):
+            self._trace.hyperparameters(f"param_groups[{number}]", group)
+
+    def before_framework_step(self, optimizer: Any, masters: list[Master]) -> None:
+        self.masters = masters
+        named = self._named("_parameters")
+        self._mark_start(optimizer, named, self._spans_by_buffer(named))
+
+    def before_step(self, optimizer: Any, has_gradients: bool = True) -> None:
+        named = self._named("_parameters")
+        buffer_spans = self._spans_by_buffer(named)
+        if self.masters is None:
+            self._mark_start(optimizer, named, buffer_spans)
+        if has_gradients:
+            self._mark_gradients(optimizer, named, buffer_spans)
+
+    def after_closure(self, optimizer: Any) -> None:
+        named = self._named("_parameters")
+        self._mark_gradients(optimizer, named, self._spans_by_buffer(named))
+
+    def _mark_gradients(self, optimizer: Any, named: _Named, buffer_spans: _SpansByBuffer) -> None:
+        for name, owner, parameter in self._trained(optimizer, named):
+            if not (parameter.is_leaf or parameter.retains_grad) or parameter.grad is None:
+                continue
+            if id(parameter) in buffer_spans:
+                self._mark_spans(Role.GRADIENT, buffer_spans[id(parameter)], "", parameter.grad)
+            else:
+                self._trace.mark(Role.GRADIENT, name, owner, parameter.grad)
+
+    def after_step(self, optimizer: Any, called_since: int, follows_a_step: bool) -> None:
+        """Marks the optimizer's tensors, and the models that were called since the given step.
+
+        Another model counts only where training updates it, as it does an average of the weights. Otherwise it is a
+        leftover, which the garbage collector may have taken in one run and not in the other.
+        """
+        named = self._named("_parameters")
+        buffer_spans = self._spans_by_buffer(named)
+        if optimizer is not None:
+            updated = self._updated(optimizer, named)
+            self._mark_parameters(Role.PARAMETER, updated, buffer_spans)
+            if not self._is_light or called_since % _STEPS_BETWEEN_LIGHT_STATES == 0:
+                self._mark_state(Role.OPTIMIZER_STATE, optimizer, updated, buffer_spans)
+            for _, _, parameter in updated:
+                named.pop(id(parameter), None)
+        earlier, self._versions = self._versions, {}
+        for role, tensors in ((Role.PARAMETER, named), (Role.BUFFER, self._named("_buffers"))):
+            for key, (name, model, tensor) in tensors.items():
+                is_idle = model.last_called < called_since
+                if is_idle and self._is_light:
+                    version = self._versions[key] = _version_of(tensor)
+                    if earlier.get(key, version) == version:
+                        continue
+                    is_idle = False
+                if follows_a_step or not is_idle:
+                    self._mark_parameters(role, [(name, self._trace.id_of(model.owner), tensor)], buffer_spans, is_idle)

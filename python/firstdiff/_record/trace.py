@@ -1,0 +1,107 @@
+"""Puts Python's strings and tensors into this process's open trace."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import itertools
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from .._adapters.dtensor import local_part
+from .._adapters.layout import Place
+from .._library import Dims, as_dims
+from .bindings import Hook, Role, encode
+
+_PLAIN_TENSORS = (torch.Tensor, torch.nn.Parameter)
+_DEEPEST_NESTING = 3
+# A longer list is data, such as token ids, and walking it at each call would be slow.
+_LONGEST_LIST = 256
+
+
+class _Shard(ctypes.Structure):
+    _fields_ = (("global_shape", Dims), ("global_offset", Dims), ("is_partial", ctypes.c_bool))
+
+
+@functools.lru_cache(maxsize=4096)
+def _as_shard(place: Place) -> object:
+    return ctypes.byref(_Shard(as_dims(place.global_shape), as_dims(place.global_offset), place.is_partial))
+
+
+def _tensors_in(value: Any, depth: int = 0) -> Iterator[torch.Tensor]:
+    """It calls no method that the user's containers could have overridden."""
+    kind = type(value)
+    if issubclass(kind, torch.Tensor):
+        yield value
+        return
+    parts: Any = ()
+    if issubclass(kind, dict):
+        parts = list(itertools.islice(dict.values(value), _LONGEST_LIST))
+    elif issubclass(kind, (tuple, list)):
+        parts = (tuple if issubclass(kind, tuple) else list).__getitem__(value, slice(_LONGEST_LIST))
+    elif dataclasses.is_dataclass(kind):
+        parts = list(getattr(value, "__dict__", {}).values())
+    for part in parts if depth < _DEEPEST_NESTING else ():
+        yield from _tensors_in(part, depth + 1)
+
+
+class Trace:
+    def __init__(self, hook: Hook) -> None:
+        self.hook = hook
+        self._ids: dict[str, int] = {}
+        self._facts: dict[str, str] = {}
+
+    def id_of(self, text: str) -> int:
+        known = self._ids.get(text)
+        if known is None:
+            known = self._ids[text] = self.hook.string(encode(text))
+        return known
+
+    def fact(self, key: str, value: object) -> None:
+        text = str(value)
+        if self._facts.get(key) != text:
+            self._facts[key] = text
+            self.hook.fact(encode(key), encode(text))
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        self.hook.mute(1)
+        try:
+            yield
+        finally:
+            self.hook.mute(-1)
+
+    def mark(self, role: Role, name: str, owner: int, tensor: Any, only_if_written: bool = False) -> None:
+        if type(tensor) in _PLAIN_TENSORS:
+            self.hook.mark(role, self.id_of(name), owner, tensor._cdata, None, only_if_written)
+            return
+        local: Any
+        local, place = local_part(tensor)
+        # An AsyncCollectiveTensor: the recorder leaves its memory alone while it is in flight.
+        local = vars(local).get("elem", local) if hasattr(type(local), "trigger_wait") else local
+        if hasattr(type(local), "__tensor_flatten__") and not local.is_nested:
+            for part in local.__tensor_flatten__()[0]:
+                if isinstance(inner := getattr(local, part), torch.Tensor):
+                    self.mark(role, f"{name}.{part}", owner, inner, only_if_written)
+        else:
+            self.hook.mark(role, self.id_of(name), owner, local._cdata, place and _as_shard(place), only_if_written)
+
+    def mark_all(self, role: Role, name: str, value: Any, owner: int = 0) -> None:
+        if type(value) is torch.Tensor:
+            self.hook.mark(role, self.id_of(name), owner, value._cdata, None, False)
+            return
+        for index, tensor in enumerate(_tensors_in(value)):
+            self.mark(role, f"{name}[{index}]" if index else name, owner, tensor)
+
+    def hyperparameters(self, name: str, group: dict[str, Any]) -> None:
+        """A value that is a tensor, as a learning rate may be, shows in the ops that read it."""
+        numbers: dict[str, float] = {}
+        for key, value in group.items():
+            if isinstance(value, (int, float)):
+                numbers[key] = value
+            elif isinstance(value, (tuple, list)) and key != "params":
+                numbers.update((f"{key}[{i}]", part) for i, part in enumerate(value) if isinstance(part, (int, float)))
+        values = (ctypes.c_double * len(numbers))(*numbers.values())
+        self.hook.hyperparameters(self.id_of(name), self.id_of(",".join(map(str, numbers))), values, len(numbers))
