@@ -34,8 +34,8 @@ SHAPE = Shape(width=128, hidden=344, heads=4, layers=18, vocabulary=512, batch=4
 STEPS_TO_A_TURN = 5
 SHORTEST_STEP_S = 0.2
 GUARD_LIMIT = 1.02
-CURE_LIMIT = 1 / 3
-PLAIN, GUARD, EACH, CURE = RIVALS = "plain", "guard, every step", "all-reduce of each gradient", "keep_replicas_equal"
+SYNC_LIMIT = 1 / 3
+PLAIN, GUARD, EACH, SYNC = RIVALS = "plain", "guard, every step", "all-reduce of each gradient", "keep_replicas_equal"
 
 
 class Step(NamedTuple):
@@ -106,7 +106,7 @@ class Job(Training):
         """Returns what undoes it."""
         if rival == GUARD:
             return firstdiff.ReplicaGuard(self.model, self.optimizer).close
-        if rival == CURE:
+        if rival == SYNC:
             return firstdiff.keep_replicas_equal(self.model, self.optimizer).close
         return self.optimizer.register_step_pre_hook(self.reduce_each).remove if rival == EACH else lambda: None
 
@@ -120,7 +120,7 @@ class Job(Training):
 
     def check_results(self) -> None:
         """With other tokens on each rank, the guard must notice the drift, and the cure must prevent it."""
-        with self.under(CURE), self.under(GUARD):
+        with self.under(SYNC), self.under(GUARD):
             torch.manual_seed(dist.get_rank())
             self.step()
         firstdiff.ReplicaGuard(self.model, self.optimizer)
@@ -192,11 +192,11 @@ def run(rounds: int) -> list[str]:
         (copied, steps), _ = ranks.map(measure, range(RANKS))
     step = statistics.median(step.whole for step in steps[PLAIN])
     title = f"Step of {step * 1e3:.0f} ms on each of {RANKS} ranks, with {copied} replicated parameters"
-    print_table(title, [_row(steps, rival) for rival in (GUARD, EACH, CURE)])
-    guard, each, cure = (_added(steps, rival) for rival in (GUARD, EACH, CURE))
+    print_table(title, [_row(steps, rival) for rival in (GUARD, EACH, SYNC)])
+    guard, each, cure = (_added(steps, rival) for rival in (GUARD, EACH, SYNC))
     limits = (
         (step < SHORTEST_STEP_S, f"the step is under {SHORTEST_STEP_S} s, which the limits are not meant for"),
         (1 + guard > GUARD_LIMIT, f"the guard costs {1 + guard:.3f}x; the limit is {GUARD_LIMIT}x"),
-        (cure > each * CURE_LIMIT, f"the cure adds {cure:.1%}, over a third of the all-reduces' {each:.1%}"),
+        (cure > each * SYNC_LIMIT, f"the cure adds {cure:.1%}, over a third of the all-reduces' {each:.1%}"),
     )
     return [miss for is_missed, miss in limits if is_missed]

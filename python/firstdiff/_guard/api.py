@@ -47,7 +47,7 @@ class ReplicaGuard:
 
         if not isinstance(replicas, Mapping | None):
             raise Error(f"replicas is a {type(replicas).__name__}; pass a dict, such as {{'*.norm.*': 'all'}}")
-        rules = [make_rule(pattern, replicas) for pattern, replicas in (replicas or {}).items()]
+        rules = [make_rule(pattern, groups) for pattern, groups in (replicas or {}).items()]
         ranks = None if group is None else sorted(dist.get_process_group_ranks(as_group(group)))
         settings = Settings(every, on_drift, rules, list(tied), timeout, ranks)
         self._guard = ExplicitGuard(as_models(model), as_optimizers(optimizer), settings)

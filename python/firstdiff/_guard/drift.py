@@ -65,12 +65,12 @@ class ReplicaDriftWarning(UserWarning):
 def comparisons(agreements: Sequence[Agreement], digests_by_rank: Mapping[int, RankDigests]) -> Iterator[Comparison]:
     """Optimizer state is compared among the ranks that hold it, which under ZeRO is one."""
     for agreement in agreements:
-        entry = [
+        held = [
             (key, value.signature, (rank, name))
             for rank, name in agreement.members
             for key, value in digests_by_rank[rank].get(name, {}).items()
         ]
-        for copies in group_by(entry, lambda copy: copy[:2]):
+        for copies in group_by(held, lambda copy: copy[:2]):
             if len(copies) > 1:
                 yield Comparison(agreement, copies[0][0], tuple(member for _, _, member in copies))
 

@@ -122,9 +122,9 @@ def models_holding(parameters: Sequence[Any], modules: Sequence[Module]) -> list
     children = {id(child) for module in modules for child in vars(module).get("_modules", {}).values()}
     candidates = []
     for root in (module for module in modules if id(module) not in children):
-        entry = list(_parameters_of(root))
-        if own := {places[id(each.parameter)] for each in entry if id(each.parameter) in places}:
-            candidates.append(((-len(entry), -len(list(walk(root, "", set()))), min(own)), own, root))
+        entries = list(_parameters_of(root))
+        if own := {places[id(each.parameter)] for each in entries if id(each.parameter) in places}:
+            candidates.append(((-len(entries), -len(list(walk(root, "", set()))), min(own)), own, root))
     models, covered = [], set[int]()
     for _, own, root in sorted(candidates, key=lambda candidate: candidate[0]):
         if not own <= covered:

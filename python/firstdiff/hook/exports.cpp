@@ -1,4 +1,5 @@
-// What Python calls, through ctypes: _record/bindings.py has the other side. A tensor comes as its `_cdata`.
+// What Python calls, through ctypes: _record/bindings.py has the other side. A tensor comes as its
+// `_cdata`.
 #include <ATen/CPUGeneratorImpl.h>
 
 #include "callbacks.h"

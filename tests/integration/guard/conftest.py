@@ -7,7 +7,7 @@ from support import jobs
 
 
 @pytest.fixture(scope="session")
-def played(tmp_path_factory):
+def results_of_case(tmp_path_factory):
     """Gives what a case returned on each rank, or with "warned" the warnings that it gave there."""
     folder = tmp_path_factory.mktemp("cases")
     done = jobs.run(*jobs.python(Path(__file__).with_name("scripts") / "run_cases.py", folder, ranks=4))

@@ -2,11 +2,10 @@
 
 import itertools
 
-from firstdiff._guard.infos import Gradient, ParamInfo, Role
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firstdiff._guard.agreement import Agreement, infer_agreements
+from firstdiff._guard.agreement import Agreement, Gradient, ParamInfo, Role, infer_agreements
 from firstdiff._guard.drift import Checksum, Value, comparisons, find_drift
 
 quick = settings(max_examples=60, derandomize=True, deadline=None)

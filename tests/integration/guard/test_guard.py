@@ -17,8 +17,8 @@ def drifts_of(outcome):
     return {(drift["name"], drift["state"], *drift["odd_ranks"]) for drift in outcome["drifts"]}
 
 
-def test_the_majority_names_the_odd_rank_and_its_host_on_every_rank(played):
-    outcome = alike(played("faulty_rank"))
+def test_the_majority_names_the_odd_rank_and_its_host_on_every_rank(results_of_case):
+    outcome = alike(results_of_case("faulty_rank"))
     assert outcome["message"].splitlines()[:4] == [
         "replicas differ after step 2, in 1 parameter",
         f"  rank 2 on host {socket.gethostname()} differs from the majority, ranks 0, 1, 3",
@@ -27,9 +27,9 @@ def test_the_majority_names_the_odd_rank_and_its_host_on_every_rank(played):
     ]
 
 
-def test_a_healthy_job_with_accumulation_is_left_as_it_is(played):
-    assert all(plain == guarded for plain, guarded in played("healthy"))
-    assert played("healthy", "warned") == SILENT
+def test_a_healthy_job_with_accumulation_is_left_as_it_is(results_of_case):
+    assert all(plain == guarded for plain, guarded in results_of_case("healthy"))
+    assert results_of_case("healthy", "warned") == SILENT
 
 
 @pytest.mark.parametrize(
@@ -46,96 +46,100 @@ def test_a_healthy_job_with_accumulation_is_left_as_it_is(played):
         ("compiled_step", "after step 2", {("0.weight", None, 2)}),
     ],
 )
-def test_a_drift_is_found_when_and_where_it_was_planted(played, case, when, drifts):
-    outcome = alike(played(case))
+def test_a_drift_is_found_when_and_where_it_was_planted(results_of_case, case, when, drifts):
+    outcome = alike(results_of_case(case))
     assert f"replicas differ {when}," in outcome["message"]
     assert drifts_of(outcome) == drifts
-    assert played(case, "warned") == SILENT
+    assert results_of_case(case, "warned") == SILENT
 
 
-def test_a_warning_comes_once_and_changes_nothing(played):
-    (warning,) = alike(played("warned", "warned"))
+def test_a_warning_comes_once_and_changes_nothing(results_of_case):
+    (warning,) = alike(results_of_case("warned", "warned"))
     assert "after step 1" in warning
-    *healthy, odd = played("warned")
+    *healthy, odd = results_of_case("warned")
     assert alike(healthy) != odd
 
 
-def test_repair_restores_parameters_and_state_even_on_rank_0(played):
-    clean, repaired = alike(played("repaired"))
+def test_repair_restores_parameters_and_state_even_on_rank_0(results_of_case):
+    clean, repaired = alike(results_of_case("repaired"))
     assert repaired == clean
-    assert "repaired from rank 1" in alike(played("repaired", "warned"))[0]
+    assert "repaired from rank 1" in alike(results_of_case("repaired", "warned"))[0]
 
 
-def test_of_two_replicas_the_finite_one_wins(played):
-    assert alike(played("hybrid_sharding_with_nan")) == [[2], True]
+def test_of_two_replicas_the_finite_one_wins(results_of_case):
+    assert alike(results_of_case("hybrid_sharding_with_nan")) == [[2], True]
 
 
-def test_shards_that_start_as_zeros_are_neither_reported_nor_repaired(played):
-    assert all(plain == guarded for plain, guarded in played("shards_that_start_equal"))
-    assert played("shards_that_start_equal", "warned") == SILENT
+def test_shards_that_start_as_zeros_are_neither_reported_nor_repaired(results_of_case):
+    assert all(plain == guarded for plain, guarded in results_of_case("shards_that_start_equal"))
+    assert results_of_case("shards_that_start_equal", "warned") == SILENT
 
 
-def test_what_may_be_shards_is_not_repaired(played):
-    assert played("doubtful_experts") == [declared for declared, _ in played("declared_experts")]
-    (warning,) = alike(played("doubtful_experts", "warned"))
+def test_what_may_be_shards_is_not_repaired(results_of_case):
+    assert results_of_case("doubtful_experts") == [declared for declared, _ in results_of_case("declared_experts")]
+    (warning,) = alike(results_of_case("doubtful_experts", "warned"))
     assert "not repaired until you name their replicas" in warning
 
 
-def test_the_user_or_megatron_can_say_what_is_a_shard(played):
-    assert all(declared == marked and "message" not in marked for declared, marked in played("declared_experts"))
-    assert len({declared["experts"] for declared, _ in played("declared_experts")}) == 4
+def test_the_user_or_megatron_can_say_what_is_a_shard(results_of_case):
+    assert all(
+        declared == marked and "message" not in marked for declared, marked in results_of_case("declared_experts")
+    )
+    assert len({declared["experts"] for declared, _ in results_of_case("declared_experts")}) == 4
 
 
-def test_the_user_can_name_the_groups(played):
-    results = played("declared_pairs")
+def test_the_user_can_name_the_groups(results_of_case):
+    results = results_of_case("declared_pairs")
     assert alike(results[:2]) != alike(results[2:])
-    assert "no parameter is called 'absent'" in played("declared_pairs", "warned")[0][0]
+    assert "no parameter is called 'absent'" in results_of_case("declared_pairs", "warned")[0][0]
 
 
-def test_stages_from_one_seed_are_no_replicas_but_their_tied_weight_is(played):
-    reduced, forgotten = alike(played("tied_stages"))
+def test_stages_from_one_seed_are_no_replicas_but_their_tied_weight_is(results_of_case):
+    reduced, forgotten = alike(results_of_case("tied_stages"))
     assert reduced == {}
     assert drifts_of(forgotten) == {("head.weight", state, 3) for state in (None, "exp_avg", "exp_avg_sq")}
 
 
-def test_a_step_that_one_rank_skips_is_a_drift_and_no_hang(played):
-    together, alone = alike(played("skipped_steps"))
+def test_a_step_that_one_rank_skips_is_a_drift_and_no_hang(results_of_case):
+    together, alone = alike(results_of_case("skipped_steps"))
     assert together == {}
     assert "after step 2" in alone["message"]
     assert {("0.bias", None, 1), ("0.bias", "step", 1)} <= drifts_of(alone)
 
 
-def test_ranks_meet_again_after_one_has_missed_a_check(played):
-    assert {(name, None, 2) for name in ALL_SIX} <= drifts_of(alike(played("rank_that_misses_a_step")))
-    assert played("rank_that_misses_a_step", "warned")[0] == ["step 1 goes unchecked: a rank did not come in 3 s"]
+def test_ranks_meet_again_after_one_has_missed_a_check(results_of_case):
+    assert {(name, None, 2) for name in ALL_SIX} <= drifts_of(alike(results_of_case("rank_that_misses_a_step")))
+    assert results_of_case("rank_that_misses_a_step", "warned")[0] == [
+        "step 1 goes unchecked: a rank did not come in 3 s"
+    ]
 
 
-def test_uneven_inputs_under_join(played):
-    assert played("joined") == [0] * 4
-    assert played("joined", "warned") == SILENT
+def test_uneven_inputs_under_join(results_of_case):
+    assert results_of_case("joined") == [0] * 4
+    assert results_of_case("joined", "warned") == SILENT
 
 
-def test_a_guard_of_some_ranks(played):
-    results = played("only_some_ranks_train")
+def test_a_guard_of_some_ranks(results_of_case):
+    results = results_of_case("only_some_ranks_train")
     assert results[::2] == [{}, {}]
     assert drifts_of(alike(results[1::2])) == {("0.bias", None, 3)}
 
 
-def test_a_mixed_checkpoint_is_refused_by_save_and_async_save(played):
-    for outcome in alike(played("checkpoint_refused")):
+def test_a_mixed_checkpoint_is_refused_by_save_and_async_save(results_of_case):
+    for outcome in alike(results_of_case("checkpoint_refused")):
         assert not outcome["is_written"]
         assert drifts_of(outcome) == {(name, None, 0) for name in ALL_SIX}
 
 
-def test_a_checkpoint_is_repaired_first(played):
-    assert alike(played("checkpoint_repaired")) == [{"is_clean": True, "is_written": True}] * 2
+def test_a_checkpoint_is_repaired_first(results_of_case):
+    assert alike(results_of_case("checkpoint_repaired")) == [{"is_clean": True, "is_written": True}] * 2
 
 
 @pytest.mark.parametrize(("case", "words"), [("checkpoint_warned", "will mix"), ("checkpoint_of_a_copy", "may mix")])
-def test_a_mixed_checkpoint_is_never_written_silently(played, case, words):
-    assert alike(played(case)) == {"is_clean": False, "is_written": True}
-    assert words in played(case, "warned")[0][-1]
+def test_a_mixed_checkpoint_is_never_written_silently(results_of_case, case, words):
+    assert alike(results_of_case(case)) == {"is_clean": False, "is_written": True}
+    assert words in results_of_case(case, "warned")[0][-1]
 
 
-def test_a_recording_sees_no_guard_and_holds_the_step_that_drifted(played):
-    assert played("recorded")[0] == [["identical", 3], ["diverged", 2]]
+def test_a_recording_sees_no_guard_and_holds_the_step_that_drifted(results_of_case):
+    assert results_of_case("recorded")[0] == [["identical", 3], ["diverged", 2]]

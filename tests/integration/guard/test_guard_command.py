@@ -30,7 +30,7 @@ def test_the_options_reach_the_job(tmp_path):
     assert done.returncode == 0, done.stderr
     assert done.stderr.count("warning") == 1
     assert "replicas differ after steps 6 to 7, in 1 parameter" in done.stderr
-    assert "repaired from rank 0\n    parameters: 1.weight\n    why they must agree: you warned so" in done.stderr
+    assert "repaired from rank 0\n    parameters: 1.weight\n    why they must agree: you said so" in done.stderr
     assert len(set(done.stdout.splitlines()[2:])) == 1
 
 

@@ -45,7 +45,7 @@ def test_the_guard_refuses_bad_options(options, words):
         ({"replicated": [torch.zeros(1)]}, "a Tensor is no pattern"),
     ],
 )
-def test_the_cure_refuses_bad_options(options, words):
+def test_the_sync_refuses_bad_options(options, words):
     with pytest.raises(firstdiff.Error, match=words):
         firstdiff.keep_replicas_equal(*job(), **options)
 

@@ -1,4 +1,4 @@
-"""Real jobs under keep_replicas_equal. Each returns what test_cure.py asserts on."""
+"""Real jobs under keep_replicas_equal. Each returns what test_sync.py asserts on."""
 
 import contextlib
 import runpy
@@ -101,12 +101,12 @@ def fsdp_pause(model, sync):
 
 
 @case
-def cured_gradients(_):
+def synced_gradients(_):
     return [accumulated(never), accumulated(fsdp_pause), accumulated(lambda _, sync: sync.no_sync(), bucket_bytes=1)]
 
 
 @case
-def cured_without_fsdp(_):
+def synced_without_fsdp(_):
     def twice(layer, x):
         return checkpoint(layer, checkpoint(layer, x, use_reentrant=True).tanh(), use_reentrant=True)
 
@@ -114,7 +114,7 @@ def cured_without_fsdp(_):
 
 
 @case
-def cured_dropout(_):
+def synced_dropout(_):
     model, optimizer = parallel(Net(noise=0.5))
     keep_replicas_equal(model, optimizer, bucket_bytes=100)
     ReplicaGuard(model, optimizer)
@@ -192,7 +192,7 @@ def thawed_under_ddp(_):
 
 
 @case
-def cured_beside_ddp(_):
+def synced_beside_ddp(_):
     mesh, model, reference = mesh_of("dp", "tp"), mlp(), mlp()
     wrapped = DistributedDataParallel(model, process_group=mesh["dp"].get_group())
     optimizer = torch.optim.SGD(model.parameters())
@@ -207,7 +207,7 @@ def cured_beside_ddp(_):
 
 
 @case
-def cured_pipeline(_):
+def synced_pipeline(_):
     """Two stages from one seed, with the same names."""
     mesh = mesh_of("pp", "tensor")
     torch.manual_seed(0)
