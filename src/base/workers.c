@@ -66,8 +66,8 @@ typedef struct locked_call {
 
 static fd_status run_locked_call(void *context, fd_error *error) {
     (void)error;
-    const locked_call *asked = context;
-    asked->body(asked->context);
+    const locked_call *call = context;
+    call->body(call->context);
     return FD_OK;
 }
 

@@ -158,9 +158,9 @@ static fd_status make_folder(session *state, fd_error *error) {
     return FD_OK;
 }
 
-static void announce_changes(fd_printer *printer, const fd_rerun_command *rerun_command) {
-    for (size_t i = 0; i < rerun_command->changes.count; i++) {
-        const fd_fact *change = &rerun_command->changes.items[i];
+static void announce_changes(fd_printer *printer, const fd_rerun_command *command) {
+    for (size_t i = 0; i < command->changes.count; i++) {
+        const fd_fact *change = &command->changes.items[i];
         const char *now = getenv(change->key);
         if (change->value && now && *now && fd_equal(change->key, "PATH")) {
             fd_write(printer, FD_PLAIN, "  with PATH=%.*s$PATH",
@@ -186,22 +186,21 @@ static void announce_command(fd_printer *printer, const char *text) {
 }
 
 static void announce(fd_cli *cli, const fd_confirmation *confirmation, const fd_rerun *rerun) {
-    const fd_rerun_command *rerun_command = &rerun->launch;
+    const fd_rerun_command *command = &rerun->launch;
     const char letter = fd_rerun_letter(confirmation, rerun);
     int64_t last_step = 0;
     for (int part = 0; part < FD_PART_COUNT; part++) {
         last_step =
             rerun->saved_ops[part].step > last_step ? rerun->saved_ops[part].step : last_step;
     }
-    fd_print_message(cli, FD_NOTICE,
-                     "run %c is to run again%s, into step %" PRId64 ", in '%s':", letter,
-                     rerun_command->deterministic ? " with --deterministic" : "", last_step,
-                     rerun_command->directory);
-    announce_command(&cli->err, rerun_command->text);
-    announce_changes(&cli->err, rerun_command);
-    for (size_t i = 0; i < rerun_command->changed_files.count && i < MOST_CHANGED_FILES; i++) {
+    fd_print_message(
+        cli, FD_NOTICE, "run %c is to run again%s, into step %" PRId64 ", in '%s':", letter,
+        command->deterministic ? " with --deterministic" : "", last_step, command->directory);
+    announce_command(&cli->err, command->text);
+    announce_changes(&cli->err, command);
+    for (size_t i = 0; i < command->changed_files.count && i < MOST_CHANGED_FILES; i++) {
         fd_print_message(cli, FD_WARNING, "%s has changed since run %c was recorded",
-                         rerun_command->changed_files.items[i], letter);
+                         command->changed_files.items[i], letter);
     }
 }
 

@@ -114,15 +114,15 @@ static bool adopt_environment(fd_arena *arena, const fd_rerun *rerun) {
 static fd_status record_in_subreaper(void *context, fd_error *error) {
     subreaper_job *state = context;
     fd_cli *cli = state->cli;
-    const fd_rerun_command *rerun_command = &state->rerun->launch;
+    const fd_rerun_command *command = &state->rerun->launch;
     if (!adopt_environment(&cli->arena, state->rerun)) {
-        return FD_FAIL(error, FD_IO, "cannot set up the rerun in '%s': %s",
-                       rerun_command->directory, strerror(errno));
+        return FD_FAIL(error, FD_IO, "cannot set up the rerun in '%s': %s", command->directory,
+                       strerror(errno));
     }
     const fd_recording recording = {.folder = state->rerun->folder,
-                                    .command = rerun_command->command.items,
-                                    .deterministic = rerun_command->deterministic,
-                                    .steps = rerun_command->steps,
+                                    .command = command->words.items,
+                                    .deterministic = command->deterministic,
+                                    .steps = command->steps,
                                     .output = FD_TO_STDERR};
     const fd_status status = fd_record_job(cli, &recording, &state->outcome, error);
     for (int ticks = 0; ticks < LONGEST_DYING_TICKS && kill_descendants(&cli->arena, getpid());

@@ -11,15 +11,15 @@
 enum { LONGEST_REPLAYS = 64 << 20 };
 
 /* Each result is a hash of the digests of all the op's outputs. */
-typedef struct results {
+typedef struct replay_results {
     uint64_t recorded;
     uint64_t rerun;
     uint64_t replayed; /* the last */
     const char *obstacle;
-} results;
+} replay_results;
 
 /* A line holds one replay's digests, or "!" and why there are no more. */
-static void read_replays(fd_arena *arena, fd_rerun *rerun, results *seen) {
+static void read_replays(fd_arena *arena, fd_rerun *rerun, replay_results *results) {
     size_t size = 0;
     char *rest = fd_read_file(arena, fd_format(arena, "%s/" FD_REPLAYS_FILE, rerun->folder),
                               LONGEST_REPLAYS, &size);
@@ -27,44 +27,44 @@ static void read_replays(fd_arena *arena, fd_rerun *rerun, results *seen) {
     /* What follows the last newline was cut short. */
     for (const char *line = strsep(&rest, "\n"); rest; line = strsep(&rest, "\n")) {
         if (*line == '!') {
-            seen->obstacle = line + 1;
+            results->obstacle = line + 1;
             break;
         }
-        seen->replayed = 0;
+        results->replayed = 0;
         for (char *after = NULL;; line = after) {
             const uint64_t digest = strtoull(line, &after, 16);
             if (after == line) {
                 break;
             }
-            seen->replayed = fd_mix(seen->replayed, digest);
+            results->replayed = fd_mix(results->replayed, digest);
         }
         rerun->replays++;
-        rerun->distinct_replays += !fd_map_put(arena, &distinct, seen->replayed, 1);
+        rerun->distinct_replays += !fd_map_put(arena, &distinct, results->replayed, 1);
     }
 }
 
-static results results_of(fd_arena *arena, fd_rerun *rerun) {
+static replay_results results_of(fd_arena *arena, fd_rerun *rerun) {
     const fd_saved_op *op = &rerun->saved_ops[FD_PART_OP];
-    results seen = {0};
+    replay_results results = {0};
     for (size_t i = 0; i < op->tensors.count; i++) {
         if (!op->tensors.items[i].has_digest) {
-            seen.obstacle = "its trace lacks the fingerprint of one of the op's tensors";
-            return seen;
+            results.obstacle = "its trace lacks the fingerprint of one of the op's tensors";
+            return results;
         }
         if (!op->tensors.items[i].is_input) {
-            seen.recorded = fd_mix(seen.recorded, op->tensors.items[i].digest);
-            seen.rerun = fd_mix(seen.rerun, op->tensors.items[i].saved_digest);
+            results.recorded = fd_mix(results.recorded, op->tensors.items[i].digest);
+            results.rerun = fd_mix(results.rerun, op->tensors.items[i].saved_digest);
         }
     }
     if (rerun->result != FD_REPRODUCED && rerun->result != FD_SAME_INPUTS) {
-        seen.obstacle = "its rerun did not give the op the recorded inputs";
-        return seen;
+        results.obstacle = "its rerun did not give the op the recorded inputs";
+        return results;
     }
-    read_replays(arena, rerun, &seen);
-    if (!seen.obstacle && rerun->replays < 2) {
-        seen.obstacle = "the job did not get through two replays";
+    read_replays(arena, rerun, &results);
+    if (!results.obstacle && rerun->replays < 2) {
+        results.obstacle = "the job did not get through two replays";
     }
-    return seen;
+    return results;
 }
 
 static bool have_same_inputs(const fd_confirmation *confirmation) {
@@ -93,12 +93,13 @@ static void conclude(fd_confirmation *confirmation, fd_replay_verdict replay_ver
 }
 
 /* The replays of `side` agree with each other, and not with its trace. */
-static void judge_odd_side(fd_confirmation *confirmation, const results seen[2], int side) {
+static void judge_odd_side(fd_confirmation *confirmation, const replay_results results[2],
+                           int side) {
     const fd_rerun *rerun = &confirmation->reruns[side];
     const char odd = fd_rerun_letter(confirmation, rerun);
     const char other = fd_rerun_letter(confirmation, &confirmation->reruns[1 - side]);
-    const bool came_again = seen[side].rerun == seen[side].recorded;
-    if (seen[side].replayed != seen[1 - side].recorded && have_same_inputs(confirmation)) {
+    const bool came_again = results[side].rerun == results[side].recorded;
+    if (results[side].replayed != results[1 - side].recorded && have_same_inputs(confirmation)) {
         conclude(confirmation, FD_UNSETTLED,
                  "In run %c the replays agree on a result that neither run recorded, so the op "
                  "depends on something besides its arguments.",
@@ -121,11 +122,11 @@ static void judge_odd_side(fd_confirmation *confirmation, const results seen[2],
     }
 }
 
-static void judge_repeatable(fd_confirmation *confirmation, const results seen[2]) {
-    const bool repeats[] = {seen[0].replayed == seen[0].recorded,
-                            seen[1].replayed == seen[1].recorded};
+static void judge_repeatable(fd_confirmation *confirmation, const replay_results results[2]) {
+    const bool repeats[] = {results[0].replayed == results[0].recorded,
+                            results[1].replayed == results[1].recorded};
     if (repeats[0] != repeats[1]) {
-        judge_odd_side(confirmation, seen, repeats[0]);
+        judge_odd_side(confirmation, results, repeats[0]);
     } else if (!repeats[0]) {
         conclude(confirmation, FD_UNSETTLED,
                  "The replays agree within each run, but with neither trace, so the op depends on "
@@ -154,8 +155,8 @@ void fd_judge_replays(fd_confirmation *confirmation) {
             "runs, can be replayed.");
         return;
     }
-    const results seen[] = {results_of(&confirmation->arena, &reruns[0]),
-                            results_of(&confirmation->arena, &reruns[1])};
+    const replay_results results[] = {results_of(&confirmation->arena, &reruns[0]),
+                                      results_of(&confirmation->arena, &reruns[1])};
     for (int side = 0; side < 2; side++) {
         if (reruns[side].distinct_replays > 1) {
             conclude(confirmation, FD_NONDETERMINISTIC_KERNEL,
@@ -167,11 +168,11 @@ void fd_judge_replays(fd_confirmation *confirmation) {
         }
     }
     for (int side = 0; side < 2; side++) {
-        if (seen[side].obstacle) {
+        if (results[side].obstacle) {
             conclude(confirmation, FD_NOT_REPLAYED, "In run %c, %s.",
-                     fd_rerun_letter(confirmation, &reruns[side]), seen[side].obstacle);
+                     fd_rerun_letter(confirmation, &reruns[side]), results[side].obstacle);
             return;
         }
     }
-    judge_repeatable(confirmation, seen);
+    judge_repeatable(confirmation, results);
 }

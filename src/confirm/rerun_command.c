@@ -71,37 +71,37 @@ static bool has_recorded_itself(const fd_process *process) {
            (!is_python || *fact_of(&process->facts, "record.joined_late"));
 }
 
-static fd_status restore_command(fd_arena *arena, const fd_command_source *request,
-                                 fd_rerun_command *rerun_command, fd_error *error) {
-    const fd_run *run = request->process->run;
-    rerun_command->text = fact_of(&run->facts, "launch.command");
-    if (!*rerun_command->text || has_recorded_itself(request->process)) {
+static fd_status restore_command(fd_arena *arena, const fd_command_source *source,
+                                 fd_rerun_command *command, fd_error *error) {
+    const fd_run *run = source->process->run;
+    command->text = fact_of(&run->facts, "launch.command");
+    if (!*command->text || has_recorded_itself(source->process)) {
         return FD_FAIL(error, FD_INVALID,
                        "%s has no command to rerun, as when a program records itself. Record it "
                        "with `firstdiff record`, or save its tensors with firstdiff.record(run, "
                        "dump=PATTERN)",
                        run->folder);
     }
-    if (strstr(rerun_command->text, MASK) && !request->force) {
+    if (strstr(command->text, MASK) && !source->force) {
         return FD_FAIL(error, FD_INVALID,
                        "a secret was masked as " MASK " in the command of %s. Give the whole "
                        "command with --command-%c, or pass --force to run it as it stands: %s",
-                       run->folder, request->side, rerun_command->text);
+                       run->folder, source->side, command->text);
     }
-    if (!fd_split_command(arena, rerun_command->text, &rerun_command->command)) {
+    if (!fd_split_command(arena, command->text, &command->words)) {
         return FD_FAIL(error, FD_INVALID,
                        "the command of %s has broken quoting; give it with --command-%c",
-                       run->folder, request->side);
+                       run->folder, source->side);
     }
     return FD_OK;
 }
 
-static void change(fd_arena *arena, fd_rerun_command *rerun_command, const char *name,
+static void change(fd_arena *arena, fd_rerun_command *command, const char *name,
                    const char *value) {
     const char *now = getenv(name);
     const bool is_so = value && now ? fd_equal(value, now) : value == now;
     if (!is_so && !(value && strstr(value, MASK))) {
-        FD_PUSH(arena, rerun_command->changes, (fd_fact){.key = name, .value = value});
+        FD_PUSH(arena, command->changes, (fd_fact){.key = name, .value = value});
     }
 }
 
@@ -135,30 +135,29 @@ static bool is_shared(fd_arena *arena, const fd_run *run, const fd_fact *variabl
 }
 
 static void restore_variables(fd_arena *arena, const fd_process *process,
-                              fd_rerun_command *rerun_command) {
+                              fd_rerun_command *command) {
     const fd_facts recorded = inherited_variables(arena, process);
     for (size_t i = 0; i < recorded.count; i++) {
         const fd_fact *variable = &recorded.items[i];
         if (fd_is_relevant_variable(variable->key, strlen(variable->key)) &&
             is_shared(arena, process->run, variable)) {
-            change(arena, rerun_command, variable->key, variable->value);
+            change(arena, command, variable->key, variable->value);
         }
     }
     for (char **variable = environ; *variable; variable++) {
         const char *name = fd_copy_string(arena, *variable, strcspn(*variable, "="));
         if (fd_is_relevant_variable(name, strlen(name)) && !fd_fact_at(&recorded, name, 0)) {
-            change(arena, rerun_command, name, NULL);
+            change(arena, command, name, NULL);
         }
     }
     const char *python_path = fd_fact_at(&process->run->facts, "launch.python_path", 0);
     if (python_path) {
-        change(arena, rerun_command, "PYTHONPATH", *python_path ? python_path : NULL);
+        change(arena, command, "PYTHONPATH", *python_path ? python_path : NULL);
     }
 }
 
 /* `python` and `torchrun` must be those of the environment that was recorded. */
-static void restore_python(fd_arena *arena, const fd_process *process,
-                           fd_rerun_command *rerun_command) {
+static void restore_python(fd_arena *arena, const fd_process *process, fd_rerun_command *command) {
     const char *python = fact_of(&process->facts, "process.python");
     const char *path = getenv("PATH");
     if (*python != '/' || !path || strchr(python, ':')) {
@@ -175,12 +174,12 @@ static void restore_python(fd_arena *arena, const fd_process *process,
             break;
         }
     }
-    change(arena, rerun_command, "PATH",
+    change(arena, command, "PATH",
            fd_format(arena, "%.*s:%s", (int)(name - python - 1), python, path));
 }
 
 static void find_changed_files(fd_arena *arena, const fd_process *process,
-                               fd_rerun_command *rerun_command) {
+                               fd_rerun_command *command) {
     for (size_t i = 0; i < process->facts.count; i++) {
         const fd_fact *fact = &process->facts.items[i];
         if (!fd_starts_with(fact->key, FD_SOURCE_KEY "/")) {
@@ -191,43 +190,42 @@ static void find_changed_files(fd_arena *arena, const fd_process *process,
         const char *text = fd_read_file(arena, file, FD_LONGEST_SOURCE, &size);
         if (!text ||
             !fd_equal(fact->value, fd_format(arena, "%016" PRIx64, fd_hash_bytes(text, size)))) {
-            FD_PUSH(arena, rerun_command->changed_files, file);
+            FD_PUSH(arena, command->changed_files, file);
         }
     }
 }
 
-fd_status fd_make_rerun_command(fd_arena *arena, const fd_command_source *request,
-                                fd_rerun_command *rerun_command, fd_error *error) {
-    const fd_process *process = request->process;
+fd_status fd_make_rerun_command(fd_arena *arena, const fd_command_source *source,
+                                fd_rerun_command *command, fd_error *error) {
+    const fd_process *process = source->process;
     const fd_run *run = process->run;
-    if (!request->force) {
+    if (!source->force) {
         FD_TRY(check_origin(arena, run, error));
     }
-    if (request->replacement) {
-        rerun_command->text = request->replacement;
-        FD_PUSH(arena, rerun_command->command, "/bin/sh");
-        FD_PUSH(arena, rerun_command->command, "-c");
-        FD_PUSH(arena, rerun_command->command, request->replacement);
+    if (source->replacement) {
+        command->text = source->replacement;
+        FD_PUSH(arena, command->words, "/bin/sh");
+        FD_PUSH(arena, command->words, "-c");
+        FD_PUSH(arena, command->words, source->replacement);
     } else {
-        FD_TRY(restore_command(arena, request, rerun_command, error));
+        FD_TRY(restore_command(arena, source, command, error));
     }
-    FD_PUSH(arena, rerun_command->command, NULL);
-    rerun_command->directory = fact_of(&run->facts, "launch.directory");
-    if (access(fd_format(arena, "%s/.", rerun_command->directory), X_OK) != 0 ||
-        !*rerun_command->directory) {
-        if (!request->replacement) {
+    FD_PUSH(arena, command->words, NULL);
+    command->directory = fact_of(&run->facts, "launch.directory");
+    if (access(fd_format(arena, "%s/.", command->directory), X_OK) != 0 || !*command->directory) {
+        if (!source->replacement) {
             return FD_FAIL(error, FD_MISSING,
                            "%s was recorded in '%s', which is gone; restore that folder, or give "
                            "--command-%c, which then runs in the current one",
-                           run->folder, rerun_command->directory, request->side);
+                           run->folder, command->directory, source->side);
         }
-        rerun_command->directory = ".";
+        command->directory = ".";
     }
-    restore_variables(arena, process, rerun_command);
-    restore_python(arena, process, rerun_command);
-    find_changed_files(arena, process, rerun_command);
-    rerun_command->deterministic = *fact_of(&process->facts, "setting.pinned");
+    restore_variables(arena, process, command);
+    restore_python(arena, process, command);
+    find_changed_files(arena, process, command);
+    command->deterministic = *fact_of(&process->facts, "setting.pinned");
     const int64_t first_step = process->steps.items[0].number;
-    rerun_command->steps = first_step ? fd_format(arena, "%" PRId64 ":", first_step) : NULL;
+    command->steps = first_step ? fd_format(arena, "%" PRId64 ":", first_step) : NULL;
     return FD_OK;
 }

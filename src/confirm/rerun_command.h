@@ -6,8 +6,8 @@
 #include "trace/model.h"
 
 typedef struct fd_rerun_command {
-    const char *text;   /* the command, as a shell would take it */
-    fd_strings command; /* ends with NULL */
+    const char *text; /* the command, as a shell would take it */
+    fd_strings words; /* ends with NULL */
     const char *directory;
     fd_facts changes; /* to our own environment; a NULL value removes the variable */
     bool deterministic;
@@ -22,8 +22,8 @@ typedef struct fd_command_source {
     bool force;
 } fd_command_source;
 
-fd_status fd_make_rerun_command(fd_arena *arena, const fd_command_source *request,
-                                fd_rerun_command *rerun_command, fd_error *error);
+fd_status fd_make_rerun_command(fd_arena *arena, const fd_command_source *source,
+                                fd_rerun_command *command, fd_error *error);
 
 /* Undoes the quoting of `launch.command`, and of nothing else that a shell would take. */
 bool fd_split_command(fd_arena *arena, const char *text, fd_strings *words);

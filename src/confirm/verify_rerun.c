@@ -10,12 +10,12 @@
 
 enum { LONGEST_TROUBLE = 4096, MOST_REASONS = 3 };
 
-typedef struct tally {
+typedef struct match_counts {
     const fd_saved_op *unsaved; /* the first of each */
     const fd_saved_op *astray;
     const fd_expected *stray;
     bool has_other_inputs;
-} tally;
+} match_counts;
 
 static bool has_layout(const fd_tensor *tensor, const fd_layout *layout) {
     return tensor->dtype == layout->dtype && tensor->ndim == layout->ndim &&
@@ -37,12 +37,12 @@ static void check_tensor(const fd_tensor *saved, fd_expected *expected) {
 }
 
 static fd_status check_saved_op(fd_confirmation *confirmation, fd_rerun *rerun, fd_part part,
-                                tally *seen, fd_error *error) {
+                                match_counts *counts, fd_error *error) {
     fd_arena *arena = &confirmation->arena;
     fd_saved_op *saved_op = &rerun->saved_ops[part];
     const char *path = fd_part_path(arena, rerun->folder, part);
     if (access(path, F_OK) != 0) {
-        seen->unsaved = seen->unsaved ? seen->unsaved : saved_op;
+        counts->unsaved = counts->unsaved ? counts->unsaved : saved_op;
         return FD_OK;
     }
     FD_TRY(fd_safetensors_open(arena, path, &saved_op->saved, error));
@@ -56,11 +56,11 @@ static fd_status check_saved_op(fd_confirmation *confirmation, fd_rerun *rerun, 
             continue;
         }
         check_tensor(saved, expected);
-        if (!expected->matches_trace && !seen->stray) {
-            seen->astray = saved_op;
-            seen->stray = expected;
+        if (!expected->matches_trace && !counts->stray) {
+            counts->astray = saved_op;
+            counts->stray = expected;
         }
-        seen->has_other_inputs |= !expected->matches_trace && expected->is_input;
+        counts->has_other_inputs |= !expected->matches_trace && expected->is_input;
     }
     if (left_out) {
         FD_PUSH(arena, confirmation->notes,
@@ -180,10 +180,10 @@ static fd_status explain_mismatch(fd_confirmation *confirmation, fd_rerun *rerun
 
 fd_status fd_verify_rerun(fd_confirmation *confirmation, fd_rerun *rerun, fd_error *error) {
     fd_arena *arena = &confirmation->arena;
-    tally seen = {0};
+    match_counts counts = {0};
     for (fd_part part = FD_PART_OP; part < FD_PART_COUNT; part++) {
         if (rerun->saved_ops[part].site) {
-            FD_TRY(check_saved_op(confirmation, rerun, part, &seen, error));
+            FD_TRY(check_saved_op(confirmation, rerun, part, &counts, error));
         }
     }
     size_t size = 0;
@@ -191,19 +191,19 @@ fd_status fd_verify_rerun(fd_confirmation *confirmation, fd_rerun *rerun, fd_err
                                        LONGEST_TROUBLE, &size);
     fd_text explanation = {.arena = arena};
     fd_append(&explanation, "The rerun of %c ", fd_rerun_letter(confirmation, rerun));
-    if (seen.unsaved && size) {
+    if (counts.unsaved && size) {
         rerun->result = FD_NOT_SAVED;
         fd_append(&explanation, "could not save its tensors: %s.", trouble);
-    } else if (seen.unsaved) {
+    } else if (counts.unsaved) {
         rerun->result = FD_NOT_REACHED;
         fd_append(&explanation,
                   "does not follow its trace: it %s without reaching %s of step %" PRId64 ".",
                   rerun->ending ? rerun->ending : "went on",
-                  fd_site_title(arena, seen.unsaved->site), seen.unsaved->step);
-    } else if (seen.stray) {
-        rerun->result = seen.has_other_inputs ? FD_DEVIATED : FD_SAME_INPUTS;
+                  fd_site_title(arena, counts.unsaved->site), counts.unsaved->step);
+    } else if (counts.stray) {
+        rerun->result = counts.has_other_inputs ? FD_DEVIATED : FD_SAME_INPUTS;
         fd_append(&explanation, "does not follow its trace: %s of %s is not as it was recorded.",
-                  seen.stray->name, fd_site_title(arena, seen.astray->site));
+                  counts.stray->name, fd_site_title(arena, counts.astray->site));
     } else {
         rerun->result = FD_REPRODUCED;
         fd_append(&explanation, "saved the very tensors that its trace fingerprinted.");

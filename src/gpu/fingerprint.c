@@ -5,7 +5,7 @@
 
 enum { MOST_PAUSES = 10000, PAUSE_NANOSECONDS = 1000000 };
 
-typedef struct request {
+typedef struct fingerprint_request {
     fd_gpu *gpu;
     fd_arena arena;
     fd_cu_stream stream;
@@ -13,7 +13,7 @@ typedef struct request {
     size_t count;
     fd_detail detail;
     fd_fingerprint *out;
-} request;
+} fingerprint_request;
 
 static fd_status run_list(fd_gpu *gpu, fd_cu_stream stream, const fd_gpu_list *list,
                           fd_fingerprint *out, fd_error *error) {
@@ -48,9 +48,9 @@ fd_status fd_gpu_fingerprint(fd_gpu *gpu, fd_arena *arena, fd_cu_stream stream,
 }
 
 static fd_status serve(void *context, fd_error *error) {
-    request *asked = context;
-    return fd_gpu_fingerprint(asked->gpu, &asked->arena, asked->stream, asked->tensors,
-                              asked->count, asked->detail, asked->out, error);
+    fingerprint_request *request = context;
+    return fd_gpu_fingerprint(request->gpu, &request->arena, request->stream, request->tensors,
+                              request->count, request->detail, request->out, error);
 }
 
 fd_status fd_fingerprint_on_gpu(const fd_tensor *tensors, size_t count, fd_detail detail,
@@ -63,10 +63,10 @@ fd_status fd_fingerprint_on_gpu(const fd_tensor *tensors, size_t count, fd_detai
         return FD_FAIL(error, FD_INVALID, "detail %d is unknown; pass FD_DIGEST_ONLY or FD_FULL",
                        (int)detail);
     }
-    request asked = {
+    fingerprint_request request = {
         .stream = stream->handle, .tensors = tensors, .count = count, .detail = detail, .out = out};
-    FD_TRY(fd_gpu_open(stream->device_index, &asked.gpu, error));
-    const fd_status status = fd_catch_oom(serve, &asked, error);
-    fd_arena_free(&asked.arena);
+    FD_TRY(fd_gpu_open(stream->device_index, &request.gpu, error));
+    const fd_status status = fd_catch_oom(serve, &request, error);
+    fd_arena_free(&request.arena);
     return status;
 }

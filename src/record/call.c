@@ -9,14 +9,14 @@
  * ops read it. */
 #define LARGEST_ENTRY ((int64_t)256 << 20)
 
-typedef struct addition {
+typedef struct new_tensor {
     fd_call *call;
     const fd_operand *operand;
     bool is_describable;
     fd_detail detail;
     const void *on_gpu; /* its data, if a GPU is to fingerprint it */
     fd_new_access access;
-} addition;
+} new_tensor;
 
 fd_call *fd_call_new(void) { return calloc(1, sizeof(fd_call)); }
 
@@ -121,48 +121,49 @@ static void note_storage(fd_recorder *recorder, fd_storage *storage, fd_kind kin
 }
 
 static fd_status append_access(void *context, fd_error *error) {
-    addition *added = context;
-    fd_call *call = added->call;
+    new_tensor *tensor_entry = context;
+    fd_call *call = tensor_entry->call;
     fd_writer *writer = &call->recorder->writer;
-    const fd_operand *operand = added->operand;
+    const fd_operand *operand = tensor_entry->operand;
     const fd_kind kind = call->op.place.kind;
-    if (!added->is_describable) {
+    if (!tensor_entry->is_describable) {
         return FD_FAIL(error, FD_INVALID, "an op was given a tensor with an impossible layout");
     }
-    added->access.layout = fd_tables_layout(&writer->tables, operand);
-    added->access.type_key = fd_type_key(&operand->tensor);
+    tensor_entry->access.layout = fd_tables_layout(&writer->tables, operand);
+    tensor_entry->access.type_key = fd_type_key(&operand->tensor);
     if (operand->storage) {
-        note_storage(call->recorder, operand->storage, kind, &added->access);
+        note_storage(call->recorder, operand->storage, kind, &tensor_entry->access);
         if (kind == FD_LAUNCH) {
-            fd_inflight_add_buffer(&call->inflight, operand, added->access.use == FD_WILL_RECEIVE);
+            fd_inflight_add_buffer(&call->inflight, operand,
+                                   tensor_entry->access.use == FD_WILL_RECEIVE);
         }
     }
     if (call->recorder->streams) {
-        fd_streams_note_access(call, operand, &added->access);
+        fd_streams_note_access(call, operand, &tensor_entry->access);
     }
-    if (added->on_gpu) {
+    if (tensor_entry->on_gpu) {
         fd_tensor tensor = operand->tensor;
-        tensor.data = added->on_gpu;
-        fd_pending_add(call, &tensor, added->detail, &added->access);
+        tensor.data = tensor_entry->on_gpu;
+        fd_pending_add(call, &tensor, tensor_entry->detail, &tensor_entry->access);
     }
-    FD_PUSH(&call->arena, call->op.accesses, added->access);
+    FD_PUSH(&call->arena, call->op.accesses, tensor_entry->access);
     return FD_OK;
 }
 
 /* One that a GPU is to give counts as unreadable until it comes. */
-static fd_evidence take_fingerprint(addition *added) {
-    const fd_recorder *recorder = added->call->recorder;
-    const fd_operand *operand = added->operand;
-    if (recorder->streams && fd_is_gpu_operand(added->call, operand)) {
-        added->on_gpu = fd_pending_prepare(added->call, operand);
+static fd_evidence take_fingerprint(new_tensor *tensor_entry) {
+    const fd_recorder *recorder = tensor_entry->call->recorder;
+    const fd_operand *operand = tensor_entry->operand;
+    if (recorder->streams && fd_is_gpu_operand(tensor_entry->call, operand)) {
+        tensor_entry->on_gpu = fd_pending_prepare(tensor_entry->call, operand);
         return FD_UNREADABLE;
     }
     /* That leaves a GPU's tensors only if they have no elements. */
     const bool is_here =
         operand->device == FD_CPU || (recorder->streams && operand->device == FD_CUDA);
-    fd_fingerprint *out = &added->access.fingerprint;
-    if (!is_here || fd_fingerprint_tensor(&operand->tensor, added->detail, recorder->host.parallel,
-                                          out, NULL) != FD_OK) {
+    fd_fingerprint *out = &tensor_entry->access.fingerprint;
+    if (!is_here || fd_fingerprint_tensor(&operand->tensor, tensor_entry->detail,
+                                          recorder->host.parallel, out, NULL) != FD_OK) {
         return FD_UNREADABLE;
     }
     return fd_evidence_of(out, operand->tensor.global_shape != NULL);
@@ -175,7 +176,7 @@ static bool is_huge(const fd_operand *operand) {
 
 static void add_access(fd_call *call, const fd_operand *operand, fd_use use) {
     const fd_kind kind = call->op.place.kind;
-    addition added = {
+    new_tensor tensor_entry = {
         .call = call,
         .operand = operand,
         .is_describable = is_describable(operand),
@@ -183,17 +184,17 @@ static void add_access(fd_call *call, const fd_operand *operand, fd_use use) {
     const bool is_entry = kind == FD_ENTRY || kind == FD_FIRST_SEEN;
     /* With no ops, a wait is inferred so late that its results may have been overwritten. */
     const bool is_stale = (call->op.flags & FD_OP_INFERRED) && call->recorder->is_light;
-    if ((use == FD_READS || use == FD_WRITES) && kind != FD_ALLOCATE && added.is_describable &&
-        !is_stale && !(is_entry && is_huge(operand))) {
+    if ((use == FD_READS || use == FD_WRITES) && kind != FD_ALLOCATE &&
+        tensor_entry.is_describable && !is_stale && !(is_entry && is_huge(operand))) {
         /* An op's inputs have their statistics where they were written. */
         const bool is_plain_input = use == FD_READS && kind != FD_MARK && kind != FD_ESCAPE;
-        added.detail = is_plain_input ? FD_DIGEST_ONLY : FD_FULL;
-        added.access.evidence = take_fingerprint(&added);
+        tensor_entry.detail = is_plain_input ? FD_DIGEST_ONLY : FD_FULL;
+        tensor_entry.access.evidence = take_fingerprint(&tensor_entry);
     }
-    if (call->dump && added.is_describable) {
+    if (call->dump && tensor_entry.is_describable) {
         fd_dump_tensor(call, operand, use);
     }
-    fd_locked(call->recorder, append_access, &added);
+    fd_locked(call->recorder, append_access, &tensor_entry);
 }
 
 /* These two are asked of every tensor, so they do without the lock. */

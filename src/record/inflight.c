@@ -12,9 +12,9 @@ typedef enum ending {
     INFERRED
 } ending;
 
-typedef struct search {
+typedef struct inflight_query {
     fd_recorder *recorder;
-    bool (*matches)(const struct search *, const fd_inflight *);
+    bool (*matches)(const struct inflight_query *, const fd_inflight *);
     uint64_t serial;
     fd_id group;
     const fd_storage *storage;
@@ -22,7 +22,7 @@ typedef struct search {
     const fd_place *place;
     bool found;
     fd_inflight taken;
-} search;
+} inflight_query;
 
 void fd_inflight_add_buffer(fd_inflight *inflight, const fd_operand *operand, bool is_result) {
     fd_buffer buffer = {*operand, is_result};
@@ -88,11 +88,11 @@ void fd_inflight_lose_gpu_waits(fd_recorder *recorder) {
     }
 }
 
-static size_t find(const search *wanted) {
-    const fd_recorder *recorder = wanted->recorder;
+static size_t find(const inflight_query *query) {
+    const fd_recorder *recorder = query->recorder;
     size_t at = 0;
     while (at < recorder->inflight_ops.count &&
-           !wanted->matches(wanted, &recorder->inflight_ops.items[at])) {
+           !query->matches(query, &recorder->inflight_ops.items[at])) {
         at++;
     }
     return at;
@@ -100,13 +100,13 @@ static size_t find(const search *wanted) {
 
 static fd_status take(void *context, fd_error *error) {
     (void)error;
-    search *wanted = context;
-    fd_recorder *recorder = wanted->recorder;
-    const size_t at = find(wanted);
-    wanted->found = at < recorder->inflight_ops.count;
-    if (wanted->found) {
+    inflight_query *query = context;
+    fd_recorder *recorder = query->recorder;
+    const size_t at = find(query);
+    query->found = at < recorder->inflight_ops.count;
+    if (query->found) {
         fd_inflight *inflight = &recorder->inflight_ops.items[at];
-        wanted->taken = *inflight;
+        query->taken = *inflight;
         memmove(inflight, inflight + 1, (--recorder->inflight_ops.count - at) * sizeof *inflight);
     }
     return FD_OK;
@@ -159,28 +159,28 @@ static void complete(fd_recorder *recorder, fd_inflight *inflight, const fd_plac
     pthread_mutex_unlock(&recorder->lock);
 }
 
-static bool complete_next(search *wanted, const fd_place *place, ending how) {
-    if (!fd_locked(wanted->recorder, take, wanted) || !wanted->found) {
+static bool complete_next(inflight_query *query, const fd_place *place, ending how) {
+    if (!fd_locked(query->recorder, take, query) || !query->found) {
         return false;
     }
-    complete(wanted->recorder, &wanted->taken, place, how);
+    complete(query->recorder, &query->taken, place, how);
     return true;
 }
 
-static bool has_serial(const search *wanted, const fd_inflight *inflight) {
-    return inflight->serial == wanted->serial;
+static bool has_serial(const inflight_query *query, const fd_inflight *inflight) {
+    return inflight->serial == query->serial;
 }
 
-static bool precedes_in_group(const search *wanted, const fd_inflight *inflight) {
-    return inflight->launch.group == wanted->group && inflight->serial < wanted->serial &&
+static bool precedes_in_group(const inflight_query *query, const fd_inflight *inflight) {
+    return inflight->launch.group == query->group && inflight->serial < query->serial &&
            !fd_is_message(inflight->launch.pattern);
 }
 
-static bool uses(const search *wanted, const fd_inflight *inflight, bool results_only) {
+static bool uses(const inflight_query *query, const fd_inflight *inflight, bool results_only) {
     for (size_t i = 0; i < inflight->buffers.count; i++) {
         const fd_buffer *buffer = &inflight->buffers.items[i];
-        if (buffer->operand.storage == wanted->storage && (buffer->is_result || !results_only) &&
-            fd_span_overlaps(wanted->hull,
+        if (buffer->operand.storage == query->storage && (buffer->is_result || !results_only) &&
+            fd_span_overlaps(query->hull,
                              fd_tensor_hull(&buffer->operand.tensor, buffer->operand.offset))) {
             return true;
         }
@@ -188,19 +188,19 @@ static bool uses(const search *wanted, const fd_inflight *inflight, bool results
     return false;
 }
 
-static bool writes_there(const search *wanted, const fd_inflight *inflight) {
-    return uses(wanted, inflight, true);
+static bool writes_there(const inflight_query *query, const fd_inflight *inflight) {
+    return uses(query, inflight, true);
 }
 
 /* Its inputs may be read while it runs, so only the use of a result shows that it is over. */
-static bool is_unseen_there(const search *wanted, const fd_inflight *inflight) {
-    return !inflight->launch.visible_wait && uses(wanted, inflight, true);
+static bool is_unseen_there(const inflight_query *query, const fd_inflight *inflight) {
+    return !inflight->launch.visible_wait && uses(query, inflight, true);
 }
 
 /* A collective whose wait we cannot see may have finished long ago. */
-static bool precedes_on_gpu(const search *wanted, const fd_inflight *inflight) {
+static bool precedes_on_gpu(const inflight_query *query, const fd_inflight *inflight) {
     return inflight->is_on_gpu && inflight->launch.visible_wait &&
-           precedes_in_group(wanted, inflight);
+           precedes_in_group(query, inflight);
 }
 
 /* A barrier returns only when its group's earlier collectives are over. On a GPU that holds for any
@@ -208,20 +208,20 @@ static bool precedes_on_gpu(const search *wanted, const fd_inflight *inflight) {
 static void complete_earlier(fd_recorder *recorder, const fd_inflight *over,
                              const fd_place *place) {
     const bool is_barrier = over->launch.pattern == FD_BARRIER;
-    search wanted = {.recorder = recorder,
-                     .matches = is_barrier ? precedes_in_group : precedes_on_gpu,
-                     .serial = over->serial,
-                     .group = over->launch.group};
+    inflight_query query = {.recorder = recorder,
+                            .matches = is_barrier ? precedes_in_group : precedes_on_gpu,
+                            .serial = over->serial,
+                            .group = over->launch.group};
     if (is_barrier || (over->is_on_gpu && !fd_is_message(over->launch.pattern))) {
-        while (complete_next(&wanted, place, is_barrier ? SEEN_OVER : WAITED_FOR)) {
+        while (complete_next(&query, place, is_barrier ? SEEN_OVER : WAITED_FOR)) {
         }
     }
 }
 
 void fd_recorder_wait(fd_recorder *recorder, uint64_t launch, const fd_place *place) {
-    search wanted = {.recorder = recorder, .matches = has_serial, .serial = launch};
-    if (complete_next(&wanted, place, WAITED_FOR)) {
-        complete_earlier(recorder, &wanted.taken, place);
+    inflight_query query = {.recorder = recorder, .matches = has_serial, .serial = launch};
+    if (complete_next(&query, place, WAITED_FOR)) {
+        complete_earlier(recorder, &query.taken, place);
     } else {
         fd_streams_wait_again(recorder, launch);
     }
@@ -229,81 +229,82 @@ void fd_recorder_wait(fd_recorder *recorder, uint64_t launch, const fd_place *pl
 
 void fd_recorder_wait_storage(fd_recorder *recorder, const fd_storage *storage,
                               const fd_place *place) {
-    search wanted = {
+    inflight_query query = {
         .recorder = recorder, .matches = writes_there, .storage = storage, .hull = {0, INT64_MAX}};
-    while (complete_next(&wanted, place, WAITED_FOR)) {
-        complete_earlier(recorder, &wanted.taken, place);
+    while (complete_next(&query, place, WAITED_FOR)) {
+        complete_earlier(recorder, &query.taken, place);
     }
 }
 
 static fd_status begin_wait(void *context, fd_error *error) {
     (void)error;
-    const search *wanted = context;
-    const size_t at = find(wanted);
-    if (at < wanted->recorder->inflight_ops.count) {
-        const fd_inflight *inflight = &wanted->recorder->inflight_ops.items[at];
-        fd_position_wait(wanted->recorder, inflight,
-                         wanted->place ? wanted->place : &inflight->place, false);
+    const inflight_query *query = context;
+    const size_t at = find(query);
+    if (at < query->recorder->inflight_ops.count) {
+        const fd_inflight *inflight = &query->recorder->inflight_ops.items[at];
+        fd_position_wait(query->recorder, inflight, query->place ? query->place : &inflight->place,
+                         false);
     }
     return FD_OK;
 }
 
 void fd_recorder_will_wait(fd_recorder *recorder, uint64_t launch, const fd_place *place) {
-    search wanted = {.recorder = recorder, .matches = has_serial, .serial = launch, .place = place};
-    fd_locked(recorder, begin_wait, &wanted);
+    inflight_query query = {
+        .recorder = recorder, .matches = has_serial, .serial = launch, .place = place};
+    fd_locked(recorder, begin_wait, &query);
 }
 
 void fd_recorder_will_wait_storage(fd_recorder *recorder, const fd_storage *storage,
                                    const fd_place *place) {
-    search wanted = {.recorder = recorder,
-                     .matches = writes_there,
-                     .storage = storage,
-                     .hull = {0, INT64_MAX},
-                     .place = place};
-    fd_locked(recorder, begin_wait, &wanted);
+    inflight_query query = {.recorder = recorder,
+                            .matches = writes_there,
+                            .storage = storage,
+                            .hull = {0, INT64_MAX},
+                            .place = place};
+    fd_locked(recorder, begin_wait, &query);
 }
 
-static bool is_unseen(const search *wanted, const fd_inflight *inflight) {
-    (void)wanted;
+static bool is_unseen(const inflight_query *query, const fd_inflight *inflight) {
+    (void)query;
     return !inflight->launch.visible_wait;
 }
 
 void fd_inflight_infer_waits(fd_recorder *recorder) {
-    search wanted = {.recorder = recorder, .matches = is_unseen};
-    while (complete_next(&wanted, NULL, INFERRED)) {
+    inflight_query query = {.recorder = recorder, .matches = is_unseen};
+    while (complete_next(&query, NULL, INFERRED)) {
     }
 }
 
 static fd_status hide_wait(void *context, fd_error *error) {
     (void)error;
-    const search *wanted = context;
-    const size_t at = find(wanted);
-    if (at < wanted->recorder->inflight_ops.count) {
-        wanted->recorder->inflight_ops.items[at].launch.visible_wait = false;
+    const inflight_query *query = context;
+    const size_t at = find(query);
+    if (at < query->recorder->inflight_ops.count) {
+        query->recorder->inflight_ops.items[at].launch.visible_wait = false;
     }
     return FD_OK;
 }
 
 void fd_recorder_lose_wait(fd_recorder *recorder, uint64_t launch) {
     fd_locked(recorder, hide_wait,
-              &(search){.recorder = recorder, .matches = has_serial, .serial = launch});
+              &(inflight_query){.recorder = recorder, .matches = has_serial, .serial = launch});
 }
 
 static fd_status check_use(void *context, fd_error *error) {
     (void)error;
-    search *wanted = context;
-    wanted->found = find(wanted) < wanted->recorder->inflight_ops.count;
+    inflight_query *query = context;
+    query->found = find(query) < query->recorder->inflight_ops.count;
     return FD_OK;
 }
 
 bool fd_inflight_before_use(fd_recorder *recorder, const fd_operand *operand,
                             const fd_place *place) {
-    search wanted = {.recorder = recorder,
-                     .matches = is_unseen_there,
-                     .storage = operand->storage,
-                     .hull = fd_tensor_hull(&operand->tensor, operand->offset)};
-    while (complete_next(&wanted, place, INFERRED)) {
+    inflight_query query = {.recorder = recorder,
+                            .matches = is_unseen_there,
+                            .storage = operand->storage,
+                            .hull = fd_tensor_hull(&operand->tensor, operand->offset)};
+    while (complete_next(&query, place, INFERRED)) {
     }
-    wanted.matches = writes_there;
-    return fd_locked(recorder, check_use, &wanted) && wanted.found;
+    query.matches = writes_there;
+    return fd_locked(recorder, check_use, &query) && query.found;
 }

@@ -17,7 +17,7 @@
 /* How long a GPU may do nothing before we close without it. After an error it may never go on. */
 enum { PATIENCE_SECONDS = 60, PATIENCE_AFTER_ERROR = 5 };
 
-typedef struct request {
+typedef struct call_args {
     fd_recorder *recorder;
     const char *first;
     const char *second;
@@ -25,7 +25,7 @@ typedef struct request {
     uint32_t line;
     fd_id result;
     uint64_t steps;
-} request;
+} call_args;
 
 static fd_status copy_definitions(void *context, fd_error *error) {
     return fd_position_copy_definitions(context, error);
@@ -57,13 +57,13 @@ static void put_fact(fd_recorder *recorder, const char *key, const char *value) 
 }
 
 static fd_status start(void *context, fd_error *error) {
-    const request *asked = context;
-    fd_recorder *recorder = asked->recorder;
+    const call_args *args = context;
+    fd_recorder *recorder = args->recorder;
     /* Absolute, since the job may change its directory. */
     char *folder = FD_NEW(&recorder->writer.arena, char, PATH_MAX);
-    if (!realpath(asked->first, folder)) {
+    if (!realpath(args->first, folder)) {
         return FD_FAIL(error, FD_MISSING, "there is no run at %s; create it before recording",
-                       asked->first);
+                       args->first);
     }
     recorder->folder = folder;
     fd_writer_start(&recorder->writer, folder, FD_PROCESS_PREFIX);
@@ -103,7 +103,7 @@ fd_status fd_recorder_open(const char *folder, const fd_host *host, fd_recorder 
     pthread_mutex_init(&recorder->lock, NULL);
     pthread_mutex_init(&recorder->write_queue.draining, NULL);
     recorder->host = host ? *host : (fd_host){0};
-    fd_locked(recorder, start, &(request){.recorder = recorder, .first = folder});
+    fd_locked(recorder, start, &(call_args){.recorder = recorder, .first = folder});
     const fd_status status = fd_recorder_status(recorder, error);
     if (status == FD_OK) {
         *out = recorder;
@@ -114,16 +114,16 @@ fd_status fd_recorder_open(const char *folder, const fd_host *host, fd_recorder 
 }
 
 static fd_status finish(void *context, fd_error *error) {
-    const request *asked = context;
-    fd_queue_note_lost(asked->recorder);
-    fd_position_note_launches(asked->recorder);
-    return fd_writer_finish(&asked->recorder->writer, asked->line, error);
+    const call_args *args = context;
+    fd_queue_note_lost(args->recorder);
+    fd_position_note_launches(args->recorder);
+    return fd_writer_finish(&args->recorder->writer, args->line, error);
 }
 
 fd_status fd_recorder_close(fd_recorder *recorder, bool finished, fd_error *error) {
     fd_queue_finish(recorder, finished ? PATIENCE_SECONDS : PATIENCE_AFTER_ERROR);
     fd_locked(recorder, finish,
-              &(request){.recorder = recorder, .line = finished ? FD_FINISHED : FD_RAISED});
+              &(call_args){.recorder = recorder, .line = finished ? FD_FINISHED : FD_RAISED});
     const fd_status status = fd_recorder_status(recorder, error);
     destroy(recorder, status != FD_OK || (!finished && recorder->op_count));
     return status;
@@ -136,19 +136,19 @@ void fd_recorder_discard(fd_recorder *recorder) {
 }
 
 static fd_status start_rotation(void *context, fd_error *error) {
-    const request *asked = context;
-    fd_recorder *recorder = asked->recorder;
+    const call_args *args = context;
+    fd_recorder *recorder = args->recorder;
     if (recorder->op_count) {
         return FD_FAIL(error, FD_INVALID, "fd_recorder_keep_last must come before the first op");
     }
-    fd_rotation_start(&recorder->writer.rotation, &recorder->writer.output, asked->steps);
-    put_fact(recorder, "record.last", fd_format(&recorder->scratch, "%" PRIu64, asked->steps));
+    fd_rotation_start(&recorder->writer.rotation, &recorder->writer.output, args->steps);
+    put_fact(recorder, "record.last", fd_format(&recorder->scratch, "%" PRIu64, args->steps));
     return FD_OK;
 }
 
 void fd_recorder_keep_last(fd_recorder *recorder, uint64_t steps) {
     if (steps) {
-        fd_locked(recorder, start_rotation, &(request){.recorder = recorder, .steps = steps});
+        fd_locked(recorder, start_rotation, &(call_args){.recorder = recorder, .steps = steps});
     }
 }
 
@@ -169,79 +169,79 @@ fd_status fd_recorder_status(fd_recorder *recorder, fd_error *error) {
 
 static fd_status fail(void *context, fd_error *error) {
     /* A C++ exception's message may go on with a backtrace. */
-    const char *reason = ((const request *)context)->first;
+    const char *reason = ((const call_args *)context)->first;
     return FD_FAIL(error, FD_INVALID, "%.*s", (int)strcspn(reason, "\n"), reason);
 }
 
 void fd_recorder_fail(fd_recorder *recorder, const char *reason) {
-    fd_locked(recorder, fail, &(request){.first = reason});
+    fd_locked(recorder, fail, &(call_args){.first = reason});
 }
 
 static fd_status add_string(void *context, fd_error *error) {
     (void)error;
-    request *asked = context;
-    asked->result = fd_tables_string(&asked->recorder->writer.tables, asked->first);
+    call_args *args = context;
+    args->result = fd_tables_string(&args->recorder->writer.tables, args->first);
     return FD_OK;
 }
 
 fd_id fd_recorder_string(fd_recorder *recorder, const char *text) {
-    request asked = {.recorder = recorder, .first = text};
-    fd_locked(recorder, add_string, &asked);
-    return asked.result;
+    call_args args = {.recorder = recorder, .first = text};
+    fd_locked(recorder, add_string, &args);
+    return args.result;
 }
 
 static fd_status add_frame(void *context, fd_error *error) {
-    request *asked = context;
-    fd_recorder *recorder = asked->recorder;
+    call_args *args = context;
+    fd_recorder *recorder = args->recorder;
     fd_tables *tables = &recorder->writer.tables;
-    if (asked->caller > tables->counts[FD_TABLE_FRAME]) {
+    if (args->caller > tables->counts[FD_TABLE_FRAME]) {
         return FD_FAIL(error, FD_INVALID, "a frame's caller is not a frame of this recorder");
     }
-    const fd_id file = fd_tables_string(tables, asked->first);
+    const fd_id file = fd_tables_string(tables, args->first);
     if (!fd_map_put(&recorder->writer.arena, &recorder->stored_sources, file, 1)) {
         size_t size = 0;
-        const char *text = fd_read_file(&recorder->scratch, asked->first, FD_LONGEST_SOURCE, &size);
+        const char *text = fd_read_file(&recorder->scratch, args->first, FD_LONGEST_SOURCE, &size);
         if (text) {
-            fd_source_store(&recorder->writer, &recorder->scratch, recorder->folder, asked->first,
+            fd_source_store(&recorder->writer, &recorder->scratch, recorder->folder, args->first,
                             text, size);
         }
     }
-    asked->result = fd_tables_frame(tables, asked->caller, file,
-                                    fd_tables_string(tables, asked->second), asked->line);
+    args->result = fd_tables_frame(tables, args->caller, file,
+                                   fd_tables_string(tables, args->second), args->line);
     return FD_OK;
 }
 
 fd_id fd_recorder_frame(fd_recorder *recorder, fd_id caller, const char *file, const char *function,
                         uint32_t line) {
-    request asked = {recorder, file, function, caller, line, 0, 0};
-    fd_locked(recorder, add_frame, &asked);
-    return asked.result;
+    call_args args = {recorder, file, function, caller, line, 0, 0};
+    fd_locked(recorder, add_frame, &args);
+    return args.result;
 }
 
 static fd_status add_source(void *context, fd_error *error) {
     (void)error;
-    const request *asked = context;
-    fd_recorder *recorder = asked->recorder;
-    fd_source_store(&recorder->writer, &recorder->scratch, recorder->folder, asked->first,
-                    asked->second, strnlen(asked->second, FD_LONGEST_SOURCE));
+    const call_args *args = context;
+    fd_recorder *recorder = args->recorder;
+    fd_source_store(&recorder->writer, &recorder->scratch, recorder->folder, args->first,
+                    args->second, strnlen(args->second, FD_LONGEST_SOURCE));
     return FD_OK;
 }
 
 void fd_recorder_source(fd_recorder *recorder, const char *file, const char *text) {
     fd_locked(recorder, add_source,
-              &(request){.recorder = recorder, .first = file, .second = text});
+              &(call_args){.recorder = recorder, .first = file, .second = text});
 }
 
 static fd_status add_fact(void *context, fd_error *error) {
     (void)error;
-    const request *asked = context;
-    put_fact(asked->recorder, asked->first,
-             fd_mask_secrets(&asked->recorder->scratch, asked->second));
+    const call_args *args = context;
+    put_fact(args->recorder, args->first, fd_mask_secrets(&args->recorder->scratch, args->second));
     return FD_OK;
 }
 
 void fd_recorder_fact(fd_recorder *recorder, const char *key, const char *value) {
-    fd_locked(recorder, add_fact, &(request){.recorder = recorder, .first = key, .second = value});
+    fd_locked(recorder, add_fact,
+              &(call_args){.recorder = recorder, .first = key, .second = value});
 }
 
 static fd_status add_environment(void *context, fd_error *error) {
