@@ -300,6 +300,5 @@ void fd_retype_for_hyperparameters(fd_walk *walk, fd_candidate *candidate) {
     candidate->confidence = FD_HIGH;
     candidate->rests_on_size = false;
     candidate->is_certain = true;
-
     fd_add_key(walk, candidate, "settings", key, 0);
 }

@@ -119,7 +119,6 @@ void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *qu
     if (predates_recording(values[0]) || predates_recording(values[1])) {
         fd_retype(candidate, FD_BEFORE_RECORDING, fd_add_compared_tensors);
         candidate->status = FD_UNTRACEABLE;
-
         fd_add_candidate(walk, candidate);
         return;
     }
@@ -131,7 +130,6 @@ void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *qu
         candidate->step = user->node->graph->number;
     }
     fd_add_layout_keys(walk, candidate, values[0]->access->layout, values[1]->access->layout);
-
     fd_add_candidate(walk, candidate);
 }
 
@@ -139,6 +137,5 @@ void fd_add_dead_end(fd_walk *walk, fd_value *const values[2], const fd_query *q
     fd_candidate *candidate = candidate_at(walk, FD_DEAD_END, values, query);
     candidate->status = FD_UNTRACEABLE;
     candidate->confidence = FD_LOW;
-
     fd_add_candidate(walk, candidate);
 }

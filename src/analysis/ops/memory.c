@@ -212,7 +212,6 @@ bool fd_blame_race(fd_walk *walk, fd_node *node, const fd_query *query) {
         candidate->add_details = add_race_details;
         candidate->side = side;
         candidate->racing_op = race.earlier;
-
         FD_PUSH(&walk->scratch, candidate->keys, fd_race_key(&race));
         fd_add_candidate(walk, candidate);
     }

@@ -158,7 +158,6 @@ static void blame_kernel_source(fd_walk *walk, fd_candidate *candidate) {
     if (fd_equal(name, "constants") && has_as_many_arguments(candidate)) {
         fd_retype(candidate, FD_OTHER_KERNEL_CONSTANT, add_operator_details);
     } else if (fd_is_one_of(name, "constants code")) {
-
         fd_retype(candidate, FD_OTHER_KERNEL_CODE, add_operator_details);
         /* The two versions may be equivalent, so differing inputs could be the whole cause. */
         candidate->status = reads_agree(candidate) ? candidate->status : FD_DEPENDENT;
@@ -179,7 +178,6 @@ void fd_retype_for_kernels(fd_walk *walk, fd_candidate *candidate) {
         fd_retype(candidate, FD_BEHIND_COMPILED_CODE, NULL);
         candidate->status = FD_UNTRACEABLE;
         candidate->confidence = FD_LOW;
-
         candidate->keys.count = 0;
     } else if (is_at_kernel && candidate->cause == FD_CAUSE_ARGUMENT) {
         blame_kernel_source(walk, candidate);

@@ -280,7 +280,6 @@ void fd_group_candidates(fd_origins *origins, fd_walk *walk) {
     placed_candidate *candidates = sort_candidates(origins, walk);
     const size_t count = walk->candidates.count;
     for (placed_candidate *placed = candidates; placed < candidates + count; placed++) {
-
         placed->is_origin = is_independent(origins, placed->candidate) ||
                             (placed->candidate->status == FD_UNTRACEABLE &&
                              precedes_all(origins, &placed->position));

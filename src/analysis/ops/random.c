@@ -19,7 +19,6 @@ typedef struct detour {
     const fd_node *uneven_draw; /* both runs made it from one state, and it left them in two */
     const fd_node *restore;     /* the last return to an earlier state */
     size_t extra_draws;
-
 } detour;
 
 /* Adds a draw or a reseed to the detour. Returns whether the detour began earlier still. */
@@ -30,9 +29,7 @@ static bool add_to_detour(fd_node *node, const fd_node *other_draw, detour *foun
     const fd_draw *other =
         partner && partner->op->serial < other_draw->op->serial ? partner->op->draw : NULL;
     const bool is_reseed = fd_kind_of(node) == FD_RESEED;
-
     if (other && other->state_after == draw->state_after) {
-
         return false;
     }
     if (is_reseed) {

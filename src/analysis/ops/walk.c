@@ -124,7 +124,6 @@ void fd_add_dtype_key(fd_walk *walk, fd_candidate *candidate, fd_dtype a, fd_dty
 }
 
 void fd_add_size_key(fd_walk *walk, fd_candidate *candidate, int64_t a, int64_t b) {
-
     if (a != b && (a > FD_LARGEST_COMMON_INTEGER || b > FD_LARGEST_COMMON_INTEGER)) {
         fd_add_key(walk, candidate, "size", (uint64_t)a, (uint64_t)b);
     }

@@ -13,7 +13,7 @@
  *     loss = mean(d)
  *
  * 1. The marks of `loss` differ. They read what the two `mean` ops wrote, which differs, so that
- * pair of writes is queued.
+ *    pair of writes is queued.
  * 2. The `mean` ops have the same arguments, and an input that differs: they only pass the
  *    difference on. Their reads of `d` lead to the writes of `dropout`.
  * 3. `dropout` reads the same `h` on both sides, so the walk never gets to `linear`. Its `p`

@@ -37,7 +37,6 @@ static bool blame_list_order(fd_walk *walk, fd_value *const writes[2], const fd_
     fd_map_put(walk->arena, &walk->reordered, site, 1);
     fd_candidate *candidate =
         fd_new_candidate(walk, FD_OTHER_LIST_ORDER, writes[0]->node, writes[1]->node, query);
-
     candidate->values[0] = writes[0];
     candidate->values[1] = writes[1];
     /* The order often matters only to the rounding of a sum. */

@@ -82,7 +82,8 @@ static conflict_kind allocation_conflict(const mem_access *earlier, const mem_ac
 static bool share_bytes(span_buffers *buffers, const mem_access *a, const mem_access *b) {
     const bool is_exact[] = {fd_access_spans(buffers->arena, a->access, &buffers->spans[0]),
                              fd_access_spans(buffers->arena, b->access, &buffers->spans[1])};
-    /* Two views with very many gaps may well lie in each other's. */
+    /* Views with too many gaps to list are known only by their hulls. Two of them may interleave
+     * and share nothing, so they conflict only if they start at the same byte. */
     if (!is_exact[0] && !is_exact[1]) {
         return a->start == b->start;
     }
