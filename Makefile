@@ -90,6 +90,7 @@ accuracy: build $(VENV)/has-torch
 
 lint: build $(VENV)/has-torch $(VENV)/has-lint
 	@$(tools)/clang-format --dry-run --Werror $(c_files)
+	$(tools)/python cmake/check_includes.py
 	$(tools)/ruff check .
 	$(tools)/ruff format --check .
 	$(tools)/mypy python/firstdiff cmake $(wildcard bench)

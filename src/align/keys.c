@@ -1,6 +1,6 @@
 /* A site's keys are worked out when it is first asked about, and shared between the ranks that have
  * the same site and the same source files. */
-#include "align/keys.h"
+#include "align/align.h"
 
 #include "base/text.h"
 #include "base/workers.h"

@@ -2,9 +2,8 @@
  *
  * It starts from parameters that the other run had at the end of some step, and that step gives the
  * offset. Values are compared as a set, since a checkpoint may rename them. */
-#include "align/offset.h"
+#include "align/align.h"
 
-#include "align/state.h"
 #include "base/hash.h"
 #include "graph/step_cache.h"
 

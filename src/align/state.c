@@ -3,7 +3,7 @@
  * Named state is paired by name, and in a renamed model by value and then by order. Losses and
  * outputs have no names, and are paired by value and then by order. Each pass takes its pairs out
  * of the lists, so a weaker pass sees only what the stronger ones left. */
-#include "align/state.h"
+#include "align/align.h"
 
 #include "base/hash.h"
 #include "base/occurrence.h"

@@ -1,40 +1,86 @@
-/* What every analysis holds, so that one place can release it all. */
+/* What a comparer is, and what the driver gives it.
+ *
+ * The driver owns the runs, the loop over attempts and steps, memory, progress and the verdict. A
+ * comparer takes one step at a time, and adds findings and sentences to the report. */
 #ifndef FD_ANALYSIS_ANALYSIS_H
 #define FD_ANALYSIS_ANALYSIS_H
 
-#include "analysis/ops/walk.h"
 #include "graph/step_cache.h"
 #include "model/options.h"
+#include "model/report.h"
 
+/* All of it is released in one place, also when memory runs out. */
 typedef struct fd_analysis {
     const fd_options *options;
     fd_report *report;
     fd_arena arena;
+    fd_arena scratch; /* emptied after each step */
     fd_run runs[2];
     fd_run_view run_views[2];
-    size_t budget; /* of bytes, for loaded steps */
-    fd_walk walk;
-    fd_map warned; /* keys of warnings that are given once */
+    size_t budget;        /* of bytes, for loaded steps */
+    struct fd_walk *walk; /* for the comparers that search for origins */
+    fd_map warned;        /* keys of warnings that are given once */
 } fd_analysis;
 
-/* Opens the runs, of which the second may be NULL, and has `analyse` fill the report. */
-fd_status fd_run_analysis(const char *const folders[2], fd_question question,
-                          const fd_options *options, void (*analyse)(fd_analysis *analysis),
-                          fd_report **out, fd_error *error);
+/* Which attempts the driver opens, and how it pairs their ranks. */
+typedef enum fd_pairing {
+    FD_ONE_RUN,      /* each attempt of run A */
+    FD_RANK_BY_RANK, /* each attempt of either run against the other's last; equal ranks are
+                        partners */
+    FD_WHOLE_RUNS    /* the last attempts; no rank has a partner */
+} fd_pairing;
+
+typedef enum fd_step_outcome {
+    FD_STEP_DONE,
+    FD_STEP_SKIPPED, /* it is not counted as compared */
+    FD_STEP_LAST     /* later steps could add nothing */
+} fd_step_outcome;
+
+/* The driver calls these in this order, with the state that `start` returns. All but `start` and
+ * `step` may be NULL. */
+typedef struct fd_comparer {
+    fd_pairing pairing;
+    void *(*start)(fd_analysis *analysis);
+    /* It may shift run B's steps. Returns false if the attempt's steps cannot be compared. */
+    bool (*begin_attempt)(void *state, bool is_last);
+    fd_step_outcome (*step)(void *state, int64_t step);
+    void (*end_steps)(void *state);
+    /* After the driver has said what the attempt lacks, so it may reopen the run views. */
+    void (*end_attempt)(void *state, int64_t attempt);
+    void (*conclude)(void *state);
+} fd_comparer;
+
+extern const fd_comparer fd_op_comparer;
+extern const fd_comparer fd_boundary_comparer;
+extern const fd_comparer fd_replica_comparer;
+extern const fd_comparer fd_race_comparer;
+extern const fd_comparer fd_nan_comparer;
 
 /* How many times ranks were started in a run; 0 if nothing was recorded. */
 int64_t fd_attempt_count(const fd_run *run);
 /* Replaces one side's run view. */
 fd_run_view *fd_open_attempt(fd_analysis *analysis, int side, int64_t attempt);
-/* Says in the report what a run view lacks: ranks, an ending, steps that could not be read. */
-void fd_note_gaps(fd_analysis *analysis, int side, bool is_last_attempt);
-
-/* Calls `visit` with each step of each attempt of run A, until it returns false. */
-void fd_each_step(fd_analysis *analysis,
-                  bool (*visit)(fd_analysis *analysis, int64_t step, void *context), void *context);
-/* The first step of any of the run view's ranks that is `step` or later; INT64_MAX if there is
- * none.
- */
+/* The lowest rank that has a partner, or NULL. */
+fd_rank_trace *fd_first_paired(const fd_run_view *run_view);
+/* The first step that any rank has from `step` on; INT64_MAX if there is none. */
 int64_t fd_next_step(const fd_run_view *run_view, int64_t step);
+/* Tests the checksums of a step on every rank, for a comparer that may not load it. */
+void fd_verify_all_ranks(const fd_run_view *run_view, int64_t step);
+
+typedef struct fd_magnitude {
+    double squares;
+    double elements;
+} fd_magnitude;
+
+/* The sizes of each kind of state: parameters, gradients, `exp_avg` and so on. */
+typedef struct fd_scales {
+    fd_map by_kind;
+    FD_VECTOR(fd_magnitude) sums;
+} fd_scales;
+
+void fd_add_to_scale(fd_arena *arena, fd_scales *scales, const fd_site *mark, double norm,
+                     double elements);
+/* The norm of a typical tensor of the mark's kind with so many elements; NaN if none was added. */
+double fd_typical_size(fd_arena *arena, fd_scales *scales, const fd_site *mark, double elements);
 
 #endif

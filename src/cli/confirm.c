@@ -11,7 +11,7 @@
 #include "cli/cli.h"
 #include "cli/recording.h"
 #include "confirm/confirmation.h"
-#include "model/level_scope.h"
+#include "model/scope.h"
 #include "report/wording/wording.h"
 
 #define DEFAULT_FOLDER "firstdiff-confirm"

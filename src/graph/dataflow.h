@@ -3,7 +3,6 @@
 #ifndef FD_GRAPH_DATAFLOW_H
 #define FD_GRAPH_DATAFLOW_H
 
-#include "align/state.h"
 #include "graph/collectives.h"
 #include "trace/extent.h"
 

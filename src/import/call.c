@@ -17,8 +17,8 @@
 
 #include "base/assert.h"
 #include "import/call.h"
+#include "model/details.h"
 #include "model/location.h"
-#include "model/parts/details_imported.h"
 #include "trace/op_classes.h"
 
 enum { MOST_REGIONS_NAMED = 8 }; /* in a sentence; the JSON lists them all */

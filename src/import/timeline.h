@@ -8,7 +8,7 @@
 #include "base/map.h"
 #include "import/call.h"
 #include "import/import.h"
-#include "model/parts/details_imported.h"
+#include "model/details.h"
 #include "trace/model.h"
 
 /* A function, and the line that calls it. */

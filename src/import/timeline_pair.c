@@ -4,7 +4,7 @@
  *
  * Most signatures repeat, so a key makes pairs only if both runs have it equally often: with three
  * equal `zero_` calls against two, only their neighbours can tell which one is extra. */
-#include "align/order.h"
+#include "align/in_order.h"
 #include "base/assert.h"
 #include "base/hash.h"
 #include "base/occurrence.h"

@@ -11,20 +11,6 @@
 
 enum { MOST_TENSORS_SHOWN = 8, FIRST_HOPS = 3, LAST_HOPS = 3, DEEPEST_STACK = 256 };
 
-void fd_add_quoted_note(fd_report *report, fd_finding *finding, const char *format, ...) {
-    va_list arguments;
-    va_start(arguments, format);
-    const char *text = fd_vformat(&report->arena, format, arguments);
-    va_end(arguments);
-    FD_PUSH(&report->arena, finding->notes, fd_quoted_remark(text));
-}
-
-void fd_add_quoted_related(fd_report *report, fd_finding *finding, const char *label,
-                           const fd_node *node) {
-    FD_PUSH(&report->arena, finding->related,
-            (fd_related){fd_quoted_remark(label), fd_location_of(report, node)});
-}
-
 void fd_add_note(fd_report *report, fd_finding *finding, fd_remark note) {
     FD_PUSH(&report->arena, finding->notes, note);
 }
@@ -99,19 +85,13 @@ const fd_location *fd_location_of(fd_report *report, const fd_node *node) {
 }
 
 fd_finding fd_new_finding(fd_report *report, fd_finding_type type, const fd_node *node) {
-    fd_finding finding = fd_finding_at(report, fd_cause_of(type), node);
-    finding.type = type;
-    return finding;
-}
-
-fd_finding fd_finding_at(fd_report *report, fd_cause cause, const fd_node *node) {
-    return (fd_finding){.cause = cause,
+    return (fd_finding){.type = type,
+                        .cause = fd_cause_of(type),
                         .step = node->graph->number,
                         .rank = fd_rank_of(node),
                         .phase = node->op->site->phase,
                         .module = keep(report, node->op->site->module),
-                        .relative_error = NAN,
-                        .text = {"", ""}};
+                        .relative_error = NAN};
 }
 
 void fd_add_chain_link(fd_report *report, fd_finding *finding, const fd_node *node, double error) {
@@ -155,13 +135,6 @@ static const fd_node *mark_of(const fd_value *value) {
     return NULL;
 }
 
-const char *fd_value_title(fd_report *report, const fd_value *value) {
-    const fd_node *mark = fd_kind_of(value->node) == FD_MARK ? value->node : mark_of(value);
-    return mark ? fd_report_format(report, "the %s", fd_op_title(report, mark))
-                : fd_report_format(report, "a tensor of %s",
-                                   fd_layout_text(&report->arena, value->access->layout));
-}
-
 static const char *elements_text(fd_arena *arena, const fd_access *access) {
     const fd_layout *layout = access->layout;
     const size_t width = fd_dtype_size(layout->dtype);
@@ -194,35 +167,6 @@ bool fd_shows_not_finite(const fd_tensor_summary tensors[2]) {
     const bool gives_elements = tensors[0].elements && tensors[1].elements;
     return gives_elements ? tensors[0].not_finite || tensors[1].not_finite
                           : tensors[0].not_finite != tensors[1].not_finite;
-}
-
-const char *fd_both_values(fd_report *report, const fd_value *a, const fd_value *b) {
-    fd_arena *arena = &report->arena;
-    const char *types[] = {fd_layout_text(arena, a->access->layout),
-                           fd_layout_text(arena, b->access->layout)};
-    if (!fd_equal(types[0], types[1])) {
-        return fd_report_format(report, "%s against %s", types[0], types[1]);
-    }
-    if (a->access->evidence == FD_BYTES && b->access->evidence == FD_BYTES) {
-        return fd_report_format(report, "%s against %s", elements_text(arena, a->access),
-                                elements_text(arena, b->access));
-    }
-    if (fd_not_finite(a->access) != fd_not_finite(b->access)) {
-        const unsigned only_a = fd_not_finite(a->access) & ~fd_not_finite(b->access);
-        const unsigned odd = only_a ? only_a : fd_not_finite(b->access) & ~fd_not_finite(a->access);
-        return fd_report_format(report, "%s, with %s in run %s alone", types[0],
-                                odd & FD_HAS_NAN ? "NaN" : "Inf", fd_run_name(!only_a));
-    }
-    const double norms[] = {fd_norm(a->access), fd_norm(b->access)};
-    if (isnan(norms[0]) || isnan(norms[1]) || norms[0] == norms[1]) {
-        return fd_report_format(report, "%s with digest %016llx against %016llx%s", types[0],
-                                (unsigned long long)a->access->digest,
-                                (unsigned long long)b->access->digest,
-                                norms[0] == norms[1] ? ", and equal norms" : "");
-    }
-    return fd_report_format(report, "%s with norm %s against %s", types[0],
-                            fd_number_text(arena, norms[0], true),
-                            fd_number_text(arena, norms[1], true));
 }
 
 const char *fd_place_text(fd_report *report, const fd_node *node) {

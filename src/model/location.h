@@ -1,4 +1,4 @@
-/* Copies ops and sentences into a report, which outlives the traces. */
+/* Copies ops and tensors into a report, which outlives the traces. */
 #ifndef FD_MODEL_LOCATION_H
 #define FD_MODEL_LOCATION_H
 
@@ -13,26 +13,17 @@ fd_tensor_summary fd_summarize_tensor(fd_report *report, const fd_value *value);
 /* Whether a NaN or an Inf is among what fd_both_values_text gives of these two. */
 bool fd_shows_not_finite(const fd_tensor_summary tensors[2]);
 
-void fd_add_quoted_note(fd_report *report, fd_finding *finding, const char *format, ...)
-    FD_PRINTF(3);
-void fd_add_quoted_related(fd_report *report, fd_finding *finding, const char *label,
-                           const fd_node *node);
-
 /* NULL for NULL. */
 const fd_location *fd_location_of(fd_report *report, const fd_node *node);
-/* A finding at `node`, with its step, rank, phase and module, and no words yet. */
-fd_finding fd_finding_at(fd_report *report, fd_cause cause, const fd_node *node);
-/* Adds a hop. Call fd_shorten_chain after the last. */
+
+/* Adds a link. Call fd_shorten_chain after the last. */
 void fd_add_chain_link(fd_report *report, fd_finding *finding, const fd_node *node, double error);
 void fd_shorten_chain(fd_finding *finding);
 
 static inline const char *fd_run_name(int side) { return side ? "B" : "A"; }
 /* "aten::mm", or for a mark "parameter up.weight". */
 const char *fd_op_title(fd_report *report, const fd_node *node);
-/* "parameter up.weight" if the tensor is named state, else "a float32[8, 16]". */
-const char *fd_value_title(fd_report *report, const fd_value *value);
-/* "0.5 against 0.25", or the norms of larger tensors. */
-const char *fd_both_values(fd_report *report, const fd_value *a, const fd_value *b);
+
 /* "train.py:48", or "". */
 const char *fd_place_text(fd_report *report, const fd_node *node);
 

@@ -14,6 +14,8 @@ typedef struct fd_rule {
     fd_map groups; /* by rank, from 1; empty if all ranks are one group */
 } fd_rule;
 
+struct fd_analysis;
+
 struct fd_options {
     fd_arena arena;
     double tolerance;
@@ -26,6 +28,8 @@ struct fd_options {
     bool wants_excerpts;
     bool wants_page;
     bool wants_timeline;
+    /* Set with those two. It belongs to src/report, which the driver may not include. */
+    void (*collect_view)(struct fd_analysis *analysis);
     void (*progress)(void *context, uint64_t done, uint64_t total);
     void *progress_context;
 };

@@ -19,8 +19,8 @@
 /* Ops on a short dtype accumulate in float32, so each run rounds a result only once. */
 #define FD_ROUNDING_EPSILONS 2.0
 
-/* A short stretch of ordinary ops seldom magnifies an error even tenfold. A chosen margin over
- * that, with which `make accuracy` has no false alarm. */
+/* Where an error grows by more than this, it is not just passed on. Chosen; `make accuracy` has no
+ * false alarm with it. */
 #define FD_JUMP_FACTOR 100.0
 
 /* The largest relative error that rounding in this dtype explains. */
@@ -37,10 +37,118 @@ static inline bool fd_is_jump(double input_error, double output_error, fd_dtype 
            output_error > FD_JUMP_FACTOR * fmax(input_error, FD_ERROR_FLOOR);
 }
 
-#include "model/parts/thresholds_boundaries.h"
-#include "model/parts/thresholds_imported.h"
-#include "model/parts/thresholds_ops.h"
-#include "model/parts/thresholds_races.h"
-#include "model/parts/thresholds_replicas.h"
+/* Boundaries. */
+
+/* The default tolerances across layouts, by the shortest dtype of the more precise run. Chosen:
+ * each leaves room for several steps of that dtype's rounding. */
+#define FD_TOLERANCE_FLOAT32 1e-4
+#define FD_TOLERANCE_FLOAT16 0.02
+#define FD_TOLERANCE_BFLOAT16 0.1
+#define FD_TOLERANCE_FLOAT8 0.25
+
+/* Rounding grows by a few times from one step to the next, so an error that grows by more than this
+ * is a fault. Chosen. */
+#define FD_STEP_GROWTH 10.0
+
+/* An error is taken to grow by less than this on its way to training state, so a boundary whose
+ * error is smaller still is not what made the state differ. Chosen. */
+#define FD_MOST_AMPLIFICATION 100.0
+
+/* To clear the modules inside it, a module's output must agree this many times better than the
+ * limit of rounding, since it may only have diluted their error. Chosen. */
+#define FD_CONTAINMENT_MARGIN 5.0
+
+/* Rounding can flip a ReLU or a top-k, and one flip among many elements moves a tensor by less than
+ * this. Chosen. */
+#define FD_LARGEST_FLIP 0.03
+
+/* How far Adam can move two copies of a parameter apart on noise alone, in sums of the learning
+ * rates so far. If every element is noise, they may go opposite ways at each step. */
+#define FD_NOISE_SHARE_OF_VECTOR 2.0
+
+/* The same for a matrix, of which few elements are noise, and more in a shorter dtype. Chosen. */
+static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3 * sqrt(rounding); }
+
+/* A tensor whose root mean square is this close to its largest magnitude is a constant. The margin
+ * is chosen, for the rounding of a norm that is stored as float32. */
+#define FD_CONSTANT_TENSOR_RATIO 0.999
+
+/* The ratio of two scalars, which are doubles, is a whole number within this. Chosen. */
+#define FD_WHOLE_RATIO_SLACK 1e-9
+
+/* A report prints six digits of a magnitude, so it calls two that are nearer than this alike. */
+#define FD_ALIKE_MAGNITUDES 1e-5
+
+/* In a light run, a collective of up to this many elements is taken for figures that the job logs,
+ * such as timings, which differ in any two runs. Chosen. */
+#define FD_MOST_LOGGED_ELEMENTS 4
+
+/* Evidence from elsewhere. */
+
+/* One run of a timeline counts as cut short if the other has at least this many more unpaired ops
+ * at its end. Chosen: more than a few calls that log or save, and less than a training step. */
+#define FD_CUT_SHORT_OPS 32
+
+/* A timeline without a difference proves nothing if more than this share of its signatures are
+ * blind. Chosen: the majority. */
+#define FD_MOST_BLIND_SHARE 0.5
+
+/* The walk of `diff` and `replicas`. */
+
+/* A tensor that is only rounding noise, such as the gradient of a key's bias, differs by 100%. So
+ * state is measured against at least this share of the typical size of its kind. Chosen. */
+#define FD_NOISE_FLOOR 1e-2
+
+/* An op is blamed for magnifying an error only if it does so this many times, and this many times
+ * more than it ever did, in at least so many earlier calls. On few elements the error is too
+ * erratic to tell. All chosen, to lie well above what smooth ops do to rounding. */
+#define FD_LEAST_MAGNIFICATION 300.0
+#define FD_LEAST_MAGNIFICATION_RISE 50.0
+#define FD_FEWEST_CALLS_BEFORE_JUMP 2
+#define FD_FEWEST_ELEMENTS_OF_JUMP 16
+
+/* A number that went into Python explains one that came out if their relative errors are within
+ * this factor. A square doubles a small relative error, and a root halves it. */
+#define FD_PYTHON_ERROR_FACTOR 2.5
+/* Errors of the size of float32 rounding scatter more, and get a wider factor. Both chosen. */
+#define FD_PYTHON_ROUNDING_ERROR 1e-5
+#define FD_PYTHON_ROUNDING_FACTOR 30.0
+/* A larger tensor is not taken to have been built from one number. Chosen. */
+#define FD_MOST_ELEMENTS_FROM_A_NUMBER 64
+/* A tensor that is used as an index is read at most so many ops before its use. Chosen. */
+#define FD_MOST_OPS_SINCE_INDEX_READ 16
+
+/* Noise of relative size e changes a norm by about e * e / 2, and a permutation leaves it alone.
+ * Values look permuted if the norm changes by less than this share of e * e, or FD_ERROR_FLOOR.
+ * Below the least error, noise too would stay under that floor. Both chosen. */
+#define FD_PERMUTATION_NORM_SHARE 1e-2
+#define FD_LEAST_PERMUTATION_ERROR 1e-3
+
+/* Two candidates are one origin if they have the same pair of sizes. Integers up to this one are
+ * mostly dimensions and modes, which unrelated ops have in common. Chosen. */
+#define FD_LARGEST_COMMON_INTEGER 2
+
+/* Workers prefetch, so a loader's draw may come so many steps before its batch. Chosen. */
+#define FD_MOST_PREFETCHED_STEPS 4
+
+/* A concatenation may be padding if an exchange follows within so many writes. Chosen. */
+#define FD_MOST_HOPS_FROM_PADDING 4
+
+/* Replicas. */
+
+/* A parameter starts constant if its norm is this close, relatively, to that of its largest element
+ * repeated. Chosen: well above the rounding of a norm, and well below what random values give. */
+#define FD_CONSTANT_START_TOLERANCE 1e-3
+
+/* Copies that are closer than this when first seen are one parameter that has drifted already.
+ * Independent shards are sqrt(2) apart, and the sketch is not wrong by that much. Chosen. */
+#define FD_NEAR_START_GAP 0.25
+
+/* That test needs values that look random: the largest must be this many times the root mean
+ * square. A constant has 1 and uniform noise sqrt(3); chosen between the two. */
+#define FD_LEAST_START_SPREAD 1.4
+
+/* It also needs this many elements, since a few random values can be close by chance. Chosen. */
+#define FD_FEWEST_START_ELEMENTS 16
 
 #endif

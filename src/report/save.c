@@ -14,6 +14,7 @@
 #include "firstdiff/outputs.h"
 #include "model/options.h"
 #include "report/sections.h"
+#include "report/view/view.h"
 
 enum { LONGEST_OPENING = 128 };
 
@@ -43,6 +44,9 @@ void fd_options_output(fd_options *options, fd_output_kind kind) {
     options->wants_page |= kind == FD_OUTPUT_HTML;
     options->wants_timeline |= kind == FD_OUTPUT_PERFETTO;
     options->wants_excerpts |= kind == FD_OUTPUT_EVIDENCE;
+    if (options->wants_page || options->wants_timeline) {
+        options->collect_view = fd_collect_view;
+    }
 }
 
 static fd_status cannot_write(const destination *to, int failure, fd_error *error) {

@@ -3,8 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
-#include "model/boundary_scope.h"
-#include "model/level_scope.h"
+#include "model/scope.h"
 #include "report/sections.h"
 
 static double share_of(const fd_coverage *coverage) {

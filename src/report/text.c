@@ -4,8 +4,8 @@
 #include <math.h>
 
 #include "base/text.h"
-#include "model/level_scope.h"
 #include "model/names.h"
+#include "model/scope.h"
 #include "report/sections.h"
 #include "report/wording/wording.h"
 

@@ -6,13 +6,12 @@
 #ifndef FD_ANALYSIS_BOUNDARIES_BOUNDARIES_H
 #define FD_ANALYSIS_BOUNDARIES_BOUNDARIES_H
 
-#include "align/state.h"
+#include "align/align.h"
 #include "analysis/analysis.h"
-#include "model/level_scope.h"
+#include "model/scope.h"
 
 /* Why the runs must be compared at boundaries, to follow "because"; NULL if they need not be. */
 const char *fd_reason_for_boundaries(fd_analysis *analysis);
-void fd_compare_at_boundaries(fd_analysis *analysis, const char *reason);
 
 /* Before any analysis. Gives the report its `levels` if a run lacks ops. */
 void fd_note_levels(fd_analysis *analysis);

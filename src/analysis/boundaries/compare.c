@@ -13,7 +13,7 @@
  * are assembled and compared by sketch. If each holds a plain [4, 4], only magnitudes can be
  * compared. */
 #include "analysis/boundaries/comparison.h"
-#include "analysis/ops/state.h"
+
 #include "base/occurrence.h"
 #include "trace/describe.h"
 

@@ -17,8 +17,8 @@
 #include "base/hash.h"
 #include "base/text.h"
 #include "graph/relative_error.h"
-#include "model/boundary_scope.h"
 #include "model/location.h"
+#include "model/scope.h"
 
 /* What one rank holds of a boundary, in one call. */
 typedef struct fd_piece {

@@ -14,7 +14,7 @@
  *
  * To add a rule, write its function, list it in apply_rules, and give it a type and a wording. */
 #include "analysis/boundaries/producers.h"
-#include "model/parts/details_boundaries.h"
+#include "model/details.h"
 #include "trace/describe.h"
 
 /* Each piece that is tried costs a pass over its rank's step. */

@@ -14,8 +14,8 @@
 #include <inttypes.h>
 
 #include "analysis/boundaries/producers.h"
-#include "analysis/ops/state.h"
-#include "model/parts/details_boundaries.h"
+
+#include "model/details.h"
 #include "trace/describe.h"
 
 /* The optimizer's settings. */

@@ -8,7 +8,7 @@
  */
 #include <stdlib.h>
 
-#include "align/state.h"
+#include "align/align.h"
 #include "analysis/boundaries/producers.h"
 #include "graph/dataflow.h"
 

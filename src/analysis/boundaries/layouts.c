@@ -1,6 +1,5 @@
 /* Compares two layouts step by step, and keeps count of what could not be compared. comparison.h
  * lists the stages that each step goes through. */
-#include <inttypes.h>
 
 #include "analysis/boundaries/boundaries.h"
 #include "analysis/boundaries/comparison.h"
@@ -75,7 +74,7 @@ static void report_omissions(const fd_layout_comparison *comparison, const omiss
 
 /* Whether every rank has the step and ended it in the same way. One that no optimizer ended must
  * have a loss in both runs, or a model output if the runs have no losses. */
-static bool is_comparable(const fd_layout_comparison *comparison, int64_t step, bool *has_stepped) {
+static bool is_comparable(const fd_layout_comparison *comparison, int64_t step) {
     const fd_step_entry *first =
         fd_step_entry_of(comparison->analysis->run_views[0].traces.items[0], step);
     uint64_t roles[2] = {0, 0};
@@ -89,69 +88,8 @@ static bool is_comparable(const fd_layout_comparison *comparison, int64_t step, 
             roles[side] |= entry->summary.roles;
         }
     }
-    *has_stepped = first && first->summary.ending == FD_STEPPED;
-    return *has_stepped ||
+    return (first && first->summary.ending == FD_STEPPED) ||
            (roles[0] & roles[1]) >> (comparison->has_loss ? FD_LOSS : FD_MODEL_OUTPUT) & 1;
-}
-
-static void count_work(fd_layout_comparison *comparison, int64_t step) {
-    fd_report *report = comparison->analysis->report;
-    uint64_t computed[2] = {0, 0};
-    for (int side = 0; side < 2; side++) {
-        const fd_run_view *run_view = &comparison->analysis->run_views[side];
-        for (size_t i = 0; i < run_view->traces.count; i++) {
-            const fd_summary *summary = &fd_step_entry_of(run_view->traces.items[i], step)->summary;
-            computed[side] += summary->computed;
-            report->unfingerprinted += summary->unreadable;
-        }
-    }
-    report->ops += computed[computed[1] < computed[0]];
-}
-
-static int64_t last_step(const fd_run_view *run_view) {
-    const fd_process *process = run_view->traces.items[0]->process;
-    const fd_step_entry *last = &process->steps.items[process->steps.count - 1];
-    return last->number - (last->summary.ending != FD_STEPPED) + run_view->shift;
-}
-
-static void compare_steps(fd_error_trend *trend) {
-    fd_layout_comparison *comparison = trend->comparison;
-    fd_analysis *analysis = comparison->analysis;
-    fd_run_view *a = &analysis->run_views[0];
-    fd_run_view *b = &analysis->run_views[1];
-    const int64_t first = fd_next_step(b, fd_next_step(a, 0));
-    const int64_t last = last_step(a) < last_step(b) ? last_step(a) : last_step(b);
-    omissions omitted = {0};
-    for (int64_t step = first;
-         step != INT64_MAX && !(trend->is_concluded && analysis->report->loss_differs);
-         step = fd_next_step(a, step + 1)) {
-        bool has_stepped = false;
-        if (!is_comparable(comparison, step, &has_stepped)) {
-            continue;
-        }
-        fd_learn_aliases(comparison, step);
-        const fd_boundaries all = fd_gather_boundaries(comparison, step);
-        fd_measure_boundaries(comparison, &all);
-        fd_judge_step(trend, &all, step);
-        for (size_t i = 0; i < all.count; i++) {
-            count_boundary(comparison, all.items[i], &omitted);
-        }
-        count_work(comparison, step);
-        analysis->report->steps += has_stepped;
-        fd_walk_end_step(&analysis->walk);
-        fd_run_view_trim(a, b, step);
-        if (step <= last) {
-            fd_show_progress(analysis->options, (uint64_t)(step - first + 1),
-                             (uint64_t)(last - first + 1));
-        }
-    }
-    report_omissions(comparison, &omitted);
-    if (last_step(a) != last_step(b)) {
-        fd_add_message(analysis->report, &analysis->report->warnings,
-                       "Run A ends after step %" PRId64 " and run B after step %" PRId64
-                       "; only the steps that both have were compared.",
-                       last_step(a), last_step(b));
-    }
 }
 
 static void align_steps(fd_layout_comparison *comparison) {
@@ -177,41 +115,92 @@ static void keep_one_sharding(fd_report *report) {
     report->env_diffs.count = kept;
 }
 
-void fd_compare_at_boundaries(fd_analysis *analysis, const char *reason) {
+typedef struct layout_search {
+    fd_analysis *analysis;
+    fd_layout_comparison comparison;
+    fd_error_trend trend;
+    omissions omitted;
+    bool has_all_ranks;
+} layout_search;
+
+static void *start(fd_analysis *analysis) {
     fd_report *report = analysis->report;
-    const fd_run_view *run_views = analysis->run_views;
+    const char *reason = fd_reason_for_boundaries(analysis);
     report->boundaries = FD_NEW(&report->arena, fd_boundary_scope, 1);
     report->boundaries->reason = reason;
-    fd_layout_comparison comparison = fd_open_comparison(analysis);
-    fd_error_trend trend = {.comparison = &comparison};
-    bool has_all_ranks = true;
+    layout_search *search = FD_NEW(&analysis->arena, layout_search, 1);
+    search->analysis = analysis;
+    search->trend.comparison = &search->comparison;
+    return search;
+}
+
+static bool begin_attempt(void *context, bool is_last) {
+    (void)is_last;
+    layout_search *search = context;
+    fd_report *report = search->analysis->report;
+    const fd_run_view *run_views = search->analysis->run_views;
+    search->comparison = fd_open_comparison(search->analysis);
+    search->has_all_ranks = true;
     for (int side = 0; side < 2; side++) {
         const size_t ranks = run_views[side].traces.count;
         report->boundaries->ranks[side] = ranks;
-        report->ranks = ranks > report->ranks ? ranks : report->ranks;
-        has_all_ranks &= (int64_t)ranks >= run_views[side].traces.items[0]->process->world_size;
+        search->has_all_ranks &=
+            (int64_t)ranks >= run_views[side].traces.items[0]->process->world_size;
     }
     fd_add_env_diffs(report, run_views[0].traces.items[0]->process,
                      run_views[1].traces.items[0]->process);
     keep_one_sharding(report);
     /* If a rank is missing, the pieces of the others would look like a fault. */
-    if (has_all_ranks) {
-        align_steps(&comparison);
-        compare_steps(&trend);
+    if (search->has_all_ranks) {
+        align_steps(&search->comparison);
     }
-    fd_note_gaps(analysis, 0, true);
-    fd_note_gaps(analysis, 1, true);
-    if (trend.settings_differ && !trend.is_concluded) {
+    return search->has_all_ranks;
+}
+
+static fd_step_outcome compare_step(void *context, int64_t step) {
+    layout_search *search = context;
+    fd_layout_comparison *comparison = &search->comparison;
+    if (!is_comparable(comparison, step)) {
+        return FD_STEP_SKIPPED;
+    }
+    fd_learn_aliases(comparison, step);
+    const fd_boundaries all = fd_gather_boundaries(comparison, step);
+    fd_measure_boundaries(comparison, &all);
+    fd_judge_step(&search->trend, &all, step);
+    for (size_t i = 0; i < all.count; i++) {
+        count_boundary(comparison, all.items[i], &search->omitted);
+    }
+    return search->trend.is_concluded && search->analysis->report->loss_differs ? FD_STEP_LAST
+                                                                                : FD_STEP_DONE;
+}
+
+static void end_steps(void *context) {
+    const layout_search *search = context;
+    report_omissions(&search->comparison, &search->omitted);
+}
+
+static void conclude(void *context) {
+    const layout_search *search = context;
+    fd_report *report = search->analysis->report;
+    const fd_error_trend *trend = &search->trend;
+    if (trend->settings_differ && !trend->is_concluded) {
         fd_warn_of_finding(report, (fd_remark){.type = FD_WARNING_WITHIN_TOLERANCE},
-                           &trend.settings_finding);
+                           &trend->settings_finding);
     }
-    if (!trend.has_compared) {
+    if (!trend->has_compared) {
         fd_add_message(
             report, &report->lacking,
-            has_all_ranks
+            search->has_all_ranks
                 ? "No loss, gradient, parameter or model output could be paired. Record the "
                   "same steps of both runs, and call firstdiff.step() where no torch.optim "
                   "optimizer steps."
                 : "Without every rank's pieces, the two layouts cannot be compared.");
     }
 }
+
+const fd_comparer fd_boundary_comparer = {.pairing = FD_WHOLE_RUNS,
+                                          .start = start,
+                                          .begin_attempt = begin_attempt,
+                                          .step = compare_step,
+                                          .end_steps = end_steps,
+                                          .conclude = conclude};

@@ -9,8 +9,8 @@
 #include "analysis/boundaries/boundaries.h"
 #include "base/assert.h"
 #include "base/text.h"
+#include "model/details.h"
 #include "model/location.h"
-#include "model/parts/details_boundaries.h"
 #include "trace/describe.h"
 #include "trace/reader.h"
 

@@ -9,8 +9,8 @@
 #include "base/hash.h"
 #include "base/occurrence.h"
 #include "graph/relative_error.h"
+#include "model/details.h"
 #include "model/location.h"
-#include "model/parts/details_boundaries.h"
 
 typedef struct light_search {
     fd_arena *arena;
@@ -169,7 +169,7 @@ void fd_outline_step(fd_analysis *analysis, const fd_pairs *differing) {
     if (!differing->count || report->findings.count) {
         return;
     }
-    light_search search = {.arena = &analysis->walk.scratch, .options = analysis->options};
+    light_search search = {.arena = &analysis->scratch, .options = analysis->options};
     for (size_t i = 0; i < differing->count; i++) {
         const fd_role role = differing->items[i].sides[0]->node->op->site->role;
         search.forward_differs |= role == FD_LOSS || role == FD_MODEL_OUTPUT;

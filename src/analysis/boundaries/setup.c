@@ -148,12 +148,12 @@ static bool has_role(const fd_run_view *run_view, fd_role role) {
 
 fd_layout_comparison fd_open_comparison(fd_analysis *analysis) {
     const fd_run *runs = analysis->runs;
-    const fd_run_view *a = fd_open_attempt(analysis, 0, fd_attempt_count(&runs[0]) - 1);
-    const fd_run_view *b = fd_open_attempt(analysis, 1, fd_attempt_count(&runs[1]) - 1);
+    const fd_run_view *a = &analysis->run_views[0];
+    const fd_run_view *b = &analysis->run_views[1];
     const bool has_equal_ranks = world_size(&runs[0]) == world_size(&runs[1]);
     fd_layout_comparison comparison = {
         .analysis = analysis,
-        .scratch = &analysis->walk.scratch,
+        .scratch = &analysis->scratch,
         .reference = has_equal_ranks ? is_compiled(&runs[0]) && !is_compiled(&runs[1])
                                      : world_size(&runs[1]) < world_size(&runs[0]),
         .is_distributed = world_size(&runs[0]) > 1 || world_size(&runs[1]) > 1,
@@ -217,7 +217,7 @@ static int64_t find_start(fd_layout_comparison *comparison, fd_run_view *origina
         if (digest_of(comparison, original, step, FD_PARAMETER, &names, NULL) == wanted) {
             return step + 1 - start;
         }
-        fd_walk_end_step(&comparison->analysis->walk);
+        fd_arena_free(comparison->scratch);
         fd_run_view_trim(original, NULL, step);
     }
     return INT64_MAX;

@@ -6,7 +6,8 @@
  * made the first NaN is blamed instead; and if there is no NaN, nothing is. */
 
 #include "analysis/analysis.h"
-#include "model/parts/details_races.h"
+#include "analysis/ops/walk.h"
+#include "model/details.h"
 
 enum { LONGEST_PATH = 1 << 16 };
 
@@ -31,14 +32,14 @@ static bool is_deliberate(const fd_value *write) {
 static fd_values reads_behind(fd_walk *walk, const fd_value *value) {
     fd_node *launch = fd_kind_of(value->node) == FD_WAIT ? fd_linked(value->node) : NULL;
     if (!launch || !launch->op->collective) {
-        return fd_inputs_of(&walk->scratch, value);
+        return fd_inputs_of(walk->scratch, value);
     }
     bool is_complete = false;
-    const fd_launches members = fd_contributors(&walk->scratch, launch, &is_complete);
+    const fd_launches members = fd_contributors(walk->scratch, launch, &is_complete);
     fd_values reads = {0};
     for (size_t i = 0; i < members.count; i++) {
         for (uint32_t k = 0; k < members.items[i]->op->access_count; k++) {
-            FD_PUSH(&walk->scratch, reads, &members.items[i]->values[k]);
+            FD_PUSH(walk->scratch, reads, &members.items[i]->values[k]);
         }
     }
     return reads;
@@ -69,12 +70,12 @@ static void follow_back(fd_walk *walk, fd_values *path, unsigned flags) {
         if (!source) {
             return;
         }
-        FD_PUSH(&walk->scratch, *path, source);
+        FD_PUSH(walk->scratch, *path, source);
     }
 }
 
 static const fd_value *unwritten_input(fd_walk *walk, const fd_value *value) {
-    const fd_values reads = fd_inputs_of(&walk->scratch, value);
+    const fd_values reads = fd_inputs_of(walk->scratch, value);
     for (size_t i = 0; i < reads.count; i++) {
         const fd_value *allocation = fd_sources_of(&walk->flow, reads.items[i]).allocation;
         if (allocation && reads.items[i]->access->use == FD_READS) {
@@ -116,7 +117,7 @@ static fd_finding finding_at(fd_walk *walk, const fd_value *first, const fd_valu
 /* Returns false if the state is infinite on purpose. */
 static bool report_state(fd_walk *walk, fd_value *state) {
     fd_values path = {0};
-    FD_PUSH(&walk->scratch, path, state);
+    FD_PUSH(walk->scratch, path, state);
     const bool has_nan = fd_not_finite(state->access) & FD_HAS_NAN;
     follow_back(walk, &path, has_nan ? FD_HAS_NAN : FD_HAS_INF);
     const size_t nan_length = path.count;
@@ -157,28 +158,25 @@ static bool search_trace(fd_analysis *analysis, fd_rank_trace *trace, int64_t st
         fd_value *value = &graph->values[i];
         const fd_site *site = value->node->op->site;
         if (site->kind == FD_MARK && (roles >> site->role & 1) && fd_not_finite(value->access) &&
-            !fd_ignores_state(analysis->options, site) && report_state(&analysis->walk, value)) {
+            !fd_ignores_state(analysis->options, site) && report_state(analysis->walk, value)) {
             return true;
         }
     }
     return false;
 }
 
-static bool search_step(fd_analysis *analysis, int64_t step, void *context) {
-    (void)context;
+static void *start(fd_analysis *analysis) { return analysis; }
+
+static fd_step_outcome search_step(void *context, int64_t step) {
+    fd_analysis *analysis = context;
     const fd_run_view *run_view = &analysis->run_views[0];
+    fd_verify_all_ranks(run_view, step);
     for (size_t i = 0; i < run_view->traces.count; i++) {
         if (search_trace(analysis, run_view->traces.items[i], step)) {
-            return false;
+            return FD_STEP_LAST;
         }
     }
-    return true;
+    return FD_STEP_DONE;
 }
 
-static void search_run(fd_analysis *analysis) { fd_each_step(analysis, search_step, NULL); }
-
-fd_status fd_first_nan(const char *run, const fd_options *options, fd_report **out,
-                       fd_error *error) {
-    return fd_run_analysis((const char *const[]){run, NULL}, FD_ASKED_NAN, options, search_run, out,
-                           error);
-}
+const fd_comparer fd_nan_comparer = {.pairing = FD_ONE_RUN, .start = start, .step = search_step};

@@ -67,7 +67,7 @@ static bool has_nan_or_inf(const fd_op *op, uint32_t slot) {
 static void add_argument_details(fd_walk *walk, const fd_candidate *candidate,
                                  fd_finding *finding) {
     fd_report *report = walk->report;
-    fd_arena *arena = &walk->scratch;
+    fd_arena *arena = walk->scratch;
     fd_argument_details *argument = &fd_new_op_details(walk, candidate, finding)->argument;
     const uint32_t slot = candidate->slot;
     const int named_side = candidate->arguments[0] || tensor_in(candidate->nodes[0], slot) ? 0 : 1;
@@ -110,8 +110,8 @@ static bool find_differing_scalar(fd_walk *walk, fd_value *const writes[2],
     }
     const bool same_type =
         writes[0]->access->layout->type_key == writes[1]->access->layout->type_key;
-    const argument_list a = arguments_of(&walk->scratch, writes[0], same_type);
-    const argument_list b = arguments_of(&walk->scratch, writes[1], same_type);
+    const argument_list a = arguments_of(walk->scratch, writes[0], same_type);
+    const argument_list b = arguments_of(walk->scratch, writes[1], same_type);
     for (size_t i = 0; i < a.count || i < b.count; i++) {
         const fd_argument *x = i < a.count ? a.items[i] : NULL;
         const fd_argument *y = i < b.count ? b.items[i] : NULL;
@@ -263,7 +263,7 @@ static uint64_t settings_key(const fd_hyperparameter_diffs *diffs) {
 static void add_hyperparameters(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
     fd_op_details *details = fd_new_op_details(walk, candidate, finding);
     const fd_hyperparameter_diffs diffs =
-        compare_settings(&walk->scratch, fd_candidate_node(candidate));
+        compare_settings(walk->scratch, fd_candidate_node(candidate));
     for (size_t i = 0; i < diffs.count; i++) {
         fd_hyperparameter_diff diff = diffs.items[i];
         diff.name = fd_report_format(walk->report, "%s", diff.name);
@@ -281,8 +281,8 @@ void fd_retype_for_hyperparameters(fd_walk *walk, fd_candidate *candidate) {
     /* There is a candidate for every parameter, so compare the settings once in a step. */
     const uint64_t memo_key = fd_mix(fd_hash_string("settings"), (uintptr_t)node->graph);
     if (!fd_map_get(&walk->memo, memo_key)) {
-        const fd_hyperparameter_diffs diffs = compare_settings(&walk->scratch, node);
-        fd_map_put(&walk->scratch, &walk->memo, memo_key, settings_key(&diffs));
+        const fd_hyperparameter_diffs diffs = compare_settings(walk->scratch, node);
+        fd_map_put(walk->scratch, &walk->memo, memo_key, settings_key(&diffs));
     }
     const uint64_t key = fd_map_get(&walk->memo, memo_key);
     if (key == NO_SETTING_DIFFERS) {

@@ -127,9 +127,9 @@ static fd_value *untouched_read(const fd_values *inputs, const fd_value *write) 
 /* For a wait, these include what its launch read. */
 static fd_values feeding_reads(fd_walk *walk, const fd_value *write) {
     fd_node *launch = fd_kind_of(write->node) == FD_WAIT ? fd_linked(write->node) : NULL;
-    fd_values inputs = fd_inputs_of(&walk->scratch, write);
+    fd_values inputs = fd_inputs_of(walk->scratch, write);
     for (uint32_t i = 0; launch && i < launch->op->access_count; i++) {
-        FD_PUSH(&walk->scratch, inputs, &launch->values[i]);
+        FD_PUSH(walk->scratch, inputs, &launch->values[i]);
     }
     size_t kept = 0;
     for (size_t i = 0; i < inputs.count; i++) {
@@ -175,7 +175,7 @@ static bool resolve_from_inputs(fd_walk *walk, fd_value *write, const fd_query *
         for (size_t k = 0; k < writes.count; k++) {
             fd_value *source = writes.items[k];
             if (!source->ancestry && !resolve_directly(walk, source, false, query)) {
-                FD_PUSH(&walk->scratch, *pending, source);
+                FD_PUSH(walk->scratch, *pending, source);
                 continue;
             }
             if (is_already_blamed(source, write)) {
@@ -221,7 +221,7 @@ static fd_ancestry ancestry_of(fd_walk *walk, fd_value *write, bool as_one_sided
     /* A depth-first search, with its own stack since chains are long. It ends because writes depend
      * only on earlier ones. */
     fd_values pending = {0};
-    FD_PUSH(&walk->scratch, pending, write);
+    FD_PUSH(walk->scratch, pending, write);
     fd_ancestry sum = {0};
     while (pending.count) {
         fd_value *top = pending.items[pending.count - 1];
@@ -274,7 +274,7 @@ static void add_path_details(fd_walk *walk, const fd_candidate *candidate, fd_fi
 static void add_list_lengths(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
     fd_op_details *details = fd_new_op_details(walk, candidate, finding);
     for (int side = 0; side < 2; side++) {
-        details->list_lengths[side] = fd_inputs_of(&walk->scratch, candidate->values[side]).count;
+        details->list_lengths[side] = fd_inputs_of(walk->scratch, candidate->values[side]).count;
     }
 }
 

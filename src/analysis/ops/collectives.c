@@ -30,7 +30,7 @@ static fd_values reads_of(fd_walk *walk, const fd_node *launch) {
     fd_values reads = {0};
     for (uint32_t i = 0; i < launch->op->access_count; i++) {
         if (launch->values[i].access->use == FD_READS) {
-            FD_PUSH(&walk->scratch, reads, &launch->values[i]);
+            FD_PUSH(walk->scratch, reads, &launch->values[i]);
         }
     }
     return reads;
@@ -39,11 +39,11 @@ static fd_values reads_of(fd_walk *walk, const fd_node *launch) {
 /* The bytes of a member's buffer that become the part of the result that was read. */
 static fd_value *slice_of(fd_walk *walk, const fd_value *buffer, const fd_value *result,
                           const fd_value *part) {
-    fd_access *access = fd_copy(&walk->scratch, buffer->access, sizeof *access);
+    fd_access *access = fd_copy(walk->scratch, buffer->access, sizeof *access);
     access->layout = part->access->layout;
     access->offset += part->access->offset - result->access->offset;
     access->evidence = FD_NOT_READ;
-    fd_value *slice = fd_copy(&walk->scratch, buffer, sizeof *slice);
+    fd_value *slice = fd_copy(walk->scratch, buffer, sizeof *slice);
     slice->access = access;
     return slice;
 }
@@ -106,9 +106,9 @@ static fd_collective_call call_of(fd_walk *walk, const fd_op *op) {
         const uint32_t slot = op->arguments[i].slot;
         if (!i || slot != op->arguments[i - 1].slot) {
             const char *name =
-                fd_report_format(report, "%s", fd_slot_name(&walk->scratch, op->site, slot));
+                fd_report_format(report, "%s", fd_slot_name(walk->scratch, op->site, slot));
             const char *value =
-                fd_report_format(report, "%s", fd_argument_text(&walk->scratch, op, slot));
+                fd_report_format(report, "%s", fd_argument_text(walk->scratch, op, slot));
             FD_PUSH(&report->arena, call.argument_names, name);
             FD_PUSH(&report->arena, call.argument_values, value);
         }
@@ -170,7 +170,7 @@ static bool is_bytewise(const fd_node *launch) {
 /* Remembers the query, and returns whether it has been made before. */
 static bool was_queried(fd_walk *walk, const collective_query *request) {
     return is_bytewise(request->launches[0]) && is_bytewise(request->launches[1]) &&
-           fd_map_put(&walk->scratch, &walk->memo, query_key(request), 1);
+           fd_map_put(walk->scratch, &walk->memo, query_key(request), 1);
 }
 
 static fd_node *member_on(const fd_launches *members, size_t hint, const fd_rank_trace *trace) {
@@ -240,7 +240,7 @@ static void explain_all_members(fd_walk *walk, const collective_query *request) 
     member_results members_seen = {.has_race = false};
     for (int side = 0; side < 2; side++) {
         bool is_complete = false;
-        members[side] = fd_contributors(&walk->scratch, request->launches[side], &is_complete);
+        members[side] = fd_contributors(walk->scratch, request->launches[side], &is_complete);
         members_seen.counts[side] = members[side].count;
         members_seen.has_race |= fd_blame_race(walk, request->launches[side], request->query);
         for (size_t i = 0; i < members[side].count; i++) {
@@ -349,7 +349,6 @@ static void explain_deferred_member(fd_walk *walk, fd_deferred_query *pending,
 }
 
 void fd_explain_deferred(fd_walk *walk, size_t first, fd_rank_trace *trace) {
-    walk->flow.arena = &walk->scratch;
     for (size_t i = first; i < walk->deferred->queries.count; i++) {
         fd_deferred_query *pending = walk->deferred->queries.items[i];
         if (has_member(pending, trace)) {
@@ -361,7 +360,6 @@ void fd_explain_deferred(fd_walk *walk, size_t first, fd_rank_trace *trace) {
 
 void fd_judge_deferred(fd_walk *walk) {
     const fd_deferred_collectives *deferred = walk->deferred;
-    walk->flow.arena = &walk->scratch;
     for (size_t i = 0; i < deferred->queries.count; i++) {
         const fd_deferred_query *pending = deferred->queries.items[i];
         if (!pending->members_seen.has_race) {

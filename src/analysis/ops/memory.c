@@ -169,7 +169,7 @@ void fd_blame_unseen_write(fd_walk *walk, fd_value *const reads[2], fd_value *co
     fd_value *first[2] = {reads[0], reads[1]};
     /* Every read until the next write is bad, and one search finds the first for all of them. */
     const uint64_t key = fd_mix(fd_hash_string("unseen"), (uintptr_t)writes[side]);
-    if (fd_map_put(&walk->scratch, &walk->memo, key, 1)) {
+    if (fd_map_put(walk->scratch, &walk->memo, key, 1)) {
         return;
     }
     fd_value *earliest = history_of(writes[side], reads[side]).first_bad;
@@ -198,12 +198,12 @@ static void add_race_details(fd_walk *walk, const fd_candidate *candidate, fd_fi
 }
 
 bool fd_blame_race(fd_walk *walk, fd_node *node, const fd_query *query) {
-    const fd_race race = fd_race_of(&walk->scratch, node);
+    const fd_race race = fd_race_of(walk->scratch, node);
     if (!race.earlier) {
         return false;
     }
     const uint64_t key = fd_mix(fd_hash_string("racer"), (uintptr_t)race.later);
-    if (!fd_map_put(&walk->scratch, &walk->memo, key, 1)) {
+    if (!fd_map_put(walk->scratch, &walk->memo, key, 1)) {
         fd_node *nodes[2];
         const int side = fd_side_of(node);
         nodes[side] = race.later;
@@ -212,7 +212,7 @@ bool fd_blame_race(fd_walk *walk, fd_node *node, const fd_query *query) {
         candidate->add_details = add_race_details;
         candidate->side = side;
         candidate->racing_op = race.earlier;
-        FD_PUSH(&walk->scratch, candidate->keys, fd_race_key(&race));
+        FD_PUSH(walk->scratch, candidate->keys, fd_race_key(&race));
         fd_add_candidate(walk, candidate);
     }
     return true;

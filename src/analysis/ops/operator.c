@@ -21,7 +21,7 @@ static const char *restrided_input(fd_walk *walk, const fd_op *a, const fd_op *b
         if (access->use == FD_READS &&
             !fd_same_arrangement(access->layout, b->accesses[i].layout)) {
             return fd_report_format(walk->report, "%s",
-                                    fd_slot_name(&walk->scratch, a->site, access->slot));
+                                    fd_slot_name(walk->scratch, a->site, access->slot));
         }
     }
     return NULL;
@@ -154,7 +154,7 @@ static void blame_kernel_source(fd_walk *walk, fd_candidate *candidate) {
         (!candidate->arguments[0] && !candidate->arguments[1])) {
         return;
     }
-    const char *name = fd_slot_name(&walk->scratch, site, candidate->slot);
+    const char *name = fd_slot_name(walk->scratch, site, candidate->slot);
     if (fd_equal(name, "constants") && has_as_many_arguments(candidate)) {
         fd_retype(candidate, FD_OTHER_KERNEL_CONSTANT, add_operator_details);
     } else if (fd_is_one_of(name, "constants code")) {

@@ -216,7 +216,7 @@ static bool precedes_all(const fd_origins *origins, const fd_run_position *posit
 
 /* The earliest first. It also remembers the keys of those that are derived. */
 static placed_candidate *sort_candidates(fd_origins *origins, fd_walk *walk) {
-    placed_candidate *candidates = FD_NEW(&walk->scratch, placed_candidate, walk->candidates.count);
+    placed_candidate *candidates = FD_NEW(walk->scratch, placed_candidate, walk->candidates.count);
     for (size_t i = 0; i < walk->candidates.count; i++) {
         const fd_candidate *candidate = walk->candidates.items[i];
         candidates[i] = (placed_candidate){position_of(candidate), candidate, false};

@@ -25,11 +25,11 @@ static const fd_pairs *differing_python_reads(fd_walk *walk, fd_step_graph *grap
         fd_value *read = &graph->values[i];
         fd_value *other = fd_kind_of(read->node) == FD_ESCAPE ? fd_counterpart(read) : NULL;
         if (other && fd_values_differ(read->access, other->access)) {
-            FD_PUSH(&walk->scratch, pairs, (fd_pair){{read, other}});
+            FD_PUSH(walk->scratch, pairs, (fd_pair){{read, other}});
         }
     }
-    FD_PUSH(&walk->scratch, walk->python_reads, pairs);
-    fd_map_put(&walk->scratch, &walk->memo, key, walk->python_reads.count);
+    FD_PUSH(walk->scratch, walk->python_reads, pairs);
+    fd_map_put(walk->scratch, &walk->memo, key, walk->python_reads.count);
     return &walk->python_reads.items[walk->python_reads.count - 1];
 }
 

@@ -185,7 +185,7 @@ static fd_node *first_differing_draw(fd_walk *walk, fd_step_graph *graph, const 
     const uint64_t memo_key =
         fd_mix(fd_mix(fd_hash_string("draw") + has_workers, (uintptr_t)graph), user->op->loader);
     if (!fd_map_get(&walk->memo, memo_key)) {
-        fd_map_put(&walk->scratch, &walk->memo, memo_key,
+        fd_map_put(walk->scratch, &walk->memo, memo_key,
                    find_differing_draw(graph, user, has_workers) + 1);
     }
     const size_t index = fd_map_get(&walk->memo, memo_key) - 1;
@@ -218,7 +218,7 @@ void fd_add_loader_keys(fd_walk *walk, fd_candidate *candidate, const fd_node *n
     fd_add_key(walk, candidate, "loader", node->op->loader, (uint64_t)fd_side_of(node));
     const uint64_t key =
         fd_mix(fd_mix(fd_hash_string("loader"), (uintptr_t)node->graph), node->op->loader);
-    if (fd_map_put(&walk->scratch, &walk->memo, key, 1)) {
+    if (fd_map_put(walk->scratch, &walk->memo, key, 1)) {
         return;
     }
     /* A loader that works otherwise also draws otherwise, which shifts the draws after it. */

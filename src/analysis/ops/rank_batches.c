@@ -6,7 +6,7 @@
  * until no rank has anything left to contribute. A step that fits is searched in one go. */
 #include "analysis/ops/rank_batches.h"
 
-#include "align/prepare.h"
+#include "align/align.h"
 #include "analysis/boundaries/boundaries.h"
 #include "analysis/ops/rules.h"
 #include "graph/step_cache.h"
@@ -31,7 +31,7 @@ static fd_pairs compare_ranks(step_search *search, const fd_rank_traces *traces)
         const fd_pairs found =
             fd_compare_state(search->analysis, traces->items[i], search->step, search->state_diff);
         for (size_t k = 0; k < found.count; k++) {
-            FD_PUSH(&search->analysis->walk.scratch, differing, found.items[k]);
+            FD_PUSH(&search->analysis->scratch, differing, found.items[k]);
         }
     }
     return differing;
@@ -39,7 +39,7 @@ static fd_pairs compare_ranks(step_search *search, const fd_rank_traces *traces)
 
 /* Every rank's loss goes first, so that a finding's chain leads to a loss where one can. */
 static void walk_back(step_search *search, const fd_pairs *differing) {
-    fd_walk *walk = &search->analysis->walk;
+    fd_walk *walk = search->analysis->walk;
     if (differing->count && !search->first_differing.sides[0]) {
         search->first_differing = differing->items[0];
         fd_value *const *first = search->first_differing.sides;
@@ -59,7 +59,7 @@ static void walk_back(step_search *search, const fd_pairs *differing) {
 
 /* State that differs always gets a finding, if only a dead end. */
 static void conclude(step_search *search) {
-    fd_walk *walk = &search->analysis->walk;
+    fd_walk *walk = search->analysis->walk;
     fd_value *const *first = search->first_differing.sides;
     if (first[0] && !walk->candidates.count && !fd_has_any_candidate(search->origins)) {
         fd_add_dead_end(walk, first, &(fd_query){first[0], first[0]->error, true});
@@ -73,17 +73,17 @@ static void conclude(step_search *search) {
 static bool search_batch(step_search *search, size_t start, size_t end, bool *is_pending,
                          size_t *queries_seen) {
     fd_analysis *analysis = search->analysis;
-    fd_walk *walk = &analysis->walk;
+    fd_walk *walk = analysis->walk;
     fd_rank_trace *const *all = analysis->run_views[0].traces.items;
     fd_rank_traces compared = {0};
     fd_rank_traces needed = {0};
     for (size_t i = start; i < end; i++) {
         if (is_pending[i]) {
-            FD_PUSH(&walk->scratch, compared, all[i]);
+            FD_PUSH(walk->scratch, compared, all[i]);
         }
         if (is_pending[i] || (all[i]->partner && fd_has_deferred_queries(
                                                      &search->deferred, queries_seen[i], all[i]))) {
-            FD_PUSH(&walk->scratch, needed, all[i]);
+            FD_PUSH(walk->scratch, needed, all[i]);
         }
         is_pending[i] = false;
     }
@@ -129,14 +129,14 @@ static fd_status search_batches(void *context, fd_error *error) {
                                     queries_seen);
         }
     }
-    fd_judge_deferred(&search->analysis->walk);
+    fd_judge_deferred(search->analysis->walk);
     conclude(search);
     return FD_OK;
 }
 
 static void search_in_batches(step_search *search, const fd_rank_traces *traces,
                               size_t ranks_that_fit) {
-    fd_walk *walk = &search->analysis->walk;
+    fd_walk *walk = search->analysis->walk;
     search->deferred.most_members = ranks_that_fit / COLLECTIVE_DIVISOR;
     /* A power of two keeps together the ranks of a node, which meet in narrow collectives. */
     batch_plan plan = {search, traces, 1};

@@ -57,9 +57,9 @@ static bool descends_from(fd_walk *walk, fd_value *write, const fd_node *ancesto
     }
     const uint64_t stamp = ++walk->stamp;
     fd_values pending = {0};
-    FD_PUSH(&walk->scratch, pending, write);
+    FD_PUSH(walk->scratch, pending, write);
     for (size_t next = 0; next < pending.count && next < MOST_ANCESTORS; next++) {
-        const fd_values inputs = fd_inputs_of(&walk->scratch, pending.items[next]);
+        const fd_values inputs = fd_inputs_of(walk->scratch, pending.items[next]);
         for (size_t i = 0; i < inputs.count; i++) {
             const fd_values writes = fd_sources_of(&walk->flow, inputs.items[i]).writes;
             for (size_t k = 0; k < writes.count; k++) {
@@ -69,7 +69,7 @@ static bool descends_from(fd_walk *walk, fd_value *write, const fd_node *ancesto
                 }
                 if (node->stamp != stamp && node->op->serial > ancestor->op->serial) {
                     node->stamp = stamp;
-                    FD_PUSH(&walk->scratch, pending, writes.items[k]);
+                    FD_PUSH(walk->scratch, pending, writes.items[k]);
                 }
             }
         }
@@ -201,7 +201,7 @@ static int64_t offset_within(const fd_value *read, const fd_value *write) {
 
 /* Pairs the writes that the two reads see, and leaves the others in `alone`. */
 static fd_pairs match_writes(fd_walk *walk, const read_pair *pair, fd_values unpaired[2]) {
-    fd_arena *arena = &walk->scratch;
+    fd_arena *arena = walk->scratch;
     const fd_values *a = &pair->sources[0].writes;
     const fd_values *b = &pair->sources[1].writes;
     fd_map by_place = {0};

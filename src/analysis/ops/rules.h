@@ -5,7 +5,7 @@
 
 #include "analysis/ops/walk.h"
 #include "base/assert.h"
-#include "model/parts/details_ops.h"
+#include "model/details.h"
 
 /* walk.c */
 

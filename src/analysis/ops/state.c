@@ -6,31 +6,7 @@
  * Before any of that, a resumed run's steps are lined up with those of the run that never stopped.
  */
 #include "analysis/ops/state.h"
-#include "align/offset.h"
-
-static fd_magnitude *scale_of(fd_arena *arena, fd_scales *scales, const fd_site *site) {
-    const char *suffix = site->role == FD_OPTIMIZER_STATE ? strrchr(site->name, '.') : NULL;
-    const uint64_t key = fd_mix(site->role, fd_hash_string(suffix ? suffix : ""));
-    if (!fd_map_get(&scales->by_kind, key)) {
-        FD_PUSH(arena, scales->sums, (fd_magnitude){0, 0});
-        fd_map_put(arena, &scales->by_kind, key, scales->sums.count);
-    }
-    return &scales->sums.items[fd_map_get(&scales->by_kind, key) - 1];
-}
-
-void fd_add_to_scale(fd_arena *arena, fd_scales *scales, const fd_site *mark, double norm,
-                     double elements) {
-    if (isfinite(norm)) {
-        fd_magnitude *sum = scale_of(arena, scales, mark);
-        sum->squares += norm * norm;
-        sum->elements += elements;
-    }
-}
-
-double fd_typical_size(fd_arena *arena, fd_scales *scales, const fd_site *mark, double elements) {
-    const fd_magnitude *sum = scale_of(arena, scales, mark);
-    return sqrt(sum->squares / sum->elements * elements);
-}
+#include "align/align.h"
 
 static fd_scales measure_scales(fd_arena *arena, const fd_pairs *pairs) {
     fd_scales scales = {0};
@@ -132,7 +108,7 @@ bool fd_is_known_to_agree(fd_analysis *analysis, fd_rank_trace *trace, int64_t s
 
 fd_pairs fd_compare_state(fd_analysis *analysis, fd_rank_trace *trace, int64_t step,
                           fd_state_diff *state_diff) {
-    fd_arena *arena = &analysis->walk.scratch;
+    fd_arena *arena = &analysis->scratch;
     const fd_summary *a = &fd_step_entry_of(trace, step)->summary;
     const uint64_t roles = fd_state_roles(trace->process, trace->partner->process);
     fd_pairs differing = {0};
@@ -165,7 +141,7 @@ enum { MOST_NAMES_LISTED = 3 };
 /* FD_NO_REMARK if the resumed run has all state of this role. */
 static fd_remark lost_state(fd_analysis *analysis, fd_rank_trace *resumed, int64_t step,
                             fd_role role) {
-    fd_arena *scratch = &analysis->walk.scratch;
+    fd_arena *scratch = &analysis->scratch;
     const fd_strings names = fd_unrestored_state(scratch, resumed, step, role);
     if (!names.count) {
         return (fd_remark){.type = FD_NO_REMARK};
@@ -187,8 +163,8 @@ void fd_line_up_steps(fd_analysis *analysis, fd_rank_trace *trace_a, bool may_us
     fd_rank_trace *trace_b = trace_a->partner;
     int64_t offset = analysis->options->offset;
     if (!analysis->options->has_offset || !may_use_option) {
-        offset = fd_find_offset(&analysis->walk.scratch, trace_a, trace_b);
-        offset = offset ? offset : -fd_find_offset(&analysis->walk.scratch, trace_b, trace_a);
+        offset = fd_find_offset(&analysis->scratch, trace_a, trace_b);
+        offset = offset ? offset : -fd_find_offset(&analysis->scratch, trace_b, trace_a);
     }
     /* A graph holds its step number, so those loaded before the shift must be dropped. */
     fd_run_view_close(&analysis->run_views[0]);

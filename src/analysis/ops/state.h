@@ -3,6 +3,7 @@
 #define FD_ANALYSIS_OPS_STATE_H
 
 #include "analysis/analysis.h"
+#include "analysis/ops/walk.h"
 
 /* What the steps so far have shown. */
 typedef struct fd_state_diff {
@@ -12,22 +13,6 @@ typedef struct fd_state_diff {
     bool exceeds_rounding;
     double rounding; /* the limit of the shortest dtype that differs */
 } fd_state_diff;
-
-typedef struct fd_magnitude {
-    double squares;
-    double elements;
-} fd_magnitude;
-
-/* The sizes of each kind of state: parameters, gradients, `exp_avg` and so on. */
-typedef struct fd_scales {
-    fd_map by_kind;
-    FD_VECTOR(fd_magnitude) sums;
-} fd_scales;
-
-void fd_add_to_scale(fd_arena *arena, fd_scales *scales, const fd_site *mark, double norm,
-                     double elements);
-/* The norm of a typical tensor of the mark's kind with so many elements; NaN if none was added. */
-double fd_typical_size(fd_arena *arena, fd_scales *scales, const fd_site *mark, double elements);
 
 /* From the summaries of one rank's step in both runs, without loading it. */
 bool fd_is_known_to_agree(fd_analysis *analysis, fd_rank_trace *trace, int64_t step,

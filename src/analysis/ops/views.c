@@ -56,7 +56,7 @@ static void add_view_details(fd_walk *walk, const fd_candidate *candidate, fd_fi
     if (has_argument) {
         view->argument.name = fd_report_format(
             report, "%s",
-            fd_slot_name(&walk->scratch, candidate->nodes[0]->op->site, candidate->slot));
+            fd_slot_name(walk->scratch, candidate->nodes[0]->op->site, candidate->slot));
     }
     view->types_differ = candidate->values[0]->access->layout->type_key !=
                          candidate->values[1]->access->layout->type_key;
@@ -73,7 +73,7 @@ static void add_view_details(fd_walk *walk, const fd_candidate *candidate, fd_fi
         if (has_argument) {
             view->argument.values[side] = fd_report_format(
                 report, "%s",
-                fd_argument_text(&walk->scratch, candidate->nodes[side]->op, candidate->slot));
+                fd_argument_text(walk->scratch, candidate->nodes[side]->op, candidate->slot));
         }
     }
 }

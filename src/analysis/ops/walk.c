@@ -21,13 +21,12 @@ void fd_follow(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream) {
         a->downstream = downstream;
     }
     a->error = fd_error_between(walk, a, b);
-    FD_PUSH(&walk->scratch, walk->queue, (fd_pair){{a, b}});
+    FD_PUSH(walk->scratch, walk->queue, (fd_pair){{a, b}});
 }
 
 void fd_walk_from(fd_walk *walk, const fd_pair *state) {
     fd_value *mark = state->sides[0];
     mark->error = fd_relative_error(mark->access, state->sides[1]->access);
-    walk->flow.arena = &walk->scratch;
     fd_remember_state(walk, state);
     const fd_query query = {mark, mark->error, true};
     const fd_read_diff diff = fd_explain_reads(walk, mark, state->sides[1], &query);
@@ -45,6 +44,10 @@ void fd_drain_queue(fd_walk *walk) {
     walk->queue.count = 0;
 }
 
+fd_walk fd_new_walk(fd_arena *arena, fd_arena *scratch, fd_report *report) {
+    return (fd_walk){.arena = arena, .scratch = scratch, .flow.arena = scratch, .report = report};
+}
+
 void fd_walk_end_batch(fd_walk *walk) {
     FD_ASSERT(walk->deferred && !walk->queue.count);
     const fd_walk ended = *walk;
@@ -54,8 +57,10 @@ void fd_walk_end_batch(fd_walk *walk) {
 }
 
 void fd_walk_end_step(fd_walk *walk) {
-    fd_arena_free(&walk->scratch);
+    fd_arena_free(walk->scratch);
     *walk = (fd_walk){.arena = walk->arena,
+                      .scratch = walk->scratch,
+                      .flow.arena = walk->scratch,
                       .report = walk->report,
                       .amplification = walk->amplification,
                       .past_state = {walk->past_state[0], walk->past_state[1]},
@@ -68,7 +73,7 @@ void fd_walk_end_step(fd_walk *walk) {
 fd_candidate *fd_new_candidate(fd_walk *walk, fd_finding_type type, fd_node *a, fd_node *b,
                                const fd_query *query) {
     FD_ASSERT(a || b);
-    fd_candidate *candidate = FD_NEW(&walk->scratch, fd_candidate, 1);
+    fd_candidate *candidate = FD_NEW(walk->scratch, fd_candidate, 1);
     *candidate = (fd_candidate){.type = type,
                                 .cause = fd_cause_of(type),
                                 .nodes = {a, b},
@@ -95,18 +100,18 @@ fd_candidates fd_take_candidates(fd_walk *walk) {
 
 void fd_restore_candidates(fd_walk *walk, const fd_candidates *candidates) {
     for (size_t i = 0; i < candidates->count; i++) {
-        FD_PUSH(&walk->scratch, walk->candidates, candidates->items[i]);
+        FD_PUSH(walk->scratch, walk->candidates, candidates->items[i]);
     }
 }
 
 void fd_add_key(fd_walk *walk, fd_candidate *candidate, const char *kind, uint64_t first,
                 uint64_t second) {
-    FD_PUSH(&walk->scratch, candidate->keys, fd_mix(fd_mix(fd_hash_string(kind), first), second));
+    FD_PUSH(walk->scratch, candidate->keys, fd_mix(fd_mix(fd_hash_string(kind), first), second));
 }
 
 static void add_last_to_derived_keys(fd_walk *walk, fd_candidate *candidate) {
     FD_ASSERT(candidate->keys.count);
-    FD_PUSH(&walk->scratch, candidate->derived_keys,
+    FD_PUSH(walk->scratch, candidate->derived_keys,
             candidate->keys.items[candidate->keys.count - 1]);
 }
 
@@ -184,7 +189,7 @@ void fd_add_final_candidate(fd_walk *walk, fd_candidate *candidate) {
             fd_add_place_keys(walk, candidate, candidate->nodes[side]);
         }
     }
-    FD_PUSH(&walk->scratch, walk->candidates, candidate);
+    FD_PUSH(walk->scratch, walk->candidates, candidate);
 }
 
 /* Findings. */

@@ -28,8 +28,7 @@
 
 #include <math.h>
 
-#include "align/keys.h"
-#include "align/pair.h"
+#include "align/align.h"
 #include "base/hash.h"
 #include "base/text.h"
 #include "graph/dataflow.h"
@@ -106,7 +105,7 @@ struct fd_walk {
     bool accumulation_differs;
 
     /* These last for a step, or for one batch of its ranks. */
-    fd_arena scratch;
+    fd_arena *scratch;
     fd_flow flow;
     fd_pairs queue; /* of writes that differ, and are yet to be explained */
     fd_candidates candidates;
@@ -119,6 +118,7 @@ struct fd_walk {
     void *stops_context;
 };
 
+fd_walk fd_new_walk(fd_arena *arena, fd_arena *scratch, fd_report *report);
 /* Walks back from two values that differ, and files the candidates that it finds. */
 void fd_walk_from(fd_walk *walk, const fd_pair *state);
 /* Frees the scratch memory, and the candidates with it. */

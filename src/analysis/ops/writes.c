@@ -68,7 +68,7 @@ static fd_pairs pair_inputs(fd_walk *walk, const fd_values inputs[2]) {
         fd_value *a = inputs[0].items[i];
         fd_value *b = inputs[1].items[k];
         if (is_aligned || (a->access->slot == b->access->slot && a->siblings == b->siblings)) {
-            FD_PUSH(&walk->scratch, pairs, (fd_pair){{a, b}});
+            FD_PUSH(walk->scratch, pairs, (fd_pair){{a, b}});
         }
         i += a->access->slot <= b->access->slot;
         k += b->access->slot <= a->access->slot;
@@ -269,7 +269,7 @@ void fd_explain_writes(fd_walk *walk, fd_value *a, fd_value *b) {
         explain_inputs(walk, &(fd_pairs){&copied, 1, 1}, query);
         return;
     }
-    const fd_values inputs[] = {fd_inputs_of(&walk->scratch, a), fd_inputs_of(&walk->scratch, b)};
+    const fd_values inputs[] = {fd_inputs_of(walk->scratch, a), fd_inputs_of(walk->scratch, b)};
     if (blame_list_order(walk, writes, inputs, &query)) {
         return;
     }

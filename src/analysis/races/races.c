@@ -5,7 +5,7 @@
  * that the walk can ask about any op. stream_races.c finds the other kind, and this file offers
  * both together. */
 #include "analysis/races/races.h"
-#include "align/keys.h"
+#include "align/align.h"
 #include "analysis/races/stream_races.h"
 #include "base/assert.h"
 #include "base/hash.h"

@@ -2,6 +2,8 @@
  * races` makes one finding for each launch site that is raced with, and each missing wait. */
 #include "analysis/analysis.h"
 #include "analysis/races/races.h"
+#include "base/hash.h"
+#include "model/location.h"
 
 /* The search for warnings takes all steps until it has been through so many ops. */
 enum { MOST_OPS_SEARCHED = 2000000 };
@@ -54,7 +56,7 @@ bool fd_collect_race_warnings(fd_analysis *analysis, fd_race_warnings *warnings,
         return false;
     }
     warnings->searched_ops += entry->op_count;
-    fd_find_races(&analysis->walk.scratch, trace, step, add_warning,
+    fd_find_races(&analysis->scratch, trace, step, add_warning,
                   &(warning_search){analysis, warnings});
     return entry->op_count > 0;
 }
@@ -85,19 +87,19 @@ static void add_race(void *context, const fd_race *race, uint64_t accesses) {
                report->findings.count);
 }
 
-static bool search_step(fd_analysis *analysis, int64_t step, void *context) {
-    const fd_run_view *run_view = &analysis->run_views[0];
+static void *start(fd_analysis *analysis) {
+    return fd_copy(&analysis->arena, &(race_search){.analysis = analysis}, sizeof(race_search));
+}
+
+static fd_step_outcome search_step(void *context, int64_t step) {
+    race_search *search = context;
+    const fd_run_view *run_view = &search->analysis->run_views[0];
+    fd_verify_all_ranks(run_view, step);
     for (size_t i = 0; i < run_view->traces.count; i++) {
-        fd_find_races(&analysis->walk.scratch, run_view->traces.items[i], step, add_race, context);
+        fd_find_races(&search->analysis->scratch, run_view->traces.items[i], step, add_race,
+                      search);
     }
-    return true;
+    return FD_STEP_DONE;
 }
 
-static void search_run(fd_analysis *analysis) {
-    fd_each_step(analysis, search_step, &(race_search){.analysis = analysis});
-}
-
-fd_status fd_races(const char *run, const fd_options *options, fd_report **out, fd_error *error) {
-    return fd_run_analysis((const char *const[]){run, NULL}, FD_ASKED_RACES, options, search_run,
-                           out, error);
-}
+const fd_comparer fd_race_comparer = {.pairing = FD_ONE_RUN, .start = start, .step = search_step};

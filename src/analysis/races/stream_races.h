@@ -3,7 +3,7 @@
 #define FD_ANALYSIS_RACES_STREAM_RACES_H
 
 #include "analysis/races/races.h"
-#include "model/parts/details_races.h"
+#include "model/details.h"
 
 /* As fd_find_races, with the first race of each missing wait. Mark the races of collectives first.
  */

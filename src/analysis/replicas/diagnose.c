@@ -51,7 +51,7 @@ static fd_value *mark_at(const fd_map *marks, const fd_values *all, uint64_t key
 
 static void find_marks(fd_drift_diagnosis *diagnosis, int side, fd_drift_case *cases,
                        size_t count) {
-    fd_arena *scratch = &diagnosis->walk->scratch;
+    fd_arena *scratch = diagnosis->walk->scratch;
     const fd_step_graph *graph = diagnosis->graphs[side];
     fd_map marks = {0};
     fd_values all = {0};
@@ -96,7 +96,7 @@ static void find_paths(fd_walk *walk, fd_drift_case *drift) {
         const char *process_group = own[0].collectives.items[i]->op->collective->group;
         for (size_t k = 0; k < own[1].collectives.count; k++) {
             if (fd_equal(process_group, own[1].collectives.items[k]->op->collective->group)) {
-                fd_add_once(&walk->scratch, &shared, process_group);
+                fd_add_once(walk->scratch, &shared, process_group);
             }
         }
     }
@@ -105,7 +105,7 @@ static void find_paths(fd_walk *walk, fd_drift_case *drift) {
         if (gradient) {
             drift->paths[side] = fd_trace_gradient(walk, gradient, &shared);
             drift->paths[side].has_race |=
-                fd_race_of(&walk->scratch, fd_first_reader(gradient)).earlier != NULL;
+                fd_race_of(walk->scratch, fd_first_reader(gradient)).earlier != NULL;
         }
     }
 }
@@ -142,7 +142,7 @@ static bool sources_pair_up_and_differ(const fd_drift_case *drift) {
 
 static void classify_case(fd_drift_diagnosis *diagnosis, fd_drift_case *drift,
                           sorted_cases *cases) {
-    fd_arena *scratch = &diagnosis->walk->scratch;
+    fd_arena *scratch = diagnosis->walk->scratch;
     find_paths(diagnosis->walk, drift);
     const bool is_unsynced = has_local_gradient(drift) && diagnosis->stop_set.data_differs;
     if (is_unsynced) {
@@ -232,7 +232,7 @@ static void explain_updates(fd_drift_diagnosis *diagnosis, const fd_drift_cases 
     diagnosis->stop_set.first_hit = FD_NO_STOP;
     walk_from_state(diagnosis, cases);
     const fd_candidates all = fd_take_candidates(walk);
-    const fd_candidates found = without_optimizer_wiring(&walk->scratch, &all);
+    const fd_candidates found = without_optimizer_wiring(walk->scratch, &all);
     fd_restore_candidates(walk, &earlier);
     if (!diagnosis->stop_set.first_hit) {
         fd_restore_candidates(walk, &found);
@@ -250,7 +250,7 @@ static void explain_updates(fd_drift_diagnosis *diagnosis, const fd_drift_cases 
             candidate->status = FD_INDEPENDENT;
             candidate->is_certain = true;
         }
-        FD_PUSH(&walk->scratch, kept, candidate);
+        FD_PUSH(walk->scratch, kept, candidate);
     }
     fd_restore_candidates(walk, &kept);
     if (!kept.count && !follows_drift) {
@@ -314,7 +314,7 @@ static bool load_both_ranks(fd_drift_diagnosis *diagnosis, int64_t attempt,
         diagnosis->param_marks[side] =
             fd_find_param_marks(diagnosis->table, rank_params, graph, NULL);
         diagnosis->batches[side] =
-            fd_batches_of(&analysis->walk.scratch, graph, &diagnosis->param_marks[side]);
+            fd_batches_of(&analysis->scratch, graph, &diagnosis->param_marks[side]);
     }
     const fd_batches *batches = diagnosis->batches;
     diagnosis->stop_set.data_differs =
@@ -324,7 +324,7 @@ static bool load_both_ranks(fd_drift_diagnosis *diagnosis, int64_t attempt,
 
 static void diagnose_rank_pair(fd_param_table *table, int64_t attempt, const fd_drift_event *events,
                                size_t count, fd_origins *origins) {
-    fd_walk *walk = &table->analysis->walk;
+    fd_walk *walk = table->analysis->walk;
     fd_drift_diagnosis diagnosis = {
         .table = table,
         .walk = walk,
@@ -332,7 +332,7 @@ static void diagnose_rank_pair(fd_param_table *table, int64_t attempt, const fd_
     if (!load_both_ranks(&diagnosis, attempt, events)) {
         return;
     }
-    fd_drift_case *cases = FD_NEW(&walk->scratch, fd_drift_case, count);
+    fd_drift_case *cases = FD_NEW(walk->scratch, fd_drift_case, count);
     for (size_t i = 0; i < count; i++) {
         cases[i].event = &events[i];
     }
@@ -341,7 +341,7 @@ static void diagnose_rank_pair(fd_param_table *table, int64_t attempt, const fd_
     fd_drift_cases all = {0};
     for (size_t i = 0; i < count; i++) {
         if (cases[i].state.sides[0] && cases[i].state.sides[1]) {
-            FD_PUSH(&walk->scratch, all, &cases[i]);
+            FD_PUSH(walk->scratch, all, &cases[i]);
         }
     }
     if (!all.count) {
@@ -379,7 +379,7 @@ static size_t gather_rank_pair(fd_arena *scratch, fd_drift_event *events, size_t
 }
 
 void fd_diagnose_drift(fd_param_table *table, int64_t attempt, fd_origins *origins) {
-    fd_walk *walk = &table->analysis->walk;
+    fd_walk *walk = table->analysis->walk;
     size_t diagnosed = 0;
     size_t in_this_step = 0;
     for (size_t next = 0, count = 0; next < table->events.count; next += count) {
@@ -391,7 +391,7 @@ void fd_diagnose_drift(fd_param_table *table, int64_t attempt, fd_origins *origi
                            events->step);
             return;
         }
-        count = gather_rank_pair(&walk->scratch, events, table->events.count - next);
+        count = gather_rank_pair(walk->scratch, events, table->events.count - next);
         FD_ASSERT(count > 0 && same_step_and_ranks(events, &events[count - 1]));
         in_this_step = next && events[-1].step == events->step ? in_this_step + 1 : 0;
         /* A fault in the code shows in every group of ranks, so a few pairs are enough. */

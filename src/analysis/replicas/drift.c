@@ -47,7 +47,7 @@ static samples collect_samples(const drift_check *check, bool skip_drifted) {
                 check->when == AT_START
                     ? (sample){copy, copy->start.digest, &copy->start}
                     : (sample){copy, own->digest, check->when == AT_END ? NULL : own->fingerprint};
-            FD_PUSH(&check->table->analysis->walk.scratch, values, value);
+            FD_PUSH(&check->table->analysis->scratch, values, value);
         }
     }
     return values;
@@ -109,7 +109,7 @@ static void add_event(const drift_check *check, fd_param_copy *outlier, fd_param
 
 /* Copies that drifted earlier have their events already, so only the rest are compared. */
 static void find_events(const drift_check *check) {
-    fd_arena *scratch = &check->table->analysis->walk.scratch;
+    fd_arena *scratch = &check->table->analysis->scratch;
     const samples values = collect_samples(check, true);
     if (all_equal(&values)) {
         return;

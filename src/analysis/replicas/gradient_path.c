@@ -52,8 +52,8 @@ static void enqueue(path_tracer *tracer, element_range read) {
     read = is_valid && is_contiguous(read.value->access->layout) ? read : whole(read.value);
     const uint64_t key = fd_mix((uintptr_t)read.value, (uint64_t)read.first);
     if (tracer->pending.count < MOST_RANGES &&
-        !fd_map_put(&tracer->walk->scratch, &tracer->visited, key, 1)) {
-        FD_PUSH(&tracer->walk->scratch, tracer->pending, read);
+        !fd_map_put(tracer->walk->scratch, &tracer->visited, key, 1)) {
+        FD_PUSH(tracer->walk->scratch, tracer->pending, read);
     }
 }
 
@@ -103,7 +103,7 @@ static fd_values reads_of(fd_arena *arena, const fd_node *node) {
 static void enter_member(path_tracer *tracer, element_range result, const fd_node *launch,
                          const fd_node *member) {
     const fd_collective *collective = launch->op->collective;
-    const fd_values reads = reads_of(&tracer->walk->scratch, member);
+    const fd_values reads = reads_of(tracer->walk->scratch, member);
     size_t index = result.value->position;
     int64_t shift = 0;
     if (collective->pattern != FD_ELEMENTWISE && reads.count > result.value->siblings) {
@@ -128,7 +128,7 @@ static bool is_stop_group(const path_tracer *tracer, const char *group) {
 }
 
 static void trace_collective(path_tracer *tracer, element_range result) {
-    fd_arena *scratch = &tracer->walk->scratch;
+    fd_arena *scratch = tracer->walk->scratch;
     fd_node *launch = fd_linked(result.value->node);
     if (!launch || !launch->op->collective) {
         return;
@@ -161,7 +161,7 @@ static void trace_packing(path_tracer *tracer, element_range result, const fd_va
     const int64_t row = packed->elements / rows;
     const bool is_in_one_row = row && result.first / row == (result.end - 1) / row;
     const bool is_in_order =
-        fd_equal(fd_argument_text(&tracer->walk->scratch, result.value->node->op, 1), "0");
+        fd_equal(fd_argument_text(tracer->walk->scratch, result.value->node->op, 1), "0");
     const int64_t first = is_in_one_row ? result.first % row : 0;
     const int64_t end = first + (result.end - result.first);
     int64_t start = 0;
@@ -187,16 +187,16 @@ static bool is_pass_through(const fd_node *node) {
 
 static void trace_write(path_tracer *tracer, element_range result) {
     fd_node *node = result.value->node;
-    tracer->path.has_race |= fd_race_of(&tracer->walk->scratch, node).earlier != NULL;
+    tracer->path.has_race |= fd_race_of(tracer->walk->scratch, node).earlier != NULL;
     if (fd_kind_of(node) == FD_WAIT) {
         trace_collective(tracer, result);
         return;
     }
-    const fd_values inputs = fd_inputs_of(&tracer->walk->scratch, result.value);
+    const fd_values inputs = fd_inputs_of(tracer->walk->scratch, result.value);
     if (!is_pass_through(node)) {
         if (node->op->site->phase == FD_BACKWARD && inputs.count &&
             inputs.items[0]->access->use == FD_READS) {
-            FD_PUSH(&tracer->walk->scratch, tracer->path.sources, result.value);
+            FD_PUSH(tracer->walk->scratch, tracer->path.sources, result.value);
         }
         return;
     }
@@ -220,10 +220,9 @@ fd_gradient_path fd_trace_gradient(fd_walk *walk, fd_value *gradient,
                                    const fd_strings *stop_groups) {
     path_tracer tracer = {
         .walk = walk, .own_trace = fd_trace_of(gradient->node), .stop_groups = stop_groups};
-    walk->flow.arena = &walk->scratch;
     enqueue(&tracer, whole(gradient));
     for (size_t next = 0; next < tracer.pending.count; next++) {
-        const fd_value *read = narrowed(&walk->scratch, tracer.pending.items[next]);
+        const fd_value *read = narrowed(walk->scratch, tracer.pending.items[next]);
         /* What an earlier step left in the gradient is no part of this one's path. */
         if (!read->previous_write && read->access->use != FD_WRITES) {
             continue;

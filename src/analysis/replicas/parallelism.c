@@ -188,7 +188,7 @@ void fd_note_peers(fd_param_table *table, fd_rank_params *rank_params, const fd_
         const uint64_t ends[] = {message->group_rank, (uint32_t)message->peer};
         const uint64_t link =
             fd_mix(fd_mix(fd_hash_string(message->group), ends[0] + ends[1]), ends[0] * ends[1]);
-        if (!fd_map_put(&table->analysis->walk.scratch, &known, link, 1)) {
+        if (!fd_map_put(&table->analysis->scratch, &known, link, 1)) {
             FD_PUSH(table->arena, rank_params->peer_keys, link);
         }
     }
@@ -211,7 +211,7 @@ static fd_union_find find_chains(const fd_param_table *table, fd_arena *scratch)
 }
 
 void fd_find_stages(fd_param_table *table) {
-    fd_arena *scratch = &table->analysis->walk.scratch;
+    fd_arena *scratch = &table->analysis->scratch;
     const size_t count = table->ranks.count;
     const fd_union_find chains = find_chains(table, scratch);
     bool *is_pipeline = FD_NEW(scratch, bool, count);

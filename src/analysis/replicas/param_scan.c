@@ -62,7 +62,7 @@ static fd_param_copy *find_by_name(fd_param_table *table, fd_rank_params *rank_p
     if (!copy && new_copies) {
         add_copy(table, rank_params, mark, key);
         copy = copy_at(rank_params, &rank_params->by_key, key);
-        FD_PUSH(&table->analysis->walk.scratch, *new_copies, copy);
+        FD_PUSH(&table->analysis->scratch, *new_copies, copy);
     }
     if (copy) {
         copy->stamp = table->stamp;
@@ -75,7 +75,7 @@ static fd_param_copy *find_by_name(fd_param_table *table, fd_rank_params *rank_p
 /* Parameters are recognised by their memory, and by their names if they are new or have moved. */
 static fd_param_marks find_parameters(fd_param_table *table, fd_rank_params *rank_params,
                                       const fd_step_graph *graph, fd_param_copies *new_copies) {
-    fd_arena *scratch = &table->analysis->walk.scratch;
+    fd_arena *scratch = &table->analysis->scratch;
     const fd_values marks = fd_marked(scratch, graph, FD_PARAMETER);
     fd_param_copy **known = FD_NEW(scratch, fd_param_copy *, marks.count);
     table->stamp++;
@@ -112,7 +112,7 @@ static void find_last_writes(fd_param_table *table, const fd_rank_params *rank_p
                                   : NULL;
         if (copy && copy->stamp != table->stamp) {
             copy->stamp = table->stamp;
-            FD_PUSH(&table->analysis->walk.scratch, *found,
+            FD_PUSH(&table->analysis->scratch, *found,
                     (fd_param_mark){copy, write, FD_PARAMETER, ""});
         }
     }
@@ -142,7 +142,7 @@ static uint64_t find_ancestor(const fd_map *map, const fd_site *site, size_t *le
 
 fd_param_marks fd_find_param_marks(fd_param_table *table, fd_rank_params *rank_params,
                                    const fd_step_graph *graph, fd_param_copies *new_copies) {
-    fd_arena *scratch = &table->analysis->walk.scratch;
+    fd_arena *scratch = &table->analysis->scratch;
     fd_param_marks found = find_parameters(table, rank_params, graph, new_copies);
     if (graph->entry->summary.ending == FD_CLOSED) {
         find_last_writes(table, rank_params, graph, &found);
@@ -234,7 +234,7 @@ static void note_gradient(fd_param_table *table, fd_param_copy *copy, fd_value *
     if (!gradient) {
         return;
     }
-    const fd_gradient_path path = fd_trace_gradient(&table->analysis->walk, gradient, NULL);
+    const fd_gradient_path path = fd_trace_gradient(table->analysis->walk, gradient, NULL);
     if (!path.sources.count && !path.collectives.count && gradient->access->use == FD_WRITES) {
         return;
     }
@@ -250,7 +250,7 @@ static void note_gradient(fd_param_table *table, fd_param_copy *copy, fd_value *
 static void note_value(fd_param_table *table, const fd_param_mark *param_mark) {
     fd_param_copy *copy = param_mark->copy;
     const fd_access *access = param_mark->value->access;
-    fd_fingerprint *fingerprint = FD_NEW(&table->analysis->walk.scratch, fd_fingerprint, 1);
+    fd_fingerprint *fingerprint = FD_NEW(&table->analysis->scratch, fd_fingerprint, 1);
     fd_access_fingerprint(access, fingerprint);
     const fd_tracked_tensor tensor = {.role = param_mark->role,
                                       .name = param_mark->value->node->op->site->name,
@@ -298,7 +298,7 @@ void fd_scan_params(fd_param_table *table, fd_rank_params *rank_params, fd_step_
         }
     }
     if (rank_params->copies.count > known) {
-        fd_note_usage(&table->analysis->walk.scratch, graph, &param_marks);
+        fd_note_usage(&table->analysis->scratch, graph, &param_marks);
     }
     if (!known) {
         fd_note_peers(table, rank_params, graph);

@@ -5,8 +5,9 @@
 #define FD_ANALYSIS_REPLICAS_PARAM_TABLE_H
 
 #include "analysis/analysis.h"
+#include "analysis/ops/walk.h"
 #include "base/union_find.h"
-#include "model/parts/details_replicas.h"
+#include "model/details.h"
 
 /* A parameter's value, one tensor of its optimizer state, or a buffer of its module. */
 typedef struct fd_tracked_tensor {

@@ -25,7 +25,7 @@ typedef struct sync_candidate {
 static sync_candidate *new_sync_candidate(fd_drift_diagnosis *diagnosis, fd_finding_type type,
                                           fd_node *const nodes[2], fd_value *downstream) {
     FD_ASSERT(fd_cause_of(type) == FD_CAUSE_MISSING_SYNC);
-    sync_candidate *sync = FD_NEW(&diagnosis->walk->scratch, sync_candidate, 1);
+    sync_candidate *sync = FD_NEW(diagnosis->walk->scratch, sync_candidate, 1);
     *sync = (sync_candidate){.base = *fd_new_candidate(diagnosis->walk, type, nodes[0], nodes[1],
                                                        &(fd_query){downstream, NAN, true}),
                              .diagnosis = diagnosis,
@@ -75,7 +75,7 @@ static const fd_param_mark *find_sibling(const sync_candidate *sync) {
     const fd_drift_event *event = sync->drift->event;
     fd_map unsynced = {0};
     for (size_t i = 0; i < sync->all.count; i++) {
-        fd_map_put(&diagnosis->walk->scratch, &unsynced,
+        fd_map_put(diagnosis->walk->scratch, &unsynced,
                    (uintptr_t)sync->all.items[i]->event->sides[0], 1);
     }
     const fd_param_copy *own = event->sides[0];
@@ -142,7 +142,7 @@ static void add_gradient_details(fd_walk *walk, const fd_candidate *candidate,
     fd_report *report = walk->report;
     const fd_param_copy *copy = sync->drift->event->sides[0];
     fd_replica_details *details = new_details(report, finding);
-    details->group = fd_smallest_rank_group(report, &walk->scratch, sync->drift->event);
+    details->group = fd_smallest_rank_group(report, walk->scratch, sync->drift->event);
     details->difference = difference_between(sync->diagnosis->batches);
     details->parameter = fd_report_format(report, "%s", copy->name);
     for (size_t i = 0; i < sync->all.count; i++) {
@@ -195,7 +195,7 @@ static void add_factor_details(fd_walk *walk, const fd_candidate *candidate, fd_
     details->tensor = fd_summarize_tensor(report, candidate->downstream);
     details->is_from_batch = sync->hit == FD_STOP_OWN_BATCH;
     details->group =
-        fd_smallest_rank_group(report, &walk->scratch, sync->diagnosis->stop_set.events);
+        fd_smallest_rank_group(report, walk->scratch, sync->diagnosis->stop_set.events);
     fd_add_related(report, finding, (fd_remark){.type = FD_LABEL_READS_RANK_VALUE},
                    sync->hit_reader->node);
 }
@@ -242,7 +242,7 @@ static void add_one_rank_details(fd_walk *walk, const fd_candidate *candidate,
 static void add_one_rank_candidate(fd_walk *walk, fd_finding_type type, fd_node *node,
                                    const fd_value *state) {
     const int side = fd_side_of(node);
-    one_rank_candidate *candidate = FD_NEW(&walk->scratch, one_rank_candidate, 1);
+    one_rank_candidate *candidate = FD_NEW(walk->scratch, one_rank_candidate, 1);
     candidate->base = *fd_new_candidate(walk, type, side ? NULL : node, side ? node : NULL,
                                         &(fd_query){NULL, NAN, true});
     candidate->base.add_details = add_one_rank_details;
@@ -296,8 +296,8 @@ bool fd_blame_one_rank_step(fd_drift_diagnosis *diagnosis, const fd_drift_case *
 bool fd_blame_one_rank_state(fd_drift_diagnosis *diagnosis) {
     fd_walk *walk = diagnosis->walk;
     const fd_values marks[] = {
-        fd_marked(&walk->scratch, diagnosis->graphs[0], FD_INITIAL_OPTIMIZER_STATE),
-        fd_marked(&walk->scratch, diagnosis->graphs[1], FD_INITIAL_OPTIMIZER_STATE)};
+        fd_marked(walk->scratch, diagnosis->graphs[0], FD_INITIAL_OPTIMIZER_STATE),
+        fd_marked(walk->scratch, diagnosis->graphs[1], FD_INITIAL_OPTIMIZER_STATE)};
     if (!marks[0].count == !marks[1].count) {
         return false;
     }

@@ -501,7 +501,7 @@ static void create_groups(const group_builder *builder, const fd_param_copies *n
 }
 
 void fd_form_replica_groups(fd_param_table *table, const fd_param_copies *new_copies) {
-    group_builder builder = {.table = table, .scratch = &table->analysis->walk.scratch};
+    group_builder builder = {.table = table, .scratch = &table->analysis->scratch};
     fd_find_stages(table);
     apply_user_rules(&builder, new_copies);
     apply_declarations(&builder);

@@ -4,7 +4,7 @@
  * agree (replica_groups.c) and compares them (drift.c). That gives drift events: the steps in which
  * two copies first differ. Only those steps are then loaded again and searched for the origin
  * (diagnose.c). summary.c lists every parameter, whether it drifts or not. */
-#include "firstdiff/replicas.h"
+
 #include "analysis/replicas/diagnose.h"
 #include "trace/reader.h"
 
@@ -43,22 +43,15 @@ static bool needs_no_reading(const fd_param_table *table, const fd_run_view *run
     return !table->events.count;
 }
 
-static void count_step(fd_report *report, const fd_run_view *run_view, int64_t step) {
-    bool has_stepped = false;
+static void note_unreadable_state(fd_report *report, const fd_run_view *run_view, int64_t step) {
     for (size_t i = 0; i < run_view->traces.count; i++) {
         const fd_step_entry *entry = fd_step_entry_of(run_view->traces.items[i], step);
-        if (!entry || entry->is_dropped) {
-            continue;
-        }
-        report->ops += entry->summary.computed;
-        report->unfingerprinted += entry->summary.unreadable;
-        has_stepped |= entry->summary.ending == FD_STEPPED;
-        if (entry->summary.unreadable_roles & (1U << FD_PARAMETER | 1U << FD_OPTIMIZER_STATE)) {
+        if (entry && !entry->is_dropped &&
+            entry->summary.unreadable_roles & (1U << FD_PARAMETER | 1U << FD_OPTIMIZER_STATE)) {
             fd_add_message(report, &report->lacking,
                            "Some parameters or optimizer state could not be fingerprinted.");
         }
     }
-    report->steps += has_stepped;
 }
 
 static void read_step(fd_param_table *table, fd_run_view *run_view, int64_t step) {
@@ -90,24 +83,6 @@ static bool all_finished(const fd_run_view *run_view) {
         }
     }
     return !run_view->damage.count;
-}
-
-static void read_run(fd_param_table *table, fd_run_view *run_view) {
-    fd_analysis *analysis = table->analysis;
-    uint64_t done = 0;
-    for (int64_t step = fd_next_step(run_view, 0); step != INT64_MAX;
-         step = fd_next_step(run_view, step + 1)) {
-        count_step(analysis->report, run_view, step);
-        if (!needs_no_reading(table, run_view, step)) {
-            read_step(table, run_view, step);
-        }
-        fd_walk_end_step(&analysis->walk);
-        fd_show_progress(analysis->options, ++done,
-                         run_view->traces.items[0]->process->steps.count);
-    }
-    if (all_finished(run_view)) {
-        fd_compare_ends(table);
-    }
 }
 
 static void note_majority(fd_report *report, const fd_param_table *table, fd_finding *finding) {
@@ -145,9 +120,52 @@ static void note_what_is_lacking(const fd_param_table *table) {
     }
 }
 
-static void conclude(const fd_param_table *table, fd_origins *origins) {
+/* A job that was restarted has the origins of all its attempts, and the table of its last. */
+typedef struct replica_search {
+    fd_analysis *analysis;
+    fd_param_table table;
+    fd_origins origins;
+} replica_search;
+
+static void *start(fd_analysis *analysis) {
+    replica_search *search = FD_NEW(&analysis->arena, replica_search, 1);
+    *search = (replica_search){.analysis = analysis, .origins.options = analysis->options};
+    return search;
+}
+
+static bool begin_attempt(void *context, bool is_last) {
+    (void)is_last;
+    replica_search *search = context;
+    search->table = new_param_table(search->analysis, &search->analysis->run_views[0]);
+    return true;
+}
+
+static fd_step_outcome compare_step(void *context, int64_t step) {
+    replica_search *search = context;
+    fd_run_view *run_view = &search->analysis->run_views[0];
+    note_unreadable_state(search->analysis->report, run_view, step);
+    if (!needs_no_reading(&search->table, run_view, step)) {
+        read_step(&search->table, run_view, step);
+    }
+    return FD_STEP_DONE;
+}
+
+static void end_attempt(void *context, int64_t attempt) {
+    replica_search *search = context;
+    if (all_finished(&search->analysis->run_views[0])) {
+        fd_compare_ends(&search->table);
+    }
+    fd_diagnose_drift(&search->table, attempt, &search->origins);
+}
+
+static void conclude(void *context) {
+    replica_search *search = context;
+    const fd_param_table *table = &search->table;
+    if (!table->ranks.count) {
+        return;
+    }
     fd_report *report = table->analysis->report;
-    const size_t ignored = fd_list_findings(origins, &table->analysis->walk);
+    const size_t ignored = fd_list_findings(&search->origins, table->analysis->walk);
     for (size_t i = 0; i < report->findings.count; i++) {
         note_majority(report, table, &report->findings.items[i]);
     }
@@ -164,27 +182,9 @@ static void conclude(const fd_param_table *table, fd_origins *origins) {
     fd_summarize_params(table);
 }
 
-static void search_run(fd_analysis *analysis) {
-    const int64_t attempts = fd_attempt_count(&analysis->runs[0]);
-    fd_origins origins = {.options = analysis->options};
-    fd_report *report = analysis->report;
-    /* A job that was restarted has the origins of all its attempts, and the state of its last. */
-    for (int64_t attempt = 0; attempt < attempts; attempt++) {
-        fd_run_view *run_view = fd_open_attempt(analysis, 0, attempt);
-        fd_param_table table = new_param_table(analysis, run_view);
-        report->ranks =
-            run_view->traces.count > report->ranks ? run_view->traces.count : report->ranks;
-        read_run(&table, run_view);
-        fd_note_gaps(analysis, 0, attempt + 1 == attempts);
-        fd_diagnose_drift(&table, attempt, &origins);
-        if (attempt + 1 == attempts) {
-            conclude(&table, &origins);
-        }
-    }
-}
-
-fd_status fd_replicas(const char *run, const fd_options *options, fd_report **out,
-                      fd_error *error) {
-    return fd_run_analysis((const char *const[]){run, NULL}, FD_ASKED_REPLICAS, options, search_run,
-                           out, error);
-}
+const fd_comparer fd_replica_comparer = {.pairing = FD_ONE_RUN,
+                                         .start = start,
+                                         .begin_attempt = begin_attempt,
+                                         .step = compare_step,
+                                         .end_attempt = end_attempt,
+                                         .conclude = conclude};

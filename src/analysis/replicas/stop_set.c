@@ -149,7 +149,7 @@ static uint64_t storage_key(const fd_value *value) {
 }
 
 void fd_add_stop(fd_stop_set *stop_set, const fd_value *value, fd_stop_reason reason) {
-    fd_arena *scratch = &stop_set->table->analysis->walk.scratch;
+    fd_arena *scratch = &stop_set->table->analysis->scratch;
     FD_ASSERT(reason != FD_NO_STOP);
     const size_t next =
         fd_map_put(scratch, &stop_set->by_storage, storage_key(value), stop_set->regions.count + 1);
@@ -178,7 +178,7 @@ static fd_rank_params *rank_params_of(const fd_param_table *table, const fd_rank
 /* A collective can take the walk to further ranks, so each is added when it is first reached. */
 static void add_rank_state(fd_stop_set *stop_set, fd_rank_trace *trace,
                            const fd_rank_trace *other) {
-    fd_arena *scratch = &stop_set->table->analysis->walk.scratch;
+    fd_arena *scratch = &stop_set->table->analysis->scratch;
     const fd_step_graph *graph = fd_load_step(trace, stop_set->events->step);
     if (!graph || fd_map_put(scratch, &stop_set->added_traces, (uintptr_t)trace, 1)) {
         return;

@@ -7,7 +7,7 @@
 #include <stdlib.h>
 
 #include "analysis/replicas/param_table.h"
-#include "model/level_scope.h"
+#include "model/scope.h"
 
 static bool has_string(const fd_strings *list, const char *text) {
     for (size_t i = 0; i < list->count; i++) {
@@ -136,7 +136,7 @@ static const char *reason_text(fd_arena *arena, const fd_replica_reason *reason)
 /* `listed` holds the reasons that each row has already. */
 static void add_reasons(const fd_param_table *table, fd_replicated *row,
                         const fd_replica_group *group, fd_map *listed) {
-    fd_arena *scratch = &table->analysis->walk.scratch;
+    fd_arena *scratch = &table->analysis->scratch;
     for (size_t i = 0; i < group->reasons.count; i++) {
         const fd_replica_reason *reason = &group->reasons.items[i];
         if (!fd_map_put(scratch, listed, fd_mix(fd_hash_string(row->name), fd_reason_key(reason)),
@@ -163,7 +163,7 @@ static void add_group(const fd_param_table *table, fd_replicated *row,
 
     row->has_drifted |= group->param_differs;
     row->is_trained |= is_trained(group);
-    row->is_synchronised &= is_synchronised(&table->analysis->walk.scratch, group);
+    row->is_synchronised &= is_synchronised(&table->analysis->scratch, group);
     add_state(report, row, group);
     add_gaps(report, row, group);
 }
@@ -171,7 +171,7 @@ static void add_group(const fd_param_table *table, fd_replicated *row,
 /* A tied weight has a row under each of its names. */
 static void list_replicated(const fd_param_table *table, fd_map *rows) {
     fd_report *report = table->analysis->report;
-    fd_arena *scratch = &table->analysis->walk.scratch;
+    fd_arena *scratch = &table->analysis->scratch;
     fd_map listed = {0};
     fd_map listed_reasons = {0};
     for (size_t i = 0; i < table->groups.count; i++) {
@@ -201,7 +201,7 @@ static void list_replicated(const fd_param_table *table, fd_map *rows) {
  * shards. */
 static fd_strings list_unreplicated(const fd_param_table *table, const fd_map *rows) {
     fd_report *report = table->analysis->report;
-    fd_arena *scratch = &table->analysis->walk.scratch;
+    fd_arena *scratch = &table->analysis->scratch;
     fd_map listed = {0};
     fd_map held = {0};
     fd_strings presumed = {0};
@@ -258,7 +258,7 @@ static void warn_of_rows(fd_report *report, fd_arena *scratch) {
 
 void fd_summarize_params(const fd_param_table *table) {
     fd_report *report = table->analysis->report;
-    fd_arena *scratch = &table->analysis->walk.scratch;
+    fd_arena *scratch = &table->analysis->scratch;
     fd_map rows = {0};
     list_replicated(table, &rows);
     const fd_strings presumed = list_unreplicated(table, &rows);

@@ -1,6 +1,5 @@
 /* The ops of one step as rows: each beside its partner, with how far apart their results are. */
-#include "align/pair.h"
-#include "align/state.h"
+#include "align/align.h"
 #include "analysis/races/races.h"
 #include "report/view/sampler.h"
 #include "report/wording/wording.h"

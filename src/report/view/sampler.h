@@ -7,6 +7,10 @@
 
 #include "analysis/analysis.h"
 #include "base/arena.h"
+#include "base/hash.h"
+#include "base/text.h"
+#include "graph/relative_error.h"
+#include "model/location.h"
 #include "report/view/view.h"
 
 typedef struct fd_sampler {

@@ -1,5 +1,5 @@
 /* How far apart the training state of one step is. */
-#include "align/state.h"
+#include "align/align.h"
 #include "analysis/races/races.h"
 #include "report/view/sampler.h"
 

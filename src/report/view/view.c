@@ -254,9 +254,7 @@ static fd_status collect(void *context, fd_error *error) {
 }
 
 void fd_collect_view(fd_analysis *analysis) {
-    if (!analysis->options->wants_page && !analysis->options->wants_timeline) {
-        return;
-    }
+
     fd_report *report = analysis->report;
     report->view = FD_NEW(&report->arena, fd_view, 1);
     fd_sampler sampler = {.analysis = analysis, .report = report, .view = report->view};

@@ -95,7 +95,7 @@ typedef struct fd_view {
 
 struct fd_analysis;
 
-/* Sets the report's view if the options want one. Call it last, while the runs are open. */
+/* Sets the report's view. Call it last, while the runs are open. */
 void fd_collect_view(struct fd_analysis *analysis);
 
 static inline const char *fd_agreement_name(fd_agreement agreement) {

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 
 #include "base/assert.h"
-#include "model/parts/details_boundaries.h"
+#include "model/details.h"
 #include "report/wording/wording.h"
 
 static const fd_boundary_details *details_of(const fd_wording *to) {

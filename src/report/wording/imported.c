@@ -3,7 +3,7 @@
 #include <ctype.h>
 
 #include "base/assert.h"
-#include "model/parts/details_imported.h"
+#include "model/details.h"
 #include "report/wording/wording.h"
 
 #define RECORD_BOTH \

@@ -1,5 +1,5 @@
 /* The sentences of `show --nan`. */
-#include "model/parts/details_races.h"
+#include "model/details.h"
 #include "report/wording/wording.h"
 
 static const char *value_name(const fd_wording *to) {

@@ -3,7 +3,7 @@
 
 #include "base/assert.h"
 #include "base/text.h"
-#include "model/parts/details_ops.h"
+#include "model/details.h"
 #include "report/wording/wording.h"
 #include "trace/describe.h"
 

@@ -1,6 +1,6 @@
 /* The sentences of races. */
 #include "base/assert.h"
-#include "model/parts/details_races.h"
+#include "model/details.h"
 #include "report/wording/wording.h"
 
 enum { EARLIER, LATER };

@@ -2,7 +2,7 @@
 #include <inttypes.h>
 
 #include "base/assert.h"
-#include "model/parts/details_replicas.h"
+#include "model/details.h"
 #include "report/wording/wording.h"
 
 enum { MOST_RANKS_NAMED = 8 };

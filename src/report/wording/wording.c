@@ -118,7 +118,7 @@ fd_finding fd_worded_finding(fd_arena *arena, const fd_report *report, const fd_
         finding_wordings[finding->type](&to);
         worded.type = FD_QUOTED;
         worded.text.summary = to.summary;
-        worded.text.next = finding->text.next && *finding->text.next ? finding->text.next : to.next;
+        worded.text.next = to.next;
     }
     if (finding->advice.type != FD_NO_REMARK) {
         worded.text.next = remark_text(&to, &finding->advice);

@@ -1,8 +1,6 @@
 /* Alignment: of two sequences by position, and of the ops, state and steps of recorded runs. */
-#include "align/offset.h"
-#include "align/order.h"
-#include "align/pair.h"
-#include "align/state.h"
+#include "align/align.h"
+#include "align/in_order.h"
 #include "graph/step_cache.h"
 #include "support/trace_support.h"
 

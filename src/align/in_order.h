@@ -1,7 +1,7 @@
 /* Pairs, in order, what is left of two sequences once their keys have paired all they can. It knows
  * items by their positions alone. */
-#ifndef FD_ALIGN_ORDER_H
-#define FD_ALIGN_ORDER_H
+#ifndef FD_ALIGN_IN_ORDER_H
+#define FD_ALIGN_IN_ORDER_H
 
 #include <stdbool.h>
 #include <stdint.h>

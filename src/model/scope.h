@@ -1,10 +1,12 @@
-/* The part of a report that says how two runs were compared at boundaries. */
-#ifndef FD_MODEL_BOUNDARY_SCOPE_H
-#define FD_MODEL_BOUNDARY_SCOPE_H
+/* The parts of a report that say how its runs were recorded and compared. */
+#ifndef FD_MODEL_SCOPE_H
+#define FD_MODEL_SCOPE_H
 
 #include "base/text.h"
 #include "model/report.h"
 #include "trace/describe.h"
+
+/* The part of a report that says how two runs were compared at boundaries. */
 
 typedef struct fd_boundary_scope {
     const char *reason; /* why the ops were not paired; it follows "because" */
@@ -38,6 +40,19 @@ static inline const char *fd_boundary_title(fd_arena *arena, fd_boundary_name bo
     default:
         return fd_format(arena, "the %s %s", fd_role_name(boundary.role), boundary.name);
     }
+}
+
+/* The part of a report that says what its runs did not record. */
+
+typedef struct fd_level_scope {
+    bool is_light;
+    bool has_dropped_steps;
+    int64_t first_kept;   /* from this step on, every rank has its ops */
+    const char *again[2]; /* for each run, the range for --steps that would show more; or NULL */
+} fd_level_scope;
+
+static inline bool fd_is_light(const fd_report *report) {
+    return report->levels && report->levels->is_light;
 }
 
 #endif

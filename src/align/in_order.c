@@ -1,7 +1,7 @@
 /* The pairs that are in the same order in both runs are anchors. Between two anchors, the ops that
  * are left are paired by a weighted longest common subsequence. Its band follows the diagonal and
  * has a fixed width, so two unrelated runs cost no more than two that are alike. */
-#include "align/order.h"
+#include "align/in_order.h"
 
 enum { HALF_BAND = 48, BAND = 2 * HALF_BAND + 1 };
 enum { SKIP_ROW, SKIP_COLUMN, MATCH };

@@ -14,11 +14,9 @@
  * For example, A runs mm, relu, mm and B runs mm, mul, relu, mm. The first mm pairs by its values.
  * The rest have other values, so relu and the second mm pair by place, and mul is left one-sided.
  */
-#include "align/pair.h"
+#include "align/align.h"
 
-#include "align/keys.h"
-#include "align/order.h"
-#include "align/prepare.h"
+#include "align/in_order.h"
 #include "base/assert.h"
 #include "base/hash.h"
 #include "base/occurrence.h"

@@ -1,0 +1,83 @@
+/* Which op, state and step of one side is which of the other. */
+#ifndef FD_ALIGN_ALIGN_H
+#define FD_ALIGN_ALIGN_H
+
+#include "graph/graph.h"
+
+/* Hashes that say where in a program an op is, and are equal in two runs. They use the text of
+ * source lines and never their numbers or paths, since the two runs are often two commits. */
+
+typedef struct fd_site_keys {
+    uint64_t name;   /* the op's */
+    uint64_t line;   /* the innermost line outside PyTorch; a backward op's is its forward op's */
+    uint64_t module; /* name, module and backward function */
+    uint64_t near;   /* those and the line */
+    uint64_t full;   /* those, the phase and the whole stack */
+} fd_site_keys;
+
+/* The slow path of fd_keys_of. */
+const fd_site_keys *fd_find_keys(const fd_node *node);
+
+static inline const fd_site_keys *fd_keys_of(const fd_node *node) {
+    const fd_site_keys *const *known = fd_trace_of(node)->site_keys;
+    const fd_site_keys *keys = known ? known[node->op->site->index] : NULL;
+    return keys ? keys : fd_find_keys(node);
+}
+
+/* Mixes an op's scalar arguments into a key. */
+uint64_t fd_mix_arguments(uint64_t key, const fd_op *op);
+
+/* Which op of one run is which op of the other. */
+
+/* NULL if it ran on one side only. Views, allocations and marks have no partners.
+ * It aligns the op's step the first time that it is asked about. */
+fd_node *fd_partner(fd_node *node);
+
+/* The same, but NULL too if the two are on different source lines. */
+fd_node *fd_sure_partner(fd_node *node);
+
+/* The partner's use of the same tensor, or NULL. */
+fd_value *fd_counterpart(const fd_value *value);
+
+/* The same step of the other run, or NULL. */
+fd_step_graph *fd_partner_graph(const fd_step_graph *graph);
+
+/* Loads and aligns the steps of several ranks at once, on threads. */
+
+/* Does, for the steps from `first` to `last` of these traces of run A and of their partners, what
+ * would otherwise be done on demand. So it changes no result. */
+void fd_prepare_steps(const fd_rank_traces *traces, int64_t first, int64_t last);
+
+/* Which loss, gradient, parameter, buffer or optimizer state of one run is which of the other. */
+
+typedef struct fd_pair {
+    fd_value *sides[2];
+} fd_pair;
+
+typedef FD_VECTOR(fd_pair) fd_pairs;
+
+typedef struct fd_state {
+    fd_pairs pairs;
+    fd_values alone; /* named state that the other run does not have */
+} fd_state;
+
+/* A bit for each role that counts as training state between these two processes. */
+uint64_t fd_state_roles(const fd_process *a, const fd_process *b);
+
+/* Losses come first. */
+fd_state fd_pair_state(fd_arena *arena, fd_step_graph *const graphs[2], uint64_t roles);
+
+/* The tensors that a step marks with a role. */
+fd_values fd_marked(fd_arena *arena, const fd_step_graph *graph, fd_role role);
+
+/* A process that resumes from a checkpoint counts its steps from 0 again. */
+
+/* The step of `whole` that starts from the parameters that `resumed` starts from, less the first
+ * step of `resumed`; 0 if there is none. Neither run view may be shifted yet. */
+int64_t fd_find_offset(fd_arena *scratch, fd_rank_trace *whole, fd_rank_trace *resumed);
+
+/* The names of the optimizer state, or the buffers, that its partner had before `step` and that
+ * `resumed` did not start with. */
+fd_strings fd_unrestored_state(fd_arena *arena, fd_rank_trace *resumed, int64_t step, fd_role role);
+
+#endif

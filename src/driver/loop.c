@@ -1,0 +1,240 @@
+/* The one loop over attempts and steps. It pairs the ranks, counts what was compared, frees each
+ * step's memory, shows progress, and says what an attempt lacks: ranks, an ending, readable steps.
+ */
+#include "driver/loop.h"
+
+#include <inttypes.h>
+
+#include "analysis/ops/walk.h"
+#include "model/env_diff.h"
+#include "trace/reader.h"
+
+enum { MOST_RANKS_NAMED = 4 };
+
+const char *fd_run_title(const fd_analysis *analysis, int side) {
+    return analysis->report->question == FD_ASKED_DIFF ? (side ? "Run B" : "Run A") : "The run";
+}
+
+static void note_missing_ranks(fd_analysis *analysis, int side) {
+    const fd_run_view *run_view = &analysis->run_views[side];
+    int64_t expected = 0;
+    for (size_t i = 0; i < run_view->traces.count; i++) {
+        const int64_t world_size = run_view->traces.items[i]->process->world_size;
+        expected = world_size > expected ? world_size : expected;
+    }
+    fd_text ranks = {.arena = &analysis->arena};
+    size_t next = 0;
+    for (int64_t rank = 0, named = 0; rank < expected && named <= MOST_RANKS_NAMED; rank++) {
+        if (next < run_view->traces.count && run_view->traces.items[next]->process->rank == rank) {
+            next++;
+        } else if (named++ < MOST_RANKS_NAMED) {
+            fd_append(&ranks, "%s%" PRId64, named > 1 ? ", " : "", rank);
+        } else {
+            fd_append(&ranks, " and more");
+        }
+    }
+    if (ranks.chars.count) {
+        fd_add_message(analysis->report, &analysis->report->lacking,
+                       "%s has %" PRId64
+                       " ranks, and no trace of rank %s. Copy every node's files into its folder.",
+                       fd_run_title(analysis, side), expected, fd_text_string(&ranks));
+    }
+}
+
+static bool was_cut_short(const fd_process *process) {
+    const fd_facts *launch = process->launch ? process->launch : &process->run->facts;
+    const char *status = fd_fact_at(launch, "launch.status", INT64_MAX);
+    return process->fate != FD_FINISHED ||
+           (status && !fd_equal(status, "0") &&
+            !fd_fact_at(&process->facts, "record.reached_end", INT64_MAX));
+}
+
+static void note_gaps(fd_analysis *analysis, int side, bool is_last_attempt) {
+    static const char *const endings[] = {"its trace stops, so it was killed, or still runs",
+                                          "its command failed", "it ended with an error",
+                                          "the rest of its trace is damaged"};
+    fd_report *report = analysis->report;
+    const fd_run_view *run_view = &analysis->run_views[side];
+    note_missing_ranks(analysis, side);
+    for (size_t i = 0; i < run_view->traces.count; i++) {
+        const fd_process *process = run_view->traces.items[i]->process;
+        if (was_cut_short(process)) {
+            const fd_step_entry *last = &process->steps.items[process->steps.count - 1];
+            /* A job that was restarted is whole if its last attempt is. */
+            fd_add_message(report, is_last_attempt ? &report->lacking : &report->warnings,
+                           "%s was cut short in step %" PRId64 " on rank %" PRId64 ": %s.",
+                           fd_run_title(analysis, side),
+                           last->number + (last->summary.ending == FD_STEPPED), process->rank,
+                           endings[process->fate]);
+            break;
+        }
+    }
+    for (size_t i = 0; i < run_view->damage.count && i < MOST_RANKS_NAMED; i++) {
+        fd_add_message(report, &report->lacking, "%s: %s.", fd_run_title(analysis, side),
+                       run_view->damage.items[i]);
+    }
+}
+
+static void pair_ranks(fd_analysis *analysis) {
+    fd_report *report = analysis->report;
+    const fd_run_view *a = &analysis->run_views[0];
+    const fd_run_view *b = &analysis->run_views[1];
+    uint64_t paired = 0;
+    for (size_t i = 0, k = 0; i < a->traces.count && k < b->traces.count;) {
+        fd_rank_trace *x = a->traces.items[i];
+        fd_rank_trace *y = b->traces.items[k];
+        if (x->process->rank == y->process->rank) {
+            fd_pair_ranks(x, y);
+            /* Ranks are mostly alike, and comparing a thousand environments would take long. */
+            if (!paired++) {
+                fd_add_env_diffs(report, x->process, y->process);
+            }
+        }
+        i += x->process->rank <= y->process->rank;
+        k += y->process->rank <= x->process->rank;
+    }
+    report->ranks = paired > report->ranks ? paired : report->ranks;
+    if (paired < a->traces.count || paired < b->traces.count) {
+        fd_add_message(report, &report->lacking,
+                       "Run A has traces of %zu ranks and run B of %zu, and only the %" PRIu64
+                       " that both have were compared.",
+                       a->traces.count, b->traces.count, paired);
+    }
+}
+
+static void count_ranks(fd_analysis *analysis, int sides) {
+    for (int side = 0; side < sides; side++) {
+        const size_t ranks = analysis->run_views[side].traces.count;
+        analysis->report->ranks = ranks > analysis->report->ranks ? ranks : analysis->report->ranks;
+    }
+}
+
+typedef struct work {
+    uint64_t ops;
+    uint64_t unreadable;
+    bool has_stepped;
+} work;
+
+static work work_in(const fd_step_entry *entry) {
+    return (work){entry->summary.computed, entry->summary.unreadable,
+                  entry->summary.ending == FD_STEPPED};
+}
+
+static work sum_of(work a, work b) {
+    return (work){a.ops + b.ops, a.unreadable + b.unreadable, a.has_stepped || b.has_stepped};
+}
+
+/* An op counts as compared only if both sides have one for it. */
+static work shared_by(work a, work b) {
+    return (work){a.ops < b.ops ? a.ops : b.ops, a.unreadable + b.unreadable,
+                  a.has_stepped && b.has_stepped};
+}
+
+static work work_of_run(const fd_run_view *run_view, int64_t step, fd_pairing pairing) {
+    work total = {0};
+    for (size_t i = 0; i < run_view->traces.count; i++) {
+        const fd_rank_trace *trace = run_view->traces.items[i];
+        const fd_step_entry *entry = fd_step_entry_of(trace, step);
+        const fd_step_entry *other = fd_step_entry_of(trace->partner, step);
+        if (entry && pairing == FD_RANK_BY_RANK) {
+            total = other ? sum_of(total, shared_by(work_in(entry), work_in(other))) : total;
+        } else if (entry && (pairing == FD_WHOLE_RUNS || !entry->is_dropped)) {
+            total = sum_of(total, work_in(entry));
+        }
+    }
+    return total;
+}
+
+static void count_step(fd_analysis *analysis, int64_t step, fd_pairing pairing) {
+    work done = work_of_run(&analysis->run_views[0], step, pairing);
+    if (pairing == FD_WHOLE_RUNS) {
+        done = shared_by(done, work_of_run(&analysis->run_views[1], step, pairing));
+    }
+    analysis->report->ops += done.ops;
+    analysis->report->unfingerprinted += done.unreadable;
+    analysis->report->steps += done.has_stepped;
+}
+
+/* How many steps the side's first rank has completed, in run A's count. */
+static int64_t end_of(const fd_run_view *run_view) {
+    const fd_rank_trace *paired = fd_first_paired(run_view);
+    const fd_process *process = (paired ? paired : run_view->traces.items[0])->process;
+    const fd_step_entry *last = &process->steps.items[process->steps.count - 1];
+    return last->number + (last->summary.ending == FD_STEPPED) + run_view->shift;
+}
+
+/* Returns false if the comparer wants no more. */
+static bool run_steps(fd_analysis *analysis, const fd_comparer *comparer, void *state,
+                      bool is_last) {
+    fd_run_view *a = &analysis->run_views[0];
+    fd_run_view *b = comparer->pairing == FD_ONE_RUN ? a : &analysis->run_views[1];
+    const int64_t first = fd_next_step(b, fd_next_step(a, 0));
+    const int64_t ends[] = {end_of(a), end_of(b)};
+    const int64_t end = ends[ends[1] < ends[0]];
+    fd_step_outcome outcome = FD_STEP_DONE;
+    for (int64_t step = first;
+         step != INT64_MAX && fd_next_step(b, step) != INT64_MAX && outcome != FD_STEP_LAST;
+         step = fd_next_step(a, step + 1)) {
+        outcome = comparer->step(state, step);
+        if (outcome != FD_STEP_SKIPPED) {
+            count_step(analysis, step, comparer->pairing);
+        }
+        fd_walk_end_step(analysis->walk);
+        fd_run_view_trim(a, b == a ? NULL : b, step);
+        if (step <= end) {
+            fd_show_progress(analysis->options, (uint64_t)(step - first + 1),
+                             (uint64_t)(end - first + 1));
+        }
+    }
+    if (comparer->end_steps) {
+        comparer->end_steps(state);
+    }
+    if (ends[0] != ends[1] && is_last) {
+        fd_add_message(analysis->report, &analysis->report->warnings,
+                       "Run A ends after step %" PRId64 " and run B after step %" PRId64
+                       "; only the steps that both have were compared.",
+                       ends[0] - 1, ends[1] - 1);
+    }
+    return outcome != FD_STEP_LAST;
+}
+
+/* Returns whether there are ranks to compare. */
+static bool open_round(fd_analysis *analysis, fd_pairing pairing, int64_t round,
+                       const int64_t attempts[2]) {
+    const int sides = pairing == FD_ONE_RUN ? 1 : 2;
+    for (int side = 0; side < sides; side++) {
+        fd_open_attempt(analysis, side, round < attempts[side] ? round : attempts[side] - 1);
+    }
+    if (pairing != FD_RANK_BY_RANK) {
+        count_ranks(analysis, sides);
+        return analysis->run_views[0].traces.count;
+    }
+    pair_ranks(analysis);
+    return fd_first_paired(&analysis->run_views[0]);
+}
+
+void fd_run_comparer(fd_analysis *analysis, const fd_comparer *comparer) {
+    const int last_side = comparer->pairing != FD_ONE_RUN;
+    const int64_t attempts[] = {fd_attempt_count(&analysis->runs[0]),
+                                fd_attempt_count(&analysis->runs[last_side])};
+    const int64_t rounds = attempts[attempts[1] > attempts[0]];
+    void *state = comparer->start(analysis);
+    bool goes_on = attempts[0] && attempts[1];
+    for (int64_t round = comparer->pairing == FD_WHOLE_RUNS ? rounds - 1 : 0;
+         goes_on && round < rounds; round++) {
+        const bool is_last = round + 1 == rounds;
+        if (open_round(analysis, comparer->pairing, round, attempts) &&
+            (!comparer->begin_attempt || comparer->begin_attempt(state, is_last))) {
+            goes_on = run_steps(analysis, comparer, state, is_last);
+        }
+        for (int side = 0; side <= last_side; side++) {
+            note_gaps(analysis, side, round + 1 >= attempts[side]);
+        }
+        if (comparer->end_attempt) {
+            comparer->end_attempt(state, round);
+        }
+    }
+    if (comparer->conclude) {
+        comparer->conclude(state);
+    }
+}

@@ -1,1 +1,0 @@
-/* Races have no thresholds: two accesses conflict or they do not. */
