@@ -107,7 +107,7 @@ static fd_status write_page(const fd_report *report, void *out, fd_error *error)
         fputs((const char *)fd_page_markup, out);
         embed_text(&pieces[TEXT], out);
         embed_json("report-data", &pieces[REPORT], out);
-        embed_json("atlas-data", &pieces[VIEW], out);
+        embed_json("view-data", &pieces[VIEW], out);
         status = fd_finish_output(out, error);
     }
     for (int i = 0; i < PIECES; i++) {

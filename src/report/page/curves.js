@@ -36,13 +36,13 @@ function curveStops(x, yOf, describe) {
     describe: () => [`Step ${reading.step}`, ...describe(reading)],
     activate: () => openStep(reading.step, reading.rank),
   });
-  const start = atlas.curve.findIndex((reading) => reading.step === report.findings[0]?.step);
-  return { stops: atlas.curve.map(stop), start };
+  const start = sampled.curve.findIndex((reading) => reading.step === report.findings[0]?.step);
+  return { stops: sampled.curve.map(stop), start };
 }
 
-const stepAxis = (box) => countAxis(box, atlas.curve[0].step, atlas.curve.at(-1).step, "step");
-const lossSides = () => [0, 1].filter((side) => atlas.curve.some((reading) => reading.losses[side] !== null));
-const curveName = (side) => sideName(side, atlas.curveRanks[side]);
+const stepAxis = (box) => countAxis(box, sampled.curve[0].step, sampled.curve.at(-1).step, "step");
+const lossSides = () => [0, 1].filter((side) => sampled.curve.some((reading) => reading.losses[side] !== null));
+const curveName = (side) => sideName(side, sampled.curveRanks[side]);
 
 function lossLabel(tick) {
   const size = Math.abs(tick);
@@ -50,7 +50,7 @@ function lossLabel(tick) {
 }
 
 function drawLoss(box) {
-  const values = atlas.curve.flatMap((reading) => reading.losses).filter(Number.isFinite);
+  const values = sampled.curve.flatMap((reading) => reading.losses).filter(Number.isFinite);
   const [least, most] = values.length ? [Math.min(...values), Math.max(...values)] : [0, 1];
   const padding = Math.max((most - least) * 0.06, Math.abs(most) * 1e-4) || 1;
   const scale = linear(least - padding, most + padding, box.bottom, box.top);
@@ -67,14 +67,14 @@ function drawLoss(box) {
       roundTicks(least - padding, most + padding, 7).map((tick) => gridLine(box, scale(tick), lossLabel(tick))),
       shapes,
       stepMarkers(box, x),
-      lossSides().map((side) => [polyline(`side${side}`, atlas.curve.map(at(side))), atlas.curve.map(overflow(side))]),
+      lossSides().map((side) => [polyline(`side${side}`, sampled.curve.map(at(side))), sampled.curve.map(overflow(side))]),
     ],
     ...curveStops(x, (reading) => (at(0)(reading) ?? at(1)(reading))?.y ?? box.top + 6, describe),
   };
 }
 
 function lossCaption() {
-  const where = atlas.totals.ranks > 1 && !isAbout("replicas") ? ` Rank ${atlas.curveRanks[0]} is drawn.` : "";
+  const where = sampled.totals.ranks > 1 && !isAbout("replicas") ? ` Rank ${sampled.curveRanks[0]} is drawn.` : "";
   if (isAbout("replicas")) return "Ranks that read different data rightly have different losses.";
   if (!isAbout("diff")) return `The sum of each step's losses.${where}`;
   if (!report.loss) return `No loss differs${report.tolerance ? " beyond the tolerance" : ""}.${where}`;
@@ -84,7 +84,7 @@ function lossCaption() {
 }
 
 function lossCard() {
-  const hasOverflow = atlas.curve.some(({ losses }) => losses.some((loss) => loss !== null && !Number.isFinite(loss)));
+  const hasOverflow = sampled.curve.some(({ losses }) => losses.some((loss) => loss !== null && !Number.isFinite(loss)));
   const keys = lossSides().map((side) => [`side${side}`, curveName(side)]);
   return (
     lossSides().length > 0 &&
@@ -98,7 +98,7 @@ function lossCard() {
 }
 
 const comparedParts = () =>
-  range(PARTS.length).filter((part) => atlas.curve.some(({ errors }) => errors[part] !== null));
+  range(PARTS.length).filter((part) => sampled.curve.some(({ errors }) => errors[part] !== null));
 
 function partLines(errors) {
   return PARTS.map((name, part) => errors[part] !== null && [name, errorText(errors[part])]);
@@ -108,7 +108,7 @@ function drawStateErrors(box) {
   const { x, shapes: xShapes } = stepAxis(box);
   const { y, shapes: yShapes } = errorAxis(
     box,
-    atlas.curve.flatMap((reading) => reading.errors),
+    sampled.curve.flatMap((reading) => reading.errors),
   );
   const at =
     (part) =>
@@ -116,7 +116,7 @@ function drawStateErrors(box) {
       errors[part] === null ? null : { x: x(step), y: y(errors[part]) };
   const lines = comparedParts()
     .reverse()
-    .map((part) => polyline(`part${part}`, atlas.curve.map(at(part))));
+    .map((part) => polyline(`part${part}`, sampled.curve.map(at(part))));
   return {
     shapes: [yShapes, xShapes, stepMarkers(box, x), lines],
     ...curveStops(
@@ -143,6 +143,6 @@ function stepsSection() {
   const cards = [lossCard(), stateErrorCard(), driftCurveCard()].filter(Boolean);
   return (
     cards.length > 0 &&
-    section("steps", "Steps", html("div.columns", cards), leftOut(atlas.curve.length, atlas.totals.steps, "step"))
+    section("steps", "Steps", html("div.columns", cards), leftOut(sampled.curve.length, sampled.totals.steps, "step"))
   );
 }

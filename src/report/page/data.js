@@ -6,7 +6,7 @@ const UNSIZED = -1; // an error of values that differ by an unknown amount
 const PARTS = ["loss", "gradients", "parameters", "buffers", "optimizer state"];
 
 let report; // the JSON report
-let atlas; // what html_atlas.c writes
+let sampled; // what html_atlas.c writes
 
 function readingOf([step, rank, races, lossA, lossB, ...errors]) {
   const losses = [lossA, lossB].map((loss) => (loss === null ? null : Number(loss)));
@@ -14,24 +14,24 @@ function readingOf([step, rank, races, lossA, lossB, ...errors]) {
 }
 
 function glimpseOf(numbers) {
-  const [op, module, place, result, phase] = numbers.map((number) => atlas.words[number]);
+  const [op, module, place, result, phase] = numbers.map((number) => sampled.words[number]);
   return { op, module, place, result, phase };
 }
 
 function rowOf([position, status, error, origin, remark, ...sides]) {
   const other = sides.length > 5 ? glimpseOf(sides.slice(5)) : null;
-  const named = { status: atlas.words[status], remark: atlas.words[remark] };
+  const named = { status: sampled.words[status], remark: sampled.words[remark] };
   return { position: position + 1, error, origin, other, ...named, ...glimpseOf(sides.slice(0, 5)) };
 }
 
 function loadData() {
   const read = (id) => JSON.parse(document.getElementById(id).textContent);
   report = read("report-data");
-  atlas = read("atlas-data");
-  atlas.curve = atlas.curve.map(readingOf);
-  atlas.map = atlas.map.map(readingOf);
-  atlas.passages.sort((x, y) => x.step - y.step || x.ranks[0] - y.ranks[0]);
-  for (const passage of atlas.passages) passage.rows = passage.rows.map(rowOf);
+  sampled = read("view-data");
+  sampled.curve = sampled.curve.map(readingOf);
+  sampled.map = sampled.map.map(readingOf);
+  sampled.passages.sort((x, y) => x.step - y.step || x.ranks[0] - y.ranks[0]);
+  for (const passage of sampled.passages) passage.rows = passage.rows.map(rowOf);
 }
 
 const isAbout = (...questions) => questions.includes(report.question);

@@ -18,15 +18,15 @@ function gapAt(parameter, step) {
 const lastGap = (parameter) => (parameter.drifted ? gapAt(parameter, Infinity) || UNSIZED : 0);
 
 function driftSteps() {
-  const starts = distinct(atlas.parameters.filter((each) => each.since >= 0).map((each) => each.since));
-  const measured = atlas.parameters.flatMap((parameter) => parameter.gaps.map(([step]) => step));
-  const all = distinct([...atlas.curve.map((reading) => reading.step), ...measured]);
+  const starts = distinct(sampled.parameters.filter((each) => each.since >= 0).map((each) => each.since));
+  const measured = sampled.parameters.flatMap((parameter) => parameter.gaps.map(([step]) => step));
+  const all = distinct([...sampled.curve.map((reading) => reading.step), ...measured]);
   const spread = everyFew(all, MOST_DRIFT_STEPS).map(([step]) => step);
   return distinct([...spread, ...starts.slice(0, MOST_MARKERS), ...all.slice(-1)]);
 }
 
 function worstParameters() {
-  return atlas.parameters.filter(hasDiffered).sort((x, y) => x.since - y.since || lastGap(y) - lastGap(x));
+  return sampled.parameters.filter(hasDiffered).sort((x, y) => x.since - y.since || lastGap(y) - lastGap(x));
 }
 
 function drawDrift(box, parameters) {
@@ -63,9 +63,9 @@ function driftCurveCard() {
 }
 
 function driftCells() {
-  const ranks = distinct(atlas.parameters.flatMap((parameter) => parameter.groups.flat()));
+  const ranks = distinct(sampled.parameters.flatMap((parameter) => parameter.groups.flat()));
   const blamed = new Map(ranks.map((rank) => [rank, []]));
-  const differing = atlas.parameters.filter(hasDiffered);
+  const differing = sampled.parameters.filter(hasDiffered);
   differing.forEach((parameter, i) => {
     for (const rank of parameter.odd.length ? parameter.odd : parameter.groups.flat()) blamed.get(rank)?.push(i);
   });
@@ -108,8 +108,8 @@ function parameterRow(parameter) {
 }
 
 function parametersSection() {
-  if (!atlas.parameters.length) return false;
-  const all = [...worstParameters(), ...atlas.parameters.filter((parameter) => !hasDiffered(parameter))];
+  if (!sampled.parameters.length) return false;
+  const all = [...worstParameters(), ...sampled.parameters.filter((parameter) => !hasDiffered(parameter))];
   const headings = ["Parameter", "Drift at the end", "Since", "Odd ranks", "Gradient reduced", "Must agree on"];
   const list = html("div");
   const search = html("input", { type: "search", placeholder: "Search by name", "aria-label": "Search parameters" });
@@ -128,7 +128,7 @@ function parametersSection() {
       "",
       html("div.controls", search),
       list,
-      leftOut(all.length, atlas.totals.parameters, "parameter"),
+      leftOut(all.length, sampled.totals.parameters, "parameter"),
     ),
   );
 }

@@ -18,7 +18,7 @@ function sourceAround(run, frame) {
   const names = [frame.file, `run${run === "a" ? 1 : 2}/${frame.file.replace(/^\//, "")}`];
   const holds = ({ file, first, lines }) =>
     names.includes(file) && frame.line >= first && frame.line < first + lines.length;
-  const fitting = atlas.listings.filter((listing) => holds(listing) && (listing.run ?? run) === run);
+  const fitting = sampled.listings.filter((listing) => holds(listing) && (listing.run ?? run) === run);
   const listing = fitting.find(({ line }) => line === frame.line) ?? fitting[0];
   if (!listing) return frame.source ? [[frame.line, frame.source]] : [];
   const lines = listing.lines

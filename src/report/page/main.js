@@ -40,7 +40,7 @@ function footer(text) {
     html(
       "p.keys",
       keys.map(([key, action]) => html("span", html("kbd", key), action)),
-      html("span", `firstdiff ${atlas.version}`),
+      html("span", `firstdiff ${sampled.version}`),
     ),
   );
 }

@@ -81,21 +81,21 @@ function mapParts() {
       ["calm", "no race"],
       ["heat4", "a race"],
     ];
-    return { cells: atlas.map.map(raceCell), keys, title: "Where races occur", caption: "" };
+    return { cells: sampled.map.map(raceCell), keys, title: "Where races occur", caption: "" };
   }
   if (isAbout("replicas")) {
     const caption =
       "The largest drift among the parameters for which a rank is the odd one out. With no majority, every rank that holds the parameter is shaded.";
     return { cells: driftCells(), keys: heats, title: "Which ranks drift", caption };
   }
-  const stages = STAGES.filter(([, errorOf]) => atlas.map.some(({ errors }) => errorOf(errors) !== null));
+  const stages = STAGES.filter(([, errorOf]) => sampled.map.some(({ errors }) => errorOf(errors) !== null));
   const order =
     stages.length > 1
       ? ` Where there is room, a step shows from left to right: ${stages.map(([name]) => name).join(", ")}.`
       : "";
   const caption = `Relative error of training state.${order}`;
   return {
-    cells: atlas.map.map((reading) => stateCell(reading, stages)),
+    cells: sampled.map.map((reading) => stateCell(reading, stages)),
     keys: heats,
     title: "Where it starts, and how it spreads",
     caption,
@@ -117,8 +117,8 @@ function ranksSection() {
       caption,
       picture,
       legend(...keys, report.findings.length > 0 && ["ring", "an origin"]),
-      leftOut(steps.length, atlas.totals.steps, "step"),
-      leftOut(ranks.length, atlas.totals.ranks, "rank"),
+      leftOut(steps.length, sampled.totals.steps, "step"),
+      leftOut(ranks.length, sampled.totals.ranks, "rank"),
     ),
   );
 }

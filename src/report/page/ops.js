@@ -153,14 +153,14 @@ function passageCaption({ rows, length }) {
 function showPassage(passage, row) {
   ops.passage = passage;
   ops.selected = row ?? passage.rows.find((each) => each.origin) ?? passage.rows.find(rowError);
-  ops.choice.value = atlas.passages.indexOf(passage);
+  ops.choice.value = sampled.passages.indexOf(passage);
   fill(ops.caption, passageCaption(passage));
   fill(ops.chart, opsChart());
   filterRows();
 }
 
 function showOpsAroundOrigin(number) {
-  for (const passage of atlas.passages) {
+  for (const passage of sampled.passages) {
     const row = passage.rows.find((each) => each.origin === number);
     if (row) {
       showPassage(passage, row);
@@ -170,7 +170,7 @@ function showOpsAroundOrigin(number) {
 }
 
 function openStep(step, rank) {
-  const passage = atlas.passages.find((each) => each.step === step && each.ranks.includes(rank));
+  const passage = sampled.passages.find((each) => each.step === step && each.ranks.includes(rank));
   if (passage) {
     showPassage(passage);
     goTo("ops");
@@ -185,12 +185,12 @@ function passageName({ step, ranks, rows }) {
 }
 
 function opsSection() {
-  if (!atlas.passages.length) return false;
-  const options = atlas.passages.map((passage, i) => html("option", { value: i }, passageName(passage)));
+  if (!sampled.passages.length) return false;
+  const options = sampled.passages.map((passage, i) => html("option", { value: i }, passageName(passage)));
   Object.assign(ops, {
     choice: html(
       "select",
-      { "aria-label": "Step", change: () => showPassage(atlas.passages[ops.choice.value]) },
+      { "aria-label": "Step", change: () => showPassage(sampled.passages[ops.choice.value]) },
       options,
     ),
     search: html("input", {
@@ -208,7 +208,7 @@ function opsSection() {
     chart: html("div"),
     table: html("div"),
   });
-  showPassage(atlas.passages.findLast(({ ranks }) => !ranks.includes(-1)) ?? atlas.passages[0]);
+  showPassage(sampled.passages.findLast(({ ranks }) => !ranks.includes(-1)) ?? sampled.passages[0]);
   const title = isAbout("races") ? "The ops of a step" : "Relative error along the ops of a step";
   return section(
     "ops",

@@ -25,7 +25,7 @@ function scopeFacts() {
       `step s of B is step s ${report.offset < 0 ? "−" : "+"} ${Math.abs(report.offset)} of A; steps are A's`,
     ],
     report.tolerance && ["Tolerance", report.tolerance],
-    atlas.restarted && ["Restarted", "the charts show the last attempt"],
+    sampled.restarted && ["Restarted", "the charts show the last attempt"],
   ];
   return html(
     "dl.scope",
@@ -88,7 +88,7 @@ function verdictSection(text) {
     scopeFacts(),
     buttons.length > 0 && html("ol.origins", buttons.slice(0, ORIGINS_AT_ONCE)),
     later,
-    leftOut(buttons.length, atlas.totals.findings, "origin"),
+    leftOut(buttons.length, sampled.totals.findings, "origin"),
     report.lacking.length > 0 && html("div.notice", html("b", "What the evidence lacks"), sentences(report.lacking)),
   );
 }
@@ -178,7 +178,7 @@ function environmentSection() {
         "No difference was found in the first rank's command, versions, settings, variables or source.",
       contrasts.length > 0 &&
         table(["", ...(isAbout("replicas") ? ["One rank", "The other"] : ["Run A", "Run B"])], contrasts.map(row)),
-      leftOut(contrasts.length, atlas.totals.contrasts, "difference"),
+      leftOut(contrasts.length, sampled.totals.contrasts, "difference"),
     ),
   );
 }
@@ -190,7 +190,7 @@ function warningsSection() {
     section(
       "warnings",
       "Warnings",
-      html("div.notice", sentences(warnings), leftOut(report.warnings.length, atlas.totals.warnings, "warning")),
+      html("div.notice", sentences(warnings), leftOut(report.warnings.length, sampled.totals.warnings, "warning")),
     )
   );
 }
