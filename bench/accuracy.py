@@ -1,4 +1,4 @@
-"""Plants seeded faults in a small transformer, and prints how many firstdiff places exactly. See docs/accuracy.md."""
+"""Plants seeded faults in a small transformer, and counts those placed exactly. See docs/reference/benchmarks.md."""
 
 import argparse
 import json

@@ -1,4 +1,4 @@
-"""What firstdiff costs on a GPU, against the targets for an H100. docs/gpu.md has the method."""
+"""What firstdiff costs on a GPU, against the targets for an H100. docs/reference/benchmarks.md has the method."""
 
 import functools
 import statistics

@@ -1,4 +1,4 @@
-"""Prints what firstdiff costs, as ratios of CPU time on one thread. docs/benchmarks.md has the method."""
+"""Prints what firstdiff costs, as ratios of CPU time on one thread. docs/reference/benchmarks.md has the method."""
 
 import argparse
 import os

@@ -1,4 +1,4 @@
-"""One planted bug for each cause. docs/causes.md has the commands and the reports."""
+"""One planted bug for each cause. docs/reference/causes.md has the commands and the reports."""
 
 import argparse
 import ctypes

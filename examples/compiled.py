@@ -1,4 +1,4 @@
-"""A small model under torch.compile, with a bug inside a fused kernel. docs/compiled.md has the commands."""
+"""A small model under torch.compile, with a bug inside a fused kernel. docs/guides/frameworks.md has the commands."""
 
 import argparse
 

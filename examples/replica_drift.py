@@ -1,4 +1,4 @@
-"""Replicas that drift apart and ruin a checkpoint, on four ranks of one machine. docs/guard.md walks through it.
+"""Replicas that drift apart and ruin a checkpoint, on four ranks of one machine. See docs/guides/replicas.md.
 
     torchrun --nproc-per-node 4 examples/replica_drift.py [--mode unguarded|raise|repair|cure] [--noise random|operator]
 

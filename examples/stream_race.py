@@ -1,4 +1,4 @@
-"""A race between two streams of one GPU, as DeepSpeed's ZeRO once had it. docs/gpu.md has the commands.
+"""A race between two streams of one GPU, as DeepSpeed's ZeRO once had it. docs/guides/gpu.md has the commands.
 
 Gradients are copied into two buffers in turn, and each buffer is reduced on a stream of its own while the backward
 pass goes on. That stream waits for the copies. Without --fixed, the copies do not wait for it.

@@ -1,1 +1,1 @@
-"""The fault-injection benchmark. docs/accuracy.md has the method."""
+"""The fault-injection benchmark. docs/reference/benchmarks.md has the method."""

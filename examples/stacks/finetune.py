@@ -1,4 +1,4 @@
-"""The job of docs/tutorial.md: it fine-tunes a checkpoint, and its loss changes from Transformers 4 to 5."""
+"""The job of docs/guides/tutorial.md: it fine-tunes a checkpoint, and its loss changes from Transformers 4 to 5."""
 
 from pathlib import Path
 

@@ -1,7 +1,7 @@
 """What the examples in this folder share: a tiny model, its data, one planted fault and a command line.
 
 None of them imports firstdiff. `FAULT=forward` or `FAULT=backward` in the environment makes the last rank scale one
-module's output, or its gradient, wrongly in step 2. docs/stacks.md has the commands.
+module's output, or its gradient, wrongly in step 2. docs/reference/tested.md has the commands.
 """
 
 import argparse

@@ -1,4 +1,5 @@
-/* Reports name known issues that fit their findings. docs/known-issues.md has the files' format. */
+/* Reports name known issues that fit their findings. docs/reference/known-issues.md has the files'
+ * format. */
 #ifndef FIRSTDIFF_CATALOGUE_H
 #define FIRSTDIFF_CATALOGUE_H
 

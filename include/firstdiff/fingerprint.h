@@ -1,4 +1,4 @@
-/* One pass over a tensor gives its fingerprint. docs/fingerprint.md is the specification. */
+/* One pass over a tensor gives its fingerprint, as docs/internals/fingerprint.md specifies. */
 #ifndef FIRSTDIFF_FINGERPRINT_H
 #define FIRSTDIFF_FINGERPRINT_H
 

@@ -156,7 +156,7 @@ typedef struct fd_launch {
 FD_API fd_status fd_run_create(const char *folder, const char *const *command, fd_error *error);
 
 /* Adds a process to a run. Its files appear with its first op, and so does a handler for SIGBUS
- * that passes on what is not ours: docs/faults.md says why. `host` may be NULL. */
+ * that passes on what is not ours: src/record/mapping.c says why. `host` may be NULL. */
 FD_API fd_status fd_recorder_open(const char *folder, const fd_host *host, fd_recorder **out,
                                   fd_error *error);
 /* `finished` says that the job came to its own end. It waits for the fingerprints that
@@ -179,7 +179,7 @@ FD_API fd_id fd_recorder_frame(fd_recorder *recorder, fd_id caller, const char *
                                const char *function, uint32_t line);
 /* Keeps source that is not on disk, such as a notebook's cell. */
 FD_API void fd_recorder_source(fd_recorder *recorder, const char *file, const char *text);
-/* docs/trace-format.md lists the keys. Secrets are left out, or masked. */
+/* docs/internals/trace-format.md lists the keys. Secrets are left out, or masked. */
 FD_API void fd_recorder_fact(fd_recorder *recorder, const char *key, const char *value);
 /* Adds the variables of this process's environment that bear on numerics. */
 FD_API void fd_recorder_environment(fd_recorder *recorder);
@@ -200,7 +200,7 @@ FD_API void fd_recorder_lose_wait(fd_recorder *recorder, uint64_t launch);
 
 /* From now on, tensors on an NVIDIA GPU are fingerprinted there, and the calls below count. Call it
  * before the first op. `current` gives the handle of the stream on which the calling thread queues
- * that GPU's ops, and must not call the recorder. docs/gpu.md has the rest. */
+ * that GPU's ops, and must not call the recorder. docs/internals/recorder.md has the rest. */
 FD_API void fd_recorder_follow_streams(fd_recorder *recorder,
                                        void *(*current)(uint32_t device_index));
 /* The host has recorded an event on a stream. */

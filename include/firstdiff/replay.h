@@ -13,7 +13,7 @@ extern "C" {
 FD_API bool fd_call_will_replay(const fd_call *call);
 
 /* For the whole process. It is called from fd_call_end, once the op's tensors are in `folder` and
- * the recording is over. docs/confirm.md says what it leaves there. */
+ * the recording is over. docs/guides/confirm.md says what it leaves there. */
 FD_API void fd_set_replayer(void (*replay)(const char *folder, uint32_t times));
 
 #ifdef __cplusplus

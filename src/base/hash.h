@@ -1,5 +1,5 @@
-/* 64-bit hashes for tables and keys. Traces store some of them: docs/trace-format.md fixes these.
- */
+/* 64-bit hashes for tables and keys. Traces store some of them: docs/internals/trace-format.md
+ * fixes these. */
 #ifndef FD_BASE_HASH_H
 #define FD_BASE_HASH_H
 

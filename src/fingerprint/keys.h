@@ -1,4 +1,5 @@
-/* The pseudo-random constants of docs/fingerprint.md. Traces depend on them: never change one. */
+/* The pseudo-random constants of docs/internals/fingerprint.md. Traces depend on them: never change
+ * one. */
 #ifndef FD_FINGERPRINT_KEYS_H
 #define FD_FINGERPRINT_KEYS_H
 

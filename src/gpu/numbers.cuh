@@ -1,5 +1,5 @@
 /* One thread's part of the kernel: it finds a run of up to 16 numbers, and adds it to its sums.
- * docs/fingerprint.md has the arithmetic. */
+ * docs/internals/fingerprint.md has the arithmetic. */
 
 typedef struct run_place {
     uint64_t address; /* of the first place of the run's group, which may be outside the tensor */

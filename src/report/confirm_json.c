@@ -1,5 +1,5 @@
-/* What `confirm` found, as one JSON document. docs/confirm.md lists the fields, which may be added
- * to but never renamed or dropped. */
+/* What `confirm` found, as one JSON document. docs/reference/json.md lists the fields, which may be
+ * added to but never renamed or dropped. */
 #include <math.h>
 
 #include "base/json_writer.h"

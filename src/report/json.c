@@ -1,5 +1,5 @@
-/* The report as one JSON document. Scripts rely on these names: docs/report.md lists them, and
- * fields may be added but never renamed or dropped. */
+/* The report as one JSON document. Scripts rely on these names: docs/reference/json.md lists them,
+ * and fields may be added but never renamed or dropped. */
 #include <math.h>
 
 #include "base/json_writer.h"

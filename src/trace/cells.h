@@ -1,6 +1,6 @@
 /* The layout of a position file, which says what a process is in the middle of. The process stores
  * into it through a shared mapping, so it may be read or left at any moment: a cell counts only if
- * its seal fits. docs/trace-format.md is the specification. */
+ * its seal fits. docs/internals/trace-format.md is the specification. */
 #ifndef FD_TRACE_CELLS_H
 #define FD_TRACE_CELLS_H
 

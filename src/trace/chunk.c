@@ -1,5 +1,5 @@
 /* Writes and reads the framing of trace files. The two directions share the headers below, which
- * docs/trace-format.md specifies byte by byte. */
+ * docs/internals/trace-format.md specifies byte by byte. */
 #include "trace/chunk.h"
 #include "base/files.h"
 #include <errno.h>

@@ -1,4 +1,5 @@
-/* The numbers that the writer and the reader share. docs/trace-format.md is the specification. */
+/* The numbers that the writer and the reader share. docs/internals/trace-format.md is the
+ * specification. */
 #ifndef FD_TRACE_FORMAT_H
 #define FD_TRACE_FORMAT_H
 

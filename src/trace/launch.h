@@ -8,7 +8,7 @@
 #include <stdbool.h>
 
 /* Which job a launch is part of, going by what its launcher has put in its command and environment.
- * docs/clusters.md lists the launchers. */
+ * docs/guides/large-jobs.md lists the launchers. */
 
 typedef struct fd_membership {
     /* The same in all launches of the job. NULL if there can be no other launch. */

@@ -1,4 +1,4 @@
-"""A second reader of traces, written from docs/trace-format.md. It shares no code with the library, and is strict."""
+"""A strict second reader of traces, written from docs/internals/trace-format.md, sharing no code with the library."""
 
 import math
 import struct

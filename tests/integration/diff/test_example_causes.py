@@ -1,4 +1,4 @@
-"""The single-process bugs of examples/causes.py give the causes that docs/causes.md shows."""
+"""The single-process bugs of examples/causes.py give the causes that docs/reference/causes.md shows."""
 
 import runpy
 

@@ -1,4 +1,4 @@
-"""The library writes what docs/trace-format.md says, and the sample of format 1 holds all of it."""
+"""The library writes what docs/internals/trace-format.md says, and the sample of format 1 holds all of it."""
 
 from collections import Counter
 

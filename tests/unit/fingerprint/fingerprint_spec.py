@@ -1,4 +1,4 @@
-"""docs/fingerprint.md in numpy. It shares no code and no table with the library."""
+"""docs/internals/fingerprint.md in numpy. It shares no code and no table with the library."""
 
 import numpy as np
 

@@ -2,7 +2,7 @@
 #include "fingerprint/keys.h"
 #include "support/fingerprint_support.h"
 
-/* These also stand in docs/fingerprint.md. Byte i of the data is i % 251. */
+/* These also stand in docs/internals/fingerprint.md. Byte i of the data is i % 251. */
 static void test_published_vectors(void) {
     static const struct {
         fd_dtype dtype;
