@@ -1,6 +1,7 @@
 /* Reads a catalogue: entries of `[name]` and then `key = value` lines, where an indented line goes
  * on with the value above it. A slip in a condition would make an entry match too much, or never,
  * and nobody would notice. So whatever is not understood is an error, with its line. */
+#include <ctype.h>
 #include <errno.h>
 #include <unistd.h>
 
@@ -48,22 +49,38 @@ static FD_PRINTF(2) void set_error(const catalogue_parser *parser, const char *f
 #define REFUSE(...) (set_error(__VA_ARGS__), FD_INVALID)
 
 static char *trimmed(fd_arena *arena, const char *text, size_t length) {
-    while (length && strchr(" \t\r", *text)) {
+    while (length && strchr(" \t", *text)) {
         text++;
         length--;
     }
-    while (length && strchr(" \t\r", text[length - 1])) {
+    while (length && strchr(" \t", text[length - 1])) {
         length--;
     }
     return fd_copy_string(arena, text, length);
 }
 
-static const char *take_line(catalogue_parser *parser) {
-    const size_t length = strcspn(parser->rest, "\n");
-    const char *line = trimmed(parser->arena, parser->rest, length);
-    parser->rest += length + (parser->rest[length] == '\n');
-    parser->lines_read++;
+/* A comment starts with `#` or `;`, at the start of a line or after a space. But "issue #12" is
+ * text, as is the `#` inside a URL. */
+static char *without_comment(fd_arena *arena, char *line) {
+    for (size_t i = 0; line[i]; i++) {
+        const bool is_reference = line[i] == '#' && isdigit((unsigned char)line[i + 1]);
+        if (strchr("#;", line[i]) &&
+            (i == 0 || (isblank((unsigned char)line[i - 1]) && !is_reference))) {
+            return trimmed(arena, line, i);
+        }
+    }
     return line;
+}
+
+/* A line ends in LF, CRLF or CR. */
+static const char *take_line(catalogue_parser *parser) {
+    const size_t length = strcspn(parser->rest, "\r\n");
+    char *line = trimmed(parser->arena, parser->rest, length);
+    parser->rest += length;
+    parser->rest += *parser->rest == '\r';
+    parser->rest += *parser->rest == '\n';
+    parser->lines_read++;
+    return without_comment(parser->arena, line);
 }
 
 /* Joins the indented lines that follow. */
@@ -72,7 +89,7 @@ static const char *take_value(catalogue_parser *parser, const char *start) {
     fd_append(&value, "%s", start + strspn(start, " \t"));
     while (*parser->rest == ' ' || *parser->rest == '\t') {
         const char *more = take_line(parser);
-        if (*more && *more != '#') {
+        if (*more) {
             fd_append(&value, "%s%s", value.chars.count ? " " : "", more);
         }
     }
@@ -124,6 +141,11 @@ static fd_status add_condition(catalogue_parser *parser, fd_condition condition,
         if (*words && !fd_is_one_of(pattern, words)) {
             return REFUSE(parser, "'%.80s' is not a %s; choose from these, with '|' between: %s",
                           pattern, attribute_names[condition.kind], words);
+        }
+        if (condition.kind != FD_ATTRIBUTE_SOURCE && strstr(pattern, " #")) {
+            return REFUSE(parser,
+                          "'%.80s' would never match; put a space after the '#' of a comment",
+                          pattern);
         }
         if (condition.kind == FD_ATTRIBUTE_SETTING && !strchr(pattern, '=')) {
             return REFUSE(parser, "the setting '%.80s' has no value; write NAME=VALUE, or NAME=*",
@@ -254,7 +276,7 @@ fd_status fd_parse_catalogue(fd_arena *arena, const char *origin, const char *te
     while (*parser.rest) {
         const char *line = take_line(&parser);
         parser.line = parser.lines_read;
-        if (*line && *line != '#') {
+        if (*line) {
             FD_TRY(*line == '[' ? begin_entry(&parser, line) : read_pair(&parser, line));
         }
     }

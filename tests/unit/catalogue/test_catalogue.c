@@ -33,6 +33,8 @@ static void ranges_go_by_order(void) {
 static void slips_are_refused_with_their_line(void) {
     static const char *const slips[][2] = {
         {"op = mm\n", "f:1: expected an entry's name"},
+        {"[a]\r\rop mm\r", "f:3: expected 'key = value'"},
+        {"[a]\nop = mm #1 suspect\n", "f:2: 'mm #1 suspect' would never match"},
         {"[a\n", "f:1: expected a name in brackets"},
         {"[a]\nop mm\n", "f:2: expected 'key = value'"},
         {"[a]\n\nop =\n", "f:3: 'op' has no value"},
@@ -58,6 +60,34 @@ static void an_earlier_file_replaces_an_entry_of_the_same_name(void) {
                              &catalogue, NULL) == FD_OK);
     CHECK(fd_parse_catalogue(&arena, "g", "[a]\n" WORDS "op=mm", &catalogue, NULL) == FD_OK);
     CHECK(catalogue.count == 1 && fd_equal(catalogue.items[0].fields[FD_ENTRY_SUMMARY], "new"));
+}
+
+static void line_ends_and_comments_change_nothing(void) {
+    static const char *const lines[] = {"# Ours.",
+                                        "[a]  # since May",
+                                        "op = mm # the only one",
+                                        "  | bmm\t#too",
+                                        "cause = race ; we think",
+                                        "; Words.",
+                                        "summary = See issue #12; it is open.  # or closed?",
+                                        "test = t",
+                                        "url = https://example.org/1#top"};
+    static const char *const ends[] = {"\n", "\r\n", "\r"};
+    for (size_t i = 0; i < FD_COUNT(ends); i++) {
+        fd_text text = {.arena = &arena};
+        for (size_t k = 0; k < FD_COUNT(lines); k++) {
+            fd_append(&text, "%s%s", lines[k], ends[i]);
+        }
+        fd_catalogue catalogue = {0};
+        CHECK(fd_parse_catalogue(&arena, "f", fd_text_string(&text), &catalogue, NULL) == FD_OK);
+        CHECK(catalogue.count == 1 && fd_equal(catalogue.items[0].name, "a"));
+        const fd_known_issue *issue = catalogue.items;
+        const fd_strings *ops = &issue->conditions.items[0].patterns;
+        CHECK(ops->count == 2 && fd_equal(ops->items[0], "mm") && fd_equal(ops->items[1], "bmm"));
+        CHECK(fd_equal(issue->conditions.items[1].patterns.items[0], "race"));
+        CHECK(fd_equal(issue->fields[FD_ENTRY_SUMMARY], "See issue #12; it is open."));
+        CHECK(fd_equal(issue->fields[FD_ENTRY_URL], "https://example.org/1#top"));
+    }
 }
 
 static void damaged_text_is_read_or_refused(void) {
@@ -186,6 +216,7 @@ int main(void) {
     RUN(ranges_go_by_order);
     RUN(slips_are_refused_with_their_line);
     RUN(an_earlier_file_replaces_an_entry_of_the_same_name);
+    RUN(line_ends_and_comments_change_nothing);
     RUN(damaged_text_is_read_or_refused);
     RUN(built_in_entries_say_where_they_come_from);
     RUN(versions_code_settings_and_symptoms_all_count);
