@@ -225,6 +225,13 @@ static fd_status import_timeline(void *context, fd_error *error) {
     compare_ranks(import);
     merge_origins_of_ranks(import);
     describe_blind_signatures(import);
+    if (!report->findings.count) {
+        fd_add_message(
+            report, &report->lacking,
+            "No signature in the timeline differs, but OpGuard leaves out large tensors and calls "
+            "that it did not wrap, so the runs may still differ; record both with `firstdiff "
+            "record` and compare them with `firstdiff diff`.");
+    }
     fd_add_message(
         report, &report->imported->unknown,
         "What happened in calls that OpGuard did not wrap, and which versions and settings the "

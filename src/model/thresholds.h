@@ -89,8 +89,8 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
  * at its end. Chosen: more than a few calls that log or save, and less than a training step. */
 #define FD_CUT_SHORT_OPS 32
 
-/* A timeline without a difference proves nothing if more than this share of its signatures are
- * blind. Chosen: the majority. */
+/* Blind signatures are named as a reason why a timeline is inconclusive if they are more than this
+ * share, and else only warned of. Chosen: the majority. */
 #define FD_MOST_BLIND_SHARE 0.5
 
 /* The walk of `diff` and `replicas`. */

@@ -6,7 +6,7 @@ const UNSIZED = -1; // an error of values that differ by an unknown amount
 const PARTS = ["loss", "gradients", "parameters", "buffers", "optimizer state"];
 
 let report; // the JSON report
-let sampled; // what html_atlas.c writes
+let sampled; // what html_view.c writes
 
 function readingOf([step, rank, races, lossA, lossB, ...errors]) {
   const losses = [lossA, lossB].map((loss) => (loss === null ? null : Number(loss)));

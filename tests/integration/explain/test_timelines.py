@@ -19,9 +19,11 @@ def with_op(ops, position, op):
     return [*ops[:position], op, *ops[position:]]
 
 
-def test_equal_runs_are_identical_whatever_opguard_concluded(tmp_path):
+def test_runs_without_a_difference_are_inconclusive_whatever_opguard_concluded(tmp_path):
     report = explain(tmp_path, (chain(), chain()))
-    assert (report["verdict"], report["compared"]["ops"], report["hypotheses"]) == ("identical", 12, [])
+    assert (report["verdict"], report["compared"]["ops"], report["hypotheses"]) == ("inconclusive", 12, [])
+    [reason] = report["lacking"]
+    assert "leaves out large tensors" in reason
 
 
 def test_an_op_with_equal_informative_inputs_is_blamed(tmp_path):
@@ -65,7 +67,7 @@ def test_an_input_that_changed_is_traced_to_where_it_last_agreed(tmp_path):
 def test_old_and_regional_signatures_are_compared(tmp_path):
     a = [Op("torch.relu", 3, [tensor(0xF0000003)], [tensor(12)])]
     same, other = ([Op("torch.relu", 3, [tensor(0xF0000000, 1, 2, 0)], [tensor(4, 8, 0, last)])] for last in (0, 1))
-    assert explain(tmp_path, (a, same))["verdict"] == "identical"
+    assert places(explain(tmp_path, (a, same))) == []
     assert places(explain(tmp_path, (a, other))) == [("operator", 0, 1, 1)]
 
 
@@ -98,8 +100,8 @@ def test_a_one_sided_op_that_only_looks_at_the_value_is_not_blamed(tmp_path):
 def test_logging_and_scratch_memory_do_not_make_runs_differ(tmp_path):
     a, b = (with_op(chain(), 2, Op("torch.empty", 60, [], [tensor(junk)])) for junk in (1, 2))
     report = explain(tmp_path, (a, with_op(b, 6, Op("torch.mean", 61, [tensor(105)], [number(1)]))))
-    assert report["verdict"] == "identical"
-    assert "1 op runs only in run2" in report["warnings"][0]
+    assert (places(report), len(report["lacking"])) == ([], 1)
+    assert "1 op runs only in run2" in report["warnings"][1]
 
 
 def test_a_later_op_that_the_first_difference_cannot_explain_is_another_finding(tmp_path):
