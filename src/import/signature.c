@@ -8,6 +8,7 @@
 #include <math.h>
 
 #include "base/assert.h"
+#include "fingerprint/dtype.h"
 #include "import/signature.h"
 
 /* Newer files may keep all but the shape under "stats". */
@@ -147,6 +148,26 @@ bool fd_is_blind(const fd_signature *tensor) {
         bits |= tensor->words[i];
     }
     return bits == 0 && !fd_is_exact(tensor);
+}
+
+bool fd_is_count(const fd_signature *tensor, uint64_t *count) {
+    uint8_t bytes[sizeof(double)] = {0};
+    if (!tensor->regions || !fd_dtype_is_known(tensor->dtype) ||
+        tensor->bytes > (int64_t)sizeof bytes ||
+        tensor->bytes != (int64_t)fd_dtype_size(fd_dtypes[tensor->dtype].part)) {
+        return false;
+    }
+    /* One region does not determine an int64, but is its value if it is small. */
+    if (!fd_is_exact(tensor) && fd_dtype_is_float(tensor->dtype)) {
+        return false;
+    }
+    for (uint32_t i = 0; i < tensor->bytes && i / 4 < tensor->regions; i++) {
+        bytes[i] = (uint8_t)(tensor->words[i / 4] >> 8 * (i % 4));
+    }
+    const double value = fd_dtype_value(tensor->dtype, bytes);
+    const bool is_count = value >= 0 && value < 0x1p53 && value == floor(value);
+    *count = is_count ? (uint64_t)value : 0;
+    return is_count;
 }
 
 static uint32_t folded(const fd_signature *tensor) {

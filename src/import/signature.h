@@ -36,6 +36,8 @@ fd_status fd_read_signatures(fd_arena *arena, const char *name, const fd_json_no
 bool fd_is_exact(const fd_signature *tensor);
 /* Whether it says nothing of the contents: it is absent, or is 0 and not exact. */
 bool fd_is_blind(const fd_signature *tensor);
+/* Whether the tensor is one whole number from 0, as a count is. */
+bool fd_is_count(const fd_signature *tensor, uint64_t *count);
 /* Signatures with different numbers of regions are compared by the XOR of all their words. */
 fd_agreement fd_compare_signatures(const fd_signature *a, const fd_signature *b);
 /* The least alike pair's. Lists of different lengths are FD_OTHER_TYPE. */

@@ -3,7 +3,11 @@
  * reordering. Then what is left, in order, between the pairs already made.
  *
  * Most signatures repeat, so a key makes pairs only if both runs have it equally often: with three
- * equal `zero_` calls against two, only their neighbours can tell which one is extra. */
+ * equal `zero_` calls against two, only their neighbours can tell which one is extra.
+ *
+ * A counter's value does not identify its op: if one run counts 1, 2, 3 and the other 1, 3, 5, the
+ * two 3s are no pair. So where a place's values are whole numbers that never fall in either run,
+ * they are left out of its keys. */
 #include "align/in_order.h"
 #include "base/assert.h"
 #include "base/hash.h"
@@ -26,20 +30,60 @@ typedef struct rank_pairing {
     bool is_strict;     /* pairing in order needs the same line and shapes */
 } rank_pairing;
 
-static uint64_t key_of(const fd_timeline *timeline, const fd_timeline_op *op, key_parts parts) {
+static uint64_t place_key(const fd_timeline *timeline, const fd_timeline_op *op, int place) {
     const fd_call_site *site = fd_site_of_op(timeline, op);
-    uint64_t key = fd_mix(site->loose_key, parts.place == BY_FILE ? 0 : site->line);
-    key = parts.place == BY_STACK && op->stack ? fd_mix(key, op->stack->key) : key;
+    const uint64_t key = fd_mix(site->loose_key, place == BY_FILE ? 0 : site->line);
+    return place == BY_STACK && op->stack ? fd_mix(key, op->stack->key) : key;
+}
+
+/* Whether the op has tensors, and all are counts. `*count` gets the last. */
+static bool holds_count(const fd_timeline *timeline, const fd_timeline_op *op, uint64_t *count) {
+    fd_tensor_cursor cursor = fd_tensors_of(timeline, op);
+    bool has_tensor = false;
+    for (fd_signature tensor; fd_next_tensor(&cursor, &tensor); has_tensor = true) {
+        if (!fd_is_count(&tensor, count)) {
+            return false;
+        }
+    }
+    return has_tensor;
+}
+
+/* The set of the keys of the places that are not counters. */
+static fd_map find_non_counters(const rank_pairing *pairing, int place) {
+    fd_timeline *timeline = pairing->timeline;
+    fd_map non_counters = {0};
+    for (int side = 0; side < 2; side++) {
+        const fd_timeline_process *process = pairing->processes[side];
+        fd_map latest = {0}; /* from a place's key to its count plus 1 */
+        for (size_t i = 0; i < process->ops.count; i++) {
+            const uint64_t key = place_key(timeline, &process->ops.items[i], place);
+            uint64_t count = 0;
+            if (!fd_map_get(&non_counters, key) &&
+                (!holds_count(timeline, &process->ops.items[i], &count) ||
+                 fd_map_put(&timeline->scratch, &latest, key, count + 1) > count + 1)) {
+                fd_map_put(&timeline->scratch, &non_counters, key, 1);
+            }
+        }
+    }
+    return non_counters;
+}
+
+static uint64_t key_of(const fd_timeline *timeline, const fd_timeline_op *op, key_parts parts,
+                       const fd_map *non_counters) {
+    uint64_t key = place_key(timeline, op, parts.place);
     if (parts.contents == PLACE_ALONE) {
         return key;
     }
+    const bool is_counter = !fd_map_get(non_counters, key);
     key = fd_mix(key, op->scalars);
     fd_tensor_cursor cursor = fd_tensors_of(timeline, op);
     fd_signature tensor;
     while (fd_next_tensor(&cursor, &tensor) &&
            (parts.contents == ALL_CONTENTS || !cursor.is_output)) {
         key = fd_mix(key, (uintptr_t)tensor.type);
-        key = fd_mix(key, fd_hash_bytes(tensor.words, tensor.regions * sizeof *tensor.words));
+        if (!is_counter) {
+            key = fd_mix(key, fd_hash_bytes(tensor.words, tensor.regions * sizeof *tensor.words));
+        }
     }
     return key;
 }
@@ -65,11 +109,16 @@ static void run_pass(rank_pairing *pairing, key_parts parts, bool needs_equal_co
             }
         }
     }
+    const bool reads_values =
+        parts.contents != PLACE_ALONE && unpaired[0].count && unpaired[1].count;
+    const fd_map non_counters =
+        reads_values ? find_non_counters(pairing, parts.place) : (fd_map){0};
     const fd_occurrences lists = fd_occurrences_for(scratch, unpaired[0].count, unpaired[1].count);
     for (int side = 0; side < 2; side++) {
         const fd_timeline_op *ops = pairing->processes[side]->ops.items;
         for (size_t i = 0; i < unpaired[side].count; i++) {
-            lists.keys[side][i] = key_of(timeline, &ops[unpaired[side].items[i]], parts);
+            lists.keys[side][i] =
+                key_of(timeline, &ops[unpaired[side].items[i]], parts, &non_counters);
         }
     }
     fd_pair_by_occurrence(&lists, unpaired[0].count, unpaired[1].count, needs_equal_counts);

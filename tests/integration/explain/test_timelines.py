@@ -128,6 +128,29 @@ def test_a_planted_difference_is_found_through_reordering_moved_lines_and_extra_
     assert (report["compared"]["ops"], report["findings"][0]["repeats"]) == (120, 0)
 
 
+def counted(counts, value):
+    """A counter's op after each of some ops that agree."""
+    pairs = zip(chain(len(counts)), counts, strict=True)
+    return [op for step, count in pairs for op in (step, Op("None.add_", 90, [], [value(count)]))]
+
+
+def int64(count):
+    return tensor(count, 0, 0, 0, shape=(), dtype="int64")
+
+
+@pytest.mark.parametrize("value", [int64, number])
+@pytest.mark.parametrize("length", [8, 6], ids=["whole", "cut"])
+def test_a_counter_is_paired_by_its_place_and_not_by_its_value(tmp_path, value, length):
+    report = explain(tmp_path, (counted(range(1, 9), value), counted(range(1, 2 * length, 2), value)))
+    assert places(report) == [("upstream", 0, 4, 4)]
+    assert [report["observations"][0][side] for side in "ab"] == [2, 3]
+    assert not any("another order" in sentence for sentence in report["observed"])
+
+
+def test_whole_numbers_that_merely_come_in_another_order_do_not_differ(tmp_path):
+    assert places(explain(tmp_path, (counted([1, 2, 3, 4], int64), counted([3, 1, 4, 2], int64)))) == []
+
+
 def test_a_shorter_run_is_compared_as_far_as_it_goes(tmp_path):
     report = explain(tmp_path, (chain(300), chain(100)))
     assert (report["verdict"], report["compared"]["ops"]) == ("inconclusive", 100)
