@@ -5,6 +5,9 @@
 
 #include "import/signature.h"
 
+/* OpGuard rewrites `f(x)` on line 12 as `opguard_wrapped__f(12)(f, x)`. */
+#define FD_WRAPPER_PREFIX "opguard_wrapped_"
+
 /* Its strings and stack must last as long as the report. */
 typedef struct fd_imported_call {
     const char *op; /* "linalg_vector_norm" */

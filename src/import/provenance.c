@@ -164,7 +164,6 @@ bool fd_read_code(fd_code *code, const fd_window *window, uint32_t line) {
 #define MODULES                                                                                \
     "torch F dist comm funcol np math nn torch.nn.functional nn.functional torch.distributed " \
     "torch.linalg torch.special torch.fft"
-#define WRAPPER_PREFIX "opguard_wrapped_"
 
 enum { MOST_NAMES = 64, LONGEST_NAME = 127 };
 
@@ -250,7 +249,7 @@ static bool is_collective(const fd_word *word) {
     const bool is_called = word->follower == '(' || (word->follower == ',' && owner.length);
     char name[LONGEST_NAME + 1] = "";
     memcpy(name, tail.text, is_called && tail.length <= LONGEST_NAME ? tail.length : 0);
-    return !fd_starts_with(name, WRAPPER_PREFIX) &&
+    return !fd_starts_with(name, FD_WRAPPER_PREFIX) &&
            (fd_op_is(name, FD_CALL_COLLECTIVE) ||
             (fd_is_one_of(name, "reduce gather scatter") &&
              word_is(&owner, "dist comm torch.distributed accelerator self.accelerator")));

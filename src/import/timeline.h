@@ -1,7 +1,8 @@
 /* OpGuard's timeline, a Chrome trace that holds both runs. It can be hundreds of megabytes, so it
  * is streamed, and a few dozen bytes are kept of each op. OpGuard's own conclusions are not kept.
  * timeline_read.c reads it, timeline_pair.c pairs each rank's ops, timeline_origins.c finds where
- * they part, and timeline.c merges the ranks. Call these under fd_catch_oom. */
+ * they part, timeline_source.c restores embedded source, and timeline.c merges the ranks. Call
+ * these under fd_catch_oom. */
 #ifndef FD_IMPORT_TIMELINE_H
 #define FD_IMPORT_TIMELINE_H
 
@@ -9,6 +10,7 @@
 #include "import/call.h"
 #include "import/import.h"
 #include "model/details.h"
+#include "model/excerpts.h"
 #include "trace/model.h"
 
 /* A function, and the line that calls it. */
@@ -21,9 +23,16 @@ typedef struct fd_call_site {
     uint64_t loose_key; /* a key that survives another folder and other line numbers */
 } fd_call_site;
 
+/* A source file that the timeline holds. */
+typedef struct fd_embedded_source {
+    fd_window original;                   /* all its lines, without those that OpGuard inserted */
+    FD_VECTOR(uint32_t) original_numbers; /* for each line of the instrumented copy */
+} fd_embedded_source;
+
 typedef struct fd_call_stack {
-    fd_frame frame; /* first, so that its caller is an fd_call_stack too */
-    uint64_t key;   /* it survives another folder */
+    fd_frame frame;                   /* first, so that its caller is an fd_call_stack too */
+    uint64_t key;                     /* it survives another folder */
+    const fd_embedded_source *source; /* if it is NULL, the line is that of the instrumented copy */
 } fd_call_stack;
 
 #define FD_NO_PARTNER UINT32_MAX
@@ -56,6 +65,9 @@ typedef struct fd_timeline {
     /* For each op, its numbers of inputs and of outputs; then each tensor's type and signature. */
     FD_VECTOR(uint32_t) words;
     fd_map known; /* from a hash of anything that is stored once, to its place plus 1 */
+    FD_VECTOR(const fd_embedded_source *) sources;
+    fd_map source_places; /* from a hash of a path, or of that of its copy, to the place plus 1 */
+    size_t source_bytes;
     uint64_t tensors;
     uint64_t zero_tensors;
     uint64_t blind_tensors;
@@ -69,6 +81,25 @@ void fd_pair_timeline_ops(fd_timeline *timeline, fd_timeline_process *const proc
 uint32_t fd_keep_text(fd_timeline *timeline, const char *text);
 uint32_t fd_keep_site(fd_timeline *timeline, const char *function, const char *file, uint32_t line);
 uint32_t fd_keep_tensors(fd_timeline *timeline, const fd_signatures io[2]);
+
+/* Takes one member of "sourceFiles". */
+void fd_keep_source(fd_timeline *timeline, const char *path, const fd_json_node *entry);
+/* By a file's path or that of its saved copy, or NULL. The functions below take NULL too. */
+const fd_embedded_source *fd_find_source(const fd_timeline *timeline, const char *name);
+/* The user's number for a line of the instrumented copy. */
+uint32_t fd_original_line(const fd_embedded_source *source, uint32_t line);
+/* The line's text with its secrets masked, or "". */
+const char *fd_quote_source_line(fd_report *report, const fd_embedded_source *source,
+                                 uint32_t line);
+/* Adds the lines around this one to the report's excerpts. */
+void fd_quote_source_window(fd_report *report, const fd_embedded_source *source, int side,
+                            const fd_line *line);
+/* The source of the op's own line, or NULL. */
+const fd_embedded_source *fd_source_of_op(const fd_timeline *timeline, const fd_timeline_op *op);
+
+static inline bool fd_source_has_line(const fd_embedded_source *source, uint32_t line) {
+    return source && line > 0 && line <= source->original.lines.count;
+}
 
 /* Goes through an op's tensors, the inputs first. */
 typedef struct fd_tensor_cursor {
@@ -98,8 +129,7 @@ const fd_location *fd_location_of_op(fd_report *report, const fd_timeline *timel
 fd_numbered_op fd_numbered_op_of(fd_report *report, const fd_timeline *timeline,
                                  const fd_timeline_op *op);
 /* "run1/package/file.py:40" */
-const char *fd_cite_op(fd_report *report, const fd_timeline *timeline,
-                       const fd_timeline_process *process, const fd_timeline_op *op);
+const char *fd_cite_line(fd_report *report, const char *run, const char *file, uint32_t line);
 
 typedef struct fd_timeline_origin {
     fd_finding finding;

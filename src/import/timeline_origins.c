@@ -8,6 +8,7 @@
  *
  * Later differences count as repeats of the first, unless it cannot explain them. */
 #include "base/assert.h"
+#include "import/provenance.h"
 #include "import/timeline.h"
 #include "model/location.h"
 #include "trace/op_classes.h"
@@ -179,7 +180,17 @@ static void compare_scalars(fd_report *report, const fd_rank_comparison *compari
     origin->details->scalars[1] = fd_report_format(report, "%s", b);
 }
 
-static fd_provenance provenance_of(const fd_rank_comparison *comparison,
+static fd_provenance provenance_in_source(fd_report *report, const fd_timeline *timeline,
+                                          const fd_timeline_origin *origin) {
+    const fd_embedded_source *source = fd_source_of_op(timeline, origin->op);
+    const uint32_t line = fd_site_of_op(timeline, origin->op)->line;
+    fd_code code = {.arena = &report->arena};
+    return fd_source_has_line(source, line) && fd_read_code(&code, &source->original, line)
+               ? fd_trace_value(&code, origin->observation.op, origin->observation.is_input).role
+               : FD_PROVENANCE_UNKNOWN;
+}
+
+static fd_provenance provenance_of(fd_report *report, const fd_rank_comparison *comparison,
                                    const fd_timeline_origin *origin) {
     const fd_timeline_op *op = origin->op;
     if (origin->finding.cause != FD_CAUSE_UPSTREAM) {
@@ -190,7 +201,25 @@ static fd_provenance provenance_of(const fd_rank_comparison *comparison,
         fd_op_is(fd_site_of_op(comparison->timeline, op - 1)->name, FD_CALL_COLLECTIVE);
     return follows_collective || fd_op_is(origin->observation.op, FD_CALL_COLLECTIVE)
                ? FD_RECEIVED
-               : FD_PROVENANCE_UNKNOWN;
+               : provenance_in_source(report, comparison->timeline, origin);
+}
+
+/* The op's own line in each run, and then the user's line above it if its source is there. */
+static void add_cites(fd_report *report, const fd_timeline *timeline,
+                      const fd_timeline_op *const ops[2], fd_timeline_origin *origin) {
+    fd_strings *cites = &origin->observation.cites;
+    for (int side = 0; side < 2; side++) {
+        const fd_call_site *site = fd_site_of_op(timeline, ops[side]);
+        FD_PUSH(&report->arena, *cites,
+                fd_cite_line(report, timeline->runs[side], site->file, site->line));
+    }
+    for (int side = 0; side < 2; side++) {
+        const fd_line *user = origin->finding.locations[side]->user;
+        if (user && *user->text) {
+            fd_add_once(&report->arena, cites,
+                        fd_cite_line(report, timeline->runs[side], user->file, user->line));
+        }
+    }
 }
 
 static fd_timeline_origin origin_at(fd_report *report, const fd_rank_comparison *comparison,
@@ -209,16 +238,13 @@ static fd_timeline_origin origin_at(fd_report *report, const fd_rank_comparison 
     origin.finding.details.imported = origin.details;
     set_locations(&origin.finding, location_of(report, comparison, 0, ops[0]),
                   location_of(report, comparison, 1, ops[1]));
+    add_cites(report, comparison->timeline, ops, &origin);
     if (fd_compare_lists(&calls[0].inputs, &calls[1].inputs) >= FD_OTHER_VALUE) {
         follow_input(report, comparison, calls, &origin);
     } else {
         compare_scalars(report, comparison, &origin);
     }
-    origin.observation.role = provenance_of(comparison, &origin);
-    for (int side = 0; side < 2; side++) {
-        FD_PUSH(&report->arena, origin.observation.cites,
-                fd_cite_op(report, comparison->timeline, comparison->processes[side], ops[side]));
-    }
+    origin.observation.role = provenance_of(report, comparison, &origin);
     return origin;
 }
 

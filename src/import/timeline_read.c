@@ -26,12 +26,17 @@ typedef struct stack_thread {
     FD_VECTOR(frame_event) events;
 } stack_thread;
 
+typedef struct logged_frame {
+    fd_frame frame;
+    const char *source_name; /* the runs may have different copies of one file */
+} logged_frame;
+
 /* All zeros is an empty one. Its memory is the timeline's. */
 typedef struct stack_log {
     FD_VECTOR(stack_thread *) threads;
     fd_map latest;     /* from a thread's key to its place plus 1 */
     fd_map by_process; /* the same, from the key mixed with a process: two runs may share a pid */
-    FD_VECTOR(fd_frame) frames;
+    FD_VECTOR(logged_frame) frames;
     fd_map frame_places;
     FD_VECTOR(const fd_call_stack *) stacks;
     fd_map stack_places;
@@ -60,14 +65,16 @@ static void add_frame_event(fd_timeline *timeline, stack_thread *thread, double 
             (frame_event){time, (uint32_t)thread->events.count, (uint32_t)frame});
 }
 
-static uint64_t keep_frame(fd_timeline *timeline, stack_log *log, const fd_frame *frame) {
+static uint64_t keep_frame(fd_timeline *timeline, stack_log *log, const logged_frame *logged) {
+    const fd_frame *frame = &logged->frame;
+    const uint32_t source = fd_keep_text(timeline, logged->source_name);
     const uint32_t file = fd_keep_text(timeline, frame->file);
     const uint32_t function = fd_keep_text(timeline, frame->function);
-    const uint64_t key = fd_mix(fd_mix(fd_mix(0, file), function), frame->line);
+    const uint64_t key = fd_mix(fd_mix(fd_mix(fd_mix(0, source), file), function), frame->line);
     if (!fd_map_get(&log->frame_places, key)) {
         const char *const *texts = timeline->texts.items;
         FD_PUSH(&timeline->arena, log->frames,
-                (fd_frame){NULL, texts[file], texts[function], frame->line});
+                (logged_frame){{NULL, texts[file], texts[function], frame->line}, texts[source]});
         fd_map_put(&timeline->arena, &log->frame_places, key, log->frames.count);
     }
     return fd_map_get(&log->frame_places, key);
@@ -75,7 +82,7 @@ static uint64_t keep_frame(fd_timeline *timeline, stack_log *log, const fd_frame
 
 /* `thread` is a key of the event's pid and tid. The frame's strings are copied. */
 static void begin_frame(fd_timeline *timeline, stack_log *log, uint64_t thread,
-                        fd_timeline_process *process, double time, const fd_frame *frame) {
+                        fd_timeline_process *process, double time, const logged_frame *frame) {
     const uint64_t key = fd_mix(thread, (uintptr_t)process);
     uint64_t place = fd_map_get(&log->by_process, key);
     if (!place) {
@@ -103,7 +110,10 @@ static const fd_call_stack *pushed(fd_timeline *timeline, stack_log *log,
                                    const fd_call_stack *below, uint32_t frame) {
     const uint64_t identity = fd_mix(fd_mix(0, (uintptr_t)below), frame);
     if (!fd_map_get(&log->stack_places, identity)) {
-        fd_call_stack stack = {.frame = log->frames.items[frame - 1]};
+        const logged_frame *logged = &log->frames.items[frame - 1];
+        fd_call_stack stack = {.frame = logged->frame,
+                               .source = fd_find_source(timeline, logged->source_name)};
+        stack.frame.line = fd_original_line(stack.source, stack.frame.line);
         stack.frame.caller = below ? &below->frame : NULL;
         stack.key = fd_mix(below ? below->key : 0, fd_hash_string(fd_base_name(stack.frame.file)));
         stack.key = fd_mix(stack.key, stack.frame.line);
@@ -328,10 +338,11 @@ static fd_status read_frame(timeline_reader *reader, const fd_json_node *event, 
     if (fd_json_member(args, "run")) {
         FD_TRY(find_process(reader, args, &process, error));
     }
-    const fd_frame frame = {
-        .file = fd_json_text_at(args, "original_path", fd_json_text_at(args, "file", "")),
-        .function = fd_json_text_at(args, "func", ""),
-        .line = line_of(args)};
+    const char *file = fd_json_text_at(args, "original_path", fd_json_text_at(args, "file", ""));
+    const logged_frame frame = {.frame = {.file = file,
+                                          .function = fd_json_text_at(args, "func", ""),
+                                          .line = line_of(args)},
+                                .source_name = fd_json_text_at(args, "source_file", file)};
     if (process) {
         begin_frame(reader->timeline, &reader->stacks, thread,
                     reader->timeline->processes.items[process - 1], time_of(event), &frame);
@@ -378,6 +389,37 @@ static fd_status read_events(timeline_reader *reader, fd_error *error) {
     }
 }
 
+/* The findings need no source, so "sourceFiles" in a form that we do not know is passed over. */
+static fd_status read_sources(timeline_reader *reader, fd_error *error) {
+    fd_arena *scratch = &reader->timeline->scratch;
+    fd_json_type type = FD_JSON_NULL;
+    FD_TRY(fd_json_peek(&reader->json, &type, error));
+    if (type != FD_JSON_OBJECT) {
+        return fd_json_skip(&reader->json, error);
+    }
+    FD_TRY(fd_json_enter(&reader->json, FD_JSON_OBJECT, error));
+    for (bool more = true;;) {
+        FD_TRY(fd_json_next(&reader->json, &more, error));
+        if (!more) {
+            return FD_OK;
+        }
+        const char *path = fd_format(scratch, "%s", fd_json_key(&reader->json));
+        const fd_json_node *entry = NULL;
+        FD_TRY(fd_json_read(&reader->json, scratch, &entry, error));
+        fd_keep_source(reader->timeline, path, entry);
+        fd_arena_free(scratch);
+    }
+}
+
+static fd_status read_member(timeline_reader *reader, fd_error *error) {
+    const char *key = fd_json_key(&reader->json);
+    if (fd_equal(key, "traceEvents")) {
+        return read_events(reader, error);
+    }
+    return fd_equal(key, "sourceFiles") ? read_sources(reader, error)
+                                        : fd_json_skip(&reader->json, error);
+}
+
 static fd_status read_document(timeline_reader *reader, fd_error *error) {
     fd_json_type type = FD_JSON_NULL;
     FD_TRY(fd_json_peek(&reader->json, &type, error));
@@ -390,9 +432,7 @@ static fd_status read_document(timeline_reader *reader, fd_error *error) {
         if (!more) {
             return FD_OK;
         }
-        FD_TRY(fd_equal(fd_json_key(&reader->json), "traceEvents")
-                   ? read_events(reader, error)
-                   : fd_json_skip(&reader->json, error));
+        FD_TRY(read_member(reader, error));
     }
 }
 

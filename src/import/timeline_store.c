@@ -138,25 +138,38 @@ void fd_compare_ops(const fd_timeline *timeline, const fd_timeline_op *a, const 
 
 enum { DEEPEST_STACK = 256 }; /* frames that a location keeps */
 
-/* The op's own line, and then its stack. The innermost frame is nearly always that same call, at
- * its line in the instrumented copy. */
-static fd_frame frames_of(const fd_timeline *timeline, const fd_timeline_op *op) {
+/* The op's own line, and then its stack. The innermost frame is nearly always that same call, and
+ * is left out if it has the same line. Without the source it may have that of the copy. */
+static fd_call_stack frames_of(const fd_timeline *timeline, const fd_timeline_op *op) {
     const fd_call_site *site = fd_site_of_op(timeline, op);
     const fd_frame *stack = op->stack ? &op->stack->frame : NULL;
     const bool is_same_file =
         stack && fd_equal(fd_base_name(stack->file), fd_base_name(site->file));
     if (stack && !*site->file) {
-        return *stack;
+        return *op->stack;
     }
-    return (fd_frame){.caller = is_same_file && stack->line == site->line ? stack->caller : stack,
-                      .file = site->file,
-                      .function = is_same_file ? stack->function : "",
-                      .line = site->line};
+    return (fd_call_stack){
+        .frame = {.caller = is_same_file && stack->line == site->line ? stack->caller : stack,
+                  .file = site->file,
+                  .function = is_same_file ? stack->function : "",
+                  .line = site->line},
+        .source = stack && fd_equal(stack->file, site->file)
+                      ? op->stack->source
+                      : fd_find_source(timeline, site->file)};
+}
+
+const fd_embedded_source *fd_source_of_op(const fd_timeline *timeline, const fd_timeline_op *op) {
+    return frames_of(timeline, op).source;
+}
+
+static const fd_embedded_source *source_of(const fd_frame *frame) {
+    return ((const fd_call_stack *)frame)->source;
 }
 
 static fd_line line_of(fd_report *report, const fd_frame *frame) {
     return (fd_line){fd_report_format(report, "%s", frame->file),
-                     fd_report_format(report, "%s", frame->function), "", frame->line};
+                     fd_report_format(report, "%s", frame->function),
+                     fd_quote_source_line(report, source_of(frame), frame->line), frame->line};
 }
 
 fd_imported_call fd_call_of_op(fd_report *report, const fd_timeline *timeline,
@@ -167,9 +180,9 @@ fd_imported_call fd_call_of_op(fd_report *report, const fd_timeline *timeline,
                              .serial = (uint64_t)op->counter,
                              .hides_receiver = site->hides_receiver,
                              .has_scalars = true};
-    const fd_frame own = frames_of(timeline, op);
-    for (const fd_frame *frame = *own.file ? &own : NULL; frame && call.stack.count < DEEPEST_STACK;
-         frame = frame->caller) {
+    const fd_call_stack own = frames_of(timeline, op);
+    for (const fd_frame *frame = *own.frame.file ? &own.frame : NULL;
+         frame && call.stack.count < DEEPEST_STACK; frame = frame->caller) {
         FD_PUSH(&report->arena, call.stack, line_of(report, frame));
     }
     fd_tensor_cursor cursor = fd_tensors_of(timeline, op);
@@ -208,8 +221,9 @@ static int64_t step_of(const fd_timeline *timeline, const fd_timeline_process *p
     return started ? started - is_inside_optimizer(op) : FD_UNKNOWN_STEP;
 }
 
-static const fd_line *kept_line(fd_report *report, const fd_frame *frame) {
+static const fd_line *quoted_line(fd_report *report, int side, const fd_frame *frame) {
     const fd_line line = line_of(report, frame);
+    fd_quote_source_window(report, source_of(frame), side, &line);
     return fd_copy(&report->arena, &line, sizeof line);
 }
 
@@ -219,11 +233,11 @@ const fd_location *fd_location_of_op(fd_report *report, const fd_timeline *timel
     fd_location location = *fd_location_of_call(report, &call, process->side);
     location.step = step_of(timeline, process, op);
     if (call.stack.count) {
-        const fd_frame own = frames_of(timeline, op);
-        const fd_frame *user = fd_user_frame(&own);
-        const fd_frame *caller = fd_caller_frame(&own);
-        location.user = kept_line(report, user);
-        location.caller = caller == user ? NULL : kept_line(report, caller);
+        const fd_call_stack own = frames_of(timeline, op);
+        const fd_frame *user = fd_user_frame(&own.frame);
+        const fd_frame *caller = fd_caller_frame(&own.frame);
+        location.user = quoted_line(report, process->side, user);
+        location.caller = caller == user ? NULL : quoted_line(report, process->side, caller);
     }
     return fd_copy(&report->arena, &location, sizeof location);
 }
@@ -235,11 +249,8 @@ fd_numbered_op fd_numbered_op_of(fd_report *report, const fd_timeline *timeline,
                             fd_report_format(report, "%s", site->file), site->line};
 }
 
-const char *fd_cite_op(fd_report *report, const fd_timeline *timeline,
-                       const fd_timeline_process *process, const fd_timeline_op *op) {
-    const fd_call_site *site = fd_site_of_op(timeline, op);
-    const char *installed = strstr(site->file, "-packages/");
-    const char *path = installed ? strchr(installed, '/') : site->file;
-    return fd_report_format(report, "%s/%s:%" PRIu32, timeline->runs[process->side],
-                            path + (*path == '/'), site->line);
+const char *fd_cite_line(fd_report *report, const char *run, const char *file, uint32_t line) {
+    const char *installed = strstr(file, "-packages/");
+    const char *path = installed ? strchr(installed, '/') : file;
+    return fd_report_format(report, "%s/%s:%" PRIu32, run, path + (*path == '/'), line);
 }

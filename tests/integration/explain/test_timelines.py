@@ -216,6 +216,68 @@ def test_a_known_issue_needs_its_code_on_the_stack(tmp_path):
     assert set(sources("clipping.py")) == {None}
 
 
+INSTRUMENTED = """\
+from opguard.runtime_tracer import flush_trace_buffer
+from opguard.wrapped_ops import make_wrapper
+import operator
+opguard_wrapped__norm = make_wrapper(tag_prefix='norm')
+import torch
+def total(x):
+    dist.all_reduce(x)
+    flush_trace_buffer()
+    y = opguard_wrapped__norm(6)(torch.norm, x)
+    return y
+total(load(token="abcdefgh12345"))
+"""
+
+
+def explain_with_source(folder, op, *options, sources=None, copy="model_1.py"):
+    listed = events(tuple([replace(op, outputs=[number(value)])] for value in (2.5, 3.5)))
+    for event in listed:
+        if event["ph"] == "B":
+            event["args"]["source_file"] = copy if event["args"]["run"] == "run2" else "model_1.py"
+    sources = sources or {"/job/model.py": {"content": INSTRUMENTED, "saved_path": "model_1.py"}}
+    done = explain_text(folder, json.dumps({"traceEvents": listed, "sourceFiles": sources}), "--json", *options)
+    return json.loads(done.stdout)
+
+
+def frames(place):
+    return [(frame["line"], frame["source"]) for frame in place["stack"]]
+
+
+IN_TOTAL = Op("torch.norm", 6, [tensor(0)], stack=(("model.py", 11, "<module>"), ("model.py", 9, "total")))
+
+
+def test_embedded_source_is_quoted_at_its_original_lines_and_without_secrets(tmp_path):
+    report = explain_with_source(tmp_path, IN_TOTAL, "--evidence", tmp_path / "packet.txt")
+    assert frames(report["findings"][0]["a"]) == [
+        (6, "y = opguard_wrapped__norm(6)(torch.norm, x)"),
+        (8, 'total(load(token="***"))'),
+    ]
+    assert report["observations"][0]["role"] == "received"
+    packet = (tmp_path / "packet.txt").read_text()
+    assert "3:     dist.all_reduce(x)" in packet
+    assert "abcdefgh" not in packet
+    assert "flush_trace_buffer" not in packet
+
+
+def test_the_user_s_original_line_is_cited_for_an_op_in_a_library(tmp_path):
+    op = Op("torch.norm", 80, [tensor(0)], file="/env/site-packages/torch/x.py", stack=(("model.py", 7, "total"),))
+    report = explain_with_source(tmp_path, op)
+    assert report["findings"][0]["a"]["user_line"]["line"] == 3
+    assert report["observations"][0]["cites"][2:] == ["run1/job/model.py:3", "run2/job/model.py:3"]
+
+
+def test_one_run_s_copy_of_a_file_is_not_quoted_for_the_other(tmp_path):
+    finding = explain_with_source(tmp_path, IN_TOTAL, copy="model_2.py")["findings"][0]
+    assert [frames(finding[side])[-1] for side in "ab"] == [(8, 'total(load(token="***"))'), (11, "")]
+
+
+@pytest.mark.parametrize("sources", [[1], {"/job/model.py": None}, {"/job/model.py": {"content": 3}}])
+def test_sources_in_an_unknown_form_are_passed_over(tmp_path, sources):
+    assert frames(explain_with_source(tmp_path, IN_TOTAL, sources=sources)["findings"][0]["a"])[0] == (6, "")
+
+
 def test_a_gzipped_bare_list_of_events_reads_the_same(tmp_path):
     ranks = chain(), spoil(chain(), 5)
     path = tmp_path / "timeline.json.gz"
