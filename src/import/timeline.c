@@ -225,7 +225,8 @@ static fd_status import_timeline(void *context, fd_error *error) {
     compare_ranks(import);
     merge_origins_of_ranks(import);
     describe_blind_signatures(import);
-    if (!report->findings.count) {
+    /* Where nothing was paired, the reason that is already given says enough. */
+    if (!report->findings.count && (report->ops || !report->lacking.count)) {
         fd_add_message(
             report, &report->lacking,
             "No signature in the timeline differs, but OpGuard leaves out large tensors and calls "
