@@ -74,3 +74,14 @@ const char *fd_names_text(fd_arena *arena, const fd_strings *names) {
     enum { MOST_NAMES = 4 };
     return fd_list_text(arena, names, MOST_NAMES);
 }
+
+void fd_replace_all(char *text, const char *old, char replacement) {
+    const size_t length = strlen(old);
+    char *out = text;
+    while (*text) {
+        const bool matches = *text == *old && fd_starts_with(text, old);
+        *out++ = (char)(matches ? replacement : *text);
+        text += matches ? length : 1;
+    }
+    *out = '\0';
+}

@@ -28,6 +28,8 @@ bool fd_ends_with(const char *text, const char *suffix);
 /* Whether `word` is one of the space-separated `words`. */
 bool fd_is_one_of(const char *word, const char *words);
 const char *fd_base_name(const char *path);
+/* Replaces each `old`, which is not empty, by one character, in place. */
+void fd_replace_all(char *text, const char *old, char replacement);
 /* Adds a string to a list, unless it is there. It is not copied. */
 void fd_add_once(fd_arena *arena, fd_strings *list, const char *text);
 /* "a, b and c". A list of more than `most` names ends in "and 12 more". */

@@ -263,11 +263,19 @@ static fd_status begin_entry(catalogue_parser *parser, const char *line) {
     return FD_OK;
 }
 
+/* Text that is pasted from a web page has no-break spaces, with which a pattern never matches. */
+static const char *with_plain_spaces(fd_arena *arena, const char *text) {
+    char *copy = fd_copy_string(arena, text, strlen(text));
+    fd_replace_all(copy, "\xc2\xa0", ' ');
+    return copy;
+}
+
 fd_status fd_parse_catalogue(fd_arena *arena, const char *origin, const char *text,
                              fd_catalogue *catalogue, fd_error *error) {
     static const char byte_order_mark[] = "\xef\xbb\xbf";
     catalogue_parser parser = {
         .arena = arena, .origin = origin, .error = error, .catalogue = catalogue};
+    text = with_plain_spaces(arena, text);
     parser.rest = text + (fd_starts_with(text, byte_order_mark) ? strlen(byte_order_mark) : 0);
     for (size_t i = 0; i < catalogue->count; i++) {
         fd_map_put(arena, &parser.names, fd_hash_string(catalogue->items[i].name),

@@ -21,17 +21,6 @@
 #define RIGHT_QUOTE "\xe2\x80\x9d"
 #define NO_BREAK_SPACE "\xc2\xa0"
 
-static void replace_all(char *text, const char *old, char replacement) {
-    const size_t length = strlen(old);
-    char *out = text;
-    while (*text) {
-        const bool matches = *text == *old && fd_starts_with(text, old);
-        *out++ = (char)(matches ? replacement : *text);
-        text += matches ? length : 1;
-    }
-    *out = '\0';
-}
-
 static char *unescaped(fd_arena *arena, char *text) {
     fd_input_stream input = fd_input_stream_of_text("", text, strlen(text));
     fd_json_reader reader = {.input = &input, .scratch.arena = arena};
@@ -60,13 +49,13 @@ const char *fd_unwrap_packet(fd_arena *arena, char *text) {
     text = unescaped(arena, text);
     const bool has_plain_quotes = strstr(text, "\"ranks\":") != NULL;
     if (!has_plain_quotes && strstr(text, "ranks" RIGHT_QUOTE)) {
-        replace_all(text, LEFT_QUOTE, '"');
-        replace_all(text, RIGHT_QUOTE, '"');
+        fd_replace_all(text, LEFT_QUOTE, '"');
+        fd_replace_all(text, RIGHT_QUOTE, '"');
     }
     if (!has_plain_quotes && strstr(text, "\"\"ranks\"\"")) {
-        replace_all(text, "\"\"", '"');
+        fd_replace_all(text, "\"\"", '"');
     }
-    replace_all(text, NO_BREAK_SPACE, ' ');
+    fd_replace_all(text, NO_BREAK_SPACE, ' ');
     blank_reply_marks(text);
     return text;
 }

@@ -65,7 +65,7 @@ static void an_earlier_file_replaces_an_entry_of_the_same_name(void) {
 static void line_ends_and_comments_change_nothing(void) {
     static const char *const lines[] = {"# Ours.",
                                         "[a]  # since May",
-                                        "op = mm # the only one",
+                                        "op =\xc2\xa0mm # the only one",
                                         "  | bmm\t#too",
                                         "cause = race ; we think",
                                         "; Words.",
