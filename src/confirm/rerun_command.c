@@ -6,15 +6,12 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-#include "base/files.h"
-#include "base/hash.h"
 #include "base/secrets.h"
 #include "base/text.h"
 #include "trace/format.h"
 #include "trace/reader.h"
 #include "trace/writer.h"
 
-#define MASK "***"
 #define VARIABLE_KEY "env."
 
 static const char *fact_of(const fd_facts *facts, const char *key) {
@@ -82,9 +79,9 @@ static fd_status restore_command(fd_arena *arena, const fd_command_source *sourc
                        "dump=PATTERN)",
                        run->folder);
     }
-    if (strstr(command->text, MASK) && !source->force) {
+    if (strstr(command->text, FD_MASK) && !source->force) {
         return FD_FAIL(error, FD_INVALID,
-                       "a secret was masked as " MASK " in the command of %s. Give the whole "
+                       "a secret was masked as " FD_MASK " in the command of %s. Give the whole "
                        "command with --command-%c, or pass --force to run it as it stands: %s",
                        run->folder, source->side, command->text);
     }
@@ -100,7 +97,7 @@ static void change(fd_arena *arena, fd_rerun_command *command, const char *name,
                    const char *value) {
     const char *now = getenv(name);
     const bool is_so = value && now ? fd_equal(value, now) : value == now;
-    if (!is_so && !(value && strstr(value, MASK))) {
+    if (!is_so && !(value && strstr(value, FD_MASK))) {
         FD_PUSH(arena, command->changes, (fd_fact){.key = name, .value = value});
     }
 }
@@ -186,10 +183,7 @@ static void find_changed_files(fd_arena *arena, const fd_process *process,
             continue;
         }
         const char *file = fact->key + strlen(FD_SOURCE_KEY);
-        size_t size = 0;
-        const char *text = fd_read_file(arena, file, FD_LONGEST_SOURCE, &size);
-        if (!text ||
-            !fd_equal(fact->value, fd_format(arena, "%016" PRIx64, fd_hash_bytes(text, size)))) {
+        if (!fd_source_has_hash(arena, file, fact->value)) {
             FD_PUSH(arena, command->changed_files, file);
         }
     }
@@ -211,6 +205,8 @@ fd_status fd_make_rerun_command(fd_arena *arena, const fd_command_source *source
         FD_TRY(restore_command(arena, source, command, error));
     }
     FD_PUSH(arena, command->words, NULL);
+    command->masked_text =
+        source->replacement ? fd_mask_secrets(arena, command->text) : command->text;
     command->directory = fact_of(&run->facts, "launch.directory");
     if (access(fd_format(arena, "%s/.", command->directory), X_OK) != 0 || !*command->directory) {
         if (!source->replacement) {

@@ -6,8 +6,9 @@
 #include "trace/model.h"
 
 typedef struct fd_rerun_command {
-    const char *text; /* the command, as a shell would take it */
-    fd_strings words; /* ends with NULL */
+    const char *text;        /* the command, as a shell would take it */
+    const char *masked_text; /* for reports, since a replacement is how a secret is given again */
+    fd_strings words;        /* ends with NULL */
     const char *directory;
     fd_facts changes; /* to our own environment; a NULL value removes the variable */
     bool deterministic;

@@ -203,7 +203,7 @@ static fd_status add_frame(void *context, fd_error *error) {
         const char *text = fd_read_file(&recorder->scratch, args->first, FD_LONGEST_SOURCE, &size);
         if (text) {
             fd_source_store(&recorder->writer, &recorder->scratch, recorder->folder, args->first,
-                            text, size);
+                            text);
         }
     }
     args->result = fd_tables_frame(tables, args->caller, file,
@@ -222,8 +222,9 @@ static fd_status add_source(void *context, fd_error *error) {
     (void)error;
     const call_args *args = context;
     fd_recorder *recorder = args->recorder;
-    fd_source_store(&recorder->writer, &recorder->scratch, recorder->folder, args->first,
-                    args->second, strnlen(args->second, FD_LONGEST_SOURCE));
+    fd_source_store(
+        &recorder->writer, &recorder->scratch, recorder->folder, args->first,
+        fd_copy_string(&recorder->scratch, args->second, strnlen(args->second, FD_LONGEST_SOURCE)));
     return FD_OK;
 }
 

@@ -102,7 +102,7 @@ static void write_rerun(fd_json *json, const char *key, const fd_rerun *rerun) {
         [FD_SAME_INPUTS] = "other_results", [FD_DEVIATED] = "other_inputs",
         [FD_NOT_REACHED] = "not_reached",   [FD_NOT_SAVED] = "not_saved"};
     fd_json_object(json, key, FD_JSON_LINES);
-    fd_json_string(json, "command", rerun->launch.text);
+    fd_json_string(json, "command", rerun->launch.masked_text);
     fd_json_string(json, "directory", rerun->launch.directory);
     fd_json_strings(json, "changed_files", &rerun->launch.changed_files, FD_JSON_LINES);
     fd_json_string(json, "outcome", outcomes[rerun->result]);

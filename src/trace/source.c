@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/files.h"
+#include "base/source_secrets.h"
 #include "base/text.h"
 #include "trace/reader.h"
 
@@ -18,11 +19,30 @@ typedef struct fd_source_cache {
     fd_map by_file; /* of a process; the values index `texts`, from 1 */
     fd_map by_hash;
     FD_VECTOR(fd_strings) texts;
+    fd_map masked_lines; /* the addresses of the lines that fd_source_text has masked */
 } fd_source_cache;
 
+static const char *hash_of(fd_arena *arena, const char *text, size_t size) {
+    return fd_format(arena, "%016" PRIx64, fd_hash_bytes(text, size));
+}
+
+bool fd_source_has_hash(fd_arena *scratch, const char *file, const char *hash) {
+    size_t size = 0;
+    const char *text = fd_read_file(scratch, file, FD_LONGEST_SOURCE, &size);
+    /* Earlier releases stored files unmasked. */
+    if (!text || fd_equal(hash, hash_of(scratch, text, size))) {
+        return text != NULL;
+    }
+    const char *masked = fd_mask_source_file(scratch, text);
+    return fd_equal(hash, hash_of(scratch, masked, strlen(masked)));
+}
+
 void fd_source_store(fd_writer *writer, fd_arena *scratch, const char *folder, const char *file,
-                     const char *text, size_t size) {
-    const char *hash = fd_format(scratch, "%016" PRIx64, fd_hash_bytes(text, size));
+                     const char *original) {
+    /* Before hashing, since a hash of the original would let a weak password be guessed. */
+    const char *text = fd_mask_source_file(scratch, original);
+    const size_t size = strlen(text);
+    const char *hash = hash_of(scratch, text, size);
     fd_tables_fact(&writer->tables, fd_format(scratch, FD_SOURCE_KEY "%s", file), hash,
                    writer->step);
     const char *sources = fd_format(scratch, "%s/" FD_SOURCE_FOLDER, folder);
@@ -106,7 +126,17 @@ size_t fd_source_length(const fd_process *process, const char *file) {
 
 const char *fd_source_text(const fd_process *process, const char *file, uint32_t line) {
     const fd_strings *lines = lines_of(process, file);
-    return line >= 1 && line <= lines->count ? lines->items[line - 1] : "";
+    if (line < 1 || line > lines->count) {
+        return "";
+    }
+    /* Earlier releases stored files unmasked, and their lines must still equal those of later runs.
+     */
+    fd_run *run = process->run;
+    const char **text = &lines->items[line - 1];
+    if (!fd_map_put(&run->arena, &run->sources->masked_lines, fd_mix(0, (uintptr_t)text), 1)) {
+        *text = fd_mask_source_file(&run->arena, *text);
+    }
+    return *text;
 }
 
 const char *fd_source_line(const fd_process *process, const char *file, uint32_t line) {

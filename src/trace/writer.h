@@ -119,9 +119,11 @@ void fd_writer_free(fd_writer *writer);
 
 enum { FD_LONGEST_SOURCE = 4 << 20 };
 
-/* Stores `text` as the source of `file`, and a fact that says so. A copy that cannot be written
- * only costs the report its quoted lines, so it is no failure. */
+/* Stores `original`, with its secrets masked, as the source of `file`, and a fact that says so. A
+ * copy that cannot be written only costs the report its quoted lines, so it is no failure. */
 void fd_source_store(fd_writer *writer, fd_arena *scratch, const char *folder, const char *file,
-                     const char *text, size_t size);
+                     const char *original);
+/* Whether the file on disk is still the one that was stored under `hash`, but for its secrets. */
+bool fd_source_has_hash(fd_arena *scratch, const char *file, const char *hash);
 
 #endif

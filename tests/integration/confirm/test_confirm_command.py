@@ -224,6 +224,7 @@ def test_a_masked_secret_must_be_given_again(bench):
     bench.record("none", [bench.job, "kernel", "tiny::scale_", "--token", "hunter22"])
     bench.assert_refused(says="--command-b")
     assert bench.report("--command-b", f"{bench.job} kernel")["verdict"] == "diverged"
+    assert "hunter22" not in str(bench.report("--command-b", f"TOKEN=hunter22 {bench.job} kernel"))
 
 
 def test_a_directory_that_is_gone_is_named(bench):
