@@ -1,4 +1,4 @@
-"""The one set of patches on backward and on optimizers' `step`. The recorder and the guard subscribe to them.
+"""The one set of patches on backward and on the `step` of optimizers and scalers, for the recorder and the guard.
 
 The patches are put in once and stay. When both have subscribed, the order is fixed, whichever came first:
 
@@ -41,6 +41,10 @@ class Subscriber:
     def run_backward(self, backward: Backward, run: Callable[[], Any]) -> Any:
         return run()
 
+    def run_scaled_step(self, optimizer: Any, run: Callable[[], Any]) -> Any:
+        """`GradScaler.step`, which calls the optimizer's `step` unless the gradients overflowed."""
+        return run()
+
     def before_step(self, optimizer: Any, arguments: StepArguments, frame: FrameType | None) -> StepArguments | None:
         """May return other arguments for the step."""
         return None
@@ -63,6 +67,7 @@ def subscribe(subscriber: Subscriber, *, changes_state: bool = False) -> None:
     """One that changes the job's state hears of a step's end first: before the others, and the job's global hooks."""
     after_step_hook = _install()
     hide_from_dynamo(type(subscriber).run_backward, with_callees=False)
+    hide_from_dynamo(type(subscriber).run_scaled_step, with_callees=False)
     _subscribers.insert(0 if changes_state else len(_subscribers), subscriber)
     if changes_state:
         hooks: Any = _global_optimizer_post_hooks
@@ -96,6 +101,18 @@ def _watch_backward(engine: Function) -> Function:
     return run_backward
 
 
+def _watch_scaled_step(step: Function) -> Function:
+    def run_scaled_step(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return step(self, optimizer, *args, **kwargs)
+        run: Callable[[], Any] = functools.partial(step, self, optimizer, *args, **kwargs)
+        for subscriber in _subscribers:
+            run = functools.partial(subscriber.run_scaled_step, optimizer, run)
+        return run()
+
+    return run_scaled_step
+
+
 @hide_from_dynamo
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepArguments | None:
     frame = None if is_dynamo_compiling() else sys._getframe(1)
@@ -117,5 +134,6 @@ def _install() -> int:
     """Returns the id of the hook that follows each step."""
     hide_from_dynamo(Backward.__new__)
     replace(_watch_backward, "_engine_run_backward", torch.autograd, torch.autograd.graph)
+    replace(_watch_scaled_step, "step", torch.amp.GradScaler)
     register_optimizer_step_pre_hook(_before_step)
     return register_optimizer_step_post_hook(_after_step).id

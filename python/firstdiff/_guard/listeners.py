@@ -1,8 +1,8 @@
 """Tells each guard and gradient sync what the job does.
 
-Steps and backward passes come from `_events.py`. This file adds what only they need: steps that a GradScaler skips,
-checkpoints, the ranks that exchange activations, and the end of the process group. The patches are put in once and
-stay, and pass straight through while nobody listens.
+Steps and backward passes come from `_events.py`. This file adds what only they need: checkpoints, the ranks that
+exchange activations, and the end of the process group. The patches are put in once and stay, and pass straight through
+while nobody listens.
 """
 
 import atexit
@@ -108,21 +108,6 @@ def _listeners_for(optimizer: Any) -> list[Listener]:
     return [listener for listener in followers if not any(map(listener.follows, outer))]
 
 
-def _watch_scaled_step(step: Function) -> Function:
-    """A rank that overflows alone skips its step alone, and must still meet the others."""
-
-    def stepping(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
-            return step(self, optimizer, *args, **kwargs)
-        before = _progress.steps_ended
-        result = step(self, optimizer, *args, **kwargs)
-        if _progress.steps_ended == before:
-            _after_skipped_step(optimizer)
-        return result
-
-    return stepping
-
-
 @hide_from_dynamo
 def _after_skipped_step(optimizer: Any) -> None:
     try:
@@ -147,6 +132,14 @@ class _Dispatcher(_events.Subscriber):
         _notify("before_backward")
         result = run()
         _notify("after_backward", backward.roots)
+        return result
+
+    def run_scaled_step(self, optimizer: Any, run: Callable[[], Any]) -> Any:
+        """A rank that overflows alone skips its step alone, and must still meet the others."""
+        before = _progress.steps_ended
+        result = run()
+        if _progress.steps_ended == before:
+            _after_skipped_step(optimizer)
         return result
 
     @_eager
@@ -239,7 +232,6 @@ def _install() -> None:
     from torch.distributed.algorithms.join import Join
 
     _events.subscribe(_Dispatcher(), changes_state=True)
-    replace(_watch_scaled_step, "step", torch.amp.GradScaler)
     for name in ("send", "recv"):
         replace(_watch_transfer, name, dist.ProcessGroup)
     for name in ("alltoall", "alltoall_base", "all_to_all_single"):
