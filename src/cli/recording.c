@@ -182,7 +182,8 @@ static void explain_empty_run(fd_cli *cli, const fd_recording *recording,
     fd_append(&text, " Likely causes:");
     if (outcome->status != 0) {
         fd_append(&text,
-                  "\n- The command %s before it ran an op: get it working without firstdiff.",
+                  "\n- The command %s before it ran an op, or was ended by os._exit or a signal "
+                  "before its first step: get it working without firstdiff.",
                   fd_outcome_text(&cli->arena, outcome));
     }
     if (recording->steps) {

@@ -8,12 +8,13 @@ adapters' answers, so a new framework is a new file and a line in each function 
 """
 
 from collections.abc import Iterable, Iterator
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from . import ddp, deepspeed, dtensor, fsdp, megatron
+from . import checkpoint, ddp, deepspeed, dtensor, fsdp, megatron
 from .layout import Master, Span, StepRunner
 
 # The attributes under which wrappers hold a module. The last three are those of activation checkpointing,
@@ -32,13 +33,17 @@ def _is_wrapped(parent: Module, key: str) -> bool:
     return key in _WRAPPED_AS or (key == "module" and any(c.__name__ in _WRAPPER_CLASSES for c in type(parent).__mro__))
 
 
+def child_name(parent: Module, name: str, key: str) -> str:
+    return name if _is_wrapped(parent, key) else f"{name}.{key}" if name else key
+
+
 def walk(module: Module, name: str, seen: set[int]) -> Iterator[tuple[Module, str]]:
     """Names are those of the unwrapped model, so that a run under DDP pairs with one that is not."""
     if id(module) not in seen:
         seen.add(id(module))
         yield module, name
         for key, child in children(module):
-            yield from walk(child, name if _is_wrapped(module, key) else f"{name}.{key}" if name else key, seen)
+            yield from walk(child, child_name(module, name, key), seen)
 
 
 def class_name(module: Module) -> str:
@@ -51,9 +56,9 @@ def watch_steps(run_step: StepRunner) -> None:
     deepspeed.watch_steps(run_step)
 
 
-def is_allocating_state() -> bool:
+def is_allocating_state(step: FrameType) -> bool:
     """Whether a framework is calling the optimizer's `step` only to allocate its state."""
-    return deepspeed.is_configuring
+    return deepspeed.is_configuring or checkpoint.is_allocating_state(step)
 
 
 def flat_buffers(modules: Iterable[Module]) -> Iterator[tuple[torch.Tensor, list[tuple[Module, str, Span]]]]:

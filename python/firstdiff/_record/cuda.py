@@ -62,6 +62,9 @@ def _watch_capture_end(end: Function) -> Function:
 
 def _watch_replay(replay: Function) -> Function:
     def replaying(*args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and (session := sessions.current):
+            # The graph may hold a model and its backward pass.
+            session.safely(session.updates.before_model_call)
         if is_dynamo_compiling() or (session := sessions.recording_ops) is None:
             return replay(*args, **kwargs)
         session.hook.region(session.trace.id_of("CUDA graph"))

@@ -53,7 +53,7 @@ def _record_job_token(trace: Trace) -> None:
     _traces_with_token.add(trace)
     _token_count += 1
     # Without a token, files are still tied by their launches.
-    with contextlib.suppress(Exception):
+    with contextlib.suppress(RuntimeError, ValueError):
         store = dist.distributed_c10d._get_default_store()
         token = store.compare_set(f"firstdiff/{_token_count}/token", "", os.urandom(8).hex())
         arrival = store.add(f"firstdiff/{_token_count}/arrivals", 1)

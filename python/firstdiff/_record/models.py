@@ -5,7 +5,6 @@ parameters in flat buffers, the adapters say which spans are whose, and each is 
 Nothing here refers to a tensor, and only weakly to modules, so the job frees its memory on time.
 """
 
-import gc
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -29,6 +28,7 @@ class Model:
     owner: str
     members: list[tuple[weakref.ref[Module], str]] = field(default_factory=list)
     last_called: int = -1
+    size: int = 0  # how many modules it holds, with those that a larger model holds too
 
 
 @dataclass
@@ -47,6 +47,19 @@ _Trained = list[tuple[str, int, Any]]
 # The name, the owner and the span of each parameter in a flat buffer; and those by the buffer's id.
 _Spans = list[tuple[str, int, Span]]
 _SpansByBuffer = dict[int, _Spans]
+# Each module that one holds, with its name there.
+_Tree = list[tuple[Module, str]]
+
+
+def _trees(modules: list[Module]) -> list[_Tree]:
+    """Of those that none of the others holds, the largest first."""
+    child_ids = {id(child) for module in modules for _, child in _adapters.children(module)}
+    trees = [list(_adapters.walk(module, "", set())) for module in modules if id(module) not in child_ids]
+    return sorted(trees, key=len, reverse=True)
+
+
+def _model_of(tree: _Tree) -> Model:
+    return Model(_adapters.class_name([module for module, name in tree if not name][-1]))
 
 
 def _version_of(tensor: torch.Tensor) -> int:
@@ -67,6 +80,7 @@ class Models:
         self._members: dict[int, Member] = {}
         self._models: list[Model] = []
         self._is_stale = True
+        self._changed: dict[int, weakref.ref[Module]] = {}  # since names were last given
         self._started: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
         # Set only during the step of a framework that wraps the optimizer, and may call it many times.
         self.masters: list[Master] | None = None
@@ -74,6 +88,7 @@ class Models:
     def add_module(self, module: Module) -> None:
         """For a module that is new, or has a new child. Names are worked out again when they are next needed."""
         self._alive[id(module)] = module
+        self._changed[id(module)] = weakref.ref(module)
         self._is_stale = True
 
     def add_owner(self, module: Module) -> None:
@@ -85,41 +100,59 @@ class Models:
         """From a copy, since other threads may be making modules."""
         return [module for reference in self._alive.valuerefs() if (module := reference()) is not None]
 
-    def add_existing(self) -> None:
-        for candidate in gc.get_objects():
-            if issubclass(type(candidate), Module):
-                self.add_module(candidate)
-
     def member(self, module: Module) -> Member | None:
         """None for a module that holds nothing and belongs to nothing, such as a loss."""
         known = self._members.get(id(module))
-        if known is None or known.module() is not module:
-            if not self._is_stale:
-                return None
-            self._refresh()
-            known = self._members.get(id(module))
-        return known
+        if known is not None and known.module() is module:
+            return known
+        if self._changed:
+            self._name_changed()
+        return self._known(module)
+
+    def _known(self, module: Module) -> Member | None:
+        known = self._members.get(id(module))
+        return known if known is not None and known.module() is module else None
+
+    def _name_changed(self) -> None:
+        """Its cost is that of what has changed, since a job may make modules in every layer's forward."""
+        changed = [module for reference in list(self._changed.values()) if (module := reference()) is not None]
+        for module in changed:
+            if parent := self._known(module):
+                for key, child in _adapters.children(module):
+                    if (known := self._known(child)) is None or known.model is not parent.model:
+                        tree = list(_adapters.walk(child, _adapters.child_name(module, parent.prefix[:-1], key), set()))
+                        self._claim(self._members, parent.model, tree, parent.model.size + len(tree))
+        for tree in _trees([module for module in changed if self._known(module) is None]):
+            self._claim(self._members, _model_of(tree), tree, len(tree))
+        self._changed = {}
+
+    def _claim(self, members: dict[int, Member], model: Model, tree: _Tree, size: int) -> None:
+        """A module belongs to the largest model that holds it: a slice of a Sequential must not rename its layers."""
+        for module, name in tree:
+            held = members.get(id(module))
+            is_held = held is not None and held.module() is module and held.model.members[0][0]() is not None
+            if held is not None and is_held and (held.model is model or held.model.size >= size):
+                continue
+            if before := self._known(module):
+                model.last_called = max(model.last_called, before.model.last_called)
+            reference, prefix = weakref.ref(module), f"{name}." if name else ""
+            ids = self._trace.id_of(name), self._trace.id_of(_adapters.class_name(module))
+            model.members.append((reference, prefix))
+            members[id(module)] = Member(reference, *ids, model, prefix)
+        model.size = size
 
     def _refresh(self) -> None:
-        self._is_stale = False
-        alive = self._modules()
-        child_ids = {id(child) for module in alive for _, child in _adapters.children(module)}
-        trees = [list(_adapters.walk(module, "", set())) for module in alive if id(module) not in child_ids]
+        self._is_stale, self._changed = False, {}
         members: dict[int, Member] = {}
         models = []
-        # A slice of a Sequential holds the model's modules too, and must not rename them.
-        for tree in sorted(trees, key=len, reverse=True):
-            model = Model(_adapters.class_name([module for module, name in tree if not name][-1]))
-            for module, name in tree:
-                if id(module) in members:
-                    continue
-                reference, prefix = weakref.ref(module), f"{name}." if name else ""
-                ids = self._trace.id_of(name), self._trace.id_of(_adapters.class_name(module))
-                members[id(module)] = Member(reference, *ids, model, prefix)
-                model.members.append((reference, prefix))
-                if (before := self._members.get(id(module))) and before.module() is module:
-                    model.last_called = max(model.last_called, before.model.last_called)
-            models.append(model)
+        try:
+            for tree in _trees(self._modules()):
+                models.append(_model_of(tree))
+                self._claim(members, models[-1], tree, len(tree))
+        except BaseException:
+            # A signal's handler has interrupted it.
+            self._is_stale = True
+            raise
         self._members, self._models = members, models
 
     def _named(self, kind: str) -> _Named:
@@ -233,7 +266,7 @@ class Models:
         if has_gradients:
             self._mark_gradients(optimizer, named, buffer_spans)
 
-    def after_closure(self, optimizer: Any) -> None:
+    def mark_gradients(self, optimizer: Any) -> None:
         named = self._named("_parameters")
         self._mark_gradients(optimizer, named, self._spans_by_buffer(named))
 
@@ -246,21 +279,33 @@ class Models:
             else:
                 self._trace.mark(Role.GRADIENT, name, owner, parameter.grad)
 
-    def after_step(self, optimizer: Any, called_since: int, follows_a_step: bool) -> None:
-        """Marks the optimizer's tensors, and the models that were called since the given step.
+    def mark_updated(self, optimizers: list[Any], step: int, with_state: bool) -> None:
+        named = self._named("_parameters")
+        self._mark_updated(optimizers, step, with_state, named, self._spans_by_buffer(named))
+
+    def _mark_updated(
+        self, optimizers: list[Any], step: int, with_state: bool, named: _Named, buffer_spans: _SpansByBuffer
+    ) -> set[int]:
+        """Returns the ids of the parameters."""
+        marked: set[int] = set()
+        for optimizer in optimizers:
+            updated = self._updated(optimizer, named)
+            self._mark_parameters(Role.PARAMETER, updated, buffer_spans)
+            if with_state and (not self._is_light or step % _STEPS_BETWEEN_LIGHT_STATES == 0):
+                self._mark_state(Role.OPTIMIZER_STATE, optimizer, updated, buffer_spans)
+            marked.update(id(parameter) for _, _, parameter in updated)
+        return marked
+
+    def after_step(self, optimizers: list[Any], called_since: int, follows_a_step: bool, left_out: set[int]) -> None:
+        """Marks the optimizers' tensors, and the models that were called since the given step, but for `left_out`.
 
         Another model counts only where training updates it, as it does an average of the weights. Otherwise it is a
         leftover, which the garbage collector may have taken in one run and not in the other.
         """
         named = self._named("_parameters")
         buffer_spans = self._spans_by_buffer(named)
-        if optimizer is not None:
-            updated = self._updated(optimizer, named)
-            self._mark_parameters(Role.PARAMETER, updated, buffer_spans)
-            if not self._is_light or called_since % _STEPS_BETWEEN_LIGHT_STATES == 0:
-                self._mark_state(Role.OPTIMIZER_STATE, optimizer, updated, buffer_spans)
-            for _, _, parameter in updated:
-                named.pop(id(parameter), None)
+        for key in left_out | self._mark_updated(optimizers, called_since, True, named, buffer_spans):
+            named.pop(key, None)
         earlier, self._versions = self._versions, {}
         for role, tensors in ((Role.PARAMETER, named), (Role.BUFFER, self._named("_buffers"))):
             for key, (name, model, tensor) in tensors.items():

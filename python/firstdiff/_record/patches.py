@@ -6,15 +6,18 @@ is being recorded, and while Dynamo is tracing, so that it causes no graph break
 
 import contextlib
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable
-from types import FrameType, FunctionType, MethodType
+from dataclasses import dataclass
+from types import FrameType
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 from torch.nn import Module
+from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils.data import DataLoader, _utils
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
@@ -23,13 +26,23 @@ from .._adapters import inductor, triton
 from .._adapters.layout import FrameworkStep
 from .._events import Backward, StepArguments
 from .._patching import Function, hide_from_dynamo, hide_members_from_dynamo, replace
-from . import collectives, cuda, facts, kernels, sessions, trace
+from . import collectives, cuda, facts, kernels, sessions, steps, trace
 from .bindings import Phase, Role
 
 
+@dataclass
+class _Stepping:
+    """The outermost call of an optimizer's `step` that is under way."""
+
+    frame_id: int
+    depth: int  # the hook's scope depth before it
+    call: steps.Call | None = None
+    has_unwatched_closure: bool = False
+
+
 class _Progress(threading.local):
-    # The outermost optimizer step under way: the id of its frame, and the hook's scope depth.
-    stepping: tuple[int, int] | None = None
+    stepping: _Stepping | None = None
+    calls = 0  # of `step`, so far
 
 
 _progress = _Progress()
@@ -39,13 +52,20 @@ def _watch_module_call(call: Function) -> Function:
     def _call_impl(self: Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return call(self, *args, **kwargs)
-        session = sessions.recording or sessions.resume_after_fork()
+        session = sessions.current or sessions.resume_after_fork()
+        if session is not None and session.updates.expects_model_call:
+            session.safely(session.updates.before_model_call)
         if session is None or session is not sessions.recording:
             return call(self, *args, **kwargs)
-        depth, is_model = divmod(session.enter_module(self), 2)
+        # A signal's handler may raise an error before the depth is known. No scope must stay open for good.
+        depth = 0
         try:
+            depth, is_model = divmod(session.enter_module(self), 2)
             if is_model:
                 session.safely(session.begin_training)
+                if (stepping := _progress.stepping) and stepping.has_unwatched_closure:
+                    # The closure has begun. The optimizer's own phase comes back after the backward pass.
+                    depth = stepping.depth
                 session.safely(session.trace.mark_all, Role.MODEL_INPUT, "", (args, kwargs))
             output = call(self, *args, **kwargs)
             session.safely(session.trace.mark_all, Role.MODEL_OUTPUT if is_model else Role.MODULE_OUTPUT, "", output)
@@ -61,6 +81,7 @@ def _watch_loading(load: Function, makes_iterator: bool) -> Function:
         session = None if is_dynamo_compiling() else sessions.current
         if session is None:
             return load(self)
+        session.safely(session.updates.stop_waiting)
         number = session.loader_number(self)
         depth = session.hook.enter(Phase.DATA, number)
         try:
@@ -120,6 +141,17 @@ def _watch_unpickling(set_state: Function) -> Function:
     return restore
 
 
+def _watch_optimizer(patch_step: Function) -> Function:
+    """PyTorch calls it for an optimizer that is new, copied, or loading a state."""
+
+    def patching(self: Any) -> None:
+        patch_step(self)
+        if not is_dynamo_compiling() and (session := sessions.current):
+            session.safely(session.updates.add_optimizer, self)
+
+    return patching
+
+
 def _is_inside(step: FrameType, outer_id: int) -> bool:
     """Whether a caller of this step is the step whose frame has that id. Ids are reused, so its code must match too."""
     frame = step.f_back
@@ -128,82 +160,127 @@ def _is_inside(step: FrameType, outer_id: int) -> bool:
     return frame is not None
 
 
-def _watch_closure(closure: Function, optimizer: Any) -> Function:
-    """Lightning and LBFGS run forward and backward in the closure of `step`, so gradients exist only after it."""
-    has_run = False
+def _mark_owed_gradients(session: sessions.Session, call: steps.Call | None) -> None:
+    if call is not None and call.owes_gradients and sessions.recording:
+        call.owes_gradients = False
+        session.models.mark_gradients(call.optimizer)
 
-    @functools.wraps(closure)
-    def evaluating(*args: Any, **kwargs: Any) -> Any:
-        nonlocal has_run
-        if is_dynamo_compiling() or _progress.stepping is None or (session := sessions.recording) is None:
-            return closure(*args, **kwargs)
-        session.hook.leave(_progress.stepping[1])
+
+def _watch_closure(closure: Function, stepping: _Stepping) -> Function:
+    """Lightning and LBFGS run forward and backward in the closure of `step`, so gradients exist only after it."""
+
+    def evaluating() -> Any:
+        if is_dynamo_compiling() or (session := sessions.current) is None:
+            return closure()
+        session.hook.leave(stepping.depth)
         try:
-            loss = closure(*args, **kwargs)
+            loss = closure()
         finally:
             session.hook.enter(Phase.OPTIMIZER, 0)
-        if not has_run:
-            has_run = True
-            session.safely(session.models.after_closure, optimizer)
+        session.safely(_mark_owed_gradients, session, stepping.call)
         return loss
 
     return hide_from_dynamo(evaluating, with_callees=False)
 
 
-def _with_closure_watched(args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepArguments | None:
-    """None if the step has no closure."""
-    closure = args[1] if len(args) > 1 else kwargs.get("closure")
-    if not isinstance(closure, (FunctionType, MethodType, functools.partial)):
-        return None
-    watched = _watch_closure(closure, args[0])
-    return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": watched})
+def _only_calls_closure(optimizer: Any) -> bool:
+    """Whether nothing but PyTorch's own code would see a wrapper in the closure's place. One hook of each is ours."""
+    return (
+        inspect.unwrap(type(optimizer).step).__module__.startswith("torch.optim.")
+        and not (optimizer._optimizer_step_pre_hooks or optimizer._optimizer_step_post_hooks)
+        and len(_global_optimizer_pre_hooks) == len(_global_optimizer_post_hooks) == 1
+    )
+
+
+def _begin_call(session: sessions.Session, stepping: _Stepping, optimizer: Any, closure: Any) -> None:
+    stepping.call = session.updates.begin_call(optimizer, callable(closure))
+    stepping.has_unwatched_closure = callable(closure) and not _only_calls_closure(optimizer)
+
+
+def _end_call(session: sessions.Session, call: steps.Call) -> None:
+    try:
+        _mark_owed_gradients(session, call)
+    finally:
+        session.updates.end_call(call)
 
 
 class _Recorder(_events.Subscriber):
     def run_backward(self, backward: Backward, run: Callable[[], Any]) -> Any:
-        if (session := sessions.recording) is None:
+        if (session := sessions.current) is None:
             return run()
+        if backward.is_outermost:
+            session.safely(session.updates.before_backward, backward.accumulates)
+        gradients = self._record_backward(session, backward, run) if sessions.recording else run()
+        if backward.is_outermost:
+            session.safely(session.updates.after_backward)
+        return gradients
+
+    def _record_backward(self, session: sessions.Session, backward: Backward, run: Callable[[], Any]) -> Any:
         if backward.is_outermost and backward.accumulates:
             session.safely(session.trace.mark_all, Role.LOSS, "", backward.roots)
-        depth = session.hook.enter(Phase.BACKWARD, 0)
+        depth = 0
         try:
+            depth = session.hook.enter(Phase.BACKWARD, 0)
             gradients = run()
             if backward.is_outermost and not backward.accumulates and not session.has_optimizer:
                 session.safely(session.trace.mark_all, Role.LEAF_GRADIENT, "", gradients)
             return gradients
         finally:
             session.hook.leave(depth)
+            if backward.is_outermost and (stepping := _progress.stepping) and stepping.has_unwatched_closure:
+                session.hook.leave(stepping.depth)
+                session.hook.enter(Phase.OPTIMIZER, 0)
+
+    def run_scaled_step(self, optimizer: Any, run: Callable[[], Any]) -> Any:
+        calls = _progress.calls
+        result = run()
+        is_skipped = _progress.calls == calls and isinstance(optimizer, torch.optim.Optimizer)
+        if is_skipped and (session := sessions.current) and session.models.masters is None:
+            session.has_optimizer = True
+            session.safely(session.updates.skip_call, optimizer)
+        return result
 
     def before_step(self, optimizer: Any, arguments: StepArguments, frame: FrameType | None) -> StepArguments | None:
-        """An optimizer that wraps another, or calls its base class, makes one step and not two."""
-        if frame is None or (session := sessions.current) is None or _adapters.is_allocating_state():
+        """An optimizer that wraps another, or calls its base class, makes one call and not two."""
+        if frame is None or (session := sessions.current) is None or _adapters.is_allocating_state(frame):
             return None
+        _progress.calls += 1
         if _progress.stepping is not None:
-            if _is_inside(frame, _progress.stepping[0]):
+            if _is_inside(frame, _progress.stepping.frame_id):
+                session.updates.add_inner_call(optimizer)
                 return None
             # That step ended by an exception.
-            session.hook.leave(_progress.stepping[1])
+            session.hook.leave(_progress.stepping.depth)
         session.has_optimizer = True
-        _progress.stepping = id(frame), session.hook.enter(Phase.OPTIMIZER, 0)
-        if not sessions.recording:
+        stepping = _progress.stepping = _Stepping(id(frame), session.hook.enter(Phase.OPTIMIZER, 0))
+        if session.models.masters is not None:
+            session.safely(session.mark_call, optimizer, has_gradients=True)
             return None
-        replaced = _with_closure_watched(*arguments)
-        session.safely(session.models.before_step, optimizer, has_gradients=replaced is None)
-        return replaced
+        args, kwargs = arguments
+        closure: Any = args[1] if len(args) > 1 else kwargs.get("closure")
+        session.safely(_begin_call, session, stepping, optimizer, closure)
+        if stepping.call is None or not callable(closure) or stepping.has_unwatched_closure:
+            return None
+        watched = _watch_closure(closure, stepping)
+        return ((args[0], watched, *args[2:]), kwargs) if len(args) > 1 else (args, {**kwargs, "closure": watched})
 
     def after_step(self, optimizer: Any, frame: FrameType | None) -> None:
-        if frame is None or _progress.stepping is None or _progress.stepping[0] != id(frame):
+        if frame is None or (stepping := _progress.stepping) is None or stepping.frame_id != id(frame):
             return
-        depth, _progress.stepping = _progress.stepping[1], None
+        _progress.stepping = None
         if session := sessions.current:
-            if session.models.masters is None:
-                session.safely(session.end_step, optimizer)
-            session.hook.leave(depth)
+            try:
+                if stepping.call is not None:
+                    session.hook.leave(stepping.depth)
+                    session.hook.enter(Phase.OPTIMIZER, 0)
+                    session.safely(_end_call, session, stepping.call)
+            finally:
+                session.hook.leave(stepping.depth)
 
     def abort_step(self, optimizer: Any) -> None:
         """The trace should hold the step at which the guard found a drift."""
         if session := sessions.current:
-            session.safely(session.end_step, optimizer)
+            session.safely(session.updates.end_step, optimizer)
 
     def muted(self) -> contextlib.AbstractContextManager[object]:
         return sessions.current.trace.muted() if sessions.current else contextlib.nullcontext()
@@ -226,7 +303,7 @@ def _run_framework_step(step: FrameworkStep, run: Callable[[], Any]) -> Any:
             session.safely(_begin_framework_step, session, step)
         result = run()
         if sessions.current is session:
-            session.safely(lambda: session.end_step(step.optimizer()))
+            session.safely(lambda: session.updates.end_step(step.optimizer()))
         return result
     finally:
         session.models.masters = None
@@ -235,8 +312,9 @@ def _run_framework_step(step: FrameworkStep, run: Callable[[], Any]) -> Any:
 
 @functools.cache
 def install() -> None:
-    for module in (sessions, trace, collectives, cuda, sys.modules[__name__]):
+    for module in (sessions, steps, trace, collectives, cuda, sys.modules[__name__]):
         hide_members_from_dynamo(module)
+    hide_from_dynamo(_Recorder._record_backward, with_callees=False)
     sessions.watch_process()
     _adapters.watch_steps(hide_from_dynamo(_run_framework_step, with_callees=False))
     replace(_watch_module_call, "_call_impl", Module)
@@ -255,6 +333,7 @@ def install() -> None:
     torch.nn.modules.module.register_module_module_registration_hook(_add_module)
     torch.nn.modules.module.register_module_parameter_registration_hook(_add_owner)
     torch.nn.modules.module.register_module_buffer_registration_hook(_add_owner)
+    replace(_watch_optimizer, "_patch_step_function", torch.optim.Optimizer)
     _events.subscribe(_Recorder())
     # PyTorch's wrapper of `step` calls the hooks, and computes nothing. If it were compiled, steps would go uncounted.
     hide_from_dynamo(torch.optim.Optimizer.profile_hook_step(install), with_callees=False)

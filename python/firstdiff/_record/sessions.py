@@ -10,10 +10,15 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
+import gc
 import itertools
 import multiprocessing.util
 import os
+import posix
+import signal
 import sys
+import time
+import traceback
 import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -28,6 +33,7 @@ from .._patching import Function, replace
 from .._report import Error
 from . import bindings, facts
 from .models import Models
+from .steps import Updates
 from .trace import Trace
 
 _Arguments = ParamSpec("_Arguments")
@@ -51,11 +57,23 @@ recording: Session | None = None
 recording_ops: Session | None = None
 # In a forked child: the parent's options, until the child turns out to train, or to be a loader's worker.
 _inherited_options: Options | None = None
+_is_forked = False
 
 
 def _clear_current() -> None:
     global current, recording, recording_ops
     current = recording = recording_ops = None
+
+
+def _comes_from_signal_handler(error: Exception) -> bool:
+    """Python runs a handler wherever the main thread happens to be, and passes it the frame that it interrupts."""
+    handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
+    for (interrupted, _), (frame, _) in itertools.pairwise(traceback.walk_tb(error.__traceback__)):
+        values = list(frame.f_locals.values())
+        values += [part for value in values if type(value) is tuple for part in value]
+        if frame.f_code in handlers or any(value is interrupted for value in values):
+            return True
+    return False
 
 
 class Session:
@@ -70,6 +88,7 @@ class Session:
         self.trace = Trace(self.hook)
         self.models = Models(self.trace, options.is_light)
         self.steps = 0
+        self.updates = Updates(self)
         self.has_optimizer = False
         self._has_begun = False
         self._has_warned_of_lost_tensors = False
@@ -81,18 +100,28 @@ class Session:
     def _start(self, joins_late: bool) -> None:
         facts.record_start(self.trace)
         facts.record_ranks(self.trace)
+        self.trace.fact("record.step_unit", "update")
+        if _is_forked or multiprocessing.parent_process() is not None:
+            self.trace.fact("process.worker", 1)
         if self.options.pinned:
             self.trace.fact("setting.pinned", self.options.pinned)
         if joins_late:
-            self.models.add_existing()
+            self._add_existing()
         if joins_late or self.options.first_step:
             self.trace.fact("record.joined_late", 1)
         # A forked child has its parent's callbacks.
         self.hook.listen(False, False)
         self._apply_step_range()
 
+    def _add_existing(self) -> None:
+        for candidate in gc.get_objects():
+            if issubclass(kind := type(candidate), Module):
+                self.models.add_module(candidate)
+            elif issubclass(kind, torch.optim.Optimizer):
+                self.updates.add_optimizer(candidate)
+
     def safely(self, work: Callable[_Arguments, object], *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> None:
-        """A failure of ours ends the recording, and never the job."""
+        """A failure of ours ends the recording, and never the job. What a signal's handler raises is the job's own."""
         try:
             # The job's subclasses and modes must not see us look at its tensors.
             with torch._C.DisableTorchFunction():
@@ -101,6 +130,8 @@ class Session:
             self._fail_on_bug(error)
 
     def _fail_on_bug(self, error: Exception) -> None:
+        if _comes_from_signal_handler(error):
+            raise error
         self._fail(f"{type(error).__name__}: {error}; please report this as a bug in firstdiff")
 
     def _fail(self, reason: str) -> None:
@@ -158,13 +189,24 @@ class Session:
             if self.options.pinned and os.environ.get("RANK", "0") == "0":
                 print(f"firstdiff: --deterministic {self.options.pinned}", file=sys.stderr, flush=True)
 
-    def end_step(self, optimizer: Any) -> None:
+    def mark_call(self, optimizer: Any, has_gradients: bool) -> None:
+        if recording is self:
+            self.models.before_step(optimizer, has_gradients)
+
+    def mark_updated(self, optimizers: list[Any], with_state: bool) -> None:
+        if recording is self:
+            self.models.mark_updated(optimizers, self.steps, with_state)
+
+    def mark_state(self, optimizers: list[Any], left_out: set[int]) -> None:
+        """Once for each step. `left_out` holds the ids of parameters that are still to be updated."""
         self.begin_training()
         if recording is self:
-            self.models.after_step(optimizer, self.steps, self.steps > self.options.first_step)
+            self.models.after_step(optimizers, self.steps, self.steps > self.options.first_step, left_out)
             if self.steps == self.options.first_step:
                 facts.record_environment(self.trace)
             facts.record_settings(self.trace)
+
+    def advance(self) -> None:
         message = Message()
         if self.hook.step(ctypes.byref(message)):
             self._fail(str(message))
@@ -180,12 +222,14 @@ class Session:
             warn(f"{lost} tensors on a GPU have no fingerprint by step {self.steps}, and recording goes on: {reason}")
 
     def _record_end(self, finished: bool) -> None:
+        unmarked = self.updates.finish()
         if recording is self and finished:
-            self.models.after_step(None, 0, self.steps > self.options.first_step)
+            self.models.after_step(unmarked, 0, self.steps > self.options.first_step, set())
         self._warn_of_lost_tensors()
         facts.record_environment(self.trace)
         facts.record_settings(self.trace)
         facts.record_notebook_cells(self.trace)
+        self.trace.fact("process.ended", time.time_ns() // 1000)
 
     def close(self, finished: bool) -> None:
         if current is self:
@@ -219,6 +263,19 @@ def _watch_child(run: Function) -> Function:
     return running
 
 
+def _watch_exit(end_process: Function) -> Function:
+    """`os._exit` runs no atexit. With a failing status it may be a watchdog's, which must not wait for anything."""
+
+    def exiting(status: int) -> Any:
+        try:
+            if status == 0:
+                _close(finished=True)
+        finally:
+            end_process(status)
+
+    return exiting
+
+
 def _close_running_child() -> None:
     """The same for a child that was already running when it imported torch."""
     error = sys.exc_info()[1]
@@ -226,7 +283,8 @@ def _close_running_child() -> None:
 
 
 def _after_fork() -> None:
-    global _inherited_options
+    global _inherited_options, _is_forked
+    _is_forked = True
     if current is not None:
         _inherited_options = current.options
     _clear_current()
@@ -255,6 +313,7 @@ def discard_in_worker() -> None:
 
 def watch_process() -> None:
     atexit.register(_close_at_exit)
+    replace(_watch_exit, "_exit", os, posix)
     os.register_at_fork(after_in_child=_after_fork)
     replace(_watch_child, "_bootstrap", BaseProcess)
     if multiprocessing.parent_process() is not None:

@@ -67,8 +67,8 @@ class Trace:
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
-        self.hook.mute(1)
         try:
+            self.hook.mute(1)
             yield
         finally:
             self.hook.mute(-1)

@@ -166,6 +166,7 @@ def test_an_optimizer_that_calls_another_makes_one_step(recorded):
     def job():
         _, optimizer = train(make_optimizer=torch.optim.SGD, steps=1)
         wrapper = Wrapper(optimizer.param_groups)
+        sum(weight.sum() for weight in wrapper.param_groups[0]["params"]).backward()
         wrapper.fails = True
         with pytest.raises(ValueError):
             wrapper.step()
