@@ -36,6 +36,13 @@ fd_node *fd_partner(fd_node *node);
 /* The same, but NULL too if the two are on different source lines. */
 fd_node *fd_sure_partner(fd_node *node);
 
+/* Which of its step's calls at its place the op is, from 1. */
+uint32_t fd_call_number(fd_node *node);
+
+/* How often the op's step runs that op on that line and in that module: in its own run, or in the
+ * other. */
+size_t fd_count_calls(const fd_node *node, bool in_other_run);
+
 /* The partner's use of the same tensor, or NULL. */
 fd_value *fd_counterpart(const fd_value *value);
 

@@ -304,6 +304,29 @@ fd_value *fd_counterpart(const fd_value *value) {
     return NULL;
 }
 
+uint32_t fd_call_number(fd_node *node) {
+    fd_step_graph *graph = node->graph;
+    if (!node->call_number) {
+        fd_map counts = {0};
+        for (size_t i = 0; i < graph->step.op_count; i++) {
+            const uint64_t place = fd_keys_of(&graph->nodes[i])->full;
+            graph->nodes[i].call_number =
+                (uint32_t)fd_count_occurrence(&graph->step.arena, &counts, place) + 1;
+        }
+    }
+    return node->call_number;
+}
+
+size_t fd_count_calls(const fd_node *node, bool in_other_run) {
+    const fd_step_graph *graph = in_other_run ? fd_partner_graph(node->graph) : node->graph;
+    const uint64_t line = fd_keys_of(node)->near;
+    size_t count = 0;
+    for (size_t i = 0; graph && i < graph->step.op_count; i++) {
+        count += fd_keys_of(&graph->nodes[i])->near == line;
+    }
+    return count;
+}
+
 /* Aligning fewer records than this takes less time than starting a thread. */
 enum { RECORDS_FOR_A_THREAD = 1000 };
 

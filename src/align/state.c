@@ -90,10 +90,27 @@ static void pair_named(fd_arena *arena, fd_values unpaired[2], fd_role role,
     }
 }
 
+static uint64_t sum_of_keys(const fd_values *values) {
+    uint64_t sum = 0;
+    for (size_t i = 0; i < values->count; i++) {
+        sum += key_of(values->items[i], BY_SHAPE | BY_DIGEST);
+    }
+    return sum;
+}
+
+static bool is_output(const fd_values *values) {
+    return values->count && values->items[0]->node->op->site->role == FD_MODEL_OUTPUT;
+}
+
 static void pair_unnamed(fd_arena *arena, fd_values unpaired[2], bool needs_equal_counts,
                          fd_state *state) {
     const bool counts_agree = unpaired[0].count == unpaired[1].count;
-    match(arena, unpaired, BY_SHAPE | BY_DIGEST, &state->pairs);
+    /* Outputs may be in another order. But if only some are equal, that may be by chance, as it
+     * is for a token that comes twice. */
+    if (!counts_agree || sum_of_keys(&unpaired[0]) == sum_of_keys(&unpaired[1]) ||
+        !is_output(unpaired)) {
+        match(arena, unpaired, BY_SHAPE | BY_DIGEST, &state->pairs);
+    }
     if (counts_agree || !needs_equal_counts) {
         match(arena, unpaired, BY_NAME | BY_OWNER, &state->pairs);
         match(arena, unpaired, BY_NAME, &state->pairs);

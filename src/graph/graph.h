@@ -33,6 +33,8 @@ typedef struct fd_node {
     fd_value *values;        /* one for each access */
     struct fd_node *partner; /* read it with fd_partner */
 
+    uint32_t call_number; /* read it with fd_call_number */
+
     bool is_blamed;
     uint64_t stamp;
     uint64_t raced_launch;   /* the serial of a launch in flight whose buffer it uses */

@@ -39,6 +39,7 @@ typedef struct fd_generator_details {
     const char *op; /* the reseed, the first extra draw or the uneven draw */
     uint64_t seeds[2];
     size_t extra_draws;
+    bool may_be_more; /* the search for them gave up */
     bool is_in_loader;
     bool is_default;
 } fd_generator_details;
@@ -83,6 +84,10 @@ typedef FD_VECTOR(fd_hyperparameter_diff) fd_hyperparameter_diffs;
 typedef struct fd_path_details {
     bool ops_have_one_name;
     bool adds_to_old_gradient;
+    /* These are for an op with no partner. */
+    size_t calls[2];     /* of that op on that line, in the step */
+    bool is_run_by_both; /* on any line */
+    bool is_detached;    /* it is a backward op, of a forward op that has fewer on the other side */
 } fd_path_details;
 
 typedef struct fd_collective_call {
@@ -148,9 +153,10 @@ typedef struct fd_magnitudes {
         FD_MAGNITUDES_ALIKE,
         FD_ONE_SIDE_NOT_FINITE,
         FD_ROOT_MEAN_SQUARE,
-        FD_LARGEST_MAGNITUDE
+        FD_LARGEST_MAGNITUDE,
+        FD_STEP_LOSS
     } kind;
-    double values[2]; /* for the last two kinds */
+    double values[2]; /* for the last three kinds */
 } fd_magnitudes;
 
 /* A mark of a light run. */

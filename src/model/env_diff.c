@@ -96,18 +96,16 @@ static void add_source(fd_report *report, const fd_process *a, const fd_process 
     add(report, key, fact->value, other->value);
 }
 
-void fd_add_env_diffs(fd_report *report, const fd_process *a, const fd_process *b) {
-    const fd_process *const processes[] = {a, b};
-    add(report, "command", fd_fact_at(&a->facts, "process.command", 0),
-        fd_fact_at(&b->facts, "process.command", 0));
+static bool is_version(const char *key) {
+    return fd_starts_with(key, "package.") || fd_ends_with(key, "version");
+}
+
+static void add_facts(fd_report *report, const fd_process *a, const fd_process *b, bool versions) {
     for (int side = 0; side < 2; side++) {
-        const fd_facts *facts = &processes[side]->facts;
+        const fd_facts *facts = side ? &b->facts : &a->facts;
         for (size_t i = 0; i < facts->count; i++) {
             const fd_fact *fact = &facts->items[i];
-            if (side == 0 && fd_starts_with(fact->key, FD_SOURCE_KEY)) {
-                add_source(report, a, b, fact);
-            }
-            if (!is_compared(fact->key)) {
+            if (!is_compared(fact->key) || is_version(fact->key) != versions) {
                 continue;
             }
             const char *values[] = {fd_fact_at(&a->facts, fact->key, fact->step),
@@ -116,6 +114,19 @@ void fd_add_env_diffs(fd_report *report, const fd_process *a, const fd_process *
             if ((values[0] && values[1]) || !fd_starts_with(fact->key, "package.")) {
                 add(report, fact->key, values[0], values[1]);
             }
+        }
+    }
+}
+
+/* The text shows only the first few, and another version explains many changed files. */
+void fd_add_env_diffs(fd_report *report, const fd_process *a, const fd_process *b) {
+    add(report, "command", fd_fact_at(&a->facts, "process.command", 0),
+        fd_fact_at(&b->facts, "process.command", 0));
+    add_facts(report, a, b, true);
+    add_facts(report, a, b, false);
+    for (size_t i = 0; i < a->facts.count; i++) {
+        if (fd_starts_with(a->facts.items[i].key, FD_SOURCE_KEY)) {
+            add_source(report, a, b, &a->facts.items[i]);
         }
     }
 }

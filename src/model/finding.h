@@ -82,6 +82,7 @@ typedef struct fd_location {
     fd_lines forward_stack;
     const fd_line *user;   /* the user's own line (a backward op's forward line), or NULL */
     const fd_line *caller; /* a deeper line in a library other than PyTorch, or NULL */
+    bool library_trains;   /* the user's line only starts a library's training loop */
     fd_strings inputs;     /* "float32[8, 16]" */
     fd_strings outputs;
 } fd_location;
@@ -121,7 +122,8 @@ typedef struct fd_finding {
     const char *module;
     double relative_error; /* NaN where it has no meaning */
     bool error_is_exact;
-    bool shows_not_finite; /* one of the values that it gives is NaN or Inf */
+    bool shows_not_finite;  /* one of the values that it gives is NaN or Inf */
+    bool both_run_the_line; /* even if only one side has a location */
     fd_size size;
     int64_t ranks[2];                /* of the two sides, which differ only for `replicas` */
     const fd_location *locations[2]; /* NULL on a side that has no such op */

@@ -45,6 +45,31 @@ static const fd_line *one_line(fd_report *report, const fd_process *process,
     return fd_copy(&report->arena, &line, sizeof line);
 }
 
+static bool passes_through(const fd_frame *stack, const fd_frame *line) {
+    for (; stack; stack = stack->caller) {
+        if (stack->line == line->line && fd_equal(stack->file, line->file)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Whether both the forward passes and the updates run under this line, as under `trainer.train()`.
+ */
+static bool starts_training(const fd_process *process, const fd_frame *line) {
+    bool runs_forward = false;
+    bool updates = false;
+    for (size_t i = 0; i < process->sites.count && !(runs_forward && updates); i++) {
+        const fd_site *site = process->sites.items[i];
+        if (site &&
+            (site->phase == FD_OPTIMIZER ? !updates : site->phase == FD_FORWARD && !runs_forward) &&
+            passes_through(site->stack, line)) {
+            *(site->phase == FD_OPTIMIZER ? &updates : &runs_forward) = true;
+        }
+    }
+    return runs_forward && updates;
+}
+
 const fd_location *fd_location_of(fd_report *report, const fd_node *node) {
     if (!node) {
         return NULL;
@@ -70,6 +95,7 @@ const fd_location *fd_location_of(fd_report *report, const fd_node *node) {
     const fd_frame *caller = fd_caller_frame(fd_defining_stack(site));
     location->user = user ? one_line(report, process, user) : NULL;
     location->caller = caller != user ? one_line(report, process, caller) : NULL;
+    location->library_trains = caller != user && starts_training(process, user);
     for (uint32_t i = 0; i < node->op->access_count; i++) {
         const fd_access *access = &node->op->accesses[i];
         const bool is_input = access->use == FD_READS || access->use == FD_VIEW_BASE;
@@ -170,6 +196,10 @@ bool fd_shows_not_finite(const fd_tensor_summary tensors[2]) {
 }
 
 const char *fd_place_text(fd_report *report, const fd_node *node) {
-    const fd_frame *frame = fd_user_frame(fd_defining_stack(node->op->site));
+    const fd_frame *stack = fd_defining_stack(node->op->site);
+    const fd_frame *frame = fd_user_frame(stack);
+    if (frame && starts_training(fd_trace_of(node)->process, frame)) {
+        frame = fd_caller_frame(stack);
+    }
     return frame ? fd_report_format(report, "%s:%u", fd_base_name(frame->file), frame->line) : "";
 }

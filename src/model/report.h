@@ -58,6 +58,15 @@ typedef struct fd_finding_warning {
     fd_remark remark;
 } fd_finding_warning;
 
+enum { FD_MEAN_OF_RANKS = -1 };
+
+typedef enum fd_state_agreement {
+    FD_STATE_NOT_COMPARED,
+    FD_STATE_AGREES,
+    FD_STATE_AGREES_TO_ROUNDING,
+    FD_STATE_MAY_DIFFER
+} fd_state_agreement;
+
 /* Of the recorded runs together. */
 typedef struct fd_coverage {
     uint64_t ops;            /* that compute; 0 if the report rests on no trace */
@@ -79,9 +88,13 @@ struct fd_report {
     int64_t offset;       /* step s of B is step s + offset of A; findings use A's numbers */
     double tolerance;     /* 0 if none was given */
     double largest_error; /* in training state, or NaN */
+    bool loss_was_compared;
+    bool loss_was_skipped; /* in some step, where only one run has one or it is ignored */
     bool loss_differs;
-    int64_t loss_step; /* where it first does */
-    double losses[2];  /* there; NaN unless it is a single number */
+    int64_t loss_step;              /* where it first does */
+    int64_t loss_rank;              /* or FD_MEAN_OF_RANKS */
+    double losses[2];               /* the step's, there; NaN unless it is made of single numbers */
+    fd_state_agreement other_state; /* all training state but the loss, over all steps */
     FD_VECTOR(fd_finding) findings;
     FD_VECTOR(fd_env_diff) env_diffs;
     fd_strings lacking; /* sentences: what keeps `identical` from being claimed */
@@ -102,6 +115,11 @@ struct fd_report {
 fd_report *fd_new_report(fd_question question);
 /* A finding means diverged; failing that, anything lacking means inconclusive. */
 void fd_settle_verdict(fd_report *report);
+
+/* Not the opposite of `loss_differs`: the runs may have no losses to compare. */
+static inline bool fd_loss_agrees(const fd_report *report) {
+    return !report->loss_differs && !report->loss_was_skipped && report->loss_was_compared;
+}
 
 const char *fd_report_format(fd_report *report, const char *format, ...) FD_PRINTF(2);
 /* Adds a sentence to a list, unless it is there already. */

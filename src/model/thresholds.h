@@ -79,7 +79,7 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
 /* A report prints six digits of a magnitude, so it calls two that are nearer than this alike. */
 #define FD_ALIKE_MAGNITUDES 1e-5
 
-/* In a light run, a collective of up to this many elements is taken for figures that the job logs,
+/* A collective or a Python read of up to this many elements is taken for figures that the job logs,
  * such as timings, which differ in any two runs. Chosen. */
 #define FD_MOST_LOGGED_ELEMENTS 4
 
@@ -117,6 +117,11 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
 #define FD_MOST_ELEMENTS_FROM_A_NUMBER 64
 /* A tensor that is used as an index is read at most so many ops before its use. Chosen. */
 #define FD_MOST_OPS_SINCE_INDEX_READ 16
+
+/* People write settings with few digits, and what is computed from tensors has many. Chosen. */
+#define FD_MOST_DIGITS_OF_A_SETTING 5
+/* A time that a job logs is packed, reduced and averaged in fewer reads than this. Chosen. */
+#define FD_MOST_OPS_ON_A_CLOCK_READING 32
 
 /* Noise of relative size e changes a norm by about e * e / 2, and a permutation leaves it alone.
  * Values look permuted if the norm changes by less than this share of e * e, or FD_ERROR_FLOOR.

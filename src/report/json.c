@@ -142,6 +142,7 @@ static void write_scope(fd_json *json, const fd_report *report) {
 }
 
 static void write_loss(fd_json *json, const fd_report *report) {
+    fd_json_flag(json, "loss_agrees", fd_loss_agrees(report));
     if (!report->loss_differs) {
         fd_json_null(json, "loss");
         return;

@@ -162,24 +162,46 @@ static int distinguishing_digits(const double losses[2]) {
     return digits;
 }
 
-static void write_loss(fd_printer *printer, const fd_report *report) {
+static void write_differing_loss(fd_printer *printer, const fd_report *report) {
     const bool two_runs = fd_original_question(report) == FD_ASKED_DIFF;
-    if (!report->loss_differs &&
-        (report->question != FD_ASKED_DIFF || report->verdict != FD_DIVERGED)) {
+    const double *losses = report->losses;
+    fd_write(printer, FD_PLAIN, "The loss first %s at step %" PRId64,
+             two_runs ? "differs" : "shows it", report->loss_step);
+    if (two_runs && !(isnan(losses[0]) && isnan(losses[1])) && losses[0] != losses[1]) {
+        const int digits = distinguishing_digits(losses);
+        fd_write(printer, FD_PLAIN, ": %.*g in A, %.*g in B", digits, losses[0], digits, losses[1]);
+        if (report->ranks > 1 && report->loss_rank == FD_MEAN_OF_RANKS) {
+            fd_write(printer, FD_PLAIN, ", as the mean of the ranks");
+        } else if (report->ranks > 1 && report->question == FD_ASKED_DIFF) {
+            fd_write(printer, FD_PLAIN, ", on rank %" PRId64, report->loss_rank);
+        }
+    }
+    fd_write(printer, FD_PLAIN, ".");
+    const bool is_beyond_rounding =
+        fabs(losses[0] - losses[1]) > FD_LEAST_ROUNDING_LIMIT * fabs(losses[0]);
+    if (report->lacking.count || report->levels) {
+        return;
+    }
+    if (report->other_state == FD_STATE_AGREES) {
+        fd_write(printer, FD_PLAIN, " Only the loss moved: the gradients and weights agree%s.",
+                 report->tolerance > 0 ? " within the tolerance" : "");
+    } else if (report->other_state == FD_STATE_AGREES_TO_ROUNDING && is_beyond_rounding) {
+        fd_write(printer, FD_PLAIN,
+                 " Only the loss moved: the gradients and weights agree to rounding.");
+    }
+}
+
+static void write_loss(fd_printer *printer, const fd_report *report) {
+    if (!report->loss_differs && !(report->verdict == FD_DIVERGED && fd_loss_agrees(report))) {
         return;
     }
     fd_end_line(printer);
-    if (!report->loss_differs) {
-        fd_write(printer, FD_PLAIN, "No loss differs in the steps that were compared.");
+    printer->indent = 2;
+    if (report->loss_differs) {
+        write_differing_loss(printer, report);
     } else {
-        fd_write(printer, FD_PLAIN, "The loss first %s at step %" PRId64,
-                 two_runs ? "differs" : "shows it", report->loss_step);
-        if (two_runs && !(isnan(report->losses[0]) && isnan(report->losses[1]))) {
-            const int digits = distinguishing_digits(report->losses);
-            fd_write(printer, FD_PLAIN, ": %.*g in A, %.*g in B", digits, report->losses[0], digits,
-                     report->losses[1]);
-        }
-        fd_write(printer, FD_PLAIN, ".");
+        fd_write(printer, FD_PLAIN, "No loss differs%s in the steps that were compared.",
+                 report->tolerance > 0 ? " beyond the tolerance" : "");
     }
     fd_end_line(printer);
 }

@@ -24,7 +24,7 @@ static const fd_location *main_location(const fd_finding *finding) {
 }
 
 static const fd_line *line_of(const fd_location *location) {
-    if (location->user) {
+    if (location->user && !location->library_trains) {
         return location->user;
     }
     return location->caller ? location->caller
@@ -197,7 +197,9 @@ static void write_origin(const finding_printer *out) {
             write_op(out, b, sides[1].text);
         }
     } else if (a || b) {
-        const caption only = side_label(out, !a, is_one_run ? " (only on " : " (only in ", ")");
+        const char *alone = is_one_run ? " (only on " : " (only in ";
+        const caption only =
+            side_label(out, !a, out->finding->both_run_the_line ? " (" : alone, ")");
         write_marked_line(
             out, a ? a : b,
             is_one_run || fd_original_question(out->report) == FD_ASKED_DIFF ? only.text : "");
@@ -209,6 +211,11 @@ static void write_origin(const finding_printer *out) {
 static bool is_origin(const fd_finding *finding, const fd_location *location) {
     const fd_location *origin = finding->locations[location->side != 0];
     return origin && origin->rank == location->rank && origin->serial == location->serial;
+}
+
+/* Whether the label already says which run it is about, or is about both. */
+static bool speaks_of_runs(const fd_related *related) {
+    return fd_starts_with(related->label.text, "run ") || strstr(related->label.text, " against ");
 }
 
 static void write_related(const finding_printer *out, const fd_related *related) {
@@ -223,7 +230,7 @@ static void write_related(const finding_printer *out, const fd_related *related)
     begin_row(out, "|");
     write_mark(out, width < 3 ? width : 3, FD_BLUE, '-');
     fd_write(out->printer, FD_BLUE, "%s", related->label.text);
-    if (fd_original_question(out->report) == FD_ASKED_DIFF) {
+    if (fd_original_question(out->report) == FD_ASKED_DIFF && !speaks_of_runs(related)) {
         fd_write(out->printer, FD_BLUE, "%s", side_label(out, location->side, " in ", "").text);
     }
     fd_write(out->printer, FD_PLAIN, ": %s, ", location->op);
@@ -258,13 +265,14 @@ static void write_library_line(const finding_printer *out, const fd_location *lo
     if (!location || !location->user || !location->caller) {
         return;
     }
-    begin_remark(out, "via");
-    write_address(out->printer, location->caller);
+    const fd_line *line = location->library_trains ? location->user : location->caller;
+    begin_remark(out, location->library_trains ? "from" : "via");
+    write_address(out->printer, line);
     if (name_run) {
         fd_write(out->printer, FD_PLAIN, "%s", side_label(out, location->side, " (", ")").text);
     }
-    if (*location->caller->text) {
-        fd_write(out->printer, FD_PLAIN, ": %.*s", SOURCE_BYTES, location->caller->text);
+    if (*line->text) {
+        fd_write(out->printer, FD_PLAIN, ": %.*s", SOURCE_BYTES, line->text);
     }
     fd_end_line(out->printer);
 }
@@ -272,7 +280,7 @@ static void write_library_line(const finding_printer *out, const fd_location *lo
 static void write_library_lines(const finding_printer *out) {
     const fd_location *a = out->finding->locations[0];
     const fd_location *b = out->finding->locations[1];
-    if (a && b && !same_line(a->caller, b->caller)) {
+    if (a && b && !a->library_trains && !same_line(a->caller, b->caller)) {
         write_library_line(out, a, true);
         write_library_line(out, b, true);
     } else {

@@ -18,6 +18,7 @@ static const char *const *const members[FD_OP_CLASS_COUNT] = {
                                  "aten::_fused_sgd_", "aten::_fused_adagrad_"),
     [FD_OP_ADD] = MEMBERS("aten::add", "aten::add_"),
     [FD_OP_ADD_IN_PLACE] = MEMBERS("aten::add_"),
+    [FD_OP_SUM] = MEMBERS("aten::add", "aten::add_", "aten::sum", "aten::count_nonzero"),
     [FD_OP_MULTIPLY] = MEMBERS("aten::mul", "aten::mul_"),
     [FD_OP_SCALE] = MEMBERS("aten::mul", "aten::mul_", "aten::div", "aten::div_"),
     [FD_OP_MATRIX_PRODUCT] = MEMBERS("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"),

@@ -13,6 +13,7 @@ typedef enum fd_op_class {
     FD_OP_PER_TENSOR, /* it does the same to each tensor of its lists */
     FD_OP_ADD,
     FD_OP_ADD_IN_PLACE,
+    FD_OP_SUM, /* of tensors, or of the elements of one */
     FD_OP_MULTIPLY,
     FD_OP_SCALE, /* a multiplication or a division */
     FD_OP_MATRIX_PRODUCT,

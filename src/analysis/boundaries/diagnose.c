@@ -14,6 +14,7 @@
  *
  * To add a rule, write its function, list it in apply_rules, and give it a type and a wording. */
 #include "analysis/boundaries/producers.h"
+#include "analysis/loss.h"
 #include "model/details.h"
 #include "trace/describe.h"
 
@@ -121,9 +122,24 @@ static fd_magnitudes magnitudes_of(const fd_boundary *boundary) {
     return (fd_magnitudes){.kind = FD_MAGNITUDES_ALIKE};
 }
 
+/* NaN unless the boundary is the loss. Its pieces are only terms of the step's. */
+static fd_magnitudes step_losses(const boundary_diagnosis *diagnosis) {
+    fd_magnitudes losses = {FD_STEP_LOSS, {NAN, NAN}};
+    for (int side = 0; side < 2 && diagnosis->boundary->role == FD_LOSS; side++) {
+        size_t ranks = 0;
+        losses.values[side] = fd_mean_loss(&diagnosis->comparison->analysis->run_views[side],
+                                           suspect_ops(diagnosis)->mark->graph->number, &ranks);
+    }
+    return losses;
+}
+
 /* For a finding whose summary gives them. */
 static void add_magnitudes(boundary_diagnosis *diagnosis) {
-    const fd_magnitudes magnitudes = magnitudes_of(diagnosis->boundary);
+    fd_magnitudes magnitudes = magnitudes_of(diagnosis->boundary);
+    const fd_magnitudes losses = step_losses(diagnosis);
+    if (fabs(losses.values[1] - losses.values[0]) > FD_ALIKE_MAGNITUDES * fabs(losses.values[0])) {
+        magnitudes = losses;
+    }
     diagnosis->details->magnitudes = magnitudes;
     diagnosis->fault.finding.shows_not_finite =
         magnitudes.kind == FD_ONE_SIDE_NOT_FINITE ||
@@ -383,8 +399,29 @@ static bool is_rank_count(const boundary_diagnosis *diagnosis, double factor) {
             fmod((double)run_views[1].traces.count, round(count)) == 0);
 }
 
+/* Any two losses have a ratio. It is a factor only if the gradients have it too; else NaN. */
+static double factor_of_losses(const boundary_diagnosis *diagnosis) {
+    const fd_magnitudes losses = step_losses(diagnosis);
+    const double ratio = losses.values[1] / losses.values[0];
+    size_t gradients = 0;
+    size_t scaled = 0;
+    for (size_t i = 0; i < diagnosis->all->count; i++) {
+        const fd_boundary *other = diagnosis->all->items[i];
+        if (other->role == FD_GRADIENT && other->method != FD_UNCOMPARED) {
+            gradients++;
+            scaled += fabs(fd_common_factor(other, diagnosis->threshold) / ratio - 1) <=
+                      diagnosis->threshold;
+        }
+    }
+    /* Some gradients are only noise. */
+    return 2 * scaled > gradients ? ratio : NAN;
+}
+
 static bool other_factor(boundary_diagnosis *diagnosis) {
-    const double factor = fd_common_factor(diagnosis->boundary, diagnosis->threshold);
+    double factor = fd_common_factor(diagnosis->boundary, diagnosis->threshold);
+    if (isnan(factor) && diagnosis->boundary->role == FD_LOSS) {
+        factor = factor_of_losses(diagnosis);
+    }
     if (!(factor > 0) || isinf(factor)) {
         return false;
     }
@@ -513,8 +550,13 @@ static void add_evidence(boundary_diagnosis *diagnosis) {
     fd_finding *finding = &diagnosis->fault.finding;
     const fd_boundary *boundary = diagnosis->boundary;
     const fd_producers *producers = suspect_ops(diagnosis);
-    finding->relative_error = isfinite(boundary->error) ? boundary->error : NAN;
-    finding->size = diagnosis->fault.may_be_rounding ? FD_SIZE_UNKNOWN : FD_BEYOND_ROUNDING;
+    const double error = finding->type == FD_BOUNDARY_FACTOR && boundary->role == FD_LOSS
+                             ? fabs(diagnosis->details->factor - 1)
+                             : boundary->error;
+    finding->relative_error = isfinite(error) ? error : NAN;
+    finding->size = diagnosis->fault.may_be_rounding || boundary->error <= FD_LEAST_ROUNDING_LIMIT
+                        ? FD_SIZE_UNKNOWN
+                        : FD_BEYOND_ROUNDING;
     if (diagnosis->fault.node != producers->mark) {
         fd_add_related(report, finding, (fd_remark){.type = FD_LABEL_FIRST_DIFFERENCE},
                        producers->mark);

@@ -15,6 +15,7 @@
 
 #include "analysis/boundaries/producers.h"
 
+#include "analysis/loss.h"
 #include "model/details.h"
 #include "trace/describe.h"
 
@@ -216,25 +217,6 @@ static double largest_state_error(fd_error_trend *trend, const fd_boundaries *al
     return fmax(worst, loss);
 }
 
-static void note_loss(fd_report *report, const fd_boundaries *all, double threshold, int64_t step) {
-    for (size_t i = 0; i < all->count && !report->loss_differs; i++) {
-        const fd_boundary *loss = all->items[i];
-        if (loss->role != FD_LOSS || !fd_disagrees(loss, threshold)) {
-            continue;
-        }
-        report->loss_differs = true;
-        report->loss_step = step;
-        for (int side = 0; side < 2; side++) {
-            const fd_pieces *pieces = &loss->pieces[side];
-            report->losses[side] = 0;
-            for (size_t k = 0; k < pieces->count; k++) {
-                report->losses[side] +=
-                    fd_only_element(pieces->items[k].access) / (double)pieces->count;
-            }
-        }
-    }
-}
-
 enum { OUTPUT_AGREES = 1, OUTPUT_DIFFERS = 2 };
 
 /* By module: OUTPUT_AGREES alone if all its outputs that could be compared are within `limit`. */
@@ -415,7 +397,7 @@ void fd_judge_step(fd_error_trend *trend, const fd_boundaries *all, int64_t step
     report->largest_error =
         isfinite(worst) ? fmax(report->largest_error, worst) : report->largest_error;
     if (worst > comparison->tolerance || trend->is_concluded) {
-        note_loss(report, all, comparison->tolerance, step);
+        fd_compare_mean_losses(comparison->analysis, step, comparison->tolerance);
     }
     /* After the finding, steps are read only to learn when the loss first differs. */
     if (trend->is_concluded) {

@@ -190,9 +190,35 @@ static uint64_t op_family_key(const fd_node *node) {
     return fd_hash_bytes(name, strlen(name) - fd_ends_with(name, "_"));
 }
 
+static bool is_receive(const fd_node *node) {
+    return node->op->collective && node->op->collective->pattern == FD_RECEIVE;
+}
+
+/* The producers are those of one rank, and an earlier pipeline stage may have run any of its ops.
+ */
+static void add_ops_of_other_ranks(fd_arena *arena, const fd_node *mark, fd_map *known) {
+    const fd_rank_traces *traces = &fd_trace_of(mark)->run_view->traces;
+    for (size_t i = 0; i < traces->count; i++) {
+        const fd_step_graph *graph = fd_load_step(traces->items[i], mark->graph->number);
+        for (size_t k = 0; graph && graph != mark->graph && k < graph->step.op_count; k++) {
+            fd_map_put(arena, known, op_family_key(&graph->nodes[k]), 1);
+        }
+    }
+}
+
 const fd_node *fd_find_lone_op(fd_arena *arena, const fd_producers *own,
                                const fd_producers *other) {
     fd_map known = {0};
+    if (fd_latest_op(other, is_receive)) {
+        add_ops_of_other_ranks(arena, other->mark, &known);
+    }
+    /* Nor is an op lone if the other run has it in that module, behind a boundary that agrees. */
+    const fd_step_graph *graph = other->mark->graph;
+    for (size_t i = 0; i < graph->step.op_count; i++) {
+        if (*graph->nodes[i].op->site->module) {
+            fd_map_put(arena, &known, kind_key(&graph->nodes[i]), 1);
+        }
+    }
     for (size_t i = 0; i < other->ops.count; i++) {
         /* A compiled region may hold any op. */
         if (fd_kind_of(other->ops.items[i]) == FD_REGION) {
@@ -202,7 +228,8 @@ const fd_node *fd_find_lone_op(fd_arena *arena, const fd_producers *own,
     }
     for (size_t i = own->ops.count; i-- > 0;) {
         const fd_node *node = own->ops.items[i];
-        if (!is_layout_op(node) && !fd_map_get(&known, op_family_key(node))) {
+        if (!is_layout_op(node) && !fd_map_get(&known, op_family_key(node)) &&
+            !fd_map_get(&known, kind_key(node))) {
             return node;
         }
     }

@@ -9,15 +9,12 @@
 
 typedef FD_VECTOR(const fd_argument *) argument_list;
 
-static double number_of(const fd_argument *argument) {
-    return argument->type == FD_REAL ? argument->real : (double)argument->integer;
-}
-
 static bool same_argument(const fd_argument *a, const fd_argument *b) {
     if (a->type == FD_TEXT || b->type == FD_TEXT) {
         return a->type == b->type && fd_equal(a->text, b->text);
     }
-    return a->type == b->type ? a->integer == b->integer : number_of(a) == number_of(b);
+    return a->type == b->type ? a->integer == b->integer
+                              : fd_argument_number(a) == fd_argument_number(b);
 }
 
 /* The scalars that bear on this write: of a list op, only those at its index. `dtype` and
@@ -64,6 +61,11 @@ static bool has_nan_or_inf(const fd_op *op, uint32_t slot) {
     return false;
 }
 
+static const char *tensor_text(fd_report *report, const fd_value *tensor) {
+    const fd_tensor_summary summary = fd_summarize_tensor(report, tensor);
+    return summary.elements ? summary.elements : summary.layout;
+}
+
 static void add_argument_details(fd_walk *walk, const fd_candidate *candidate,
                                  fd_finding *finding) {
     fd_report *report = walk->report;
@@ -80,10 +82,8 @@ static void add_argument_details(fd_walk *walk, const fd_candidate *candidate,
         const fd_op element = {.arguments = candidate->arguments[side], .argument_count = 1};
         const fd_op *op = fd_is_list_op(node) && candidate->arguments[side] ? &element : node->op;
         argument->is_tensor[side] = tensor != NULL;
-        argument->values[side] =
-            fd_report_format(report, "%s",
-                             tensor ? fd_layout_text(arena, tensor->access->layout)
-                                    : fd_argument_text(arena, op, slot));
+        argument->values[side] = fd_report_format(
+            report, "%s", tensor ? tensor_text(report, tensor) : fd_argument_text(arena, op, slot));
         finding->shows_not_finite |= !tensor && has_nan_or_inf(op, slot);
     }
 }
@@ -157,7 +157,7 @@ static void add_value_keys(fd_walk *walk, fd_candidate *candidate) {
                (uint64_t)b->integer);
 }
 
-static bool inputs_agree(const fd_op *a, const fd_op *b) {
+bool fd_inputs_agree(const fd_op *a, const fd_op *b) {
     for (uint32_t i = 0; i < a->access_count && i < b->access_count; i++) {
         if (a->accesses[i].use != FD_WRITES && fd_values_differ(&a->accesses[i], &b->accesses[i])) {
             return false;
@@ -176,7 +176,7 @@ fd_candidate *fd_argument_candidate(fd_walk *walk, fd_value *const writes[2],
         /* Equal arguments and inputs can still give another dtype or shape, as the default dtype
          * does. */
         if (a->type_key == b->type_key || writes[0]->access->slot != writes[1]->access->slot ||
-            !inputs_agree(nodes[0]->op, nodes[1]->op)) {
+            !fd_inputs_agree(nodes[0]->op, nodes[1]->op)) {
             return NULL;
         }
         fd_retype(&found, FD_OTHER_RESULT_TYPE, fd_add_compared_tensors);
@@ -300,5 +300,44 @@ void fd_retype_for_hyperparameters(fd_walk *walk, fd_candidate *candidate) {
     candidate->confidence = FD_HIGH;
     candidate->rests_on_size = false;
     candidate->is_certain = true;
+    candidate->settings_key = key;
     fd_add_key(walk, candidate, "settings", key, 0);
+}
+
+static bool has_schedule(fd_arena *arena, const fd_step_graph *graph) {
+    for (size_t i = 0; i < graph->step.op_count; i++) {
+        const fd_op *op = &graph->step.ops[i];
+        for (uint32_t k = 0; op->site->role == FD_HYPERPARAMETERS && k < op->argument_count; k++) {
+            if (fd_equal(fd_slot_name(arena, op->site, op->arguments[k].slot), "initial_lr")) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+static bool same_settings(fd_arena *arena, const fd_step_graph *a, const fd_step_graph *b) {
+    const settings x = settings_of(arena, a);
+    const settings y = settings_of(arena, b);
+    bool same = x.count && x.count == y.count;
+    for (size_t i = 0; same && i < x.count; i++) {
+        same = x.items[i].value == y.items[i].value;
+    }
+    return same;
+}
+
+bool fd_is_sudden_rate_change(fd_walk *walk, const fd_candidate *candidate) {
+    fd_arena *arena = walk->scratch;
+    const fd_node *node = fd_candidate_node(candidate);
+    const fd_hyperparameter_diffs diffs = compare_settings(arena, node);
+    if (diffs.count != 1 || !fd_equal(diffs.items[0].name, "lr")) {
+        return false;
+    }
+    const fd_step_graph *const graphs[] = {node->graph, fd_partner_graph(node->graph)};
+    const fd_step_graph *const before[] = {fd_load_step(graphs[0]->trace, graphs[0]->number - 1),
+                                           fd_load_step(graphs[1]->trace, graphs[1]->number - 1)};
+    return !has_schedule(arena, graphs[0]) && !has_schedule(arena, graphs[1]) &&
+           same_settings(arena, before[0], before[1]) &&
+           (same_settings(arena, before[0], graphs[0]) ||
+            same_settings(arena, before[1], graphs[1]));
 }

@@ -262,6 +262,45 @@ static bool adds_to_an_old_gradient(const fd_node *node) {
            !node->values->previous_write && node->op->accesses->earlier_step >= 0;
 }
 
+static size_t count_backward_ops(const fd_node *forward) {
+    const fd_step_graph *graph = forward->graph;
+    size_t count = 0;
+    for (size_t i = fd_index_of(forward); i < graph->step.op_count; i++) {
+        count += graph->nodes[i].op->link == forward->op->serial;
+    }
+    return count;
+}
+
+static bool is_same_op(const fd_node *a, const fd_node *b) {
+    return fd_keys_of(a)->module == fd_keys_of(b)->module;
+}
+
+/* That an op has no partner does not mean that the other run never runs it. */
+static void look_in_other_run(fd_walk *walk, fd_node *node, fd_path_details *path,
+                              fd_finding *finding) {
+    const int side = fd_side_of(node);
+    path->calls[side] = fd_count_calls(node, false);
+    path->calls[!side] = fd_count_calls(node, true);
+    fd_node *forward = *node->op->site->node ? fd_linked(node) : NULL;
+    path->is_detached = forward && fd_sure_partner(forward) &&
+                        !fd_op_is(node->op->site->node, FD_NODE_ACCUMULATES) &&
+                        count_backward_ops(fd_partner(forward)) < count_backward_ops(forward);
+    /* What follows the optimizer's step lies in the next one. */
+    for (int64_t step = node->graph->number; step <= node->graph->number + 1; step++) {
+        const fd_step_graph *graph = fd_load_step(fd_trace_of(node)->partner, step);
+        for (size_t i = 0; graph && i < graph->step.op_count; i++) {
+            fd_node *other = &graph->nodes[i];
+            path->is_run_by_both |= fd_keys_of(other)->name == fd_keys_of(node)->name;
+            if (!path->calls[!side] && is_same_op(other, node) && !fd_sure_partner(other) &&
+                !fd_count_calls(other, true)) {
+                fd_add_related(walk->report, finding, (fd_remark){.type = FD_LABEL_CALL_ELSEWHERE},
+                               other);
+                return;
+            }
+        }
+    }
+}
+
 static void add_path_details(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
     fd_op_details *details = fd_new_op_details(walk, candidate, finding);
     fd_node *const *nodes = candidate->nodes;
@@ -269,6 +308,9 @@ static void add_path_details(fd_walk *walk, const fd_candidate *candidate, fd_fi
         .ops_have_one_name =
             nodes[0] && nodes[1] && fd_equal(fd_name_of(nodes[0]), fd_name_of(nodes[1])),
         .adds_to_old_gradient = adds_to_an_old_gradient(fd_candidate_node(candidate))};
+    if (!nodes[0] || !nodes[1]) {
+        look_in_other_run(walk, fd_candidate_node(candidate), &details->path, finding);
+    }
 }
 
 static void add_list_lengths(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {

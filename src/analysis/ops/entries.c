@@ -109,6 +109,17 @@ static bool predates_recording(const fd_value *value) {
            fd_fact_at(facts, "record.joined_late", INT64_MAX);
 }
 
+/* The inputs and the labels of a batch come from one source, though often on two lines. */
+static void add_batch_key(fd_walk *walk, fd_candidate *candidate) {
+    const fd_layout *layout = candidate->values[0]->access->layout;
+    const fd_frame *frame = fd_caller_frame(candidate->nodes[0]->op->site->stack);
+    if (layout->ndim && frame) {
+        fd_add_key(walk, candidate, "batch",
+                   fd_mix(fd_hash_string(frame->function), (uint64_t)candidate->step),
+                   (uint64_t)layout->shape[0]);
+    }
+}
+
 void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *query) {
     fd_candidate *candidate = candidate_at(walk, FD_OTHER_DATA, values, query);
     candidate->add_details = add_data_details;
@@ -130,6 +141,7 @@ void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *qu
         candidate->step = user->node->graph->number;
     }
     fd_add_layout_keys(walk, candidate, values[0]->access->layout, values[1]->access->layout);
+    add_batch_key(walk, candidate);
     fd_add_candidate(walk, candidate);
 }
 

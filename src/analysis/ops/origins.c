@@ -11,6 +11,7 @@
  * share a key, so there is one finding, at line 10. */
 #include "analysis/ops/origins.h"
 #include "analysis/ops/rules.h"
+#include <inttypes.h>
 #include <stdlib.h>
 
 /* How many paired ops are looked at to place a one-sided one; and the lengths of two lists. */
@@ -182,16 +183,31 @@ static void remember_keys(fd_arena *arena, fd_map *map, const fd_keys *keys) {
 }
 
 /* A candidate that is no origin counts as a repeat of one that shares a key. If there is none, a
- * dependent code path may still be a fault of its own, and gets a warning. */
+ * dependent code path, or what came back from Python, may still be a fault of its own, and gets a
+ * warning. */
 static void add_repeat(fd_origins *origins, fd_walk *walk, const fd_candidate *candidate) {
+    const fd_node *node = fd_candidate_node(candidate);
     for (size_t i = 0; i < candidate->keys.count; i++) {
         fd_origin *origin = origin_with(origins, candidate->keys.items[i]);
         if (origin) {
             origin->candidates++;
+            origin->on_several_ranks |= candidate->step == origin->position.step &&
+                                        candidate->cause == origin->finding.cause &&
+                                        fd_rank_of(node) != origin->position.rank;
             return;
         }
     }
-    const fd_node *node = fd_candidate_node(candidate);
+    if (candidate->comes_after && candidate->status == FD_DERIVED &&
+        (candidate->cause == FD_CAUSE_INPUT || candidate->cause == FD_CAUSE_ARGUMENT) &&
+        !origins->warned_of_feedback && !is_ignored(origins, candidate)) {
+        origins->warned_of_feedback = true;
+        fd_add_message(walk->report, &origins->warnings,
+                       "What Python supplies at %s also differs, from step %" PRId64
+                       ". That is taken for a consequence of the differing values that it read at "
+                       "%s; record again once the findings are fixed.",
+                       fd_place_text(walk->report, node), candidate->step,
+                       fd_place_text(walk->report, candidate->comes_after));
+    }
     if (candidate->status == FD_DEPENDENT && candidate->cause == FD_CAUSE_CODE_PATH &&
         node->op->site->phase != FD_BACKWARD && !(node->op->site->traits & FD_COPIES) &&
         origins->warnings.count < MOST_WARNINGS && !has_any_key(&origins->warned_keys, candidate) &&

@@ -36,6 +36,7 @@ typedef struct fd_origins {
     fd_map derived;       /* keys of candidates that were traced through Python */
     fd_map warned_keys;   /* keys of dependent candidates that were warned about */
     fd_strings warnings;  /* those warnings */
+    bool warned_of_feedback;
     fd_fallback earliest; /* of the batches of ranks so far */
     fd_fallback earliest_untraceable;
 } fd_origins;

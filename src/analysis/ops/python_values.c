@@ -46,9 +46,7 @@ static bool is_comparable(double x, double y) {
 static double number_in(const fd_candidate *candidate, int side) {
     const fd_argument *argument = candidate->arguments[side];
     if (argument) {
-        return argument->type == FD_TEXT   ? NAN
-               : argument->type == FD_REAL ? argument->real
-                                           : (double)argument->integer;
+        return argument->type == FD_TEXT ? NAN : fd_argument_number(argument);
     }
     return candidate->cause == FD_CAUSE_INPUT && candidate->values[side]
                ? fd_only_element(candidate->values[side]->access)
@@ -102,7 +100,7 @@ static bool explains(const fd_pair *python_read, const fd_candidate *candidate,
         return is_comparable(read_error, relative_gap(in[0], in[1]));
     }
     return candidate->cause == FD_CAUSE_INPUT && is_comparable(read_error, candidate->error) &&
-           (a->layout->elements > 1 ||
+           (a->layout->elements > FD_MOST_LOGGED_ELEMENTS ||
             candidate->values[0]->access->layout->elements <= FD_MOST_ELEMENTS_FROM_A_NUMBER);
 }
 

@@ -19,6 +19,7 @@ typedef struct detour {
     const fd_node *uneven_draw; /* both runs made it from one state, and it left them in two */
     const fd_node *restore;     /* the last return to an earlier state */
     size_t extra_draws;
+    bool is_whole; /* else it goes back further than the steps that were searched */
 } detour;
 
 /* Adds a draw or a reseed to the detour. Returns whether the detour began earlier still. */
@@ -52,9 +53,9 @@ static detour detour_before(const fd_node *draw, const fd_node *other_draw) {
     detour found = {0};
     uint64_t state = draw->op->draw->state_before;
     const fd_node *restore = NULL;
-    for (fd_node *node = fd_previous_node(draw);
-         node && draw->graph->number - node->graph->number <= MOST_STEPS_SEARCHED &&
-         fd_partner_graph(node->graph);
+    fd_node *node = fd_previous_node(draw);
+    for (; node && draw->graph->number - node->graph->number <= MOST_STEPS_SEARCHED &&
+           fd_partner_graph(node->graph);
          node = fd_previous_node(node)) {
         const fd_draw *event = node->op->draw;
         if (!event || event->generator != draw->op->draw->generator ||
@@ -76,6 +77,7 @@ static detour detour_before(const fd_node *draw, const fd_node *other_draw) {
             break;
         }
     }
+    found.is_whole = !node || draw->graph->number - node->graph->number <= MOST_STEPS_SEARCHED;
     found.reseed = restore ? restore : found.reseed;
     return found;
 }
@@ -83,6 +85,23 @@ static detour detour_before(const fd_node *draw, const fd_node *other_draw) {
 /* Whether activation checkpointing draws again in backward, without having restored the state. */
 static bool is_stray_recomputation(const fd_node *draw, const detour *before) {
     return draw->op->site->phase == FD_BACKWARD && !*draw->op->site->node && !before->restore;
+}
+
+/* Draws of one op that the alignment left unpaired on both sides are no extra ones. */
+static size_t count_extra_draws(const detour *longer, const detour *shorter) {
+    const bool are_alike = shorter->extra_draw && fd_keys_of(shorter->extra_draw)->near ==
+                                                      fd_keys_of(longer->extra_draw)->near;
+    return longer->extra_draws - (are_alike ? shorter->extra_draws : 0);
+}
+
+const fd_node *fd_first_extra_draw(const fd_candidate *candidate) {
+    const detour a = detour_before(candidate->nodes[0], candidate->nodes[1]);
+    const detour b = detour_before(candidate->nodes[1], candidate->nodes[0]);
+    if (a.reseed || b.reseed ||
+        candidate->nodes[0]->op->draw->seed != candidate->nodes[1]->op->draw->seed) {
+        return NULL;
+    }
+    return a.extra_draws > b.extra_draws ? a.extra_draw : b.extra_draw;
 }
 
 /* Names what set the two generators apart, and fills in the side and the op that did it. */
@@ -113,11 +132,13 @@ static fd_generator_event find_event(fd_walk *walk, const fd_candidate *candidat
     }
     details->side = sides[1].extra_draws >= sides[0].extra_draws;
     const detour *longer = &sides[details->side];
-    if (longer->extra_draw) {
+    const size_t extra_draws = count_extra_draws(longer, &sides[!details->side]);
+    if (extra_draws) {
         fd_add_related(walk->report, finding, (fd_remark){.type = FD_LABEL_EXTRA_DRAW},
                        longer->extra_draw);
         generator->op = fd_op_title(walk->report, longer->extra_draw);
-        generator->extra_draws = longer->extra_draws;
+        generator->extra_draws = extra_draws;
+        generator->may_be_more = !longer->is_whole;
         return FD_EXTRA_DRAWS;
     }
     if (sides[0].uneven_draw) {

@@ -8,6 +8,7 @@
 
 #include "align/align.h"
 #include "analysis/boundaries/boundaries.h"
+#include "analysis/loss.h"
 #include "analysis/ops/rules.h"
 #include "graph/step_cache.h"
 
@@ -28,6 +29,7 @@ typedef struct step_search {
 static fd_pairs compare_ranks(step_search *search, const fd_rank_traces *traces) {
     fd_pairs differing = {0};
     for (size_t i = 0; i < traces->count; i++) {
+        fd_compare_rank_loss(search->analysis, traces->items[i], search->step);
         const fd_pairs found =
             fd_compare_state(search->analysis, traces->items[i], search->step, search->state_diff);
         for (size_t k = 0; k < found.count; k++) {
@@ -98,6 +100,7 @@ static bool search_batch(step_search *search, size_t start, size_t end, bool *is
         }
         queries_seen[i] = search->deferred.queries.count;
     }
+    fd_link_feedback(walk);
     fd_group_batch_candidates(search->origins, walk);
     fd_walk_end_batch(walk);
     fd_run_view_release(&analysis->run_views[0], &analysis->run_views[1]);
@@ -176,6 +179,7 @@ void fd_search_step(fd_analysis *analysis, const fd_rank_traces *traces, int64_t
             fd_outline_step(analysis, &differing);
         } else {
             walk_back(&search, &differing);
+            fd_link_feedback(analysis->walk);
             conclude(&search);
         }
     }

@@ -87,6 +87,19 @@ static bool is_same_draw(const fd_op *a, const fd_op *b) {
     return a->draw && b->draw && fd_mix_arguments(0, a) == fd_mix_arguments(0, b);
 }
 
+/* Whether two calls of one line, each of which agrees with its own partner, feed the reads in
+ * opposite orders. In later steps the values differ anyway, so the two calls are remembered. */
+static bool are_swapped(fd_walk *walk, fd_value *a, fd_value *b) {
+    const uint32_t calls[] = {fd_call_number(a->node), fd_call_number(b->node)};
+    const uint64_t key =
+        fd_mix(fd_keys_of(a->node)->full + calls[0], fd_keys_of(b->node)->full + calls[1]);
+    if (is_unchanged(a) && is_unchanged(b) && calls[0] == fd_call_number(fd_partner(a->node)) &&
+        calls[1] == fd_call_number(fd_partner(b->node))) {
+        fd_map_put(walk->arena, &walk->reordered, key, 1);
+    }
+    return fd_map_get(&walk->reordered, key);
+}
+
 /* Whether two writes that feed the two reads are to be compared with each other. Feeding the same
  * read is better evidence than the alignment, so two ops of one name usually correspond even if
  * they are not partners. They do not if one side ran the op once more, on top of the result of the
@@ -121,8 +134,14 @@ static bool correspond(fd_walk *walk, fd_value *a, fd_value *b) {
     }
     /* An optimizer's ops are aligned by the names of their tensors, which is reliable. If each
      * write agrees with its own partner, these two belong to different parameters. */
-    if (a->node->op->site->phase == FD_OPTIMIZER && is_unchanged(a) && is_unchanged(b)) {
+    if (a->node->op->site->phase == FD_OPTIMIZER ? is_unchanged(a) && is_unchanged(b)
+                                                 : are_swapped(walk, a, b)) {
         return false;
+    }
+    /* In a loop over tokens, the alignment may have paired other turns whose values are equal by
+     * chance. */
+    if (x->full == y->full && fd_call_number(a->node) == fd_call_number(b->node)) {
+        return true;
     }
     const bool is_plausible = x->near == y->near ||
                               (!fd_sure_partner(a->node) && !fd_sure_partner(b->node)) ||

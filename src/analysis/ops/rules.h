@@ -68,6 +68,15 @@ fd_candidate *fd_argument_candidate(fd_walk *walk, fd_value *const writes[2],
 /* If the candidate is in an optimizer whose settings differ, makes them its cause. */
 void fd_retype_for_hyperparameters(fd_walk *walk, fd_candidate *candidate);
 
+/* Whether only the learning rate differs, as a scheduler that watches a metric leaves it: no
+ * schedule is attached, and one run has just changed the rate while the other has kept it. */
+bool fd_is_sudden_rate_change(fd_walk *walk, const fd_candidate *candidate);
+bool fd_inputs_agree(const fd_op *a, const fd_op *b);
+
+static inline double fd_argument_number(const fd_argument *argument) {
+    return argument->type == FD_REAL ? argument->real : (double)argument->integer;
+}
+
 /* operator.c */
 
 void fd_blame_operator(fd_walk *walk, fd_value *const writes[2], const fd_query *query);
@@ -115,7 +124,16 @@ fd_value *fd_earlier_copy(const fd_value *entry);
 /* Follows a candidate back through Python, and returns whether that explains it. */
 bool fd_trace_through_python(fd_walk *walk, fd_candidate *candidate);
 
+/* feedback.c */
+
+/* Once the walk from the state is done, finds the candidates that follow from differing values
+ * which went to Python, and walks on from those values. */
+void fd_link_feedback(fd_walk *walk);
+
 /* random.c */
+
+/* The first draw that only one side made, if such draws are what displaced the generator. */
+const fd_node *fd_first_extra_draw(const fd_candidate *candidate);
 
 fd_candidate *fd_random_candidate(fd_walk *walk, fd_node *a, fd_node *b, const fd_query *query);
 void fd_add_loader_keys(fd_walk *walk, fd_candidate *candidate, const fd_node *node);

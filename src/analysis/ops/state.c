@@ -7,6 +7,7 @@
  */
 #include "analysis/ops/state.h"
 #include "align/align.h"
+#include "analysis/loss.h"
 
 static fd_scales measure_scales(fd_arena *arena, const fd_pairs *pairs) {
     fd_scales scales = {0};
@@ -47,15 +48,6 @@ static bool is_informative(uint64_t roles, const fd_summary *summary) {
     return roles & (summary->ending == FD_STEPPED ? UINT64_MAX : results);
 }
 
-static void note_loss(fd_report *report, const fd_pair *pair, int64_t step) {
-    if (pair->sides[0]->node->op->site->role == FD_LOSS && !report->loss_differs) {
-        report->loss_differs = true;
-        report->loss_step = step;
-        report->losses[0] = fd_only_element(pair->sides[0]->access);
-        report->losses[1] = fd_only_element(pair->sides[1]->access);
-    }
-}
-
 static void note_lone_state(fd_analysis *analysis, const fd_values *alone) {
     fd_report *report = analysis->report;
     for (size_t i = 0; i < alone->count; i++) {
@@ -85,7 +77,9 @@ static void count_difference(fd_analysis *analysis, const fd_pair *pair, double 
     const double rounding = fd_rounding_limit(pair->sides[0]->access->layout->dtype);
     state_diff->rounding = fmax(state_diff->rounding, rounding);
     state_diff->exceeds_rounding |= !(error <= rounding);
-    note_loss(report, pair, step);
+    if (pair->sides[0]->node->op->site->role != FD_LOSS) {
+        fd_note_state_error(report, error, pair->sides[0]->access->layout->dtype);
+    }
 }
 
 bool fd_is_known_to_agree(fd_analysis *analysis, fd_rank_trace *trace, int64_t step,

@@ -65,6 +65,7 @@ void fd_walk_end_step(fd_walk *walk) {
                       .amplification = walk->amplification,
                       .past_state = {walk->past_state[0], walk->past_state[1]},
                       .reordered = walk->reordered,
+                      .feedback_places = walk->feedback_places,
                       .stamp = walk->stamp};
 }
 
@@ -156,7 +157,10 @@ void fd_add_place_keys(fd_walk *walk, fd_candidate *candidate, const fd_node *no
         fd_add_key(walk, candidate, "call", node->op->module_call ? module : line,
                    (uint64_t)node->graph->number);
     }
-    if (candidate->cause == FD_CAUSE_INPUT && node->op->loader) {
+    /* What a loader does otherwise shows in each field of each batch, and in what it prefetches. */
+    if (node->op->loader &&
+        (candidate->cause == FD_CAUSE_INPUT || candidate->cause == FD_CAUSE_RANDOM ||
+         candidate->cause == FD_CAUSE_CODE_PATH)) {
         fd_add_loader_keys(walk, candidate, node);
     }
     if (walk->accumulation_differs &&
@@ -223,7 +227,8 @@ static fd_size size_of(const fd_candidate *candidate) {
     const double limit = fmax(fd_rounding_limit(candidate->values[0]->access->layout->dtype),
                               fd_rounding_limit(candidate->values[1]->access->layout->dtype));
     if (candidate->error > limit) {
-        return FD_BEYOND_ROUNDING;
+        /* Integers have no rounding to compare a tiny error with. */
+        return candidate->error > FD_LEAST_ROUNDING_LIMIT ? FD_BEYOND_ROUNDING : FD_SIZE_UNKNOWN;
     }
     /* A flipped bit or another epsilon may be as small, and is no rounding. */
     const bool can_round =
@@ -248,14 +253,74 @@ static void add_chain(fd_report *report, const fd_candidate *candidate, fd_findi
     fd_shorten_chain(finding);
 }
 
+/* A count or a scale says most where it is used, so name the first op on the way to training state
+ * that multiplies or divides an equal tensor by another number. */
+static void add_scaling(fd_report *report, const fd_candidate *candidate, fd_finding *finding) {
+    const fd_value *value = candidate->downstream;
+    for (size_t hops = 0; value && hops < LONGEST_CHAIN; hops++, value = value->downstream) {
+        fd_node *node = value->node;
+        const fd_node *other = fd_node_is(node, FD_OP_SCALE) ? fd_partner(node) : NULL;
+        if (!other || node == candidate->nodes[0] || node->op->access_count < 3 ||
+            other->op->access_count < 3 ||
+            !fd_same_value(node->op->accesses, other->op->accesses)) {
+            continue;
+        }
+        const fd_value *const factors[] = {&node->values[1], &other->values[1]};
+        const double numbers[] = {fd_only_element(factors[0]->access),
+                                  fd_only_element(factors[1]->access)};
+        if (!fd_side_of(node) && isfinite(numbers[0] - numbers[1]) && numbers[0] != numbers[1]) {
+            fd_add_related(report, finding,
+                           (fd_remark){.type = fd_node_is(node, FD_OP_MULTIPLY) ? FD_LABEL_FACTOR
+                                                                                : FD_LABEL_DIVISOR,
+                                       .names = {fd_summarize_tensor(report, factors[0]).elements,
+                                                 fd_summarize_tensor(report, factors[1]).elements}},
+                           node);
+            return;
+        }
+    }
+}
+
+static void doubt(fd_finding *finding) {
+    finding->confidence = finding->confidence == FD_HIGH ? FD_MEDIUM : finding->confidence;
+}
+
+static void note_python_read(fd_report *report, fd_finding *finding, fd_remark_type note,
+                             const fd_node *read) {
+    doubt(finding);
+    fd_add_related(report, finding, (fd_remark){.type = FD_LABEL_PYTHON_READ}, read);
+    fd_add_note(report, finding, (fd_remark){.type = note});
+}
+
+/* Two calls of one line are paired by a guess if they are not the same in number, and have other
+ * inputs. */
+static bool is_pairing_open(const fd_candidate *candidate) {
+    fd_node *const *nodes = candidate->nodes;
+    if (candidate->type == FD_OTHER_TENSOR) {
+        const fd_value *const *writes = candidate->evidence;
+        return writes[0] && writes[1] && fd_count_calls(writes[0]->node, false) > 2 &&
+               fd_keys_of(writes[0]->node)->full == fd_keys_of(writes[1]->node)->full;
+    }
+    return candidate->type == FD_OTHER_ARGUMENT && !fd_inputs_agree(nodes[0]->op, nodes[1]->op) &&
+           fd_call_number(nodes[0]) != fd_call_number(nodes[1]);
+}
+
 static void qualify_confidence(fd_report *report, const fd_candidate *candidate,
                                fd_finding *finding) {
     const bool compares_ops =
         candidate->cause == FD_CAUSE_OPERATOR || candidate->cause == FD_CAUSE_RANDOM;
     if (compares_ops &&
         fd_keys_of(candidate->nodes[0])->line != fd_keys_of(candidate->nodes[1])->line) {
-        finding->confidence = finding->confidence == FD_HIGH ? FD_MEDIUM : finding->confidence;
+        doubt(finding);
         fd_add_note(report, finding, (fd_remark){.type = FD_NOTE_PAIRED_ACROSS_LINES});
+    }
+    if (is_pairing_open(candidate)) {
+        doubt(finding);
+        fd_add_note(report, finding, (fd_remark){.type = FD_NOTE_PAIRED_AMONG_CALLS});
+    }
+    if (candidate->comes_after) {
+        note_python_read(report, finding, FD_NOTE_MAY_FOLLOW_FROM_PYTHON, candidate->comes_after);
+    } else if (candidate->goes_through) {
+        note_python_read(report, finding, FD_NOTE_GOES_THROUGH_PYTHON, candidate->goes_through);
     }
     if (candidate->status == FD_DEPENDENT || candidate->status == FD_DERIVED) {
         finding->confidence = FD_LOW;
@@ -285,6 +350,10 @@ fd_finding fd_finding_of(fd_walk *walk, const fd_candidate *candidate) {
     }
     if (candidate->add_details) {
         candidate->add_details(walk, candidate, &finding);
+    }
+    finding.both_run_the_line = fd_count_calls(fd_candidate_node(candidate), true) > 0;
+    if (report->question == FD_ASKED_DIFF) {
+        add_scaling(report, candidate, &finding);
     }
     qualify_confidence(report, candidate, &finding);
     add_chain(report, candidate, &finding);

@@ -73,6 +73,9 @@ struct fd_candidate {
     /* Some of those keys. If this candidate is derived, so is any later one that has one of them.
      */
     fd_keys derived_keys;
+    /* Python reads of differing values; see feedback.c. */
+    const fd_node *comes_after;  /* one that it follows from, if it is derived, or else may */
+    const fd_node *goes_through; /* one that is its only way to training state */
 
     /* These mean what the type's rule says. */
     int side;
@@ -80,6 +83,7 @@ struct fd_candidate {
     const fd_argument *arguments[2];
     const fd_value *evidence[2];
     fd_node *racing_op;
+    uint64_t settings_key; /* of the names of the optimizer's settings that differ */
 };
 
 /* What the two values that are being explained lead to. */
@@ -93,10 +97,11 @@ struct fd_walk {
     /* These last as long as the comparison. */
     fd_arena *arena;
     fd_report *report;
-    fd_map amplification; /* by site: the most that it has magnified an error, and how often */
-    fd_map past_state[2]; /* the contents of state that differed: the latest, and those before */
-    fd_map reordered;     /* the sites whose lists were seen in another order */
-    uint64_t stamp;       /* the last that a search has marked nodes with */
+    fd_map amplification;   /* by site: the most that it has magnified an error, and how often */
+    fd_map past_state[2];   /* the contents of state that differed: the latest, and those before */
+    fd_map reordered;       /* the sites whose lists or operands were seen in another order */
+    fd_map feedback_places; /* see feedback.c */
+    uint64_t stamp;         /* the last that a search has marked nodes with */
 
     /* These last for a step. */
     struct fd_deferred_collectives *deferred; /* NULL unless its ranks are searched in batches */
@@ -111,6 +116,7 @@ struct fd_walk {
     fd_candidates candidates;
     fd_map memo;                      /* what has already been worked out, or visited */
     FD_VECTOR(fd_pairs) python_reads; /* see python_values.c; `memo` has each step's index */
+    struct fd_feedback *feedback;     /* see feedback.c */
     fd_pair measured;                 /* the last two writes whose error was measured */
     double measured_error;
     /* If it is set, the walk does not look behind values for which it returns true. */

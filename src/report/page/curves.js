@@ -77,6 +77,7 @@ function lossCaption() {
   const where = sampled.totals.ranks > 1 && !isAbout("replicas") ? ` Rank ${sampled.curveRanks[0]} is drawn.` : "";
   if (isAbout("replicas")) return "Ranks that read different data rightly have different losses.";
   if (!isAbout("diff")) return `The sum of each step's losses.${where}`;
+  if (!report.loss && !report.loss_agrees) return `The sum of each step's losses.${where}`;
   if (!report.loss) return `No loss differs${report.tolerance ? " beyond the tolerance" : ""}.${where}`;
   const delay = report.loss.step - (report.findings[0]?.step ?? Infinity);
   const lag = delay > 0 ? `, ${counted(delay, "step")} after the difference is born` : "";

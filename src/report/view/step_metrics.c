@@ -1,5 +1,6 @@
 /* How far apart the training state of one step is. */
 #include "align/align.h"
+#include "analysis/loss.h"
 #include "analysis/races/races.h"
 #include "report/view/sampler.h"
 
@@ -93,20 +94,6 @@ static void compare_state(fd_sampler *sampler, fd_rank_trace *const traces[2], i
     }
 }
 
-/* The gradient is that of their sum, however a batch is split. */
-static void add_losses(fd_sampler *sampler, fd_rank_trace *trace, int side,
-                       fd_step_metrics *metrics) {
-    const fd_step_graph *graph = fd_load_step(trace, metrics->step);
-    const fd_values losses = graph ? fd_marked(&sampler->scratch, graph, FD_LOSS) : (fd_values){0};
-    for (size_t i = 0; i < losses.count; i++) {
-        const fd_access *loss = losses.items[i]->access;
-        if (loss->evidence == FD_BYTES && loss->layout->elements == 1) {
-            metrics->losses[side] += fd_only_element(loss);
-            metrics->has_loss[side] = true;
-        }
-    }
-}
-
 static void count_races(void *context, const fd_race *race, uint64_t accesses) {
     (void)race;
     *(uint64_t *)context += accesses;
@@ -126,7 +113,8 @@ fd_step_metrics fd_measure_step(fd_sampler *sampler, fd_sample_point point, bool
         metrics.errors[part] = error_of(&totals[part]);
     }
     for (int side = 0; side < 2 && wants_losses; side++) {
-        add_losses(sampler, traces[side], side, &metrics);
+        metrics.has_loss[side] =
+            fd_step_loss(fd_load_step(traces[side], point.step), &metrics.losses[side]);
     }
     return metrics;
 }

@@ -27,12 +27,14 @@ static const char *magnitudes(const fd_wording *to) {
         return fd_phrase(to, "with a root mean square of %.6g against %.6g", values[0], values[1]);
     case FD_LARGEST_MAGNITUDE:
         return fd_phrase(to, "with a largest magnitude of %.6g against %.6g", values[0], values[1]);
+    case FD_STEP_LOSS:
+        return fd_phrase(to, "at %.6g against %.6g for the step", values[0], values[1]);
     default:
         return "though its magnitudes are alike";
     }
 }
 
-/* "the loss differs, with a root mean square of 1.5 against 3" */
+/* "the gradient up.weight differs, with a root mean square of 1.5 against 3" */
 static const char *difference(const fd_wording *to) {
     return fd_phrase(to, "%s differs, %s", title(to), magnitudes(to));
 }

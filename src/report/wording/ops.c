@@ -39,6 +39,18 @@ static const char *related_op(const fd_wording *to, fd_remark_type label, int si
     return NULL;
 }
 
+/* ", and aten::div then divides by 40 against 36", or "". */
+static const char *scaling_text(const fd_wording *to) {
+    for (size_t i = 0; i < to->finding->related.count; i++) {
+        const fd_related *related = &to->finding->related.items[i];
+        if (related->label.type == FD_LABEL_FACTOR || related->label.type == FD_LABEL_DIVISOR) {
+            return fd_phrase(to, ", and %s then %s", related->location->op,
+                             fd_word_op_remark(to, &related->label));
+        }
+    }
+    return "";
+}
+
 /* NULL where what makes two runs match does so for two ranks too. */
 static const char *advice_for_ranks(const fd_finding *finding) {
     /* Reducing the gradients helps only against what comes before them. */
@@ -126,9 +138,10 @@ static const char *generator_event(const fd_wording *to) {
         return fd_phrase(
             to, "%s draws again when it recomputes, and not what its forward pass drew", name);
     case FD_EXTRA_DRAWS:
-        return fd_phrase(to, "%s made %zu draw%s that %s did not, the first by %s", name,
-                         generator->extra_draws, generator->extra_draws > 1 ? "s" : "",
-                         to->sides.name[1 - side], generator->op);
+        return fd_phrase(to, "%s made %s%zu draw%s that %s did not, %s by %s", name,
+                         generator->may_be_more ? "at least " : "", generator->extra_draws,
+                         generator->extra_draws > 1 ? "s" : "", to->sides.name[1 - side],
+                         generator->may_be_more ? "one" : "the first", generator->op);
     case FD_UNEVEN_DRAW:
         return fd_phrase(to, "an earlier %s drew another amount", generator->op);
     case FD_STATE_RESTORED:
@@ -175,8 +188,8 @@ void fd_word_other_data(fd_wording *to) {
                                           [FD_DATA_FROM_PROCESS] = "a file or another process",
                                           [FD_DATA_FROM_PYTHON] = "Python or numpy"};
     const fd_op_details *details = details_of(to);
-    to->summary = fd_phrase(to, "The data that enters from %s differs: %s.",
-                            sources[details->data.source], both_values(to));
+    to->summary = fd_phrase(to, "The data that enters from %s differs: %s%s.",
+                            sources[details->data.source], both_values(to), scaling_text(to));
     if (details->data.is_one_sided) {
         fd_word_note(to, "Only %s takes it from outside; the other computes it.",
                      to->sides.name[details->side]);
@@ -209,13 +222,19 @@ static const char *view_text(const fd_wording *to, int side) {
 void fd_word_other_view(fd_wording *to) {
     const fd_view_details *view = &details_of(to)->view;
     if (view->argument.name) {
-        to->summary = fd_phrase(to, "%s takes another part of the same data: %s.", op_name(to),
-                                argument_text(to, &view->argument));
-    } else if (view->types_differ) {
-        to->summary = fd_phrase(to, "%s sees the same data as %s.", op_name(to), both_values(to));
+        to->summary = fd_phrase(to, "%s takes another part of the same data: %s%s.", op_name(to),
+                                argument_text(to, &view->argument), scaling_text(to));
     } else {
-        to->summary = fd_phrase(to, "%s sees the same data as %s against %s.", op_name(to),
-                                view_text(to, 0), view_text(to, 1));
+        const char *views =
+            view->types_differ ? both_values(to)
+                               : fd_phrase(to, "%s against %s", view_text(to, 0), view_text(to, 1));
+        to->summary =
+            to->finding->locations[0] && to->finding->locations[1]
+                ? fd_phrase(to, "%s sees the same data as %s%s.", op_name(to), views,
+                            scaling_text(to))
+                : fd_phrase(to, "After %s %s %s, the same data is read as %s%s.", op_name(to),
+                            to->sides.in, to->sides.name[location_of(to)->side], views,
+                            scaling_text(to));
     }
     advise(to,
            to->finding->type == FD_OTHER_VIEW_OF_DATASET
@@ -242,10 +261,14 @@ void fd_word_list_order(fd_wording *to) {
 /* Arguments. */
 
 void fd_word_other_argument(fd_wording *to) {
-    to->summary =
-        fd_phrase(to, "%s is given %s.", op_name(to), argument_text(to, &details_of(to)->argument));
-    advise(to, "Find where this value is set in each run: a configuration, a default that changed, "
-               "or a count.");
+    to->summary = fd_phrase(to, "%s is given %s%s.", op_name(to),
+                            argument_text(to, &details_of(to)->argument), scaling_text(to));
+    advise(
+        to,
+        fd_is_one_of(details_of(to)->argument.name, "train training")
+            ? "Compare where each run calls model.train() and model.eval()."
+            : "Find where this value is set in each run: a configuration, a default that changed, "
+              "or a count.");
 }
 
 void fd_word_result_type(fd_wording *to) {
@@ -274,32 +297,65 @@ void fd_word_hyperparameters(fd_wording *to) {
     }
     to->summary =
         fd_phrase(to, "The optimizer steps with %s%s.", fd_text_string(&list),
-                  to->finding->type == FD_OTHER_OPTIMIZER_OPS ? ", and so runs other ops" : "");
+                  to->finding->type == FD_OTHER_OPTIMIZER_OPS ? ", and runs other ops" : "");
     advise(to, "Compare how the optimizer and its scheduler are built, stepped and restored.");
 }
 
 /* Code paths. */
 
-static const char *other_ops_summary(const fd_wording *to) {
+static const char *times_text(const fd_wording *to, size_t calls) {
+    return calls == 1 ? "once" : fd_phrase(to, "%zu times", calls);
+}
+
+static const char *one_sided_text(const fd_wording *to) {
+    const fd_path_details *path = &details_of(to)->path;
+    const int side = location_of(to)->side;
+    const char *tensor = fd_tensor_text(to, &details_of(to)->tensors[side]);
+    const char *in = to->sides.in;
+    if (!path->calls[!side]) {
+        return fd_phrase(to, "%s%s runs only %s %s, and changes %s",
+                         path->is_run_by_both ? "On this line, " : "", op_name(to), in,
+                         to->sides.name[side], tensor);
+    }
+    if (path->calls[side] > path->calls[!side]) {
+        return fd_phrase(to,
+                         "In this step the line%s runs %s %s %s %s and %s %s %s, which changes %s",
+                         *location_of(to)->node ? "'s backward" : "", op_name(to),
+                         times_text(to, path->calls[0]), in, to->sides.name[0],
+                         times_text(to, path->calls[1]), in, to->sides.name[1], tensor);
+    }
+    return fd_phrase(to, "Both %ss call %s here, but this call changes %s only %s %s",
+                     to->sides.noun, op_name(to), tensor, in, to->sides.name[side]);
+}
+
+static const char *other_ops_text(const fd_wording *to) {
     const fd_location *const *locations = to->finding->locations;
     if (!locations[0] || !locations[1]) {
-        const int side = location_of(to)->side;
-        return fd_phrase(to, "%s runs only %s %s, and changes %s.", op_name(to), to->sides.in,
-                         to->sides.name[side], fd_tensor_text(to, &details_of(to)->tensors[side]));
+        return one_sided_text(to);
     }
     if (details_of(to)->path.ops_have_one_name) {
-        return fd_phrase(to, "Each %s computes this value through another call of %s.",
+        return fd_phrase(to, "Each %s computes this value through another call of %s",
                          to->sides.noun, op_name(to));
     }
-    return fd_phrase(to, "%s computes this value through %s, and %s through %s.",
+    return fd_phrase(to, "%s computes this value through %s, and %s through %s",
                      to->sides.capital[0], locations[0]->op, to->sides.name[1], locations[1]->op);
+}
+
+/* ": 139 against 131" if the value is a single number. */
+static const char *tiny_values_text(const fd_wording *to) {
+    const fd_tensor_summary *tensors = details_of(to)->tensors;
+    return tensors[0].elements && tensors[1].elements && *tensors[0].elements != '[' &&
+                   !fd_equal(tensors[0].elements, tensors[1].elements)
+               ? fd_phrase(to, ": %s against %s", tensors[0].elements, tensors[1].elements)
+               : "";
 }
 
 void fd_word_other_ops(fd_wording *to) {
     const fd_location *location = location_of(to);
-    to->summary = other_ops_summary(to);
+    to->summary = fd_phrase(to, "%s%s.", other_ops_text(to),
+                            *scaling_text(to) ? scaling_text(to) : tiny_values_text(to));
     if (location->phase == FD_BACKWARD && !*location->node) {
-        fd_word_note(to, "It runs during backward, as activation checkpointing makes it.");
+        fd_word_note(to, "It runs during backward, as a hook or activation checkpointing does.");
     }
     if (details_of(to)->path.adds_to_old_gradient) {
         advise(
@@ -308,6 +364,11 @@ void fd_word_other_ops(fd_wording *to) {
                 to,
                 "%s adds to a gradient that is left from an earlier step; call zero_grad() first.",
                 to->sides.capital[location->side]));
+    } else if (details_of(to)->path.is_detached && to->finding->size != FD_ROUNDING) {
+        advise(to, fd_phrase(to,
+                             "%s runs the forward op too, but not this part of its backward; look "
+                             "for detach(), no_grad() or requires_grad.",
+                             to->sides.capital[!location->side]));
     } else if (to->finding->size == FD_ROUNDING) {
         advise(to,
                "If the two ways are meant to be equivalent, pass --tolerance to look past them.");
@@ -322,9 +383,13 @@ void fd_word_other_ops(fd_wording *to) {
 void fd_word_other_tensor(fd_wording *to) {
     const char *a = related_op(to, FD_LABEL_VALUE, 0);
     const char *b = related_op(to, FD_LABEL_VALUE, 1);
+    const char *tensors = fd_phrase(to, "one made by %s against one made by %s",
+                                    a ? a : "no recorded op", b ? b : "no recorded op");
+    if (a && b && fd_equal(a, b)) {
+        tensors = fd_phrase(to, "the results of two different calls of %s", a);
+    }
     to->summary =
-        fd_phrase(to, "%s takes another tensor %s: one made by %s against one made by %s.",
-                  op_name(to), in_each(to), a ? a : "no such op", b ? b : "no such op");
+        fd_phrase(to, "%s takes another tensor %s: %s.", op_name(to), in_each(to), tensors);
     advise(
         to,
         to->finding->size == FD_ROUNDING
@@ -531,6 +596,14 @@ const char *fd_word_op_remark(const fd_wording *to, const fd_remark *remark) {
         [FD_LABEL_RESEED] = "reseed",
         [FD_LABEL_EXTRA_DRAW] = "extra draw",
         [FD_LABEL_UNEVEN_DRAW] = "draw of another size",
+        [FD_LABEL_PYTHON_READ] = "a differing value goes to Python",
+        [FD_LABEL_CALL_ELSEWHERE] = "a call on another line",
+        [FD_NOTE_MAY_FOLLOW_FROM_PYTHON] =
+            "Python had read a differing value before, and this may follow from that.",
+        [FD_NOTE_GOES_THROUGH_PYTHON] =
+            "Its result goes to Python, and what comes back differs. The link is not traced.",
+        [FD_NOTE_PAIRED_AMONG_CALLS] =
+            "The line runs several times in the step, and the wrong calls may have been paired.",
         [FD_NOTE_PAIRED_ACROSS_LINES] =
             "The two ops are on different source lines, and were paired by what they feed.",
         [FD_NOTE_INPUTS_MAY_DIFFER] =
@@ -545,6 +618,11 @@ const char *fd_word_op_remark(const fd_wording *to, const fd_remark *remark) {
     switch (remark->type) {
     case FD_LABEL_VALUE:
         return fd_phrase(to, "%s's value", to->sides.name[remark->side]);
+    case FD_LABEL_FACTOR:
+    case FD_LABEL_DIVISOR:
+        return fd_phrase(to, "%s by %s against %s",
+                         remark->type == FD_LABEL_FACTOR ? "multiplies" : "divides",
+                         remark->names[0], remark->names[1]);
     case FD_NOTE_ON_ONE_RANK:
         return one_rank_text(to, remark->names);
     case FD_NOTE_LOST_OPTIMIZER_STATE:

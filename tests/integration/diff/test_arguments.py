@@ -196,7 +196,7 @@ def test_dropout_left_off_is_one_finding_with_the_draws_that_it_shifts(bad):
         learn(optimizer, logits, labels[step])
 
 
-@scenario("only in run A")
+@scenario("runs aten::mm 2 times in run A and once in run B.*look for detach")
 def test_a_detached_branch(bad):
     model, (inputs, labels) = mlp(nn.Linear(24, 24)), batches()
     optimizer = adam(model)

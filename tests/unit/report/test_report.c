@@ -79,21 +79,22 @@ static bool says(const example *made, format kind, const char *phrase) {
 static void the_text_reads_like_a_compiler_error(void) {
     example made;
     fill(&made);
-    CHECK(fd_equal(render(&made, TEXT),
-                   "diverged: the runs first differ at step 4\n"
-                   "  A is good, B is bad; compared 5,318 ops in 6 steps on 2 ranks\n"
-                   "\n"
-                   "cause[argument]: lr is 0.125 against 0.025.\n"
-                   "  --> /job/train.py:48 in main\n"
-                   "48 | optimizer.step()\n"
-                   "   | ^^^^^^^^^^^^^^^^\n"
-                   "   | aten::add_(float32[8, 16]) -> float32[8, 16]\n"
-                   "   = where: step 4, rank 1, optimizer, module up (Linear), on host node7\n"
-                   "   = size: relative error about 0.031, more than rounding\n"
-                   "   = chain: aten::add_ -> loss at step 5\n"
-                   "   = try: Compare the schedules.\n"
-                   "\n"
-                   "The loss first differs at step 5: 2.5000001 in A, 2.5000002 in B.\n"));
+    CHECK(
+        fd_equal(render(&made, TEXT),
+                 "diverged: the runs first differ at step 4\n"
+                 "  A is good, B is bad; compared 5,318 ops in 6 steps on 2 ranks\n"
+                 "\n"
+                 "cause[argument]: lr is 0.125 against 0.025.\n"
+                 "  --> /job/train.py:48 in main\n"
+                 "48 | optimizer.step()\n"
+                 "   | ^^^^^^^^^^^^^^^^\n"
+                 "   | aten::add_(float32[8, 16]) -> float32[8, 16]\n"
+                 "   = where: step 4, rank 1, optimizer, module up (Linear), on host node7\n"
+                 "   = size: relative error about 0.031, more than rounding\n"
+                 "   = chain: aten::add_ -> loss at step 5\n"
+                 "   = try: Compare the schedules.\n"
+                 "\n"
+                 "The loss first differs at step 5: 2.5000001 in A, 2.5000002 in B, on rank 0.\n"));
     CHECK(says(&made, COLOURED, "\033[1;31mdiverged\033[0m"));
 }
 

@@ -1,0 +1,21 @@
+/* What the report says of the loss. A step's loss is the sum of the numbers on which it called
+ * backward, so it does not depend on how the batch is split into microbatches. */
+#ifndef FD_ANALYSIS_LOSS_H
+#define FD_ANALYSIS_LOSS_H
+
+#include "analysis/analysis.h"
+
+/* False if the step has no loss that is a single number. `graph` may be NULL. */
+bool fd_step_loss(const fd_step_graph *graph, double *loss);
+
+/* Notes in the report whether one rank's loss differs from its partner's. */
+void fd_compare_rank_loss(fd_analysis *analysis, fd_rank_trace *trace, int64_t step);
+/* Notes a difference in training state other than the loss. */
+void fd_note_state_error(fd_report *report, double error, fd_dtype dtype);
+
+/* The mean over the ranks that have a loss; NaN if none has. `ranks` gets their number. */
+double fd_mean_loss(const fd_run_view *run_view, int64_t step, size_t *ranks);
+/* For runs whose ranks have no partners. */
+void fd_compare_mean_losses(fd_analysis *analysis, int64_t step, double tolerance);
+
+#endif
