@@ -64,6 +64,9 @@ typedef struct fd_tensor {
     const int64_t *global_offset; /* for a shard: where it starts in the whole tensor */
 } fd_tensor;
 
+/* How a view's values differ from the numbers that it stores. Traces store these bits. */
+enum { FD_CONJUGATED = 1 << 0, FD_NEGATED = 1 << 1 };
+
 typedef enum fd_detail {
     FD_DIGEST_ONLY = 0, /* the digest, and the bytes of a tiny tensor */
     FD_FULL = 1
@@ -101,6 +104,19 @@ FD_API fd_status fd_fingerprint_tensor(const fd_tensor *tensor, fd_detail detail
  * large tensor, and have ended when the call returns. */
 FD_API fd_status fd_fingerprint_on_threads(const fd_tensor *tensor, fd_detail detail,
                                            size_t threads, fd_fingerprint *out, fd_error *error);
+
+/* The elements that a sparse tensor stores: `count` runs of `length` each. All others are 0. */
+typedef struct fd_sparse {
+    const int64_t *starts; /* row-major positions, rising; the runs must not overlap */
+    int64_t count;
+    int64_t length;
+} fd_sparse;
+
+/* What fd_fingerprint_tensor gives for the same values stored densely, at the cost of the runs
+ * alone. `tensor` has the dense shape, and its `data` holds the runs one after another. It has no
+ * strides, and is no shard. */
+FD_API fd_status fd_fingerprint_sparse(const fd_tensor *tensor, const fd_sparse *sparse,
+                                       fd_detail detail, fd_fingerprint *out, fd_error *error);
 
 /* A queue of work on an NVIDIA GPU. */
 typedef struct fd_stream {

@@ -98,6 +98,8 @@ typedef struct fd_operand {
     uint32_t slot;       /* which of the op's parameters it is, or FD_RESULT_SLOT */
     fd_device device;
     uint32_t device_index;
+    uint32_t signs;          /* FD_CONJUGATED and FD_NEGATED; with either, a GPU cannot read it */
+    const fd_sparse *sparse; /* for one on the CPU that is as fd_fingerprint_sparse takes it */
 } fd_operand;
 
 enum {

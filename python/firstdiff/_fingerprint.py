@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
+import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
@@ -40,6 +42,10 @@ class _Fingerprint(ctypes.Structure):
         ("byte_count", ctypes.c_uint8),
         ("bytes", ctypes.c_uint8 * 16),
     )
+
+
+class _Sparse(ctypes.Structure):
+    _fields_ = (("starts", ctypes.c_void_p), ("count", ctypes.c_int64), ("length", ctypes.c_int64))
 
 
 class _Stream(ctypes.Structure):
@@ -83,11 +89,14 @@ def _dtype_numbers() -> dict[str, int]:
 def _readable(tensor: torch.Tensor) -> torch.Tensor:
     import torch
 
-    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized or tensor.is_meta:
-        raise Error(
-            "a sparse, nested, quantized or meta tensor has no plain elements to fingerprint; "
-            "pass its to_dense(), values() or int_repr()"
-        )
+    if tensor.is_nested or tensor.is_meta:
+        raise Error("a nested or meta tensor has no plain elements to fingerprint; pass a nested one's values()")
+    if tensor.is_quantized:
+        tensor = tensor.dequantize()
+    elif tensor.layout != torch.strided:
+        tensor = tensor.to_dense()
+    elif tensor._is_zerotensor():
+        tensor = torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
     if tensor.is_conj() or tensor.is_neg():
         tensor = tensor.resolve_conj().resolve_neg()
     if not tensor.is_cpu and not (tensor.is_cuda and torch.version.cuda):
@@ -128,6 +137,45 @@ def _compute_on_host(view: _Tensor) -> _Fingerprint:
     return out
 
 
+def _compute_sparse(tensor: torch.Tensor) -> _Fingerprint:
+    """Without making it dense, which may not fit in memory."""
+    import torch
+
+    entries = tensor.detach().cpu().to_sparse_coo().coalesce()
+    # Adding to zeros, as to_dense does, turns -0.0 into 0.0.
+    values = entries.values().new_zeros(entries.values().shape).add_(entries.values())
+    strides = [math.prod(tensor.shape[dim + 1 :]) for dim in range(entries.sparse_dim())]
+    starts = (entries.indices() * torch.tensor(strides, dtype=torch.int64, device="cpu")[:, None]).sum(0).sort()
+    values = values[starts.indices].contiguous()
+    sparse = _Sparse(starts.values.data_ptr(), len(values), math.prod(values.shape[1:]))
+    view = _Tensor(values.data_ptr(), _view_of(values).dtype, tensor.ndim, as_dims(tensor.shape))
+    out, message = _Fingerprint(), Message()
+    read = load().fd_fingerprint_sparse
+    if read(ctypes.byref(view), ctypes.byref(sparse), _FULL, ctypes.byref(out), ctypes.byref(message)):
+        raise Error(str(message))
+    return out
+
+
+def _combined(wrapper: torch.Tensor, parts: dict[str, Fingerprint]) -> Fingerprint:
+    """A wrapper of one tensor of its own dtype and shape has that one's values. Any other's are known only by parts."""
+    dtype, shape = str(wrapper.dtype).removeprefix("torch."), tuple(wrapper.shape)
+    each = list(parts.values())
+    if len(each) == 1 and (each[0].dtype, each[0].shape) == (dtype, shape):
+        return each[0]
+    identities = repr(sorted((name, part._identity()) for name, part in parts.items()))
+    return Fingerprint(
+        dtype=dtype,
+        shape=shape,
+        digest=int.from_bytes(hashlib.blake2b(identities.encode(), digest_size=8).digest(), "little"),
+        sketch=(math.nan,) * len(each[0].sketch),
+        norm=math.nan,
+        max_abs=math.nan,
+        has_nan=any(part.has_nan for part in each),
+        has_inf=any(part.has_inf for part in each),
+        exact_bytes=None,
+    )
+
+
 def _compute_on_gpu(views: Sequence[_Tensor], detail: int, device: torch.device) -> ctypes.Array[_Fingerprint]:
     """In one launch, and with one wait for the current stream."""
     import torch
@@ -143,7 +191,7 @@ def _compute_on_gpu(views: Sequence[_Tensor], detail: int, device: torch.device)
 def fingerprint(
     tensor: torch.Tensor, *, global_shape: Sequence[int] | None = None, global_offset: Sequence[int] | None = None
 ) -> Fingerprint:
-    """Fingerprint a tensor, or a shard that starts at `global_offset` in a tensor of `global_shape`.
+    """Fingerprint a tensor's values, or a shard that starts at `global_offset` in a tensor of `global_shape`.
 
     A DTensor is fingerprinted as the shard that this rank holds. A tensor on an NVIDIA GPU is read there, on the
     current stream, which the call waits for. One on another device is copied to the host first. On the host, a large
@@ -152,17 +200,28 @@ def fingerprint(
     import torch
 
     from ._adapters.dtensor import local_part
+    from ._adapters.wrappers import inner_tensors, untransformed
 
     if not isinstance(tensor, torch.Tensor):
         raise Error(f"fingerprint takes a torch.Tensor, not a {type(tensor).__name__}; convert it with torch.as_tensor")
-    tensor, place = local_part(tensor)
+    tensor, place = local_part(untransformed(tensor))
     if place is not None and global_shape is None and global_offset is None:
         global_shape, global_offset = place.global_shape, place.global_offset
     if {None if dims is None else len(dims) for dims in (global_shape, global_offset)} not in ({None}, {tensor.ndim}):
         raise Error(f"give both global_shape and global_offset, each with {tensor.ndim} numbers")
-    tensor = _readable(tensor)
-    view = _view_of(tensor, global_shape, global_offset)
-    out = _compute_on_gpu([view], _FULL, tensor.device)[0] if tensor.is_cuda else _compute_on_host(view)
+    with torch._C._DisableFuncTorch():
+        if not tensor.is_nested and (inner := inner_tensors(tensor)):
+            where = {"global_shape": global_shape, "global_offset": global_offset}
+            parts = {
+                name: fingerprint(part, **(where if part.shape == tensor.shape else {})) for name, part in inner.items()
+            }
+            return _combined(tensor, parts)
+        if "sparse" in str(tensor.layout) and global_shape is None and not tensor.is_meta:
+            out = _compute_sparse(tensor)
+        else:
+            plain = _readable(tensor)
+            view = _view_of(plain, global_shape, global_offset)
+            out = _compute_on_gpu([view], _FULL, plain.device)[0] if plain.is_cuda else _compute_on_host(view)
     return Fingerprint(
         dtype=str(tensor.dtype).removeprefix("torch."),
         shape=tuple(tensor.shape),
@@ -189,12 +248,12 @@ def digests(tensors: Iterable[torch.Tensor]) -> list[int]:
     found: list[int] = []
     on_gpus: dict[torch.device, dict[int, torch.Tensor]] = {}
     for tensor in tensors:
-        if tensor.dtype in numbers and tensor.layout == torch.strided and _is_dense_on_host(tensor):
+        if tensor.dtype in numbers and _is_plain(tensor) and _is_dense_on_host(tensor):
             row.data, row.dtype, length.value = tensor.data_ptr(), numbers[tensor.dtype], tensor.numel()
             if read(*arguments):
                 raise Error(str(message))
             found.append(out.digest)
-        elif tensor.is_cuda and torch.version.cuda and type(tensor) in (torch.Tensor, torch.nn.Parameter):
+        elif tensor.is_cuda and torch.version.cuda and _is_plain(tensor):
             on_gpus.setdefault(tensor.device, {})[len(found)] = _readable(tensor)
             found.append(0)
         else:
@@ -204,6 +263,12 @@ def digests(tensors: Iterable[torch.Tensor]) -> list[int]:
         for place, result in zip(held, results, strict=True):
             found[place] = result.digest
     return found
+
+
+def _is_plain(tensor: torch.Tensor) -> bool:
+    import torch
+
+    return type(tensor) in (torch.Tensor, torch.nn.Parameter) and tensor.layout == torch.strided
 
 
 def _is_dense_on_host(tensor: torch.Tensor) -> bool:

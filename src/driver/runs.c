@@ -59,10 +59,11 @@ static fd_status analyze(void *context, fd_error *error) {
     fd_run_comparer(analysis, choose_comparer(analysis));
     fd_qualify_by_level(analysis);
     if (report->unfingerprinted) {
-        fd_add_message(report, &report->warnings,
-                       "%" PRIu64 " tensor%s could not be fingerprinted: nested or compressed "
-                       "sparse ones, or those that a GPU was too far behind to read.",
-                       report->unfingerprinted, report->unfingerprinted > 1 ? "s" : "");
+        fd_add_message(
+            report, &report->warnings,
+            "%" PRIu64 " tensor%s could not be fingerprinted: nested or MKL-DNN "
+            "ones, wrappers with unknown parts, or those that a GPU could not read in time.",
+            report->unfingerprinted, report->unfingerprinted > 1 ? "s" : "");
     }
     fd_settle_verdict(report);
     if (analysis->options->wants_excerpts) {

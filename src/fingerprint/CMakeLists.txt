@@ -1,5 +1,6 @@
 add_library(fd_fingerprint OBJECT
-  combine.c dispatch.c dtype.c fingerprint.c keys.c layout.c pack.c portable.c threads.c walk.c)
+  combine.c dispatch.c dtype.c fingerprint.c keys.c layout.c pack.c portable.c repeats.c threads.c
+  walk.c)
 set_target_properties(fd_fingerprint PROPERTIES POSITION_INDEPENDENT_CODE ON)
 
 # Only these files get the wider instructions, so the library still loads on any CPU.

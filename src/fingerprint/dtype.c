@@ -3,6 +3,8 @@
 #include <math.h>
 #include <string.h>
 
+#include "fingerprint/signs.h"
+
 const fd_dtype_traits fd_dtypes[FD_DTYPE_COUNT] = {
     [FD_DTYPE_UNKNOWN] = {.name = "unknown"},
     [FD_FLOAT32] = {"float32", 4, FD_FLOAT32, .epsilon = 0x1p-23},
@@ -118,5 +120,25 @@ double fd_dtype_value(fd_dtype dtype, const void *bytes) {
         RETURN_STORED(uint64_t);
     default:
         return NAN;
+    }
+}
+
+void fd_apply_signs(uint8_t *numbers, uint64_t index, size_t count, fd_dtype dtype,
+                    uint32_t signs) {
+    const size_t size = fd_dtypes[dtype].size;
+    const bool is_float = fd_dtype_is_float(dtype);
+    /* Conjugating flips the imaginary parts, negating all, and the two together the real parts. */
+    const size_t step = signs & FD_CONJUGATED ? 2 : 1;
+    const size_t first = signs & FD_CONJUGATED ? (index + !(signs & FD_NEGATED)) % 2 : 0;
+    for (size_t i = first; signs && i < count; i += step) {
+        uint8_t *number = numbers + i * size;
+        if (is_float) {
+            number[size - 1] ^= 0x80;
+        } else {
+            uint64_t integer = 0;
+            memcpy(&integer, number, size);
+            integer = -integer;
+            memcpy(number, &integer, size);
+        }
     }
 }

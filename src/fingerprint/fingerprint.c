@@ -8,7 +8,9 @@
 
 #include "base/error.h"
 #include "fingerprint/dispatch.h"
+#include "fingerprint/dtype.h"
 #include "fingerprint/keys.h"
+#include "fingerprint/signs.h"
 #include "fingerprint/walk.h"
 
 enum {
@@ -49,6 +51,19 @@ static void sum_piece(const fd_element_order *layout, fd_detail detail, fd_sums 
         sums->max_abs = 0;
         fd_walk(layout, kernels, FD_PASS_EXTREMES, sums);
     }
+}
+
+void fd_sum_run(const fd_element_order *layout, const uint8_t *data, uint64_t index, size_t count,
+                fd_detail detail, fd_sums *sums) {
+    fd_element_order run; /* no initialiser, which would clear all the axes */
+    memcpy(&run, layout, offsetof(fd_element_order, axes));
+    run.data = data;
+    run.index = index;
+    run.bytes = count * run.size;
+    run.is_large = false;
+    run.axis_count = 1;
+    run.axes[0] = (fd_axis){count, (ptrdiff_t)run.size, 1};
+    sum_piece(&run, detail, sums);
 }
 
 static void sum_numbered_piece(void *context, size_t number) {
@@ -95,7 +110,7 @@ static int axis_to_cut(const fd_element_order *layout, size_t wanted) {
     return best;
 }
 
-static void add_sums(fd_sums *sums, const fd_sums *piece) {
+void fd_add_sums(fd_sums *sums, const fd_sums *piece) {
     for (int lane = 0; lane < FD_SKETCH_LANES; lane++) {
         sums->sketch[lane] += piece->sketch[lane];
     }
@@ -124,7 +139,7 @@ __attribute__((noinline)) static void sum_in_pieces(const fd_element_order *layo
         if (parallel == NULL) {
             sum_numbered_piece(&job, i);
         }
-        add_sums(sums, &job.pieces[i]);
+        fd_add_sums(sums, &job.pieces[i]);
     }
 }
 
@@ -141,8 +156,8 @@ void fd_store_statistics(const fd_sums *sums, fd_fingerprint *out) {
     out->flags = sums->flags | FD_HAS_STATISTICS;
 }
 
-fd_status fd_fingerprint_tensor(const fd_tensor *tensor, fd_detail detail,
-                                const fd_parallel *parallel, fd_fingerprint *out, fd_error *error) {
+static fd_status check_request(const fd_tensor *tensor, fd_detail detail, const fd_fingerprint *out,
+                               fd_error *error) {
     if (tensor == NULL || out == NULL) {
         return FD_FAIL(error, FD_INVALID, "the tensor or the result is NULL; pass both");
     }
@@ -150,6 +165,28 @@ fd_status fd_fingerprint_tensor(const fd_tensor *tensor, fd_detail detail,
         return FD_FAIL(error, FD_INVALID, "detail %d is unknown; pass FD_DIGEST_ONLY or FD_FULL",
                        (int)detail);
     }
+    return FD_OK;
+}
+
+/* All but the bytes of a tiny tensor, which are left 0. */
+static void store_sums(const fd_element_order *layout, fd_detail detail, const fd_sums *sums,
+                       fd_fingerprint *out) {
+    static const fd_fingerprint blank;
+    memcpy(out, &blank, sizeof blank); /* the padding too, so that results compare as bytes */
+    out->digest = sums->digest;
+    if (detail == FD_FULL) {
+        fd_store_statistics(sums, out);
+    }
+    if (layout->is_whole && layout->bytes <= FD_EXACT_BYTES) {
+        out->flags |= FD_HAS_BYTES;
+        out->byte_count = (uint8_t)layout->bytes;
+    }
+}
+
+fd_status fd_fingerprint_with_signs(const fd_tensor *tensor, uint32_t signs, fd_detail detail,
+                                    const fd_parallel *parallel, fd_fingerprint *out,
+                                    fd_error *error) {
+    FD_TRY(check_request(tensor, detail, out, error));
     if (parallel != NULL && parallel->run == NULL) {
         return FD_FAIL(
             error, FD_INVALID,
@@ -157,27 +194,77 @@ fd_status fd_fingerprint_tensor(const fd_tensor *tensor, fd_detail detail,
     }
     fd_element_order layout;
     FD_TRY(fd_element_order_of(tensor, &layout, error));
+    layout.signs = layout.dtype == tensor->dtype ? signs & FD_NEGATED : signs;
 
     fd_sums sums;
-    /* A digest is exact, so without threads it has no use for pieces. */
-    if (layout.bytes / PIECE_BYTES >= FEWEST_PIECES && (detail == FD_FULL || parallel != NULL)) {
+    const bool has_pieces = layout.bytes / PIECE_BYTES >= FEWEST_PIECES;
+    const int repeating = has_pieces ? fd_repeating_axis(&layout) : -1;
+    if (repeating >= 0) {
+        fd_sum_repeats(&layout, repeating, detail, &sums);
+    } else if (has_pieces && (detail == FD_FULL || parallel != NULL)) {
+        /* A digest is exact, so without threads it has no use for pieces. */
         sum_in_pieces(&layout, detail, parallel, &sums);
     } else {
         sum_piece(&layout, detail, &sums);
     }
 
-    static const fd_fingerprint blank;
-    memcpy(out, &blank, sizeof blank); /* the padding too, so that results compare as bytes */
-    out->digest = sums.digest;
-    if (detail == FD_FULL) {
-        fd_store_statistics(&sums, out);
+    store_sums(&layout, detail, &sums, out);
+    if (out->byte_count > 0) {
+        fd_layout_copy_out(&layout, out->bytes);
     }
-    if (layout.is_whole && layout.bytes <= FD_EXACT_BYTES) {
-        out->flags |= FD_HAS_BYTES;
-        out->byte_count = (uint8_t)layout.bytes;
-        if (layout.bytes > 0) {
-            fd_layout_copy_out(&layout, out->bytes);
+    return FD_OK;
+}
+
+fd_status fd_fingerprint_tensor(const fd_tensor *tensor, fd_detail detail,
+                                const fd_parallel *parallel, fd_fingerprint *out, fd_error *error) {
+    return fd_fingerprint_with_signs(tensor, 0, detail, parallel, out, error);
+}
+
+static bool runs_fit(const fd_sparse *sparse, int64_t elements) {
+    int64_t end = 0;
+    for (int64_t run = 0; run < sparse->count; run++) {
+        if (sparse->starts[run] < end || sparse->starts[run] > elements - sparse->length) {
+            return false;
         }
+        end = sparse->starts[run] + sparse->length;
+    }
+    return true;
+}
+
+/* Zeros add nothing to any sum, so the runs are shards that add up to the whole. */
+fd_status fd_fingerprint_sparse(const fd_tensor *tensor, const fd_sparse *sparse, fd_detail detail,
+                                fd_fingerprint *out, fd_error *error) {
+    FD_TRY(check_request(tensor, detail, out, error));
+    if (!sparse || sparse->count < 0 || sparse->length < 0 || (sparse->count && !sparse->starts) ||
+        tensor->strides || tensor->global_shape) {
+        return FD_FAIL(error, FD_INVALID,
+                       "a sparse tensor needs its runs, and has no strides or global shape");
+    }
+    const int64_t count = sparse->length ? sparse->count : 0;
+    fd_tensor dense = *tensor;
+    dense.data = count ? tensor->data : "";
+    fd_element_order layout;
+    FD_TRY(fd_element_order_of(&dense, &layout, error));
+    const size_t width = fd_dtypes[tensor->dtype].size;
+    if (!runs_fit(sparse, (int64_t)(layout.bytes / width))) {
+        return FD_FAIL(error, FD_INVALID,
+                       "a sparse tensor's runs must rise, and lie apart and inside its shape");
+    }
+
+    const size_t numbers = width / layout.size;
+    const size_t run_bytes = (size_t)sparse->length * width;
+    fd_sums sums = {0};
+    for (int64_t run = 0; run < count; run++) {
+        fd_sums piece;
+        fd_sum_run(&layout, layout.data + (size_t)run * run_bytes,
+                   (uint64_t)sparse->starts[run] * numbers, (size_t)sparse->length * numbers,
+                   detail, &piece);
+        fd_add_sums(&sums, &piece);
+    }
+    store_sums(&layout, detail, &sums, out);
+    for (int64_t run = 0; out->byte_count && run < count; run++) {
+        memcpy(out->bytes + (size_t)sparse->starts[run] * width,
+               layout.data + (size_t)run * run_bytes, run_bytes);
     }
     return FD_OK;
 }

@@ -5,8 +5,15 @@
 
 #include "base/error.h"
 #include "fingerprint/dtype.h"
+#include "fingerprint/keys.h"
+#include "fingerprint/signs.h"
 
 enum { LARGE_BYTES = 4 << 20 };
+
+/* A broadcast view that is larger, and repeats its numbers this often, is read without its repeats.
+ * Hardly a job holds such values densely, and an exact digest would take over 10 ms. */
+#define LARGEST_BROADCAST ((size_t)16 << 30)
+enum { FEWEST_REPEATS = 1024 };
 
 static fd_status check_fields(const fd_tensor *tensor, fd_error *error) {
     if (!fd_dtype_is_known(tensor->dtype)) {
@@ -92,6 +99,36 @@ static bool add_axes(const fd_tensor *tensor, fd_element_order *layout) {
     return !overflow;
 }
 
+/* Leaves one copy of a huge broadcast view's numbers. They get indices that no tensor has, which
+ * depend on where the view repeats and where it lies, so that other values give another digest. */
+static void drop_repeats(fd_element_order *layout) {
+    size_t repeats = 1;
+    for (int i = 0; i < layout->axis_count; i++) {
+        repeats *= layout->axes[i].stride ? 1 : layout->axes[i].length;
+    }
+    if (repeats < FEWEST_REPEATS) {
+        return;
+    }
+    const fd_element_order view = *layout;
+    uint64_t key = fd_random(view.index);
+    uint64_t numbers = 1;
+    layout->axis_count = 1;
+    layout->axes[0] = (fd_axis){1, (ptrdiff_t)layout->size, 1};
+    for (int i = 0; i < view.axis_count; i++) {
+        const fd_axis axis = view.axes[i];
+        if (!axis.stride) {
+            key = fd_random(fd_random(key + axis.length) + axis.index_stride);
+        } else if (axis.length > 1) {
+            add_outer_axis(layout, (fd_axis){axis.length, axis.stride, numbers});
+            numbers *= axis.length;
+        }
+    }
+    layout->index = ((uint64_t)1 << 62 | key >> 2) / FD_BLOCK * FD_BLOCK;
+    layout->bytes /= repeats;
+    layout->is_large = layout->bytes >= LARGE_BYTES;
+    layout->is_whole = false;
+}
+
 fd_status fd_element_order_of(const fd_tensor *tensor, fd_element_order *layout, fd_error *error) {
     FD_TRY(check_fields(tensor, error));
     bool is_empty = false;
@@ -106,6 +143,7 @@ fd_status fd_element_order_of(const fd_tensor *tensor, fd_element_order *layout,
     layout->dtype = fd_dtypes[tensor->dtype].part;
     layout->size = fd_dtypes[layout->dtype].size;
     layout->bytes = 0;
+    layout->signs = 0;
     layout->is_whole = is_whole;
     layout->is_large = false;
     layout->axis_count = 1;
@@ -121,11 +159,15 @@ fd_status fd_element_order_of(const fd_tensor *tensor, fd_element_order *layout,
         return FD_FAIL(error, FD_INVALID,
                        "the tensor's size does not fit in 63 bits; check its shape and strides");
     }
+    if (layout->bytes > LARGEST_BROADCAST) {
+        drop_repeats(layout);
+    }
     return FD_OK;
 }
 
 void fd_layout_copy_out(const fd_element_order *layout, uint8_t *to) {
-    if (layout->axis_count == 1 && layout->axes[0].stride == (ptrdiff_t)layout->size) {
+    if (layout->axis_count == 1 && layout->axes[0].stride == (ptrdiff_t)layout->size &&
+        !layout->signs) {
         memcpy(to, layout->data, layout->bytes);
         return;
     }
@@ -137,5 +179,6 @@ void fd_layout_copy_out(const fd_element_order *layout, uint8_t *to) {
             rest /= layout->axes[i].length;
         }
         memcpy(to + number * layout->size, from, layout->size);
+        fd_apply_signs(to + number * layout->size, number, 1, layout->dtype, layout->signs);
     }
 }

@@ -18,6 +18,7 @@ typedef struct fd_element_order {
     fd_dtype dtype; /* never complex: the two parts make one more axis */
     size_t size;    /* of one number */
     size_t bytes;   /* of all of them; when 0, the axes mean nothing */
+    uint32_t signs; /* FD_CONJUGATED only if the tensor is complex */
     bool is_whole;  /* not a part of a larger tensor */
     bool is_large;  /* the tensor, of which this may be a piece, outgrows a core's own caches */
     int axis_count;

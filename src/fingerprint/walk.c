@@ -5,13 +5,15 @@
  *   in place    its runs are dense in memory, and fill whole vectors;
  *   transposed  the other axis is the dense one, so tiles are turned in a small buffer, unless the
  *               kernels can take the columns where they lie;
- *   packed      its numbers are copied to that buffer in logical order. */
+ *   packed      its numbers are copied to that buffer in logical order, where their signs can be
+ * changed. */
 #include "fingerprint/walk.h"
 
 #include <stdalign.h>
 
 #include "fingerprint/keys.h"
 #include "fingerprint/pack.h"
+#include "fingerprint/signs.h"
 
 enum {
     BUFFER_BYTES = 16384,
@@ -112,6 +114,10 @@ static void read_transposed(walker *walk, const uint8_t *data, uint64_t index) {
 
 static void flush_packed(walker *walk) {
     if (walk->packed_count > 0) {
+        if (walk->layout->signs) {
+            fd_apply_signs(walk->buffer, walk->packed_index, walk->packed_count,
+                           walk->layout->dtype, walk->layout->signs);
+        }
         add_runs(walk, (fd_runs){walk->buffer, walk->packed_index, walk->packed_count, 1, 0, 0});
         walk->packed_count = 0;
     }
@@ -186,7 +192,8 @@ static void read_planes(walker *walk, plane_reader *read, int outer, int axis, c
 static void walk_strided(const fd_element_order *layout, const fd_kernels *kernels, fd_pass pass,
                          fd_sums *sums) {
     int outer = 1;
-    plane_reader *read = layout->axis_count > 1 ? choose_reader(layout, &outer) : read_packed;
+    plane_reader *read =
+        layout->axis_count > 1 && !layout->signs ? choose_reader(layout, &outer) : read_packed;
     walker walk; /* no initialiser, which would clear the buffer */
     walk.layout = layout;
     walk.kernels = kernels;
@@ -202,7 +209,8 @@ static void walk_strided(const fd_element_order *layout, const fd_kernels *kerne
 
 void fd_walk(const fd_element_order *layout, const fd_kernels *kernels, fd_pass pass,
              fd_sums *sums) {
-    if (layout->axis_count == 1 && layout->axes[0].stride == (ptrdiff_t)layout->size) {
+    if (layout->axis_count == 1 && layout->axes[0].stride == (ptrdiff_t)layout->size &&
+        !layout->signs) {
         const fd_runs run = {layout->data, layout->index, layout->axes[0].length, 1, 0, 0};
         kernels->add_runs(sums, &run, layout->dtype, pass);
     } else {

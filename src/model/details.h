@@ -65,6 +65,7 @@ typedef struct fd_argument_details {
 typedef struct fd_view_details {
     fd_argument_details argument; /* it has no name if no integer argument differs */
     bool types_differ;
+    uint32_t signs[2]; /* FD_CONJUGATED and FD_NEGATED */
     int64_t first_elements[2];
     FD_VECTOR(int64_t) strides[2];
 } fd_view_details;

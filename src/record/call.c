@@ -1,6 +1,7 @@
 /* What one op's tensors and arguments become in a trace. */
 #include <stdlib.h>
 
+#include "fingerprint/signs.h"
 #include "record/dump.h"
 #include "record/recorder.h"
 #include "trace/extent.h"
@@ -99,6 +100,7 @@ static bool is_describable(const fd_operand *operand) {
            (unsigned)tensor->dtype < FD_DTYPE_COUNT &&
            (uint64_t)operand->offset < FD_NUMBER_LIMIT &&
            (unsigned)operand->device <= FD_OTHER_DEVICE &&
+           operand->signs <= (FD_CONJUGATED | FD_NEGATED) &&
            (!tensor->global_shape || tensor->global_offset) && fd_is_countable(tensor);
 }
 
@@ -155,15 +157,24 @@ static fd_evidence take_fingerprint(new_tensor *tensor_entry) {
     const fd_recorder *recorder = tensor_entry->call->recorder;
     const fd_operand *operand = tensor_entry->operand;
     if (recorder->streams && fd_is_gpu_operand(tensor_entry->call, operand)) {
-        tensor_entry->on_gpu = fd_pending_prepare(tensor_entry->call, operand);
+        tensor_entry->on_gpu =
+            operand->signs ? NULL : fd_pending_prepare(tensor_entry->call, operand);
         return FD_UNREADABLE;
     }
     /* That leaves a GPU's tensors only if they have no elements. */
     const bool is_here =
         operand->device == FD_CPU || (recorder->streams && operand->device == FD_CUDA);
     fd_fingerprint *out = &tensor_entry->access.fingerprint;
-    if (!is_here || fd_fingerprint_tensor(&operand->tensor, tensor_entry->detail,
-                                          recorder->host.parallel, out, NULL) != FD_OK) {
+    if (!is_here) {
+        return FD_UNREADABLE;
+    }
+    const fd_status status =
+        operand->sparse
+            ? fd_fingerprint_sparse(&operand->tensor, operand->sparse, tensor_entry->detail, out,
+                                    NULL)
+            : fd_fingerprint_with_signs(&operand->tensor, operand->signs, tensor_entry->detail,
+                                        recorder->host.parallel, out, NULL);
+    if (status != FD_OK) {
         return FD_UNREADABLE;
     }
     return fd_evidence_of(out, operand->tensor.global_shape != NULL);

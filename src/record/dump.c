@@ -9,6 +9,9 @@
 #include <inttypes.h>
 #include <stdlib.h>
 
+#include "fingerprint/dtype.h"
+#include "fingerprint/signs.h"
+
 /* Brings a GPU's tensor to the host. Unlike a fingerprint this waits for the op's stream, which can
  * hide a race; but only an op that is to be saved comes here. */
 
@@ -162,7 +165,8 @@ static fd_status copy_tensor(void *context, fd_error *error) {
     const bool follows_gpus = added->call->recorder->streams;
     const bool is_readable =
         operand->device == FD_CPU || (follows_gpus && operand->device == FD_CUDA);
-    if (!is_readable || !fd_dtype_size(tensor.dtype) || (bytes && !tensor.data)) {
+    if (!is_readable || operand->sparse || !fd_dtype_size(tensor.dtype) ||
+        (bytes && !tensor.data)) {
         return FD_OK;
     }
     const uint64_t limit = added->call->recorder->dumper->limit;
@@ -178,6 +182,11 @@ static fd_status copy_tensor(void *context, fd_error *error) {
     if (tensor.data || !bytes) {
         dump->bytes += bytes;
         fd_safetensors_add(&dump->arena, &dump->contents, name, &tensor);
+        const fd_dtype part = fd_dtypes[tensor.dtype].part;
+        const fd_named_tensor *copy =
+            &dump->contents.tensors.items[dump->contents.tensors.count - 1];
+        fd_apply_signs((uint8_t *)copy->tensor.data, 0, bytes / fd_dtype_size(part), part,
+                       operand->signs);
     }
     return FD_OK;
 }

@@ -73,6 +73,7 @@ static void read_layout(const fd_definitions *tables, fd_cursor *record) {
         layout.global_shape = read_dims(pool, record, layout.ndim, false);
         layout.global_offset = read_dims(pool, record, layout.ndim, false);
     }
+    layout.signs = record->left ? fd_take_varint(record) & (FD_CONJUGATED | FD_NEGATED) : 0;
     const fd_tensor tensor = {.dtype = layout.dtype,
                               .ndim = layout.ndim,
                               .shape = layout.shape,

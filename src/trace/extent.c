@@ -137,7 +137,7 @@ void fd_spans_subtract(fd_arena *arena, const fd_spans *from, const fd_spans *ta
 }
 
 bool fd_same_arrangement(const fd_layout *a, const fd_layout *b) {
-    if (a->dtype != b->dtype || a->ndim != b->ndim) {
+    if (a->dtype != b->dtype || a->ndim != b->ndim || a->signs != b->signs) {
         return false;
     }
     for (int dim = 0; dim < a->ndim; dim++) {
@@ -170,6 +170,7 @@ bool fd_same_view(const fd_access *a, const fd_access *b) {
     if (x == y || x->global_shape || y->global_shape) {
         return x == y;
     }
-    return fd_same_arrangement(x, y) || (x->dtype == y->dtype && x->elements == y->elements &&
-                                         is_row_major(x) && is_row_major(y));
+    return fd_same_arrangement(x, y) ||
+           (x->dtype == y->dtype && x->elements == y->elements && x->signs == y->signs &&
+            is_row_major(x) && is_row_major(y));
 }

@@ -32,7 +32,7 @@ bool fd_spans_overlap(const fd_spans *a, const fd_spans *b);
 /* `out` must be neither of the others. */
 void fd_spans_subtract(fd_arena *arena, const fd_spans *from, const fd_spans *taken, fd_spans *out);
 
-/* Same dtype, shape and strides, so that only the offsets are left to compare. */
+/* Same dtype, shape, strides and signs, so that only the offsets are left to compare. */
 bool fd_same_arrangement(const fd_layout *a, const fd_layout *b);
 /* Whether two accesses of one process look at the same elements in the same order. */
 bool fd_same_view(const fd_access *a, const fd_access *b);

@@ -49,6 +49,7 @@ typedef struct fd_layout {
     const int64_t *strides;
     const int64_t *global_shape; /* NULL unless it was fingerprinted as a shard */
     const int64_t *global_offset;
+    uint32_t signs; /* FD_CONJUGATED and FD_NEGATED */
     int64_t elements;
     int64_t low; /* the bytes from `low` up to `high` hold them, counted from the first element */
     int64_t high;

@@ -1,6 +1,6 @@
 #include "trace/writer.h"
 
-enum { LONGEST_DEFINITION = 5 + 4 * FD_MAX_DIMS, LONGEST_STRING = 1 << 20 };
+enum { LONGEST_DEFINITION = 6 + 4 * FD_MAX_DIMS, LONGEST_STRING = 1 << 20 };
 
 static void define(fd_tables *tables, fd_table table, const void *bytes, size_t size) {
     fd_bytes_reserve(tables->arena, &tables->pending, size + (size_t)2 * FD_VARINT_BYTES);
@@ -79,8 +79,11 @@ fd_id fd_tables_layout(fd_tables *tables, const fd_operand *operand) {
             dims[3 * ndim + dim] = (uint64_t)tensor->global_offset[dim];
         }
     }
-    return number_fields(tables, FD_TABLE_LAYOUT, fields,
-                         5 + ndim * (tensor->global_shape ? 4 : 2));
+    size_t count = 5 + ndim * (tensor->global_shape ? 4 : 2);
+    if (operand->signs) {
+        fields[count++] = operand->signs;
+    }
+    return number_fields(tables, FD_TABLE_LAYOUT, fields, count);
 }
 
 fd_id fd_tables_site(fd_tables *tables, const fd_place *place) {

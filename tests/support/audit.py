@@ -37,7 +37,7 @@ def _byte_indices(access):
 
 
 def _view_of(access):
-    return access.offset, access.dtype, access.shape, access.strides, access.global_shape
+    return access.offset, access.dtype, access.shape, access.strides, access.global_shape, access.signs
 
 
 class _Storage:

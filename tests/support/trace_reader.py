@@ -125,6 +125,7 @@ class Access:
     strides: tuple
     global_shape: tuple | None
     global_offset: tuple | None
+    signs: int
     digest: int | None = None
     values: bytes | None = None
     flags: int = 0
@@ -229,7 +230,8 @@ class Process:
             dtype, device, _, count, is_shard = record.varints(5)
             shape, strides = record.varints(count), tuple(map(unzigzag, record.varints(count)))
             place = (record.varints(count), record.varints(count)) if is_shard else (None, None)
-            self._layouts.append((DTYPES[dtype], DEVICES[device], shape, strides, *place))
+            signs = record.varint() if record else 0
+            self._layouts.append((DTYPES[dtype], DEVICES[device], shape, strides, *place, signs))
         elif table == 4:
             site = {"kind": KINDS[record.varint()], "role": ROLES[record.varint()], "phase": PHASES[record.varint()]}
             site.update(name=string(), overload=string(), parameters=string().split(","))

@@ -48,6 +48,7 @@ class Hook:
 
         self.open = bind("open", c_int, c_char_p, c_char_p, c_bool, c_uint64, c_void_p)
         self.listen = bind("listen", None, c_bool, c_bool)
+        self.start_thread = bind("start_thread", None)
         self.close = bind("close", c_int, c_bool, c_bool, c_void_p, library=releasing)
         self.fail = bind("fail", None, c_char_p)
         self.step = bind("step", c_int, c_void_p)

@@ -47,6 +47,11 @@ def _torch_release() -> tuple[int, int]:
     return int(major), int(minor)
 
 
+def _standard() -> tuple[int, int]:
+    """The C++ that this PyTorch's headers need, and the first g++ that builds them."""
+    return (20, 11) if _torch_release() >= (2, 11) else (17, 9)
+
+
 def _can_read_frames() -> bool:
     return (
         sys.implementation.name == "cpython"
@@ -75,7 +80,7 @@ def compile_flags(source: Path) -> list[str]:
         return [*flags, "-x", "c", "-isystem", sysconfig.get_path("include")]
     return [
         *flags,
-        "-std=c++20" if _torch_release() >= (2, 11) else "-std=c++17",
+        f"-std=c++{_standard()[0]}",
         f"-D_GLIBCXX_USE_CXX11_ABI={int(torch.compiled_with_cxx11_abi())}",
         "-isystem",
         str(_torch_folder() / "include"),
@@ -120,9 +125,10 @@ def _run(command: list[str], log: Path) -> None:
     if done.returncode:
         log.write_text(f"{shlex.join(command)}\n{done.stdout}{done.stderr}", encoding="utf-8")
         errors = [line for line in done.stderr.splitlines() if "error" in line]
+        standard, release = _standard()
         raise BuildError(
             f"the C++ compiler could not build the hook ({errors[0][-200:] if errors else f'exit {done.returncode}'}); "
-            f"its output is in {log}. Set CXX to a compiler that has C++20, such as g++ 11 or later"
+            f"its output is in {log}. Set CXX to a compiler that has C++{standard}, such as g++ {release} or later"
         )
 
 

@@ -22,7 +22,7 @@ from torch.utils.data import DataLoader, _utils
 from torch.utils.data.dataloader import _BaseDataLoaderIter
 
 from .. import _adapters, _events
-from .._adapters import inductor, triton
+from .._adapters import inductor, triton, wrappers
 from .._adapters.layout import FrameworkStep
 from .._events import Backward, StepArguments
 from .._patching import Function, hide_from_dynamo, hide_members_from_dynamo, replace
@@ -101,6 +101,15 @@ def _watch_worker(work: Function) -> Function:
         return work(*args, **kwargs)
 
     return worker_loop
+
+
+def _watch_thread(run: Function) -> Function:
+    def running(self: threading.Thread) -> None:
+        if session := sessions.current:
+            session.hook.start_thread()
+        run(self)
+
+    return running
 
 
 def _watch_reseeding(reseed: Function, name: str) -> Function:
@@ -312,7 +321,7 @@ def _run_framework_step(step: FrameworkStep, run: Callable[[], Any]) -> Any:
 
 @functools.cache
 def install() -> None:
-    for module in (sessions, steps, trace, collectives, cuda, sys.modules[__name__]):
+    for module in (sessions, steps, trace, wrappers, collectives, cuda, sys.modules[__name__]):
         hide_members_from_dynamo(module)
     hide_from_dynamo(_Recorder._record_backward, with_callees=False)
     sessions.watch_process()
@@ -321,6 +330,7 @@ def install() -> None:
     replace(_watch_unpickling, "__setstate__", Module)
     replace(functools.partial(_watch_loading, makes_iterator=True), "__iter__", DataLoader)
     replace(functools.partial(_watch_loading, makes_iterator=False), "__next__", _BaseDataLoaderIter)
+    replace(_watch_thread, "_bootstrap_inner", threading.Thread)
     replace(_watch_worker, "_worker_loop", _utils.worker)
     for name in ("seed", "set_rng_state"):
         replace(functools.partial(_watch_reseeding, name=name), name, torch.random, torch)

@@ -109,8 +109,8 @@ class Session:
             self._add_existing()
         if joins_late or self.options.first_step:
             self.trace.fact("record.joined_late", 1)
-        # A forked child has its parent's callbacks.
-        self.hook.listen(False, False)
+        # A forked child has its parent's callbacks. Changing them takes a lock that the fork may have caught held.
+        self.hook.listen(not self.options.first_step, self.options.is_light)
         self._apply_step_range()
 
     def _add_existing(self) -> None:

@@ -12,6 +12,7 @@ import torch
 
 from .._adapters.dtensor import local_part
 from .._adapters.layout import Place
+from .._adapters.wrappers import inner_tensors, is_transformed, untransformed
 from .._library import Dims, as_dims
 from .bindings import Hook, Role, encode
 
@@ -74,6 +75,8 @@ class Trace:
             self.hook.mute(-1)
 
     def mark(self, role: Role, name: str, owner: int, tensor: Any, only_if_written: bool = False) -> None:
+        if type(tensor) is torch.Tensor and is_transformed(tensor):
+            tensor = untransformed(tensor)
         if type(tensor) in _PLAIN_TENSORS:
             self.hook.mark(role, self.id_of(name), owner, tensor._cdata, None, only_if_written)
             return
@@ -81,15 +84,14 @@ class Trace:
         local, place = local_part(tensor)
         # An AsyncCollectiveTensor: the recorder leaves its memory alone while it is in flight.
         local = vars(local).get("elem", local) if hasattr(type(local), "trigger_wait") else local
-        if hasattr(type(local), "__tensor_flatten__") and not local.is_nested:
-            for part in local.__tensor_flatten__()[0]:
-                if isinstance(inner := getattr(local, part), torch.Tensor):
-                    self.mark(role, f"{name}.{part}", owner, inner, only_if_written)
+        if parts := inner_tensors(local):
+            for part, inner in parts.items():
+                self.mark(role, f"{name}.{part}", owner, inner, only_if_written)
         else:
             self.hook.mark(role, self.id_of(name), owner, local._cdata, place and _as_shard(place), only_if_written)
 
     def mark_all(self, role: Role, name: str, value: Any, owner: int = 0) -> None:
-        if type(value) is torch.Tensor:
+        if type(value) is torch.Tensor and not is_transformed(value):
             self.hook.mark(role, self.id_of(name), owner, value._cdata, None, False)
             return
         for index, tensor in enumerate(_tensors_in(value)):

@@ -57,6 +57,14 @@ bool will_autocast(const Rule &rule, fd_device device) {
     return rule.autocasts_on[device] && !c10::impl::tls_is_dispatch_key_excluded(key);
 }
 
+// Under torch.func, even an op on plain tensors gives wrappers. It runs again beneath all the
+// transforms, with plain results.
+bool is_transformed() {
+    constexpr auto key = c10::DispatchKey::FuncTorchDynamicLayerBackMode;
+    const c10::impl::LocalDispatchKeySet keys = c10::impl::tls_local_dispatch_key_set();
+    return keys.included_.has(key) && !keys.excluded_.has(key);
+}
+
 bool is_outermost(const Thread &thread) {
     return thread.open.empty() || !thread.open.back().rule->has_schema;
 }
@@ -89,7 +97,7 @@ Treatment decide(Thread &thread, const Rule &rule, Values inputs) {
     if (rule.is_composite_on[arguments.device] || will_autocast(rule, arguments.device)) {
         return Treatment::look_inside;
     }
-    if (arguments.has_wrapper) {
+    if (arguments.has_wrapper || is_transformed()) {
         return Treatment::look_inside_wrapper;
     }
     const fd_id stack = thread.capture_stack();
@@ -183,8 +191,7 @@ void close_call(Thread &thread, const OpenCall &call, const at::RecordFunction &
         break;
     case Treatment::wait:
         thread.muted--;
-        report_wait(thread, Values(function.outputs().data(), function.outputs().size()),
-                    fd_recorder_wait_storage);
+        report_wait(thread, outputs_of(function), fd_recorder_wait_storage);
         break;
     default:
         thread.muted--;
@@ -199,14 +206,15 @@ Context on_op_start(const at::RecordFunction &function) {
             return;
         }
         const Rule &rule = rule_of(thread, function);
+        const Values inputs = last_of(function.inputs(), rule.uses.size());
         if (!thread.muted) {
             const Treatment treatment =
-                rule.has_schema ? decide(thread, rule, function.inputs()) : rule.treatment;
+                rule.has_schema ? decide(thread, rule, inputs) : rule.treatment;
             thread.open.push_back({&function, &rule, treatment, thread.scopes.size()});
-            open_call(thread, rule, treatment, function.inputs());
+            open_call(thread, rule, treatment, inputs);
         }
         if (thread.in_op && rule.draws) {
-            note_generator(thread, function.inputs());
+            note_generator(thread, inputs);
         }
     });
     return nullptr;

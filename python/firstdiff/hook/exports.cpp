@@ -20,7 +20,8 @@ fd_place place_here(Thread &thread, fd_kind kind, fd_id name) {
 }
 
 bool was_written_this_step(const Thread &thread, const c10::TensorImpl *tensor) {
-    const TrackedStorage *tracked = thread.session->storages.find(dense_storage(tensor));
+    const TrackedStorage *tracked =
+        thread.session->storages.find(dense_storage(parts_of(tensor).back()));
     return tracked && tracked->written_step == thread.session->step + 1;
 }
 
@@ -58,6 +59,11 @@ FD_API void fd_hook_listen(bool on, bool is_light) {
     hear_leaves(on && is_light);
     hear_collectives(on && is_light);
 }
+
+// At its first op a thread copies PyTorch's list of callbacks, under a lock. A fork stops it there,
+// since the copy allocates, and leaves the child that lock for ever. So a thread calls this when it
+// starts, with the GIL, which a fork needs too.
+FD_API void fd_hook_start_thread() { at::getStepCallbacksUnlessEmpty(at::RecordScope::FUNCTION); }
 
 FD_API int fd_hook_close(bool finished, bool keep, fd_error *error) {
     fd_hook_listen(false, false);

@@ -27,13 +27,20 @@ void take_tasks(void *context) {
     }
 }
 
+using StartTeam = void (*)(void (*)(void *), void *, unsigned, unsigned);
+
+StartTeam find_start_team() noexcept {
+    void *torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
+    return reinterpret_cast<StartTeam>(torch ? dlsym(torch, "GOMP_parallel") : nullptr);
+}
+
+// Found when the hook is loaded: a child forked during a first use would wait for it for ever.
+const StartTeam start_team = find_start_team();
+
 // Borrows the team of threads that the job's own ops use. Not during set-up: the job may have
 // started no team yet, and one that we started would hang the ranks that it goes on to fork.
 void run_in_parallel(size_t count, void (*task)(void *, size_t), void *context) {
-    using StartTeam = void (*)(void (*)(void *), void *, unsigned, unsigned);
-    static void *const torch = dlopen("libtorch_cpu.so", RTLD_LAZY | RTLD_NOLOAD);
-    static const auto start_team =
-        reinterpret_cast<StartTeam>(torch ? dlsym(torch, "GOMP_parallel") : nullptr);
+
     Tasks tasks{count, task, context};
     const Visit visit;
     const int threads = visit.session() && visit.session()->is_set_up ? at::get_num_threads() : 1;

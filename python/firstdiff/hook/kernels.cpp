@@ -1,6 +1,8 @@
 // _record/kernels.py and _adapters/inductor.py have the other side.
 #include "kernels.h"
 
+#include <pthread.h>
+
 #include <algorithm>
 #include <map>
 
@@ -44,7 +46,12 @@ struct Origins {
 
 Origins &origins() {
     // Never destroyed: ops may run until the process ends.
-    static auto *const all = new Origins;
+    static Origins *const all = [] {
+        static auto *const made = new Origins;
+        // A child may be forked while another thread looks a line up. Changes hold the GIL.
+        pthread_atfork(nullptr, nullptr, [] { new (&made->lock) std::mutex; });
+        return made;
+    }();
     return *all;
 }
 

@@ -6,6 +6,7 @@
 #include <exception>
 
 #include "arguments.h"
+#include "encodings.h"
 #include "gpu.h"
 #ifdef FIRSTDIFF_DISTRIBUTED
 #include "collectives.h"
@@ -16,13 +17,28 @@ namespace {
 
 using Report = void (*)(fd_call *, const fd_operand *);
 
+void report_part(const Thread &thread, const c10::TensorImpl *part, const fd_operand &operand,
+                 Report report) {
+    report(thread.call.get(), &operand);
+    if (part->is_quantized() && !is_wrapper(part)) {
+        const Quantization quantization(part);
+        const fd_operand numbers = quantization.operand(operand);
+        report(thread.call.get(), &numbers);
+    }
+}
+
 void report_tensor(Thread &thread, const at::TensorBase &tensor, uint32_t slot, Report report) {
     for (const c10::TensorImpl *part : parts_of(tensor.unsafeGetTensorImpl())) {
         const fd_operand operand = operand_of(thread.session->storages, part, slot);
         if (thread.is_queued_copy) {
             note_pinning(operand);
         }
-        report(thread.call.get(), &operand);
+        if (thread.place.kind == FD_LAUNCH) {
+            // A collective moves bytes alone, and its operands must outlive this call.
+            report(thread.call.get(), &operand);
+        } else {
+            report_part(thread, part, operand, report);
+        }
     }
 }
 
@@ -122,8 +138,8 @@ bool is_destination(const Thread &thread, const at::TensorBase &tensor) {
                        [&](const Destination &known) { return known.tensor.is_same(tensor); });
 }
 
-void report_results(Thread &thread, const at::RecordFunction &function) {
-    for (const c10::IValue &output : function.outputs()) {
+void report_results(Thread &thread, Values outputs) {
+    for (const c10::IValue &output : outputs) {
         report_scalars(thread, FD_RESULT_SLOT, output);
         for_each_tensor(output, [&](const at::TensorBase &tensor) {
             if (!is_destination(thread, tensor)) {
@@ -189,8 +205,7 @@ void expect_data(const Thread &thread, const c10::IValue &result) {
 }
 
 // Data that came without a write is known only now. An empty shell for it is not worth a record.
-bool settle_entry(Thread &thread, Treatment treatment, const at::RecordFunction &function) {
-    const auto &outputs = function.outputs();
+bool settle_entry(Thread &thread, Treatment treatment, Values outputs) {
     if (outputs.empty() || !outputs[0].isTensor() ||
         outputs[0].toTensor().unsafeGetTensorImpl()->has_symbolic_sizes_strides()) {
         return false;
@@ -205,7 +220,7 @@ bool settle_entry(Thread &thread, Treatment treatment, const at::RecordFunction 
 }
 
 // It has worked out shapes, and no value.
-bool gives_only_meta(const Thread &thread, const at::RecordFunction &function) {
+bool gives_only_meta(const Thread &thread, Values outputs) {
     bool has_meta = false;
     bool has_other = false;
     const auto look = [&](const at::TensorBase &tensor) {
@@ -215,7 +230,7 @@ bool gives_only_meta(const Thread &thread, const at::RecordFunction &function) {
     for (const Destination &destination : thread.destinations) {
         look(destination.tensor);
     }
-    for (const c10::IValue &output : function.outputs()) {
+    for (const c10::IValue &output : outputs) {
         for_each_tensor(output, look);
     }
     return has_meta && !has_other;
@@ -231,6 +246,41 @@ at::Generator generator_of(const Thread &thread, Values inputs) {
     }
     const auto gpu = may_use_gpu ? gpu_of(inputs) : std::nullopt;
     return gpu ? default_gpu_generator(*gpu) : at::detail::getDefaultCPUGenerator();
+}
+
+// A sparse tensor is marked as its dense value. An op of ours makes that from the indices and the
+// values, so that a difference can be followed back to them.
+bool mark_dense_value(const Thread &thread, const fd_place &where, const c10::TensorImpl *tensor) {
+    const auto parts = parts_of(tensor);
+    // A collective may be replacing them on another thread.
+    const auto is_in_flight = [&](const c10::TensorImpl *part) {
+        const TrackedStorage *tracked = thread.session->storages.find(dense_storage(part));
+        return tracked && __atomic_load_n(&tracked->launches, __ATOMIC_ACQUIRE);
+    };
+    DenseValue dense;
+    if (std::any_of(parts.begin(), parts.end(), is_in_flight) || !dense.read(tensor)) {
+        return false;
+    }
+    fd_call *call = thread.call.get();
+    if (!thread.session->is_light) {
+        fd_place place = where;
+        place.kind = FD_COMPUTE;
+        place.role = FD_NO_ROLE;
+        place.name = fd_recorder_string(thread.recorder(), "dense value");
+        thread.begin(place);
+        for (const c10::TensorImpl *part : parts) {
+            const fd_operand operand = operand_of(thread.session->storages, part, 0);
+            fd_call_read(call, &operand);
+        }
+        const fd_operand result = dense.operand(FD_RESULT_SLOT);
+        fd_call_write(call, &result);
+        fd_call_end(call, false);
+    }
+    thread.begin(where);
+    const fd_operand marked = dense.operand(0);
+    fd_call_read(call, &marked);
+    fd_call_end(call, false);
+    return true;
 }
 
 } // namespace
@@ -265,19 +315,20 @@ void begin_op(Thread &thread, const Rule &rule, Treatment treatment, Values inpu
 }
 
 void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &function) {
-    const bool threw = function.outputs().empty() &&
-                       (function.num_outputs() > 0 || std::uncaught_exceptions() > 0);
+    const Values outputs = outputs_of(function);
+    const bool threw =
+        outputs.empty() && (function.num_outputs() > 0 || std::uncaught_exceptions() > 0);
     const bool is_shell = thread.place.kind == FD_ENTRY || thread.place.kind == FD_ALLOCATE;
-    const bool is_void = treatment != Treatment::collective && gives_only_meta(thread, function);
-    if (!is_void && (!is_shell || settle_entry(thread, treatment, function))) {
+    const bool is_void = treatment != Treatment::collective && gives_only_meta(thread, outputs);
+    if (!is_void && (!is_shell || settle_entry(thread, treatment, outputs))) {
         for (const Destination &destination : thread.destinations) {
             report_tensor(thread, destination.tensor, destination.slot, fd_call_write);
         }
         if (treatment != Treatment::collective && thread.place.kind != FD_ESCAPE) {
-            report_results(thread, function);
+            report_results(thread, outputs);
             report_hidden_results(thread);
-        } else if (!function.outputs().empty()) {
-            report_scalars(thread, FD_RESULT_SLOT, function.outputs()[0]);
+        } else if (!outputs.empty()) {
+            report_scalars(thread, FD_RESULT_SLOT, outputs[0]);
         }
         if (thread.generator.defined()) {
             thread.draw.state_after = generator_state(thread.generator.unsafeGetGeneratorImpl());
@@ -287,8 +338,8 @@ void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &funct
         }
         const uint64_t serial = fd_call_end(thread.call.get(), threw);
         thread.claim_nodes(serial);
-        if (thread.exposes_result && !function.outputs().empty()) {
-            expect_data(thread, function.outputs()[0]);
+        if (thread.exposes_result && !outputs.empty()) {
+            expect_data(thread, outputs[0]);
         }
         thread.last_launch = treatment == Treatment::collective ? serial : thread.last_launch;
     }
@@ -315,7 +366,7 @@ void note_inner_outputs(Thread &thread, const at::RecordFunction &function) {
     if (thread.place.kind != FD_COMPUTE) {
         return;
     }
-    for (const c10::IValue &output : function.outputs()) {
+    for (const c10::IValue &output : outputs_of(function)) {
         for_each_tensor(output, [&](const at::TensorBase &tensor) {
             c10::StorageImpl *storage = dense_storage(tensor.unsafeGetTensorImpl());
             const fd_dtype dtype = dtype_of(tensor.scalar_type());
@@ -333,8 +384,12 @@ void mark(Thread &thread, fd_place where, const c10::TensorImpl *tensor, const S
         return;
     }
     where.traits |= shard && shard->is_partial ? FD_PARTIAL : 0;
+    const auto parts = parts_of(tensor);
+    if (parts.size() > 1 && mark_dense_value(thread, where, tensor)) {
+        return;
+    }
     thread.begin(where);
-    for (const c10::TensorImpl *part : parts_of(tensor)) {
+    for (const c10::TensorImpl *part : parts) {
         fd_operand operand = operand_of(thread.session->storages, part, 0);
         // A storage that FSDP has shrunk holds no value, which is not the same as one we missed.
         if (operand.device != FD_OTHER_DEVICE && !operand.tensor.data && part->numel()) {
@@ -344,7 +399,7 @@ void mark(Thread &thread, fd_place where, const c10::TensorImpl *tensor, const S
             operand.tensor.global_shape = shard->global_shape;
             operand.tensor.global_offset = shard->global_offset;
         }
-        fd_call_read(thread.call.get(), &operand);
+        report_part(thread, part, operand, fd_call_read);
     }
     fd_call_end(thread.call.get(), false);
 }

@@ -7,6 +7,17 @@ namespace firstdiff {
 
 using Values = c10::ArrayRef<const c10::IValue>;
 
+// A boxed call, as torch.func and TorchScript make, reports the caller's whole stack. The op's own
+// values are on top.
+inline Values last_of(Values stack, size_t count) {
+    return stack.slice(stack.size() - std::min(count, stack.size()));
+}
+
+inline Values outputs_of(const at::RecordFunction &function) {
+    const Values stack(function.outputs().data(), function.outputs().size());
+    return last_of(stack, function.num_outputs());
+}
+
 template <typename Visitor> void for_each_tensor(const c10::IValue &value, const Visitor &visit) {
     if (value.isTensor()) {
         if (value.toTensor().defined()) {

@@ -39,7 +39,7 @@ TrackedStorage *Storages::track(c10::StorageImpl *storage) {
     }
     TrackedStorage *fresh = in_use_.emplace_back(spare_.back());
     spare_.pop_back();
-    *fresh = {{}, weaken(storage)};
+    *fresh = {{}, weaken(storage), {}};
     by_address_.insert(key_of(storage), fresh);
     return fresh;
 }

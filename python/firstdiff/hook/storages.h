@@ -21,6 +21,7 @@ inline WeakStorage weaken(c10::StorageImpl *storage) {
 // The weak pointer frees the data on time, and keeps the address from being reused meanwhile.
 struct TrackedStorage : fd_storage {
     WeakStorage weak{c10::intrusive_ptr<c10::StorageImpl>()};
+    fd_storage quantizer{}; // stands for the scales and zero points that go with its integers
 };
 
 class Storages {

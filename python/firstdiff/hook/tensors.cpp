@@ -1,6 +1,7 @@
 #include "tensors.h"
 
 #include <ATen/CPUGeneratorImpl.h>
+#include <ATen/SparseCsrTensorImpl.h>
 #include <ATen/SparseTensorImpl.h>
 #include <c10/util/hash.h>
 
@@ -9,10 +10,13 @@
 namespace firstdiff {
 namespace {
 
-// `expand` can make a view with more elements than a trace can count.
-constexpr int64_t most_elements = int64_t{1} << 55;
+// An element and strides for the tensors of zeros that forward-mode AD makes, which have no memory.
+constexpr int64_t zeros[FD_MAX_DIMS] = {};
 
-bool fits_in_storage(const c10::TensorImpl *tensor, const c10::StorageImpl *storage) {
+} // namespace
+
+bool has_memory(const c10::TensorImpl *tensor) {
+    const c10::StorageImpl *storage = tensor->unsafe_storage().unsafeGetStorageImpl();
     if (!tensor->numel()) {
         return true;
     }
@@ -22,10 +26,9 @@ bool fits_in_storage(const c10::TensorImpl *tensor, const c10::StorageImpl *stor
     for (size_t dim = 0; dim < sizes.size(); dim++) {
         last += (sizes[dim] - 1) * strides[dim];
     }
-    return static_cast<size_t>(last + 1) * tensor->itemsize() <= storage->nbytes();
+    return storage->data() &&
+           static_cast<size_t>(last + 1) * tensor->itemsize() <= storage->nbytes();
 }
-
-} // namespace
 
 uint64_t Generators::number(const c10::intrusive_ptr<c10::GeneratorImpl> &generator) {
     if (generator.get() == at::detail::getDefaultCPUGenerator().unsafeGetGeneratorImpl()) {
@@ -113,11 +116,17 @@ c10::StorageImpl *dense_storage(const c10::TensorImpl *tensor) {
     return is_dense ? tensor->unsafe_storage().unsafeGetStorageImpl() : nullptr;
 }
 
-c10::SmallVector<const c10::TensorImpl *, 2> parts_of(const c10::TensorImpl *tensor) {
+c10::SmallVector<const c10::TensorImpl *, 3> parts_of(const c10::TensorImpl *tensor) {
     if (!is_wrapper(tensor) && tensor->is_sparse()) {
         const auto *sparse = static_cast<const at::SparseTensorImpl *>(tensor);
         // The sparse tensor keeps its parts alive.
         return {sparse->indices().unsafeGetTensorImpl(), sparse->values().unsafeGetTensorImpl()};
+    }
+    if (!is_wrapper(tensor) && tensor->is_sparse_compressed()) {
+        const auto *sparse = static_cast<const at::SparseCsrTensorImpl *>(tensor);
+        return {sparse->compressed_indices().unsafeGetTensorImpl(),
+                sparse->plain_indices().unsafeGetTensorImpl(),
+                sparse->values().unsafeGetTensorImpl()};
     }
     return {tensor};
 }
@@ -145,7 +154,12 @@ fd_operand operand_of(Storages &storages, const c10::TensorImpl *tensor, uint32_
     operand.tensor.strides = tensor->strides().data();
     operand.storage = storages.track(storage);
     operand.offset = tensor->storage_offset() * static_cast<int64_t>(tensor->itemsize());
-    if (operand.device != FD_OTHER_DEVICE && storage->data() && fits_in_storage(tensor, storage)) {
+    operand.signs = (tensor->is_conj() ? FD_CONJUGATED : 0) | (tensor->is_neg() ? FD_NEGATED : 0);
+    if (tensor->_is_zerotensor()) {
+        set_device(operand, c10::kCPU);
+        operand.tensor.data = operand.tensor.strides = zeros;
+        operand.offset = operand.signs = 0;
+    } else if (operand.device != FD_OTHER_DEVICE && storage->data() && has_memory(tensor)) {
         operand.tensor.data = static_cast<const char *>(storage->data()) + operand.offset;
     }
     return operand;

@@ -9,6 +9,9 @@
 
 namespace firstdiff {
 
+// `expand` can make a view with more elements than a trace can count.
+constexpr int64_t most_elements = int64_t{1} << 55;
+
 // Numbers generators as Storages does storages.
 class Generators {
 public:
@@ -29,8 +32,10 @@ fd_dtype dtype_of(c10::ScalarType type);
 bool is_wrapper(const c10::TensorImpl *tensor);
 // NULL unless its elements lie at strides in a storage of its own.
 c10::StorageImpl *dense_storage(const c10::TensorImpl *tensor);
+// Whether all the elements of one with a dense storage lie in it. FSDP shrinks storages to nothing.
+bool has_memory(const c10::TensorImpl *tensor);
 // The tensor itself, or a sparse one's indices and values.
-c10::SmallVector<const c10::TensorImpl *, 2> parts_of(const c10::TensorImpl *tensor);
+c10::SmallVector<const c10::TensorImpl *, 3> parts_of(const c10::TensorImpl *tensor);
 void set_device(fd_operand &operand, c10::Device device);
 // Borrows the tensor's shape and strides.
 fd_operand operand_of(Storages &storages, const c10::TensorImpl *tensor, uint32_t slot);

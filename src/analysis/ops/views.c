@@ -1,4 +1,5 @@
-/* The data agrees, and the two sides look at it differently: another slice, index or transpose.
+/* The data agrees, and the two sides look at it differently: another slice, index, transpose or
+ * conjugate.
  *
  * Views write nothing, so the dataflow goes straight from the write to the read. The view ops
  * between the two are found by going back from the read, to each op whose result has the wanted
@@ -67,6 +68,7 @@ static void add_view_details(fd_walk *walk, const fd_candidate *candidate, fd_fi
         const int64_t width = (int64_t)fd_dtype_size(access->layout->dtype);
         view->first_elements[side] =
             (access->offset - candidate->evidence[side]->access->offset) / (width ? width : 1);
+        view->signs[side] = access->layout->signs;
         for (int dim = 0; dim < access->layout->ndim; dim++) {
             FD_PUSH(&report->arena, view->strides[side], access->layout->strides[dim]);
         }

@@ -224,6 +224,13 @@ void fd_word_other_view(fd_wording *to) {
     if (view->argument.name) {
         to->summary = fd_phrase(to, "%s takes another part of the same data: %s%s.", op_name(to),
                                 argument_text(to, &view->argument), scaling_text(to));
+    } else if (view->signs[0] != view->signs[1]) {
+        static const char *const SIGNS[] = {"plain", "conjugated", "negated",
+                                            "conjugated and negated"};
+        to->summary = fd_phrase(to, "%s gives the same data other signs: %s against %s.",
+                                op_name(to), SIGNS[view->signs[0]], SIGNS[view->signs[1]]);
+        advise(to, fd_phrase(to, "Compare the conj(), .H or .mH on this line %s.", in_each(to)));
+        return;
     } else {
         const char *views =
             view->types_differ ? both_values(to)

@@ -86,7 +86,7 @@ def test_the_comparison_with_the_profiler_notices_what_is_missed(recorded):
 def test_a_report_counts_the_ops_whose_tensors_it_could_not_read(recorded):
     def job():
         weight = torch.ones(4, 4, requires_grad=True)
-        (weight * weight.detach().to_sparse_csr().to_dense()).sum().backward()
+        (weight * weight.detach().to_mkldnn().to_dense()).sum().backward()
 
     run = recorded(job)
     computing = [op for op in read_process(run).ops if op.kind not in ("view", "allocate", "mark")]

@@ -98,6 +98,10 @@ def test_a_rank_whose_exception_multiprocessing_catches_has_not_finished(tmp_pat
     assert "raised" in fates and "finished" not in fates
 
 
+def test_children_forked_beside_a_busy_thread_go_on(tmp_path):
+    assert jobs.record(tmp_path, jobs.python(SCRIPT.with_name("forking.py"))).stdout.split() == ["0"] * 16
+
+
 def test_workers_are_no_ranks(tmp_path):
     jobs.record(tmp_path, jobs.python(SCRIPT, "fork-workers", "spawn-workers"))
     process = read_process(tmp_path)

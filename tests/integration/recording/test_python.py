@@ -52,10 +52,10 @@ def freed():
     ("attempt", "remedy"),
     [
         (lambda: fingerprint([1.0]), "as_tensor"),
-        (lambda: fingerprint(torch.eye(2).to_sparse()), "to_dense"),
+        (lambda: fingerprint(torch.nested.nested_tensor([torch.ones(2)], layout=torch.jagged)), "values"),
         (lambda: fingerprint(torch.ones(2, device="meta")), "meta"),
         (lambda: fingerprint(freed()), "freed"),
-        (lambda: torch.vmap(fingerprint)(torch.ones(2, 2)), "wraps others"),
+        (lambda: fingerprint(torch._to_functional_tensor(freed())), "wraps others"),
         (lambda: fingerprint(torch.ones(2), global_shape=(4,)), "both"),
         (lambda: fingerprint(torch.ones(2), global_shape=(4,), global_offset=(3,)), "shard"),
     ],
