@@ -55,6 +55,9 @@ class Subscriber:
     def abort_step(self, optimizer: Any) -> None:
         """The optimizer has stepped, but another subscriber raises an error, so `after_step` will not come."""
 
+    def before_save(self, saved: Any, caller: FrameType) -> None:
+        """`torch.save` has not opened its file yet."""
+
     def muted(self) -> contextlib.AbstractContextManager[object]:
         """A context whose ops this subscriber ignores."""
         return contextlib.nullcontext()
@@ -113,6 +116,18 @@ def _watch_scaled_step(step: Function) -> Function:
     return run_scaled_step
 
 
+def _watch_saving(check_file: Function) -> Function:
+    """It wraps what `torch.save` calls first, since the job may have imported `save` itself by name."""
+
+    def checking_file(file: Any) -> None:
+        check_file(file)
+        save = sys._getframe(1)
+        for subscriber in _subscribers:
+            subscriber.before_save(save.f_locals.get("obj"), save.f_back or save)
+
+    return checking_file
+
+
 @hide_from_dynamo
 def _before_step(optimizer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> StepArguments | None:
     frame = None if is_dynamo_compiling() else sys._getframe(1)
@@ -135,5 +150,6 @@ def _install() -> int:
     hide_from_dynamo(Backward.__new__)
     replace(_watch_backward, "_engine_run_backward", torch.autograd, torch.autograd.graph)
     replace(_watch_scaled_step, "step", torch.amp.GradScaler)
+    replace(_watch_saving, "_check_save_filelike", torch.serialization)
     register_optimizer_step_pre_hook(_before_step)
     return register_optimizer_step_post_hook(_after_step).id

@@ -13,7 +13,7 @@ static const char help[] =
     "Usage: firstdiff guard [--every N] [--on-drift raise|warn|repair] -- COMMAND...\n"
     "\n"
     "Runs a distributed job unchanged, and checks as it trains that parameters and optimizer\n"
-    "state are equal on the ranks that replicate them. It also checks before\n"
+    "state are equal on the ranks that replicate them. It also checks before torch.save or\n"
     "torch.distributed.checkpoint saves. It writes no trace. The job's output, signals and exit\n"
     "status are passed through. On several machines, run it on each.\n"
     "\n"

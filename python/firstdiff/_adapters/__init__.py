@@ -7,14 +7,14 @@ adapters' answers, so a new framework is a new file and a line in each function 
 `inductor.py` and `triton.py` are of another kind: they make ops of kernels, and `_record/patches.py` installs them.
 """
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from types import FrameType
 from typing import Any
 
 import torch
 from torch.nn import Module
 
-from . import checkpoint, ddp, deepspeed, dtensor, fsdp, megatron
+from . import checkpoint, ddp, deepspeed, dtensor, fsdp, local_sgd, megatron
 from .layout import Master, Span, StepRunner
 
 # The attributes under which wrappers hold a module. The last three are those of activation checkpointing,
@@ -76,18 +76,19 @@ def describe_sharding(parameter: Any) -> list[str]:
     return megatron.describe_sharding(parameter) + dtensor.describe_sharding(parameter)
 
 
-def describe_groups(modules: Iterable[Module], masters: list[Master]) -> dict[int, str]:
-    """By a parameter's id, a word that names the process group across which a framework keeps it equal."""
-    return dict([*ddp.describe_groups(modules), *deepspeed.describe_groups(masters)])
+def describe_groups(modules: Sequence[Module], masters: list[Master]) -> dict[int, str]:
+    """By a parameter's id, the words that say across which process group a framework keeps it equal, and how."""
+    words = dict([*fsdp.describe_ignored(modules), *ddp.describe_groups(modules), *deepspeed.describe_groups(masters)])
+    if averagers := local_sgd.find_averagers():
+        word = f"local_sgd_after={min(map(local_sgd.warmup_left, averagers))}"
+        trained = {id(each) for module in modules for each in module.parameters(recurse=False) if each.requires_grad}
+        words.update({key: f"{words.get(key, '')} {word}".strip() for key in trained})
+    return words
 
 
-def is_marked_shard(parameter: Any) -> bool:
-    """Whether a framework says that this plain tensor differs from rank to rank."""
-    return megatron.is_shard(parameter) or fsdp.is_shard(parameter) or ddp.is_shard(parameter)
-
-
-def is_marked_whole(parameter: Any) -> bool:
-    return megatron.is_whole(parameter)
+def is_hidden_shard(parameter: Any) -> bool:
+    """Whether this plain tensor is a shard, though `describe_sharding` has no word for that."""
+    return fsdp.is_shard(parameter) or ddp.is_shard(parameter)
 
 
 def has_partial_gradient(parameter: Any) -> bool:

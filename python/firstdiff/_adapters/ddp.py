@@ -24,11 +24,12 @@ def wrappers_by_parameter(modules: Iterable[Module]) -> dict[int, Any]:
 
 
 def describe_groups(modules: Iterable[Module]) -> Iterator[tuple[int, str]]:
-    """The id of each trainable parameter that a wrapper does not ignore, with its word of the `sharding` fact."""
+    """The id of each parameter that a wrapper does not ignore, with its word of the `sharding` fact."""
     for wrapper in _wrappers(modules):
         for name, parameter in wrapper.module.named_parameters():
-            if parameter.requires_grad and name not in wrapper.parameters_to_ignore:
-                yield id(parameter), f"ddp_group={wrapper.process_group.group_name}"
+            if name not in wrapper.parameters_to_ignore:
+                key = "ddp_group" if parameter.requires_grad else "frozen_ddp_group"
+                yield id(parameter), f"{key}={wrapper.process_group.group_name}"
 
 
 def reduced_parameters(wrapper: Any) -> list[Any]:

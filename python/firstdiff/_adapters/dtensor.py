@@ -77,14 +77,6 @@ def describe_sharding(parameter: Any) -> list[str]:
     return [f"placements={placements}", f"mesh={_describe_mesh(mesh)}", f"root_mesh={_describe_mesh(root_mesh(mesh))}"]
 
 
-def shard_coordinates(parameter: Any) -> str:
-    """Text that is equal on the ranks that hold the same shard."""
-    if not is_dtensor(parameter):
-        return ""
-    places = zip(parameter.placements, parameter.device_mesh.get_coordinate() or (), strict=False)
-    return "".join(f"|{placement}@{place}" for placement, place in places if not placement.is_replicate())
-
-
 def spec_of(tensor: Any) -> Any:
     """An object with its `mesh` and `placements`; None for a plain tensor."""
     return getattr(tensor, "_spec", None)

@@ -79,6 +79,14 @@ def _records(module: Module) -> Iterator[Any]:
             yield from group.fsdp_params if group else ()
 
 
+def describe_ignored(modules: Iterable[Module]) -> Iterator[tuple[int, str]]:
+    """The id of each parameter that `fully_shard` was told to leave alone, as one that is sharded by hand often is."""
+    for module in modules:
+        if hasattr(type(module), "_get_fsdp_state"):
+            managed = managed_parameters(module.modules())
+            yield from ((id(each), "fsdp_ignores=1") for each in module.parameters() if id(each) not in managed)
+
+
 def managed_parameters(modules: Iterable[Module]) -> dict[int, ManagedParameter]:
     """By the id of the tensor that each one's module holds now."""
     return {

@@ -5,6 +5,7 @@ like shards that merely start equal. Such an inference is proven when the copies
 presumed otherwise. The guard reports a presumed agreement that breaks, and does not repair it.
 """
 
+import ctypes
 import enum
 import math
 from collections import defaultdict
@@ -12,6 +13,7 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Seq
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
+from .._library import load
 from .settings import matches
 
 _Item = TypeVar("_Item")
@@ -20,12 +22,14 @@ Member = tuple[int, str]
 # Rounding in bfloat16 stays under this. Gradients of different shards or batches are about 1 apart.
 _NOISE = 0.02
 _SAME_START = "they started equal"
+_NEAR_START = "they were nearly equal when first seen"
 _SAME_GRADIENT = "they started equal and got the same gradient"
 
 
 class Role(str, enum.Enum):
     NORM = "norm"
     EMBEDDING = "embedding"
+    EXPERT = "expert"
     # A framework has marked it as cut over ranks, or as not cut.
     SHARD = "shard"
     WHOLE = "whole"
@@ -69,6 +73,11 @@ class ParamInfo(NamedTuple):
     since: int = 0
     # It learns, but none of this rank's optimizers holds it.
     is_unstepped: bool = False
+    # Of its start, if that looks random.
+    start_sketch: Sequence[float] = ()
+    # Its `start` is that of another rank, which it is close to.
+    is_near: bool = False
+    shape: Sequence[int] = ()
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "ParamInfo":
@@ -134,6 +143,24 @@ def _with_starts(infos: Sequence[ParamInfo]) -> Iterator[ParamInfo]:
             yield copy._replace(start=kept.start, is_constant=kept.is_constant) if kept else copy
 
 
+def _is_near(a: ParamInfo, b: ParamInfo) -> bool:
+    size = math.hypot(*a.start_sketch)
+    return bool(size and load().fd_is_near_start(ctypes.c_double(math.dist(a.start_sketch, b.start_sketch) / size)))
+
+
+def _with_near_starts(infos: Sequence[ParamInfo]) -> Iterator[ParamInfo]:
+    """Copies may have drifted before they were first seen, as in a job that was resumed."""
+    for copies in group_by(infos, lambda info: (info.name, info.signature)):
+        distinct: dict[int, ParamInfo] = {}
+        for copy in copies:
+            if copy.start_sketch and copy.start not in distinct and copy.role not in (Role.SHARD, Role.EXPERT):
+                if near := next((other for other in distinct.values() if _is_near(other, copy)), None):
+                    yield copy._replace(start=near.start, is_near=True)
+                    continue
+                distinct[copy.start] = copy
+            yield copy
+
+
 def _claimed(infos: Sequence[ParamInfo]) -> Iterator[_Link]:
     claims = [(info, claim) for info in infos for claim in info.claims]
     for same in group_by(claims, lambda pair: (pair[0].name, pair[0].signature, pair[1].group)):
@@ -160,8 +187,9 @@ class _Inference:
         self._values = self._numbered(self._models, lambda info: None if info.is_constant else info.start)
         modules = group_by(infos, lambda info: (info.rank, info.model, info.module))
         self._siblings = self._numbered(modules, lambda info: None if info.is_constant else info.start)
+        self._modules = {(info.rank, info.name): module for module in modules for info in module}
         self._has_models = any(info.model for info in infos)
-        self._whole_vectors: dict[frozenset[int], set[str]] = defaultdict(set)
+        self._whole_vectors: dict[frozenset[int], dict[str, int]] = defaultdict(dict)
         self.assumed_shards: list[Sequence[ParamInfo]] = []
 
     @staticmethod
@@ -187,17 +215,25 @@ class _Inference:
         if self._spans_stages(copies) or (self._has_models and not first.model):
             return False
         holds_shards = len(self._by(self._values, copies)) > 1
+        if first.role == Role.EXPERT:
+            return False
         if first.role == Role.SHARD:
             # If every rank has these values, all shards came from one seed.
             return len(copies) < holders and not holds_shards
         if not holds_shards or first.role == Role.WHOLE:
             return True
         if len(self._by(self._siblings, copies)) > 1:
-            return False
+            return first.is_constant and self._is_as_wide_as_model(copies)
         if not first.is_constant:
             return True
-        whole = self._whole_vectors[_ranks(copies)]
-        return first.is_vector and (first.signature in whole if whole else first.role == Role.NORM)
+        return first.is_vector and first.signature in self._whole_vectors[_ranks(copies)]
+
+    def _is_as_wide_as_model(self, copies: Sequence[ParamInfo]) -> bool:
+        """As a row-parallel layer's bias is. Beside a square shard, a column-parallel one has that width too."""
+        first, whole = copies[0], self._whole_vectors[_ranks(copies)]
+        width = whole.get(first.signature)
+        is_ambiguous = any(list(other.shape) == [width, width] for other in self._modules[first.rank, first.name])
+        return bool(width) and width == max(whole.values()) and not is_ambiguous
 
     def _infer_links(self, copies: Sequence[ParamInfo], holders: int) -> Iterator[_Link]:
         """`copies` start equal, and `holders` ranks have a parameter of that name."""
@@ -207,7 +243,9 @@ class _Inference:
         # Where residual branches start as zeros, the biases of all stages get one gradient.
         may_coincide = copies[0].is_constant and len(parts) > 1 and self._spans_stages(copies)
         is_likely = self._look_like_replicas(copies, holders)
-        if (_share_gradient(copies) and not may_coincide) or (is_likely and are_close([c.gradient for c in copies])):
+        if is_likely and any(copy.is_near for copy in copies):
+            yield _Link(copies, _NEAR_START, _share_gradient(copies))
+        elif (_share_gradient(copies) and not may_coincide) or (is_likely and are_close([c.gradient for c in copies])):
             yield _Link(copies, _SAME_GRADIENT, True)
         elif is_likely:
             yield _Link(copies, _SAME_START, False)
@@ -227,14 +265,14 @@ class _Inference:
             for copies in group_by(holders, lambda info: info.start)
         ]
         for copies, _ in classes:
-            if copies[0].is_vector and _share_gradient(copies):
-                self._whole_vectors[_ranks(copies)].add(copies[0].signature)
+            if copies[0].is_vector and (copies[0].role == Role.NORM or are_close([copy.gradient for copy in copies])):
+                self._whole_vectors[_ranks(copies)][copies[0].signature] = math.prod(copies[0].shape)
         for copies, holders in classes:
             yield from self._infer_links(copies, holders)
 
     def tied_weights(self) -> Iterator[_Link]:
         """Stages that are built from one seed start equal too, so a tie takes an embedding or a shared gradient."""
-        varied = (info for info in self._infos if info.model and not info.is_constant)
+        varied = (info for info in self._infos if info.model and not info.is_constant and info.role != Role.EXPERT)
         for copies in group_by(varied, lambda info: (info.signature, info.start)):
             if len(_ranks(copies)) == len(copies) and self._spans_stages(copies):
                 is_proven = _share_gradient(copies)
@@ -293,6 +331,7 @@ def infer_agreements(
 ) -> Plan:
     """`peers` gives, for each rank, those that it passes activations to or from, as pipeline stages do."""
     infos = sorted(_with_starts(infos), key=lambda info: (info.rank, info.name))
+    infos = sorted(_with_near_starts(infos), key=lambda info: (info.rank, info.name))
     inference = _Inference(infos, peers)
     found = [*_claimed(infos), *_tied(infos, ties)]
     found += [*inference.equal_starts(), *inference.tied_weights(), *inference.shared_gradients()]

@@ -22,7 +22,7 @@ _TIMEOUT_S = 120
 class ReplicaGuard:
     """Checks that parameters and optimizer state are equal on the ranks that replicate them.
 
-    It checks after every `every` steps, and before `torch.distributed.checkpoint` saves. Make it on every rank, or on
+    It checks after every `every` steps, and before a checkpoint is saved. Make it on every rank, or on
     those of `group`. `model` and `optimizer` may be lists. `replicas` maps patterns of parameter names to "all",
     "none", a process group or lists of ranks, and overrides what the guard would work out. `tied` lists the names that
     pipeline stages have for one weight. It waits `timeout` seconds for a rank.

@@ -8,6 +8,7 @@ import contextlib
 import ctypes
 import hashlib
 import json
+import time
 import zlib
 from collections.abc import Iterator, Sequence
 from datetime import timedelta
@@ -49,18 +50,31 @@ def _options(timeout: timedelta) -> Any:
     return options
 
 
+def job_store() -> Any:
+    return dist.distributed_c10d._get_default_store()
+
+
+def meet(store: Any, key: str, ranks: int, patience: float) -> bool:
+    """Whether all the ranks come here within the patience of the first. All that come get the same answer."""
+    is_last, deadline = store.add(f"{key}/arrived", 1) == ranks, time.monotonic() + patience
+    while not (is_last or store.check([f"{key}/met"]) or time.monotonic() > deadline):
+        time.sleep(0.005)
+    return bool(store.compare_set(f"{key}/met", "", "yes" if is_last else "no") == b"yes")
+
+
 class Channel:
     def __init__(self, ranks: Sequence[int], timeout: float) -> None:
         self.ranks = ranks
         self.rank = dist.get_rank()
         self._timeout = timedelta(seconds=timeout)
-        store = dist.distributed_c10d._get_default_store()
+        store = job_store()
         prefix = f"firstdiff/{hashlib.sha256(repr(list(ranks)).encode()).hexdigest()}"
         # A store outlives restarts of the job, so each meeting needs keys of its own.
         with _detect_missing_rank():
             meeting = (store.add(prefix, 1) - 1) // len(ranks)
             store = _c10d.PrefixStore(f"{prefix}/{meeting}", store)
             store.set(f"here/{self.rank}", "")
+        self.store = store
         try:
             self._group = _c10d.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), _options(self._timeout))
         except RuntimeError as error:

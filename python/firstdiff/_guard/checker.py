@@ -13,7 +13,7 @@ from .._events import unrecorded
 from .._fingerprint import digests
 from .._report import Error
 from . import listeners
-from .agreement import Member, ParamInfo, Plan, infer_agreements
+from .agreement import Member, ParamInfo, Plan, Role, infer_agreements
 from .channel import Channel
 from .drift import Checksum, Comparison, Drift, RankDigests, Value, comparisons, find_drift
 from .messages import Reporter, describe_plan, format_list
@@ -33,6 +33,8 @@ class Trigger(enum.Enum):
     BEFORE_STEP = enum.auto()
     # By the user, or by a checkpoint.
     ON_REQUEST = enum.auto()
+    # It only works out who must agree, which a rank that saves alone could not.
+    FIRST_STEP = enum.auto()
 
 
 @dataclass
@@ -55,11 +57,13 @@ class Checker:
         self._hosts: dict[int, str] = {}
         self._checksum = Checksum(channel.rank, ())
         # Of this rank's parameters that have replicas, and of their tensors.
-        self._names: set[str] = set()
+        self.names: set[str] = set()
         self._keys: object = None
         # Drifts that have been reported and left as they are. The sum leaves them out, so that it stays cheap.
         self._known: set[tuple[tuple[Member, ...], str]] = set()
         self._checked_at = 0
+        self._term_when_checked: int | None = None
+        self._unannounced: set[str] | None = None
         self.steps = 0
 
     @property
@@ -82,16 +86,49 @@ class Checker:
             if sums[1]:
                 self._update_plan(entries)
                 tensors = self._replicated(entries, optimizers)
-            if self.syncs_after_step and trigger == Trigger.AFTER_STEP:
+            if trigger != Trigger.FIRST_STEP:
+                self._announce_plan()
+            if trigger == Trigger.FIRST_STEP or (self.syncs_after_step and trigger == Trigger.AFTER_STEP):
                 self._keys = None
                 return CheckResult()
             digests_by_rank = self._exchange(tensors) if any(sums) else None
         result = self._find_drifts(digests_by_rank, tensors, is_requested) if digests_by_rank else CheckResult()
         self._checked_at = self.steps
+        with unrecorded():
+            self._term_when_checked = self._term(tensors) if any(sums) else term
+        return result
+
+    @property
+    def has_known_drift(self) -> bool:
+        return bool(self._known)
+
+    def is_as_checked(self, entries: Sequence[ParamEntry], optimizers: Sequence[Any], steps: int) -> bool:
+        """Whether this step was checked, and this rank's replicas have not changed since."""
+        if steps != self._checked_at or self._term_when_checked is None:
+            return False
+        with unrecorded():
+            return self._term(self._replicated(entries, optimizers)) == self._term_when_checked
+
+    def replica_ranks(self) -> set[tuple[int, ...]]:
+        """The groups of ranks that this one is in."""
+        groups = {tuple(rank for rank, _ in each.members) for each in self._plan.agreements} if self._plan else set()
+        return {ranks for ranks in groups if self.channel.rank in ranks}
+
+    def compare(self, digests_by_rank: Mapping[int, RankDigests]) -> CheckResult:
+        """On this rank alone, so it repairs nothing, and leaves no trace in later checks."""
+        assert self._plan is not None
+        result, seen = CheckResult(since=self._checked_at), set()
+        for comparison in comparisons(self._plan.agreements, digests_by_rank):
+            drift = find_drift(comparison, digests_by_rank, self._hosts)
+            if drift is not None and (drift.name, drift.state) not in seen:
+                seen.add((drift.name, drift.state))
+                result.drifts.append(drift)
+                result.is_presumed |= not self._is_proven(comparison)
+        result.new_drifts = result.drifts
         return result
 
     def _replicated(self, entries: Sequence[ParamEntry], optimizers: Sequence[Any]) -> _Tensors:
-        return {entry.name: tensors_of(entry, optimizers) for entry in entries if entry.name in self._names}
+        return {entry.name: tensors_of(entry, optimizers) for entry in entries if entry.name in self.names}
 
     def _term(self, tensors: _Tensors) -> int | None:
         """None if tensors have come or gone since the checksum was set up."""
@@ -104,16 +141,22 @@ class Checker:
 
     def _update_plan(self, entries: Sequence[ParamEntry]) -> None:
         infos = list(self._scan.infos(entries, live_modules(entries), self.channel.ranks))
-        answers = self.channel.exchange([socket.gethostname(), sorted(listeners.peers), infos])
+        answers = self.channel.exchange([socket.gethostname(), _describe_peers(infos), infos])
         self._hosts = {rank: answer[0] for rank, answer in answers.items()}
         infos = [ParamInfo.from_json(fields) for answer in answers.values() for fields in answer[2]]
-        plan = infer_agreements(infos, {rank: answer[1] for rank, answer in answers.items()}, self._settings.ties)
+        # Ranks that pass tensors around a ring all have a loss. Those of a pipeline do not.
+        is_pipeline = not all(answer[1]["has_loss"] for answer in answers.values())
+        peers = {rank: own["experts"] + own["stages"] * is_pipeline for rank, (_, own, _) in answers.items()}
+        plan = infer_agreements(infos, peers, self._settings.ties)
         if self._plan is None:
-            self._announce_plan(plan, {info.name for info in infos})
+            self._unannounced = {info.name for info in infos}
         self._plan = plan
-        self._names = {name for each in plan.agreements for rank, name in each.members if rank == self.channel.rank}
+        self.names = {name for each in plan.agreements for rank, name in each.members if rank == self.channel.rank}
 
-    def _announce_plan(self, plan: Plan, names: set[str]) -> None:
+    def _announce_plan(self) -> None:
+        plan, names, self._unannounced = self._plan, self._unannounced, None
+        if plan is None or names is None:
+            return
         tied = [name for tie in self._settings.ties for name in tie]
         for pattern in (*(rule.pattern for rule in self._settings.rules), *tied):
             if not any(matches(name, [pattern]) for name in names):
@@ -128,7 +171,7 @@ class Checker:
 
     def _exchange(self, tensors: _Tensors) -> dict[int, RankDigests]:
         self._keys = _keys_of(tensors)
-        rank_digests = {name: _read_all(own) for name, own in tensors.items()}
+        rank_digests = {name: read_values(own) for name, own in tensors.items()}
         answers = self.channel.exchange([self.steps, self._checked_at, rank_digests])
         # Ranks that have counted differently count alike from here on.
         self.steps = max(answer[0] for answer in answers.values())
@@ -191,7 +234,17 @@ class Checker:
         return [] if comparison.key else [tensor]
 
 
-def _read_all(tensors: Mapping[str, torch.Tensor]) -> dict[str, Value]:
+def _describe_peers(infos: Sequence[ParamInfo]) -> dict[str, Any]:
+    """An all-to-all casts doubt on every parameter, unless the job says which are its experts."""
+    names_experts = any(info.role == Role.EXPERT for info in infos)
+    return {
+        "stages": sorted(listeners.stage_peers),
+        "experts": [] if names_experts else sorted(listeners.peers - listeners.stage_peers),
+        "has_loss": listeners.has_scalar_loss(),
+    }
+
+
+def read_values(tensors: Mapping[str, torch.Tensor]) -> dict[str, Value]:
     return {
         key: Value(f"{seen.dtype}{seen.shape}", seen.digest, not (seen.has_nan or seen.has_inf))
         for key, tensor in tensors.items()

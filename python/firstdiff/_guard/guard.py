@@ -11,15 +11,20 @@ import torch
 import torch.distributed as dist
 from torch.nn import Module
 
+from .._adapters import local_sgd
 from .._events import unrecorded
 from . import listeners
-from .channel import Channel, RankMissingError
+from .channel import Channel, RankMissingError, meet
 from .checker import Checker, CheckResult, Trigger
 from .drift import Drift, ReplicaDriftError
 from .messages import Reporter, describe_drifts
 from .param_scan import ParamScan
 from .param_table import ParamEntry, list_parameters, plain_tensors
+from .save_check import PATIENCE_S, SaveCheck
 from .settings import Settings
+
+_NOT_WRITTEN = "It was not written."
+_ONE_REPLICA = "The file holds this rank's replica only."
 
 
 class Guard(listeners.Listener, abc.ABC):
@@ -34,6 +39,11 @@ class Guard(listeners.Listener, abc.ABC):
         self.steps = 0
         self._stepped: weakref.WeakSet[Any] = weakref.WeakSet()
         self._checker: Checker | None = None
+        self._save_check: SaveCheck | None = None
+        self._has_warned_of_save = False
+        # Those of local SGD, and the step after which they last made all replicas equal.
+        self._averagers: weakref.WeakSet[Any] = weakref.WeakSet()
+        self._averaged_at = self._checked_at = -1
         self._holders: dict[str, str] = {}
         self._repaired: set[str] = set()
         self._is_off = False
@@ -51,13 +61,32 @@ class Guard(listeners.Listener, abc.ABC):
         self.scan.forget()
         self._holders.clear()
         self._repaired.clear()
-        self._checker, self._is_check_pending = None, False
+        self._drop_checker()
+        self._is_check_pending = False
+
+    def _drop_checker(self) -> None:
+        if self._save_check is not None:
+            self._save_check.close()
+        self._checker = self._save_check = None
+
+    def _is_local(self) -> bool:
+        """Whether local SGD has let the ranks step alone, so that their optimizer state differs for good."""
+        return any(not local_sgd.warmup_left(averager) for averager in self._averagers)
+
+    def _is_between_averages(self) -> bool:
+        return self._is_local() and self._averaged_at != self.steps
+
+    def _list_state(self) -> tuple[list[ParamEntry], list[Any]]:
+        return self.param_table(), [] if self._is_local() else list(self.optimizers)
 
     def before_step(self, optimizer: Any) -> None:
         size = sum(len(group["params"]) for group in optimizer.param_groups)
+        if self._save_check is not None:
+            self._save_check.begin_step()
         if self.optimizers.get(optimizer) != size:
             self.optimizers[optimizer] = size
             with self.catching_failures():
+                self._averagers.update(local_sgd.find_averagers())
                 self._observe(self.steps)
         if self._is_check_pending and self._has_run_backward:
             self._is_check_pending = False
@@ -91,12 +120,31 @@ class Guard(listeners.Listener, abc.ABC):
             return
         self._has_run_backward = False
         self.steps += 1
+        if self._is_local():
+            return
         if self.steps % self.settings.every:
+            self._end_unchecked_step()
             return
         result = CheckResult() if self._syncs_after_step() else self._check(Trigger.AFTER_STEP)
         self._is_check_pending = self._syncs_after_step()
         if not self._is_check_pending:
             self._respond(result)
+
+    def _end_unchecked_step(self) -> None:
+        if self._checker is None:
+            self._check(Trigger.FIRST_STEP)
+        if self._save_check is not None and not self._syncs_after_step():
+            with self.catching_failures():
+                self._save_check.end_unchecked_step(self.steps, list(self.optimizers))
+
+    def after_averaging(self, group: Any) -> None:
+        if self._is_local() and self._includes_all_ranks(group):
+            self._averaged_at = self.steps
+            if self.steps - max(self._checked_at, 0) >= self.settings.every:
+                self._respond(self._check(Trigger.AFTER_STEP))
+
+    def _includes_all_ranks(self, group: Any) -> bool:
+        return set(self._ranks()) <= set(dist.get_process_group_ranks(group or dist.group.WORLD))
 
     def check_now(self) -> list[Drift]:
         result = self._check(Trigger.ON_REQUEST)
@@ -106,7 +154,7 @@ class Guard(listeners.Listener, abc.ABC):
     def before_save(self, state: Any, group: Any) -> None:
         if not self.optimizers:
             return
-        if not set(self._ranks()) <= set(dist.get_process_group_ranks(group or dist.group.WORLD)):
+        if not self._includes_all_ranks(group):
             self.reporter.warn("a checkpoint that only some ranks save is written unchecked", is_shared=False)
             return
         result = self._check(Trigger.ON_REQUEST)
@@ -117,7 +165,7 @@ class Guard(listeners.Listener, abc.ABC):
             self.scan.forget()
         self._repaired.clear()
         is_mixed = not all(drift.is_repaired for drift in result.drifts)
-        outcome = "It was not written." if self.settings.on_drift == "raise" else "It will mix the replicas."
+        outcome = _NOT_WRITTEN if self.settings.on_drift == "raise" else "It will mix the replicas."
         self._respond(result, "before a checkpoint", [outcome] if is_mixed else [])
         if result.overwritten and not _holds(state, result.overwritten):
             self.reporter.warn(
@@ -126,8 +174,35 @@ class Guard(listeners.Listener, abc.ABC):
                 is_shared=False,
             )
 
+    def before_torch_save(self, saved: Any, place: str) -> None:
+        checker, result, has_met = self._checker, None, False
+        if checker is None or self._save_check is None or self._is_between_averages():
+            return
+        with self.catching_failures():
+            if not _may_hold_parameters(saved, self.param_table()):
+                return
+            result = self._save_check.check(self.steps, place)
+            if result and result.drifts and self.settings.on_drift == "repair":
+                channel = checker.channel
+                has_met = meet(channel.store, f"repair/{self.steps}/{place}", len(channel.ranks), PATIENCE_S)
+        if has_met:
+            self.before_save(saved, None)
+        elif result and result.drifts:
+            is_refused = self.settings.on_drift == "raise"
+            self._respond(result, "before torch.save", [_NOT_WRITTEN if is_refused else _ONE_REPLICA], is_shared=False)
+        elif checker.has_known_drift:
+            self.reporter.warn(f"replicas still differ before torch.save at {place}. {_ONE_REPLICA}", is_shared=False)
+        elif result is None and self._checked_at != self.steps and not self._has_warned_of_save:
+            self._has_warned_of_save = True
+            self.reporter.warn(
+                f"torch.save at {place} goes unchecked, since the other ranks are not at the same point; "
+                "save after a step that the guard checks",
+                is_shared=False,
+            )
+
     def leave_group(self) -> None:
-        self._checker, self._is_off = None, False
+        self._drop_checker()
+        self._is_off = False
 
     def _ranks(self) -> Sequence[int]:
         return self.settings.ranks or range(dist.get_world_size())
@@ -150,7 +225,7 @@ class Guard(listeners.Listener, abc.ABC):
             self._turn_off(f"{type(error).__name__}: {error}; please report this as a bug in firstdiff")
 
     def _check(self, trigger: Trigger) -> CheckResult:
-        if not self._is_off:
+        if not self._is_off and not self._is_between_averages():
             with self.catching_failures():
                 return self._check_on_channel(trigger)
         return CheckResult()
@@ -164,13 +239,17 @@ class Guard(listeners.Listener, abc.ABC):
             self._checker = Checker(self.settings, self.scan, self.reporter, channel)
         started = time.monotonic()
         try:
-            result = self._checker.check(entries, list(self.optimizers), self.steps, trigger)
+            result = self._checker.check(
+                entries, [] if self._is_local() else list(self.optimizers), self.steps, trigger
+            )
             self.steps = self._checker.steps
+            self._checked_at = self._checked_at if trigger == Trigger.FIRST_STEP else self.steps
+            self._save_check = self._save_check or SaveCheck(self._checker, self._list_state, self.settings.every)
             return result
         except RankMissingError:
             if is_new:
                 raise
-        self._checker = None
+        self._drop_checker()
         if time.monotonic() - started < self.settings.timeout / 2:
             return self._check_on_channel(trigger)
         self.reporter.warn(
@@ -179,10 +258,11 @@ class Guard(listeners.Listener, abc.ABC):
         return CheckResult()
 
     def _turn_off(self, reason: str) -> None:
-        self._checker, self._is_off = None, True
+        self._drop_checker()
+        self._is_off = True
         self.reporter.warn(f"the guard stops on rank {dist.get_rank()}, and the job goes on: {reason}", is_shared=False)
 
-    def _respond(self, result: CheckResult, when: str = "", advice: Sequence[str] = ()) -> None:
+    def _respond(self, result: CheckResult, when: str = "", advice: Sequence[str] = (), is_shared: bool = True) -> None:
         """A parameter that needs repair at every step is reported once."""
         new_drifts = [drift for drift in result.new_drifts if not (drift.is_repaired and drift.name in self._repaired)]
         self._repaired.update(drift.name for drift in new_drifts if drift.is_repaired)
@@ -191,7 +271,7 @@ class Guard(listeners.Listener, abc.ABC):
         message = describe_drifts(new_drifts, when or self._when(result.since), [*advice, *self._advise(result)])
         if self.settings.on_drift == "raise":
             raise ReplicaDriftError(message, new_drifts)
-        self.reporter.warn(message)
+        self.reporter.warn(message, is_shared)
 
     def _advise(self, result: CheckResult) -> Iterator[str]:
         shards, replicas = self.reporter.overrides
@@ -203,11 +283,23 @@ class Guard(listeners.Listener, abc.ABC):
 
 
 def _leaves(state: Any) -> Iterator[Any]:
-    if isinstance(state, (dict, list, tuple)):
-        for part in state.values() if isinstance(state, dict) else state:
-            yield from _leaves(part)
-    else:
-        yield state
+    pending, seen = [state], set()
+    while pending:
+        part = pending.pop()
+        if not isinstance(part, (dict, list, tuple)):
+            yield part
+        elif id(part) not in seen:
+            seen.add(id(part))
+            pending.extend(part.values() if isinstance(part, dict) else part)
+
+
+def _may_hold_parameters(saved: Any, entries: Sequence[ParamEntry]) -> bool:
+    """By shape, since a job often saves copies. A batch or a random state is not worth a check."""
+    shapes = {entry.parameter.shape for entry in entries}
+    return any(
+        isinstance(leaf, Module) or (isinstance(leaf, torch.Tensor) and not leaf.is_nested and leaf.shape in shapes)
+        for leaf in _leaves(saved)
+    )
 
 
 def _holds(state: Any, tensors: Sequence[torch.Tensor]) -> bool:

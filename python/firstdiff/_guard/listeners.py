@@ -8,6 +8,7 @@ while nobody listens.
 import atexit
 import contextlib
 import functools
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -19,8 +20,9 @@ import torch.distributed as dist
 from torch.compiler import is_dynamo_compiling
 
 from .. import _events
+from .._adapters import local_sgd
 from .._events import Backward, StepArguments
-from .._patching import Function, hide_from_dynamo, replace
+from .._patching import Function, hide_from_dynamo, replace, when_imported
 from .._report import Error
 from .param_table import as_optimizers
 
@@ -48,6 +50,12 @@ class Listener:
     def before_save(self, state: Any, group: Any) -> None:
         pass
 
+    def before_torch_save(self, saved: Any, place: str) -> None:
+        """Other ranks may not be saving. `place` is the file and line of the call."""
+
+    def after_averaging(self, group: Any) -> None:
+        """Local SGD has averaged the parameters over this process group."""
+
     def leave_group(self) -> None:
         """The job's process group is destroyed, or the process is ending."""
 
@@ -55,27 +63,42 @@ class Listener:
 _listeners: list[Listener] = []
 # The ranks that this one has passed activations to or from, as pipeline stages and experts do.
 peers: set[int] = set()
+# Those of them that it has sent to or received from.
+stage_peers: set[int] = set()
 
 
 class _Progress(threading.local):
     steps_ended = 0
     # Inside a Join, ranks take different numbers of steps.
     joins = 0
+    has_scalar_loss = False
 
 
 _progress = _Progress()
+# Of the process that has set up the process group. A forked child has no part in that.
+_process_id = [os.getpid()]
 
 
 def add(listener: Listener) -> None:
     """The newest is told first, so that a guard in the job's code repairs before that of `firstdiff guard` checks."""
     _install()
     if not _listeners:
-        peers.clear()
+        _forget_peers()
     _listeners.insert(0, listener)
 
 
 def remove(listener: Listener) -> None:
     _listeners[:] = [other for other in _listeners if other is not listener]
+
+
+def _forget_peers() -> None:
+    peers.clear()
+    stage_peers.clear()
+    _progress.has_scalar_loss = False
+
+
+def has_scalar_loss() -> bool:
+    return _progress.has_scalar_loss
 
 
 def is_distributed() -> bool:
@@ -129,10 +152,17 @@ class _Dispatcher(_events.Subscriber):
     def run_backward(self, backward: Backward, run: Callable[[], Any]) -> Any:
         if not (backward.is_outermost and backward.accumulates):
             return run()
+        _progress.has_scalar_loss |= any(isinstance(root, torch.Tensor) and not root.ndim for root in backward.roots)
         _notify("before_backward")
         result = run()
         _notify("after_backward", backward.roots)
         return result
+
+    def before_save(self, saved: Any, caller: FrameType) -> None:
+        # PyTorch itself calls it to pickle tensors, and to write the parts of a distributed checkpoint.
+        is_internal = caller.f_globals.get("__name__", "").startswith("torch.")
+        if _progress.steps_ended and not (is_internal or _progress.joins) and os.getpid() == _process_id[0]:
+            _notify("before_torch_save", saved, f"{os.path.basename(caller.f_code.co_filename)}:{caller.f_lineno}")
 
     def run_scaled_step(self, optimizer: Any, run: Callable[[], Any]) -> Any:
         """A rank that overflows alone skips its step alone, and must still meet the others."""
@@ -176,7 +206,8 @@ def _watch_transfer(transfer: Function) -> Function:
     def transferring(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not is_dynamo_compiling() and len(args) > 1:
             with contextlib.suppress(ValueError, RuntimeError):
-                peers.add(dist.get_global_rank(self, args[1]))
+                stage_peers.add(dist.get_global_rank(self, args[1]))
+                peers.update(stage_peers)
         return transfer(self, *args, **kwargs)
 
     return transferring
@@ -200,8 +231,16 @@ def _watch_joining(method: Function, change: int) -> Function:
     return joining
 
 
+def _watch_averaging(average: Function) -> Function:
+    def averaging(params: Any, process_group: Any) -> None:
+        average(params, process_group)
+        _notify("after_averaging", process_group)
+
+    return averaging
+
+
 def _leave_group() -> None:
-    peers.clear()
+    _forget_peers()
     for listener in list(_listeners):
         listener.leave_group()
 
@@ -209,6 +248,7 @@ def _leave_group() -> None:
 def _watch_default_group(update: Function) -> Function:
     def updating(group: Any) -> Any:
         _leave_group()
+        _process_id[0] = os.getpid()
         return update(group)
 
     return updating
@@ -240,4 +280,5 @@ def _install() -> None:
     for name, change in (("__enter__", 1), ("__exit__", -1)):
         replace(functools.partial(_watch_joining, change=change), name, Join)
     replace(_watch_default_group, "_update_default_pg", dist.distributed_c10d)
+    when_imported(f"{local_sgd.PACKAGE}.utils", lambda utils: replace(_watch_averaging, "average_parameters", utils))
     atexit.register(_leave_group)

@@ -4,6 +4,7 @@ A parameter is fingerprinted twice only: when it is first seen, and at its first
 and the ranks then work out their agreements again.
 """
 
+import ctypes
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -11,15 +12,20 @@ from typing import Any
 import torch.distributed as dist
 from torch.nn import Module
 
-from .. import _adapters
-from .._adapters import ddp
-from .._adapters.dtensor import local, shard_coordinates
-from .agreement import Claim, Gradient, ParamInfo, Role, group_by
-from .meshes import Meshes, Relation
+from .._adapters.dtensor import local
+from .._library import load
+from . import listeners
+from .agreement import Claim, Gradient, ParamInfo, Role
+from .declarations import Declaration, Purpose, Relation, declarations_of, purpose_of
 from .param_table import ParamEntry, plain_tensors, try_fingerprint
 from .settings import Rule, rule_for
 
 _EMBEDDING_NAME = re.compile(r"(^|[._])(emb|wte)", re.IGNORECASE)
+_REASONS = {
+    Relation.REPLICATED: "their placement is Replicate on mesh dimension {!r}",
+    Relation.LEFT_OUT: "their mesh leaves out dimension {!r}",
+    Relation.PLAIN: "they are plain tensors in a model that spans mesh dimension {!r}",
+}
 
 
 def first_gradient(parameter: Any) -> Gradient | None:
@@ -30,20 +36,15 @@ def first_gradient(parameter: Any) -> Gradient | None:
     return Gradient(seen.digest, seen.sketch)
 
 
-def _may_be_shard(entry: ParamEntry) -> bool:
-    """Each rank's own experts start equal where the ranks seed alike."""
-    return _adapters.is_marked_shard(entry.parameter) or "expert" in entry.name.lower()
-
-
-def _role(entry: ParamEntry, relations: Iterable[Relation]) -> Role:
+def _role(entry: ParamEntry, declaration: Declaration) -> Role:
     kind = type(entry.owner).__name__.lower()
-    if _may_be_shard(entry):
+    if declaration.is_expert:
+        return Role.EXPERT
+    if declaration.is_marked_shared or "embedding" in kind or _EMBEDDING_NAME.search(entry.name):
+        return Role.SHARD if declaration.is_marked_shard and not declaration.is_marked_shared else Role.EMBEDDING
+    if declaration.is_marked_shard or any(purpose_of(axis.name) == Purpose.STAGES for axis in declaration.axes):
         return Role.SHARD
-    if "embedding" in kind or _EMBEDDING_NAME.search(entry.name):
-        return Role.EMBEDDING
-    if Relation.APART in relations:
-        return Role.SHARD
-    if _adapters.is_marked_whole(entry.parameter):
+    if declaration.is_whole_in_stage:
         return Role.WHOLE
     return Role.NORM if "norm" in kind else Role.OTHER
 
@@ -53,15 +54,35 @@ def _claim(ranks: Iterable[int], reason: str, is_certain: bool = True) -> Claim:
     return Claim(f"{ordered[0]}:{hash(ordered)}", reason, is_certain)
 
 
+def _claims(declaration: Declaration) -> Iterator[Claim]:
+    for axis in declaration.axes:
+        if axis.relation in _REASONS:
+            yield _claim(axis.ranks, _REASONS[axis.relation].format(axis.name), axis.relation != Relation.PLAIN)
+    if declaration.ddp_group is not None:
+        yield Claim(f"ddp:{declaration.ddp_group}", "DDP replicates them")
+    if declaration.is_whole_in_stage and not listeners.stage_peers:
+        yield Claim("stage", "Megatron's attributes say that they are not sharded", is_certain=False)
+
+
 def _first_info(entry: ParamEntry) -> ParamInfo | None:
     tensor = next((piece for _, piece in plain_tensors(entry.parameter)), None)
     if tensor is None or (seen := try_fingerprint(tensor)) is None:
         return None
     first = tensor[(0,) * tensor.ndim] if tensor.numel() else tensor
     is_constant = try_fingerprint(first.expand_as(tensor)) == seen
-    signature = f"{seen.dtype}{list(seen.shape)}{shard_coordinates(entry.parameter)}"
+    is_norm = "norm" in type(entry.owner).__name__.lower()
+    looks_random = load().fd_looks_random(
+        ctypes.c_int64(tensor.numel()), ctypes.c_double(seen.norm), ctypes.c_double(seen.max_abs), is_norm
+    )
     return ParamInfo(
-        0, entry.name, signature, seen.digest, is_constant=is_constant, is_vector=tensor.squeeze().ndim <= 1
+        0,
+        entry.name,
+        f"{seen.dtype}{list(seen.shape)}",
+        seen.digest,
+        is_constant=is_constant,
+        is_vector=tensor.squeeze().ndim <= 1,
+        shape=seen.shape,
+        start_sketch=seen.sketch if looks_random and not is_constant else (),
     )
 
 
@@ -93,35 +114,24 @@ class ParamScan:
                 self._trained.add(entry.name)
                 self.is_stale = True
 
-    def _describe(self, entry: ParamEntry, meshes: Meshes, wrapper: Any, all_ranks: Sequence[int]) -> ParamInfo:
-        is_unstepped = entry.parameter.requires_grad and not entry.is_stepped
-        info = self._seen[entry.name]._replace(rank=dist.get_rank(), is_unstepped=is_unstepped)
+    def _describe(self, entry: ParamEntry, declaration: Declaration, all_ranks: Sequence[int]) -> ParamInfo:
+        info = self._seen[entry.name]
+        info = info._replace(
+            rank=dist.get_rank(),
+            signature=f"{info.signature}|{declaration.shard_key}",
+            model="" if entry.model is None else entry.holder,
+            module=entry.name.rpartition(".")[0],
+            is_unstepped=entry.parameter.requires_grad and not entry.is_stepped and entry.is_in_trained_model,
+        )
         if rule := rule_for(entry.name, self._rules):
             group = rule.group_of(info.rank, all_ranks)
             return info._replace(role=Role.USER_DEFINED, claims=[_claim(group, "you said so")] if group else [])
-        relations = dict(meshes.relations(entry))
-        claims = [
-            _claim(axis.ranks, relation.value.format(axis.name), relation != Relation.PLAIN)
-            for axis, relation in relations.items()
-            if isinstance(relation.value, str) and not (relation == Relation.PLAIN and _may_be_shard(entry))
-        ]
-        if wrapper is not None:
-            claims.append(_claim(dist.get_process_group_ranks(wrapper.process_group), "DDP replicates them"))
-        return info._replace(role=_role(entry, relations.values()), claims=claims)
+        return info._replace(role=_role(entry, declaration), claims=list(_claims(declaration)))
 
     def infos(
         self, entries: Sequence[ParamEntry], modules: Sequence[Module], all_ranks: Sequence[int]
     ) -> Iterator[ParamInfo]:
-        wrappers = ddp.wrappers_by_parameter(modules)
-        for number, group in enumerate(group_by(entries, lambda entry: id(entry.model))):
-            meshes = Meshes(group)
-            is_wrapped = any(id(entry.parameter) in wrappers for entry in group)
-            for entry in group:
-                if entry.name in self._seen:
-                    info = self._describe(entry, meshes, wrappers.get(id(entry.parameter)), all_ranks)
-                    if is_wrapped and id(entry.parameter) not in wrappers and info.role != Role.USER_DEFINED:
-                        # DDP has been told to ignore it.
-                        info = info._replace(role=Role.SHARD)
-                    model = "" if entry.model is None else str(number)
-                    yield info._replace(model=model, module=entry.name.rpartition(".")[0])
+        for entry, declaration in zip(entries, declarations_of(entries, modules), strict=True):
+            if entry.name in self._seen:
+                yield self._describe(entry, declaration, all_ranks)
         self.is_stale = False

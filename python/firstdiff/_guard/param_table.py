@@ -5,7 +5,7 @@ Nothing here is kept between steps: FSDP swaps parameters, and `swap_tensors` re
 
 import gc
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +31,9 @@ class ParamEntry:
     owner: Module | None = None
     managed_by_fsdp: fsdp.ManagedParameter | None = None
     is_stepped: bool = False
+    # Such as "model 0".
+    holder: str = ""
+    is_in_trained_model: bool = True
 
 
 def trained_by(optimizer: Any) -> list[Any]:
@@ -50,7 +53,7 @@ def as_optimizers(optimizer: Any) -> list[Any]:
         return [inner for each in optimizer for inner in as_optimizers(each)]
     if isinstance(optimizer, torch.optim.Optimizer) and getattr(type(optimizer).step, "hooked", False):
         return [optimizer]
-    inner = getattr(optimizer, "optimizer", None) or getattr(optimizer, "optimizers", None)
+    inner = next(filter(None, (getattr(optimizer, key, None) for key in ("optimizer", "optimizers", "optim"))), None)
     if inner is None:
         raise Error(f"the optimizer is a {type(optimizer).__name__}; pass a torch.optim.Optimizer, or a list of them")
     return as_optimizers(inner)
@@ -78,16 +81,21 @@ def _parameters_of(model: Module) -> Iterator[ParamEntry]:
 
 
 def list_parameters(
-    models: Sequence[Module | None], optimizers: Sequence[Any], holders: dict[str, str]
+    models: Sequence[Module | None],
+    optimizers: Sequence[Any],
+    holders: dict[str, str],
+    untrained: Mapping[str, Module] | None = None,
 ) -> list[ParamEntry]:
     """Each parameter once. A name that an earlier model or optimizer has taken gets a suffix, such as " of model 1".
 
     `holders` remembers who took each name, since ranks free a model at different times and must still name alike.
+    The parameters of the `untrained` models always get their model's key as a suffix.
     """
     entries: dict[int, ParamEntry] = {}
 
     def add(entry: ParamEntry, holder: str) -> None:
         entry.name += f" of {holder}" if holders.setdefault(entry.name, holder) != holder else ""
+        entry.holder = holder
         entries[id(entry.parameter)] = entry
 
     for number, model in enumerate(models):
@@ -100,6 +108,10 @@ def list_parameters(
                 if id(parameter) not in entries:
                     add(ParamEntry(f"param_groups[{group_number}][{index}]", parameter), f"optimizer {number}")
                 entries[id(parameter)].is_stepped = True
+    for holder, model in (untrained or {}).items():
+        for entry in _parameters_of(model):
+            entry.name, entry.holder, entry.is_in_trained_model = f"{entry.name} of {holder}", holder, False
+            entries.setdefault(id(entry.parameter), entry)
     return list(entries.values())
 
 

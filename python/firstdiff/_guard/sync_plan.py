@@ -18,7 +18,8 @@ from .._adapters.dtensor import local
 from .._report import Error
 from . import listeners
 from .agreement import Gradient, are_close, group_by
-from .meshes import Axis, Meshes, Relation
+from .declarations import Relation, declarations_of
+from .meshes import Axis, Meshes
 from .messages import format_list
 from .param_scan import first_gradient
 from .param_table import ParamEntry, live_modules, try_fingerprint
@@ -107,8 +108,11 @@ class SyncPlanner:
     def __init__(self, entries: Sequence[ParamEntry], options: SyncOptions) -> None:
         self._options = options
         self._entries = entries
-        self._meshes = Meshes(entries)
-        self._wrappers = ddp.wrappers_by_parameter(live_modules(entries))
+        modules = live_modules(entries)
+        declarations = declarations_of(entries, modules)
+        self._declarations = {entry.name: own for entry, own in zip(entries, declarations, strict=True)}
+        self._meshes = Meshes(entries, declarations)
+        self._wrappers = ddp.wrappers_by_parameter(modules)
         self._in_reducers = {
             id(parameter) for wrapper in set(self._wrappers.values()) for parameter in ddp.reduced_parameters(wrapper)
         }
@@ -141,7 +145,7 @@ class SyncPlanner:
         if wrapper is not None and self._reducer(entry) is None:
             # It was frozen when DDP was made.
             yield _axis_of(wrapper.process_group, "ddp"), Relation.PLAIN
-        relations = dict(self._meshes.relations(entry))
+        relations = dict(self._meshes.relations(self._declarations[entry.name]))
         if self._given is None and not self._meshes.used:
             yield self._world, Relation.UNKNOWN
         elif self._given is not None and self._given not in self._meshes.axes:
@@ -149,7 +153,7 @@ class SyncPlanner:
         yield from relations.items()
 
     def _cases(self, entry: ParamEntry) -> Iterator[_Case]:
-        if matches(entry.name, self._options.skip) or _adapters.is_marked_shard(entry.parameter):
+        if matches(entry.name, self._options.skip) or self._declarations[entry.name].is_marked_shard:
             return
         reduced = self._meshes.reduced_by_fsdp(entry)
         if (wrapper := self._reducer(entry)) is not None:

@@ -288,8 +288,11 @@ class _Recorder(_events.Subscriber):
 
     def abort_step(self, optimizer: Any) -> None:
         """The trace should hold the step at which the guard found a drift."""
+        stepping, _progress.stepping = _progress.stepping, None
         if session := sessions.current:
             session.safely(session.updates.end_step, optimizer)
+            if stepping is not None:
+                session.hook.leave(stepping.depth)
 
     def muted(self) -> contextlib.AbstractContextManager[object]:
         return sessions.current.trace.muted() if sessions.current else contextlib.nullcontext()

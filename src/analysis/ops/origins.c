@@ -215,8 +215,9 @@ static void add_repeat(fd_origins *origins, fd_walk *walk, const fd_candidate *c
         remember_keys(walk->arena, &origins->warned_keys, &candidate->keys);
         fd_add_message(
             walk->report, &origins->warnings,
-            "The runs also take different code paths at %s, where the inputs already differ. That "
+            "The %s also take different code paths at %s, where the inputs already differ. That "
             "may be harmless; record again once the findings are fixed.",
+            walk->report->question == FD_ASKED_REPLICAS ? "ranks" : "runs",
             fd_place_text(walk->report, node));
     }
 }

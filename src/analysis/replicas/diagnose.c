@@ -305,9 +305,9 @@ static bool load_both_ranks(fd_drift_diagnosis *diagnosis, int64_t attempt,
         fd_rank_params *rank_params = first->sides[side]->rank_params;
         traces[side] = fd_open_attempt(analysis, side, attempt)->traces.items[rank_params->index];
         /* A rank that ran no op after its last step has no trace of what came next. */
-        const bool has_ended = !fd_step_entry_of(traces[side], first->step);
+        const bool has_ended = !fd_step_entry_of(traces[side], first->own_steps[side]);
         fd_step_graph *graph = diagnosis->graphs[side] =
-            fd_load_step(traces[side], first->step - has_ended);
+            fd_load_step(traces[side], first->own_steps[side] - has_ended);
         if (!graph) {
             return false;
         }
@@ -320,6 +320,13 @@ static bool load_both_ranks(fd_drift_diagnosis *diagnosis, int64_t attempt,
     diagnosis->stop_set.data_differs =
         batches[0].inputs != batches[1].inputs || batches[0].targets != batches[1].targets;
     return fd_pair_ranks(traces[0], traces[1]);
+}
+
+/* After a Join two ranks number one update differently, and their ops cannot be paired. Only the
+ * usual fault is recognised then: the optimizer's state of the rank that sat out lacks those steps.
+ */
+static bool has_state_of_other_steps(const fd_drift_cases *cases) {
+    return cases->items[0]->event->sides[0]->group->drifted_state.count > 0;
 }
 
 static void diagnose_rank_pair(fd_param_table *table, int64_t attempt, const fd_drift_event *events,
@@ -347,7 +354,9 @@ static void diagnose_rank_pair(fd_param_table *table, int64_t attempt, const fd_
     if (!all.count) {
         return;
     }
-    explain_cases(&diagnosis, &all);
+    if (events->own_steps[0] == events->own_steps[1] || has_state_of_other_steps(&all)) {
+        explain_cases(&diagnosis, &all);
+    }
     if (!fd_walk_has_candidates(walk) && !origins->all.count) {
         fd_value *const *state = all.items[0]->state.sides;
         fd_add_dead_end(walk, state, &(fd_query){state[0], NAN, true});
@@ -362,7 +371,7 @@ static bool same_step_and_ranks(const fd_drift_event *a, const fd_drift_event *b
 
 /* Moves the events with the same step and ranks as the first to just behind it, and counts them. */
 static size_t gather_rank_pair(fd_arena *scratch, fd_drift_event *events, size_t count) {
-    FD_VECTOR(fd_drift_event) others = {0};
+    fd_drift_events others = {0};
     size_t gathered = 1;
     size_t end = 1;
     for (; end < count && events[end].step == events->step; end++) {

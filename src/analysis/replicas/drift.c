@@ -38,9 +38,11 @@ static samples collect_samples(const drift_check *check, bool skip_drifted) {
         fd_param_copy *copy = copies->items[i];
         for (size_t k = 0; k < copy->tensors.count; k++) {
             const fd_tracked_tensor *own = &copy->tensors.items[k];
-            const bool is_current = own->step == check->step && copy->rank_params->has_stepped;
+            const bool is_current =
+                own->step == copy->rank_params->step && copy->rank_params->has_stepped;
             if (own->key != check->tensor->key || (check->when == AFTER_STEP && !is_current) ||
-                (skip_drifted && copy->has_drifted)) {
+                (skip_drifted && copy->has_drifted) ||
+                (check->when != AT_START && own->step >= copy->local_sgd_from)) {
                 continue;
             }
             const sample value =
@@ -96,11 +98,17 @@ static void add_event(const drift_check *check, fd_param_copy *outlier, fd_param
         .step = check->step,
         .tensor_key = check->tensor->key,
         .majority = majority,
+
         .is_initial = check->when == AT_START,
         .follows_drift = check->follows_drift};
     if (check->when == AT_END) {
         event.step = steps_made(outlier) < steps_made(reference) ? steps_made(outlier)
                                                                  : steps_made(reference);
+    }
+    for (int side = 0; side < 2; side++) {
+        const fd_rank_params *rank_params = event.sides[side]->rank_params;
+        const int64_t last = check->table->uses_join ? steps_made(event.sides[side]) : event.step;
+        event.own_steps[side] = check->when == AT_END ? last : check->step - rank_params->lag;
     }
     fd_replica_group *group = check->group;
     group->since = group->since < 0 ? event.step : group->since;

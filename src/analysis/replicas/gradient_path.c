@@ -10,8 +10,8 @@
 #include "analysis/replicas/gradient_path.h"
 #include "analysis/races/races.h"
 
-/* Bounds the time that one gradient takes. */
-enum { MOST_RANGES = 1 << 14 };
+/* These bound the time that one gradient takes. */
+enum { MOST_RANGES = 1 << 14, MOST_COPIES = 64 };
 
 /* The elements from `first` up to `end` of a value, in row-major order. */
 typedef struct element_range {
@@ -235,6 +235,47 @@ fd_gradient_path fd_trace_gradient(fd_walk *walk, fd_value *gradient,
         }
     }
     return tracer.path;
+}
+
+static bool reads_any_of(const fd_node *node, const fd_values *holders) {
+    for (uint32_t i = 0; i < node->op->access_count; i++) {
+        const fd_access *read = node->values[i].access;
+        for (size_t k = 0; read->use == FD_READS && k < holders->count; k++) {
+            const fd_access *held = holders->items[k]->access;
+            if (read->storage == held->storage &&
+                fd_span_overlaps(fd_access_hull(read), fd_access_hull(held))) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+fd_launches fd_later_reductions(fd_arena *scratch, const fd_value *gradient) {
+    fd_launches launches = {0};
+    if (!(gradient->node->op->site->traits & FD_PARTIAL)) {
+        return launches;
+    }
+    fd_values holders = {0}; /* the gradient, its copies, and what reductions have made of them */
+    FD_PUSH(scratch, holders, (fd_value *)gradient);
+    const fd_step_graph *graph = gradient->node->graph;
+    const fd_node *end = graph->nodes + graph->step.op_count;
+    for (fd_node *node = gradient->node + 1; node < end && holders.count < MOST_COPIES; node++) {
+        const bool reduces = node->op->collective && fd_node_is(node, FD_OP_REDUCTION);
+        if (!(reduces || node->op->site->traits & FD_COPIES) || !reads_any_of(node, &holders)) {
+            continue;
+        }
+        if (reduces) {
+            FD_PUSH(scratch, launches, node);
+        }
+        const fd_node *writer = reduces && fd_linked(node) ? fd_linked(node) : node;
+        for (uint32_t i = 0; i < writer->op->access_count; i++) {
+            if (writer->values[i].access->use == FD_WRITES) {
+                FD_PUSH(scratch, holders, &writer->values[i]);
+            }
+        }
+    }
+    return launches;
 }
 
 fd_node *fd_first_reader(const fd_value *gradient) {

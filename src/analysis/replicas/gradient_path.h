@@ -16,6 +16,10 @@ typedef struct fd_gradient_path {
 fd_gradient_path fd_trace_gradient(fd_walk *walk, fd_value *gradient,
                                    const fd_strings *stop_groups);
 
+/* The reductions that a marked gradient enters within the optimizer's step, as a DTensor's Partial
+ * one does. */
+fd_launches fd_later_reductions(fd_arena *scratch, const fd_value *gradient);
+
 /* The first op that reads a marked gradient, or else the mark. For an update by hand, that op. NULL
  * for NULL. */
 fd_node *fd_first_reader(const fd_value *gradient);

@@ -12,7 +12,10 @@
  *
  * Pipeline parallelism: a pipeline is a chain of ranks that send each other messages, of which some
  * start their backward pass from a gradient and not from a loss. That tells it from a ring, whose
- * ranks are all alike. Its stages hold different parameters, often under the same names. */
+ * ranks are all alike. Its stages hold different parameters, often under the same names.
+ *
+ * Uneven inputs: inside a Join, a rank that has run out of batches takes no steps, so from then on
+ * the ranks number one update differently. Its collectives still have one number on all of them. */
 #include "analysis/replicas/param_table.h"
 
 /* How parameters are used. */
@@ -225,5 +228,64 @@ void fd_find_stages(fd_param_table *table) {
         const size_t chain = fd_find_root(&chains, i);
         rank_params->stage = is_pipeline[chain] ? chain_lengths[chain]++ : 0;
         rank_params->rank_in_stage = stage_sizes[rank_params->stage]++;
+    }
+}
+
+/* Uneven inputs. */
+
+/* A rank that still has a batch calls this in each forward pass, and it launches an all-reduce. */
+static const char join_function[] = "notify_join_context";
+
+bool fd_uses_join(const fd_run_view *run_view) {
+    for (size_t i = 0; i < run_view->traces.count; i++) {
+        const fd_process *process = run_view->traces.items[i]->process;
+        for (size_t k = 0; k < process->frames.count; k++) {
+            const fd_frame *frame = process->frames.items[k];
+            if (frame && fd_equal(frame->function, join_function)) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* The step's last such all-reduce, or NULL. */
+static const fd_collective *last_join_notice(const fd_step_graph *graph) {
+    for (size_t i = graph ? graph->step.op_count : 0; i-- > 0;) {
+        const fd_op *op = &graph->step.ops[i];
+        for (const fd_frame *frame = op->site->stack; op->collective && frame;
+             frame = frame->caller) {
+            if (fd_equal(frame->function, join_function)) {
+                return op->collective;
+            }
+        }
+    }
+    return NULL;
+}
+
+void fd_line_up_joined(fd_param_table *table, fd_run_view *run_view, int64_t update) {
+    fd_arena *scratch = &table->analysis->scratch;
+    uint64_t *notices = FD_NEW(scratch, uint64_t, table->ranks.count); /* sequences, from 1 */
+    fd_map earliest = {0};                                             /* by process group */
+    for (size_t i = 0; i < table->ranks.count; i++) {
+        fd_rank_params *rank_params = table->ranks.items[i];
+        rank_params->step = update - rank_params->lag;
+        const fd_collective *notice =
+            last_join_notice(fd_load_step(run_view->traces.items[i], rank_params->step));
+        if (notice) {
+            rank_params->join_group = fd_hash_string(notice->group);
+            notices[i] = notice->sequence + 1;
+            const uint64_t least = fd_map_get(&earliest, rank_params->join_group);
+            fd_map_put(scratch, &earliest, rank_params->join_group,
+                       least && least < notices[i] ? least : notices[i]);
+        }
+        fd_run_view_close(run_view);
+    }
+    for (size_t i = 0; i < table->ranks.count; i++) {
+        fd_rank_params *rank_params = table->ranks.items[i];
+        if (notices[i] != fd_map_get(&earliest, rank_params->join_group)) {
+            rank_params->step = -1;
+            rank_params->lag++;
+        }
     }
 }

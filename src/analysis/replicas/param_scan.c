@@ -45,6 +45,7 @@ static void add_copy(fd_param_table *table, fd_rank_params *rank_params, const f
                             .owner = site->module_class,
                             .layout = mark->access->layout,
                             .key = key,
+                            .local_sgd_from = INT64_MAX,
                             .id = fd_add_set(table->arena, &table->replica_sets)};
     FD_PUSH(table->arena, rank_params->copies, copy);
     fd_map_put(table->arena, &rank_params->by_key, key, rank_params->copies.count);
@@ -244,6 +245,10 @@ static void note_gradient(fd_param_table *table, fd_param_copy *copy, fd_value *
     for (size_t i = 0; i < path.collectives.count; i++) {
         fd_add_once(table->arena, &copy->reductions,
                     path.collectives.items[i]->op->collective->group);
+    }
+    const fd_launches later = fd_later_reductions(&table->analysis->scratch, gradient);
+    for (size_t i = 0; i < later.count; i++) {
+        fd_add_once(table->arena, &copy->reductions, later.items[i]->op->collective->group);
     }
 }
 

@@ -42,11 +42,13 @@ typedef struct fd_param_copy {
 
     fd_usage usage;
     struct fd_param_copy *preceding_weight; /* whose product it meets before any collective */
-    uint64_t expert_rank; /* from 1, in the all-to-all that brought its input; else 0 */
-    uint64_t shard_key;   /* which shard of a DTensor it is */
+    uint64_t expert_rank;   /* from 1, in the all-to-all that brought its input; else 0 */
+    uint64_t shard_key;     /* which shard of a DTensor it is */
+    int64_t local_sgd_from; /* the step from which it need not agree */
 
     struct fd_replica_group *group; /* NULL if it has no replica */
     bool is_declared_shard;         /* so that the report need not doubt it */
+    bool is_expert;                 /* by its name or its use */
     bool is_marked_shard;           /* these two by Megatron's attributes */
     bool is_marked_shared;
     bool is_under_ddp;
@@ -64,11 +66,14 @@ typedef struct fd_rank_params {
     const fd_process *process;
     size_t index; /* among the table's ranks, and among a run view's traces */
     fd_param_copies copies;
-    fd_map by_key;     /* indices into `copies`, from 1 */
-    fd_map by_memory;  /* the same */
-    fd_keys peer_keys; /* one for each rank that it sends to or receives from */
+    fd_map by_key;       /* indices into `copies`, from 1 */
+    fd_map by_memory;    /* the same */
+    fd_keys peer_keys;   /* one for each rank that it sends to or receives from */
+    uint64_t join_group; /* a hash of the process group of its last Join, or 0 */
     bool has_scalar_loss;
-    bool has_stepped; /* in the step that is being read */
+    int64_t step;     /* the one that is being read, by its own count */
+    int64_t lag;      /* how many updates the others have made without it, inside a Join */
+    bool has_stepped; /* in that step */
     uint64_t stage;   /* of a pipeline, from 0 */
     uint64_t rank_in_stage;
 } fd_rank_params;
@@ -114,11 +119,15 @@ typedef struct fd_replica_group {
 typedef struct fd_drift_event {
     fd_param_copy *sides[2]; /* first the minority's, or the lower rank's in a tie */
     int64_t step;
-    uint64_t tensor_key; /* of the one that differs */
-    size_t majority;     /* how many agree with the second side; 0 in a tie */
-    bool is_initial;     /* it is there before any update */
-    bool follows_drift;  /* some group differed already, which may be its cause */
+    int64_t own_steps[2]; /* by each side's own count */
+    uint64_t tensor_key;  /* of the one that differs */
+    size_t majority;      /* how many agree with the second side; 0 in a tie */
+
+    bool is_initial;    /* it is there before any update */
+    bool follows_drift; /* some group differed already, which may be its cause */
 } fd_drift_event;
+
+typedef FD_VECTOR(fd_drift_event) fd_drift_events;
 
 /* Copies on two pipeline stages that start equal, perhaps by chance. */
 typedef struct fd_possible_tie {
@@ -131,9 +140,10 @@ typedef struct fd_param_table {
     FD_VECTOR(fd_rank_params *) ranks; /* ascending */
     fd_union_find replica_sets;        /* of the copies' ids */
     FD_VECTOR(fd_replica_group *) groups;
-    FD_VECTOR(fd_drift_event) events; /* by step */
+    fd_drift_events events; /* by step */
     fd_strings differing_buffers;
     FD_VECTOR(fd_possible_tie) possible_ties;
+    bool uses_join;
     bool began_late; /* the recording lacks the job's first step */
     uint64_t stamp;
 } fd_param_table;
@@ -158,11 +168,6 @@ static inline bool fd_starts_constant(const fd_param_copy *copy) {
     const double flat = copy->start.max_abs * sqrt((double)copy->layout->elements);
     return !copy->start.digest ||
            fabs(flat - copy->start.norm) <= FD_CONSTANT_START_TOLERANCE * flat;
-}
-
-/* Each rank has experts of its own, under the same names, and ranks often seed them alike. */
-static inline bool fd_is_expert(const fd_param_copy *copy) {
-    return copy->expert_rank || (strstr(copy->name, "expert") && !strstr(copy->name, "shared"));
 }
 
 /* param_scan.c */
@@ -190,6 +195,11 @@ void fd_note_usage(fd_arena *scratch, const fd_step_graph *graph,
 void fd_note_peers(fd_param_table *table, fd_rank_params *rank_params, const fd_step_graph *graph);
 /* Sets every rank's `stage` and `rank_in_stage`. */
 void fd_find_stages(fd_param_table *table);
+
+/* Whether some rank has trained inside a Join. */
+bool fd_uses_join(const fd_run_view *run_view);
+/* Sets each rank's `step` for this update of the job, or to -1 if it sits the update out. */
+void fd_line_up_joined(fd_param_table *table, fd_run_view *run_view, int64_t update);
 
 /* replica_groups.c */
 

@@ -5,13 +5,13 @@
  *
  * 1. The user's options. --replicated and --sharded replace all other rules for a parameter.
  * 2. What the job declares: DDP, ZeRO, a DTensor's placements, Megatron's attributes. These hold
- * whatever the values are.
+ * whatever the values are, and declarations.c has the rules.
  * 3. What the values show: the same reduced gradient, or the same random numbers at the start.
  * Zeros and ones are equal by chance, so for those it matters how they are used.
  * 4. Weights that are tied across pipeline stages, such as an embedding that is also the head.
  *
  * For example, on a mesh of dp:2,tp:2 a weight is placed as (Replicate, Shard(0)). Its key has the
- * rank's coordinate along tp and not that along dp, so the groups are ranks 0,2 and ranks 1,3. */
+ * rank's shard and its axis along dp, so the groups are ranks 0,2 and ranks 1,3. */
 #include <fnmatch.h>
 
 #include "analysis/replicas/sharding.h"
@@ -76,6 +76,15 @@ static void link_by_key(group_builder *builder, fd_param_copy *copy, uint64_t ke
                         fd_replica_reason reason) {
     link_copies(builder, first_with_key(builder, copy, fd_mix(key, fd_reason_key(&reason))), copy,
                 reason);
+}
+
+static uint64_t shard_identity(const fd_param_copy *copy) {
+    return fd_mix(copy->key, copy->shard_key);
+}
+
+/* Equal for the copies that could be one parameter. */
+static uint64_t identity_key(const fd_param_copy *copy) {
+    return fd_mix(shard_identity(copy), copy->rank_params->stage);
 }
 
 /* 1. The user's options. */
@@ -163,126 +172,82 @@ void fd_warn_of_unused_rules(const fd_param_table *table) {
 
 /* 2. What the job declares. */
 
-static const char data_dimensions[] = "dp ddp data data_parallel replicate replica dp_replicate cp";
-
-typedef struct rank_declarations {
-    group_builder *builder;
-    fd_shardings shardings;
-    const fd_mesh *root; /* of the rank's first DTensor, or NULL */
-    bool uses_megatron;
-} rank_declarations;
-
-/* A dimension that no DTensor runs along may hold pipeline stages or shards made by hand, so there
- * the values decide, unless its name says what it is for. */
-static uint32_t replicating_dims(const rank_declarations *declared, const fd_mesh *root) {
-    uint32_t dims = 0;
-    for (size_t i = 0; i < declared->shardings.all.count; i++) {
-        const fd_sharding *other = &declared->shardings.all.items[i];
-        dims |= other->root && fd_equal(other->root->text, root->text) ? other->spanned_dims : 0;
+/* The axes along which it lies in this way make one reason. */
+static void link_along_axes(group_builder *builder, fd_param_copy *copy,
+                            const fd_declaration *declared, fd_axis_relation relation,
+                            fd_replica_evidence evidence) {
+    fd_replica_reason reason = reason_of(evidence);
+    for (size_t i = 0; i < declared->axis_count; i++) {
+        if (declared->axes[i].relation == relation) {
+            FD_PUSH(builder->scratch, reason.dims, declared->axes[i].name);
+        }
     }
-    for (int dim = 0; dim < root->ndim; dim++) {
-        dims |= fd_is_one_of(root->names[dim], data_dimensions) ? 1U << dim : 0;
+    for (size_t i = 0; i < declared->axis_count; i++) {
+        if (declared->axes[i].relation == relation) {
+            link_by_key(builder, copy, fd_mix(shard_identity(copy), declared->axes[i].key), reason);
+        }
     }
-    return dims;
 }
 
-static uint32_t nontrivial_dims(const fd_mesh *mesh) {
-    uint32_t dims = 0;
-    for (int dim = 0; dim < mesh->ndim; dim++) {
-        dims |= mesh->sizes[dim] > 1 ? 1U << dim : 0;
-    }
-    return dims;
-}
-
-/* A DTensor is replicated along the dimensions of its own mesh that do not shard it. It is also
- * replicated along those of the root mesh that its own leaves out. A plain tensor leaves out all.
- */
-static void link_by_mesh(const rank_declarations *declared, fd_param_copy *copy,
-                         const fd_sharding *sharding) {
-    group_builder *builder = declared->builder;
-    fd_arena *scratch = builder->scratch;
-    const fd_mesh *mesh = sharding->mesh;
-    const fd_mesh *root = mesh ? sharding->root : declared->root;
-    if (mesh) {
-        copy->shard_key = fd_mesh_place(mesh, fd_rank_of_copy(copy), sharding->sharded_dims);
-        copy->is_declared_shard = sharding->sharded_dims != 0;
-        const uint32_t whole_dims = nontrivial_dims(mesh) & ~sharding->sharded_dims;
+static void link_by_declaration(group_builder *builder, fd_param_copy *copy,
+                                const fd_declaration *declared) {
+    link_along_axes(builder, copy, declared, FD_AXIS_REPLICATED, FD_BY_PLACEMENT);
+    link_along_axes(builder, copy, declared, FD_AXIS_LEFT_OUT, FD_BY_OMITTED_DIMS);
+    link_along_axes(builder, copy, declared, FD_AXIS_PLAIN, FD_BY_PLAIN_TENSOR);
+    if (declared->ddp_group) {
         link_by_key(builder, copy,
-                    fd_mix(fd_mix(copy->key, copy->shard_key), fd_hash_string(mesh->text)),
-                    (fd_replica_reason){FD_BY_PLACEMENT, fd_dim_names(scratch, mesh, whole_dims)});
-    }
-    const uint32_t left_out = nontrivial_dims(root) & ~sharding->spanned_dims;
-    const uint32_t dims = left_out & replicating_dims(declared, root);
-    if (!dims || fd_is_expert(copy)) {
-        return;
-    }
-    const uint64_t place = fd_mesh_place(root, fd_rank_of_copy(copy), left_out & ~dims);
-    const fd_replica_reason reason = {mesh ? FD_BY_OMITTED_DIMS : FD_BY_PLAIN_TENSOR,
-                                      fd_dim_names(scratch, root, dims)};
-    link_by_key(
-        builder, copy,
-        fd_mix(fd_mix(copy->key, copy->shard_key), fd_mix(place, fd_hash_string(root->text))),
-        reason);
-}
-
-/* Such as an optimizer's own float32 copy of a weight. */
-static bool is_optimizer_owned(const fd_param_copy *copy) {
-    return fd_equal(copy->owner, "optimizer");
-}
-
-static void link_by_declaration(const rank_declarations *declared, fd_param_copy *copy) {
-    group_builder *builder = declared->builder;
-    const fd_sharding sharding = fd_sharding_of(&declared->shardings, copy);
-    const bool is_megatron_shard = sharding.is_megatron_shard || sharding.is_megatron_expert;
-    copy->is_marked_shard = is_megatron_shard;
-    copy->is_marked_shared = sharding.is_megatron_shared;
-    if (sharding.mesh || (declared->root && !is_megatron_shard && !copy->layout->global_shape)) {
-        link_by_mesh(declared, copy, &sharding);
-    }
-    copy->is_declared_shard |= is_megatron_shard || copy->layout->global_shape;
-    copy->is_under_ddp = sharding.ddp_group;
-    if (sharding.ddp_group) {
-        link_by_key(builder, copy,
-                    fd_mix(fd_mix(copy->key, copy->shard_key), fd_hash_string(sharding.ddp_group)),
+                    fd_mix(shard_identity(copy), fd_hash_string(declared->ddp_group)),
                     reason_of(FD_BY_DDP));
     }
-    copy->is_gathered = sharding.zero_group;
-    if (sharding.zero_group) {
-        link_by_key(builder, copy, fd_mix(copy->key, fd_hash_string(sharding.zero_group)),
+    if (declared->zero_group) {
+        link_by_key(builder, copy, fd_mix(copy->key, fd_hash_string(declared->zero_group)),
                     reason_of(FD_BY_ZERO));
     }
-    if (declared->uses_megatron && !is_megatron_shard && !fd_is_expert(copy) &&
-        !is_optimizer_owned(copy)) {
-        link_by_key(builder, copy,
-                    fd_mix(fd_mix(copy->key, copy->shard_key), copy->rank_params->stage),
-                    reason_of(FD_BY_MEGATRON));
+    if (declared->is_whole_in_stage) {
+        link_by_key(builder, copy, identity_key(copy), reason_of(FD_BY_MEGATRON));
     }
 }
 
+static void note_declaration(fd_param_copy *copy, const fd_declaration *declared) {
+    copy->shard_key = declared->shard_key;
+    copy->is_expert = declared->is_expert;
+    copy->is_marked_shard = declared->is_marked_shard;
+    copy->is_marked_shared = declared->is_marked_shared;
+    copy->is_declared_shard |=
+        declared->is_marked_shard || declared->shard_key || copy->layout->global_shape;
+    copy->is_under_ddp = declared->ddp_group && !declared->is_frozen_in_ddp;
+    copy->is_gathered = declared->zero_group;
+    copy->local_sgd_from = declared->local_sgd_after < 0 || declared->local_sgd_after > INT32_MAX
+                               ? INT64_MAX
+                               : copy->rank_params->step + declared->local_sgd_after;
+}
+
+/* The rules need all of a rank's parameters, since one's mesh tells of the others' replicas. */
 static void apply_declarations(group_builder *builder) {
-    rank_declarations declared = {0};
+    fd_map is_unruled = {0};
     for (size_t i = 0; i < builder->unruled.count; i++) {
-        fd_param_copy *copy = builder->unruled.items[i];
-        if (!i || copy->rank_params != builder->unruled.items[i - 1]->rank_params) {
-            declared = (rank_declarations){
-                .builder = builder,
-                .shardings = fd_read_shardings(builder->scratch, copy->rank_params->process)};
-            for (size_t k = 0; k < declared.shardings.all.count; k++) {
-                declared.root =
-                    declared.root ? declared.root : declared.shardings.all.items[k].root;
-                declared.uses_megatron |= declared.shardings.all.items[k].is_megatron_shard;
+        fd_map_put(builder->scratch, &is_unruled, builder->unruled.items[i]->id, 1);
+    }
+    for (size_t i = 0; i < builder->table->ranks.count; i++) {
+        const fd_rank_params *rank_params = builder->table->ranks.items[i];
+        const fd_param_copies *copies = &rank_params->copies;
+        if (!copies->count) {
+            continue;
+        }
+        const fd_described_param *described =
+            fd_describe_copies(builder->scratch, copies->items, copies->count);
+        const fd_declaration *declared = fd_declarations_of(
+            builder->scratch, rank_params->process->rank, described, copies->count);
+        for (size_t k = 0; k < copies->count; k++) {
+            if (fd_map_get(&is_unruled, copies->items[k]->id)) {
+                note_declaration(copies->items[k], &declared[k]);
+                link_by_declaration(builder, copies->items[k], &declared[k]);
             }
         }
-        link_by_declaration(&declared, copy);
     }
 }
 
 /* 3. What the values show. */
-
-/* Equal for the copies that could be one parameter. */
-static uint64_t identity_key(const fd_param_copy *copy) {
-    return fd_mix(fd_mix(copy->key, copy->rank_params->stage), copy->shard_key);
-}
 
 static uint64_t start_key(const fd_param_copy *copy) {
     return fd_mix(identity_key(copy), copy->start.digest);
@@ -298,7 +263,7 @@ static void link_by_gradient(group_builder *builder, fd_param_copy *copy) {
 
 /* Ranks that seed alike give their experts, and their shards, the same start. */
 static bool may_start_equal_by_chance(const fd_map *varied, const fd_param_copy *copy) {
-    return fd_is_expert(copy) || (copy->is_marked_shard && !fd_map_get(varied, identity_key(copy)));
+    return copy->is_expert || (copy->is_marked_shard && !fd_map_get(varied, identity_key(copy)));
 }
 
 static double gap_at_start(const fd_param_copy *a, const fd_param_copy *b) {
@@ -309,18 +274,24 @@ static double gap_at_start(const fd_param_copy *a, const fd_param_copy *b) {
            a->start.norm;
 }
 
+int fd_looks_random(int64_t elements, double norm, double max_abs, bool is_of_norm) {
+    return elements >= FD_FEWEST_START_ELEMENTS &&
+           (is_of_norm || max_abs >= FD_LEAST_START_SPREAD * norm / sqrt((double)elements));
+}
+
+int fd_is_near_start(double relative_gap) { return relative_gap < FD_NEAR_START_GAP; }
+
 /* A job that was resumed, or recorded late, may have drifted before its first recorded step. So a
  * copy is compared with one copy from each set of its identity that has been found so far. */
 static void link_if_near(group_builder *builder, fd_param_copy *copy) {
-    const double typical = copy->start.norm / sqrt((double)copy->layout->elements);
-    if (copy->layout->elements < FD_FEWEST_START_ELEMENTS ||
-        (copy->usage != FD_NORMALISES && copy->start.max_abs < FD_LEAST_START_SPREAD * typical)) {
+    if (!fd_looks_random(copy->layout->elements, copy->start.norm, copy->start.max_abs,
+                         copy->usage == FD_NORMALISES)) {
         return;
     }
     for (uint64_t i = 0; i < MOST_STARTS_COMPARED; i++) {
         fd_param_copy *other = first_with_key(builder, copy, fd_mix(identity_key(copy), i));
         if (root_of(builder, other) == root_of(builder, copy) ||
-            gap_at_start(other, copy) < FD_NEAR_START_GAP) {
+            fd_is_near_start(gap_at_start(other, copy))) {
             link_copies(builder, other, copy, reason_of(FD_BY_NEAR_START));
             return;
         }
@@ -330,7 +301,7 @@ static void link_if_near(group_builder *builder, fd_param_copy *copy) {
 /* For a copy that starts constant. A bias is shared by the ranks that share the weight before it, a
  * norm's parameters by all ranks, and anything else by the ranks that have the same `model`. */
 static void link_by_usage(group_builder *builder, fd_param_copy *copy, uint64_t model) {
-    const bool is_plain = !copy->is_marked_shard && !fd_is_expert(copy);
+    const bool is_plain = !copy->is_marked_shard && !copy->is_expert;
     uint64_t peers_key = model;
     if (is_plain && copy->usage == FD_ADDED && copy->preceding_weight) {
         peers_key = root_of(builder, copy->preceding_weight) + 1;
@@ -409,7 +380,7 @@ static void tie_by_gradient(group_builder *builder, fd_param_copy *copy) {
 
 /* An earlier copy of another stage that starts with the same random values, or NULL. */
 static fd_param_copy *equal_start_of(group_builder *builder, fd_param_copy *copy) {
-    if (fd_starts_constant(copy) || fd_is_expert(copy)) {
+    if (fd_starts_constant(copy) || copy->is_expert) {
         return NULL;
     }
     fd_param_copy *first =

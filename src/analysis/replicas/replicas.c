@@ -16,6 +16,7 @@ static fd_param_table new_param_table(fd_analysis *analysis, const fd_run_view *
         FD_PUSH(table.arena, table.ranks, rank_params);
     }
     table.began_late = fd_next_step(run_view, 0) > 0 && fd_next_step(run_view, 0) != INT64_MAX;
+    table.uses_join = fd_uses_join(run_view);
     return table;
 }
 
@@ -40,7 +41,7 @@ static bool needs_no_reading(const fd_param_table *table, const fd_run_view *run
             return false;
         }
     }
-    return !table->events.count;
+    return !table->events.count && !table->uses_join;
 }
 
 static void note_unreadable_state(fd_report *report, const fd_run_view *run_view, int64_t step) {
@@ -56,9 +57,13 @@ static void note_unreadable_state(fd_report *report, const fd_run_view *run_view
 
 static void read_step(fd_param_table *table, fd_run_view *run_view, int64_t step) {
     fd_param_copies new_copies = {0};
+    if (table->uses_join) {
+        fd_line_up_joined(table, run_view, step);
+    }
     for (size_t i = 0; i < table->ranks.count; i++) {
         fd_rank_params *rank_params = table->ranks.items[i];
-        fd_step_graph *graph = fd_load_step(run_view->traces.items[i], step);
+        rank_params->step = table->uses_join ? rank_params->step : step;
+        fd_step_graph *graph = fd_load_step(run_view->traces.items[i], rank_params->step);
         rank_params->has_stepped = graph && graph->entry->summary.ending == FD_STEPPED;
         if (graph) {
             /* At the end FSDP may hold a parameter gathered, and that is no new one. */
@@ -76,6 +81,15 @@ static void read_step(fd_param_table *table, fd_run_view *run_view, int64_t step
     fd_compare_step(table, step);
 }
 
+/* Where each rank has sat out some updates, the job has more of them than any rank has steps. */
+static void read_remaining_updates(fd_param_table *table, fd_run_view *run_view, int64_t update) {
+    for (size_t i = 0; i < table->ranks.count; i++) {
+        while (fd_step_entry_of(run_view->traces.items[i], update - table->ranks.items[i]->lag)) {
+            read_step(table, run_view, update++);
+        }
+    }
+}
+
 static bool all_finished(const fd_run_view *run_view) {
     for (size_t i = 0; i < run_view->traces.count; i++) {
         if (run_view->traces.items[i]->process->fate != FD_FINISHED) {
@@ -85,12 +99,15 @@ static bool all_finished(const fd_run_view *run_view) {
     return !run_view->damage.count;
 }
 
-static void note_majority(fd_report *report, const fd_param_table *table, fd_finding *finding) {
-    for (size_t i = 0; i < table->events.count; i++) {
-        const fd_drift_event *event = &table->events.items[i];
+static void note_majority(fd_report *report, const fd_drift_events *events, fd_finding *finding) {
+    const fd_location *location =
+        finding->locations[0] ? finding->locations[0] : finding->locations[1];
+    const int64_t attempt = location ? location->attempt : -1;
+    for (size_t i = 0; i < events->count; i++) {
+        const fd_drift_event *event = &events->items[i];
         const fd_process *outlier = event->sides[0]->rank_params->process;
-        if (event->majority && outlier->rank == finding->ranks[0] && event->step >= finding->step &&
-            fd_rank_of_copy(event->sides[1]) == finding->ranks[1]) {
+        if (event->majority && outlier->attempt == attempt && outlier->rank == finding->ranks[0] &&
+            event->step >= finding->step && fd_rank_of_copy(event->sides[1]) == finding->ranks[1]) {
             const char *host = fd_fact_at(&outlier->facts, "process.host", INT64_MAX);
             fd_add_note(report, finding,
                         (fd_remark){.type = FD_NOTE_MAJORITY_AGREES,
@@ -120,11 +137,14 @@ static void note_what_is_lacking(const fd_param_table *table) {
     }
 }
 
-/* A job that was restarted has the origins of all its attempts, and the table of its last. */
+/* A job that was restarted has the events and origins of all its attempts, and the table of its
+ * last. */
 typedef struct replica_search {
     fd_analysis *analysis;
     fd_param_table table;
+    fd_drift_events events;
     fd_origins origins;
+    int64_t next_step;
 } replica_search;
 
 static void *start(fd_analysis *analysis) {
@@ -147,15 +167,22 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
     if (!needs_no_reading(&search->table, run_view, step)) {
         read_step(&search->table, run_view, step);
     }
+    search->next_step = step + 1;
     return FD_STEP_DONE;
 }
 
 static void end_attempt(void *context, int64_t attempt) {
     replica_search *search = context;
+    if (search->table.uses_join) {
+        read_remaining_updates(&search->table, &search->analysis->run_views[0], search->next_step);
+    }
     if (all_finished(&search->analysis->run_views[0])) {
         fd_compare_ends(&search->table);
     }
     fd_diagnose_drift(&search->table, attempt, &search->origins);
+    for (size_t i = 0; i < search->table.events.count; i++) {
+        FD_PUSH(&search->analysis->arena, search->events, search->table.events.items[i]);
+    }
 }
 
 static void conclude(void *context) {
@@ -167,13 +194,13 @@ static void conclude(void *context) {
     fd_report *report = table->analysis->report;
     const size_t ignored = fd_list_findings(&search->origins, table->analysis->walk);
     for (size_t i = 0; i < report->findings.count; i++) {
-        note_majority(report, table, &report->findings.items[i]);
+        note_majority(report, &search->events, &report->findings.items[i]);
     }
     if (ignored) {
         fd_add_message(report, report->findings.count ? &report->warnings : &report->lacking,
                        "Replicas differ because of %zu origin%s that --ignore leaves out.", ignored,
                        ignored > 1 ? "s" : "");
-    } else if (table->events.count && !report->findings.count) {
+    } else if (search->events.count && !report->findings.count) {
         fd_add_message(report, &report->lacking,
                        "Replicas differ, and the step in which they part could not be read.");
     }

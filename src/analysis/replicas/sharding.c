@@ -104,60 +104,65 @@ static uint32_t dims_between(const fd_mesh *mesh, int64_t a, int64_t b) {
     return dims;
 }
 
-/* By ranks and not by names, since a flattened mesh has a name of its own. */
-static uint32_t dims_spanned(const fd_mesh *mesh, const fd_mesh *root) {
-    uint32_t dims = 0;
-    for (int64_t i = 1; i < mesh->count; i++) {
-        dims |=
-            dims_between(root, mesh->ranks ? mesh->ranks[0] : 0, mesh->ranks ? mesh->ranks[i] : i);
+fd_axis fd_mesh_axis(fd_arena *arena, const fd_mesh *mesh, int dim, int64_t rank) {
+    const int64_t position = position_of(mesh, rank);
+    int64_t stride = 1;
+    for (int later = dim + 1; later < mesh->ndim; later++) {
+        stride *= mesh->sizes[later];
     }
-    return dims;
+    const size_t count = position < 0 ? 0 : (size_t)mesh->sizes[dim];
+    const int64_t first = position - position / stride % mesh->sizes[dim] * stride;
+    int64_t *ranks = FD_NEW(arena, int64_t, count);
+    uint64_t key = 0;
+    for (size_t i = 0; i < count; i++) {
+        const int64_t place = first + (int64_t)i * stride;
+        ranks[i] = mesh->ranks ? mesh->ranks[place] : place;
+        key += fd_mix(1, (uint64_t)ranks[i] + 1);
+    }
+    return (fd_axis){mesh->names[dim], ranks, count, key, FD_AXIS_UNKNOWN};
 }
 
-static fd_sharding read_sharding(fd_arena *arena, const char *words) {
-    fd_sharding sharding = {.mesh = read_mesh(arena, value_of(arena, words, "mesh")),
-                            .root = read_mesh(arena, value_of(arena, words, "root_mesh")),
-                            .sharded_dims = read_sharded_dims(value_of(arena, words, "placements")),
-                            .ddp_group = value_of(arena, words, "ddp_group"),
-                            .zero_group = value_of(arena, words, "zero_group"),
-                            .is_megatron_shard =
-                                has_value(arena, words, "tensor_model_parallel", "1"),
-                            .is_megatron_expert = has_value(arena, words, "allreduce", "0"),
-                            .is_megatron_shared = has_value(arena, words, "shared", "1")};
+fd_sharding fd_read_sharding(fd_arena *arena, const char *words) {
+    const char *local_sgd_after = value_of(arena, words, "local_sgd_after");
+    fd_sharding sharding = {
+        .mesh = read_mesh(arena, value_of(arena, words, "mesh")),
+        .root = read_mesh(arena, value_of(arena, words, "root_mesh")),
+        .sharded_dims = read_sharded_dims(value_of(arena, words, "placements")),
+        .ddp_group = value_of(arena, words, "ddp_group"),
+        .frozen_ddp_group = value_of(arena, words, "frozen_ddp_group"),
+        .zero_group = value_of(arena, words, "zero_group"),
+        .local_sgd_after = local_sgd_after ? strtoll(local_sgd_after, NULL, 10) : -1,
+        .is_ignored_by_fsdp = has_value(arena, words, "fsdp_ignores", "1"),
+        .is_megatron_shard = has_value(arena, words, "tensor_model_parallel", "1"),
+        .is_megatron_whole = has_value(arena, words, "sequence_parallel", "1"),
+        .is_megatron_expert = has_value(arena, words, "allreduce", "0"),
+        .is_megatron_shared = has_value(arena, words, "shared", "1")};
     sharding.root = sharding.mesh && sharding.root ? sharding.root : sharding.mesh;
-    sharding.spanned_dims = sharding.mesh ? dims_spanned(sharding.mesh, sharding.root) : 0;
     return sharding;
 }
 
-fd_shardings fd_read_shardings(fd_arena *arena, const fd_process *process) {
-    fd_shardings shardings = {.arena = arena};
-    fd_map by_words = {0};
-    for (size_t i = 0; i < process->facts.count; i++) {
-        const fd_fact *fact = &process->facts.items[i];
-        if (!fd_starts_with(fact->key, fact_prefix)) {
-            continue;
-        }
-        const uint64_t words = fd_hash_string(fact->value);
-        if (!fd_map_get(&by_words, words)) {
-            FD_PUSH(arena, shardings.all, read_sharding(arena, fact->value));
-            fd_map_put(arena, &by_words, words, shardings.all.count);
-        }
-        fd_map_put(arena, &shardings.by_key, fd_hash_string(fact->key),
-                   fd_map_get(&by_words, words));
+const fd_described_param *fd_describe_copies(fd_arena *arena, fd_param_copy *const *copies,
+                                             size_t count) {
+    const fd_facts *facts = &copies[0]->rank_params->process->facts;
+    fd_map by_key = {0}; /* indices into the facts, from 1 */
+    for (size_t i = 0; i < facts->count; i++) {
+        fd_map_put(arena, &by_key, fd_hash_string(facts->items[i].key), i + 1);
     }
-    return shardings;
+    fd_described_param *params = FD_NEW(arena, fd_described_param, count);
+    for (size_t i = 0; i < count; i++) {
+        const fd_param_copy *copy = copies[i];
+        const char *key = fd_format(arena, "%s%s.%s", fact_prefix, copy->owner, copy->name);
+        const uint64_t index = fd_map_get(&by_key, fd_hash_string(key));
+        params[i] = (fd_described_param){.name = copy->name,
+                                         .model = copy->owner,
+                                         .sharding = index ? facts->items[index - 1].value : "",
+                                         .is_shard = copy->layout->global_shape != NULL,
+                                         .is_expert = copy->expert_rank != 0};
+    }
+    return params;
 }
 
-fd_sharding fd_sharding_of(const fd_shardings *shardings, const fd_param_copy *copy) {
-    if (!shardings->all.count) {
-        return (fd_sharding){0};
-    }
-    const char *key = fd_format(shardings->arena, "%s%s.%s", fact_prefix, copy->owner, copy->name);
-    const uint64_t index = fd_map_get(&shardings->by_key, fd_hash_string(key));
-    return index ? shardings->all.items[index - 1] : (fd_sharding){0};
-}
-
-fd_strings fd_dim_names(fd_arena *arena, const fd_mesh *mesh, uint32_t dims) {
+static fd_strings dim_names(fd_arena *arena, const fd_mesh *mesh, uint32_t dims) {
     fd_strings names = {0};
     for (int dim = 0; dim < mesh->ndim; dim++) {
         if (dims >> dim & 1) {
@@ -190,14 +195,17 @@ static bool has_both(const fd_strings *ranks, const fd_drift_event *event) {
 }
 
 static fd_strings dims_of_event(fd_arena *arena, const fd_drift_event *event) {
-    const fd_shardings shardings = fd_read_shardings(arena, event->sides[0]->rank_params->process);
-    for (size_t i = 0; i < shardings.all.count; i++) {
-        const fd_mesh *root = shardings.all.items[i].root;
+    const fd_facts *facts = &event->sides[0]->rank_params->process->facts;
+    for (size_t i = 0; i < facts->count; i++) {
+        const fd_fact *fact = &facts->items[i];
+        const fd_mesh *root = fd_starts_with(fact->key, fact_prefix)
+                                  ? fd_read_sharding(arena, fact->value).root
+                                  : NULL;
         const uint32_t dims = root ? dims_between(root, fd_rank_of_copy(event->sides[0]),
                                                   fd_rank_of_copy(event->sides[1]))
                                    : 0;
         if (dims) {
-            return fd_dim_names(arena, root, dims);
+            return dim_names(arena, root, dims);
         }
     }
     return (fd_strings){0};

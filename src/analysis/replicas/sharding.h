@@ -3,6 +3,7 @@
 #define FD_ANALYSIS_REPLICAS_SHARDING_H
 
 #include "analysis/replicas/param_table.h"
+#include "firstdiff/replicas.h"
 
 enum { FD_MOST_MESH_DIMS = 16 };
 
@@ -19,30 +20,30 @@ typedef struct fd_mesh {
 typedef struct fd_sharding {
     const fd_mesh *mesh; /* NULL unless it is a DTensor */
     const fd_mesh *root;
-    uint32_t
-        sharded_dims; /* a bit for each dimension of `mesh` along which ranks hold other parts */
-    uint32_t spanned_dims;  /* a bit for each dimension of `root` that `mesh` runs along */
-    const char *ddp_group;  /* or NULL */
-    const char *zero_group; /* or NULL */
+    uint32_t sharded_dims; /* a bit for each dimension of `mesh` that cuts it */
+    const char *ddp_group; /* these three may be NULL */
+    const char *frozen_ddp_group;
+    const char *zero_group;
+    int64_t local_sgd_after; /* or -1 */
+    bool is_ignored_by_fsdp;
     bool is_megatron_shard;
+    bool is_megatron_whole;
     bool is_megatron_expert;
     bool is_megatron_shared;
 } fd_sharding;
 
-/* One process's facts. Thousands of parameters have the same few, so each is parsed once. */
-typedef struct fd_shardings {
-    fd_arena *arena;
-    fd_map by_key; /* indices into `all`, from 1 */
-    FD_VECTOR(fd_sharding) all;
-} fd_shardings;
+fd_sharding fd_read_sharding(fd_arena *arena, const char *words);
+/* These copies, which are all of one rank, as fd_declarations_of takes them. */
+const fd_described_param *fd_describe_copies(fd_arena *arena, fd_param_copy *const *copies,
+                                             size_t count);
+/* declarations.c. One for each parameter. */
+const fd_declaration *fd_declarations_of(fd_arena *arena, int64_t rank,
+                                         const fd_described_param *params, size_t count);
 
-fd_shardings fd_read_shardings(fd_arena *arena, const fd_process *process);
-/* All zeros if nothing was declared. */
-fd_sharding fd_sharding_of(const fd_shardings *shardings, const fd_param_copy *copy);
-
-/* A hash of the rank's coordinates along those dimensions. */
+/* A hash of the rank's coordinates along those dimensions.  */
 uint64_t fd_mesh_place(const fd_mesh *mesh, int64_t rank, uint32_t dims);
-fd_strings fd_dim_names(fd_arena *arena, const fd_mesh *mesh, uint32_t dims);
+/* It has no ranks if the mesh lacks this one. */
+fd_axis fd_mesh_axis(fd_arena *arena, const fd_mesh *mesh, int dim, int64_t rank);
 /* A list that outlives the facts and the scratch memory. */
 fd_strings fd_copy_names(fd_arena *arena, const fd_strings *names);
 

@@ -28,7 +28,8 @@ static bool is_synchronised(fd_arena *scratch, const fd_replica_group *group) {
         has_grown = false;
         for (size_t i = 0; i < copies->count; i++) {
             const fd_param_copy *copy = copies->items[i];
-            bool joins = !linked || copy->gradient_is_received || copy->is_gathered;
+            bool joins = !linked || copy->gradient_is_received || copy->is_gathered ||
+                         copy->local_sgd_from != INT64_MAX;
             for (size_t k = 0; k < copy->reductions.count; k++) {
                 joins |=
                     fd_map_get(&process_groups, fd_hash_string(copy->reductions.items[k])) != 0;
@@ -217,7 +218,7 @@ static fd_strings list_unreplicated(const fd_param_table *table, const fd_map *r
                 FD_PUSH(&report->arena, report->unreplicated,
                         fd_report_format(report, "%s", copy->name));
             }
-            if (!copy->is_declared_shard && !fd_is_expert(copy) &&
+            if (!copy->is_declared_shard && !copy->is_expert &&
                 fd_map_put(scratch, &held, fd_mix(copy->key, rank_params->stage), 1) &&
                 !fd_map_put(scratch, &listed, ~name, 1)) {
                 FD_PUSH(scratch, presumed, copy->name);
@@ -256,9 +257,26 @@ static void warn_of_rows(fd_report *report, fd_arena *scratch) {
     }
 }
 
+static void warn_of_local_sgd(const fd_param_table *table) {
+    fd_report *report = table->analysis->report;
+    for (size_t i = 0; i < table->groups.count; i++) {
+        const fd_param_copy *copy = table->groups.items[i]->copies.items[0];
+        if (copy->local_sgd_from < copy->rank_params->step) {
+            fd_add_message(report, &report->warnings,
+                           "From step %" PRId64
+                           " the job uses local SGD, whose replicas rightly differ after each "
+                           "step, so they were compared only until then. `firstdiff guard` checks "
+                           "them each time that they are averaged.",
+                           copy->local_sgd_from);
+            return;
+        }
+    }
+}
+
 void fd_summarize_params(const fd_param_table *table) {
     fd_report *report = table->analysis->report;
     fd_arena *scratch = &table->analysis->scratch;
+    warn_of_local_sgd(table);
     fd_map rows = {0};
     list_replicated(table, &rows);
     const fd_strings presumed = list_unreplicated(table, &rows);

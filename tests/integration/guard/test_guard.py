@@ -141,5 +141,36 @@ def test_a_mixed_checkpoint_is_never_written_silently(results_of_case, case, wor
     assert words in results_of_case(case, "warned")[0][-1]
 
 
+def test_torch_save_is_refused_whether_all_ranks_save_or_one(results_of_case):
+    everyone, alone = zip(*results_of_case("torch_save_refused"), strict=True)
+    assert (drifts_of(alike(everyone)), everyone[0]["file"]) == ({("0.weight", None, 0)}, None)
+    assert (drifts_of(alone[0]), alone[0]["file"]) == ({("0.weight", None, 3)}, None)
+    assert alike(alone[1:]) == {"file": None}
+
+
+def test_torch_save_on_all_ranks_is_repaired_first(results_of_case):
+    (_, clean), *_ = results = results_of_case("torch_save_repaired")
+    assert clean["file"]
+    assert "repaired from rank 1" in results_of_case("torch_save_repaired", "warned")[0][0]
+    assert all(repaired == clean for repaired, _ in results)
+
+
+def test_a_rank_may_swap_in_other_weights_to_save_them(results_of_case):
+    assert all(
+        list(outcome) == ["file"] and outcome["file"] for outcome in results_of_case("torch_save_of_other_weights")[0]
+    )
+    (warning,), *others = results_of_case("torch_save_of_other_weights", "warned")
+    assert "goes unchecked" in warning
+    assert others == SILENT[1:]
+
+
+def test_local_sgd_is_checked_in_its_warmup_and_after_each_average(results_of_case):
+    healthy, early, late = alike(results_of_case("local_sgd"))
+    assert healthy == {}
+    assert "after step 1," in early["message"]
+    assert "after steps 3 to 4," in late["message"]
+    assert drifts_of(early) == drifts_of(late) == {("0.bias", None, 1)}
+
+
 def test_a_recording_sees_no_guard_and_holds_the_step_that_drifted(results_of_case):
     assert results_of_case("recorded")[0] == [["identical", 3], ["diverged", 2]]

@@ -1,5 +1,6 @@
 """`firstdiff guard` on a job with no edit."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -9,10 +10,10 @@ from support import jobs
 JOB = Path(__file__).with_name("scripts") / "unedited.py"
 
 
-def guard(folder, *options):
+def guard(folder, *options, job=JOB):
     # With no compiler and an empty cache, since the guard builds no hook.
     environment = {"CXX": "/bin/false", "XDG_CACHE_HOME": str(folder / "cache"), "TMPDIR": str(folder)}
-    return jobs.run("firstdiff", "guard", *options, "--", *jobs.python(JOB, folder), env=environment)
+    return jobs.run("firstdiff", "guard", *options, "--", *jobs.python(job, folder), env=environment)
 
 
 def test_a_drift_stops_the_job(tmp_path):
@@ -32,6 +33,17 @@ def test_the_options_reach_the_job(tmp_path):
     assert "replicas differ after steps 6 to 7, in 1 parameter" in done.stderr
     assert "repaired from rank 0\n    parameters: 1.weight\n    why they must agree: you said so" in done.stderr
     assert len(set(done.stdout.splitlines()[2:])) == 1
+
+
+def test_a_lone_probe_stalls_nothing_and_a_teacher_is_checked(tmp_path):
+    done = guard(tmp_path, "--on-drift", "warn", job=JOB.with_name("side_models.py"))
+    assert done.returncode == 0, done.stderr
+    assert done.stderr.count("firstdiff: warning") == 3, done.stderr
+    assert re.findall(r"replicas differ after step (\d+).*?parameters: (.*?)\n", done.stderr, re.DOTALL) == [
+        ("2", "weight"),
+        ("6", "bias"),
+        ("10", "weight of untrained Linear"),
+    ]
 
 
 def test_a_job_that_was_never_checked_is_not_passed_in_silence():

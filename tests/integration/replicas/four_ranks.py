@@ -69,5 +69,24 @@ def both_kinds_by_hand(bad):
     train(model, seed, lambda step: average(reduced, mesh.get_group("dp")))  # finds: missing_sync at step 0
 
 
+def copied_along(dimension, bad):
+    """No DTensor runs along the dimension, and the copies start apart, so only its name can tell."""
+    # PyTorch caches equal submeshes together with their roots, so this one has a name of its own.
+    inner = f"beside_{dimension}"
+    mesh = square_mesh(dimension, inner)
+    model = mlp(seed=mesh[dimension].get_local_rank() * bad)
+    train(parallelize_module(model, mesh[inner], {"0": ColwiseParallel(), "2": RowwiseParallel()}), 0)
+
+
+@job("0.weight 0.bias 2.weight 2.bias", says="leaves out mesh dimension cp")
+def context_parallel_by_name(bad):
+    copied_along("cp", bad)  # finds: random at step 0
+
+
+@job("0.weight 0.bias 2.weight 2.bias", says="leaves out mesh dimension dp_shard")
+def data_parallel_by_name(bad):
+    copied_along("dp_shard", bad)  # finds: random at step 0
+
+
 if __name__ == "__main__":
     record_all(JOBS)

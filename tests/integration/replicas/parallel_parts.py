@@ -1,5 +1,7 @@
 """What the jobs of this folder share: hand-written parallelism, and a way to say what `replicas` must report."""
 
+import gc
+import json
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -10,6 +12,9 @@ from torch import nn
 from torch.nn import functional as F
 
 import firstdiff
+from firstdiff._guard import listeners
+from firstdiff._guard.automatic import AutomaticGuard
+from firstdiff._guard.settings import Settings
 
 STEPS = 4
 
@@ -21,12 +26,14 @@ class Job(NamedTuple):
     drifted: list
     rank: int
     says: str
+    # False where the guard makes no check that could show the drift, or would wait for a rank that stays away.
+    is_guarded: bool
 
 
 def register(jobs):
-    def job(drifted="", rank=0, says=""):
+    def job(drifted="", rank=0, says="", is_guarded=True):
         def add(train):
-            jobs[train.__name__] = Job(train, drifted.split(), rank, says)
+            jobs[train.__name__] = Job(train, drifted.split(), rank, says, is_guarded)
             return train
 
         return add
@@ -34,13 +41,50 @@ def register(jobs):
     return job
 
 
+class ObservedGuard(AutomaticGuard):
+    """That of `firstdiff guard`, which keeps who it takes for replicas, and which of them it has seen to differ."""
+
+    def __init__(self, folder):
+        super().__init__(Settings(1, "warn", (), (), timeout=60), folder)
+        self.groups, self.drifted = set(), set()
+
+    def _respond(self, result, *_, **__):
+        agreements = self._checker._plan.agreements
+        members = [set(agreement.members) for agreement in agreements]
+        widest = [own for own in members if not any(own < other for other in members)]
+        self.groups = {
+            (name.partition(" of ")[0], *sorted(rank for rank, _ in own)) for own in widest for _, name in own
+        }
+        self.drifted.update(drift.name.partition(" of ")[0] for drift in result.drifts if drift.state is None)
+
+
+def guard_all(jobs, folder):
+    """Runs the jobs again, unrecorded, and leaves what the guard found beside each recording."""
+    guard = ObservedGuard(folder)
+    gc.freeze()
+    for name, variant in chosen_runs(jobs):
+        if jobs[name].is_guarded:
+            guard.groups, guard.drifted = set(), set()
+            jobs[name].train(variant == "bad")
+            dist.barrier()
+            if dist.get_rank() == 0:
+                found = {"groups": sorted(guard.groups), "drifted": sorted(guard.drifted)}
+                Path(folder, name, f"{variant}.json").write_text(json.dumps(found))
+            listeners._leave_group()
+            gc.collect()
+
+
+def chosen_runs(jobs):
+    return [(name, variant) for name in sys.argv[2:] or jobs for variant in ("good", "bad")]
+
+
 def record_all(jobs, afterwards=lambda folder: None):
     dist.init_process_group("gloo")
-    for name, job in jobs.items():
-        for variant in ("good", "bad") if len(sys.argv) < 3 or name in sys.argv[2:] else ():
-            with firstdiff.record(Path(sys.argv[1], name, variant)):
-                job.train(variant == "bad")
+    for name, variant in chosen_runs(jobs):
+        with firstdiff.record(Path(sys.argv[1], name, variant)):
+            jobs[name].train(variant == "bad")
     afterwards(Path(sys.argv[1]))
+    guard_all(jobs, sys.argv[1])
     dist.barrier()
     dist.destroy_process_group()
 

@@ -1,5 +1,6 @@
 """Each job is healthy in its good run, and has the origin and the drift that it states in its bad one."""
 
+import json
 import re
 
 import four_ranks
@@ -33,3 +34,17 @@ def test_the_origin_and_what_drifts(runs, name):
     text = " ".join(jobs.run("firstdiff", "replicas", runs / "bad").stdout.split())
     assert re.search(job.says, text), text
     assert not re.search(r"\b[Rr]un [AB]\b|\b(both|[Tt]he) runs\b|each run", text)
+
+
+@pytest.mark.parametrize("variant", ["good", "bad"])
+@pytest.mark.parametrize("name", [name for name, job in JOBS.items() if job.is_guarded])
+def test_the_guard_finds_the_same_replicas_and_drift(runs, name, variant):
+    report, guard = jobs.report("replicas", runs / variant), json.loads((runs / f"{variant}.json").read_text())
+    groups = {(row["name"], *ranks) for row in report["replicated"] for ranks in row["groups"]}
+    drifted = set(report["drifted"])
+    if (name, variant) == ("experts_start_equal", "bad"):
+        # Only the ops show which of these unnamed layers are the experts, so the guard doubts them all.
+        groups, drifted = {group for group in groups if group[0] not in drifted}, set()
+    assert set(map(tuple, guard["groups"])) == groups
+    # Of a tied weight's names, the guard gives the odd rank's.
+    assert set(guard["drifted"]) == drifted - {"embed.weight"}

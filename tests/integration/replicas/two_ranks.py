@@ -19,10 +19,13 @@ from parallel_parts import (
     train,
 )
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState, post_localSGD_hook
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
-from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
+from torch.distributed.tensor import Shard
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, SequenceParallel, parallelize_module
 from torch.nn import functional as F
 from torch.nn.parallel import DistributedDataParallel as DDP
 
@@ -118,7 +121,7 @@ def noise_is_added_after_reducing(bad):
     scale_after_reducing(lambda g, _: g.add_(torch.randn(g.shape, generator=noise)))  # finds: random at step 0
 
 
-@job(ALL, says="rank 1 skips it")
+@job(ALL, says="rank 1 skips it", is_guarded=False)
 def one_rank_skips_a_step(bad):
     model = DDP(mlp())
     optimizer = sgd(model)
@@ -129,7 +132,7 @@ def one_rank_skips_a_step(bad):
             optimizer.step()  # finds: code_path at step 1
 
 
-@job("2.weight", says="only on rank 0")
+@job("2.weight", says="only on rank 0", is_guarded=False)
 def weight_is_clamped_on_one_rank_at_the_end(bad):
     model = DDP(mlp())
     train(model, dist.get_rank())
@@ -147,7 +150,7 @@ def one_rank_loads_a_checkpoint(bad):
     train(model, dist.get_rank())
 
 
-@job(ALL)
+@job(ALL, is_guarded=False)
 def updated_by_hand(bad):
     model = mlp()
     for inputs, targets in batches(dist.get_rank()):
@@ -268,7 +271,7 @@ def clipped_by_the_local_norm(bad):
     train(model, 0, clip)
 
 
-@job(SHARED, says="runs only on rank 0")
+@job(SHARED, says="6 times on rank 0 and 3 times on rank 1")
 def clipped_on_one_rank(bad):
     def clip(step):
         for name, parameter in model.named_parameters():
@@ -355,6 +358,61 @@ def stages_start_equal(bad):
     for inputs, _ in batches(0):
         optimizer.zero_grad()
         pass_through_pipeline(stage, stage, inputs, lambda output: output.pow(3).mean())
+        optimizer.step()
+
+
+class NamedMixture(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.expert_router, self.experts, self.shared_experts = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
+
+    def forward(self, inputs):
+        routed = Exchange.apply(self.experts(Exchange.apply(self.expert_router(inputs))))
+        return routed + self.shared_experts(inputs)
+
+
+@job("shared_experts.weight shared_experts.bias")
+def shared_expert_is_no_shard(bad):
+    model = NamedMixture()
+    reduced = [*model.expert_router.parameters(), *([] if bad else model.shared_experts.parameters())]
+    train(model, dist.get_rank(), lambda step: average(reduced))  # finds: missing_sync at step 0
+
+
+@job(is_guarded=False, says="rank 0 skips it.*equal at the end; state momentum_buffer")
+def inputs_are_uneven(bad):
+    """Each rank runs out first in one epoch. The one that sits steps out then lacks their momentum."""
+    model = DDP(mlp())
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1, momentum=0.9 * bad)
+    for epoch in range(3):
+        with model.join():
+            for inputs, targets in list(batches(dist.get_rank()))[: 2 + 2 * (dist.get_rank() != epoch % 2)]:
+                optimizer.zero_grad()
+                F.mse_loss(model(inputs), targets).backward()
+                optimizer.step()  # finds: code_path at step 4
+
+
+@job(says="uses local SGD(?!.*Nothing synchronises)")
+def local_sgd(bad):
+    model = DDP(mlp())
+    warmup = 0 if bad else 2
+    model.register_comm_hook(PostLocalSGDState(None, None, warmup, False), post_localSGD_hook)
+    optimizer = PostLocalSGDOptimizer(sgd(model), PeriodicModelAverager(2, warmup))
+    for inputs, targets in batches(dist.get_rank()):
+        optimizer.zero_grad()
+        F.mse_loss(model(inputs), targets).backward()
+        optimizer.step()
+
+
+@job(says=r"placement along mesh dimension 0 is Replicate(?!.*Nothing synchronises)")
+def partial_gradient_is_reduced_in_the_step(bad):
+    model = nn.Sequential(nn.LayerNorm(8), *mlp()[:2], nn.Linear(24, 8, bias=False))
+    plan = {"0": SequenceParallel(sequence_dim=0), "1": ColwiseParallel(input_layouts=Shard(0)), "3": RowwiseParallel()}
+    parallelize_module(model, init_device_mesh("cpu", (2,)), plan)
+    optimizer = sgd(model) if bad else torch.optim.AdamW(model.parameters(), foreach=True)
+    for inputs, _ in batches(dist.get_rank()):
+        optimizer.zero_grad()
+        model(inputs).square().mean().backward()
         optimizer.step()
 
 

@@ -7,11 +7,13 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from helpers import average_gradients, backward, batch, case, caught, flip_bit, hash_of, mesh_of, mlp, state_of, train
 from torch import nn
+from torch.distributed.algorithms.ddp_comm_hooks.post_localSGD_hook import PostLocalSGDState, post_localSGD_hook
 from torch.distributed.algorithms.join import Join
+from torch.distributed.algorithms.model_averaging.averagers import PeriodicModelAverager
 from torch.distributed.checkpoint import save
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
-from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.optim import PostLocalSGDOptimizer, ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
@@ -362,6 +364,58 @@ def checkpoint_repaired(folder):
 @case
 def checkpoint_of_a_copy(folder):
     return saving(folder, "repair", lambda state, **options: save(copy.deepcopy(state), **options))
+
+
+def torch_saving(folder, savers, on_drift="raise", every=100, odd_rank=0, before_saving=lambda model: None):
+    folder.mkdir(parents=True, exist_ok=True)
+    path = folder / f"{dist.get_rank()}.pt"
+    model, optimizer = ddp_job()
+    guard = ReplicaGuard(model, optimizer, every=every, on_drift=on_drift)
+    train(model, optimizer, 3, fault_at(2, model.module[0].weight, odd_rank))
+    before_saving(model)
+    with caught() as outcome:
+        if dist.get_rank() in savers:
+            torch.save({"model": model.state_dict()}, path)
+    dist.barrier()
+    guard.close()
+    return {**outcome, "file": hash_of(torch.load(path)["model"].values()) if path.exists() else None}
+
+
+@case
+def torch_save_refused(folder):
+    return [torch_saving(folder / "all", range(4)), torch_saving(folder / "one", [0], odd_rank=3)]
+
+
+@case
+def torch_save_repaired(folder):
+    return [torch_saving(folder / "odd", range(4), "repair"), torch_saving(folder / "clean", [0], odd_rank=None)]
+
+
+@case
+def torch_save_of_other_weights(folder):
+    def swap_on_rank_0(model):
+        for parameter in model.parameters() if dist.get_rank() == 0 else ():
+            parameter.data.mul_(0.5)
+
+    return [
+        torch_saving(folder / str(every), [0], every=every, odd_rank=None, before_saving=swap_on_rank_0)
+        for every in (1, 100)
+    ]
+
+
+@case
+def local_sgd(_):
+    def job(faulty_step):
+        model = mlp()
+        # No average mends a frozen parameter.
+        model[0].bias.requires_grad_(False)
+        model = DistributedDataParallel(model)
+        inner = torch.optim.AdamW(model.parameters())
+        model.register_comm_hook(PostLocalSGDState(None, None, 2, False), post_localSGD_hook)
+        optimizer = PostLocalSGDOptimizer(inner, PeriodicModelAverager(2, warmup_steps=2))
+        return raised(model, optimizer, 6, fault_at(faulty_step, model.module[0].bias, 1))
+
+    return [job(None), job(1), job(3)]
 
 
 @case
