@@ -61,16 +61,28 @@ int64_t fd_find_offset(fd_arena *scratch, fd_rank_trace *whole, fd_rank_trace *r
                   round++)) {
         return other_start->number - start->number;
     }
+    /* Several steps may end with these values: a scaler may skip one, and a GAN's generator leaves
+     * the discriminator as it is. The one that is wanted is followed by the resumed run's first
+     * loss or, failing that, by a change. */
+    int64_t offset = 0;
     for (size_t i = 0; i < whole->process->steps.count; i++) {
         const fd_step_entry *entry = &whole->process->steps.items[i];
-        if (entry->summary.ending == FD_STEPPED &&
-            holds_all(fd_load_step(whole, entry->number), FD_PARAMETER, &wanted, scratch,
+        if (entry->summary.ending != FD_STEPPED) {
+            continue;
+        }
+        if (offset && entry->summary.roles & start->summary.roles & 1U << FD_LOSS &&
+            entry->summary.digests[FD_LOSS] == start->summary.digests[FD_LOSS]) {
+            return entry->number - start->number;
+        }
+        if (holds_all(fd_load_step(whole, entry->number), FD_PARAMETER, &wanted, scratch,
                       round++)) {
-            return entry->number + 1 - start->number;
+            offset = entry->number + 1 - start->number;
+        } else if (offset) {
+            return offset;
         }
         fd_run_view_trim(whole->run_view, NULL, entry->number);
     }
-    return 0;
+    return offset;
 }
 
 /* Set-up may load a value and never use it, so only what training reads counts. */

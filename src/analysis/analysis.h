@@ -20,6 +20,8 @@ typedef struct fd_analysis {
     size_t budget;        /* of bytes, for loaded steps */
     struct fd_walk *walk; /* for the comparers that search for origins */
     fd_map warned;        /* keys of warnings that are given once */
+    /* Why equal step numbers may not mean the same work, or NULL. Then no cause is named. */
+    const char *unaligned;
 } fd_analysis;
 
 /* Which attempts the driver opens, and how it pairs their ranks. */

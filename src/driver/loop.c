@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 
+#include "align/steps.h"
 #include "analysis/ops/walk.h"
 #include "model/env_diff.h"
 #include "trace/reader.h"
@@ -155,17 +156,108 @@ static void count_step(fd_analysis *analysis, int64_t step, fd_pairing pairing) 
     analysis->report->steps += done.has_stepped;
 }
 
-/* How many steps the side's first rank has completed, in run A's count. */
-static int64_t end_of(const fd_run_view *run_view) {
+/* The process that stands for a side. */
+static const fd_process *first_process(const fd_run_view *run_view) {
     const fd_rank_trace *paired = fd_first_paired(run_view);
-    const fd_process *process = (paired ? paired : run_view->traces.items[0])->process;
+    return (paired ? paired : run_view->traces.items[0])->process;
+}
+
+/* How many steps it has completed, in run A's count. */
+static int64_t end_of(const fd_run_view *run_view) {
+    const fd_process *process = first_process(run_view);
     const fd_step_entry *last = &process->steps.items[process->steps.count - 1];
     return last->number + (last->summary.ending == FD_STEPPED) + run_view->shift;
 }
 
+/* Runs that end no step are measured in backward passes or, with none, in model outputs. */
+static void note_passes(fd_analysis *analysis, fd_rank_trace *trace, int64_t step) {
+    const fd_step_entry *a = fd_step_entry_of(trace, step);
+    const fd_step_entry *b = fd_step_entry_of(trace->partner, step);
+    const uint64_t roles = a && b ? a->summary.roles & b->summary.roles : 0;
+    const fd_role role = roles >> FD_LOSS & 1 ? FD_LOSS : FD_MODEL_OUTPUT;
+    if (!(roles >> role & 1) || a->summary.digests[role] == b->summary.digests[role]) {
+        return;
+    }
+    const fd_step_graph *graphs[] = {fd_load_step(trace, step), fd_load_step(trace->partner, step)};
+    if (!graphs[0] || !graphs[1] ||
+        graphs[0]->marked[role].count == graphs[1]->marked[role].count) {
+        return;
+    }
+    fd_report *report = analysis->report;
+    report->lengths = (fd_lengths){
+        .unit = role == FD_LOSS ? FD_IN_BACKWARD_PASSES : FD_IN_MODEL_OUTPUTS,
+        .end = {(int64_t)graphs[0]->marked[role].count, (int64_t)graphs[1]->marked[role].count}};
+    const int longer = report->lengths.end[1] > report->lengths.end[0];
+    if (role == FD_LOSS && fd_marks_begin_alike(graphs[!longer], graphs[longer], role)) {
+        analysis->unaligned = "No optimizer marks the runs' steps, and one goes on for longer. "
+                              "Call firstdiff.step() after each update.";
+        fd_add_message(report, &report->lacking,
+                       "The losses agree over the %" PRId64 " backward passes that both runs have.",
+                       report->lengths.end[!longer]);
+    }
+}
+
+static void note_lengths(fd_analysis *analysis, const int64_t ends[2], bool is_only_round) {
+    fd_report *report = analysis->report;
+    fd_lengths lengths = {.unit = FD_IN_STEPS, .end = {ends[0], ends[1]}};
+    for (int side = 0; side < 2; side++) {
+        const fd_run_view *run_view = &analysis->run_views[side];
+        lengths.first[side] = first_process(run_view)->steps.items[0].number + run_view->shift;
+    }
+    /* The last attempt of a restarted job starts late, and its earlier ones have the rest. */
+    if (ends[0] != ends[1] || (is_only_round && lengths.first[0] != lengths.first[1])) {
+        report->lengths = lengths;
+    }
+    fd_rank_trace *paired = fd_first_paired(&analysis->run_views[0]);
+    if (ends[0] != ends[1]) {
+        fd_add_message(report, analysis->unaligned ? &report->lacking : &report->warnings,
+                       "Run A ends after step %" PRId64 " and run B after step %" PRId64
+                       "; only the steps that both have were compared.",
+                       ends[0] - 1, ends[1] - 1);
+    } else if (paired && ends[0] == 0) {
+        note_passes(analysis, paired, 0);
+    }
+}
+
+static void note_unaligned_steps(fd_analysis *analysis) {
+    const fd_process *processes[] = {first_process(&analysis->run_views[0]),
+                                     first_process(&analysis->run_views[1])};
+    for (int side = 0; side < 2; side++) {
+        const int64_t trial = fd_trial_steps(processes[side], processes[!side]);
+        if (fd_fact_at(&processes[side]->facts, "record.concurrent_threads", 0)) {
+            analysis->unaligned = fd_report_format(
+                analysis->report,
+                "%s trains on several threads at once, whose steps come in no fixed order. Record "
+                "each thread's work by itself.",
+                fd_run_title(analysis, side));
+        } else if (trial && !analysis->options->has_offset) {
+            analysis->unaligned = fd_report_format(
+                analysis->report,
+                "%s starts its training again after a trial, as a rate finder does. Record it "
+                "without the trial, or pass --offset %" PRId64 " to see what differs after it.",
+                fd_run_title(analysis, side), side ? -trial : trial);
+        }
+    }
+    if (fd_count_steps_differently(processes[0], processes[1])) {
+        analysis->unaligned = "One run was recorded by an earlier firstdiff, in which each call of "
+                              "an optimizer ended a step. Record it again.";
+    }
+}
+
+/* What differs between steps that may not correspond shows nothing. */
+static void withdraw_findings(fd_analysis *analysis) {
+    fd_report *report = analysis->report;
+    if (analysis->unaligned && (report->findings.count || report->lacking.count)) {
+        report->findings.count = report->finding_warnings.count = 0;
+        report->loss_differs = false;
+        report->steps_are_unaligned = true;
+        fd_add_message(report, &report->lacking, "%s", analysis->unaligned);
+    }
+}
+
 /* Returns false if the comparer wants no more. */
 static bool run_steps(fd_analysis *analysis, const fd_comparer *comparer, void *state,
-                      bool is_last) {
+                      int64_t round, bool is_last) {
     fd_run_view *a = &analysis->run_views[0];
     fd_run_view *b = comparer->pairing == FD_ONE_RUN ? a : &analysis->run_views[1];
     const int64_t first = fd_next_step(b, fd_next_step(a, 0));
@@ -189,11 +281,8 @@ static bool run_steps(fd_analysis *analysis, const fd_comparer *comparer, void *
     if (comparer->end_steps) {
         comparer->end_steps(state);
     }
-    if (ends[0] != ends[1] && is_last) {
-        fd_add_message(analysis->report, &analysis->report->warnings,
-                       "Run A ends after step %" PRId64 " and run B after step %" PRId64
-                       "; only the steps that both have were compared.",
-                       ends[0] - 1, ends[1] - 1);
+    if (is_last && b != a) {
+        note_lengths(analysis, ends, round == 0);
     }
     return outcome != FD_STEP_LAST;
 }
@@ -218,6 +307,10 @@ void fd_run_comparer(fd_analysis *analysis, const fd_comparer *comparer) {
     const int64_t attempts[] = {fd_attempt_count(&analysis->runs[0]),
                                 fd_attempt_count(&analysis->runs[last_side])};
     const int64_t rounds = attempts[attempts[1] > attempts[0]];
+    if (last_side && !fd_pair_attempts(&analysis->arena, analysis->runs)) {
+        analysis->unaligned = "The runs have worker processes that each train, and it cannot be "
+                              "told which is which. Record each worker's job by itself.";
+    }
     void *state = comparer->start(analysis);
     bool goes_on = attempts[0] && attempts[1];
     for (int64_t round = comparer->pairing == FD_WHOLE_RUNS ? rounds - 1 : 0;
@@ -225,7 +318,10 @@ void fd_run_comparer(fd_analysis *analysis, const fd_comparer *comparer) {
         const bool is_last = round + 1 == rounds;
         if (open_round(analysis, comparer->pairing, round, attempts) &&
             (!comparer->begin_attempt || comparer->begin_attempt(state, is_last))) {
-            goes_on = run_steps(analysis, comparer, state, is_last);
+            if (last_side) {
+                note_unaligned_steps(analysis);
+            }
+            goes_on = run_steps(analysis, comparer, state, round, is_last);
         }
         for (int side = 0; side <= last_side; side++) {
             note_gaps(analysis, side, round + 1 >= attempts[side]);
@@ -237,4 +333,5 @@ void fd_run_comparer(fd_analysis *analysis, const fd_comparer *comparer) {
     if (comparer->conclude) {
         comparer->conclude(state);
     }
+    withdraw_findings(analysis);
 }

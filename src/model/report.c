@@ -35,6 +35,11 @@ void fd_settle_verdict(fd_report *report) {
                                               : FD_IDENTICAL;
 }
 
+const char *fd_length_unit(const fd_lengths *lengths) {
+    static const char *const names[] = {"", "steps", "backward passes", "model outputs"};
+    return names[lengths->unit];
+}
+
 const char *fd_report_format(fd_report *report, const char *format, ...) {
     va_list arguments;
     va_start(arguments, format);

@@ -75,6 +75,13 @@ typedef struct fd_coverage {
     bool has_kernels;        /* some ops are kernels, seen from the outside */
 } fd_coverage;
 
+/* What each run has, where one has more than the other. */
+typedef struct fd_lengths {
+    enum { FD_EQUAL_LENGTHS, FD_IN_STEPS, FD_IN_BACKWARD_PASSES, FD_IN_MODEL_OUTPUTS } unit;
+    int64_t first[2]; /* steps are in run A's count */
+    int64_t end[2];   /* one past the last */
+} fd_lengths;
+
 struct fd_report {
     fd_arena arena;
     fd_question question;
@@ -85,6 +92,9 @@ struct fd_report {
     uint64_t ops;
     uint64_t unfingerprinted; /* tensors */
     fd_coverage coverage;
+    fd_lengths lengths;
+    bool steps_are_unaligned; /* so no cause is named; `lacking` says why */
+
     int64_t offset;       /* step s of B is step s + offset of A; findings use A's numbers */
     double tolerance;     /* 0 if none was given */
     double largest_error; /* in training state, or NaN */
@@ -120,6 +130,8 @@ void fd_settle_verdict(fd_report *report);
 static inline bool fd_loss_agrees(const fd_report *report) {
     return !report->loss_differs && !report->loss_was_skipped && report->loss_was_compared;
 }
+/* "steps", "backward passes" or "model outputs". */
+const char *fd_length_unit(const fd_lengths *lengths);
 
 const char *fd_report_format(fd_report *report, const char *format, ...) FD_PRINTF(2);
 /* Adds a sentence to a list, unless it is there already. */

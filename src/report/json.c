@@ -123,6 +123,22 @@ static void write_finding(fd_json *json, const fd_finding *finding) {
     fd_json_close(json);
 }
 
+static void write_lengths(fd_json *json, const fd_lengths *lengths) {
+    if (lengths->unit == FD_EQUAL_LENGTHS) {
+        fd_json_null(json, "lengths");
+        return;
+    }
+    fd_json_object(json, "lengths", FD_JSON_ONE_LINE);
+    fd_json_string(json, "unit", fd_length_unit(lengths));
+    for (int side = 0; side < 2; side++) {
+        fd_json_array(json, side ? "b" : "a", FD_JSON_ONE_LINE);
+        fd_json_integer(json, NULL, lengths->first[side]);
+        fd_json_integer(json, NULL, lengths->end[side]);
+        fd_json_close(json);
+    }
+    fd_json_close(json);
+}
+
 static void write_scope(fd_json *json, const fd_report *report) {
     fd_json_object(json, "runs", FD_JSON_ONE_LINE);
     fd_json_string(json, "a", report->runs[0]);
@@ -134,6 +150,7 @@ static void write_scope(fd_json *json, const fd_report *report) {
     fd_json_count(json, "ops", report->ops);
     fd_json_count(json, "unfingerprinted", report->unfingerprinted);
     fd_json_close(json);
+    write_lengths(json, &report->lengths);
     fd_json_coverage(json, report);
     fd_json_boundaries(json, report);
     fd_json_levels(json, report);

@@ -18,7 +18,9 @@ enum {
 };
 
 static void write_diff_verdict(fd_printer *printer, const fd_report *report) {
-    if (report->verdict == FD_INCONCLUSIVE) {
+    if (report->steps_are_unaligned) {
+        fd_write(printer, FD_BOLD, "the runs' steps cannot be lined up");
+    } else if (report->verdict == FD_INCONCLUSIVE) {
         fd_write(printer, FD_BOLD, "%s",
                  report->ops || report->steps
                      ? "no difference was seen, but the evidence is incomplete"
@@ -37,6 +39,24 @@ static void write_diff_verdict(fd_printer *printer, const fd_report *report) {
         if (report->findings.count > 1) {
             fd_write(printer, FD_BOLD, ", and have %zu independent origins",
                      report->findings.count);
+        }
+    }
+}
+
+static void write_lengths(fd_printer *printer, const fd_lengths *lengths) {
+    for (int side = 0; side < 2 && lengths->unit != FD_EQUAL_LENGTHS; side++) {
+        const int64_t first = lengths->first[side];
+        const int64_t last = lengths->end[side] - 1;
+        fd_write(printer, FD_BOLD, "%s", side ? " and run B " : "; run A has ");
+        if (lengths->unit != FD_IN_STEPS) {
+            fd_write(printer, FD_BOLD, "%" PRId64 "%s%s", last + 1, side ? " " : "",
+                     side ? fd_length_unit(lengths) : "");
+        } else if (last > first) {
+            fd_write(printer, FD_BOLD, "steps %" PRId64 " to %" PRId64, first, last);
+        } else if (last == first) {
+            fd_write(printer, FD_BOLD, "only step %" PRId64, first);
+        } else {
+            fd_write(printer, FD_BOLD, "no whole step");
         }
     }
 }
@@ -78,6 +98,7 @@ static void write_verdict(fd_printer *printer, const fd_report *report) {
     switch (report->question) {
     case FD_ASKED_DIFF:
         write_diff_verdict(printer, report);
+        write_lengths(printer, &report->lengths);
         break;
     case FD_ASKED_RACES:
         write_races_verdict(printer, report);

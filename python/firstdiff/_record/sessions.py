@@ -57,7 +57,8 @@ recording: Session | None = None
 recording_ops: Session | None = None
 # In a forked child: the parent's options, until the child turns out to train, or to be a loader's worker.
 _inherited_options: Options | None = None
-_is_forked = False
+# When this process was forked, in microseconds. Its session may open much later.
+_forked_at: int | None = None
 
 
 def _clear_current() -> None:
@@ -101,8 +102,8 @@ class Session:
         facts.record_start(self.trace)
         facts.record_ranks(self.trace)
         self.trace.fact("record.step_unit", "update")
-        if _is_forked or multiprocessing.parent_process() is not None:
-            self.trace.fact("process.worker", 1)
+        if _forked_at is not None:
+            self.trace.fact("process.forked", _forked_at)
         if self.options.pinned:
             self.trace.fact("setting.pinned", self.options.pinned)
         if joins_late:
@@ -283,8 +284,8 @@ def _close_running_child() -> None:
 
 
 def _after_fork() -> None:
-    global _inherited_options, _is_forked
-    _is_forked = True
+    global _inherited_options, _forked_at
+    _forked_at = time.time_ns() // 1000
     if current is not None:
         _inherited_options = current.options
     _clear_current()

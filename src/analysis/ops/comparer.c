@@ -1,5 +1,8 @@
 /* `firstdiff diff`, op by op. Most steps are known to agree from their summaries. In the others,
  * the walk goes back from the state that differs, and its candidates are grouped into origins. */
+#include <inttypes.h>
+
+#include "align/steps.h"
 #include "analysis/ops/origins.h"
 #include "analysis/ops/rank_batches.h"
 #include "analysis/races/races.h"
@@ -11,6 +14,7 @@ typedef struct comparison {
     fd_race_warnings races;
     fd_rank_traces doubtful; /* of one step */
     fd_resume resume;
+    bool has_missed_update;
 } comparison;
 
 static void *start(fd_analysis *analysis) {
@@ -24,6 +28,34 @@ static bool begin_attempt(void *context, bool is_last) {
     fd_line_up_steps(state->analysis, fd_first_paired(&state->analysis->run_views[0]), is_last,
                      &state->resume);
     return true;
+}
+
+/* Returns whether one run leaves out this step's update, after which no steps correspond. */
+static bool report_missed_update(comparison *state, fd_rank_trace *trace_a, int64_t step) {
+    fd_report *report = state->analysis->report;
+    for (int side = 0; side < 2 && !state->has_missed_update; side++) {
+        const fd_missed_update missed =
+            fd_find_missed_update(side ? trace_a->partner : trace_a, step);
+        if (missed.is_undecided) {
+            state->analysis->unaligned = fd_report_format(
+                report,
+                "Run %s calls no optimizer from step %" PRId64 " on. If it updates its weights by "
+                "hand, call firstdiff.step() after each update.",
+                fd_run_name(!side), step);
+            fd_add_message(report, &report->lacking, "%s", state->analysis->unaligned);
+        } else if (missed.update) {
+            fd_finding finding = fd_new_finding(
+                report, missed.goes_on ? FD_MISSED_UPDATE : FD_MISSED_LAST_UPDATE, missed.update);
+            finding.locations[side] = fd_location_of(report, missed.update);
+            fd_add_related(report, &finding, (fd_remark){.type = FD_LABEL_UNUSED_BACKWARD},
+                           missed.last_loss);
+            FD_PUSH(&report->arena, report->findings, finding);
+            state->has_missed_update = state->state_diff.differs = true;
+            state->state_diff.has_compared = state->state_diff.exceeds_rounding = true;
+            state->state_diff.first_differing_step = step;
+        }
+    }
+    return state->has_missed_update;
 }
 
 static fd_step_outcome compare_step(void *context, int64_t step) {
@@ -53,6 +85,10 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
         }
     }
 
+    if (doubtful->count && !state->state_diff.differs &&
+        report_missed_update(state, doubtful->items[0], step)) {
+        return FD_STEP_LAST;
+    }
     fd_search_step(analysis, doubtful, step, &state->state_diff, &state->origins);
     return FD_STEP_DONE;
 }

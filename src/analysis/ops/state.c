@@ -8,6 +8,7 @@
 #include "analysis/ops/state.h"
 #include "align/align.h"
 #include "analysis/loss.h"
+#include "align/steps.h"
 
 static fd_scales measure_scales(fd_arena *arena, const fd_pairs *pairs) {
     fd_scales scales = {0};
@@ -156,7 +157,12 @@ void fd_line_up_steps(fd_analysis *analysis, fd_rank_trace *trace_a, bool may_us
                       fd_resume *resume) {
     fd_rank_trace *trace_b = trace_a->partner;
     int64_t offset = analysis->options->offset;
-    if (!analysis->options->has_offset || !may_use_option) {
+    const int64_t trial = fd_trial_steps(trace_a->process, trace_b->process) -
+                          fd_trial_steps(trace_b->process, trace_a->process);
+    const bool finds_offset = !analysis->options->has_offset || !may_use_option;
+    if (finds_offset && trial) {
+        offset = trial;
+    } else if (finds_offset) {
         offset = fd_find_offset(&analysis->scratch, trace_a, trace_b);
         offset = offset ? offset : -fd_find_offset(&analysis->scratch, trace_b, trace_a);
     }
@@ -164,9 +170,9 @@ void fd_line_up_steps(fd_analysis *analysis, fd_rank_trace *trace_a, bool may_us
     fd_run_view_close(&analysis->run_views[0]);
     fd_run_view_close(&analysis->run_views[1]);
     analysis->run_views[1].shift = offset;
-    if (offset) {
+    analysis->report->offset = offset ? offset : analysis->report->offset;
+    if (offset && offset != trial) {
         fd_rank_trace *resumed = offset > 0 ? trace_b : trace_a;
-        analysis->report->offset = offset;
         resume->step = resumed->process->steps.items[0].number + resumed->run_view->shift;
         resume->lost_optimizer_state =
             lost_state(analysis, resumed, resume->step, FD_OPTIMIZER_STATE);

@@ -568,6 +568,27 @@ void fd_word_behind_compiled_code(fd_wording *to) {
                to->sides.whole));
 }
 
+void fd_word_missed_update(fd_wording *to) {
+    const int side = !to->finding->locations[0];
+    const bool goes_on = to->finding->type == FD_MISSED_UPDATE;
+    to->summary = fd_phrase(to, "%s updates its weights here, and %s %s without an update.",
+                            to->sides.capital[side], to->sides.name[!side],
+                            goes_on ? "goes on to its next backward pass" : "ends");
+    if (goes_on) {
+        fd_word_note(to, "Later steps hold other batches in the two runs, and were not compared.");
+    }
+    to->next = fd_phrase(to,
+                         "Find what keeps %s from calling the optimizer's step: a condition, or "
+                         "the count of micro-batches.",
+                         to->sides.name[!side]);
+}
+
+const char *fd_word_unused_backward(const fd_wording *to, const fd_remark *remark) {
+    (void)to;
+    (void)remark;
+    return "the backward pass that no update follows";
+}
+
 void fd_word_dead_end(fd_wording *to) {
     to->summary =
         fd_phrase(to, "The difference can be followed back to %s, and no further.", op_name(to));

@@ -1,13 +1,16 @@
 """On real models, the trace accounts for every value, and recording changes none."""
 
+import signal
 from functools import partial
 
 import pytest
 import torch
 import workloads
-from torch import optim
+from torch import nn, optim
 from workloads import train
 
+from firstdiff import _adapters
+from firstdiff._record import facts
 from support.audit import audit, state_of, unlinked
 from support.trace_reader import read_process
 
@@ -99,3 +102,45 @@ def test_the_audit_sees_what_it_looks_for(recorded):
         "aten::neg reads unwritten memory in self",
         "aten::sum reads other values than aten::ones left in self",
     ]
+
+
+def test_modules_that_are_made_in_forward_cost_only_their_own_naming(recorded, monkeypatch):
+    visits = []
+    children = _adapters.children
+    monkeypatch.setattr(_adapters, "children", lambda module: visits.append(1) or children(module))
+
+    def job(count):
+        layers, x = nn.Sequential(*(nn.Linear(2, 2) for _ in range(count))), torch.ones(2)
+        layers[0](x)
+        visits.clear()
+        for layer in layers:
+            x = nn.Sequential(layer, nn.Tanh())(x)
+        assert len(visits) < 10 * count
+
+    process = read_process(recorded(job, 50))
+    assert [op.module for op in process.ops if op.name == "aten::addmm"][1:] == [str(index) for index in range(50)]
+
+
+@pytest.mark.parametrize("is_removed", [False, True])
+def test_what_a_signal_handler_raises_reaches_the_job(recorded, monkeypatch, is_removed):
+    class Preempted(Exception):
+        def handle(self, *_):
+            if is_removed:
+                signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+            raise self
+
+    def job():
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters())
+        model(torch.ones(2)).sum().backward()
+        with monkeypatch.context() as patch, pytest.raises(Preempted):
+            patch.setattr(facts, "record_settings", lambda _: signal.raise_signal(signal.SIGUSR1))
+            optimizer.step()
+        torch.eye(2)
+
+    earlier = signal.signal(signal.SIGUSR1, Preempted().handle)
+    try:
+        last = read_process(recorded(job)).one("aten::eye")
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
+    assert (last.step, last.phase) == (1, "other")
