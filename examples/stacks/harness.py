@@ -90,10 +90,9 @@ def batches(count: int = STEPS, seed: int | None = None) -> Iterator[Tensor]:
     return iter(sequences(4 * count, rank() if seed is None else seed).split(4))
 
 
-def step_counter(*optimizers: torch.optim.Optimizer) -> Callable[[], int]:
+def step_counter(optimizer: torch.optim.Optimizer) -> Callable[[], int]:
     steps = []
-    for optimizer in optimizers:
-        optimizer.register_step_post_hook(lambda *_: steps.append(1))
+    optimizer.register_step_post_hook(lambda *_: steps.append(1))
     return lambda: len(steps)
 
 

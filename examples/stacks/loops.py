@@ -21,17 +21,19 @@ def autocast() -> Iterable[Tensor]:
 
 
 def scaler() -> Iterable[Tensor]:
-    """The scale overflows float16 at first and each time that it grows, so steps are skipped all along."""
+    """The scale overflows float16 each time that it grows, so every other update is skipped."""
     model = Model()
-    optimizer = adam(model, model.blocks["1"].mlp.up)
-    scaling = torch.amp.GradScaler("cpu", 2.0**30, growth_factor=2.0**20, backoff_factor=2.0**-20, growth_interval=1)
-    for tokens in batches(2 * STEPS):
+    optimizer, updates = torch.optim.AdamW(model.parameters(), lr=1e-2), 0
+    plant(model.blocks["1"].mlp.up, lambda: updates)
+    scaling = torch.amp.GradScaler("cpu", 2.0**10, growth_factor=2.0**20, backoff_factor=2.0**-20, growth_interval=1)
+    for tokens in batches():
         optimizer.zero_grad()
         with torch.autocast("cpu", torch.float16):
             loss = loss_of(model(tokens), tokens)
         scaling.scale(loss).backward()
         scaling.step(optimizer)
         scaling.update()
+        updates += 1
     return model.parameters()
 
 
@@ -48,14 +50,14 @@ def accumulation() -> Iterable[Tensor]:
 
 
 def two_optimizers() -> Iterable[Tensor]:
-    """Each call of either is a step, so two batches make four."""
+    """Both calls follow one backward pass, so they are one step."""
     model = Model()
     optimizers = (
         torch.optim.SGD([weight for weight in model.parameters() if weight.ndim == 2], lr=0.1, momentum=0.9),
         torch.optim.AdamW([weight for weight in model.parameters() if weight.ndim == 1]),
     )
-    plant(model.blocks["1"].mlp.up, step_counter(*optimizers))
-    for tokens in batches(STEPS // 2):
+    plant(model.blocks["1"].mlp.up, step_counter(optimizers[-1]))
+    for tokens in batches():
         model.zero_grad()
         loss_of(model(tokens), tokens).backward()
         for optimizer in optimizers:

@@ -32,6 +32,16 @@ static int64_t steps_taken(const fd_process *process) {
     return last->number + (last->summary.ending == FD_STEPPED);
 }
 
+/* For a fact whose value is the number of the step in which something last happened. */
+static bool happens_in(const fd_process *process, const char *key, int64_t step) {
+    const char *last = fd_fact_at(&process->facts, key, step);
+    return last && strtoll(last, NULL, 10) == step;
+}
+
+bool fd_was_skipped(const fd_step_graph *graph) {
+    return happens_in(graph->trace->process, "record.skipped", graph->entry->number);
+}
+
 /* Attempts. */
 
 typedef struct attempt_key {
@@ -137,25 +147,26 @@ bool fd_pair_attempts(fd_arena *arena, fd_run runs[2]) {
 
 /* Trials. */
 
-/* The last later step in which `process` starts as `other` does in its first: with a new optimizer
- * on the same weights or, where that leaves them equally many steps, with the same loss or with an
- * optimizer that has loaded a state. 0 if there is none. */
+/* The last later step in which `process` starts as `other` does in its first; 0 if there is none.
+ * It takes a new optimizer to weights that are not where the step before left off. Or it is back at
+ * the weights that both began with, and has as many steps to go: it repeats the other's first loss,
+ * or its optimizer loads a state. */
 static int64_t find_restart(const fd_process *process, const fd_process *other) {
+    const fd_step_entry *first = &process->steps.items[0];
     const fd_step_entry *start = &other->steps.items[0];
     const int64_t surplus = steps_taken(process) - steps_taken(other);
-    if (start->number || process->steps.items[0].number || !has_role(start, FD_INITIAL_PARAMETER)) {
+    if (start->number || first->number || !has_role(first, FD_LOSS)) {
         return 0;
     }
     for (size_t i = process->steps.count; i-- > 1;) {
         const fd_step_entry *entry = &process->steps.items[i];
-        if (agree_on(entry, start, FD_INITIAL_PARAMETER)) {
+        if (agree_on(entry, start, FD_INITIAL_PARAMETER) &&
+            entry[-1].summary.digests[FD_PARAMETER] !=
+                start->summary.digests[FD_INITIAL_PARAMETER]) {
             return entry->number;
         }
-        const char *reloaded = entry->number == surplus
-                                   ? fd_fact_at(&process->facts, "record.reloaded", surplus)
-                                   : NULL;
-        if (entry->number == surplus && (agree_on(entry, start, FD_LOSS) ||
-                                         (reloaded && strtoll(reloaded, NULL, 10) == surplus))) {
+        if (entry->number == surplus && agree_on(first, start, FD_INITIAL_PARAMETER) &&
+            (agree_on(entry, start, FD_LOSS) || happens_in(process, "record.reloaded", surplus))) {
             return surplus;
         }
     }

@@ -16,6 +16,9 @@ int64_t fd_trial_steps(const fd_process *process, const fd_process *other);
  * that is no update of its own. */
 bool fd_count_steps_differently(const fd_process *a, const fd_process *b);
 
+/* Whether a GradScaler skipped the step's update, since its gradients overflowed. */
+bool fd_was_skipped(const fd_step_graph *graph);
+
 /* Whether `shorter` marks something with this role, and `longer` begins with the same values. */
 bool fd_marks_begin_alike(const fd_step_graph *shorter, const fd_step_graph *longer, fd_role role);
 

@@ -249,7 +249,7 @@ static void withdraw_findings(fd_analysis *analysis) {
     fd_report *report = analysis->report;
     if (analysis->unaligned && (report->findings.count || report->lacking.count)) {
         report->findings.count = report->finding_warnings.count = 0;
-        report->loss_differs = false;
+        report->loss_differs = report->loss_was_compared = false;
         report->steps_are_unaligned = true;
         fd_add_message(report, &report->lacking, "%s", analysis->unaligned);
     }

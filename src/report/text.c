@@ -45,7 +45,7 @@ static void write_diff_verdict(fd_printer *printer, const fd_report *report) {
 
 static void write_lengths(fd_printer *printer, const fd_lengths *lengths) {
     for (int side = 0; side < 2 && lengths->unit != FD_EQUAL_LENGTHS; side++) {
-        const int64_t first = lengths->first[side];
+        const int64_t first = lengths->first[side] < 0 ? 0 : lengths->first[side];
         const int64_t last = lengths->end[side] - 1;
         fd_write(printer, FD_BOLD, "%s", side ? " and run B " : "; run A has ");
         if (lengths->unit != FD_IN_STEPS) {
@@ -57,6 +57,9 @@ static void write_lengths(fd_printer *printer, const fd_lengths *lengths) {
             fd_write(printer, FD_BOLD, "only step %" PRId64, first);
         } else {
             fd_write(printer, FD_BOLD, "no whole step");
+        }
+        if (lengths->first[side] < 0) {
+            fd_write(printer, FD_BOLD, ", after %" PRId64 " more", -lengths->first[side]);
         }
     }
 }
@@ -97,6 +100,7 @@ static void write_verdict(fd_printer *printer, const fd_report *report) {
     fd_write(printer, FD_BOLD, ": ");
     switch (report->question) {
     case FD_ASKED_DIFF:
+        printer->indent = 2;
         write_diff_verdict(printer, report);
         write_lengths(printer, &report->lengths);
         break;

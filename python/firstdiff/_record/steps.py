@@ -201,9 +201,10 @@ class Updates:
         return call
 
     def skip_call(self, optimizer: Any) -> None:
-        """A scaler has found an overflow. The gradients reach nothing, so they are not marked."""
+        """A scaler has found an overflow."""
+        self._session.trace.fact("record.skipped", self._session.steps)
         with self._optimizer_phase():
-            self._session.mark_call(optimizer, has_gradients=False)
+            self._session.mark_call(optimizer, has_gradients=True)
             self.end_call(Call(optimizer))
 
     def _is_late(self, optimizer: Any) -> bool:

@@ -5,6 +5,7 @@
  * then Infs. If it ends at an Inf that is there on purpose, as in an attention mask, the op that
  * made the first NaN is blamed instead; and if there is no NaN, nothing is. */
 
+#include "align/steps.h"
 #include "analysis/analysis.h"
 #include "analysis/ops/walk.h"
 #include "model/details.h"
@@ -158,6 +159,7 @@ static bool search_trace(fd_analysis *analysis, fd_rank_trace *trace, int64_t st
         fd_value *value = &graph->values[i];
         const fd_site *site = value->node->op->site;
         if (site->kind == FD_MARK && (roles >> site->role & 1) && fd_not_finite(value->access) &&
+            !(site->role == FD_GRADIENT && fd_was_skipped(graph)) &&
             !fd_ignores_state(analysis->options, site) && report_state(analysis->walk, value)) {
             return true;
         }

@@ -7,8 +7,8 @@
  */
 #include "analysis/ops/state.h"
 #include "align/align.h"
-#include "analysis/loss.h"
 #include "align/steps.h"
+#include "analysis/loss.h"
 
 static fd_scales measure_scales(fd_arena *arena, const fd_pairs *pairs) {
     fd_scales scales = {0};

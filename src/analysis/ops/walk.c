@@ -1,5 +1,6 @@
 /* The walk's queue, and the life of a candidate: how it is made, keyed, filed and turned into a
  * finding. walk.h has the idea. */
+#include "align/steps.h"
 #include "analysis/ops/rules.h"
 
 double fd_error_between(fd_walk *walk, fd_value *a, fd_value *b) {
@@ -172,6 +173,16 @@ void fd_add_place_keys(fd_walk *walk, fd_candidate *candidate, const fd_node *no
     }
 }
 
+/* A scaler skips an update because the gradients overflow, and the walk finds why they do. */
+static bool follows_from_overflow(const fd_candidate *candidate) {
+    const fd_node *node = fd_candidate_node(candidate);
+    if (candidate->cause != FD_CAUSE_CODE_PATH || node->op->site->phase != FD_OPTIMIZER) {
+        return false;
+    }
+    const fd_step_graph *other = fd_partner_graph(node->graph);
+    return other && fd_was_skipped(other) != fd_was_skipped(node->graph);
+}
+
 void fd_add_candidate(fd_walk *walk, fd_candidate *candidate) {
     fd_retype_for_kernels(walk, candidate);
     fd_retype_for_hyperparameters(walk, candidate);
@@ -179,7 +190,8 @@ void fd_add_candidate(fd_walk *walk, fd_candidate *candidate) {
                                          candidate->cause == FD_CAUSE_ARGUMENT ||
                                          candidate->cause == FD_CAUSE_CODE_PATH;
     if (can_come_through_python &&
-        (fd_blame_loader_draw(walk, candidate) || fd_trace_through_python(walk, candidate))) {
+        (follows_from_overflow(candidate) || fd_blame_loader_draw(walk, candidate) ||
+         fd_trace_through_python(walk, candidate))) {
         candidate->status = FD_DERIVED;
     }
     fd_add_final_candidate(walk, candidate);

@@ -6,6 +6,7 @@
  * What only one rank does to the whole model: it steps, changes the model after the last step, or
  * starts with optimizer state. Pairing the ops of such steps would give many origins for one fault,
  * so these are recognised before any walk. */
+#include "align/steps.h"
 #include "analysis/replicas/diagnose.h"
 #include "analysis/replicas/sharding.h"
 #include "base/assert.h"
@@ -264,6 +265,9 @@ static int side_that_acted_alone(const fd_drift_diagnosis *diagnosis, const fd_d
     }
     if (has_stepped(graphs[0]) != has_stepped(graphs[1])) {
         return has_stepped(graphs[1]);
+    }
+    if (!drift->event->is_initial && fd_was_skipped(graphs[0]) != fd_was_skipped(graphs[1])) {
+        return fd_was_skipped(graphs[0]);
     }
     if (batches[0].losses == batches[1].losses || drift->event->is_initial ||
         !has_stepped(graphs[0])) {

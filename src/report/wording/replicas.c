@@ -86,7 +86,7 @@ void fd_word_one_rank_steps(fd_wording *to) {
     const int side = to->finding->details.replica->side;
     to->summary = fd_phrase(to, "%s makes this optimizer step, and %s skips it.",
                             to->sides.capital[side], to->sides.name[1 - side]);
-    fd_word_note(to, "From here on, the two ranks number their steps differently.");
+    fd_word_note(to, "Unless a GradScaler skipped it, the ranks' later steps have other numbers.");
     to->next = "Decide on all ranks together whether to step: all-reduce the flag, such as "
                "GradScaler's check for Inf. Give every rank the same number of batches.";
 }

@@ -45,3 +45,14 @@ def by_a_mask_that_covers_a_row(logits):
 @pytest.mark.parametrize("spoil", [harmless, in_forward, in_backward, by_overflow, by_a_mask_that_covers_a_row])
 def test_the_op_that_makes_it_is_named(recorded, spoil):
     check_findings(jobs.report("show", recorded(train, spoil), "--nan"), spoil)
+
+
+def test_an_overflow_that_a_scaler_skips_reaches_no_state(recorded):
+    def job():
+        weight, scaler = torch.ones(4, requires_grad=True), torch.amp.GradScaler("cpu")
+        scaler.scale(weight.half().float().sum()).backward()
+        scaler.step(torch.optim.SGD([weight]))
+        assert weight.grad.isinf().all()
+
+    report = jobs.report("show", recorded(job), "--nan")
+    assert (report["verdict"], report["compared"]["steps"]) == ("identical", 1)
