@@ -4,16 +4,16 @@
 #include "graph/relative_error.h"
 
 bool fd_step_loss(const fd_step_graph *graph, double *loss) {
-    bool has_loss = false;
+    bool has_number = false;
     *loss = 0;
     for (size_t i = 0; graph && i < graph->marked[FD_LOSS].count; i++) {
         const fd_access *term = graph->marked[FD_LOSS].items[i]->access;
         if (term->evidence == FD_BYTES && term->layout->elements == 1) {
             *loss += fd_only_element(term);
-            has_loss = true;
+            has_number = true;
         }
     }
-    return has_loss;
+    return has_number;
 }
 
 static bool is_within(double a, double b, double tolerance) {
@@ -91,33 +91,68 @@ void fd_note_state_error(fd_report *report, double error, fd_dtype dtype) {
     }
 }
 
-double fd_mean_loss(const fd_run_view *run_view, int64_t step, size_t *ranks) {
+/* The ways in which a layout makes one loss of its ranks' terms. Ranks that divide by the tokens of
+ * the whole batch hold terms of a sum, and a pipeline schedule may average its microbatches in the
+ * gradients alone. */
+enum { MEAN_OF_RANKS, SUM_OF_RANKS, MEAN_OF_MICROBATCHES, REDUCTION_COUNT };
+
+static void reduce_losses(const fd_run_view *run_view, int64_t step,
+                          double reduced[REDUCTION_COUNT]) {
     double sum = 0;
-    *ranks = 0;
+    size_t ranks = 0;
+    size_t terms = 0;
     for (size_t i = 0; i < run_view->traces.count; i++) {
+        const fd_step_graph *graph = fd_load_step(run_view->traces.items[i], step);
         double loss = 0;
-        *ranks += fd_step_loss(fd_load_step(run_view->traces.items[i], step), &loss);
-        sum += loss;
+        if (fd_step_loss(graph, &loss)) {
+            sum += loss;
+            ranks++;
+            terms += graph->marked[FD_LOSS].count;
+        }
     }
-    return *ranks ? sum / (double)*ranks : NAN;
+    const bool is_pipeline = ranks < run_view->traces.count;
+    reduced[MEAN_OF_RANKS] = ranks ? sum / (double)ranks : NAN;
+    reduced[SUM_OF_RANKS] = ranks ? sum : NAN;
+    reduced[MEAN_OF_MICROBATCHES] = ranks ? sum / (double)(is_pipeline ? terms : ranks) : NAN;
 }
 
-void fd_compare_mean_losses(fd_analysis *analysis, int64_t step, double tolerance) {
+void fd_run_losses(const fd_analysis *analysis, int64_t step, double losses[2]) {
+    double reduced[2][REDUCTION_COUNT];
+    reduce_losses(&analysis->run_views[0], step, reduced[0]);
+    reduce_losses(&analysis->run_views[1], step, reduced[1]);
+    int chosen = MEAN_OF_RANKS;
+    for (int way = REDUCTION_COUNT; way-- > 0;) {
+        chosen = is_within(reduced[0][way], reduced[1][way], FD_NEAR_LOSS_GAP) ? way : chosen;
+    }
+    losses[0] = reduced[0][chosen];
+    losses[1] = reduced[1][chosen];
+}
+
+static bool has_loss(const fd_run_view *run_view, int64_t step) {
+    double loss = 0;
+    for (size_t i = 0; i < run_view->traces.count; i++) {
+        if (fd_step_loss(fd_load_step(run_view->traces.items[i], step), &loss)) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void fd_compare_run_losses(fd_analysis *analysis, int64_t step, double tolerance) {
     fd_report *report = analysis->report;
     if (report->loss_differs) {
         return;
     }
-    size_t ranks[2];
-    const double losses[] = {fd_mean_loss(&analysis->run_views[0], step, &ranks[0]),
-                             fd_mean_loss(&analysis->run_views[1], step, &ranks[1])};
-    if (!ranks[0] || !ranks[1]) {
-        report->loss_was_skipped |= ranks[0] || ranks[1];
+    const bool have_losses[] = {has_loss(&analysis->run_views[0], step),
+                                has_loss(&analysis->run_views[1], step)};
+    if (!have_losses[0] || !have_losses[1]) {
+        report->loss_was_skipped |= have_losses[0] || have_losses[1];
         return;
     }
     report->loss_was_compared = true;
-    /* Ranks that divide by the tokens of the whole batch hold terms of a sum. */
-    if (!is_within(losses[0], losses[1], tolerance) &&
-        !is_within(losses[0] * (double)ranks[0], losses[1] * (double)ranks[1], tolerance)) {
-        note_difference(report, step, FD_MEAN_OF_RANKS, losses);
+    double losses[2];
+    fd_run_losses(analysis, step, losses);
+    if (!is_within(losses[0], losses[1], tolerance)) {
+        note_difference(report, step, FD_ALL_RANKS, losses);
     }
 }

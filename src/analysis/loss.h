@@ -13,9 +13,8 @@ void fd_compare_rank_loss(fd_analysis *analysis, fd_rank_trace *trace, int64_t s
 /* Notes a difference in training state other than the loss. */
 void fd_note_state_error(fd_report *report, double error, fd_dtype dtype);
 
-/* The mean over the ranks that have a loss; NaN if none has. `ranks` gets their number. */
-double fd_mean_loss(const fd_run_view *run_view, int64_t step, size_t *ranks);
-/* For runs whose ranks have no partners. */
-void fd_compare_mean_losses(fd_analysis *analysis, int64_t step, double tolerance);
+/* The loss of each run as a whole, for runs whose ranks have no partners. NaN where it has none. */
+void fd_run_losses(const fd_analysis *analysis, int64_t step, double losses[2]);
+void fd_compare_run_losses(fd_analysis *analysis, int64_t step, double tolerance);
 
 #endif

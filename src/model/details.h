@@ -87,7 +87,7 @@ typedef struct fd_path_details {
     bool adds_to_old_gradient;
     /* These are for an op with no partner. */
     size_t calls[2];     /* of that op on that line, in the step */
-    bool is_run_by_both; /* on any line */
+    bool is_run_by_both; /* on any line, in any step */
     bool is_detached;    /* it is a backward op, of a forward op that has fewer on the other side */
 } fd_path_details;
 

@@ -61,11 +61,12 @@ static bool starts_training(const fd_process *process, const fd_frame *line) {
     bool updates = false;
     for (size_t i = 0; i < process->sites.count && !(runs_forward && updates); i++) {
         const fd_site *site = process->sites.items[i];
-        if (site &&
-            (site->phase == FD_OPTIMIZER ? !updates : site->phase == FD_FORWARD && !runs_forward) &&
-            passes_through(site->stack, line)) {
-            *(site->phase == FD_OPTIMIZER ? &updates : &runs_forward) = true;
+        if (!site) {
+            continue;
         }
+        updates = updates || (site->phase == FD_OPTIMIZER && passes_through(site->stack, line));
+        runs_forward =
+            runs_forward || (site->phase == FD_FORWARD && passes_through(site->stack, line));
     }
     return runs_forward && updates;
 }

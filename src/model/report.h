@@ -58,7 +58,7 @@ typedef struct fd_finding_warning {
     fd_remark remark;
 } fd_finding_warning;
 
-enum { FD_MEAN_OF_RANKS = -1 };
+enum { FD_ALL_RANKS = -1 };
 
 typedef enum fd_state_agreement {
     FD_STATE_NOT_COMPARED,
@@ -102,7 +102,7 @@ struct fd_report {
     bool loss_was_skipped; /* in some step, where only one run has one or it is ignored */
     bool loss_differs;
     int64_t loss_step;              /* where it first does */
-    int64_t loss_rank;              /* or FD_MEAN_OF_RANKS */
+    int64_t loss_rank;              /* or FD_ALL_RANKS */
     double losses[2];               /* the step's, there; NaN unless it is made of single numbers */
     fd_state_agreement other_state; /* all training state but the loss, over all steps */
     FD_VECTOR(fd_finding) findings;

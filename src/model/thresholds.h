@@ -76,6 +76,10 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
 /* The ratio of two scalars, which are doubles, is a whole number within this. Chosen. */
 #define FD_WHOLE_RATIO_SLACK 1e-9
 
+/* Two layouts reduce their losses alike if that brings them this near. A wrong reduction is off by
+ * a factor of 2 or more, and most faults move a loss by far less. Chosen. */
+#define FD_NEAR_LOSS_GAP 0.25
+
 /* A report prints six digits of a magnitude, so it calls two that are nearer than this alike. */
 #define FD_ALIKE_MAGNITUDES 1e-5
 

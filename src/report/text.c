@@ -195,9 +195,8 @@ static void write_differing_loss(fd_printer *printer, const fd_report *report) {
     if (two_runs && !(isnan(losses[0]) && isnan(losses[1])) && losses[0] != losses[1]) {
         const int digits = distinguishing_digits(losses);
         fd_write(printer, FD_PLAIN, ": %.*g in A, %.*g in B", digits, losses[0], digits, losses[1]);
-        if (report->ranks > 1 && report->loss_rank == FD_MEAN_OF_RANKS) {
-            fd_write(printer, FD_PLAIN, ", as the mean of the ranks");
-        } else if (report->ranks > 1 && report->question == FD_ASKED_DIFF) {
+        if (report->ranks > 1 && report->loss_rank != FD_ALL_RANKS &&
+            report->question == FD_ASKED_DIFF) {
             fd_write(printer, FD_PLAIN, ", on rank %" PRId64, report->loss_rank);
         }
     }

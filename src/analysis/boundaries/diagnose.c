@@ -125,10 +125,9 @@ static fd_magnitudes magnitudes_of(const fd_boundary *boundary) {
 /* NaN unless the boundary is the loss. Its pieces are only terms of the step's. */
 static fd_magnitudes step_losses(const boundary_diagnosis *diagnosis) {
     fd_magnitudes losses = {FD_STEP_LOSS, {NAN, NAN}};
-    for (int side = 0; side < 2 && diagnosis->boundary->role == FD_LOSS; side++) {
-        size_t ranks = 0;
-        losses.values[side] = fd_mean_loss(&diagnosis->comparison->analysis->run_views[side],
-                                           suspect_ops(diagnosis)->mark->graph->number, &ranks);
+    if (diagnosis->boundary->role == FD_LOSS) {
+        fd_run_losses(diagnosis->comparison->analysis, suspect_ops(diagnosis)->mark->graph->number,
+                      losses.values);
     }
     return losses;
 }

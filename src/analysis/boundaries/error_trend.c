@@ -397,7 +397,7 @@ void fd_judge_step(fd_error_trend *trend, const fd_boundaries *all, int64_t step
     report->largest_error =
         isfinite(worst) ? fmax(report->largest_error, worst) : report->largest_error;
     if (worst > comparison->tolerance || trend->is_concluded) {
-        fd_compare_mean_losses(comparison->analysis, step, comparison->tolerance);
+        fd_compare_run_losses(comparison->analysis, step, comparison->tolerance);
     }
     /* After the finding, steps are read only to learn when the loss first differs. */
     if (trend->is_concluded) {

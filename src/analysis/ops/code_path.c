@@ -275,6 +275,16 @@ static bool is_same_op(const fd_node *a, const fd_node *b) {
     return fd_keys_of(a)->module == fd_keys_of(b)->module;
 }
 
+static bool ever_runs(const fd_rank_trace *trace, const char *name) {
+    for (size_t i = 0; trace && i < trace->process->sites.count; i++) {
+        const fd_site *site = trace->process->sites.items[i];
+        if (site && fd_equal(site->name, name)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* That an op has no partner does not mean that the other run never runs it. */
 static void look_in_other_run(fd_walk *walk, fd_node *node, fd_path_details *path,
                               fd_finding *finding) {
@@ -285,12 +295,13 @@ static void look_in_other_run(fd_walk *walk, fd_node *node, fd_path_details *pat
     path->is_detached = forward && fd_sure_partner(forward) &&
                         !fd_op_is(node->op->site->node, FD_NODE_ACCUMULATES) &&
                         count_backward_ops(fd_partner(forward)) < count_backward_ops(forward);
+    path->is_run_by_both = ever_runs(fd_trace_of(node)->partner, fd_name_of(node));
     /* What follows the optimizer's step lies in the next one. */
     for (int64_t step = node->graph->number; step <= node->graph->number + 1; step++) {
         const fd_step_graph *graph = fd_load_step(fd_trace_of(node)->partner, step);
         for (size_t i = 0; graph && i < graph->step.op_count; i++) {
             fd_node *other = &graph->nodes[i];
-            path->is_run_by_both |= fd_keys_of(other)->name == fd_keys_of(node)->name;
+
             if (!path->calls[!side] && is_same_op(other, node) && !fd_sure_partner(other) &&
                 !fd_count_calls(other, true)) {
                 fd_add_related(walk->report, finding, (fd_remark){.type = FD_LABEL_CALL_ELSEWHERE},

@@ -108,6 +108,42 @@ static bool takes_same_elements(fd_value *const reads[2], fd_value *const writes
                reads[1]->access->offset - writes[1]->access->offset;
 }
 
+/* The view that the other side makes of `write` in the same call, or NULL. */
+static fd_value *view_in_same_call(const fd_value *view, const fd_value *write) {
+    const fd_step_graph *graph = fd_partner_graph(view->node->graph);
+    const uint64_t place = fd_keys_of(view->node)->full;
+    const size_t index = (size_t)(view - view->node->values);
+    for (size_t i = 0; graph && i < graph->step.op_count; i++) {
+        fd_node *node = &graph->nodes[i];
+        if (fd_kind_of(node) == FD_VIEW && fd_keys_of(node)->full == place &&
+            fd_call_number(node) == fd_call_number(view->node)) {
+            return index < node->op->access_count &&
+                           node->values[index].access->storage == write->access->storage
+                       ? &node->values[index]
+                       : NULL;
+        }
+    }
+    return NULL;
+}
+
+/* A side has no views in its chain if it reads the tensor as it was written. It may still have made
+ * some: one that takes everything, as `x[:n]` may, or one that it undid. So an op is blamed as
+ * one-sided only if the other side does not make the same call. */
+static void find_unchained_view(view_chain *chain, int side, fd_value *const writes[2],
+                                fd_value *views[2]) {
+    for (;;) {
+        views[!side] = view_in_same_call(views[side], writes[!side]);
+        if (!views[!side] || !views_agree(views, writes)) {
+            return;
+        }
+        views[!side] = NULL;
+        if (!chain->count) {
+            return;
+        }
+        views[side] = chain->results[--chain->count];
+    }
+}
+
 void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writes[2],
                    const fd_query *query) {
     const int64_t step = reads[0]->node->graph->number;
@@ -119,6 +155,10 @@ void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writ
         }
     } while (views[0] && views[1] && views_agree(views, writes));
 
+    if (!views[0] != !views[1]) {
+        const int side = !views[0];
+        find_unchained_view(&chains[side], side, writes, views);
+    }
     const bool has_views = views[0] || views[1];
     fd_value *const *blamed = has_views ? views : reads;
     fd_node *const nodes[] = {blamed[0] ? blamed[0]->node : NULL,

@@ -321,8 +321,8 @@ static const char *one_sided_text(const fd_wording *to) {
     const char *in = to->sides.in;
     if (!path->calls[!side]) {
         return fd_phrase(to, "%s%s runs only %s %s, and changes %s",
-                         path->is_run_by_both ? "On this line, " : "", op_name(to), in,
-                         to->sides.name[side], tensor);
+                         path->is_run_by_both ? "Here " : "", op_name(to), in, to->sides.name[side],
+                         tensor);
     }
     if (path->calls[side] > path->calls[!side]) {
         return fd_phrase(to,
@@ -376,6 +376,11 @@ void fd_word_other_ops(fd_wording *to) {
                              "%s runs the forward op too, but not this part of its backward; look "
                              "for detach(), no_grad() or requires_grad.",
                              to->sides.capital[!location->side]));
+    } else if (location->phase == FD_OPTIMIZER && !to->sides.are_ranks &&
+               details_of(to)->path.calls[!location->side]) {
+        advise(
+            to,
+            "Compare which parameters each optimizer is given, and which of them have gradients.");
     } else if (to->finding->size == FD_ROUNDING) {
         advise(to,
                "If the two ways are meant to be equivalent, pass --tolerance to look past them.");

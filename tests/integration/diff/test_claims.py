@@ -160,6 +160,15 @@ def test_swapped_operands(bad):
         learn(optimizer, pair[bad] - pair[not bad], labels[step])  # finds: code_path at step 0
 
 
+@scenario("end = 12 against 10")
+def test_a_slice_that_takes_everything_in_one_run(bad):
+    model, (inputs, _) = mlp(), batches()
+    optimizer, batch = adam(model), inputs[0].clone()
+    for _ in range(STEPS):
+        logits = model(batch[: 10 if bad else 12])  # finds: argument at step 0
+        learn(optimizer, logits, logits.argmax(-1))
+
+
 @scenario("run B made at least 16 draws that run A did not, one by aten::rand")
 def test_more_extra_draws_than_are_searched_for(bad):
     model, (inputs, labels) = mlp(), batches()
