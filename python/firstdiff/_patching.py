@@ -58,7 +58,7 @@ def apply_patch(patch: Patch, module: ModuleType) -> None:
 
 class _Finder:
     def __init__(self) -> None:
-        self.patches: dict[str, Patch] = {}
+        self.patches: dict[str, list[Patch]] = {}
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
@@ -72,7 +72,8 @@ class _Finder:
 
             def execute_and_patch(module: ModuleType) -> None:
                 execute(module)
-                apply_patch(self.patches[name], module)
+                for patch in self.patches[name]:
+                    apply_patch(patch, module)
 
             spec.loader.exec_module = execute_and_patch  # type: ignore[method-assign]
         return spec
@@ -90,4 +91,4 @@ def when_imported(name: str, patch: Patch) -> None:
     if (module := sys.modules.get(name)) is not None:
         apply_patch(patch, module)
     else:
-        _finder().patches[name] = patch
+        _finder().patches.setdefault(name, []).append(patch)

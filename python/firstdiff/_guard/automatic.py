@@ -195,7 +195,6 @@ class AutomaticGuard(Guard):
         if not self.step_optimizers:
             self.step_optimizers.add(optimizer)
             with self.catching_failures():
-                listeners.watch_checkpoints()
                 self.step_optimizers.update(self._partners(optimizer))
             if optimizer not in self.optimizers:
                 self.optimizers.clear()

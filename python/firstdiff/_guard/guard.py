@@ -319,8 +319,6 @@ class ExplicitGuard(Guard):
         for optimizer in optimizers:
             self.optimizers[optimizer] = -1
             weakref.finalize(optimizer, self._close_if_unused).atexit = False
-        if dist.is_available():
-            listeners.watch_checkpoints()
         with unrecorded():
             self.scan.record_built(self.param_table())
         listeners.add(self)

@@ -12,7 +12,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -26,6 +26,7 @@ from .._patching import Function, hide_from_dynamo, replace, when_imported
 from .._report import Error
 from .param_table import as_optimizers
 
+_SAVER = "torch.distributed.checkpoint.state_dict_saver"
 # In a compiled step, a function with this decorator runs as it is, between graphs.
 _eager = torch._compile._disable_dynamo
 
@@ -192,7 +193,8 @@ def _watch_saving(work: Function, callers: tuple[str, ...]) -> Function:
     """It wraps what `save` calls first, since the job may have imported `save` itself by name."""
 
     def saving(*args: Any, **kwargs: Any) -> Any:
-        caller = sys._getframe(1)
+        # The recorder may have wrapped it too.
+        caller = next((frame for frame in _callers() if frame.f_globals.get("__name__") == _SAVER), sys._getframe())
         # A background thread writes what `async_save` has staged, and that has been checked.
         is_training_thread = _progress.steps_ended or threading.current_thread() is threading.main_thread()
         if caller.f_code.co_name in callers and is_training_thread and not (options := caller.f_locals).get("no_dist"):
@@ -254,10 +256,7 @@ def _watch_default_group(update: Function) -> Function:
     return updating
 
 
-@functools.cache
-def watch_checkpoints() -> None:
-    from torch.distributed.checkpoint import state_dict_saver
-
+def _watch_checkpoints(state_dict_saver: ModuleType) -> None:
     for name, callers in (
         ("_stateful_to_state_dict", ("save", "async_save")),
         ("_save_state_dict", ("save_state_dict",)),
@@ -281,4 +280,5 @@ def _install() -> None:
         replace(functools.partial(_watch_joining, change=change), name, Join)
     replace(_watch_default_group, "_update_default_pg", dist.distributed_c10d)
     when_imported(f"{local_sgd.PACKAGE}.utils", lambda utils: replace(_watch_averaging, "average_parameters", utils))
+    when_imported(_SAVER, _watch_checkpoints)
     atexit.register(_leave_group)

@@ -151,7 +151,29 @@ static void a_fault_is_found_on_any_mesh(void) {
     CHECK(majorities > TRIALS / 6);
 }
 
+static void a_majority_is_noted_in_an_earlier_attempt(void) {
+    job plan = {.sizes = {3, 1, 1}, .ranks = 3, .faulty_rank = 2, .faulty_step = 1};
+    scratch_run run = start_run(NULL);
+    for (int process = 0; process < 2 * plan.ranks; process++) {
+        CHECK(!process || fd_recorder_open(run.folder, NULL, &run.recorder, NULL) == FD_OK);
+        const bool is_restarted = process >= plan.ranks;
+        fd_recorder_fact(run.recorder, "process.restart", is_restarted ? "1" : "0");
+        plan.faulty_rank = is_restarted ? -1 : plan.faulty_rank;
+        train(&run, &plan, process % plan.ranks);
+    }
+    fd_report *report = NULL;
+    CHECK(fd_replicas(run.folder, NULL, &report, NULL) == FD_OK && report->findings.count == 1);
+    size_t majorities = 0;
+    for (size_t i = 0; i < report->findings.items->notes.count; i++) {
+        majorities += report->findings.items->notes.items[i].type == FD_NOTE_MAJORITY_AGREES;
+    }
+    CHECK(majorities == 1);
+    fd_report_free(report);
+    remove_run(&run);
+}
+
 int main(void) {
+    RUN(a_majority_is_noted_in_an_earlier_attempt);
     RUN(a_fault_is_found_on_any_mesh);
     return finish();
 }
