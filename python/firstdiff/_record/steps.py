@@ -6,8 +6,8 @@ It is, unless another optimizer has got gradients and has not stepped:
     backward   body.step()   head.step()   load a batch   model(x) ...
                waits         ends step 0   step 1
 
-If that optimizer never comes, the step ends at the next batch, model call or backward pass. Calls inside a backward
-pass are judged together when it ends. State is marked as the calls return, so it is the same with or without a wait.
+If that optimizer never comes, the step ends at the next batch, training forward pass or backward pass. Calls inside a
+backward pass are judged together when it ends. State is marked as the calls return, so a wait does not change it.
 
 Two kinds of call follow no new backward pass, and end no step. An idle call changes no parameter. A late call belongs
 to an update that has ended, and its state is marked with the next.
@@ -168,7 +168,9 @@ class Updates:
             self._session.hook.leave(depth)
 
     def before_model_call(self) -> None:
-        self.stop_waiting()
+        # One that tracks no gradients may be logging, between two optimizers' calls.
+        if torch.is_grad_enabled():
+            self.stop_waiting()
         self.expects_model_call = self._wait is not None
 
     def before_backward(self, accumulates: bool) -> None:

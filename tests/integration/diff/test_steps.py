@@ -40,6 +40,9 @@ def arranged(how, gain=1.0):
         F.cross_entropy(model(x), labels[step]).backward()
         for optimizer in {"hooks": [], "some hooks": optimizers[1::2]}.get(how, optimizers):
             optimizer.step()
+            if how == "each":
+                with torch.no_grad():
+                    model(inputs[0])
         model.zero_grad()
     del replaced
 
