@@ -99,8 +99,7 @@ static const char *differing_regions(fd_report *report, const fd_signature *a,
  * to be beyond rounding only for integers, or if just one side is finite. */
 static fd_size size_of(const fd_observation *observation, fd_dtype dtype) {
     if (!isnan(observation->relative_error)) {
-        return observation->relative_error > fd_rounding_limit(dtype) ? FD_BEYOND_ROUNDING
-                                                                      : FD_ROUNDING;
+        return fd_size_of_error(observation->relative_error, fd_rounding_limit(dtype));
     }
     for (size_t i = 0; i < observation->values[0].count; i++) {
         if (!isfinite(observation->values[0].items[i].real) !=

@@ -150,6 +150,7 @@ static fd_status read_finding(const fd_packet *packet, const fd_json_node *node,
                                    read_location(report, fd_json_member(node, "b"))},
                      .chain_length = (size_t)fd_json_integer_at(node, "chain_length", 0),
                      .repeats = (uint64_t)fd_json_integer_at(node, "repeats", 0)};
+    out->both_run_the_line = fd_json_flag_at(node, "both_run_the_line");
     out->shows_not_finite = fd_mentions_not_finite(fd_json_text_at(node, "summary", ""));
     for (int side = 0; side < 2; side++) {
         out->ranks[side] = out->locations[side] ? out->locations[side]->rank : out->rank;

@@ -126,6 +126,14 @@ fd_report *fd_new_report(fd_question question);
 /* A finding means diverged; failing that, anything lacking means inconclusive. */
 void fd_settle_verdict(fd_report *report);
 
+/* The limit of integers is 0, and a tiny error in them is neither rounding nor more than that. */
+static inline fd_size fd_size_of_error(double error, double rounding_limit) {
+    if (error <= rounding_limit) {
+        return FD_ROUNDING;
+    }
+    return error > FD_LEAST_ROUNDING_LIMIT ? FD_BEYOND_ROUNDING : FD_SIZE_UNKNOWN;
+}
+
 /* Not the opposite of `loss_differs`: the runs may have no losses to compare. */
 static inline bool fd_loss_agrees(const fd_report *report) {
     return !report->loss_differs && !report->loss_was_skipped && report->loss_was_compared;

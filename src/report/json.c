@@ -116,6 +116,9 @@ static void write_finding(fd_json *json, const fd_finding *finding) {
     }
     fd_json_close(json);
     fd_json_count(json, "repeats", finding->repeats);
+    if (!finding->locations[0] != !finding->locations[1]) {
+        fd_json_flag(json, "both_run_the_line", finding->both_run_the_line);
+    }
     write_location(json, "a", finding->locations[0]);
     write_location(json, "b", finding->locations[1]);
     write_related(json, finding);

@@ -17,6 +17,15 @@ enum {
     VALUE_BYTES = 120
 };
 
+static bool are_all_certain(const fd_report *report) {
+    for (size_t i = 0; i < report->findings.count; i++) {
+        if (report->findings.items[i].confidence != FD_HIGH) {
+            return false;
+        }
+    }
+    return true;
+}
+
 static void write_diff_verdict(fd_printer *printer, const fd_report *report) {
     if (report->steps_are_unaligned) {
         fd_write(printer, FD_BOLD, "the runs' steps cannot be lined up");
@@ -37,8 +46,8 @@ static void write_diff_verdict(fd_printer *printer, const fd_report *report) {
         fd_write(printer, FD_BOLD, "the runs first differ at step %" PRId64,
                  report->findings.items[0].step);
         if (report->findings.count > 1) {
-            fd_write(printer, FD_BOLD, ", and have %zu independent origins",
-                     report->findings.count);
+            fd_write(printer, FD_BOLD, ", and %s %zu independent origins",
+                     are_all_certain(report) ? "have" : "may have", report->findings.count);
         }
     }
 }

@@ -239,8 +239,7 @@ static fd_size size_of(const fd_candidate *candidate) {
     const double limit = fmax(fd_rounding_limit(candidate->values[0]->access->layout->dtype),
                               fd_rounding_limit(candidate->values[1]->access->layout->dtype));
     if (candidate->error > limit) {
-        /* Integers have no rounding to compare a tiny error with. */
-        return candidate->error > FD_LEAST_ROUNDING_LIMIT ? FD_BEYOND_ROUNDING : FD_SIZE_UNKNOWN;
+        return fd_size_of_error(candidate->error, limit);
     }
     /* A flipped bit or another epsilon may be as small, and is no rounding. */
     const bool can_round =

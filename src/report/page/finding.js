@@ -82,7 +82,7 @@ function signature(spot) {
 
 function spotPane(title, side, spot, hasStacks) {
   const heading = (detail) => html("h4.pane-title", html(`span.swatch.side${side}`), title, html("small", detail));
-  if (!spot) return html("div.pane.absent", heading(""), html("p.caption.padded", "It has no such op."));
+  if (!spot) return html("div.pane.absent", heading(""), html("p.caption.padded", "It has no matching call."));
   const first = spot.user_line ?? spot.library_line ?? spot.stack[0];
   const source = html("div.listing", sourceView(spot.run, first));
   const stacks = html("div.stacks");

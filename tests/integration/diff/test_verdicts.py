@@ -157,11 +157,13 @@ def test_two_commits_with_shifted_and_edited_lines(recorded, tmp_path):
 
     old = commit("old", "", "2.0")
     assert firstdiff.diff(old, commit("moved", "\n", "2.0")).verdict == "identical"
+    torch.set_num_threads(2)
     report = firstdiff.diff(old, commit("new", "\n", "3.0"))
     (finding,) = report.findings
     assert (finding.cause, finding.a.user_line.line, finding.b.user_line.line) == ("argument", 9, 10)
     assert finding.b.user_line.source == "hidden = hidden.tanh() * 3.0"
-    assert "source.train.py" in [other["key"] for other in report.raw["other_differences"]]
+    keys = [other["key"] for other in report.raw["other_differences"]]
+    assert keys.index("setting.threads") < keys.index("source.train.py")
 
 
 def test_an_operator_finding_shows_the_settings_that_differ(recorded):

@@ -309,7 +309,7 @@ def same_shard_twice():
     split_by_hand(parts=(RANK, 0))
 
 
-def pipeline(epsilon=1e-5, renames=False):
+def pipeline(epsilon=1e-5, renames=False, loss=loss_of, scale_grads=True):
     model = Model()
     model.blocks["1"].norm.eps = epsilon
     del model.blocks[str(1 - RANK)]
@@ -318,7 +318,7 @@ def pipeline(epsilon=1e-5, renames=False):
         model = nn.Sequential(*filter(None, (model.embed, *model.blocks.values(), model.head)))
     shapes = batch(0, 0, 2)[0], *(torch.zeros(ROWS // 2, TOKENS, size, requires_grad=True) for size in (WIDTH, WORDS))
     stage = PipelineStage(model, RANK, RANKS, torch.device("cpu"), shapes[RANK].contiguous(), shapes[RANK + 1])
-    schedule, optimizer = ScheduleGPipe(stage, 2, loss_of), adam(model)
+    schedule, optimizer = ScheduleGPipe(stage, 2, loss, scale_grads=scale_grads), adam(model)
     for step in range(STEPS):
         inputs, labels = batch(step)
         optimizer.zero_grad()
@@ -332,6 +332,10 @@ def pipeline_renamed():
 
 def pipeline_other_epsilon():
     pipeline(epsilon=1e-2)
+
+
+def pipeline_undivided():
+    pipeline(loss=lambda logits, labels: 5 * loss_of(logits, labels), scale_grads=False)
 
 
 def with_batch_norm(model):
@@ -413,7 +417,7 @@ JOBS = {
         *(reduced_by_hand, gradient_not_reduced, sum_for_mean, fsdp, fsdp_other_epsilon, fsdp_resumed),
         *(tensor_parallel, tensor_parallel_inference, tensor_parallel_other_scale, tensor_parallel_swapped_shards),
         *(sequence_parallel, split_by_hand, output_not_reduced, same_shard_twice),
-        *(pipeline, pipeline_renamed, pipeline_other_epsilon, ddp_batch_norm, clipped_by_one_rank),
+        *(pipeline, pipeline_renamed, pipeline_other_epsilon, pipeline_undivided, ddp_batch_norm, clipped_by_one_rank),
         *(ddp_long, ddp_long_then_faulty, example, example_with_bug),
     ],
     4: [ddp, fsdp_other_epsilon, split_by_hand, fsdp_and_tensor_parallel, hybrid_sharded],

@@ -86,6 +86,13 @@ def test_a_fault_is_placed_whichever_run_comes_first(diff, fault):
         assert finding[side]["rank"] == rank
 
 
+def test_the_loss_of_a_pipeline_is_taken_over_its_microbatches(diff):
+    (finding,) = diff("one-1", "pipeline_undivided-2").raw["findings"]
+    assert finding["summary"] == "In run B the loss is 10 times run A's."
+    loss = diff("one-1", "pipeline_other_epsilon-2").raw["loss"]
+    assert abs(loss["b"] / loss["a"] - 1) < 0.01
+
+
 def test_the_default_follows_the_dtype_and_gives_way(diff):
     report = diff("one_bfloat16-1", "ddp_bfloat16-2").raw
     assert (report["tolerance"], report["boundaries"]["default_tolerance_for"]) == (0.1, "bfloat16")
