@@ -141,7 +141,7 @@ def _compute_sparse(tensor: torch.Tensor) -> _Fingerprint:
     """Without making it dense, which may not fit in memory."""
     import torch
 
-    entries = tensor.detach().cpu().to_sparse_coo().coalesce()
+    entries = tensor.detach().cpu().to_sparse(layout=torch.sparse_coo).coalesce()
     # Adding to zeros, as to_dense does, turns -0.0 into 0.0.
     values = entries.values().new_zeros(entries.values().shape).add_(entries.values())
     strides = [math.prod(tensor.shape[dim + 1 :]) for dim in range(entries.sparse_dim())]
@@ -205,6 +205,9 @@ def fingerprint(
     if not isinstance(tensor, torch.Tensor):
         raise Error(f"fingerprint takes a torch.Tensor, not a {type(tensor).__name__}; convert it with torch.as_tensor")
     tensor, place = local_part(untransformed(tensor))
+    if wait := getattr(type(tensor), "trigger_wait", None):
+        # An AsyncCollectiveTensor has no value before that.
+        tensor = wait(tensor)
     if place is not None and global_shape is None and global_offset is None:
         global_shape, global_offset = place.global_shape, place.global_offset
     if {None if dims is None else len(dims) for dims in (global_shape, global_offset)} not in ({None}, {tensor.ndim}):

@@ -11,9 +11,6 @@
 #include "fingerprint/keys.h"
 #include "fingerprint/walk.h"
 
-/* A block that is gathered costs about this many that are read in place. */
-enum { GATHERING_COST = 32 };
-
 /* One pattern with all its repeats. Their numbers have consecutive indices. */
 typedef struct stretch {
     const fd_element_order *layout;
@@ -31,14 +28,18 @@ static uint64_t period_of(uint64_t pattern) {
     return pattern / smaller(pattern & -pattern, FD_BLOCK);
 }
 
+/* Of gathering a block, roughly, in blocks that are read in place. */
+static uint64_t gathering_cost(uint64_t pattern) { return 4 + smaller(pattern, FD_BLOCK) / 32; }
+
 int fd_repeating_axis(const fd_element_order *layout) {
     int best = -1;
-    uint64_t best_gain = GATHERING_COST;
+    uint64_t best_gain = 0;
     uint64_t pattern = 1;
     for (int i = 0; i < layout->axis_count && layout->axes[i].index_stride == pattern; i++) {
         const uint64_t numbers = pattern * layout->axes[i].length;
         /* The two ragged ends are gathered too. */
-        const uint64_t gain = numbers / FD_BLOCK / (period_of(pattern) + 2);
+        const uint64_t gain =
+            numbers / FD_BLOCK / (period_of(pattern) + 2) / gathering_cost(pattern);
         if (layout->axes[i].stride == 0 && gain > best_gain) {
             best = i;
             best_gain = gain;
@@ -54,7 +55,7 @@ static void sum_gathered(const stretch *repeated, uint64_t index, size_t count, 
     const size_t size = layout->size;
     alignas(FD_CACHE_LINE) uint8_t buffer[FD_BLOCK * sizeof(uint64_t)];
     size_t done = 0;
-    for (; done < count && done < repeated->pattern; done++) {
+    do {
         const uint8_t *from = repeated->data;
         uint64_t rest = index - repeated->index + done;
         for (int i = 0; i < repeated->axis; i++) {
@@ -62,7 +63,8 @@ static void sum_gathered(const stretch *repeated, uint64_t index, size_t count, 
             rest /= layout->axes[i].length;
         }
         memcpy(buffer + done * size, from, size);
-    }
+        done++;
+    } while (done < count && done < repeated->pattern);
     for (; done < count; done *= 2) {
         memcpy(buffer + done * size, buffer, smaller(done, count - done) * size);
     }

@@ -61,6 +61,7 @@ class Hook:
         self.leave = bind("leave", None, c_size_t)
         self.mute = bind("mute", None, c_int)
         self.mark = bind("mark", None, c_int, c_uint32, c_uint32, c_void_p, c_void_p, c_bool)
+        self.met_wrapped_leaf = bind("met_wrapped_leaf", c_bool)
         self.hyperparameters = bind("hyperparameters", None, c_uint32, c_uint32, c_void_p, c_size_t)
         self.reseeded = bind("reseeded", None, c_uint32)
         self.region = bind("region", None, c_uint32)

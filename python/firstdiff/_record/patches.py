@@ -233,6 +233,8 @@ class _Recorder(_events.Subscriber):
             gradients = run()
             if backward.is_outermost and not backward.accumulates and not session.has_optimizer:
                 session.safely(session.trace.mark_all, Role.LEAF_GRADIENT, "", gradients)
+            elif not session.has_optimizer and session.hook.met_wrapped_leaf():
+                session.safely(session.trace.mark_wrapped_gradients, backward.roots)
             return gradients
         finally:
             session.hook.leave(depth)

@@ -12,7 +12,7 @@ import torch
 
 from .._adapters.dtensor import local_part
 from .._adapters.layout import Place
-from .._adapters.wrappers import inner_tensors, is_transformed, untransformed
+from .._adapters.wrappers import inner_tensors, is_transformed, untransformed, wrapped_gradients
 from .._library import Dims, as_dims
 from .bindings import Hook, Role, encode
 
@@ -96,6 +96,11 @@ class Trace:
             return
         for index, tensor in enumerate(_tensors_in(value)):
             self.mark(role, f"{name}[{index}]" if index else name, owner, tensor)
+
+    def mark_wrapped_gradients(self, roots: Any) -> None:
+        """The hook marks the other leaves' gradients, as backward delivers them."""
+        for gradient in wrapped_gradients(roots):
+            self.mark(Role.LEAF_GRADIENT, "", 0, gradient)
 
     def hyperparameters(self, name: str, group: dict[str, Any]) -> None:
         """A value that is a tensor, as a learning rate may be, shows in the ops that read it."""

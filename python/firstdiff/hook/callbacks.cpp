@@ -246,7 +246,9 @@ void mark_leaf_gradients(Thread &thread, const at::RecordFunction &node) {
     place.role = FD_LEAF_GRADIENT;
     for (const c10::IValue &input : node.inputs()) {
         for_each_tensor(input, [&](const at::TensorBase &gradient) {
-            if (!is_wrapper(gradient.unsafeGetTensorImpl())) {
+            if (is_wrapper(gradient.unsafeGetTensorImpl())) {
+                thread.session->has_wrapped_leaf = true;
+            } else {
                 mark(thread, place, gradient.unsafeGetTensorImpl(), nullptr);
             }
         });

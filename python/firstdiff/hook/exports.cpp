@@ -173,6 +173,12 @@ FD_API void fd_hook_mark(fd_role role, fd_id name, fd_id owner, const c10::Tenso
     });
 }
 
+// Whether a leaf has got a wrapper for a gradient, and no mark, since the last call.
+FD_API bool fd_hook_met_wrapped_leaf() {
+    const Visit visit;
+    return visit.session() && visit.session()->has_wrapped_leaf.exchange(false);
+}
+
 FD_API void fd_hook_hyperparameters(fd_id group, fd_id names, const double *values, size_t count) {
     with_thread([&](Thread &thread) {
         if (thread.muted) {

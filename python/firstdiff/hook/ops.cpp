@@ -370,7 +370,7 @@ void note_inner_outputs(Thread &thread, const at::RecordFunction &function) {
         for_each_tensor(output, [&](const at::TensorBase &tensor) {
             c10::StorageImpl *storage = dense_storage(tensor.unsafeGetTensorImpl());
             const fd_dtype dtype = dtype_of(tensor.scalar_type());
-            if (storage && dtype &&
+            if (storage && dtype && !tensor._is_zerotensor() &&
                 (thread.inner.empty() ||
                  thread.inner.back().storage._unsafe_get_target() != storage)) {
                 thread.inner.push_back({weaken(storage), dtype});

@@ -29,7 +29,8 @@ struct Session {
     std::atomic<int> captures{0}; // of CUDA graphs, during which no op runs
     std::atomic<bool> is_set_up{false};
     std::atomic<bool> marks_leaf_gradients{true};
-    std::atomic<fd_id> backward_stack{0}; // for autograd's own threads, which have none
+    std::atomic<bool> has_wrapped_leaf{false}; // whose gradient only Python can look into
+    std::atomic<fd_id> backward_stack{0};      // for autograd's own threads, which have none
     Forwards forwards;
 };
 

@@ -17,8 +17,9 @@ static bool same_argument(const fd_argument *a, const fd_argument *b) {
                               : fd_argument_number(a) == fd_argument_number(b);
 }
 
-/* The scalars that bear on this write: of a list op, only those at its index. `dtype` and
- * `output_mask` are left out if the two results have the same type anyway. */
+/* The scalars that bear on this write: of a list op, only those at its index. `dtype`,
+ * `output_mask` and the flags that only say how a gradient is stored are left out if the two
+ * results have the same type anyway. */
 static argument_list arguments_of(fd_arena *arena, const fd_value *write, bool same_type) {
     const fd_op *op = write->node->op;
     const bool by_index = fd_is_list_op(write->node);
@@ -29,7 +30,8 @@ static argument_list arguments_of(fd_arena *arena, const fd_value *write, bool s
             end++;
         }
         if (slot >= FD_RESULT_SLOT ||
-            (same_type && fd_is_one_of(fd_slot_name(arena, op->site, slot), "dtype output_mask"))) {
+            (same_type && fd_is_one_of(fd_slot_name(arena, op->site, slot),
+                                       "dtype output_mask sparse sparse_grad"))) {
             continue;
         }
         const bool takes_one = by_index && end - start == write->siblings;

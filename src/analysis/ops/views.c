@@ -49,6 +49,42 @@ static view_chain chain_of(const fd_value *read, const fd_value *write) {
     return chain;
 }
 
+/* The view that gave a read its signs, or NULL. `z.conj().imag` takes the conjugation off again and
+ * negates, and then the origin is still the `conj`. */
+static fd_value *origin_of_signs(const fd_value *read, const fd_value *write) {
+    fd_value *origin = NULL;
+    uint32_t signs = read->access->layout->signs;
+    const fd_node *node = fd_previous_node(read->node);
+    for (int searched = 0; node && node != write->node && searched < MOST_OPS_SEARCHED;
+         searched++) {
+        const fd_access *accesses = node->op->accesses;
+        if (fd_kind_of(node) == FD_VIEW && node->op->access_count == 2 &&
+            accesses[1].storage == read->access->storage && accesses[1].layout->signs == signs &&
+            accesses[0].layout->signs != signs) {
+            signs = accesses[0].layout->signs;
+            origin = &node->values[1];
+        } else if (origin && !signs && node->op->site->stack != origin->node->op->site->stack) {
+            break;
+        }
+        node = fd_previous_node(node);
+    }
+    return origin;
+}
+
+/* If one read has signs and the other has none, that is the view to blame. */
+static void prefer_signs(fd_value *const reads[2], fd_value *const writes[2], fd_value *views[2]) {
+    for (int side = 0; side < 2; side++) {
+        fd_value *origin =
+            reads[side]->access->layout->signs && !reads[1 - side]->access->layout->signs
+                ? origin_of_signs(reads[side], writes[side])
+                : NULL;
+        if (origin) {
+            views[side] = origin;
+            views[1 - side] = NULL;
+        }
+    }
+}
+
 static void add_view_details(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
     fd_report *report = walk->report;
     fd_op_details *details = fd_new_op_details(walk, candidate, finding);
@@ -154,6 +190,7 @@ void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writ
             views[side] = chains[side].count ? chains[side].results[--chains[side].count] : NULL;
         }
     } while (views[0] && views[1] && views_agree(views, writes));
+    prefer_signs(reads, writes, views);
 
     if (!views[0] != !views[1]) {
         const int side = !views[0];

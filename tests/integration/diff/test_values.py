@@ -6,6 +6,7 @@ from scenario import STEPS, batches, mlp, scenario
 from torch import nn
 from torch.func import functional_call, functionalize, grad, grad_and_value, hessian, jacfwd, jacrev, jvp, vjp, vmap
 from torch.nn import functional as F
+from torch.testing._internal.two_tensor import TwoTensor
 from torch.utils._pytree import tree_map_only
 
 import firstdiff
@@ -36,6 +37,13 @@ def test_a_conjugate_too_many(bad):
         optimizer.step()
 
 
+@scenario("aten::_conj gives")
+def test_the_imaginary_part_of_a_conjugate(bad):
+    signal = waves()
+    signal = signal.conj() if bad else signal  # finds: code_path at step 0
+    nn.Identity()(signal.imag.exp())
+
+
 @scenario()
 def test_a_conjugate_that_is_stored_or_only_flagged(bad):
     filters = nn.Parameter(waves())
@@ -55,6 +63,23 @@ def test_sparse_gradients_against_dense_ones(bad):
         optimizer.zero_grad()
         model(torch.randperm(30)[:6]).relu().sum().backward()
         optimizer.step()
+
+
+@scenario()
+def test_a_sparse_gradient_is_no_second_origin(bad):
+    table = nn.Embedding(30, 8, sparse=bad)
+    optimizer = torch.optim.SGD(table.parameters(), 0.25)
+    for _ in range(STEPS):
+        optimizer.zero_grad()
+        table(torch.arange(6)).pow(4 if bad else 2).mean().backward()  # finds: argument at step 0
+        optimizer.step()
+
+
+@scenario()
+def test_the_gradient_of_a_wrapper_with_no_optimizer(bad):
+    weight = nn.Parameter(TwoTensor(torch.randn(4, 4), torch.randn(4, 4)))
+    weight.register_hook(lambda gradient: gradient * (2 if bad else 3))  # finds: argument at step 0
+    (torch.randn(3, 4) @ weight).sum().backward()
 
 
 @scenario()
