@@ -41,7 +41,11 @@ typedef enum fd_role {
     FD_INITIAL_PARAMETER = 9,
     FD_INITIAL_OPTIMIZER_STATE = 10,
     FD_MODEL_INPUT = 11,
-    FD_HYPERPARAMETERS = 12 /* of one parameter group: arguments, and no tensor */
+    FD_HYPERPARAMETERS = 12, /* of one parameter group: arguments, and no tensor */
+    FD_FINAL_STATE = 13,     /* a parameter or a buffer, as its model was last left */
+    FD_SAVED = 14,
+    FD_READ_OUT = 15, /* no mark's: the recorder gives it to an escape of what weights computed */
+    FD_WATCHED = 16
 } fd_role;
 
 typedef enum fd_phase {
@@ -71,7 +75,7 @@ typedef struct fd_call fd_call;
 typedef uint32_t fd_id;
 
 /* The host keeps one of these, zeroed at first, for as long as each allocation lives and
- * `launches` is not 0. The recorder owns its fields, but for the last two. */
+ * `launches` is not 0. The recorder owns its fields, but for the last three. */
 typedef struct fd_storage {
     uint64_t serial;
     uint64_t written_step;  /* from 1; 0 if nothing has written it */
@@ -80,7 +84,13 @@ typedef struct fd_storage {
     bool has_data;          /* an op or an entry has filled some of it */
     bool expects_data;      /* code that runs no op may fill it, so its first read is an entry */
     bool is_pinned;         /* page-locked memory of the host's that a queued copy uses */
+    uint8_t lineage;        /* the host may add FD_FROM_WEIGHTS; both sides change it atomically */
 } fd_storage;
+
+enum {                           /* fd_storage.lineage */
+       FD_FROM_WEIGHTS = 1 << 0, /* it has held weights, or something computed from them */
+       FD_UPDATED = 1 << 1       /* it holds a parameter of an optimizer's */
+};
 
 /* Optional help from the host. Without `pin`, memory must outlive the launches that use it. */
 typedef struct fd_host {
@@ -114,7 +124,8 @@ enum { /* fd_place.traits */
        FD_PARTIAL = 1 << 3,          /* the marked shard is yet to be reduced with other ranks' */
        FD_HOLDS = 1 << 4,  /* its tensors' memory is not reused until its stream is done with it */
        FD_KERNEL = 1 << 5, /* no op of PyTorch's: it may leave alone what it is said to write */
-       FD_SEEN_THROUGH = 1 << 6 /* the region's work is recorded after it */
+       FD_SEEN_THROUGH = 1 << 6, /* the region's work is recorded after it */
+       FD_TRAINED = 1 << 7 /* the recorder sets it, on final state that an optimizer has updated */
 };
 
 /* What is the same each time that an op runs at one place in a program. Zero what is unknown. */

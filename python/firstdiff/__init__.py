@@ -5,7 +5,7 @@ Importing this package does not import torch.
 
 from ._fingerprint import Fingerprint, fingerprint
 from ._guard.api import Drift, ReplicaDriftError, ReplicaDriftWarning, ReplicaGuard, keep_replicas_equal
-from ._record.api import record, step
+from ._record.api import record, step, watch
 from ._report import Error, Finding, Hypothesis, Report, diff, explain
 
 __all__ = [
@@ -24,4 +24,5 @@ __all__ = [
     "keep_replicas_equal",
     "record",
     "step",
+    "watch",
 ]

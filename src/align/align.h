@@ -12,7 +12,8 @@ typedef struct fd_site_keys {
     uint64_t line;   /* the innermost line outside PyTorch; a backward op's is its forward op's */
     uint64_t module; /* name, module and backward function */
     uint64_t near;   /* those and the line */
-    uint64_t full;   /* those, the phase and the whole stack */
+    uint64_t stack;  /* the whole stack alone */
+    uint64_t full;   /* all of those, and the phase */
 } fd_site_keys;
 
 /* The slow path of fd_keys_of. */
@@ -71,13 +72,59 @@ typedef struct fd_state {
 /* A bit for each role that counts as training state between these two processes. */
 uint64_t fd_state_roles(const fd_process *a, const fd_process *b);
 
+/* A tensor outside any module is named after its place in an optimizer's list, and run B may list
+ * them in another order. This gives run B's the names of run A's that start from the same values.
+ * Call it for a trace of run A, before any step is aligned. It may load a step of both. */
+void fd_rename_listed_state(fd_arena *scratch, fd_rank_trace *trace);
+/* A hash of the name of marked state, which is the same in both runs. */
+uint64_t fd_state_name(const fd_node *mark);
+
 /* Losses come first. */
 fd_state fd_pair_state(fd_arena *arena, fd_step_graph *const graphs[2], uint64_t roles);
 
 /* The tensors that a step marks with a role. */
 fd_values fd_marked(fd_arena *arena, const fd_step_graph *graph, fd_role role);
 
+/* Moves the values that have equal keys from `unpaired` to `pairs`, each in its order. */
+void fd_take_pairs(fd_arena *arena, fd_values unpaired[2], uint64_t *const keys[2],
+                   fd_pairs *pairs);
+
+/* For a parameter that only its own run has marked: the other run's last use of the same tensor in
+ * that step, if that run leaves it alone and this one changes it. Else NULL. */
+fd_value *fd_untrained_counterpart(const fd_value *parameter);
+
+/* Which saved, read-out, watched or final tensor of one run is which of the other. */
+
+typedef struct fd_results {
+    fd_pairs pairs;
+    fd_pairs guessed; /* they differ, and one run has more of their kind than the other */
+    fd_values lone_watched;
+} fd_results;
+
+fd_results fd_pair_results(fd_arena *arena, fd_step_graph *const graphs[2]);
+
+/* Finds a value again after its step was dropped from memory. */
+typedef struct fd_value_address {
+    int64_t step;
+    size_t index;
+} fd_value_address;
+
+typedef struct fd_address_pair {
+    fd_value_address sides[2];
+} fd_address_pair;
+
+typedef struct fd_final_state {
+    FD_VECTOR(fd_address_pair) doubtful; /* they differ, or have no fingerprint */
+    bool is_complete;                    /* every step that has final state could be loaded */
+} fd_final_state;
+
+/* Of a trace of run A and its partner, from `first_step` on. It drops graphs as it goes. */
+fd_final_state fd_pair_final_state(fd_arena *arena, fd_rank_trace *trace, int64_t first_step);
+
 /* A process that resumes from a checkpoint counts its steps from 0 again. */
+
+/* The step that marks initial parameters first, or NULL. */
+const fd_step_entry *fd_first_optimizer_step(const fd_process *process);
 
 /* The step of `whole` that starts from the parameters that `resumed` starts from, less the first
  * step of `resumed`; 0 if there is none. Neither run view may be shifted yet. */

@@ -38,7 +38,8 @@ static fd_site_keys compute_keys(const fd_process *process, const fd_site *site)
     keys.module =
         fd_mix(fd_mix(keys.name, fd_hash_string(site->module)), fd_hash_string(site->node));
     keys.near = fd_mix(keys.module, keys.line);
-    keys.full = fd_mix(fd_mix(keys.near, site->phase), stack_key(process, stack)) | 1;
+    keys.stack = stack_key(process, stack);
+    keys.full = fd_mix(fd_mix(keys.near, site->phase), keys.stack) | 1;
     return keys;
 }
 

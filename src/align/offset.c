@@ -7,7 +7,7 @@
 #include "base/hash.h"
 #include "graph/step_cache.h"
 
-static const fd_step_entry *first_optimizer_step(const fd_process *process) {
+const fd_step_entry *fd_first_optimizer_step(const fd_process *process) {
     for (size_t i = 0; i < process->steps.count; i++) {
         if (process->steps.items[i].summary.roles & 1U << FD_INITIAL_PARAMETER) {
             return &process->steps.items[i];
@@ -43,8 +43,8 @@ static bool holds_all(const fd_step_graph *graph, fd_role role, fd_map *wanted, 
 }
 
 int64_t fd_find_offset(fd_arena *scratch, fd_rank_trace *whole, fd_rank_trace *resumed) {
-    const fd_step_entry *start = first_optimizer_step(resumed->process);
-    const fd_step_entry *other_start = first_optimizer_step(whole->process);
+    const fd_step_entry *start = fd_first_optimizer_step(resumed->process);
+    const fd_step_entry *other_start = fd_first_optimizer_step(whole->process);
     if (!start || !other_start ||
         (start->number == other_start->number &&
          start->summary.digests[FD_INITIAL_PARAMETER] ==

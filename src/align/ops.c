@@ -85,8 +85,8 @@ static void name_state(alignment *state, const fd_node *mark) {
     const fd_site *site = mark->op->site;
     if (site->role >= FD_GRADIENT && site->role <= FD_OPTIMIZER_STATE && mark->op->access_count) {
         fd_map_put(&state->scratch, &state->state_names[fd_side_of(mark)],
-                   memory_key(mark->op->accesses), site->name_hash | 1);
-        state->names_marked[fd_side_of(mark)] += site->name_hash;
+                   memory_key(mark->op->accesses), fd_state_name(mark) | 1);
+        state->names_marked[fd_side_of(mark)] += fd_state_name(mark);
     }
 }
 

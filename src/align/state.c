@@ -1,14 +1,18 @@
 /* Which loss, gradient, parameter, buffer or optimizer state of one run is which of the other.
  *
  * Named state is paired by name, and in a renamed model by value and then by order. Losses and
- * outputs have no names, and are paired by value and then by order. Each pass takes its pairs out
+ * outputs have no names, and are paired by value and then by order. A tensor outside any module is
+ * named after its place in an optimizer's list, which means nothing. It is paired by its value, or
+ * else by the value that it started from. Each pass takes its pairs out
  * of the lists, so a weaker pass sees only what the stronger ones left. */
 #include "align/align.h"
 
 #include "base/hash.h"
 #include "base/occurrence.h"
+#include "base/text.h"
+#include "trace/extent.h"
 
-enum { BY_NAME = 1, BY_OWNER = 2, BY_SHAPE = 4, BY_DIGEST = 8 };
+enum { BY_NAME = 1, BY_OWNER = 2, BY_SHAPE = 4, BY_DIGEST = 8, ONLY_LISTED = 16 };
 
 #define BIT(role) ((uint64_t)1 << (role))
 
@@ -27,27 +31,35 @@ fd_values fd_marked(fd_arena *arena, const fd_step_graph *graph, fd_role role) {
     return marked;
 }
 
+static bool is_listed(const fd_site *mark) { return fd_starts_with(mark->name, "param_groups["); }
+
+/* Of "param_groups[0][2]", also in "param_groups[0][2].exp_avg". */
+static uint64_t place_hash(const char *name) { return fd_hash_bytes(name, strcspn(name, ".")); }
+
+uint64_t fd_state_name(const fd_node *mark) {
+    const fd_site *site = mark->op->site;
+    if (!is_listed(site)) {
+        return site->name_hash;
+    }
+    const uint64_t own = place_hash(site->name);
+    const uint64_t other = fd_map_get(&fd_trace_of(mark)->listed_names, own);
+    return fd_mix(other ? other : own, fd_hash_string(site->name + strcspn(site->name, ".")));
+}
+
 static uint64_t key_of(const fd_value *value, int by) {
     const fd_site *site = value->node->op->site;
     uint64_t key = value->position;
-    key = by & BY_NAME ? fd_mix(key, site->name_hash) : key;
+    key = by & BY_NAME ? fd_mix(key, fd_state_name(value->node)) : key;
     key = by & BY_OWNER ? fd_mix(key, site->class_hash) : key;
     key = by & BY_SHAPE ? fd_mix(key, value->access->layout->type_key) : key;
     return by & BY_DIGEST ? fd_mix(key, value->access->digest) : key;
 }
 
-/* Moves the values that have equal keys from `left` to `pairs`, each in its order. */
-static void match(fd_arena *arena, fd_values unpaired[2], int by, fd_pairs *pairs) {
-    if (!unpaired[0].count || !unpaired[1].count) {
-        return;
-    }
-    const fd_occurrences occurrences =
-        fd_occurrences_for(arena, unpaired[0].count, unpaired[1].count);
-    for (int side = 0; side < 2; side++) {
-        for (size_t i = 0; i < unpaired[side].count; i++) {
-            occurrences.keys[side][i] = key_of(unpaired[side].items[i], by) | 1;
-        }
-    }
+void fd_take_pairs(fd_arena *arena, fd_values unpaired[2], uint64_t *const keys[2],
+                   fd_pairs *pairs) {
+    fd_occurrences occurrences = fd_occurrences_for(arena, unpaired[0].count, unpaired[1].count);
+    occurrences.keys[0] = keys[0];
+    occurrences.keys[1] = keys[1];
     fd_pair_by_occurrence(&occurrences, unpaired[0].count, unpaired[1].count, false);
     for (size_t i = 0; i < unpaired[0].count; i++) {
         const uint32_t found = occurrences.matches[i];
@@ -67,10 +79,86 @@ static void match(fd_arena *arena, fd_values unpaired[2], int by, fd_pairs *pair
     }
 }
 
+static void match(fd_arena *arena, fd_values unpaired[2], int by, fd_pairs *pairs) {
+    if (!unpaired[0].count || !unpaired[1].count) {
+        return;
+    }
+    uint64_t *keys[2];
+    for (int side = 0; side < 2; side++) {
+        keys[side] = FD_NEW(arena, uint64_t, unpaired[side].count);
+        for (size_t i = 0; i < unpaired[side].count; i++) {
+            const fd_value *value = unpaired[side].items[i];
+            keys[side][i] =
+                !(by & ONLY_LISTED) || is_listed(value->node->op->site) ? key_of(value, by) | 1 : 0;
+        }
+    }
+    fd_take_pairs(arena, unpaired, keys, pairs);
+}
+
+/* None if two have one name, as those of two optimizers may. */
+static fd_values listed_parameters(fd_arena *arena, fd_rank_trace *trace,
+                                   const fd_step_entry *entry) {
+    const fd_step_graph *graph = fd_load_step(trace, entry->number + trace->run_view->shift);
+    fd_values listed = {0};
+    fd_map names = {0};
+    for (size_t i = 0; graph && i < graph->marked[FD_INITIAL_PARAMETER].count; i++) {
+        fd_value *value = graph->marked[FD_INITIAL_PARAMETER].items[i];
+        const fd_site *site = value->node->op->site;
+        if (is_listed(site)) {
+            if (fd_map_put(arena, &names, site->name_hash, 1)) {
+                return (fd_values){0};
+            }
+            FD_PUSH(arena, listed, value);
+        }
+    }
+    return listed;
+}
+
+static bool has_listed_state(const fd_process *process) {
+    for (size_t i = 1; i < process->sites.count; i++) {
+        if (process->sites.items[i]->role == FD_INITIAL_PARAMETER &&
+            is_listed(process->sites.items[i])) {
+            return true;
+        }
+    }
+    return false;
+}
+
+void fd_rename_listed_state(fd_arena *scratch, fd_rank_trace *trace) {
+    fd_rank_trace *other = trace->partner;
+    const fd_step_entry *a = fd_first_optimizer_step(trace->process);
+    const fd_step_entry *b = fd_first_optimizer_step(other->process);
+    if (!a || !b ||
+        a->summary.digests[FD_INITIAL_PARAMETER] == b->summary.digests[FD_INITIAL_PARAMETER] ||
+        !has_listed_state(other->process)) {
+        return;
+    }
+    fd_values unpaired[] = {listed_parameters(scratch, trace, a),
+                            listed_parameters(scratch, other, b)};
+    fd_pairs pairs = {0};
+    match(scratch, unpaired, BY_NAME | BY_SHAPE | BY_DIGEST, &pairs);
+    match(scratch, unpaired, BY_SHAPE | BY_DIGEST, &pairs);
+    match(scratch, unpaired, BY_NAME | BY_SHAPE, &pairs);
+    match(scratch, unpaired, BY_SHAPE, &pairs);
+    match(scratch, unpaired, BY_NAME, &pairs);
+    fd_arena *arena = other->run_view->arena;
+    for (size_t i = 0; i < pairs.count; i++) {
+        fd_value *const *sides = pairs.items[i].sides;
+        fd_map_put(arena, &other->listed_names, place_hash(fd_name_of(sides[1]->node)),
+                   place_hash(fd_name_of(sides[0]->node)));
+    }
+    /* Their own names may have been given to others. */
+    for (size_t i = 0; pairs.count && i < unpaired[1].count; i++) {
+        const uint64_t own = place_hash(fd_name_of(unpaired[1].items[i]->node));
+        fd_map_put(arena, &other->listed_names, own, ~own);
+    }
+}
+
 /* Several models may use one name, so pair equal values first. */
 static void pair_named(fd_arena *arena, fd_values unpaired[2], fd_role role,
                        bool is_after_last_step, fd_state *state) {
     match(arena, unpaired, BY_NAME | BY_OWNER | BY_SHAPE | BY_DIGEST, &state->pairs);
+    match(arena, unpaired, ONLY_LISTED | BY_SHAPE | BY_DIGEST, &state->pairs);
     match(arena, unpaired, BY_NAME | BY_OWNER | BY_SHAPE, &state->pairs);
     match(arena, unpaired, BY_NAME | BY_OWNER, &state->pairs);
     /* When a job ends, which of its models are still alive is up to the garbage collector. */
@@ -126,6 +214,10 @@ fd_state fd_pair_state(fd_arena *arena, fd_step_graph *const graphs[2], uint64_t
      * moments. */
     const bool ends_alike = a->ending == b->ending && a->ending != FD_CUT;
     const bool has_gradients = ends_alike && (a->roles & b->roles & BIT(FD_GRADIENT));
+    /* Models that were freed earlier have no marks here, and final state stands in for all. */
+    const bool has_final_state =
+        a->ending == FD_CLOSED &&
+        (graphs[0]->trace->process->roles & graphs[1]->trace->process->roles & BIT(FD_FINAL_STATE));
     fd_state state = {0};
     for (size_t i = 0; i < FD_COUNT(order); i++) {
         const fd_role role = order[i];
@@ -138,9 +230,53 @@ fd_state fd_pair_state(fd_arena *arena, fd_step_graph *const graphs[2], uint64_t
             /* Two losses and their sum do not correspond, and then the gradients decide. */
             pair_unnamed(arena, unpaired,
                          role == FD_LEAF_GRADIENT || (role == FD_LOSS && has_gradients), &state);
-        } else if (ends_alike) {
+        } else if (ends_alike &&
+                   !(has_final_state && (role == FD_PARAMETER || role == FD_BUFFER))) {
             pair_named(arena, unpaired, role, a->ending == FD_CLOSED, &state);
         }
     }
     return state;
+}
+
+/* The other run's use of the tensor, by the first op that reads it in both. */
+static const fd_value *first_shared_read(const fd_value *parameter) {
+    const fd_step_graph *graph = parameter->node->graph;
+    for (const fd_value *read = graph->values;
+         read < parameter && read->node->op->site->phase != FD_OPTIMIZER; read++) {
+        const fd_value *other =
+            read->access->use == FD_READS && read->access->storage == parameter->access->storage
+                ? fd_counterpart(read)
+                : NULL;
+        if (other && fd_same_value(read->access, other->access)) {
+            return other;
+        }
+    }
+    return NULL;
+}
+
+fd_value *fd_untrained_counterpart(const fd_value *parameter) {
+    const fd_value *shared = parameter->access->storage ? first_shared_read(parameter) : NULL;
+    if (!shared) {
+        return NULL;
+    }
+    fd_step_graph *graph = shared->node->graph;
+    /* An update by hand comes after the optimizer's, and so in the next step. */
+    const fd_step_graph *next = fd_load_step(graph->trace, graph->number + 1);
+    if (next && fd_map_get(&next->last_writes, shared->access->storage)) {
+        return NULL;
+    }
+    for (size_t i = graph->value_count; i-- > 0;) {
+        fd_value *use = &graph->values[i];
+        if (use->access->storage != shared->access->storage) {
+            continue;
+        }
+        if (use->access->use == FD_WRITES && use > shared) {
+            return NULL;
+        }
+        if (fd_has_digest(use->access) && use->access->offset == parameter->access->offset &&
+            fd_same_arrangement(use->access->layout, parameter->access->layout)) {
+            return fd_values_differ(use->access, parameter->access) ? use : NULL;
+        }
+    }
+    return NULL;
 }

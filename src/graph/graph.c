@@ -97,7 +97,7 @@ static void index_graph(fd_step_graph *graph) {
             *value = (fd_value){.access = access,
                                 .node = node,
                                 .previous_write = previous ? &graph->values[previous - 1] : NULL};
-            if (op->site->kind == FD_MARK) {
+            if (op->site->kind == FD_MARK || op->site->role == FD_READ_OUT) {
                 FD_PUSH(arena, graph->marked[op->site->role], value);
             }
         }

@@ -74,6 +74,7 @@ typedef struct fd_rank_trace {
     struct fd_rank_trace *partner;
     fd_cache_slot *cache_slots; /* one for each of the process's steps */
     const struct fd_site_keys **site_keys;
+    fd_map listed_names;  /* see fd_rename_listed_state */
     uint64_t sources_key; /* a hash of its source files */
     bool is_pinned;       /* its graphs stay loaded when its batch of ranks is done */
 } fd_rank_trace;

@@ -1,4 +1,5 @@
-/* Work is counted in ops that compute. One is seen if all its tensors have fingerprints. Unseen
+/* Work is counted in ops that compute. One is seen if all its tensors have fingerprints. A
+ * mark without one counts as an unseen op, since something has made what it could not read. Unseen
  * code counts as a single op each time that it runs, so where there is any the share is a ceiling.
  * A step's summary mostly says that nothing was missed, and then its ops are not decoded. */
 #include "model/coverage.h"
@@ -17,7 +18,7 @@ static bool has_unreadable_tensor(const fd_op *op) {
     const fd_kind kind = op->site->kind;
     for (uint32_t i = 0; i < op->access_count; i++) {
         if (op->accesses[i].evidence == FD_UNREADABLE) {
-            return kind != FD_VIEW && kind != FD_ALLOCATE && kind != FD_MARK;
+            return kind != FD_VIEW && kind != FD_ALLOCATE;
         }
     }
     return false;
@@ -37,7 +38,9 @@ static void count_missed(fd_coverage *coverage, const fd_process *process,
     for (size_t i = 0; status == FD_OK && i < taken.step.op_count; i++) {
         const fd_op *op = &taken.step.ops[i];
         coverage->unseen_regions += fd_hides_work(op->site);
-        missed += fd_hides_work(op->site) || has_unreadable_tensor(op);
+        const bool is_missed = fd_hides_work(op->site) || has_unreadable_tensor(op);
+        coverage->ops += is_missed && op->site->kind == FD_MARK;
+        missed += is_missed && op->site->kind != FD_MARK;
     }
     fd_arena_free(&taken.step.arena);
     coverage->seen -= missed < entry->summary.computed ? missed : entry->summary.computed;

@@ -204,3 +204,20 @@ const char *fd_place_text(fd_report *report, const fd_node *node) {
     }
     return frame ? fd_report_format(report, "%s:%u", fd_base_name(frame->file), frame->line) : "";
 }
+
+const char *fd_result_title(fd_report *report, const fd_node *node) {
+    const fd_site *site = node->op->site;
+    const char *place = fd_place_text(report, node);
+    const char *before_place = *place ? " at " : "";
+    switch (site->role) {
+    case FD_READ_OUT:
+        return fd_report_format(report, "the value that is read out%s%s", before_place, place);
+    case FD_SAVED:
+        return fd_report_format(report, "the tensor %s%sthat is saved%s%s", site->name,
+                                *site->name ? " " : "", before_place, place);
+    case FD_FINAL_STATE:
+        return fd_report_format(report, "the final %s of %s", site->name, site->module_class);
+    default:
+        return fd_report_format(report, "the %s", fd_op_title(report, node));
+    }
+}

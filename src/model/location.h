@@ -24,6 +24,9 @@ static inline const char *fd_run_name(int side) { return side ? "B" : "A"; }
 /* "aten::mm", or for a mark "parameter up.weight". */
 const char *fd_op_title(fd_report *report, const fd_node *node);
 
+/* "the saved up.weight", "the value that is read out at train.py:48" */
+const char *fd_result_title(fd_report *report, const fd_node *node);
+
 /* "train.py:48", or "". */
 const char *fd_place_text(fd_report *report, const fd_node *node);
 

@@ -105,6 +105,8 @@ struct fd_report {
     int64_t loss_rank;              /* or FD_ALL_RANKS */
     double losses[2];               /* the step's, there; NaN unless it is made of single numbers */
     fd_state_agreement other_state; /* all training state but the loss, over all steps */
+    /* Where training state agrees, the title of the first other result that does not; else NULL. */
+    const char *differing_result;
     FD_VECTOR(fd_finding) findings;
     FD_VECTOR(fd_env_diff) env_diffs;
     fd_strings lacking; /* sentences: what keeps `identical` from being claimed */

@@ -87,6 +87,10 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
  * such as timings, which differ in any two runs. Chosen. */
 #define FD_MOST_LOGGED_ELEMENTS 4
 
+/* A tensor of up to this many elements that no weight has touched is taken for Python's numbers,
+ * such as clock readings, where it lies beside a value that is read out. Chosen. */
+#define FD_MOST_PACKED_NUMBERS 16
+
 /* Evidence from elsewhere. */
 
 /* One run of a timeline counts as cut short if the other has at least this many more unpaired ops

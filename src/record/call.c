@@ -122,6 +122,30 @@ static void note_storage(fd_recorder *recorder, fd_storage *storage, fd_kind kin
     }
 }
 
+/* Follows which storages hold something that was computed from a model's weights, since only such a
+ * value is a result when the job reads it out. An op hands that on from its reads to its writes. */
+static void follow_weights(fd_new_op *op, fd_storage *storage, fd_use use) {
+    fd_place *place = &op->place;
+    uint8_t added = 0;
+    if (place->kind == FD_MARK) {
+        const bool is_output = place->role == FD_MODULE_OUTPUT || place->role == FD_MODEL_OUTPUT;
+        added = is_output && place->phase != FD_DATA ? FD_FROM_WEIGHTS : 0;
+        added |= place->role == FD_INITIAL_PARAMETER ? FD_FROM_WEIGHTS | FD_UPDATED : 0;
+    } else if (use == FD_WRITES || use == FD_WILL_RECEIVE) {
+        added = op->flags & FD_OP_READS_WEIGHTS ? FD_FROM_WEIGHTS : 0;
+    }
+    const uint8_t lineage = __atomic_load_n(&storage->lineage, __ATOMIC_RELAXED);
+    if (added & ~lineage) {
+        __atomic_fetch_or(&storage->lineage, added, __ATOMIC_RELAXED);
+    }
+    if (place->kind == FD_MARK) {
+        place->traits |= place->role == FD_FINAL_STATE && (lineage & FD_UPDATED) ? FD_TRAINED : 0;
+    } else if (use == FD_READS && (lineage & FD_FROM_WEIGHTS)) {
+        op->flags |= FD_OP_READS_WEIGHTS;
+        place->role = place->kind == FD_ESCAPE ? FD_READ_OUT : place->role;
+    }
+}
+
 static fd_status append_access(void *context, fd_error *error) {
     new_tensor *tensor_entry = context;
     fd_call *call = tensor_entry->call;
@@ -135,6 +159,7 @@ static fd_status append_access(void *context, fd_error *error) {
     tensor_entry->access.type_key = fd_type_key(&operand->tensor);
     if (operand->storage) {
         note_storage(call->recorder, operand->storage, kind, &tensor_entry->access);
+        follow_weights(&call->op, operand->storage, tensor_entry->access.use);
         if (kind == FD_LAUNCH) {
             fd_inflight_add_buffer(&call->inflight, operand,
                                    tensor_entry->access.use == FD_WILL_RECEIVE);

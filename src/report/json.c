@@ -208,6 +208,9 @@ static fd_status write_json(const fd_report *report, void *out, fd_error *error)
     write_scope(&json, report);
     fd_json_real(&json, "largest_error", report->largest_error);
     write_loss(&json, report);
+    if (report->differing_result) {
+        fd_json_string(&json, "differing_result", report->differing_result);
+    }
     fd_json_array(&json, "findings", FD_JSON_LINES);
     for (size_t i = 0; i < report->findings.count; i++) {
         write_finding(&json, &report->findings.items[i]);

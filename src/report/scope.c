@@ -10,6 +10,16 @@ static double share_of(const fd_coverage *coverage) {
     return (double)coverage->seen / (double)coverage->ops;
 }
 
+/* Such a finding proves that some work was done without an op. */
+static bool has_unseen_write(const fd_report *report) {
+    for (size_t i = 0; i < report->findings.count; i++) {
+        if (report->findings.items[i].cause == FD_CAUSE_UNSEEN_WRITE) {
+            return true;
+        }
+    }
+    return false;
+}
+
 void fd_write_coverage(fd_printer *printer, const fd_report *report) {
     const fd_coverage *coverage = &report->coverage;
     if (!coverage->ops) {
@@ -19,8 +29,10 @@ void fd_write_coverage(fd_printer *printer, const fd_report *report) {
     /* Rounded down, so that 100% means all of it. */
     const double percent = is_whole ? 100 : fmin(floor(share_of(coverage) * 1000), 999) / 10;
     fd_write(printer, FD_PLAIN, "; ");
-    fd_write(printer, is_whole ? FD_PLAIN : FD_YELLOW, "saw %s%g%% of the work%s",
-             coverage->unseen_regions ? "at most " : "", percent,
+    fd_write(printer, is_whole ? FD_PLAIN : FD_YELLOW, "saw %s%g%% of the work%s%s",
+             coverage->unseen_regions || has_unseen_write(report) ? "at most " : "", percent,
+             report->levels && report->levels->has_dropped_steps ? " in the steps that were kept"
+                                                                 : "",
              coverage->has_kernels ? ", some as whole kernels" : "");
 }
 
@@ -44,7 +56,7 @@ void fd_write_levels(fd_printer *printer, const fd_report *report) {
     printer->indent = 2;
     if (scope && scope->is_light) {
         fd_write(printer, FD_PLAIN,
-                 "  at the light level: training state and module boundaries alone");
+                 "  at the light level: no ops, and so nothing that is read out");
         fd_end_line(printer);
     }
     if (scope && scope->has_dropped_steps) {

@@ -43,6 +43,11 @@ static void write_diff_verdict(fd_printer *printer, const fd_report *report) {
     } else if (report->findings.count == 0) {
         fd_write(printer, FD_BOLD, "training state differs");
     } else {
+        if (report->differing_result) {
+            fd_write(printer, FD_BOLD, "training state agrees%s, but %s does not; ",
+                     report->tolerance > 0 ? " within the tolerance" : "",
+                     report->differing_result);
+        }
         fd_write(printer, FD_BOLD, "the runs first differ at step %" PRId64,
                  report->findings.items[0].step);
         if (report->findings.count > 1) {

@@ -73,7 +73,7 @@ fd_status fd_output_add(fd_output *output, fd_chunk chunk, const fd_bytes *packe
     fd_bytes *pending = &output->pending;
     fd_bytes_reserve(output->arena, pending, FD_FILE_HEADER_BYTES + FD_CHUNK_HEADER_BYTES);
     if (!output->exists && !pending->count) {
-        file_header first = {.version = output->has_segments ? FD_FORMAT_VERSION : FD_FIRST_FORMAT};
+        file_header first = {.version = FD_FORMAT_VERSION};
         memcpy(first.magic, file_magic, sizeof file_magic);
         first.checksum = fd_checksum(&first, offsetof(file_header, checksum));
         fd_put(pending, &first, sizeof first);

@@ -38,7 +38,7 @@ typedef struct fd_output {
     uint32_t sequence;
     uint64_t size; /* of what has been committed */
     bool exists;
-    bool has_segments;
+
     fd_bytes pending;
     struct z_stream_s *deflater;
 } fd_output;

@@ -57,7 +57,11 @@ const char *fd_role_name(fd_role role) {
                                         "initial parameter",
                                         "initial optimizer state",
                                         "model input",
-                                        "hyperparameters"};
+                                        "hyperparameters",
+                                        "final",
+                                        "saved",
+                                        "read out",
+                                        "watched"};
     return (size_t)role < FD_COUNT(names) ? names[role] : "";
 }
 

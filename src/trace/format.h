@@ -17,8 +17,7 @@
 #define FD_LAUNCHES_KEY "record.launches."
 #define FD_STREAM_KEY "stream."
 
-/* Only a trace with segments is written in the latest, so that earlier releases read the rest. */
-enum { FD_FIRST_FORMAT = 1, FD_FORMAT_VERSION = 2 };
+enum { FD_FORMAT_VERSION = 3 };
 
 typedef enum fd_chunk_kind {
     FD_CHUNK_TABLES = 1,
@@ -44,7 +43,8 @@ enum {
     FD_OP_COLLECTIVE = 1 << 4,
     FD_OP_THREW = 1 << 5,
     FD_OP_INFERRED = 1 << 6,
-    FD_OP_ORDER = 1 << 7
+    FD_OP_ORDER = 1 << 7,
+    FD_OP_READS_WEIGHTS = 1 << 8
 };
 
 /* The first field of an access's memory. Its pool lies above these. */

@@ -5,7 +5,7 @@
 #include "base/arena.h"
 #include "firstdiff/record.h"
 
-enum { FD_ROLE_COUNT = FD_HYPERPARAMETERS + 1 };
+enum { FD_ROLE_COUNT = FD_WATCHED + 1 };
 
 /* How long the recorder follows a launch that nothing waits for, and so how far a wait can be. */
 enum { FD_LONGEST_FLIGHT_STEPS = 3 };
@@ -161,7 +161,8 @@ typedef struct fd_op {
     const fd_collective *collective; /* of a launch, else NULL */
     const fd_stream_order *order;    /* if it uses a GPU's memory or pinned memory, else NULL */
     bool threw;
-    bool inferred; /* a wait that we did not see */
+    bool inferred;      /* a wait that we did not see */
+    bool reads_weights; /* or something computed from them; false in formats 1 and 2 */
 } fd_op;
 
 typedef struct fd_step {

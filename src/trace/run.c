@@ -71,7 +71,7 @@ static int activity_level(const fd_process *process) {
     if (is_rank || stepped || unknown) {
         return 2;
     }
-    if (process->roles & (1U << FD_LOSS | 1U << FD_MODEL_OUTPUT)) {
+    if (process->roles & (1U << FD_LOSS | 1U << FD_MODEL_OUTPUT | 1U << FD_WATCHED)) {
         return process->roles & 1U << FD_LOSS ? 2 : 1;
     }
     return process->roles & training ? 1 : 0;

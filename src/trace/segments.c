@@ -21,11 +21,8 @@ void fd_rotation_start(fd_rotation *rotation, fd_output *trace, uint64_t kept_st
                               .first_kept = 1,
                               .first_on_disk = 1,
                               .path = FD_NEW(trace->arena, char, PATH_MAX)};
-    rotation->output = (fd_output){.arena = trace->arena,
-                                   .path = rotation->path,
-                                   .identity = trace->identity,
-                                   .has_segments = true};
-    trace->has_segments = true;
+    rotation->output =
+        (fd_output){.arena = trace->arena, .path = rotation->path, .identity = trace->identity};
 }
 
 static uint64_t segment_after(const fd_rotation *rotation, uint64_t steps) {

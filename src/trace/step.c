@@ -44,6 +44,7 @@ static const fd_collective *read_collective(decoder *state, fd_cursor *record) {
 static uint64_t read_context(decoder *state, fd_cursor *record, fd_op *op) {
     const uint64_t flags = fd_take_varint(record);
     op->threw = flags & FD_OP_THREW;
+    op->reads_weights = flags & FD_OP_READS_WEIGHTS;
     op->inferred = flags & FD_OP_INFERRED;
     if (flags & FD_OP_LINK) {
         const uint64_t distance = fd_take_below(record, op->serial);

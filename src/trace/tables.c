@@ -100,7 +100,7 @@ bool fd_tables_know(const fd_tables *tables, const fd_place *place) {
     return place->name <= strings && place->overload <= strings && place->parameters <= strings &&
            place->node <= strings && place->module <= strings && place->module_class <= strings &&
            place->stack <= frames && place->forward_stack <= frames &&
-           (unsigned)place->kind <= FD_REGION && (unsigned)place->role <= FD_HYPERPARAMETERS &&
+           (unsigned)place->kind <= FD_REGION && (unsigned)place->role < FD_ROLE_COUNT &&
            (unsigned)place->phase <= FD_OTHER && (unsigned)place->autocast < FD_DTYPE_COUNT;
 }
 

@@ -177,10 +177,10 @@ static void put_order(fd_writer *writer, const fd_new_op *op) {
 static void summarise(fd_writer *writer, const fd_new_op *op) {
     fd_summary *summary = &writer->summary;
     const fd_kind kind = op->place.kind;
-    const fd_role role = kind == FD_MARK ? op->place.role : FD_NO_ROLE;
+    const fd_role role = kind == FD_MARK || kind == FD_ESCAPE ? op->place.role : FD_NO_ROLE;
     const uint64_t name = fd_tables_string_hash(&writer->tables, op->place.name);
     summary->kinds |= (uint64_t)1 << kind;
-    summary->roles |= kind == FD_MARK ? (uint64_t)1 << role : 0;
+    summary->roles |= kind == FD_MARK || role ? (uint64_t)1 << role : 0;
     summary->computed += kind != FD_VIEW && kind != FD_ALLOCATE && kind != FD_MARK;
     summary->visible_launches += (op->flags & FD_OP_COLLECTIVE) && op->launch.visible_wait;
     for (size_t i = 0; i < op->accesses.count; i++) {
@@ -189,7 +189,7 @@ static void summarise(fd_writer *writer, const fd_new_op *op) {
             summary->unreadable++;
             summary->unreadable_roles |= (uint64_t)1 << role;
         } else if (access->evidence != FD_NOT_READ &&
-                   (kind == FD_MARK || access->use == FD_WRITES)) {
+                   (kind == FD_MARK || role || access->use == FD_WRITES)) {
             summary->digests[role] +=
                 fd_mix(fd_mix(name, access->type_key), access->fingerprint.digest);
             summary->not_finite += (access->fingerprint.flags & (FD_HAS_NAN | FD_HAS_INF)) != 0;

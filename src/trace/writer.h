@@ -57,7 +57,7 @@ typedef struct fd_new_argument {
 
 typedef struct fd_new_op {
     fd_place place;
-    uint32_t flags; /* FD_OP_DRAW, FD_OP_COLLECTIVE, FD_OP_THREW, FD_OP_INFERRED, FD_OP_ORDER */
+    uint32_t flags; /* FD_OP_DRAW and above */
     uint64_t link;
     uint64_t module_call;
     uint64_t loader;

@@ -12,6 +12,7 @@ KINDS = ("compute", "view", "allocate", "entry", "first seen", "escape", "reseed
 ROLES = (
     *(None, "loss", "gradient", "parameter", "buffer", "optimizer state", "module output", "model output"),
     *("leaf gradient", "initial parameter", "initial optimizer state", "model input", "hyperparameters"),
+    *("final", "saved", "read out", "watched"),
 )
 PHASES = ("setup", "data", "forward", "backward", "optimizer", "other")
 PATTERNS = ("exchange", "elementwise", "broadcast", "send", "receive", "barrier")
@@ -157,7 +158,7 @@ class Process:
         self._strings, self._stacks, self._layouts, self._sites = [""], [()], [None], [None]
         file = Cursor(path.read_bytes())
         magic, self.version, checksum = file.unpack("8sII")
-        assert (magic, checksum, self.version in (1, 2)) == (b"\x89FDT\r\n\x1a\n", zlib.crc32(file.data[:12]), True)
+        assert (magic, checksum, self.version in (1, 2, 3)) == (b"\x89FDT\r\n\x1a\n", zlib.crc32(file.data[:12]), True)
         self._next_serial, self._pointers = 1, []
         number = 0
         while len(file.data) - file.at >= 60 and self._read_chunk(file, number):

@@ -22,6 +22,8 @@ from .._report import Error
 from .build import BuildError
 
 if TYPE_CHECKING:
+    from torch import Tensor
+
     from .sessions import Options, Session
 
 
@@ -230,3 +232,18 @@ def step() -> None:
     sessions = sys.modules.get(f"{__package__}.sessions")
     if sessions is not None and sessions.current is not None:
         sessions.current.safely(sessions.current.updates.end_step, None)
+
+
+def watch(name: str, tensor: Tensor) -> None:
+    """Make a tensor a result, which `diff` pairs with the one of the same name and step in the other run.
+
+    It does nothing while nothing is recorded, and inside code that `torch.compile` compiles.
+    """
+    torch = sys.modules.get("torch")
+    if not (isinstance(name, str) and name and torch and isinstance(tensor, torch.Tensor)):
+        raise Error(f"watch takes a name and a tensor, and was given {name!r} and a {type(tensor).__name__}")
+    if torch.compiler.is_dynamo_compiling():
+        return
+    sessions = sys.modules.get(f"{__package__}.sessions")
+    if sessions is not None and (session := sessions.recording) is not None:
+        session.safely(session.results.mark_watched, name, tensor)

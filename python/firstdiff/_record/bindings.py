@@ -28,6 +28,9 @@ class Role(enum.IntEnum):
     INITIAL_PARAMETER = 9
     INITIAL_OPTIMIZER_STATE = 10
     MODEL_INPUT = 11
+    FINAL_STATE = 13
+    SAVED = 14
+    WATCHED = 16
 
 
 def encode(text: str) -> bytes:

@@ -141,6 +141,16 @@ class Models:
             members[id(module)] = Member(reference, *ids, model, prefix)
         model.size = size
 
+    def live_modules(self) -> list[Module]:
+        return self._modules()
+
+    def last_name(self, module: Module) -> tuple[str, str]:
+        """The module's prefix and its model's class, as last worked out. It is safe while the module is being freed."""
+        known = self._members.get(id(module))
+        if known is None or known.class_name != self._trace.id_of(_adapters.class_name(module)):
+            return "", _adapters.class_name(module)
+        return known.prefix, known.model.owner
+
     def _refresh(self) -> None:
         self._is_stale, self._changed = False, {}
         members: dict[int, Member] = {}

@@ -11,7 +11,7 @@ import sys
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType
+from types import FrameType, ModuleType
 from typing import Any
 
 import torch
@@ -25,8 +25,8 @@ from .. import _adapters, _events
 from .._adapters import inductor, triton, wrappers
 from .._adapters.layout import FrameworkStep
 from .._events import Backward, StepArguments
-from .._patching import Function, hide_from_dynamo, hide_members_from_dynamo, replace
-from . import collectives, cuda, facts, kernels, sessions, steps, trace
+from .._patching import Function, hide_from_dynamo, hide_members_from_dynamo, replace, when_imported
+from . import collectives, cuda, facts, kernels, results, sessions, steps, trace
 from .bindings import Phase, Role
 
 
@@ -159,6 +159,61 @@ def _watch_optimizer(patch_step: Function) -> Function:
             session.safely(session.updates.add_optimizer, self)
 
     return patching
+
+
+def _finalize_module(
+    module: Module, is_exiting: Callable[[], bool] = sys.is_finalizing, base: type[Module] = Module
+) -> None:
+    """`Module.__del__`. A weak reference would tell us too late, and a strong one would keep the job's memory.
+
+    It takes what it needs as defaults, since an exiting interpreter empties this module's globals.
+    """
+    if not is_exiting() and (session := sessions.recording):
+        session.safely(session.results.mark_freed_module, module)
+    if finalize := getattr(super(base, module), "__del__", None):
+        finalize()
+
+
+def _mark_saved(value: object) -> None:
+    if session := sessions.recording:
+        session.safely(session.results.mark_saved, value)
+
+
+def _watch_saving(save: Function) -> Function:
+    def saving(value: Any, *args: Any, **kwargs: Any) -> Any:
+        # The caller is the public function. A distributed checkpoint calls that for pieces which are marked already.
+        caller = sys._getframe(1).f_back
+        if caller is None or not caller.f_globals.get("__name__", "").startswith("torch.distributed."):
+            _mark_saved(value)
+        return save(value, *args, **kwargs)
+
+    return saving
+
+
+def _watch_gathering(gather: Function) -> Function:
+    def gathering(*args: Any, **kwargs: Any) -> Any:
+        state = gather(*args, **kwargs)
+        _mark_saved(state)
+        return state
+
+    return gathering
+
+
+def _watch_safetensors(module: ModuleType) -> None:
+    for name in {"_flatten", "_flatten_as_ptr"} & vars(module).keys():
+        replace(_watch_saving, name, module)
+
+
+def _install_results() -> None:
+    """It patches the functions behind the public ones, which the job may have imported by name already."""
+    Module.__del__ = _finalize_module  # type: ignore[attr-defined]
+    for name in ("_save", "_legacy_save"):
+        replace(_watch_saving, name, torch.serialization)
+    when_imported("safetensors.torch", _watch_safetensors)
+    when_imported(
+        "torch.distributed.checkpoint.state_dict_saver",
+        functools.partial(replace, _watch_gathering, "_stateful_to_state_dict"),
+    )
 
 
 def _is_inside(step: FrameType, outer_id: int) -> bool:
@@ -326,7 +381,7 @@ def _run_framework_step(step: FrameworkStep, run: Callable[[], Any]) -> Any:
 
 @functools.cache
 def install() -> None:
-    for module in (sessions, steps, trace, wrappers, collectives, cuda, sys.modules[__name__]):
+    for module in (sessions, steps, trace, results, wrappers, collectives, cuda, sys.modules[__name__]):
         hide_members_from_dynamo(module)
     hide_from_dynamo(_Recorder._record_backward, with_callees=False)
     sessions.watch_process()
@@ -352,6 +407,7 @@ def install() -> None:
     _events.subscribe(_Recorder())
     # PyTorch's wrapper of `step` calls the hooks, and computes nothing. If it were compiled, steps would go uncounted.
     hide_from_dynamo(torch.optim.Optimizer.profile_hook_step(install), with_callees=False)
+    _install_results()
     inductor.install()
     triton.install()
     kernels.install()

@@ -33,6 +33,7 @@ from .._patching import Function, replace
 from .._report import Error
 from . import bindings, facts
 from .models import Models
+from .results import Results
 from .steps import Updates
 from .trace import Trace
 
@@ -88,6 +89,7 @@ class Session:
             raise Error(str(message))
         self.trace = Trace(self.hook)
         self.models = Models(self.trace, options.is_light)
+        self.results = Results(self.trace, self.models)
         self.steps = 0
         self.updates = Updates(self)
         self.has_optimizer = False
@@ -108,6 +110,7 @@ class Session:
             self.trace.fact("setting.pinned", self.options.pinned)
         if joins_late:
             self._add_existing()
+            self.results.note_existing()
         if joins_late or self.options.first_step:
             self.trace.fact("record.joined_late", 1)
         # A forked child has its parent's callbacks. Changing them takes a lock that the fork may have caught held.
@@ -226,6 +229,7 @@ class Session:
         unmarked = self.updates.finish()
         if recording is self and finished:
             self.models.after_step(unmarked, 0, self.steps > self.options.first_step, set())
+            self.results.mark_live_modules()
         self._warn_of_lost_tensors()
         facts.record_environment(self.trace)
         facts.record_settings(self.trace)

@@ -19,10 +19,12 @@ fd_place place_here(Thread &thread, fd_kind kind, fd_id name) {
     return place;
 }
 
-bool was_written_this_step(const Thread &thread, const c10::TensorImpl *tensor) {
+// In this step. For final state it is enough that the recording has ever met the tensor.
+bool was_written(const Thread &thread, fd_role role, const c10::TensorImpl *tensor) {
     const TrackedStorage *tracked =
         thread.session->storages.find(dense_storage(parts_of(tensor).back()));
-    return tracked && tracked->written_step == thread.session->step + 1;
+    return tracked && (role == FD_FINAL_STATE ? tracked->serial != 0
+                                              : tracked->written_step == thread.session->step + 1);
 }
 
 } // namespace
@@ -163,7 +165,7 @@ FD_API void fd_hook_mark(fd_role role, fd_id name, fd_id owner, const c10::Tenso
                          const Shard *shard, bool only_if_written) {
     with_thread([&](Thread &thread) {
         if (thread.muted || is_tracing() ||
-            (only_if_written && !was_written_this_step(thread, tensor))) {
+            (only_if_written && !was_written(thread, role, tensor))) {
             return;
         }
         fd_place place = place_here(thread, FD_MARK, name);

@@ -153,6 +153,9 @@ fd_operand operand_of(Storages &storages, const c10::TensorImpl *tensor, uint32_
     operand.tensor.shape = tensor->sizes().data();
     operand.tensor.strides = tensor->strides().data();
     operand.storage = storages.track(storage);
+    if (!__atomic_load_n(&operand.storage->lineage, __ATOMIC_RELAXED) && tensor->requires_grad()) {
+        __atomic_fetch_or(&operand.storage->lineage, FD_FROM_WEIGHTS, __ATOMIC_RELAXED);
+    }
     operand.offset = tensor->storage_offset() * static_cast<int64_t>(tensor->itemsize());
     operand.signs = (tensor->is_conj() ? FD_CONJUGATED : 0) | (tensor->is_neg() ? FD_NEGATED : 0);
     if (tensor->_is_zerotensor()) {

@@ -174,7 +174,8 @@ static bool is_boundary(const rank_activity *activity, const fd_value *value) {
     case FD_LOSS:
         return !is_sent;
     default:
-        return site->role != FD_NO_ROLE && site->role != FD_LEAF_GRADIENT;
+        return site->role != FD_NO_ROLE && site->role != FD_LEAF_GRADIENT &&
+               site->role < FD_FINAL_STATE;
     }
 }
 

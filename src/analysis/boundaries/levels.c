@@ -189,6 +189,7 @@ static void compare_dropped_steps(fd_analysis *analysis) {
     if (role && (!needs_ops || report->findings.count)) {
         const fd_finding finding = dropped_step_finding(report, role, &differences[role]);
         put_first(report, &finding);
+        report->differing_result = NULL;
         if (differences[FD_LOSS].is_found) {
             report->loss_differs = true;
             report->loss_step = differences[FD_LOSS].step;

@@ -36,7 +36,8 @@ static bool is_forward(fd_role role) {
 
 static bool is_evidence(const light_search *search, const fd_value *value) {
     const fd_site *site = value->node->op->site;
-    if (!fd_has_digest(value->access)) {
+    /* Final and saved tensors take more than a name to pair. */
+    if (!fd_has_digest(value->access) || site->role == FD_FINAL_STATE || site->role == FD_SAVED) {
         return false;
     }
     if (site->kind == FD_MARK) {

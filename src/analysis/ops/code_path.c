@@ -433,10 +433,11 @@ static fd_candidate *path_candidate(fd_walk *walk, fd_value *const reads[2],
         }
         const fd_dtype a = candidate->evidence[0]->access->layout->dtype;
         const fd_dtype b = candidate->evidence[1]->access->layout->dtype;
-        if (a != b) {
+        /* copy.deepcopy copies a tensor as bytes, which is no cast. */
+        if (a != b && (dtypes[0] != dtypes[1] || (a != FD_UINT8 && b != FD_UINT8))) {
             fd_retype(candidate, FD_OTHER_CAST, add_cast_details);
+            fd_add_dtype_key(walk, candidate, a, b);
         }
-        fd_add_dtype_key(walk, candidate, a, b);
     }
     return candidate;
 }

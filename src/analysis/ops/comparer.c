@@ -27,6 +27,14 @@ static bool begin_attempt(void *context, bool is_last) {
     comparison *state = context;
     fd_line_up_steps(state->analysis, fd_first_paired(&state->analysis->run_views[0]), is_last,
                      &state->resume);
+    fd_analysis *analysis = state->analysis;
+    for (size_t i = 0; i < analysis->run_views[0].traces.count; i++) {
+        fd_rank_trace *trace = analysis->run_views[0].traces.items[i];
+        if (trace->partner) {
+            fd_rename_listed_state(&analysis->scratch, trace);
+            fd_run_view_release(&analysis->run_views[0], &analysis->run_views[1]);
+        }
+    }
     return true;
 }
 
@@ -93,6 +101,11 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
     return FD_STEP_DONE;
 }
 
+static void end_steps(void *context) {
+    comparison *state = context;
+    fd_search_final_state(state->analysis, &state->state_diff, &state->origins);
+}
+
 /* What stays within the tolerance is mentioned, and is no finding, unless nothing else explains the
  * state that went beyond it: small differences grow. */
 static void apply_tolerance(comparison *state) {
@@ -148,7 +161,7 @@ static void conclude(void *context) {
     }
     if (ignored && state->state_diff.differs) {
         fd_add_message(report, report->findings.count ? &report->warnings : &report->lacking,
-                       "Training state differs because of %zu origin%s that --ignore leaves out.",
+                       "The results differ because of %zu origin%s that --ignore leaves out.",
                        ignored, ignored > 1 ? "s" : "");
     }
     fd_report_resume(report, &state->resume);
@@ -157,8 +170,12 @@ static void conclude(void *context) {
             fd_add_message(report, &report->warnings, "%s", state->races.all.items[i].text);
         }
     }
-    if (!state->state_diff.has_compared && analysis->runs[0].processes.count &&
-        analysis->runs[1].processes.count) {
+    const fd_state_diff *state_diff = &state->state_diff;
+    if (state_diff->has_compared_state && !state_diff->state_differs && !report->lacking.count) {
+        report->differing_result = state_diff->first_result;
+    }
+    if (!state_diff->has_compared && !state_diff->has_compared_state && !state_diff->differs &&
+        analysis->runs[0].processes.count && analysis->runs[1].processes.count) {
         fd_add_message(
             report, &report->lacking,
             "No loss, gradient, parameter or model output could be paired. Record the same steps "
@@ -170,4 +187,5 @@ const fd_comparer fd_op_comparer = {.pairing = FD_RANK_BY_RANK,
                                     .start = start,
                                     .begin_attempt = begin_attempt,
                                     .step = compare_step,
+                                    .end_steps = end_steps,
                                     .conclude = conclude};

@@ -9,6 +9,7 @@
 #include "align/align.h"
 #include "analysis/boundaries/boundaries.h"
 #include "analysis/loss.h"
+#include "analysis/ops/results.h"
 #include "analysis/ops/rules.h"
 #include "graph/step_cache.h"
 
@@ -184,4 +185,27 @@ void fd_search_step(fd_analysis *analysis, const fd_rank_traces *traces, int64_t
         }
     }
     fd_unpin_all(run_view);
+}
+
+void fd_search_final_state(fd_analysis *analysis, fd_state_diff *state_diff, fd_origins *origins) {
+    fd_run_view *run_view = &analysis->run_views[0];
+    for (size_t i = 0; i < run_view->traces.count; i++) {
+        fd_rank_trace *trace = run_view->traces.items[i];
+        /* Models that were trained apart end apart, which one rank shows as well as all. */
+        if (!trace->partner || (i && state_diff->state_differs)) {
+            continue;
+        }
+        step_search search = {.analysis = analysis, .state_diff = state_diff, .origins = origins};
+        const fd_pairs differing = fd_compare_final_state(analysis, trace, state_diff);
+        if (fd_is_light(analysis->report)) {
+            fd_outline_step(analysis, &differing);
+        } else {
+            walk_back(&search, &differing);
+            fd_link_feedback(analysis->walk);
+            conclude(&search);
+        }
+        fd_walk_end_step(analysis->walk);
+        fd_unpin_all(run_view);
+        fd_run_view_trim(run_view, &analysis->run_views[1], INT64_MAX - 1);
+    }
 }

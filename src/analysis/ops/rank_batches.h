@@ -9,4 +9,7 @@
 void fd_search_step(fd_analysis *analysis, const fd_rank_traces *traces, int64_t step,
                     fd_state_diff *state_diff, fd_origins *origins);
 
+/* After the last step: the same for the models as each rank last left them. */
+void fd_search_final_state(fd_analysis *analysis, fd_state_diff *state_diff, fd_origins *origins);
+
 #endif

@@ -9,8 +9,9 @@
 #include "align/align.h"
 #include "align/steps.h"
 #include "analysis/loss.h"
+#include "analysis/ops/results.h"
 
-static fd_scales measure_scales(fd_arena *arena, const fd_pairs *pairs) {
+fd_scales fd_measure_scales(fd_arena *arena, const fd_pairs *pairs) {
     fd_scales scales = {0};
     for (size_t i = 0; i < pairs->count; i++) {
         const fd_value *value = pairs->items[i].sides[0];
@@ -26,7 +27,9 @@ static double state_error(fd_arena *arena, fd_scales *scales, const fd_pair *pai
     const fd_site *site = pair->sides[0]->node->op->site;
     const double typical = fd_typical_size(arena, scales, site, (double)a->layout->elements);
     const double floor =
-        site->role == FD_LOSS || site->role == FD_BUFFER ? 0 : FD_NOISE_FLOOR * typical;
+        site->role == FD_LOSS || site->role == FD_BUFFER || site->role >= FD_READ_OUT
+            ? 0
+            : FD_NOISE_FLOOR * typical;
     if (!fd_dtype_is_float(a->layout->dtype)) {
         return NAN;
     }
@@ -49,6 +52,40 @@ static bool is_informative(uint64_t roles, const fd_summary *summary) {
     return roles & (summary->ending == FD_STEPPED ? UINT64_MAX : results);
 }
 
+/* A parameter that only one run trains never passes as equal. If the other run has the tensor and
+ * leaves it alone, the two are a pair. Otherwise the evidence is incomplete. */
+static void pair_lone_parameters(fd_analysis *analysis, const fd_state_diff *state_diff,
+                                 fd_state *state) {
+    fd_map trained = {0};
+    /* Gradients come before parameters. */
+    for (size_t i = 0; i < state->alone.count; i++) {
+        fd_value *mark = state->alone.items[i];
+        const fd_site *site = mark->node->op->site;
+        const int side = fd_side_of(mark->node);
+        const uint64_t key = fd_mix(fd_mix(site->name_hash, site->class_hash), (uint64_t)side);
+        if (site->role == FD_GRADIENT) {
+            fd_map_put(&analysis->scratch, &trained, key, 1);
+        }
+        if (site->role != FD_PARAMETER || !fd_map_get(&trained, key) ||
+            fd_ignores_state(analysis->options, site)) {
+            continue;
+        }
+        fd_pair pair;
+        pair.sides[side] = mark;
+        pair.sides[!side] = fd_untrained_counterpart(mark);
+        const uint64_t warning = fd_mix(fd_hash_string("trained"), (uint64_t)side);
+        if (pair.sides[!side]) {
+            FD_PUSH(&analysis->scratch, state->pairs, pair);
+        } else if (!state_diff->state_differs &&
+                   !fd_map_put(&analysis->arena, &analysis->warned, warning, 1)) {
+            fd_add_message(analysis->report, &analysis->report->lacking,
+                           "Run %s trains %s, which has no counterpart in the other run. If that "
+                           "is intended, leave it out with --ignore.",
+                           fd_run_name(side), site->name);
+        }
+    }
+}
+
 static void note_lone_state(fd_analysis *analysis, const fd_values *alone) {
     fd_report *report = analysis->report;
     for (size_t i = 0; i < alone->count; i++) {
@@ -63,10 +100,10 @@ static void note_lone_state(fd_analysis *analysis, const fd_values *alone) {
     }
 }
 
-/* Counts a pair that differs, unless it is within the tolerance. */
-static void count_difference(fd_analysis *analysis, const fd_pair *pair, double error, int64_t step,
-                             fd_state_diff *state_diff) {
+void fd_count_difference(fd_analysis *analysis, const fd_pair *pair, fd_scales *scales,
+                         int64_t step, fd_state_diff *state_diff) {
     fd_report *report = analysis->report;
+    const double error = state_error(&analysis->scratch, scales, pair);
     report->largest_error =
         isfinite(error) ? fmax(report->largest_error, error) : report->largest_error;
     if (analysis->options->tolerance > 0 && error <= analysis->options->tolerance) {
@@ -75,10 +112,16 @@ static void count_difference(fd_analysis *analysis, const fd_pair *pair, double 
     state_diff->first_differing_step =
         state_diff->differs ? state_diff->first_differing_step : step;
     state_diff->differs = true;
+    const fd_node *node = pair->sides[0]->node;
+    const bool is_state = node->op->site->role < FD_FINAL_STATE;
+    state_diff->state_differs |= is_state;
+    if (!is_state && !state_diff->first_result) {
+        state_diff->first_result = fd_result_title(report, node);
+    }
     const double rounding = fd_rounding_limit(pair->sides[0]->access->layout->dtype);
     state_diff->rounding = fmax(state_diff->rounding, rounding);
     state_diff->exceeds_rounding |= !(error <= rounding);
-    if (pair->sides[0]->node->op->site->role != FD_LOSS) {
+    if (node->op->site->role != FD_LOSS && node->op->site->role <= FD_FINAL_STATE) {
         fd_note_state_error(report, error, pair->sides[0]->access->layout->dtype);
     }
 }
@@ -95,9 +138,16 @@ bool fd_is_known_to_agree(fd_analysis *analysis, fd_rank_trace *trace, int64_t s
     if (!summaries_agree(a, b, roles)) {
         return false;
     }
+    if (fd_step_entry_of(trace, step)->is_dropped ||
+        fd_step_entry_of(trace->partner, step)->is_dropped) {
+        fd_note_dropped_results(report, a, b);
+    } else if (!fd_results_are_known_to_agree(a, b)) {
+        return false;
+    }
     fd_verify_step(trace, step);
     fd_verify_step(trace->partner, step);
-    state_diff->has_compared |= is_informative(a->roles & roles, a);
+    state_diff->has_compared_state |= is_informative(a->roles & roles, a);
+    state_diff->has_compared |= (a->roles & b->roles) >> FD_SAVED != 0;
     return true;
 }
 
@@ -111,21 +161,23 @@ fd_pairs fd_compare_state(fd_analysis *analysis, fd_rank_trace *trace, int64_t s
     if (!graphs[0] || !graphs[1]) {
         return differing;
     }
-    const fd_state state = fd_pair_state(arena, graphs, roles);
+    fd_state state = fd_pair_state(arena, graphs, roles);
+    pair_lone_parameters(analysis, state_diff, &state);
     note_lone_state(analysis, &state.alone);
-    fd_scales scales = measure_scales(arena, &state.pairs);
+    fd_scales scales = fd_measure_scales(arena, &state.pairs);
     for (size_t i = 0; i < state.pairs.count; i++) {
         const fd_pair *pair = &state.pairs.items[i];
         const fd_site *site = pair->sides[0]->node->op->site;
         if (fd_ignores_state(analysis->options, site)) {
             continue;
         }
-        state_diff->has_compared |= is_informative((uint64_t)1 << site->role, a);
+        state_diff->has_compared_state |= is_informative((uint64_t)1 << site->role, a);
         if (fd_values_differ(pair->sides[0]->access, pair->sides[1]->access)) {
-            count_difference(analysis, pair, state_error(arena, &scales, pair), step, state_diff);
+            fd_count_difference(analysis, pair, &scales, step, state_diff);
             FD_PUSH(arena, differing, *pair);
         }
     }
+    fd_compare_results(analysis, graphs, state_diff, &differing);
     return differing;
 }
 

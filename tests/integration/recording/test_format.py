@@ -17,7 +17,7 @@ def test_the_sample_holds_every_kind_of_record():
     (process,) = read_run(SAMPLE)
     accesses = [access for op in process.ops for access in op.accesses]
     assert {op.kind for op in process.ops} == set(KINDS)
-    assert {op.role for op in process.ops} == set(ROLES)
+    assert {op.role for op in process.ops} == set(ROLES[:13])
     assert {op.phase for op in process.ops} == set(trace_reader.PHASES)
     assert {op.collective.pattern for op in process.find(kind="launch")} == set(trace_reader.PATTERNS)
     assert {access.use for access in accesses} == set(trace_reader.USES)
@@ -49,12 +49,12 @@ def test_the_sample_of_format_2_holds_its_last_steps():
     assert [(op.step, op.serial) for op in process.find("sample::update")] == [(2, 5), (3, 7)]
 
 
-def test_only_a_flight_recorder_writes_format_2(tmp_path):
+def test_every_level_writes_format_3(tmp_path):
     for name, options in (("full", {}), ("light", {"level": "light"}), ("last", {"last": 2})):
         with firstdiff.record(tmp_path / name, **options):
             train(steps=4)
     full, light, last = (read_process(tmp_path / name) for name in ("full", "light", "last"))
-    assert (full.version, light.version, last.version) == (1, 1, 2)
+    assert (full.version, light.version, last.version) == (3, 3, 3)
     assert [op.name for op in last.find(step=3)] == [op.name for op in full.find(step=3)] and not last.find(step=1)
 
 
@@ -82,7 +82,9 @@ def test_summaries_follow_from_the_ops(recorded, source):
         for op in ops:
             for access in op.reads if op.role else op.writes:
                 digests[op.role] += 0 if access.content is None else term_of(op, access)
-        assert summary["digests"] == [digests[role] % 2**64 for role in ROLES]
+        assert summary["digests"] == [
+            digests[role] % 2**64 for role in ROLES if process.version > 2 or role in ROLES[:13]
+        ]
         assert summary["kinds"] == sum({1 << KINDS.index(op.kind) for op in ops})
         assert summary["roles"] == sum({1 << ROLES.index(op.role) for op in ops if op.role})
         assert summary["computed"] == sum(op.kind not in ("view", "allocate", "mark") for op in ops)
