@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "analysis/boundaries/boundaries.h"
+#include "analysis/ops/results.h"
 #include "analysis/ops/walk.h"
 #include "catalogue/catalogue.h"
 #include "driver/loop.h"
@@ -57,6 +58,9 @@ static fd_status analyze(void *context, fd_error *error) {
     }
     fd_note_levels(analysis);
     fd_run_comparer(analysis, choose_comparer(analysis));
+    if (report->boundaries) {
+        fd_note_omitted_results(analysis);
+    }
     fd_qualify_by_level(analysis);
     if (report->unfingerprinted) {
         fd_add_message(

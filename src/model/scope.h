@@ -15,7 +15,8 @@ typedef struct fd_boundary_scope {
     uint64_t by_sketch;      /* these three count boundaries, in all steps */
     uint64_t by_magnitude;
     uint64_t uncompared;
-    fd_strings noisy; /* parameters that differ by what an optimizer made of rounding noise */
+    bool omits_results; /* both runs have results besides training state */
+    fd_strings noisy;   /* parameters that differ by what an optimizer made of rounding noise */
 } fd_boundary_scope;
 
 typedef struct fd_boundary_name {

@@ -107,6 +107,11 @@ void fd_write_boundaries(fd_printer *printer, const fd_report *report) {
     fd_write(printer, FD_PLAIN, " by sketch, %llu by magnitude alone, %llu not at all",
              (unsigned long long)scope->by_magnitude, (unsigned long long)scope->uncompared);
     fd_end_line(printer);
+    if (scope->omits_results) {
+        fd_write(printer, FD_PLAIN,
+                 "  final models and what is saved or read out were not compared");
+        fd_end_line(printer);
+    }
     if (*scope->default_for) {
         fd_write(printer, FD_PLAIN,
                  "  the tolerance of %g is the default for %s; --tolerance sets another",

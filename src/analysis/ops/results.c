@@ -5,6 +5,7 @@
  * has a digest for each of these roles too, so equal results cost no step's loading. */
 #include "analysis/ops/results.h"
 
+#include "model/scope.h"
 #include "trace/reader.h"
 
 static const fd_role step_roles[] = {FD_SAVED, FD_READ_OUT, FD_WATCHED};
@@ -130,15 +131,15 @@ static bool has_final_state(const fd_process *process) {
            !fd_fact_at(&process->facts, "record.reached_end", INT64_MAX);
 }
 
-/* Zero if a tensor could not be read. */
-static uint64_t final_digest(const fd_process *process) {
+/* Over all steps; 0 if a tensor could not be read. */
+static uint64_t whole_digest(const fd_process *process, fd_role role) {
     uint64_t digest = 0;
     for (size_t i = 0; i < process->steps.count; i++) {
         const fd_summary *summary = &process->steps.items[i].summary;
-        if (summary->unreadable_roles & 1U << FD_FINAL_STATE) {
+        if (summary->unreadable_roles & 1U << role) {
             return 0;
         }
-        digest += summary->digests[FD_FINAL_STATE];
+        digest += summary->digests[role];
     }
     return digest;
 }
@@ -153,9 +154,9 @@ fd_pairs fd_compare_final_state(fd_analysis *analysis, fd_rank_trace *trace,
                                 fd_state_diff *state_diff) {
     fd_rank_trace *const traces[] = {trace, trace->partner};
     fd_pairs differing = {0};
-    const uint64_t digest = final_digest(trace->process);
+    const uint64_t digest = whole_digest(trace->process, FD_FINAL_STATE);
     if (!has_final_state(trace->process) || !has_final_state(trace->partner->process) ||
-        (digest && digest == final_digest(trace->partner->process)) ||
+        (digest && digest == whole_digest(trace->partner->process, FD_FINAL_STATE)) ||
         end_step(trace) != end_step(trace->partner)) {
         return differing;
     }
@@ -186,4 +187,23 @@ fd_pairs fd_compare_final_state(fd_analysis *analysis, fd_rank_trace *trace,
     }
     compare_pairs(analysis, &pairs, end_step(trace), state_diff, &differing);
     return differing;
+}
+
+void fd_note_omitted_results(fd_analysis *analysis) {
+    fd_report *report = analysis->report;
+    uint64_t roles[2] = {0, 0};
+    uint64_t watched[2] = {0, 0};
+    for (int side = 0; side < 2; side++) {
+        const fd_run *run = &analysis->runs[side];
+        for (size_t i = 0; i < run->processes.count; i++) {
+            roles[side] |= run->processes.items[i]->roles;
+            watched[side] += whole_digest(run->processes.items[i], FD_WATCHED);
+        }
+    }
+    report->boundaries->omits_results = (roles[0] & roles[1]) >> FD_FINAL_STATE != 0;
+    if (((roles[0] | roles[1]) & 1U << FD_WATCHED) && (!watched[0] || watched[0] != watched[1])) {
+        fd_add_message(report, &report->lacking,
+                       "The watched tensors are not all equal, and are not compared at "
+                       "boundaries. Compare runs of one layout, without --boundaries.");
+    }
 }

@@ -338,3 +338,9 @@ def test_a_checkpoint_that_differs_in_a_dropped_step_is_not_passed(tmp_path):
             trained()
     report = firstdiff.diff(tmp_path / "a", tmp_path / "b")
     assert report.verdict == "inconclusive" and "do not save the same tensors" in report.warnings[0]
+
+
+def test_a_comparison_at_boundaries_claims_only_training_state(recorded):
+    saved, watched = ([recorded(exported, scale, kind) for scale in (2, 3)] for kind in ("saved", "watched"))
+    assert "what is saved or read out were not compared" in str(firstdiff.diff(*saved, boundaries=True))
+    assert firstdiff.diff(*watched, boundaries=True).verdict == "inconclusive"

@@ -49,6 +49,16 @@ def test_the_sample_of_format_2_holds_its_last_steps():
     assert [(op.step, op.serial) for op in process.find("sample::update")] == [(2, 5), (3, 7)]
 
 
+def test_the_sample_of_format_3_holds_each_kind_of_result():
+    sample = SAMPLE.with_name("format-3")
+    (process,) = read_run(sample)
+    results = process.find(step=1)
+    assert (process.version, [op.role for op in results]) == (3, ["saved", "read out", "watched", "final"])
+    assert [op.traits for op in results] == [0, 0, 0, 128]
+    assert process.summaries[1]["digests"][ROLES.index("read out")] == term_of(results[1], results[1].reads[0])
+    assert firstdiff.diff(sample, sample).verdict == "identical"
+
+
 def test_every_level_writes_format_3(tmp_path):
     for name, options in (("full", {}), ("light", {"level": "light"}), ("last", {"last": 2})):
         with firstdiff.record(tmp_path / name, **options):
