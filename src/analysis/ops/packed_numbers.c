@@ -149,3 +149,13 @@ bool fd_differs_only_by_packed_numbers(fd_flow *flow, const fd_pair *read_out) {
     }
     return true;
 }
+
+bool fd_stops_at_packed_numbers(void *context, fd_value *const reads[2], const fd_query *query) {
+    (void)query;
+    fd_walk *walk = context;
+    const fd_op *op = reads[0]->node->op;
+    return op->reads_weights && fd_node_is(reads[0]->node, FD_OP_JOINS) &&
+           op->accesses[op->access_count - 1].layout->elements <= FD_MOST_PACKED_NUMBERS &&
+           fd_values_differ(reads[0]->access, reads[1]->access) &&
+           is_plain_number(&walk->flow, reads[0]) && is_plain_number(&walk->flow, reads[1]);
+}

@@ -53,8 +53,12 @@ static void walk_back(step_search *search, const fd_pairs *differing) {
     }
     for (int round = 0; round < 2; round++) {
         for (size_t i = 0; i < differing->count; i++) {
-            if ((differing->items[i].sides[0]->node->op->site->role == FD_LOSS) == (round == 0)) {
+            const fd_role role = differing->items[i].sides[0]->node->op->site->role;
+            if ((role == FD_LOSS) == (round == 0)) {
+                walk->stops_at = role == FD_READ_OUT ? fd_stops_at_packed_numbers : NULL;
+                walk->stops_context = walk;
                 fd_walk_from(walk, &differing->items[i]);
+                walk->stops_at = NULL;
             }
         }
     }

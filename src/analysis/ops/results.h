@@ -23,4 +23,8 @@ void fd_note_omitted_results(fd_analysis *analysis);
  * computed from weights. */
 bool fd_differs_only_by_packed_numbers(fd_flow *flow, const fd_pair *read_out);
 
+/* For the walk's `stops_at`, with the walk as its context: whether two reads take such numbers into
+ * a short list of figures. */
+bool fd_stops_at_packed_numbers(void *context, fd_value *const reads[2], const fd_query *query);
+
 #endif

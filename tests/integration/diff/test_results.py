@@ -219,7 +219,7 @@ def test_clock_readings_that_are_packed_beside_results(bad):
 @scenario()
 def test_a_clock_reading_does_not_hide_what_lies_beside_it(bad):
     loss = score(trained()) * (3 if bad else 2)  # finds: argument at step 5
-    torch.stack([loss, torch.tensor(7.0)]).tolist()
+    torch.stack([loss, torch.tensor(float(next(clock)))]).tolist()
 
 
 @scenario()
