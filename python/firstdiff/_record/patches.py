@@ -41,6 +41,7 @@ class _Stepping:
 
 
 class _Progress(threading.local):
+    interruption: BaseException | None = None  # raised while a module was being freed
     stepping: _Stepping | None = None
     calls = 0  # of `step`, so far
 
@@ -52,6 +53,9 @@ def _watch_module_call(call: Function) -> Function:
     def _call_impl(self: Module, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return call(self, *args, **kwargs)
+        if (interruption := _progress.interruption) is not None:
+            _progress.interruption = None
+            raise interruption
         session = sessions.current or sessions.resume_after_fork()
         if session is not None and session.updates.expects_model_call:
             session.safely(session.updates.before_model_call)
@@ -169,7 +173,11 @@ def _finalize_module(
     It takes what it needs as defaults, since an exiting interpreter empties this module's globals.
     """
     if not is_exiting() and (session := sessions.recording):
-        session.safely(session.results.mark_freed_module, module)
+        try:
+            session.safely(session.results.mark_freed_module, module)
+        except BaseException as error:
+            # It is a signal handler's. Python would print and drop it here, so the next module call raises it.
+            _progress.interruption = error.with_traceback(None)
     if finalize := getattr(super(base, module), "__del__", None):
         finalize()
 

@@ -4,6 +4,7 @@ import copy
 import gc
 import io
 import itertools
+import signal
 import weakref
 
 import pytest
@@ -15,6 +16,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import firstdiff
+from firstdiff._record import results
 
 clock = itertools.count(1)
 
@@ -114,6 +116,22 @@ def test_a_model_is_freed_on_time_and_its_other_bases_are_finalized(recorded):
         assert (weight(), closed) == (None, [True])
 
     recorded(job)
+
+
+def test_an_interruption_while_a_model_is_freed_reaches_the_job(recorded, monkeypatch):
+    def job():
+        model, spare = mlp(), nn.Linear(2, 2)
+        with monkeypatch.context() as patch:
+            patch.setattr(results, "_own_tensors", lambda _: signal.raise_signal(signal.SIGUSR1))
+            del spare
+        with pytest.raises(KeyboardInterrupt):
+            model(torch.ones(8))
+
+    earlier = signal.signal(signal.SIGUSR1, signal.default_int_handler)
+    try:
+        recorded(job)
+    finally:
+        signal.signal(signal.SIGUSR1, earlier)
 
 
 # What is saved.
