@@ -11,6 +11,7 @@ TEST_JOBS ?= 2
 PYTEST_ARGS ?=
 BENCH_ARGS ?=
 ACCURACY_ARGS ?=
+VERDICTS_ARGS ?=
 FUZZ_SECONDS ?= 60
 CLANG ?= clang
 
@@ -85,7 +86,8 @@ bench: build $(VENV)/has-torch $(VENV)/has-test
 	@$(tools)/cmake --build $(BUILD) --target bench_replay
 	$(with_package) $(tools)/python bench/run.py $(BENCH_ARGS)
 
-accuracy: build $(VENV)/has-torch
+accuracy: build $(VENV)/has-torch $(VENV)/has-test
+	$(with_package) $(tools)/python bench/verdicts.py $(VERDICTS_ARGS)
 	$(with_package) $(tools)/python bench/accuracy.py $(ACCURACY_ARGS)
 
 lint: build $(VENV)/has-torch $(VENV)/has-lint
