@@ -129,6 +129,9 @@ const fd_step_entry *fd_first_optimizer_step(const fd_process *process);
 /* The step of `whole` that starts from the parameters that `resumed` starts from, less the first
  * step of `resumed`; 0 if there is none. Neither run view may be shifted yet. */
 int64_t fd_find_offset(fd_arena *scratch, fd_rank_trace *whole, fd_rank_trace *resumed);
+/* For runs that end no step: whether `resumed` starts by loading what `whole` computes in training.
+ */
+bool fd_resumes_within(fd_arena *scratch, const fd_step_graph *resumed, const fd_step_graph *whole);
 
 /* The names of the optimizer state, or the buffers, that its partner had before `step` and that
  * `resumed` did not start with. */

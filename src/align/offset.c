@@ -42,9 +42,94 @@ static bool holds_all(const fd_step_graph *graph, fd_role role, fd_map *wanted, 
     return found == wanted->count;
 }
 
+/* Runs with no optimizer. They mark no initial parameters, so what they load before their
+ * first backward pass stands in for those. */
+
+/* Zeros, integers and single numbers are equal by chance. */
+static bool is_telling(const fd_access *access) {
+    return access->digest && access->layout->elements > 1 &&
+           fd_dtype_is_float(access->layout->dtype);
+}
+
+/* Or the step's first value, if it has no loss. */
+static const fd_value *first_loss(const fd_step_graph *graph) {
+    return graph->marked[FD_LOSS].count ? graph->marked[FD_LOSS].items[0] : graph->values;
+}
+
+static fd_step_graph *first_graph(fd_rank_trace *trace) {
+    return fd_load_step(trace, trace->process->steps.items[0].number + trace->run_view->shift);
+}
+
+/* What `resumed` loads, and `whole` does not start with. */
+static fd_map loaded_only_by(fd_arena *arena, const fd_step_graph *resumed,
+                             const fd_step_graph *whole) {
+    fd_map loaded = {0};
+    fd_map known = {0};
+    for (const fd_value *value = whole->values; value < first_loss(whole); value++) {
+        fd_map_put(arena, &known, fd_content_key(value->access), 1);
+    }
+    for (const fd_value *value = resumed->values; value < first_loss(resumed); value++) {
+        const fd_node *node = value->node;
+        if (fd_is_entry(node) && node->op->site->phase != FD_DATA && is_telling(value->access) &&
+            !fd_map_get(&known, fd_content_key(value->access))) {
+            fd_map_put(arena, &loaded, fd_content_key(value->access), 1);
+        }
+    }
+    return loaded;
+}
+
+/* The first step that ends with the most of the loaded values. A step's marks of an average lag by
+ * one update, and a GAN's cover one of its two models. */
+static int64_t find_offset_by_hand(fd_arena *scratch, fd_rank_trace *whole,
+                                   fd_rank_trace *resumed) {
+    const fd_step_graph *start = first_graph(resumed);
+    const fd_step_graph *other_start = first_graph(whole);
+    if (!start || !other_start) {
+        return 0;
+    }
+    const int64_t first_step = start->number;
+    const fd_map loaded = loaded_only_by(scratch, start, other_start);
+    int64_t offset = 0;
+    size_t most = 0;
+    for (size_t i = 0; loaded.count && i < whole->process->steps.count; i++) {
+        const fd_step_entry *entry = &whole->process->steps.items[i];
+        const fd_step_graph *graph =
+            entry->summary.ending == FD_STEPPED ? fd_load_step(whole, entry->number) : NULL;
+        size_t count = 0;
+        for (size_t k = 0; graph && k < graph->marked[FD_PARAMETER].count; k++) {
+            count +=
+                fd_map_get(&loaded, fd_content_key(graph->marked[FD_PARAMETER].items[k]->access));
+        }
+        if (count > most) {
+            most = count;
+            offset = entry->number + 1 - first_step;
+        } else if (most) {
+            break;
+        }
+        fd_run_view_trim(whole->run_view, NULL, entry->number);
+    }
+    return offset;
+}
+
+bool fd_resumes_within(fd_arena *scratch, const fd_step_graph *resumed,
+                       const fd_step_graph *whole) {
+    const fd_map loaded = loaded_only_by(scratch, resumed, whole);
+    for (const fd_value *value = first_loss(whole); value < whole->values + whole->value_count;
+         value++) {
+        if (value->access->use == FD_WRITES && !fd_is_entry(value->node) &&
+            fd_map_get(&loaded, fd_content_key(value->access))) {
+            return true;
+        }
+    }
+    return false;
+}
+
 int64_t fd_find_offset(fd_arena *scratch, fd_rank_trace *whole, fd_rank_trace *resumed) {
     const fd_step_entry *start = fd_first_optimizer_step(resumed->process);
     const fd_step_entry *other_start = fd_first_optimizer_step(whole->process);
+    if (!start && !other_start) {
+        return find_offset_by_hand(scratch, whole, resumed);
+    }
     if (!start || !other_start ||
         (start->number == other_start->number &&
          start->summary.digests[FD_INITIAL_PARAMETER] ==

@@ -12,7 +12,7 @@
  *
  * A place is a whole stack. But the runs are often two commits, so groups whose stack the other run
  * lacks get a second chance: reads by a line that looks like an edit of the same line, and saved
- * tensors by their name alone, or else by their place and shape. */
+ * tensors by their name alone, or else by their shape and their place or last line. */
 #include <ctype.h>
 
 #include "align/align.h"
@@ -55,6 +55,12 @@ static uint64_t by_saved_name_and_place(const fd_value *value) {
 static uint64_t by_shape_and_place(const fd_value *value) {
     const fd_layout *layout = value->access->layout;
     return layout->elements > 1 ? fd_mix(layout->type_key, fd_keys_of(value->node)->stack)
+                                : (uintptr_t)value;
+}
+
+static uint64_t by_shape_and_line(const fd_value *value) {
+    const fd_layout *layout = value->access->layout;
+    return layout->elements > 1 ? fd_mix(layout->type_key, fd_keys_of(value->node)->line)
                                 : (uintptr_t)value;
 }
 
@@ -264,6 +270,12 @@ static fd_values results_of(fd_arena *arena, const fd_step_graph *graph, fd_role
     return found;
 }
 
+/* What the other run does after the update before this step lies in this step too. */
+static bool is_first_after_resume(const fd_step_graph *graph, const fd_step_graph *other) {
+    return !fd_step_entry_of(graph->trace, graph->number - 1) &&
+           fd_step_entry_of(other->trace, other->number - 1);
+}
+
 fd_results fd_pair_results(fd_arena *arena, fd_step_graph *const graphs[2]) {
     /* Else one run has ended, and what it does last is not what the other does in mid-training. */
     const bool ends_alike = graphs[0]->entry->summary.ending == graphs[1]->entry->summary.ending;
@@ -282,8 +294,13 @@ fd_results fd_pair_results(fd_arena *arena, fd_step_graph *const graphs[2]) {
     if (ends_alike) {
         pair_groups(arena, saved, by_saved_name, &results);
         pair_groups(arena, saved, by_shape_and_place, &results);
+        pair_groups(arena, saved, by_shape_and_line, &results);
         pair_edited_places(arena, read_out, &results);
-        results.lone_watched = watched[0].count ? watched[0] : watched[1];
+        for (int side = 2; side-- > 0;) {
+            if (watched[side].count && !is_first_after_resume(graphs[!side], graphs[side])) {
+                results.lone_watched = watched[side];
+            }
+        }
     }
     return results;
 }

@@ -42,6 +42,11 @@ bool fd_was_skipped(const fd_step_graph *graph) {
     return happens_in(graph->trace->process, "record.skipped", graph->entry->number);
 }
 
+bool fd_ended_late(const fd_rank_trace *trace, int64_t step) {
+    const fd_step_entry *entry = fd_step_entry_of(trace, step);
+    return entry && happens_in(trace->process, "record.ended_late", entry->number);
+}
+
 /* Attempts. */
 
 typedef struct attempt_key {

@@ -19,6 +19,9 @@ bool fd_count_steps_differently(const fd_process *a, const fd_process *b);
 /* Whether a GradScaler skipped the step's update, since its gradients overflowed. */
 bool fd_was_skipped(const fd_step_graph *graph);
 
+/* Whether the step went on past its update, waiting for an optimizer that did not come. */
+bool fd_ended_late(const fd_rank_trace *trace, int64_t step);
+
 /* Whether `shorter` marks something with this role, and `longer` begins with the same values. */
 bool fd_marks_begin_alike(const fd_step_graph *shorter, const fd_step_graph *longer, fd_role role);
 

@@ -179,8 +179,19 @@ static void note_passes(fd_analysis *analysis, fd_rank_trace *trace, int64_t ste
         return;
     }
     const fd_step_graph *graphs[] = {fd_load_step(trace, step), fd_load_step(trace->partner, step)};
-    if (!graphs[0] || !graphs[1] ||
-        graphs[0]->marked[role].count == graphs[1]->marked[role].count) {
+    if (!graphs[0] || !graphs[1]) {
+        return;
+    }
+    for (int side = 0; side < 2 && role == FD_LOSS; side++) {
+        if (fd_resumes_within(&analysis->scratch, graphs[side], graphs[!side])) {
+            analysis->unaligned = fd_report_format(
+                analysis->report,
+                "%s resumes from within the other run, and no optimizer marks their steps. Call "
+                "firstdiff.step() after each update.",
+                fd_run_title(analysis, side));
+        }
+    }
+    if (graphs[0]->marked[role].count == graphs[1]->marked[role].count) {
         return;
     }
     fd_report *report = analysis->report;

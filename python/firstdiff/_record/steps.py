@@ -150,6 +150,7 @@ class Updates:
             self._end_wait(wait)
 
     def _end_wait(self, wait: _Wait) -> None:
+        self._session.trace.fact("record.ended_late", self._session.steps)
         for history in wait.awaited.values():
             history.missed = frozenset(wait.stepped)
         absent = [optimizer for history in wait.awaited.values() if (optimizer := history.optimizer()) is not None]

@@ -6,6 +6,7 @@
  * recorded and compared themselves, and replace the explanation of any argument or code path that
  * differs inside the optimizer. */
 #include "analysis/ops/rules.h"
+#include "base/occurrence.h"
 
 typedef FD_VECTOR(const fd_argument *) argument_list;
 
@@ -230,20 +231,40 @@ static settings settings_of(fd_arena *arena, const fd_step_graph *graph) {
     return found;
 }
 
-/* Each name once, though several parameter groups may have it. */
+/* Clears the keys of the settings that both sides have with equal values. */
+static void drop_equal_settings(fd_arena *arena, settings sides[2]) {
+    const fd_occurrences lists = fd_occurrences_for(arena, sides[0].count, sides[1].count);
+    for (int side = 0; side < 2; side++) {
+        for (size_t i = 0; i < sides[side].count; i++) {
+            const setting *each = &sides[side].items[i];
+            lists.keys[side][i] =
+                fd_mix(each->key, fd_hash_bytes(&each->value, sizeof(double))) | 1;
+        }
+    }
+    fd_pair_by_occurrence(&lists, sides[0].count, sides[1].count, false);
+    for (size_t i = 0; i < sides[0].count; i++) {
+        if (lists.matches[i] != FD_NO_MATCH) {
+            sides[0].items[i].key = sides[1].items[lists.matches[i]].key = 0;
+        }
+    }
+}
+
+/* Each name once, though several parameter groups may have it. Every optimizer numbers its groups
+ * from 0, so a key may come several times, and in any order. */
 static fd_hyperparameter_diffs compare_settings(fd_arena *arena, const fd_node *node) {
     settings sides[2];
     sides[fd_side_of(node)] = settings_of(arena, node->graph);
     sides[1 - fd_side_of(node)] = settings_of(arena, fd_partner_graph(node->graph));
+    drop_equal_settings(arena, sides);
     fd_map positions = {0};
-    for (size_t i = 0; i < sides[1].count; i++) {
-        fd_map_put(arena, &positions, sides[1].items[i].key, i + 1);
+    for (size_t i = sides[1].count; i-- > 0;) {
+        fd_map_put(arena, &positions, sides[1].items[i].key | 1, i + 1);
     }
     fd_map listed = {0};
     fd_hyperparameter_diffs diffs = {0};
     for (size_t i = 0; i < sides[0].count; i++) {
         const setting *a = &sides[0].items[i];
-        const uint64_t position = fd_map_get(&positions, a->key);
+        const uint64_t position = a->key ? fd_map_get(&positions, a->key | 1) : 0;
         const setting *b = position ? &sides[1].items[position - 1] : a;
         if (a->value != b->value && !isnan(a->value) &&
             !fd_map_put(arena, &listed, fd_hash_string(a->name), 1)) {

@@ -390,6 +390,14 @@ static fd_node *first_op(const fd_ancestry *ancestry) {
     return launch ? launch : node;
 }
 
+/* Whether the other side surely makes this write too, and its read just does not see it: it reads
+ * another tensor, or the same one earlier. `other` is the write that it does see. */
+static bool is_made_by_both(const fd_value *write, const fd_value *other) {
+    const fd_value *counterpart = fd_counterpart(write);
+    return counterpart && fd_same_value(write->access, counterpart->access) &&
+           (counterpart->access->storage == other->access->storage || other_side_has(write));
+}
+
 /* Chooses among the last four cases of fd_blame_code_path. */
 static fd_candidate *path_candidate(fd_walk *walk, fd_value *const reads[2],
                                     const fd_values writes[2], const fd_ancestry sides[2],
@@ -400,7 +408,10 @@ static fd_candidate *path_candidate(fd_walk *walk, fd_value *const reads[2],
          * many equal ops, the alignment cannot tell which one the other side left out. */
         const int64_t step_gap =
             writes[0].items[0]->node->graph->number - writes[1].items[0]->node->graph->number;
-        nodes[step_gap < 0] = step_gap ? writes[step_gap < 0].items[0]->node : NULL;
+        const int side = step_gap < 0;
+        fd_value *later = writes[side].items[0];
+        nodes[side] =
+            step_gap && !is_made_by_both(later, writes[!side].items[0]) ? later->node : NULL;
     }
     if (!nodes[0] && !nodes[1]) {
         fd_candidate *candidate =
@@ -408,6 +419,11 @@ static fd_candidate *path_candidate(fd_walk *walk, fd_value *const reads[2],
         candidate->add_details = add_producers;
         for (int side = 0; side < 2; side++) {
             candidate->evidence[side] = writes[side].count ? writes[side].items[0] : NULL;
+        }
+        /* Another model has other weights in every layer, each of which is read on its own line. */
+        if (candidate->evidence[0] && candidate->evidence[1]) {
+            fd_add_key(walk, candidate, "producers", fd_keys_of(candidate->evidence[0]->node)->line,
+                       fd_keys_of(candidate->evidence[1]->node)->line);
         }
         return candidate;
     }

@@ -159,3 +159,20 @@ bool fd_stops_at_packed_numbers(void *context, fd_value *const reads[2], const f
            fd_values_differ(reads[0]->access, reads[1]->access) &&
            is_plain_number(&walk->flow, reads[0]) && is_plain_number(&walk->flow, reads[1]);
 }
+
+bool fd_holds_packed_number(fd_walk *walk, const fd_pair *read_out) {
+    const fd_values a = fd_sources_of(&walk->flow, read_out->sides[0]).writes;
+    const fd_values b = fd_sources_of(&walk->flow, read_out->sides[1]).writes;
+    if (a.count != 1 || b.count != 1) {
+        return false;
+    }
+    const fd_node *const joins[] = {a.items[0]->node, b.items[0]->node};
+    for (uint32_t i = 0; i < joins[0]->op->access_count && i < joins[1]->op->access_count; i++) {
+        fd_value *const reads[] = {&joins[0]->values[i], &joins[1]->values[i]};
+        if (reads[0]->access->use == FD_READS && reads[1]->access->use == FD_READS &&
+            fd_stops_at_packed_numbers(walk, reads, NULL)) {
+            return true;
+        }
+    }
+    return false;
+}

@@ -8,12 +8,14 @@
  * FD_ESCAPE: `item`, `tolist`, `numpy`), and the other an argument, a new tensor or a branch. So a
  * read is taken to explain a later candidate only if the two differ in the same way. The candidate
  * is then derived, and the walk goes on from the read. */
+#include "analysis/ops/results.h"
 #include "analysis/ops/rules.h"
 
 /* Bounds the search that each candidate makes. */
 enum { MOST_READS_TRIED = 1024 };
 
-/* The pairs of Python reads in a step whose values differ, in run A's order. */
+/* The pairs of Python reads in a step whose values differ, in run A's order. Those with a clock
+ * reading in them are left out: their error is random, and could fit any candidate. */
 static const fd_pairs *differing_python_reads(fd_walk *walk, fd_step_graph *graph) {
     const uint64_t key = fd_mix(fd_hash_string("escapes"), (uintptr_t)graph);
     const uint64_t known = fd_map_get(&walk->memo, key);
@@ -24,7 +26,8 @@ static const fd_pairs *differing_python_reads(fd_walk *walk, fd_step_graph *grap
     for (size_t i = 0; i < graph->value_count; i++) {
         fd_value *read = &graph->values[i];
         fd_value *other = fd_kind_of(read->node) == FD_ESCAPE ? fd_counterpart(read) : NULL;
-        if (other && fd_values_differ(read->access, other->access)) {
+        if (other && fd_values_differ(read->access, other->access) &&
+            !fd_holds_packed_number(walk, &(fd_pair){{read, other}})) {
             FD_PUSH(walk->scratch, pairs, (fd_pair){{read, other}});
         }
     }

@@ -214,6 +214,40 @@ static fd_node *first_differing_draw(fd_walk *walk, fd_step_graph *graph, const 
     return index < end ? &graph->nodes[index] : NULL;
 }
 
+/* The draw that this op's loader made last, if no draw of the other side is its partner. */
+static fd_node *last_unpaired_draw(const fd_node *user) {
+    for (fd_node *node = user && user->op->loader ? fd_previous_node(user) : NULL;
+         node && user->graph->number - node->graph->number <= FD_MOST_PREFETCHED_STEPS;
+         node = fd_previous_node(node)) {
+        if (node->op->draw && node->op->loader == user->op->loader &&
+            fd_kind_of(node) != FD_RESEED && !only_seeds_workers(node)) {
+            return fd_partner(node) ? NULL : node;
+        }
+    }
+    return NULL;
+}
+
+/* A resumed run shuffles in its first step, and the other run has done so in an earlier one. */
+static bool blame_shuffles_of_two_steps(fd_walk *walk, const fd_candidate *candidate) {
+    fd_node *user = fd_candidate_node(candidate);
+    /* Views have no partners, and the op that collates them has. */
+    user =
+        fd_kind_of(user) == FD_VIEW && candidate->downstream ? candidate->downstream->node : user;
+    fd_node *const users[] = {user, fd_partner(user)};
+    fd_node *const draws[] = {last_unpaired_draw(users[fd_side_of(user)]),
+                              last_unpaired_draw(users[!fd_side_of(user)])};
+    if (!draws[0] || !draws[1] || fd_keys_of(draws[0])->near != fd_keys_of(draws[1])->near ||
+        draws[0]->op->draw->seed == draws[1]->op->draw->seed) {
+        return false;
+    }
+    if (!draws[0]->is_blamed) {
+        draws[0]->is_blamed = true;
+        const fd_query query = {candidate->downstream, NAN, false};
+        fd_add_candidate(walk, fd_random_candidate(walk, draws[0], draws[1], &query));
+    }
+    return true;
+}
+
 bool fd_blame_loader_draw(fd_walk *walk, const fd_candidate *candidate) {
     const fd_node *node = fd_candidate_node(candidate);
     if (!node->op->loader) {
@@ -232,7 +266,7 @@ bool fd_blame_loader_draw(fd_walk *walk, const fd_candidate *candidate) {
         fd_add_candidate(walk, fd_side_of(draw) ? fd_random_candidate(walk, partner, draw, &query)
                                                 : fd_random_candidate(walk, draw, partner, &query));
     }
-    return draw != NULL;
+    return draw || (walk->report->offset && blame_shuffles_of_two_steps(walk, candidate));
 }
 
 void fd_add_loader_keys(fd_walk *walk, fd_candidate *candidate, const fd_node *node) {

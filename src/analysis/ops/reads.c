@@ -83,6 +83,12 @@ static bool is_unchanged(const fd_value *write) {
     return counterpart && fd_same_value(write->access, counterpart->access);
 }
 
+/* If the other side loads the same tensor from a file, the file is not what differs. */
+static bool is_loaded_by_both(const fd_value *entry) {
+    return fd_node_is(entry->node, FD_OP_FROM_WORKER) && entry->node->op->site->phase != FD_DATA &&
+           is_unchanged(entry);
+}
+
 static bool is_same_draw(const fd_op *a, const fd_op *b) {
     return a->draw && b->draw && fd_mix_arguments(0, a) == fd_mix_arguments(0, b);
 }
@@ -105,9 +111,11 @@ static bool are_swapped(fd_walk *walk, fd_value *a, fd_value *b) {
  * they are not partners. They do not if one side ran the op once more, on top of the result of the
  * other's partner. */
 static bool correspond(fd_walk *walk, fd_value *a, fd_value *b) {
-    if (fd_same_value(a->access, b->access) || (fd_is_entry(a->node) && fd_is_entry(b->node)) ||
-        (fd_copied_from(a) && fd_copied_from(b))) {
+    if (fd_same_value(a->access, b->access) || (fd_copied_from(a) && fd_copied_from(b))) {
         return true;
+    }
+    if (fd_is_entry(a->node) && fd_is_entry(b->node)) {
+        return !is_loaded_by_both(a) || !is_loaded_by_both(b);
     }
     const fd_site_keys *x = fd_keys_of(a->node);
     const fd_site_keys *y = fd_keys_of(b->node);
@@ -208,6 +216,21 @@ static bool drop_overwritten_source(fd_walk *walk, read_pair *pair) {
             fd_values_differ(writes[0]->access, writes[1]->access) &&
             overwrites_value_of(walk, writes[side], writes[1 - side])) {
             pair->sources[1 - side].writes.count = 0;
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Both runs set a tensor up alike, and only one then copies other values into it, as when the other
+ * forgets to load a state. That copy is the difference, and not what set the tensor up. */
+static bool drop_unrestored_source(fd_walk *walk, read_pair *pair) {
+    fd_value *const writes[] = {sole_write(&pair->sources[0]), sole_write(&pair->sources[1])};
+    for (int side = 0; side < 2 && writes[0] && writes[1]; side++) {
+        if (fd_copied_from(writes[side]) && !fd_sure_partner(writes[side]->node) &&
+            is_unchanged(writes[!side]) && fd_values_differ(writes[0]->access, writes[1]->access) &&
+            overwrites_value_of(walk, writes[side], writes[!side])) {
+            pair->sources[!side].writes.count = 0;
             return true;
         }
     }
@@ -378,7 +401,8 @@ fd_read_diff fd_explain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_
         /* One wrong index or flag can change a result by any amount. */
         diff.error = NAN;
     }
-    if (walk->report->question != FD_ASKED_REPLICAS || !drop_overwritten_source(walk, &pair)) {
+    if (walk->report->question == FD_ASKED_REPLICAS ? !drop_overwritten_source(walk, &pair)
+                                                    : !drop_unrestored_source(walk, &pair)) {
         skip_lone_copies(walk, &pair, query);
     }
 

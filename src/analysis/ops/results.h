@@ -26,5 +26,7 @@ bool fd_differs_only_by_packed_numbers(fd_flow *flow, const fd_pair *read_out);
 /* For the walk's `stops_at`, with the walk as its context: whether two reads take such numbers into
  * a short list of figures. */
 bool fd_stops_at_packed_numbers(void *context, fd_value *const reads[2], const fd_query *query);
+/* Whether what two ops read is such a list, and one of those numbers differs. */
+bool fd_holds_packed_number(fd_walk *walk, const fd_pair *read_out);
 
 #endif

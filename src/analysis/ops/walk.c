@@ -183,9 +183,28 @@ static bool follows_from_overflow(const fd_candidate *candidate) {
     return other && fd_was_skipped(other) != fd_was_skipped(node->graph);
 }
 
+/* An optimizer that has gradients and never steps keeps a step open. What follows the update then
+ * lies in that step in one run, and in the next in the other. */
+static bool follows_from_late_end(const fd_candidate *candidate) {
+    const fd_node *node = fd_candidate_node(candidate);
+    if (candidate->cause != FD_CAUSE_CODE_PATH || node->op->site->phase != FD_OTHER) {
+        return false;
+    }
+    for (int64_t step = node->graph->number - 1; step <= node->graph->number; step++) {
+        if (fd_ended_late(fd_trace_of(node), step) !=
+            fd_ended_late(fd_trace_of(node)->partner, step)) {
+            return true;
+        }
+    }
+    return false;
+}
+
 void fd_add_candidate(fd_walk *walk, fd_candidate *candidate) {
     fd_retype_for_kernels(walk, candidate);
     fd_retype_for_hyperparameters(walk, candidate);
+    if (follows_from_late_end(candidate)) {
+        candidate->status = FD_DEPENDENT;
+    }
     const bool can_come_through_python = candidate->cause == FD_CAUSE_INPUT ||
                                          candidate->cause == FD_CAUSE_ARGUMENT ||
                                          candidate->cause == FD_CAUSE_CODE_PATH;

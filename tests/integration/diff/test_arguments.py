@@ -279,3 +279,23 @@ def test_gradient_accumulation_against_one_large_batch(bad):
         for x, y in zip(inputs[step].chunk(parts), labels[step].chunk(parts), strict=True):  # finds: argument at step 0
             (F.cross_entropy(model(x), y) / parts).backward()
         optimizer.step()
+
+
+@scenario("steps with lr 0.[45] against 0.[45]")
+def test_each_optimizers_settings_meet_their_own(bad):
+    model, (inputs, labels) = mlp(), batches()
+    body, head = adam(model[0]), adam(model[2], lr=0.4 if bad else 0.5)
+    for x, y in zip(inputs, labels, strict=True):
+        head.zero_grad()
+        learn(body, model(x), y)
+        head.step()  # finds: argument at step 0
+
+
+@scenario("0.[45] against 0.[45]")
+def test_a_logged_clock_reading_explains_no_argument(bad):
+    model, (inputs, labels) = mlp(), batches()
+    optimizer = adam(model)
+    for x, y in zip(inputs, labels, strict=True):
+        logits = model(x)
+        torch.stack([logits.detach().mean() * 0, torch.tensor(2.5 if bad else 2.0)]).tolist()
+        learn(optimizer, logits * (0.5 if bad else 0.4), y)  # finds: argument at step 0

@@ -362,3 +362,14 @@ def test_a_comparison_at_boundaries_claims_only_training_state(recorded):
     saved, watched = ([recorded(exported, scale, kind) for scale in (2, 3)] for kind in ("saved", "watched"))
     assert "what is saved or read out were not compared" in str(firstdiff.diff(*saved, boundaries=True))
     assert firstdiff.diff(*watched, boundaries=True).verdict == "inconclusive"
+
+
+def test_renamed_tensors_that_one_line_saves_for_two_callers_are_compared(recorded):
+    def export(prefix, scale):
+        model, (inputs, labels) = mlp(), batches()
+        learn(adam(model), model(inputs[0]), labels[0])
+        torch.save({prefix + name: weight * scale for name, weight in model.state_dict().items()}, io.BytesIO())
+
+    plain = recorded(lambda: export("", 2))
+    assert firstdiff.diff(plain, recorded(lambda: export("module.", 2))).verdict == "identical"
+    assert firstdiff.diff(plain, recorded(lambda: export("module.", 3))).verdict == "diverged"

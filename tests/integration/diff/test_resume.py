@@ -106,3 +106,55 @@ def test_a_job_that_dies_and_is_restarted_is_one_run(tmp_path):
     report = firstdiff.diff(tmp_path / "whole", tmp_path / "restarted")
     assert (report.verdict, report.compared.steps, report.raw["offset"]) == ("identical", 6, 4)
     assert "cut short in step 4" in report.warnings[0]
+
+
+def train_by_hand(checkpoint, resumes, marks_steps, stop=STEPS):
+    model, (inputs, labels) = mlp(), batches(STEPS)
+    if resumes:
+        model.load_state_dict(torch.load(io.BytesIO(checkpoint.getvalue())))
+    for step in range(SAVED_AT if resumes else 0, stop):
+        if step == SAVED_AT and not resumes:
+            torch.save(model.state_dict(), checkpoint)
+        model.zero_grad()
+        nn.functional.cross_entropy(model(inputs[step]), labels[step]).backward()
+        for weight in model.parameters():
+            weight.data -= 0.1 * weight.grad
+        if marks_steps:
+            firstdiff.step()
+        firstdiff.watch("bias", model[0].bias)
+
+
+def test_a_resume_with_no_optimizer_is_lined_up_by_what_it_loads(recorded):
+    checkpoint = io.BytesIO()
+    whole, resumed = (recorded(train_by_hand, checkpoint, resumes, True) for resumes in (False, True))
+    for a, b, offset in ((whole, resumed, SAVED_AT), (resumed, whole, -SAVED_AT)):
+        report = firstdiff.diff(a, b)
+        assert (report.verdict, report.raw["offset"]) == ("identical", offset), str(report)
+
+
+def test_a_resume_that_ends_no_step_cannot_be_lined_up(recorded):
+    checkpoint = io.BytesIO()
+    whole = recorded(train_by_hand, checkpoint, False, False, stop=STEPS - 1)
+    report = firstdiff.diff(whole, recorded(train_by_hand, checkpoint, True, False))
+    assert (report.verdict, report.findings) == ("inconclusive", [])
+    assert any("Run B resumes from within the other run" in warning for warning in report.warnings)
+
+
+def test_a_resumed_loader_with_another_seed_is_blamed_on_its_shuffle(recorded):
+    checkpoint = io.BytesIO()
+
+    def job(start, seed):
+        model, (inputs, labels) = mlp(), batches(1, 32)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        if start:
+            model.load_state_dict(torch.load(io.BytesIO(checkpoint.getvalue())))
+        rows = torch.utils.data.TensorDataset(inputs[0], labels[0])
+        loader = torch.utils.data.DataLoader(rows, 8, shuffle=True, generator=torch.Generator().manual_seed(seed))
+        for step, (x, y) in enumerate(loader):
+            if step == 2 and not start:
+                torch.save(model.state_dict(), checkpoint)
+            if step >= start:
+                learn(optimizer, model(x), y)
+
+    report = firstdiff.diff(recorded(job, 0, 1), recorded(job, 2, 2))
+    assert [finding.cause for finding in report.findings] == ["random"], str(report)

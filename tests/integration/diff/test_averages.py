@@ -1,0 +1,65 @@
+"""An average of the weights is a second model that looks like the first, and is updated between steps."""
+
+import copy
+import io
+
+import torch
+from scenario import adam, batches, learn, mlp, scenario
+
+
+@torch.no_grad()
+def update(average, model):
+    for mean, weight in zip(average.parameters(), model.parameters(), strict=True):
+        mean.lerp_(weight, 0.25)
+
+
+def stored(value):
+    file = io.BytesIO()
+    torch.save(value, file)
+    return file.getvalue()
+
+
+@scenario("takes another tensor")
+def test_the_wrong_model_is_evaluated(bad):
+    model, (inputs, labels) = mlp(), batches()
+    optimizer, average = adam(model), copy.deepcopy(model)
+    for x, y in zip(inputs, labels, strict=True):
+        learn(optimizer, model(x), y)
+        update(average, model)
+    evaluated = model if bad else average
+    evaluated(inputs[0]).sum().item()  # finds: code_path at step 5
+
+
+@scenario("aten::copy_")
+def test_a_state_that_is_not_loaded_is_blamed_on_the_load(bad):
+    model, (inputs, labels) = mlp(), batches()
+    optimizer, average = adam(model), copy.deepcopy(model)
+    for step, (x, y) in enumerate(zip(inputs, labels, strict=True)):
+        if step == 2:
+            state, average = stored(average.state_dict()), mlp(seed=1)
+            if not bad:
+                average.load_state_dict(torch.load(io.BytesIO(state)))  # finds: code_path at step 2
+        learn(optimizer, model(x), y)
+        update(average, model)
+
+
+CHECKPOINT = stored({"live": torch.linspace(0, 1, 8), "average": torch.linspace(0, 2, 8)})
+
+
+@scenario("takes another tensor")
+def test_another_tensor_of_one_checkpoint_is_no_other_file(bad):
+    model, (inputs, labels) = mlp(), batches()
+    gain = torch.load(io.BytesIO(CHECKPOINT))["live" if bad else "average"]
+    learn(adam(model), model(inputs[0] * gain), labels[0])  # finds: code_path at step 0
+
+
+@scenario()
+def test_an_idle_optimizer_is_the_only_origin(bad):
+    model, (inputs, labels) = mlp(), batches()
+    body, head, average = adam(model[0]), adam(model[2], lr=0.5), copy.deepcopy(model)
+    for x, y in zip(inputs, labels, strict=True):
+        head.zero_grad()
+        learn(body, model(x), y)
+        if not bad:
+            head.step()  # finds: code_path at step 0
+        update(average, model)
