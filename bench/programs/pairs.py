@@ -66,7 +66,7 @@ class Fault:
 
 
 _UPDATE = r"\.step\(|velocity"
-_DRAW = r"dropout|torch\.rand|Linear\(|Embedding\(|get_rng_state"
+_DRAW = r"dropout|torch\.rand|Linear\(|Embedding\(|multinomial|get_rng_state"
 _BATCH = r"yield|from_numpy|model\((x|inputs)\)|cross_entropy|one_hot"
 _AVERAGE = r"averaged|lerp_|copy_\(mean"
 _MODE = r"self\.norm\(|dropout"
@@ -117,10 +117,10 @@ FAULTS = {
     "other_batch": Fault("input", _BATCH),
     "wrong_label": Fault("input", _BATCH),
     "shifted_slice": Fault("argument", _BATCH),
-    # Resuming
-    "optimizer_not_restored": Fault("input argument code_path", _UPDATE),
-    "scaler_not_restored": Fault("input argument", r"scaler\."),
-    "average_not_restored": Fault("input code_path", _AVERAGE),
+    # Resuming. If the other run never stopped, it has no load to point at, only the state that is made afresh.
+    "optimizer_not_restored": Fault("input argument code_path", rf"{_UPDATE}|torch\.optim|velocities"),
+    "scaler_not_restored": Fault("input argument code_path", r"scaler\."),
+    "average_not_restored": Fault("input code_path", rf"{_AVERAGE}|Net\(\)"),
     "generator_not_restored": Fault("random", _DRAW),
     "data_not_restored": Fault("input argument", _BATCH),
     # Averaging, evaluation and export

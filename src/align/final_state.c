@@ -36,6 +36,16 @@ typedef struct final_mark {
 
 typedef FD_VECTOR(final_mark) final_marks;
 
+/* In a run that ends no step, nothing marks what is trained. It shows in the last write, which
+ * computes from weights. */
+static bool is_updated_by_hand(const fd_value *value) {
+    const fd_step_graph *graph = value->node->graph;
+    const fd_op *write = value->previous_write ? value->previous_write->node->op : NULL;
+    return graph->trace->process->steps.count == 1 && graph->marked[FD_LOSS].count && write &&
+           write->serial > graph->marked[FD_LOSS].items[0]->node->op->serial &&
+           write->reads_weights && !(write->site->traits & FD_COPIES);
+}
+
 static final_mark note_mark(const fd_value *value) {
     const fd_site *site = value->node->op->site;
     const fd_access *access = value->access;
@@ -51,7 +61,7 @@ static final_mark note_mark(const fd_value *value) {
         .value = fd_mix(access->layout->type_key, access->digest),
         .written_step = is_written_earlier ? access->earlier_step + graph->trace->run_view->shift
                                            : graph->number,
-        .is_trained = site->traits & FD_TRAINED,
+        .is_trained = (site->traits & FD_TRAINED) || is_updated_by_hand(value),
         .is_readable = fd_has_digest(access)};
 }
 

@@ -4,8 +4,10 @@
  * offset. Values are compared as a set, since a checkpoint may rename them. */
 #include "align/align.h"
 
+#include "align/steps.h"
 #include "base/hash.h"
 #include "graph/step_cache.h"
+#include "trace/extent.h"
 
 const fd_step_entry *fd_first_optimizer_step(const fd_process *process) {
     for (size_t i = 0; i < process->steps.count; i++) {
@@ -42,14 +44,34 @@ static bool holds_all(const fd_step_graph *graph, fd_role role, fd_map *wanted, 
     return found == wanted->count;
 }
 
-/* Runs with no optimizer. They mark no initial parameters, so what they load before their
- * first backward pass stands in for those. */
-
 /* Zeros, integers and single numbers are equal by chance. */
 static bool is_telling(const fd_access *access) {
     return access->digest && access->layout->elements > 1 &&
            fd_dtype_is_float(access->layout->dtype);
 }
+
+/* Whether an optimizer changes a wanted value. Then it is only a copy, such as an average, that
+ * still holds it. */
+static bool overwrites_any(const fd_step_graph *graph, const fd_map *wanted) {
+    for (const fd_value *write = graph->values; write < graph->values + graph->value_count;
+         write++) {
+        if (write->access->use != FD_WRITES || write->node->op->site->phase != FD_OPTIMIZER) {
+            continue;
+        }
+        for (const fd_value *read = write->node->values; read < write; read++) {
+            if (is_telling(read->access) && fd_same_view(read->access, write->access) &&
+                read->access->storage == write->access->storage &&
+                fd_values_differ(read->access, write->access) &&
+                fd_map_get(wanted, fd_content_key(read->access))) {
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+/* Runs with no optimizer. They mark no initial parameters, so what they load before their
+ * first backward pass stands in for those. */
 
 /* Or the step's first value, if it has no loss. */
 static const fd_value *first_loss(const fd_step_graph *graph) {
@@ -159,8 +181,11 @@ int64_t fd_find_offset(fd_arena *scratch, fd_rank_trace *whole, fd_rank_trace *r
             entry->summary.digests[FD_LOSS] == start->summary.digests[FD_LOSS]) {
             return entry->number - start->number;
         }
-        if (holds_all(fd_load_step(whole, entry->number), FD_PARAMETER, &wanted, scratch,
-                      round++)) {
+        const fd_step_graph *graph = fd_load_step(whole, entry->number);
+        /* A step that ends late may have lost a model by then. */
+        const bool holds = holds_all(graph, FD_PARAMETER, &wanted, scratch, round++) ||
+                           (graph && offset && fd_ended_late(whole, entry->number));
+        if (holds && !(offset && overwrites_any(graph, &wanted))) {
             offset = entry->number + 1 - start->number;
         } else if (offset) {
             return offset;

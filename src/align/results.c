@@ -17,6 +17,7 @@
 
 #include "align/align.h"
 
+#include "align/steps.h"
 #include "trace/describe.h"
 #include "trace/reader.h"
 
@@ -58,9 +59,10 @@ static uint64_t by_shape_and_place(const fd_value *value) {
                                 : (uintptr_t)value;
 }
 
-static uint64_t by_shape_and_line(const fd_value *value) {
+/* Whatever the dtype, since that may be what differs. */
+static uint64_t by_size_and_line(const fd_value *value) {
     const fd_layout *layout = value->access->layout;
-    return layout->elements > 1 ? fd_mix(layout->type_key, fd_keys_of(value->node)->line)
+    return layout->elements > 1 ? fd_mix((uint64_t)layout->elements, fd_keys_of(value->node)->line)
                                 : (uintptr_t)value;
 }
 
@@ -253,12 +255,45 @@ static bool is_training_thread(const fd_process *process, uint32_t thread) {
     return !thread;
 }
 
+/* The first op whose results belong to the next step. Those are the ones after the update, in a
+ * step that only this run ended late. */
+static size_t end_of_results(const fd_step_graph *graph) {
+    size_t end = graph->step.op_count;
+    if (fd_ended_late(graph->trace, graph->number) &&
+        !fd_ended_late(graph->trace->partner, graph->number)) {
+        while (end && !(graph->step.ops[end - 1].site->phase == FD_OPTIMIZER &&
+                        graph->step.ops[end - 1].site->kind == FD_COMPUTE)) {
+            end--;
+        }
+    }
+    return end ? end : graph->step.op_count;
+}
+
+static fd_values marks_of(fd_arena *arena, const fd_step_graph *graph, fd_role role) {
+    const fd_step_graph *before = fd_ended_late(graph->trace, graph->number - 1)
+                                      ? fd_load_step(graph->trace, graph->number - 1)
+                                      : NULL;
+    const fd_step_graph *const graphs[] = {before, graph};
+    fd_values marks = {0};
+    for (int is_own = !before; is_own < 2; is_own++) {
+        const fd_values *all = &graphs[is_own]->marked[role];
+        const size_t end = end_of_results(graphs[is_own]);
+        for (size_t i = 0; i < all->count; i++) {
+            if ((fd_index_of(all->items[i]->node) < end) == is_own) {
+                FD_PUSH(arena, marks, all->items[i]);
+            }
+        }
+    }
+    return marks;
+}
+
 static fd_values results_of(fd_arena *arena, const fd_step_graph *graph, fd_role role) {
+    const fd_values marks = marks_of(arena, graph, role);
     fd_values found = {0};
     uint32_t thread = 0;
     bool counts = true;
-    for (size_t i = 0; i < graph->marked[role].count; i++) {
-        fd_value *value = graph->marked[role].items[i];
+    for (size_t i = 0; i < marks.count; i++) {
+        fd_value *value = marks.items[i];
         if (value->node->op->site->thread != thread && role != FD_WATCHED) {
             thread = value->node->op->site->thread;
             counts = is_training_thread(graph->trace->process, thread);
@@ -294,7 +329,7 @@ fd_results fd_pair_results(fd_arena *arena, fd_step_graph *const graphs[2]) {
     if (ends_alike) {
         pair_groups(arena, saved, by_saved_name, &results);
         pair_groups(arena, saved, by_shape_and_place, &results);
-        pair_groups(arena, saved, by_shape_and_line, &results);
+        pair_groups(arena, saved, by_size_and_line, &results);
         pair_edited_places(arena, read_out, &results);
         for (int side = 2; side-- > 0;) {
             if (watched[side].count && !is_first_after_resume(graphs[!side], graphs[side])) {

@@ -47,6 +47,11 @@ bool fd_ended_late(const fd_rank_trace *trace, int64_t step) {
     return entry && happens_in(trace->process, "record.ended_late", entry->number);
 }
 
+bool fd_bounds_differ(const fd_rank_trace *trace, int64_t step) {
+    return fd_ended_late(trace, step) != fd_ended_late(trace->partner, step) ||
+           fd_ended_late(trace, step - 1) != fd_ended_late(trace->partner, step - 1);
+}
+
 /* Attempts. */
 
 typedef struct attempt_key {
@@ -161,6 +166,11 @@ static int64_t find_restart(const fd_process *process, const fd_process *other) 
     const fd_step_entry *start = &other->steps.items[0];
     const int64_t surplus = steps_taken(process) - steps_taken(other);
     if (start->number || first->number || !has_role(first, FD_LOSS)) {
+        return 0;
+    }
+    /* A run that starts with an optimizer's state, and from other weights, is a resumed one. */
+    if (has_role(start, FD_INITIAL_OPTIMIZER_STATE) &&
+        !agree_on(first, start, FD_INITIAL_PARAMETER)) {
         return 0;
     }
     for (size_t i = process->steps.count; i-- > 1;) {

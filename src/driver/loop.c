@@ -264,6 +264,12 @@ static void withdraw_findings(fd_analysis *analysis) {
         report->steps_are_unaligned = true;
         fd_add_message(report, &report->lacking, "%s", analysis->unaligned);
     }
+    /* In one long step, ops that differ are paired by counting, which more passes upset. */
+    for (size_t i = 1; report->lengths.unit == FD_IN_BACKWARD_PASSES && i < report->findings.count;
+         i++) {
+        fd_confidence *confidence = &report->findings.items[i].confidence;
+        *confidence = *confidence == FD_HIGH ? FD_MEDIUM : *confidence;
+    }
 }
 
 /* Returns false if the comparer wants no more. */

@@ -203,7 +203,8 @@ fd_candidate *fd_argument_candidate(fd_walk *walk, fd_value *const writes[2],
 
 /* An optimizer's settings. */
 
-enum { NO_SETTING_DIFFERS = 1 };
+/* The low bits of a settings_key. A setting of 0 turns something off, and so may select ops. */
+enum { NO_SETTING_DIFFERS = 1, ONE_IS_OFF = 4 };
 
 typedef struct setting {
     uint64_t key;
@@ -277,10 +278,12 @@ static fd_hyperparameter_diffs compare_settings(fd_arena *arena, const fd_node *
 /* A hash of the names that differ, which is never 0; NO_SETTING_DIFFERS if none does. */
 static uint64_t settings_key(const fd_hyperparameter_diffs *diffs) {
     uint64_t key = 0;
+    bool is_off = false;
     for (size_t i = 0; i < diffs->count; i++) {
         key = fd_mix(key, fd_hash_string(diffs->items[i].name)) | 2;
+        is_off |= diffs->items[i].values[0] == 0 || diffs->items[i].values[1] == 0;
     }
-    return key | NO_SETTING_DIFFERS;
+    return (key & ~(uint64_t)ONE_IS_OFF) | (is_off ? ONE_IS_OFF : 0) | NO_SETTING_DIFFERS;
 }
 
 static void add_hyperparameters(fd_walk *walk, const fd_candidate *candidate, fd_finding *finding) {
@@ -311,7 +314,8 @@ void fd_retype_for_hyperparameters(fd_walk *walk, fd_candidate *candidate) {
     if (key == NO_SETTING_DIFFERS) {
         return;
     }
-    const bool runs_other_ops = candidate->cause == FD_CAUSE_CODE_PATH && !candidate->rests_on_size;
+    const bool runs_other_ops =
+        candidate->cause == FD_CAUSE_CODE_PATH && !candidate->rests_on_size && (key & ONE_IS_OFF);
     fd_retype(candidate, runs_other_ops ? FD_OTHER_OPTIMIZER_OPS : FD_OTHER_HYPERPARAMETERS,
               add_hyperparameters);
     /* If its inputs differ too, the settings are the only evidence. Drop the keys that would join
@@ -323,8 +327,8 @@ void fd_retype_for_hyperparameters(fd_walk *walk, fd_candidate *candidate) {
     candidate->confidence = FD_HIGH;
     candidate->rests_on_size = false;
     candidate->is_certain = true;
-    candidate->settings_key = key;
-    fd_add_key(walk, candidate, "settings", key, 0);
+    candidate->settings_key = key | ONE_IS_OFF;
+    fd_add_key(walk, candidate, "settings", candidate->settings_key, 0);
 }
 
 static bool has_schedule(fd_arena *arena, const fd_step_graph *graph) {

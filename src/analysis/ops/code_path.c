@@ -390,10 +390,19 @@ static fd_node *first_op(const fd_ancestry *ancestry) {
     return launch ? launch : node;
 }
 
+/* Then the file is right, and the two sides use its value at different points. */
+static bool loads_what_other_side_has(const fd_value *write) {
+    return fd_node_is(write->node, FD_OP_FROM_WORKER) && write->node->op->site->phase != FD_DATA &&
+           other_side_has(write);
+}
+
 /* Whether the other side surely makes this write too, and its read just does not see it: it reads
  * another tensor, or the same one earlier. `other` is the write that it does see. */
 static bool is_made_by_both(const fd_value *write, const fd_value *other) {
     const fd_value *counterpart = fd_counterpart(write);
+    if (loads_what_other_side_has(write)) {
+        return true;
+    }
     return counterpart && fd_same_value(write->access, counterpart->access) &&
            (counterpart->access->storage == other->access->storage || other_side_has(write));
 }
@@ -531,7 +540,8 @@ void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values
     for (int side = 0; side < 2; side++) {
         for (size_t i = 0; i < writes[side].count; i++) {
             fd_value *write = writes[side].items[i];
-            if (is_lone_entry(&writes[side]) && is_only_cast(reads, write)) {
+            if (is_lone_entry(&writes[side]) &&
+                (is_only_cast(reads, write) || loads_what_other_side_has(write))) {
                 continue;
             }
             const bool are_the_ops =
@@ -553,6 +563,7 @@ void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values
     for (int side = 0; side < 2 && !both.inputs_differ; side++) {
         if (is_lone_entry(&writes[side]) && writes[1 - side].count == 1 &&
             !is_only_cast(reads, writes[side].items[0]) &&
+            !loads_what_other_side_has(writes[side].items[0]) &&
             writes[side].items[0]->node->op->site->phase != FD_OPTIMIZER) {
             fd_blame_entry(walk, (fd_value *const[]){writes[0].items[0], writes[1].items[0]},
                            query);

@@ -17,6 +17,7 @@
  * Python is known as such. */
 #include <stdlib.h>
 
+#include "analysis/ops/results.h"
 #include "analysis/ops/rules.h"
 #include "graph/step_cache.h"
 
@@ -136,7 +137,8 @@ static python_reads find_reads(fd_walk *walk, fd_step_graph *graph, fd_step_grap
         read.error =
             read.kind == FIGURE || read.kind == FLOATS ? error_between(walk, &read.values) : NAN;
         read.error = isnan(read.error) ? INFINITY : read.error;
-        if (read.error > 2 * largest[read.kind] && is_from_training(walk, node->values)) {
+        if (read.error > 2 * largest[read.kind] && is_from_training(walk, node->values) &&
+            !fd_holds_packed_number(walk, &read.values)) {
             largest[read.kind] = read.error;
             FD_PUSH(walk->scratch, reads, read);
         }

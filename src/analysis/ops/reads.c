@@ -5,6 +5,7 @@
  * differs, and the walk goes on there. If some write has no counterpart, the code path differs. If
  * all pairs agree, the difference arose between the write and the read: the reads look at different
  * parts of the data, or the memory changed. fd_explain_reads lists the cases. */
+#include "align/steps.h"
 #include "analysis/ops/rules.h"
 
 /* Both bound the time that one read takes. */
@@ -89,6 +90,14 @@ static bool is_loaded_by_both(const fd_value *entry) {
            is_unchanged(entry);
 }
 
+/* Whether the op follows an update in a step that only its run ended late, and the other op lies in
+ * the next. */
+static bool is_parted_from(const fd_node *node, const fd_node *other) {
+    const int64_t step = node->graph->number;
+    return node->op->site->phase == FD_OTHER && other->graph->number == step + 1 &&
+           fd_ended_late(fd_trace_of(node), step) && !fd_ended_late(fd_trace_of(other), step);
+}
+
 static bool is_same_draw(const fd_op *a, const fd_op *b) {
     return a->draw && b->draw && fd_mix_arguments(0, a) == fd_mix_arguments(0, b);
 }
@@ -137,8 +146,11 @@ static bool correspond(fd_walk *walk, fd_value *a, fd_value *b) {
     if (a->node->graph->number != b->node->graph->number && fd_partner_graph(a->node->graph) &&
         fd_partner_graph(b->node->graph)) {
         /* The writes are of different steps: one side went on updating a tensor that the other left
-         * alone. Only two draws at one place still correspond. */
-        return x->near == y->near && a->node->op->draw && b->node->op->draw;
+         * alone. Only two draws at one place still correspond, and two ops that a late end of a
+         * step has parted. */
+        return (x->near == y->near && a->node->op->draw && b->node->op->draw) ||
+               (x->full == y->full &&
+                (is_parted_from(a->node, b->node) || is_parted_from(b->node, a->node)));
     }
     /* An optimizer's ops are aligned by the names of their tensors, which is reliable. If each
      * write agrees with its own partner, these two belong to different parameters. */

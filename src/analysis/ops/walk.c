@@ -187,16 +187,8 @@ static bool follows_from_overflow(const fd_candidate *candidate) {
  * lies in that step in one run, and in the next in the other. */
 static bool follows_from_late_end(const fd_candidate *candidate) {
     const fd_node *node = fd_candidate_node(candidate);
-    if (candidate->cause != FD_CAUSE_CODE_PATH || node->op->site->phase != FD_OTHER) {
-        return false;
-    }
-    for (int64_t step = node->graph->number - 1; step <= node->graph->number; step++) {
-        if (fd_ended_late(fd_trace_of(node), step) !=
-            fd_ended_late(fd_trace_of(node)->partner, step)) {
-            return true;
-        }
-    }
-    return false;
+    return candidate->cause == FD_CAUSE_CODE_PATH && node->op->site->phase == FD_OTHER &&
+           fd_bounds_differ(fd_trace_of(node), node->graph->number);
 }
 
 void fd_add_candidate(fd_walk *walk, fd_candidate *candidate) {

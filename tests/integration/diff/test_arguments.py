@@ -299,3 +299,21 @@ def test_a_logged_clock_reading_explains_no_argument(bad):
         logits = model(x)
         torch.stack([logits.detach().mean() * 0, torch.tensor(2.5 if bad else 2.0)]).tolist()
         learn(optimizer, logits * (0.5 if bad else 0.4), y)  # finds: argument at step 0
+
+
+@scenario("betas")
+def test_a_setting_comes_before_the_implementation(bad):
+    model, (inputs, labels) = mlp(), batches()
+    optimizer = adam(model, betas=(0.8 if bad else 0.9, 0.999), foreach=bad)
+    learn(optimizer, model(inputs[0]), labels[0])  # finds: argument at step 0
+
+
+@scenario()
+def test_a_logged_clock_reading_explains_no_data(bad):
+    model, (inputs, labels) = mlp(), batches()
+    optimizer = adam(model)
+    for step, (x, y) in enumerate(zip(inputs, labels, strict=True)):
+        y = torch.tensor([0] * len(y)) if bad and step == 2 else torch.tensor([1] * len(y))  # finds: input at step 2
+        logits = model(x)
+        learn(optimizer, logits, y)
+        torch.stack([logits.detach().mean(), torch.tensor(2.5 if bad else 2.0)]).tolist()

@@ -6,6 +6,8 @@ import io
 import torch
 from scenario import adam, batches, learn, mlp, scenario
 
+import firstdiff
+
 
 @torch.no_grad()
 def update(average, model):
@@ -63,3 +65,21 @@ def test_an_idle_optimizer_is_the_only_origin(bad):
         if not bad:
             head.step()  # finds: code_path at step 0
         update(average, model)
+
+
+def test_a_copy_of_older_weights_does_not_shift_a_resume(recorded):
+    checkpoint = io.BytesIO()
+
+    def job(start, scale):
+        model, (inputs, labels) = mlp(), batches()
+        optimizer, target = torch.optim.SGD(model.parameters(), lr=0.1), copy.deepcopy(model)
+        if start:
+            model.load_state_dict(torch.load(io.BytesIO(checkpoint.getvalue())))
+        for step in range(start, len(inputs)):
+            if step == 2 and not start:
+                torch.save(model.state_dict(), checkpoint)
+            target.load_state_dict(model.state_dict())
+            learn(optimizer, model(inputs[step]) * scale, labels[step])
+
+    report = firstdiff.diff(recorded(job, 0, 1.5), recorded(job, 2, 2.5))
+    assert (report.raw["offset"], [finding.cause for finding in report.findings]) == (2, ["argument"]), str(report)

@@ -365,11 +365,27 @@ def test_a_comparison_at_boundaries_claims_only_training_state(recorded):
 
 
 def test_renamed_tensors_that_one_line_saves_for_two_callers_are_compared(recorded):
-    def export(prefix, scale):
+    def export(prefix, scale, dtype=torch.float16):
         model, (inputs, labels) = mlp(), batches()
         learn(adam(model), model(inputs[0]), labels[0])
-        torch.save({prefix + name: weight * scale for name, weight in model.state_dict().items()}, io.BytesIO())
+        torch.save(
+            {prefix + name: (weight * scale).to(dtype) for name, weight in model.state_dict().items()}, io.BytesIO()
+        )
 
     plain = recorded(lambda: export("", 2))
     assert firstdiff.diff(plain, recorded(lambda: export("module.", 2))).verdict == "identical"
     assert firstdiff.diff(plain, recorded(lambda: export("module.", 3))).verdict == "diverged"
+    assert firstdiff.diff(plain, recorded(lambda: export("module.", 2, torch.bfloat16))).verdict == "diverged"
+
+
+def test_a_model_that_is_trained_by_hand_is_not_paired_with_a_spare_one(recorded):
+    def job(is_wrapped):
+        spares, (inputs, labels) = [mlp(seed=1) for _ in range(1 + is_wrapped)], batches()
+        model = nn.Sequential(mlp()) if is_wrapped else mlp()
+        F.cross_entropy(model(inputs[0]), labels[0]).backward()
+        for weight in model.parameters():
+            weight.data.sub_(weight.grad)
+        return spares
+
+    report = firstdiff.diff(recorded(job, False), recorded(job, True))
+    assert report.verdict == "identical", str(report)

@@ -140,7 +140,7 @@ def test_an_update_that_a_scaler_skips_ends_its_step(recorded):
     assert (causes(report), report.compared.steps) == ([("argument", 1)], STEPS), str(report)
 
 
-def gan(checkpoint, resumes=False, gain=1.0):
+def gan(checkpoint, resumes=False, gain=1.0, shown=1.0):
     torch.manual_seed(0)
     maker, critic, real = nn.Linear(8, 8), nn.Linear(8, 1), batches()[0]
     average = copy.deepcopy(maker).requires_grad_(False)
@@ -157,6 +157,7 @@ def gan(checkpoint, resumes=False, gain=1.0):
         parts[3].step()
         with torch.no_grad():
             average.weight.lerp_(maker.weight, 0.1)
+            (maker.bias * (shown if turn == 2 else 1.0)).tolist()
         if turn == 1 and not checkpoint.tell():
             torch.save([part.state_dict() for part in parts], checkpoint)
 
@@ -167,6 +168,13 @@ def test_optimizers_that_take_turns_make_a_step_each(recorded):
     assert causes(firstdiff.diff(whole, recorded(gan, io.BytesIO(), gain=2.0))) == [("argument", 6)]
     report = firstdiff.diff(whole, recorded(gan, checkpoint, resumes=True))
     assert (report.verdict, report.raw["offset"], report.compared.steps) == ("identical", 4, 6), str(report)
+
+
+def test_what_follows_an_update_is_compared_though_one_run_still_awaited_an_optimizer(recorded):
+    checkpoint = io.BytesIO()
+    whole = recorded(gan, checkpoint)
+    report = firstdiff.diff(whole, recorded(gan, checkpoint, resumes=True, shown=2.0))
+    assert [finding.cause for finding in report.findings] == ["argument"], str(report)
 
 
 def skipping(skipped=(), steps=STEPS, by_hand=False):
