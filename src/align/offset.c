@@ -102,8 +102,8 @@ static fd_map loaded_only_by(fd_arena *arena, const fd_step_graph *resumed,
 
 /* The first step that ends with the most of the loaded values. A step's marks of an average lag by
  * one update, and a GAN's cover one of its two models. */
-static int64_t find_offset_by_hand(fd_arena *scratch, fd_rank_trace *whole,
-                                   fd_rank_trace *resumed) {
+static int64_t find_offset_by_loads(fd_arena *scratch, fd_rank_trace *whole,
+                                    fd_rank_trace *resumed) {
     const fd_step_graph *start = first_graph(resumed);
     const fd_step_graph *other_start = first_graph(whole);
     if (!start || !other_start) {
@@ -150,7 +150,7 @@ int64_t fd_find_offset(fd_arena *scratch, fd_rank_trace *whole, fd_rank_trace *r
     const fd_step_entry *start = fd_first_optimizer_step(resumed->process);
     const fd_step_entry *other_start = fd_first_optimizer_step(whole->process);
     if (!start && !other_start) {
-        return find_offset_by_hand(scratch, whole, resumed);
+        return find_offset_by_loads(scratch, whole, resumed);
     }
     if (!start || !other_start ||
         (start->number == other_start->number &&
@@ -192,7 +192,8 @@ int64_t fd_find_offset(fd_arena *scratch, fd_rank_trace *whole, fd_rank_trace *r
         }
         fd_run_view_trim(whole->run_view, NULL, entry->number);
     }
-    return offset;
+    /* Something may have changed a parameter between the load and the first update. */
+    return offset ? offset : find_offset_by_loads(scratch, whole, resumed);
 }
 
 /* Set-up may load a value and never use it, so only what training reads counts. */

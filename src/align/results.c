@@ -255,12 +255,11 @@ static bool is_training_thread(const fd_process *process, uint32_t thread) {
     return !thread;
 }
 
-/* The first op whose results belong to the next step. Those are the ones after the update, in a
- * step that only this run ended late. */
+/* The first op whose results belong to the next step: in one that ended late, the first after the
+ * update. */
 static size_t end_of_results(const fd_step_graph *graph) {
     size_t end = graph->step.op_count;
-    if (fd_ended_late(graph->trace, graph->number) &&
-        !fd_ended_late(graph->trace->partner, graph->number)) {
+    if (fd_ended_late(graph->trace, graph->number)) {
         while (end && !(graph->step.ops[end - 1].site->phase == FD_OPTIMIZER &&
                         graph->step.ops[end - 1].site->kind == FD_COMPUTE)) {
             end--;

@@ -52,6 +52,11 @@ bool fd_bounds_differ(const fd_rank_trace *trace, int64_t step) {
            fd_ended_late(trace, step - 1) != fd_ended_late(trace->partner, step - 1);
 }
 
+bool fd_is_near_late_end(const fd_rank_trace *trace, int64_t step) {
+    return fd_ended_late(trace, step) || fd_ended_late(trace, step - 1) ||
+           fd_bounds_differ(trace, step);
+}
+
 /* Attempts. */
 
 typedef struct attempt_key {

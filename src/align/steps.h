@@ -24,6 +24,8 @@ bool fd_ended_late(const fd_rank_trace *trace, int64_t step);
 
 /* Whether only one of two partners ended this step late, or the one before it. */
 bool fd_bounds_differ(const fd_rank_trace *trace, int64_t step);
+/* Whether either of them did. */
+bool fd_is_near_late_end(const fd_rank_trace *trace, int64_t step);
 
 /* Whether `shorter` marks something with this role, and `longer` begins with the same values. */
 bool fd_marks_begin_alike(const fd_step_graph *shorter, const fd_step_graph *longer, fd_role role);

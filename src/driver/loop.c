@@ -265,10 +265,12 @@ static void withdraw_findings(fd_analysis *analysis) {
         fd_add_message(report, &report->lacking, "%s", analysis->unaligned);
     }
     /* In one long step, ops that differ are paired by counting, which more passes upset. */
-    for (size_t i = 1; report->lengths.unit == FD_IN_BACKWARD_PASSES && i < report->findings.count;
+    for (size_t i = 0; report->lengths.unit == FD_IN_BACKWARD_PASSES && i < report->findings.count;
          i++) {
-        fd_confidence *confidence = &report->findings.items[i].confidence;
-        *confidence = *confidence == FD_HIGH ? FD_MEDIUM : *confidence;
+        fd_finding *finding = &report->findings.items[i];
+        if (finding->confidence == FD_HIGH && (i || finding->cause == FD_CAUSE_CODE_PATH)) {
+            finding->confidence = FD_MEDIUM;
+        }
     }
 }
 

@@ -149,7 +149,7 @@ static bool correspond(fd_walk *walk, fd_value *a, fd_value *b) {
          * alone. Only two draws at one place still correspond, and two ops that a late end of a
          * step has parted. */
         return (x->near == y->near && a->node->op->draw && b->node->op->draw) ||
-               (x->full == y->full &&
+               (x->near == y->near &&
                 (is_parted_from(a->node, b->node) || is_parted_from(b->node, a->node)));
     }
     /* An optimizer's ops are aligned by the names of their tensors, which is reliable. If each

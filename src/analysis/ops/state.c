@@ -141,7 +141,7 @@ bool fd_is_known_to_agree(fd_analysis *analysis, fd_rank_trace *trace, int64_t s
     if (fd_step_entry_of(trace, step)->is_dropped ||
         fd_step_entry_of(trace->partner, step)->is_dropped) {
         fd_note_dropped_results(report, a, b);
-    } else if (!fd_results_are_known_to_agree(a, b) || fd_bounds_differ(trace, step)) {
+    } else if (!fd_results_are_known_to_agree(a, b) || fd_is_near_late_end(trace, step)) {
         return false;
     }
     fd_verify_step(trace, step);

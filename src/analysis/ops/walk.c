@@ -187,6 +187,12 @@ static bool follows_from_overflow(const fd_candidate *candidate) {
  * lies in that step in one run, and in the next in the other. */
 static bool follows_from_late_end(const fd_candidate *candidate) {
     const fd_node *node = fd_candidate_node(candidate);
+    /* Even if both runs end it late, only one may have fetched its next batch by then. */
+    if (candidate->type == FD_OTHER_DATA && candidate->values[0]->access->layout->type_key !=
+                                                candidate->values[1]->access->layout->type_key) {
+        return fd_keys_of(node)->full != fd_keys_of(candidate->nodes[1])->full &&
+               fd_is_near_late_end(fd_trace_of(node), node->graph->number);
+    }
     return candidate->cause == FD_CAUSE_CODE_PATH && node->op->site->phase == FD_OTHER &&
            fd_bounds_differ(fd_trace_of(node), node->graph->number);
 }
@@ -319,8 +325,10 @@ static bool is_pairing_open(const fd_candidate *candidate) {
     fd_node *const *nodes = candidate->nodes;
     if (candidate->type == FD_OTHER_TENSOR) {
         const fd_value *const *writes = candidate->evidence;
-        return writes[0] && writes[1] && fd_count_calls(writes[0]->node, false) > 2 &&
-               fd_keys_of(writes[0]->node)->full == fd_keys_of(writes[1]->node)->full;
+        /* The walk has gone through copies, and come to two ops that have nothing in common. */
+        return fd_keys_of(nodes[0])->name != fd_keys_of(nodes[1])->name ||
+               (writes[0] && writes[1] && fd_count_calls(writes[0]->node, false) > 2 &&
+                fd_keys_of(writes[0]->node)->full == fd_keys_of(writes[1]->node)->full);
     }
     return candidate->type == FD_OTHER_ARGUMENT && !fd_inputs_agree(nodes[0]->op, nodes[1]->op) &&
            fd_call_number(nodes[0]) != fd_call_number(nodes[1]);

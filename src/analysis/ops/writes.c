@@ -60,10 +60,40 @@ static bool same_slots(const fd_values inputs[2]) {
     return same;
 }
 
+/* How well two reads fit: by their values, or else by the ops that made those. */
+static int likeness(fd_walk *walk, fd_value *a, fd_value *b) {
+    const fd_values x = fd_sources_of(&walk->flow, a).writes;
+    const fd_values y = fd_sources_of(&walk->flow, b).writes;
+    return 2 * fd_same_value(a->access, b->access) +
+           (x.count == 1 && y.count == 1 && fd_partner(x.items[0]->node) == y.items[0]->node);
+}
+
+/* Whether one run writes `x + h` and the other `h + x`. */
+static bool has_swapped_operands(fd_walk *walk, const fd_values inputs[2]) {
+    if (inputs[0].count != 2 || inputs[1].count != 2) {
+        return false;
+    }
+    fd_value *const *a = inputs[0].items;
+    fd_value *const *b = inputs[1].items;
+    const fd_node *node = a[0]->node;
+    const fd_op *op = node->op;
+    /* The only scalar of these ops is the `alpha` of a sum. */
+    return fd_keys_of(node)->line != fd_keys_of(b[0]->node)->line &&
+           (fd_node_is(node, FD_OP_ADD) || fd_node_is(node, FD_OP_MULTIPLY)) &&
+           (!op->argument_count || fd_argument_number(op->arguments) == 1) &&
+           likeness(walk, a[0], b[1]) + likeness(walk, a[1], b[0]) >
+               likeness(walk, a[0], b[0]) + likeness(walk, a[1], b[1]);
+}
+
 /* Where one op has more tensors than the other, only the slots that both fill alike are paired. */
 static fd_pairs pair_inputs(fd_walk *walk, const fd_values inputs[2]) {
     const bool is_aligned = same_slots(inputs);
     fd_pairs pairs = {0};
+    if (is_aligned && has_swapped_operands(walk, inputs)) {
+        FD_PUSH(walk->scratch, pairs, (fd_pair){{inputs[0].items[0], inputs[1].items[1]}});
+        FD_PUSH(walk->scratch, pairs, (fd_pair){{inputs[0].items[1], inputs[1].items[0]}});
+        return pairs;
+    }
     for (size_t i = 0, k = 0; i < inputs[0].count && k < inputs[1].count;) {
         fd_value *a = inputs[0].items[i];
         fd_value *b = inputs[1].items[k];

@@ -5,6 +5,8 @@ from scenario import STEPS, adam, batches, learn, mlp, scenario
 from torch import nn
 from torch.nn import functional as F
 
+import firstdiff
+
 
 @scenario("lr 0.125 against 0.025")
 def test_learning_rate(bad):
@@ -317,3 +319,16 @@ def test_a_logged_clock_reading_explains_no_data(bad):
         logits = model(x)
         learn(optimizer, logits, y)
         torch.stack([logits.detach().mean(), torch.tensor(2.5 if bad else 2.0)]).tolist()
+
+
+def test_a_sum_with_its_terms_swapped_hides_no_argument(recorded):
+    def job(residual):
+        model, (inputs, labels) = mlp(), batches()
+        optimizer = adam(model)
+        for x, y in zip(inputs, labels, strict=True):
+            learn(optimizer, residual(model(x)), y)
+
+    before = recorded(job, lambda x: x + x.tanh() * 0.5)
+    after = recorded(job, lambda h: h.tanh() * 0.6 + h)
+    report = firstdiff.diff(before, after)
+    assert [finding.cause for finding in report.findings] == ["argument"], str(report)

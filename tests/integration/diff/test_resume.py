@@ -26,6 +26,8 @@ def train(checkpoint, resumes=False, forgets=None):
         for name, part in parts.items():
             if name != forgets:
                 part.load_state_dict(saved[name])
+        if forgets == "to leave the weights":
+            model[0].weight.data.clamp_(-0.1, 0.1)
         if forgets != "generator":
             torch.set_rng_state(saved["generator"])
     for step in range(SAVED_AT if resumes else 0, STEPS):
@@ -106,6 +108,11 @@ def test_a_job_that_dies_and_is_restarted_is_one_run(tmp_path):
     report = firstdiff.diff(tmp_path / "whole", tmp_path / "restarted")
     assert (report.verdict, report.compared.steps, report.raw["offset"]) == ("identical", 6, 4)
     assert "cut short in step 4" in report.warnings[0]
+
+
+def test_a_weight_that_is_changed_after_the_load_does_not_hide_the_offset(runs):
+    report = firstdiff.diff(*runs("to leave the weights"))
+    assert (report.raw["offset"], [f.b.op for f in report.findings]) == (SAVED_AT, ["aten::clamp_"]), str(report)
 
 
 def train_by_hand(checkpoint, resumes, marks_steps, stop=STEPS):
