@@ -20,7 +20,8 @@ enum {
     BY_TRAINING = 1 << 3,
     BY_LAST_WRITE = 1 << 4, /* its step */
     ONLY_TRAINED = 1 << 5,
-    IF_EQUALLY_MANY = 1 << 6
+    IF_EQUALLY_MANY = 1 << 6,
+    ONLY_LATEST = 1 << 7 /* of its name; not the model from before a resume */
 };
 
 typedef struct final_mark {
@@ -30,6 +31,7 @@ typedef struct final_mark {
     uint64_t value;
     int64_t written_step;
     bool is_trained;
+    bool is_latest;
     bool is_readable;
     bool is_paired;
 } final_mark;
@@ -65,6 +67,23 @@ static final_mark note_mark(const fd_value *value) {
         .is_readable = fd_has_digest(access)};
 }
 
+static void find_latest(fd_arena *arena, const final_marks *marks) {
+    fd_map latest = {0};
+    for (size_t i = 0; i < marks->count; i++) {
+        const final_mark *mark = &marks->items[i];
+        const uint64_t known = fd_map_get(&latest, mark->name);
+        if (mark->is_trained &&
+            (!known || marks->items[known - 1].written_step <= mark->written_step)) {
+            fd_map_put(arena, &latest, mark->name, i + 1);
+        }
+    }
+    for (size_t i = 0; i < marks->count; i++) {
+        final_mark *mark = &marks->items[i];
+        const uint64_t known = fd_map_get(&latest, mark->name);
+        mark->is_latest = known && marks->items[known - 1].written_step == mark->written_step;
+    }
+}
+
 /* Modules may share a tensor, and it counts as the last of them left it. */
 static final_marks gather_marks(fd_arena *arena, fd_rank_trace *trace, int64_t first_step,
                                 bool *is_complete) {
@@ -94,11 +113,13 @@ static final_marks gather_marks(fd_arena *arena, fd_rank_trace *trace, int64_t f
         }
         fd_run_view_trim(trace->run_view, trace->partner->run_view, step);
     }
+    find_latest(arena, &marks);
     return marks;
 }
 
 static uint64_t key_of(const final_mark *mark, int by) {
-    if (mark->is_paired || ((by & ONLY_TRAINED) && !mark->is_trained)) {
+    if (mark->is_paired || ((by & ONLY_TRAINED) && !mark->is_trained) ||
+        ((by & ONLY_LATEST) && !mark->is_latest)) {
         return 0;
     }
     uint64_t key = fd_mix(0, by & BY_NAME ? mark->name : 0);
@@ -116,6 +137,7 @@ fd_final_state fd_pair_final_state(fd_arena *arena, fd_rank_trace *trace, int64_
                                  BY_VALUE,
                                  BY_NAME | IF_EQUALLY_MANY,
                                  BY_NAME | BY_TRAINING | BY_LAST_WRITE,
+                                 BY_NAME | ONLY_TRAINED | ONLY_LATEST,
                                  BY_NAME | ONLY_TRAINED,
                                  BY_LAST_NAME | BY_TRAINING | BY_LAST_WRITE,
                                  BY_LAST_NAME | ONLY_TRAINED};

@@ -44,6 +44,18 @@ static uint64_t by_saved_name(const fd_value *value) {
     return key;
 }
 
+/* In a run that ends no step, only the backward passes before it say when something was saved. */
+static uint64_t by_saved_name_and_time(const fd_value *value) {
+    const fd_step_graph *graph = value->node->graph;
+    const fd_values *losses = &graph->marked[FD_LOSS];
+    size_t passes = 0;
+    while (graph->trace->process->steps.count == 1 && passes < losses->count &&
+           losses->items[passes] < value) {
+        passes++;
+    }
+    return fd_mix(by_saved_name(value), passes == losses->count ? 0 : passes);
+}
+
 static uint64_t by_place(const fd_value *value) {
     return fd_mix(fd_keys_of(value->node)->full, value->access->slot);
 }
@@ -259,7 +271,8 @@ static bool is_training_thread(const fd_process *process, uint32_t thread) {
  * update. */
 static size_t end_of_results(const fd_step_graph *graph) {
     size_t end = graph->step.op_count;
-    if (fd_ended_late(graph->trace, graph->number)) {
+    if (fd_ended_late(graph->trace, graph->number) &&
+        fd_step_entry_of(graph->trace, graph->number + 1)) {
         while (end && !(graph->step.ops[end - 1].site->phase == FD_OPTIMIZER &&
                         graph->step.ops[end - 1].site->kind == FD_COMPUTE)) {
             end--;
@@ -268,20 +281,35 @@ static size_t end_of_results(const fd_step_graph *graph) {
     return end ? end : graph->step.op_count;
 }
 
+/* If the other run ends this step late, and with it its trace, then all that this run does after
+ * its last update belongs here too. */
+static const fd_step_graph *closing_step_to_join(const fd_step_graph *graph) {
+    const fd_step_entry *next = fd_step_entry_of(graph->trace, graph->number + 1);
+    const fd_rank_trace *other = graph->trace->partner;
+    return next && next->summary.ending != FD_STEPPED && fd_ended_late(other, graph->number) &&
+                   !fd_step_entry_of(other, graph->number + 1)
+               ? fd_load_step(graph->trace, graph->number + 1)
+               : NULL;
+}
+
 static fd_values marks_of(fd_arena *arena, const fd_step_graph *graph, fd_role role) {
     const fd_step_graph *before = fd_ended_late(graph->trace, graph->number - 1)
                                       ? fd_load_step(graph->trace, graph->number - 1)
                                       : NULL;
+    const fd_step_graph *closing = closing_step_to_join(graph);
     const fd_step_graph *const graphs[] = {before, graph};
     fd_values marks = {0};
     for (int is_own = !before; is_own < 2; is_own++) {
         const fd_values *all = &graphs[is_own]->marked[role];
-        const size_t end = end_of_results(graphs[is_own]);
+        const size_t end = is_own && closing ? SIZE_MAX : end_of_results(graphs[is_own]);
         for (size_t i = 0; i < all->count; i++) {
             if ((fd_index_of(all->items[i]->node) < end) == is_own) {
                 FD_PUSH(arena, marks, all->items[i]);
             }
         }
+    }
+    for (size_t i = 0; closing && i < closing->marked[role].count; i++) {
+        FD_PUSH(arena, marks, closing->marked[role].items[i]);
     }
     return marks;
 }
@@ -326,7 +354,7 @@ fd_results fd_pair_results(fd_arena *arena, fd_step_graph *const graphs[2]) {
     pair_groups(arena, saved, by_saved_name_and_place, &results);
     pair_groups(arena, read_out, by_place, &results);
     if (ends_alike) {
-        pair_groups(arena, saved, by_saved_name, &results);
+        pair_groups(arena, saved, by_saved_name_and_time, &results);
         pair_groups(arena, saved, by_shape_and_place, &results);
         pair_groups(arena, saved, by_size_and_line, &results);
         pair_edited_places(arena, read_out, &results);

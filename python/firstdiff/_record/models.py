@@ -325,5 +325,11 @@ class Models:
                     if earlier.get(key, version) == version:
                         continue
                     is_idle = False
+                elif is_idle and (left_out or key in earlier):
+                    # While an optimizer is awaited the step stays open, so a write may come after this step's marks.
+                    version = _version_of(tensor)
+                    is_idle = earlier.get(key, version) == version
+                    if left_out:
+                        self._versions[key] = version
                 if follows_a_step or not is_idle:
                     self._mark_parameters(role, [(name, self._trace.id_of(model.owner), tensor)], buffer_spans, is_idle)

@@ -56,8 +56,20 @@ static fd_ancestry *attach_ancestry(fd_value *write) {
 static bool other_side_has(const fd_value *value) {
     fd_step_graph *partner_graph = fd_partner_graph(value->node->graph);
     /* Zeros and single numbers are equal by chance. */
-    return partner_graph && value->access->digest && value->access->layout->elements > 1 &&
-           !value->node->op->draw && fd_graph_holds(partner_graph, value->access);
+    if (!partner_graph || !value->access->digest || value->access->layout->elements <= 1 ||
+        value->node->op->draw) {
+        return false;
+    }
+    if (fd_graph_holds(partner_graph, value->access)) {
+        return true;
+    }
+    /* What a resumed run loads, the other has made in the step before. */
+    const int64_t before = partner_graph->number - 1;
+    fd_step_graph *earlier = value->node->op->site->phase == FD_SETUP &&
+                                     !fd_step_entry_of(fd_trace_of(value->node), before)
+                                 ? fd_load_step(partner_graph->trace, before)
+                                 : NULL;
+    return earlier && fd_graph_holds(earlier, value->access);
 }
 
 static void add_differing_input(fd_ancestry *ancestry, double error) {
@@ -396,11 +408,16 @@ static bool loads_what_other_side_has(const fd_value *write) {
            other_side_has(write);
 }
 
+/* As when its optimizer has another implementation. */
+static bool is_update_of_both(const fd_value *write) {
+    return write->node->op->site->phase == FD_OPTIMIZER && other_side_has(write);
+}
+
 /* Whether the other side surely makes this write too, and its read just does not see it: it reads
  * another tensor, or the same one earlier. `other` is the write that it does see. */
 static bool is_made_by_both(const fd_value *write, const fd_value *other) {
     const fd_value *counterpart = fd_counterpart(write);
-    if (loads_what_other_side_has(write)) {
+    if (loads_what_other_side_has(write) || (!counterpart && is_update_of_both(write))) {
         return true;
     }
     return counterpart && fd_same_value(write->access, counterpart->access) &&
@@ -542,6 +559,9 @@ void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values
             fd_value *write = writes[side].items[i];
             if (is_lone_entry(&writes[side]) &&
                 (is_only_cast(reads, write) || loads_what_other_side_has(write))) {
+                continue;
+            }
+            if (!fd_partner(write->node) && is_update_of_both(write)) {
                 continue;
             }
             const bool are_the_ops =

@@ -134,6 +134,16 @@ void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *qu
         values[0]->node[1].op->site->role == FD_SAVED) {
         candidate->confidence = FD_MEDIUM;
     }
+    /* If the other run has the loaded value too, the file may be right and the timing wrong. */
+    for (int side = 0; side < 2; side++) {
+        const fd_node *node = values[side]->node;
+        fd_step_graph *other = fd_partner_graph(node->graph);
+        if (other && !fd_partner_graph(values[!side]->node->graph) &&
+            fd_node_is(node, FD_OP_FROM_WORKER) && node->op->site->phase == FD_SETUP &&
+            fd_graph_holds(other, values[side]->access)) {
+            candidate->confidence = FD_MEDIUM;
+        }
+    }
     if (predates_recording(values[0]) || predates_recording(values[1])) {
         fd_retype(candidate, FD_BEFORE_RECORDING, fd_add_compared_tensors);
         candidate->status = FD_UNTRACEABLE;

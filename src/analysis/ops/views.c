@@ -224,6 +224,13 @@ void fd_blame_view(fd_walk *walk, fd_value *const reads[2], fd_value *const writ
     fd_add_layout_keys(walk, candidate, reads[0]->access->layout, reads[1]->access->layout);
     fd_add_layout_keys(walk, candidate, candidate->values[0]->access->layout,
                        candidate->values[1]->access->layout);
+    /* A slice that was made long ago is out of the chain's reach, and its shift shows at later
+     * views. */
+    const int64_t shift = (reads[0]->access->offset - writes[0]->access->offset) -
+                          (reads[1]->access->offset - writes[1]->access->offset);
+    if (shift) {
+        fd_add_key(walk, candidate, "shift", fd_keys_of(writes[0]->node)->line, (uint64_t)shift);
+    }
     /* Inputs and labels are picked by one index, often on two lines. */
     if (candidate->arguments[0]) {
         fd_add_key(walk, candidate, "index",

@@ -332,3 +332,13 @@ def test_a_sum_with_its_terms_swapped_hides_no_argument(recorded):
     after = recorded(job, lambda h: h.tanh() * 0.6 + h)
     report = firstdiff.diff(before, after)
     assert [finding.cause for finding in report.findings] == ["argument"], str(report)
+
+
+@scenario()
+def test_slices_that_were_made_long_ago_are_one_origin(bad):
+    model, (inputs, labels) = mlp(), batches()
+    optimizer, rows = adam(model), inputs.flatten(0, 1)
+    ahead = [rows[8 * step + bad : 8 * step + 8 + bad] for step in range(STEPS)]  # finds: argument at step 0
+    for x, y in zip(ahead, labels, strict=True):
+        first, _ = x.chunk(2)
+        learn(optimizer, model(first), y[:4])

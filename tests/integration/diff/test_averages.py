@@ -32,6 +32,15 @@ def test_the_wrong_model_is_evaluated(bad):
     evaluated(inputs[0]).sum().item()  # finds: code_path at step 5
 
 
+@scenario("takes another tensor")
+def test_the_wrong_model_is_evaluated_under_another_implementation_of_the_optimizer(bad):
+    model, (inputs, labels) = mlp(), batches()
+    optimizer, average = torch.optim.SGD(model.parameters(), lr=0.1, foreach=bad), copy.deepcopy(model)
+    learn(optimizer, model(inputs[0]), labels[0])
+    update(average, model)
+    (model if bad else average)(inputs[0]).sum().item()  # finds: code_path at step 1
+
+
 @scenario("aten::copy_")
 def test_a_state_that_is_not_loaded_is_blamed_on_the_load(bad):
     model, (inputs, labels) = mlp(), batches()
@@ -83,3 +92,23 @@ def test_a_copy_of_older_weights_does_not_shift_a_resume(recorded):
 
     report = firstdiff.diff(recorded(job, 0, 1.5), recorded(job, 2, 2.5))
     assert (report.raw["offset"], [finding.cause for finding in report.findings]) == (2, ["argument"]), str(report)
+
+
+def train_with_an_idle_optimizer(steps, rate=0.25, scale=1.0):
+    """Each step stays open past its update, and so holds what follows that."""
+    model, (inputs, labels) = mlp(), batches()
+    body, idle, average = adam(model[0]), adam(model[2]), copy.deepcopy(model)
+    for step in range(steps):
+        idle.zero_grad()
+        learn(body, model(inputs[step]), labels[step])
+        with torch.no_grad():
+            average[0].weight.lerp_(model[0].weight, rate)
+    stored(model[0].weight * scale)
+    return idle
+
+
+def test_what_follows_the_update_in_a_step_that_stays_open_is_compared(recorded):
+    plain = recorded(train_with_an_idle_optimizer, 2)
+    assert firstdiff.diff(plain, recorded(train_with_an_idle_optimizer, 3)).verdict == "identical"
+    assert firstdiff.diff(plain, recorded(train_with_an_idle_optimizer, 3, rate=0.5)).verdict == "diverged"
+    assert firstdiff.diff(plain, recorded(train_with_an_idle_optimizer, 2, scale=2.0)).verdict == "diverged"

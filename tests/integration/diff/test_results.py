@@ -389,3 +389,28 @@ def test_a_model_that_is_trained_by_hand_is_not_paired_with_a_spare_one(recorded
 
     report = firstdiff.diff(recorded(job, False), recorded(job, True))
     assert report.verdict == "identical", str(report)
+
+
+@scenario()
+def test_the_final_model_is_not_the_one_from_before_a_restart(bad):
+    (inputs, labels), models = batches(), [mlp()]
+    for step in range(3):
+        if bad and step == 1:
+            models.append(copy.deepcopy(models[0]))
+        learn(torch.optim.SGD(models[-1].parameters(), lr=0.1), models[-1](inputs[step]), labels[step])
+    if bad:
+        models[-1][0].weight.data.mul_(0.5)  # finds: code_path at step 3
+
+
+def test_saves_after_other_numbers_of_passes_are_not_paired_where_no_step_ends(recorded):
+    def job(is_early):
+        model, (inputs, labels) = mlp(), batches()
+        for step in range(3):
+            F.cross_entropy(model(inputs[step]), labels[step]).backward()
+            model[0].weight.data.sub_(model[0].weight.grad)
+            if is_early and step == 0:
+                torch.save(model.state_dict(), io.BytesIO())
+            if not is_early and step == 1:
+                torch.save(dict(model.state_dict()), io.BytesIO())
+
+    assert firstdiff.diff(recorded(job, False), recorded(job, True)).verdict == "identical"
