@@ -22,6 +22,7 @@ typedef struct fd_analysis {
     fd_map warned;        /* keys of warnings that are given once */
     /* Why equal step numbers may not mean the same work, or NULL. Then no cause is named. */
     const char *unaligned;
+    bool has_passes_in_one_step; /* the runs end no step, and make several backward passes */
 } fd_analysis;
 
 /* Which attempts the driver opens, and how it pairs their ranks. */

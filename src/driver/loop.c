@@ -182,6 +182,7 @@ static void note_passes(fd_analysis *analysis, fd_rank_trace *trace, int64_t ste
     if (!graphs[0] || !graphs[1]) {
         return;
     }
+    analysis->has_passes_in_one_step = graphs[0]->marked[FD_LOSS].count > 1;
     for (int side = 0; side < 2 && role == FD_LOSS; side++) {
         if (fd_resumes_within(&analysis->scratch, graphs[side], graphs[!side])) {
             analysis->unaligned = fd_report_format(
@@ -264,11 +265,14 @@ static void withdraw_findings(fd_analysis *analysis) {
         report->steps_are_unaligned = true;
         fd_add_message(report, &report->lacking, "%s", analysis->unaligned);
     }
-    /* In one long step, ops that differ are paired by counting, which more passes upset. */
-    for (size_t i = 0; report->lengths.unit == FD_IN_BACKWARD_PASSES && i < report->findings.count;
-         i++) {
+    /* In one long step, ops that differ are paired by counting, which an earlier origin or more
+     * passes may upset. */
+    const bool is_uneven = report->lengths.unit == FD_IN_BACKWARD_PASSES;
+    for (size_t i = 0; i < report->findings.count; i++) {
         fd_finding *finding = &report->findings.items[i];
-        if (finding->confidence == FD_HIGH && (i || finding->cause == FD_CAUSE_CODE_PATH)) {
+        const bool is_path = finding->cause == FD_CAUSE_CODE_PATH;
+        if (finding->confidence == FD_HIGH &&
+            (is_uneven ? i || is_path : i && is_path && analysis->has_passes_in_one_step)) {
             finding->confidence = FD_MEDIUM;
         }
     }

@@ -74,6 +74,7 @@ class Models:
     def __init__(self, trace: Trace, is_light: bool) -> None:
         self._trace = trace
         self._is_light = is_light
+        self.follows_late_end = False
         # The version counters of idle models' tensors, by id. At the light level nothing else shows a write to one.
         self._versions: dict[int, int] = {}
         self._alive: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
@@ -317,6 +318,9 @@ class Models:
         for key in left_out | self._mark_updated(optimizers, called_since, True, named, buffer_spans):
             named.pop(key, None)
         earlier, self._versions = self._versions, {}
+        # A model that was called while the last step stayed open would otherwise have been called in this one.
+        called_since = max(called_since - self.follows_late_end, 0)
+        self.follows_late_end = False
         for role, tensors in ((Role.PARAMETER, named), (Role.BUFFER, self._named("_buffers"))):
             for key, (name, model, tensor) in tensors.items():
                 is_idle = model.last_called < called_since

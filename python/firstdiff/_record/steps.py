@@ -151,6 +151,7 @@ class Updates:
 
     def _end_wait(self, wait: _Wait) -> None:
         self._session.trace.fact("record.ended_late", self._session.steps)
+        self._session.models.follows_late_end = True
         for history in wait.awaited.values():
             history.missed = frozenset(wait.stepped)
         absent = [optimizer for history in wait.awaited.values() if (optimizer := history.optimizer()) is not None]

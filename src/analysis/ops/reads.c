@@ -90,12 +90,12 @@ static bool is_loaded_by_both(const fd_value *entry) {
            is_unchanged(entry);
 }
 
-/* Whether the op follows an update in a step that only its run ended late, and the other op lies in
- * the next. */
+/* Whether the op lies in a step that ended late, and the other op in the next. */
 static bool is_parted_from(const fd_node *node, const fd_node *other) {
     const int64_t step = node->graph->number;
-    return node->op->site->phase == FD_OTHER && other->graph->number == step + 1 &&
-           fd_ended_late(fd_trace_of(node), step) && !fd_ended_late(fd_trace_of(other), step);
+    const fd_phase phase = node->op->site->phase;
+    return (phase == FD_OTHER || phase == FD_FORWARD) && other->graph->number == step + 1 &&
+           fd_ended_late(fd_trace_of(node), step);
 }
 
 static bool is_same_draw(const fd_op *a, const fd_op *b) {

@@ -112,3 +112,25 @@ def test_what_follows_the_update_in_a_step_that_stays_open_is_compared(recorded)
     assert firstdiff.diff(plain, recorded(train_with_an_idle_optimizer, 3)).verdict == "identical"
     assert firstdiff.diff(plain, recorded(train_with_an_idle_optimizer, 3, rate=0.5)).verdict == "diverged"
     assert firstdiff.diff(plain, recorded(train_with_an_idle_optimizer, 2, scale=2.0)).verdict == "diverged"
+
+
+def test_an_average_is_not_paired_with_a_model_that_ran_while_a_step_stayed_open(recorded):
+    checkpoint = io.BytesIO()
+
+    def job(start):
+        maker, critic, (inputs, labels) = mlp(), torch.nn.Linear(4, 4), batches()
+        average, optimizers = copy.deepcopy(maker), [torch.optim.SGD(m.parameters(), lr=0.1) for m in (maker, critic)]
+        parts = torch.nn.ModuleList([maker, critic, average]).state_dict()
+        for name, saved in torch.load(io.BytesIO(checkpoint.getvalue())).items() if start else ():
+            parts[name].copy_(saved)
+        for turn in range(start, 3):
+            with torch.no_grad():
+                made = maker(inputs[turn])
+            learn(optimizers[1], critic(made), labels[turn])
+            learn(optimizers[0], critic(maker(inputs[turn])), labels[turn])
+            update(average, maker)
+            if turn == 0:
+                torch.save(parts, checkpoint)
+
+    report = firstdiff.diff(recorded(job, 0), recorded(job, 1))
+    assert (report.verdict, report.raw["offset"]) == ("identical", 2), str(report)
