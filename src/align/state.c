@@ -7,9 +7,14 @@
  * of the lists, so a weaker pass sees only what the stronger ones left. */
 #include "align/align.h"
 
+#include <math.h>
+
+#include "align/steps.h"
 #include "base/hash.h"
 #include "base/occurrence.h"
 #include "base/text.h"
+#include "graph/relative_error.h"
+#include "trace/describe.h"
 #include "trace/extent.h"
 
 enum { BY_NAME = 1, BY_OWNER = 2, BY_SHAPE = 4, BY_DIGEST = 8, ONLY_LISTED = 16 };
@@ -154,11 +159,41 @@ void fd_rename_listed_state(fd_arena *scratch, fd_rank_trace *trace) {
     }
 }
 
+/* A wrapper puts one more word before every name, as in "module.head.bias". */
+static void match_unwrapped(fd_arena *arena, fd_values unpaired[2], int wrapped, fd_pairs *pairs) {
+    if (!unpaired[0].count || !unpaired[1].count) {
+        return;
+    }
+    uint64_t *keys[2];
+    for (int side = 0; side < 2; side++) {
+        keys[side] = FD_NEW(arena, uint64_t, unpaired[side].count);
+        for (size_t i = 0; i < unpaired[side].count; i++) {
+            const fd_value *value = unpaired[side].items[i];
+            const char *name = fd_name_of(value->node);
+            const char *dot = strchr(name, '.');
+            name = side == wrapped && dot ? dot + 1 : name;
+            keys[side][i] = fd_mix(key_of(value, BY_SHAPE), fd_hash_string(name)) | 1;
+        }
+    }
+    fd_take_pairs(arena, unpaired, keys, pairs);
+}
+
+/* Around a late end of a step, one run may mark a model that the other leaves out. */
+static bool may_have_other_models(const fd_values marks[2]) {
+    if (!marks[0].count || marks[0].count == marks[1].count) {
+        return false;
+    }
+    const fd_step_graph *graph = marks[0].items[0]->node->graph;
+    return fd_is_near_late_end(graph->trace, graph->number);
+}
+
 /* Several models may use one name, so pair equal values first. */
 static void pair_named(fd_arena *arena, fd_values unpaired[2], fd_role role,
                        bool is_after_last_step, fd_state *state) {
     match(arena, unpaired, BY_NAME | BY_OWNER | BY_SHAPE | BY_DIGEST, &state->pairs);
-    match(arena, unpaired, ONLY_LISTED | BY_SHAPE | BY_DIGEST, &state->pairs);
+    match(arena, unpaired,
+          (may_have_other_models(unpaired) ? 0 : ONLY_LISTED) | BY_SHAPE | BY_DIGEST,
+          &state->pairs);
     match(arena, unpaired, BY_NAME | BY_OWNER | BY_SHAPE, &state->pairs);
     match(arena, unpaired, BY_NAME | BY_OWNER, &state->pairs);
     /* When a job ends, which of its models are still alive is up to the garbage collector. */
@@ -167,6 +202,8 @@ static void pair_named(fd_arena *arena, fd_values unpaired[2], fd_role role,
     }
     match(arena, unpaired, BY_SHAPE | BY_DIGEST, &state->pairs);
     match(arena, unpaired, BY_NAME | BY_SHAPE, &state->pairs);
+    match_unwrapped(arena, unpaired, 0, &state->pairs);
+    match_unwrapped(arena, unpaired, 1, &state->pairs);
     /* A renamed model has the same parameters in the same order. */
     if (unpaired[0].count == unpaired[1].count && role != FD_OPTIMIZER_STATE) {
         match(arena, unpaired, BY_SHAPE, &state->pairs);
@@ -190,13 +227,23 @@ static bool is_output(const fd_values *values) {
     return values->count && values->items[0]->node->op->site->role == FD_MODEL_OUTPUT;
 }
 
+static bool has_overflow(const fd_values *values) {
+    for (size_t i = 0; i < values->count; i++) {
+        const fd_access *access = values->items[i]->access;
+        if (access->layout->elements == 1 && !isfinite(fd_only_element(access))) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static void pair_unnamed(fd_arena *arena, fd_values unpaired[2], bool needs_equal_counts,
                          fd_state *state) {
     const bool counts_agree = unpaired[0].count == unpaired[1].count;
     /* Outputs may be in another order. But if only some are equal, that may be by chance, as it
-     * is for a token that comes twice. */
+     * is for a token that comes twice, or for losses that overflow. */
     if (!counts_agree || sum_of_keys(&unpaired[0]) == sum_of_keys(&unpaired[1]) ||
-        !is_output(unpaired)) {
+        !(is_output(unpaired) || has_overflow(unpaired))) {
         match(arena, unpaired, BY_SHAPE | BY_DIGEST, &state->pairs);
     }
     if (counts_agree || !needs_equal_counts) {

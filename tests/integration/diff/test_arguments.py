@@ -342,3 +342,20 @@ def test_slices_that_were_made_long_ago_are_one_origin(bad):
     for x, y in zip(ahead, labels, strict=True):
         first, _ = x.chunk(2)
         learn(optimizer, model(first), y[:4])
+
+
+@scenario()
+def test_a_wrapped_model_with_its_parameters_in_another_order(bad):
+    model, (inputs, labels) = mlp(nn.Linear(24, 24), nn.Linear(24, 24)), batches()
+    optimizer = torch.optim.SGD(list(model.parameters())[:: -1 if bad else 1], lr=0.1)
+    model = nn.Sequential(model) if bad else model
+    learn(optimizer, model(inputs[0]) * (0.5 if bad else 0.4), labels[0])  # finds: argument at step 0
+
+
+@scenario()
+def test_losses_that_overflow_pair_in_order(bad):
+    model, (inputs, labels) = mlp(), batches()
+    for x, y, weight in zip(inputs, labels, [1.0, 1e8], strict=False):
+        loss = F.cross_entropy(model(x), y) * (1e31 if weight > 1 or not bad else 1e39)  # finds: argument at step 0
+        (loss * weight).backward()
+    adam(model).step()
