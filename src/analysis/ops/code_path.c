@@ -476,12 +476,11 @@ static fd_candidate *path_candidate(fd_walk *walk, fd_value *const reads[2],
         const fd_dtype a = candidate->evidence[0]->access->layout->dtype;
         const fd_dtype b = candidate->evidence[1]->access->layout->dtype;
         /* copy.deepcopy copies a tensor as bytes, which is no cast. */
-        /* deepcopy moves a tensor as bytes, which casts nothing. */
-        const bool moves_bytes = (a == FD_UINT8 || b == FD_UINT8) &&
-                                 candidate->evidence[0]->access->layout->elements !=
-                                     candidate->evidence[1]->access->layout->elements;
-        if (!moves_bytes &&
-            (a != b && (dtypes[0] != dtypes[1] || (a != FD_UINT8 && b != FD_UINT8)))) {
+        const bool moves_bytes =
+            (a == FD_UINT8 || b == FD_UINT8) &&
+            (dtypes[0] == dtypes[1] || candidate->evidence[0]->access->layout->elements !=
+                                           candidate->evidence[1]->access->layout->elements);
+        if (a != b && !moves_bytes) {
             fd_retype(candidate, FD_OTHER_CAST, add_cast_details);
             fd_add_dtype_key(walk, candidate, a, b);
         }
