@@ -26,6 +26,8 @@ FD_API fd_options *fd_options_new(void);
 FD_API void fd_options_free(fd_options *options);
 /* Training state within this relative error counts as the same. */
 FD_API fd_status fd_options_tolerance(fd_options *options, double tolerance, fd_error *error);
+/* Lets rounding pass, and nothing else. It is the default where ops cannot be paired. */
+FD_API void fd_options_auto_tolerance(fd_options *options);
 /* Step s of B is step s + offset of A. Without it, the offset is found from the parameters. */
 FD_API void fd_options_offset(fd_options *options, int64_t offset);
 /* Compares modules' outputs and training state, and pairs no ops, as if the layouts differed. */

@@ -132,6 +132,7 @@ def _functions() -> ctypes.CDLL:
     prototypes: dict[str, tuple[Any, list[Any]]] = {
         "fd_options_new": (pointer, []),
         "fd_options_free": (None, [pointer]),
+        "fd_options_auto_tolerance": (None, [pointer]),
         "fd_options_tolerance": (status, [pointer, ctypes.c_double, error]),
         "fd_options_offset": (None, [pointer, ctypes.c_int64]),
         "fd_options_boundaries": (None, [pointer]),
@@ -187,7 +188,7 @@ def diff(
     a: str | os.PathLike[str],
     b: str | os.PathLike[str],
     *,
-    tolerance: float | None = None,
+    tolerance: float | Literal["auto"] | None = None,
     offset: int | None = None,
     ignore: Iterable[str] = (),
     boundaries: bool = False,
@@ -198,7 +199,8 @@ def diff(
 ) -> Report:
     """Say where the runs in the folders `a` and `b` first differ, and why.
 
-    Training state within the relative error `tolerance` counts as the same. Step s of `b` is step s + `offset` of
+    `tolerance="auto"` lets rounding pass and nothing else; with a number, training state within that relative error
+    counts as the same. Step s of `b` is step s + `offset` of
     `a`; without it, the offset is found from the parameters. `ignore` holds shell patterns for state, modules, ops
     and `file:line` places to leave out. `catalogue` is a file of known issues to look for, beside the built-in ones.
     `boundaries` compares modules' outputs and training state and pairs no ops, as is done when the layouts differ.
@@ -249,7 +251,7 @@ def _ask(
     paths: list[str | os.PathLike[str]],
     files: Iterable[str | os.PathLike[str] | None] = (),
     *,
-    tolerance: float | None = None,
+    tolerance: float | Literal["auto"] | None = None,
     offset: int | None = None,
     ignore: Iterable[str] = (),
     boundaries: bool = False,
@@ -261,7 +263,9 @@ def _ask(
         if not options:
             raise MemoryError
         cleanup.callback(library.fd_options_free, options)
-        if tolerance is not None:
+        if tolerance == "auto":
+            library.fd_options_auto_tolerance(options)
+        elif tolerance is not None:
             _call(library.fd_options_tolerance, options, float(tolerance))
         if offset is not None:
             if abs(operator.index(offset)) >= 2**53:

@@ -13,7 +13,7 @@ import tempfile
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, TypeVar, cast
+from typing import Any, Literal, TypeVar, cast
 
 from ._record.api import record
 from ._report import Error, Report, diff
@@ -135,7 +135,7 @@ def store_trace(
     trace: _Folder,
     *,
     seed: int | None = 0,
-    tolerance: float | None = None,
+    tolerance: float | Literal["auto"] | None = None,
     ignore: Iterable[str] = (),
 ) -> Report:
     """Record `train` into the folder `trace`, in place of any trace that is there.
@@ -153,7 +153,7 @@ def assert_trains_identically(
     b: _Training | _Folder,
     *,
     seed: int | None = 0,
-    tolerance: float | None = None,
+    tolerance: float | Literal["auto"] | None = None,
     offset: int = 0,
     ignore: Iterable[str] = (),
 ) -> Report:

@@ -23,6 +23,9 @@ typedef struct fd_analysis {
     /* Why equal step numbers may not mean the same work, or NULL. Then no cause is named. */
     const char *unaligned;
     bool has_passes_in_one_step; /* the runs end no step, and make several backward passes */
+    bool summaries_differ;       /* in some step that the op comparer has seen */
+    /* What the op comparer has found, while the value comparer follows it; else NULL. */
+    const fd_report *by_ops;
 } fd_analysis;
 
 /* Which attempts the driver opens, and how it pairs their ranks. */
@@ -54,7 +57,8 @@ typedef struct fd_comparer {
 } fd_comparer;
 
 extern const fd_comparer fd_op_comparer;
-extern const fd_comparer fd_boundary_comparer;
+extern const fd_comparer fd_boundary_comparer; /* within a tolerance that is a number */
+extern const fd_comparer fd_value_comparer;
 extern const fd_comparer fd_replica_comparer;
 extern const fd_comparer fd_race_comparer;
 extern const fd_comparer fd_nan_comparer;

@@ -159,7 +159,9 @@ fd_status fd_prepare_analysis(fd_cli *cli, const fd_request *request, const char
     if (!cli->options) {
         return FD_OUT_OF_MEMORY(error);
     }
-    if (request->tolerance.is_given) {
+    if (request->tolerance.is_auto) {
+        fd_options_auto_tolerance(cli->options);
+    } else if (request->tolerance.is_given) {
         FD_TRY(fd_options_tolerance(cli->options, request->tolerance.value, error));
     }
     if (request->offset.is_given) {

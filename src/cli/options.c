@@ -129,9 +129,10 @@ static fd_status store(fd_cli *cli, const fd_option *option, const char *value, 
     case FD_TAKES_STEP:
         return read_steps(cli, option, value, field, error);
     case FD_TAKES_TOLERANCE: {
-        fd_optional_real *real = field;
-        real->is_given = read_tolerance(value, &real->value);
-        wanted = real->is_given ? NULL : "a relative error, such as 1e-4";
+        fd_tolerance_option *tolerance = field;
+        tolerance->is_auto = fd_equal(value, "auto");
+        tolerance->is_given = tolerance->is_auto || read_tolerance(value, &tolerance->value);
+        wanted = tolerance->is_given ? NULL : "auto, or a relative error such as 1e-4";
         break;
     }
     case FD_TAKES_OFFSET: {

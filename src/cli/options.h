@@ -20,10 +20,11 @@ typedef struct fd_optional_integer {
     int64_t value;
 } fd_optional_integer;
 
-typedef struct fd_optional_real {
+typedef struct fd_tolerance_option {
     bool is_given;
+    bool is_auto;
     double value;
-} fd_optional_real;
+} fd_tolerance_option;
 
 /* One of --replicated, --sharded and --tied. */
 typedef struct fd_rule_option {
@@ -54,7 +55,7 @@ struct fd_request {
     /* Analysis. */
     bool json;
     bool boundaries;
-    fd_optional_real tolerance;
+    fd_tolerance_option tolerance;
     fd_optional_integer offset;
     fd_strings ignore;
     fd_strings catalogues;
@@ -91,7 +92,7 @@ typedef enum fd_option_type {
     FD_TAKES_RULE,      /* fd_rule_options */
     FD_TAKES_STEPS,     /* fd_step_range, from A:B */
     FD_TAKES_STEP,      /* the same, or from one number */
-    FD_TAKES_TOLERANCE, /* fd_optional_real */
+    FD_TAKES_TOLERANCE, /* fd_tolerance_option */
     FD_TAKES_OFFSET,    /* fd_optional_integer, with a sign */
     FD_TAKES_RANK       /* fd_optional_integer */
 } fd_option_type;

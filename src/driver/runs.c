@@ -26,7 +26,61 @@ static const fd_comparer *choose_comparer(fd_analysis *analysis) {
     case FD_ASKED_REPLICAS:
         return &fd_replica_comparer;
     default:
-        return fd_reason_for_boundaries(analysis) ? &fd_boundary_comparer : &fd_op_comparer;
+        break;
+    }
+    if (!fd_reason_for_boundaries(analysis)) {
+        return &fd_op_comparer;
+    }
+    return analysis->options->tolerance > 0 ? &fd_boundary_comparer : &fd_value_comparer;
+}
+
+/* The value comparer holds a step of every rank. */
+static bool fits_in_memory(const fd_analysis *analysis, int64_t step) {
+    size_t bytes = 0;
+    for (int side = 0; side < 2; side++) {
+        const fd_rank_traces *traces = &analysis->run_views[side].traces;
+        for (size_t i = 0; i < traces->count; i++) {
+            bytes += fd_graph_bytes(fd_step_entry_of(traces->items[i], step));
+        }
+    }
+    return bytes <= analysis->budget || analysis->run_views[0].traces.count == 1;
+}
+
+/* Whether the op comparer has left open if the runs differ by rounding or by a fault. */
+static bool needs_values(const fd_analysis *analysis) {
+    const fd_report *report = analysis->report;
+    if (report->steps_are_unaligned) {
+        return false;
+    }
+    if (analysis->options->has_auto_tolerance) {
+        return report->findings.count || analysis->summaries_differ;
+    }
+    bool is_open = false;
+    for (size_t i = 0; i < report->findings.count; i++) {
+        is_open |= report->findings.items[i].cause >= FD_CAUSE_INPUT;
+    }
+    return is_open && !(analysis->options->tolerance > 0) && !report->levels &&
+           fits_in_memory(analysis, report->findings.items->step);
+}
+
+/* The op comparer goes first wherever it can, since it is exact and skips the steps that agree. */
+static void compare(fd_analysis *analysis) {
+    fd_report *report = analysis->report;
+    fd_report opened = *report;
+    FD_DETACH(&analysis->arena, opened.lacking);
+    FD_DETACH(&analysis->arena, opened.warnings);
+    const fd_comparer *comparer = choose_comparer(analysis);
+    fd_run_comparer(analysis, comparer);
+    if (comparer == &fd_op_comparer && needs_values(analysis)) {
+        const fd_report by_ops = *report;
+        *report = opened;
+        report->arena = by_ops.arena;
+        FD_DETACH(&report->arena, report->lacking);
+        FD_DETACH(&report->arena, report->warnings);
+        analysis->warned = (fd_map){0};
+        analysis->by_ops = &by_ops;
+        fd_run_comparer(analysis, &fd_value_comparer);
+        analysis->by_ops = NULL;
     }
 }
 
@@ -57,7 +111,7 @@ static fd_status analyze(void *context, fd_error *error) {
         }
     }
     fd_note_levels(analysis);
-    fd_run_comparer(analysis, choose_comparer(analysis));
+    compare(analysis);
     if (report->boundaries) {
         fd_note_omitted_results(analysis);
     }

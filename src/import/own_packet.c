@@ -41,6 +41,16 @@ static fd_phase phase_at(const fd_json_node *object) {
     return (fd_phase)phase;
 }
 
+/* A packet of an earlier release has none. */
+static fd_finding_kind kind_at(const fd_json_node *object) {
+    int kind = FD_KIND_FAULT;
+    while (kind > FD_KIND_UNSET && !fd_equal(fd_json_text_at(object, "kind", ""),
+                                             fd_finding_kind_name((fd_finding_kind)kind))) {
+        kind--;
+    }
+    return (fd_finding_kind)kind;
+}
+
 static fd_confidence confidence_at(const fd_json_node *object) {
     int level = FD_HIGH;
     while (level < FD_LOW && !fd_equal(fd_json_text_at(object, "confidence", ""),
@@ -137,6 +147,7 @@ static fd_status read_finding(const fd_packet *packet, const fd_json_node *node,
     *out =
         (fd_finding){.type = FD_QUOTED,
                      .cause = (fd_cause)cause,
+                     .kind = kind_at(node),
                      .confidence = confidence_at(node),
                      .step = fd_json_integer_at(node, "step", FD_UNKNOWN_STEP),
                      .rank = fd_json_integer_at(node, "rank", 0),
@@ -239,6 +250,7 @@ static void read_scope(fd_report *report, const fd_json_node *document) {
     report->coverage = read_coverage(fd_json_member(document, "coverage"));
     report->offset = fd_json_integer_at(document, "offset", 0);
     report->tolerance = fd_json_number_at(document, "tolerance", 0);
+    report->has_auto_tolerance = fd_json_flag_at(document, "passes_rounding");
     report->largest_error = fd_json_number_at(document, "largest_error", NAN);
     const fd_json_node *loss = fd_json_member(document, "loss");
     report->loss_differs = fd_json_first(loss) != NULL;

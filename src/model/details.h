@@ -185,6 +185,11 @@ typedef struct fd_boundary_details {
             const char *values[2];
         } argument; /* also FD_BOUNDARY_SETTING */
         fd_dtype dtypes[2];
+        struct {
+            double size; /* a factor, or a relative change */
+            bool is_gain;
+        } change;
+        size_t pieces[2];   /* of the loss */
         double factor;      /* B's value over A's */
         bool both_have_ops; /* FD_BOUNDARY_OTHER_OPS: each run has an op that the other lacks */
         struct {

@@ -26,6 +26,14 @@ typedef enum fd_confidence { FD_HIGH, FD_MEDIUM, FD_LOW } fd_confidence;
 
 typedef enum fd_size { FD_SIZE_UNKNOWN, FD_ROUNDING, FD_BEYOND_ROUNDING } fd_size;
 
+/* The gravest comes last. */
+typedef enum fd_finding_kind {
+    FD_KIND_UNSET,
+    FD_KIND_ROUNDING,
+    FD_KIND_UNDECIDED,
+    FD_KIND_FAULT
+} fd_finding_kind;
+
 typedef enum fd_finding_type {
     FD_QUOTED, /* it came in words, as one read from a packet does */
 #define FD_FINDING(type, cause, wording) type,
@@ -114,7 +122,8 @@ typedef struct fd_tensor_summary {
 
 typedef struct fd_finding {
     fd_finding_type type;
-    fd_cause cause; /* that of its type */
+    fd_cause cause;       /* that of its type */
+    fd_finding_kind kind; /* fd_settle_verdict sets it, if no comparer has */
     fd_confidence confidence;
     int64_t step;
     int64_t rank;
@@ -152,6 +161,8 @@ typedef struct fd_finding {
 } fd_finding;
 
 const char *fd_cause_name(fd_cause cause);
+/* What can be told from its cause and its own size. */
+fd_finding_kind fd_kind_by_size(const fd_finding *finding);
 fd_cause fd_cause_of(fd_finding_type type);
 
 static inline fd_remark fd_quoted_remark(const char *text) {

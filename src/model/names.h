@@ -26,4 +26,12 @@ static inline const char *fd_question_name(fd_question question) {
     return names[question];
 }
 
+static inline const char *fd_finding_kind_name(fd_finding_kind kind) {
+    static const char *const names[] = {[FD_KIND_UNSET] = "none",
+                                        [FD_KIND_ROUNDING] = "rounding",
+                                        [FD_KIND_UNDECIDED] = "undecided",
+                                        [FD_KIND_FAULT] = "fault"};
+    return names[kind];
+}
+
 #endif

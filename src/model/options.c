@@ -27,7 +27,13 @@ fd_status fd_options_tolerance(fd_options *options, double tolerance, fd_error *
                        tolerance);
     }
     options->tolerance = tolerance;
+    options->has_auto_tolerance = false;
     return FD_OK;
+}
+
+void fd_options_auto_tolerance(fd_options *options) {
+    options->tolerance = 0;
+    options->has_auto_tolerance = true;
 }
 
 void fd_options_boundaries(fd_options *options) { options->wants_boundaries = true; }

@@ -19,6 +19,8 @@ struct fd_analysis;
 struct fd_options {
     fd_arena arena;
     double tolerance;
+    bool has_auto_tolerance;
+    fd_strings mapped[2]; /* from --map: the n-th parameter of A is the n-th of B */
     bool has_offset;
     int64_t offset;
     fd_strings ignored;

@@ -29,10 +29,48 @@ fd_report *fd_new_report(fd_question question) {
     return report;
 }
 
+fd_finding_kind fd_kind_by_size(const fd_finding *finding) {
+    if (finding->size == FD_ROUNDING) {
+        return FD_KIND_ROUNDING;
+    }
+    const bool may_be_rounding =
+        finding->cause == FD_CAUSE_CODE_PATH || finding->cause == FD_CAUSE_OPERATOR ||
+        finding->cause == FD_CAUSE_COLLECTIVE || finding->cause == FD_CAUSE_UPSTREAM;
+    return may_be_rounding && finding->size == FD_SIZE_UNKNOWN ? FD_KIND_UNDECIDED : FD_KIND_FAULT;
+}
+
+void fd_sort_findings(fd_report *report) {
+    fd_finding *findings = report->findings.items;
+    for (size_t i = 1; i < report->findings.count; i++) {
+        for (size_t k = i; k && findings[k].step < findings[k - 1].step; k--) {
+            const fd_finding moved = findings[k];
+            findings[k] = findings[k - 1];
+            findings[k - 1] = moved;
+        }
+    }
+}
+
+fd_finding_kind fd_difference_of(const fd_report *report) {
+    fd_finding_kind gravest = report->largest_error > 0 ? FD_KIND_ROUNDING : FD_KIND_UNSET;
+    for (size_t i = 0; i < report->findings.count; i++) {
+        gravest =
+            report->findings.items[i].kind > gravest ? report->findings.items[i].kind : gravest;
+    }
+    return gravest;
+}
+
 void fd_settle_verdict(fd_report *report) {
-    report->verdict = report->findings.count  ? FD_DIVERGED
-                      : report->lacking.count ? FD_INCONCLUSIVE
-                                              : FD_IDENTICAL;
+    for (size_t i = 0; i < report->findings.count; i++) {
+        fd_finding *finding = &report->findings.items[i];
+        finding->kind = finding->kind ? finding->kind : fd_kind_by_size(finding);
+    }
+    const fd_finding_kind gravest = fd_difference_of(report);
+    if (report->has_auto_tolerance ? gravest == FD_KIND_FAULT : report->findings.count > 0) {
+        report->verdict = FD_DIVERGED;
+    } else {
+        report->verdict =
+            report->lacking.count || gravest == FD_KIND_UNDECIDED ? FD_INCONCLUSIVE : FD_IDENTICAL;
+    }
 }
 
 const char *fd_length_unit(const fd_lengths *lengths) {

@@ -95,9 +95,10 @@ struct fd_report {
     fd_lengths lengths;
     bool steps_are_unaligned; /* so no cause is named; `lacking` says why */
 
-    int64_t offset;       /* step s of B is step s + offset of A; findings use A's numbers */
-    double tolerance;     /* 0 if none was given */
-    double largest_error; /* in training state, or NaN */
+    int64_t offset;          /* step s of B is step s + offset of A; findings use A's numbers */
+    bool has_auto_tolerance; /* rounding passes */
+    double tolerance;        /* 0 if none was given */
+    double largest_error;    /* in training state, or NaN */
     bool loss_was_compared;
     bool loss_was_skipped; /* in some step, where only one run has one or it is ignored */
     bool loss_differs;
@@ -125,7 +126,12 @@ struct fd_report {
 
 /* An empty report, or NULL if memory has run out. Free it with fd_report_free. */
 fd_report *fd_new_report(fd_question question);
-/* A finding means diverged; failing that, anything lacking means inconclusive. */
+/* By step. Within one, their order stays. */
+void fd_sort_findings(fd_report *report);
+/* The gravest kind of any finding; FD_KIND_UNSET if no difference was seen. */
+fd_finding_kind fd_difference_of(const fd_report *report);
+/* A finding means diverged; failing that, anything lacking means inconclusive. Where rounding
+ * passes, only a fault means diverged, and what is undecided counts as lacking. */
 void fd_settle_verdict(fd_report *report);
 
 /* The limit of integers is 0, and a tiny error in them is neither rounding nor more than that. */

@@ -8,15 +8,33 @@
 
 /* The part of a report that says how two runs were compared at boundaries. */
 
+/* Parameters that the runs hold under other names, or in another form. */
+typedef struct fd_parameter_match {
+    fd_strings names[2];
+    const char *how; /* "renamed", "transposed", "fused", "copied" or "given" */
+} fd_parameter_match;
+
+/* One boundary of one step, as it was judged. */
+typedef struct fd_boundary_point {
+    int64_t step;
+    const char *title;
+    double error;
+    double limit; /* the largest error that rounding explains there */
+    double score; /* of the test that it did worst in; it passed if this is at most 1 */
+} fd_boundary_point;
+
 typedef struct fd_boundary_scope {
     const char *reason; /* why the ops were not paired; it follows "because" */
     uint64_t ranks[2];
-    const char *default_for; /* the dtype that chose the tolerance, or "" if it was given */
-    uint64_t by_sketch;      /* these three count boundaries, in all steps */
+    bool has_vouched_step; /* after it, rounding is so large that it could hide a fault */
+    int64_t vouched_step;
+    uint64_t by_sketch; /* these three count boundaries, in all steps */
     uint64_t by_magnitude;
     uint64_t uncompared;
     bool omits_results; /* both runs have results besides training state */
     fd_strings noisy;   /* parameters that differ by what an optimizer made of rounding noise */
+    FD_VECTOR(fd_parameter_match) map;
+    FD_VECTOR(fd_boundary_point) points; /* only for the page */
 } fd_boundary_scope;
 
 typedef struct fd_boundary_name {

@@ -39,13 +39,6 @@ static inline bool fd_is_jump(double input_error, double output_error, fd_dtype 
 
 /* Boundaries. */
 
-/* The default tolerances across layouts, by the shortest dtype of the more precise run. Chosen:
- * each leaves room for several steps of that dtype's rounding. */
-#define FD_TOLERANCE_FLOAT32 1e-4
-#define FD_TOLERANCE_FLOAT16 0.02
-#define FD_TOLERANCE_BFLOAT16 0.1
-#define FD_TOLERANCE_FLOAT8 0.25
-
 /* Rounding grows by a few times from one step to the next, so an error that grows by more than this
  * is a fault. Chosen. */
 #define FD_STEP_GROWTH 10.0
@@ -73,6 +66,14 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
  * is chosen, for the rounding of a norm that is stored as float32. */
 #define FD_CONSTANT_TENSOR_RATIO 0.999
 
+/* Two tensors that hold the same elements in another order have norms this close: the rounding of a
+ * float32 sum of squares, with a margin. A cast adds its epsilon. */
+#define FD_SAME_NORM 1e-5
+
+/* They hold them in the same order if their error is below this. A cast to float8 stays under it,
+ * and another order gives about 1.4. */
+#define FD_SAME_ORDER_ERROR 0.1
+
 /* The ratio of two scalars, which are doubles, is a whole number within this. Chosen. */
 #define FD_WHOLE_RATIO_SLACK 1e-9
 
@@ -90,6 +91,85 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
 /* A tensor of up to this many elements that no weight has touched is taken for Python's numbers,
  * such as clock readings, where it lies beside a value that is read out. Chosen. */
 #define FD_MOST_PACKED_NUMBERS 16
+/* Rounding against faults. "Healthy" means the healthy pairs of bench/rounding.py with seed 0, on
+ * which these were set. docs/reference/benchmarks.md has the results on another seed. */
+
+/* The least error that a step is taken to have, in epsilons of its shortest dtype. One rounding
+ * errs by at most half an epsilon, and by about a quarter on average. */
+#define FD_FLOOR_EPSILONS 0.25
+
+/* An error may be this many times the largest before it. In nine of ten healthy pairs the largest
+ * such jump is under 1.3 in float32 and under 3.8 in bfloat16; the rest have flips or noisy biases.
+ */
+#define FD_JUMP_LIMIT 6.0
+
+/* A deviation is undecided from its limit on, and a fault from this many times its limit. */
+#define FD_FAULT_SCORE 2.0
+
+/* A norm may move by this many times what an error without a direction moves it, by this many times
+ * the floor, and by this many times the largest gain before it. With these, nine of ten healthy
+ * pairs stay under 0.6 of the limit. */
+#define FD_GAIN_LIMIT 3.0
+#define FD_GAIN_FLOOR 2.0
+#define FD_GAIN_GROWTH 3.0
+
+/* The errors of one row, or of one channel, move together. So no tensor counts as having more
+ * independent errors than this. Chosen. */
+#define FD_MOST_INDEPENDENT_ERRORS 1024.0
+
+/* A gradient's terms are taken to be at least this share of a typical gradient. That of a bias in
+ * front of a norm, which is all noise, then passes in every healthy pair. */
+#define FD_CANCELLING_SHARE 0.3
+
+/* How many times larger the gain of a vector's gradient may be in a short dtype; its error gets the
+ * root of this. PyTorch's LayerNorm on the CPU has reached three times the usual limit. */
+#define FD_LONG_SUM_FACTOR 4.0
+
+/* Two updates may differ by this many times what updates.c estimates. The most in a healthy pair
+ * was 5.3. */
+#define FD_UPDATE_LIMIT 8.0
+
+/* A gradient with a larger error than this may be nothing but noise. Chosen. */
+#define FD_ALL_NOISE_ERROR 0.5
+
+/* Two results that are nearer than this are taken for the same value. Unrelated ones are 1.4 apart.
+ */
+#define FD_SMALL_EFFECT 0.25
+
+/* Indices that differ by more than this are other choices altogether, and no flips. Chosen: half of
+ * what unrelated ones give. */
+#define FD_MOST_FLIPPED 0.7
+
+/* The margin between the estimate of a flip's error and what it is allowed. Chosen. */
+#define FD_FLIP_MARGIN 2.0
+
+/* A module's output may differ harmlessly only by at least this much; a smaller error could have
+ * been diluted on its way to the results. If they show less than a tenth of it, it is undecided.
+ * Both chosen. */
+#define FD_LEAST_HARMLESS_ERROR 0.01
+#define FD_UNCONFIRMED_RATIO 10.0
+
+/* Once rounding has grown to this, FD_JUMP_LIMIT would pass unrelated values. */
+#define FD_LARGEST_JUDGED_ERROR 0.3
+
+/* An op accounts for a boundary's error if its own change is within this factor of it. A sketch
+ * estimates each within a factor of 2. */
+#define FD_CHANGE_MATCH 3.0
+
+/* Healthy code has factors near 1 in its formulas, such as the 0.80 and 1.13 of GELU. None in a
+ * healthy pair was nearer than this. */
+#define FD_LARGEST_STRAY_FACTOR 0.06
+
+/* Below this score, a gain is too likely an accident for an op that matches it to make it a fault.
+ * Chosen. */
+#define FD_CORROBORATED_SCORE 0.05
+
+/* The scores up to which code that has passed before is excused: for an error below the first
+ * number, and for a larger one. Healthy float32 pairs have reached 10 after an Adam step and in a
+ * recurrent net whose gradient was exploding, and bfloat16 pairs 3 by gain. */
+#define FD_LARGEST_GROWN_ERROR 1e-3
+#define FD_KNOWN_CODE_SCORE 16.0
+#define FD_KNOWN_CODE_SCORE_IF_LARGE 2.0
 
 /* Evidence from elsewhere. */
 

@@ -100,6 +100,7 @@ static void write_finding(fd_json *json, const fd_finding *finding) {
                                         [FD_BEYOND_ROUNDING] = "beyond_rounding"};
     fd_json_object(json, NULL, FD_JSON_LINES);
     fd_json_string(json, "cause", fd_cause_name(finding->cause));
+    fd_json_string(json, "kind", fd_finding_kind_name(finding->kind));
     fd_json_string(json, "confidence", fd_confidence_name(finding->confidence));
     write_step(json, finding->step);
     fd_json_integer(json, "rank", finding->rank);
@@ -159,6 +160,7 @@ static void write_scope(fd_json *json, const fd_report *report) {
     fd_json_levels(json, report);
     fd_json_integer(json, "offset", report->offset);
     fd_json_real(json, "tolerance", report->tolerance > 0 ? report->tolerance : NAN);
+    fd_json_flag(json, "passes_rounding", report->has_auto_tolerance);
 }
 
 static void write_loss(fd_json *json, const fd_report *report) {
@@ -205,6 +207,7 @@ static fd_status write_json(const fd_report *report, void *out, fd_error *error)
     fd_json_integer(&json, "format", REPORT_FORMAT);
     fd_json_string(&json, "question", fd_question_name(report->question));
     fd_json_string(&json, "verdict", fd_verdict_name(report->verdict));
+    fd_json_string(&json, "difference", fd_finding_kind_name(fd_difference_of(report)));
     write_scope(&json, report);
     fd_json_real(&json, "largest_error", report->largest_error);
     write_loss(&json, report);

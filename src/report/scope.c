@@ -3,6 +3,7 @@
 #include <inttypes.h>
 #include <math.h>
 
+#include "base/text.h"
 #include "model/scope.h"
 #include "report/sections.h"
 
@@ -96,6 +97,36 @@ static void write_noisy(fd_printer *printer, const fd_strings *names) {
     fd_end_line(printer);
 }
 
+static void write_names(fd_printer *printer, const fd_strings *names) {
+    for (size_t i = 0; i < names->count && i < MOST_NAMES; i++) {
+        fd_write(printer, FD_PLAIN, "%s%s", i ? " + " : "", names->items[i]);
+    }
+    fd_write(printer, FD_PLAIN, "%s", names->count > MOST_NAMES ? " + ..." : "");
+}
+
+/* One example of each way in which parameters were paired. */
+static void write_map(fd_printer *printer, const fd_boundary_scope *scope) {
+    for (size_t i = 0; i < scope->map.count; i++) {
+        const fd_parameter_match *match = &scope->map.items[i];
+        size_t count = 0;
+        for (size_t k = 0; k < scope->map.count && (count || k <= i); k++) {
+            const bool is_alike = fd_equal(scope->map.items[k].how, match->how);
+            if (is_alike && k < i) {
+                break;
+            }
+            count += is_alike;
+        }
+        if (count) {
+            printer->indent = 4;
+            fd_write(printer, FD_PLAIN, "  paired %zu as %s, such as ", count, match->how);
+            write_names(printer, &match->names[0]);
+            fd_write(printer, FD_PLAIN, " with ");
+            write_names(printer, &match->names[1]);
+            fd_end_line(printer);
+        }
+    }
+}
+
 void fd_write_boundaries(fd_printer *printer, const fd_report *report) {
     const fd_boundary_scope *scope = report->boundaries;
     if (!scope) {
@@ -112,10 +143,12 @@ void fd_write_boundaries(fd_printer *printer, const fd_report *report) {
                  "  final models and what is saved or read out were not compared");
         fd_end_line(printer);
     }
-    if (*scope->default_for) {
-        fd_write(printer, FD_PLAIN,
-                 "  the tolerance of %g is the default for %s; --tolerance sets another",
-                 report->tolerance, scope->default_for);
+    write_map(printer, scope);
+    if (scope->has_vouched_step) {
+        fd_write(printer, FD_YELLOW,
+                 "  after step %" PRId64
+                 " rounding has grown so large that only other settings and arguments would show",
+                 scope->vouched_step);
         fd_end_line(printer);
     }
     write_noisy(printer, &scope->noisy);
@@ -130,7 +163,21 @@ void fd_json_boundaries(fd_json *json, const fd_report *report) {
     fd_json_string(json, "reason", scope->reason);
     fd_json_count(json, "ranks_a", scope->ranks[0]);
     fd_json_count(json, "ranks_b", scope->ranks[1]);
-    fd_json_string(json, "default_tolerance_for", *scope->default_for ? scope->default_for : NULL);
+    fd_json_null(json, "default_tolerance_for");
+    if (scope->has_vouched_step) {
+        fd_json_integer(json, "vouched_until_step", scope->vouched_step);
+    } else {
+        fd_json_null(json, "vouched_until_step");
+    }
+    fd_json_array(json, "map", FD_JSON_LINES);
+    for (size_t i = 0; i < scope->map.count; i++) {
+        fd_json_object(json, NULL, FD_JSON_ONE_LINE);
+        fd_json_strings(json, "a", &scope->map.items[i].names[0], FD_JSON_ONE_LINE);
+        fd_json_strings(json, "b", &scope->map.items[i].names[1], FD_JSON_ONE_LINE);
+        fd_json_string(json, "how", scope->map.items[i].how);
+        fd_json_close(json);
+    }
+    fd_json_close(json);
     fd_json_count(json, "by_sketch", scope->by_sketch);
     fd_json_count(json, "by_magnitude", scope->by_magnitude);
     fd_json_count(json, "uncompared", scope->uncompared);

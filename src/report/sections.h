@@ -10,6 +10,8 @@
 /* One finding, as text. */
 
 void fd_write_finding(fd_printer *printer, const fd_report *report, const fd_finding *finding);
+/* Its op and line, within a line. */
+void fd_write_finding_place(fd_printer *printer, const fd_finding *finding);
 /* Its cause and place, on one line. */
 void fd_write_finding_briefly(fd_printer *printer, const fd_finding *finding);
 /* "0.25" if it is exact, else "about 0.25" or "under 1e-6". */

@@ -12,6 +12,7 @@
 enum {
     MOST_FULL_FINDINGS = 4,
     MOST_FINDINGS = 12,
+    MOST_ROUNDING_PLACES = 3,
     MOST_ENV_DIFFS = 8,
     MOST_SENTENCES = 8,
     VALUE_BYTES = 120
@@ -19,21 +20,64 @@ enum {
 
 static bool are_all_certain(const fd_report *report) {
     for (size_t i = 0; i < report->findings.count; i++) {
-        if (report->findings.items[i].confidence != FD_HIGH) {
+        const fd_finding *finding = &report->findings.items[i];
+        if (finding->confidence != FD_HIGH && finding->kind != FD_KIND_ROUNDING) {
             return false;
         }
     }
     return true;
 }
 
+static size_t count_kind(const fd_report *report, fd_finding_kind kind) {
+    size_t count = 0;
+    for (size_t i = 0; i < report->findings.count; i++) {
+        count += report->findings.items[i].kind == kind;
+    }
+    return count;
+}
+
+/* The report must have a finding. */
+static const fd_finding *first_of_gravest_kind(const fd_report *report) {
+    const fd_finding *first = report->findings.items;
+    for (size_t i = 1; i < report->findings.count; i++) {
+        first = report->findings.items[i].kind > first->kind ? &report->findings.items[i] : first;
+    }
+    return first;
+}
+
+/* Rounding is only a line, unless it is all that there is and makes the runs diverge. */
+static bool folds_rounding(const fd_report *report) {
+    return report->has_auto_tolerance ||
+           count_kind(report, FD_KIND_ROUNDING) < report->findings.count;
+}
+
+static void write_first_difference(fd_printer *printer, const fd_report *report) {
+    const size_t folded = folds_rounding(report) ? count_kind(report, FD_KIND_ROUNDING) : 0;
+    const fd_finding *first = folded ? first_of_gravest_kind(report) : report->findings.items;
+    fd_write(printer, FD_BOLD, "the runs first differ%s at step %" PRId64,
+             folded ? " by more than rounding" : "", first->step);
+    if (report->findings.count - folded > 1) {
+        fd_write(printer, FD_BOLD, ", and %s %zu independent origins",
+                 are_all_certain(report) ? "have" : "may have", report->findings.count - folded);
+    }
+    if (fd_difference_of(report) == FD_KIND_ROUNDING) {
+        fd_write(printer, FD_BOLD, ", by rounding alone");
+    }
+}
+
 static void write_diff_verdict(fd_printer *printer, const fd_report *report) {
     if (report->steps_are_unaligned) {
         fd_write(printer, FD_BOLD, "the runs' steps cannot be lined up");
+    } else if (report->verdict == FD_INCONCLUSIVE && count_kind(report, FD_KIND_UNDECIDED)) {
+        fd_write(printer, FD_BOLD, "a difference at step %" PRId64 " may be rounding or a fault",
+                 first_of_gravest_kind(report)->step);
     } else if (report->verdict == FD_INCONCLUSIVE) {
         fd_write(printer, FD_BOLD, "%s",
                  report->ops || report->steps
                      ? "no difference was seen, but the evidence is incomplete"
                      : "nothing could be compared");
+    } else if (report->verdict == FD_IDENTICAL && report->has_auto_tolerance) {
+        fd_write(printer, FD_BOLD, "the results differ by no more than rounding");
     } else if (report->verdict == FD_IDENTICAL && report->tolerance > 0) {
         fd_write(printer, FD_BOLD, "training state agrees within a relative error of %g",
                  report->tolerance);
@@ -48,12 +92,8 @@ static void write_diff_verdict(fd_printer *printer, const fd_report *report) {
                      report->tolerance > 0 ? " within the tolerance" : "",
                      report->differing_result);
         }
-        fd_write(printer, FD_BOLD, "the runs first differ at step %" PRId64,
-                 report->findings.items[0].step);
-        if (report->findings.count > 1) {
-            fd_write(printer, FD_BOLD, ", and %s %zu independent origins",
-                     are_all_certain(report) ? "have" : "may have", report->findings.count);
-        }
+
+        write_first_difference(printer, report);
     }
 }
 
@@ -172,18 +212,55 @@ static void write_scope(fd_printer *printer, const fd_report *report) {
     }
 }
 
-static void write_findings(fd_printer *printer, const fd_report *report) {
-    for (size_t i = 0; i < report->findings.count && i < MOST_FINDINGS; i++) {
-        if (i <= MOST_FULL_FINDINGS) {
-            fd_end_line(printer);
+static void write_rounding(fd_printer *printer, const fd_report *report) {
+    size_t count = 0;
+    for (size_t i = 0; i < report->findings.count; i++) {
+        const fd_finding *finding = &report->findings.items[i];
+        if (finding->kind != FD_KIND_ROUNDING || count++ >= MOST_ROUNDING_PLACES) {
+            continue;
         }
-        if (i < MOST_FULL_FINDINGS) {
-            fd_write_finding(printer, report, &report->findings.items[i]);
-        } else {
-            fd_write_finding_briefly(printer, &report->findings.items[i]);
+        if (count == 1) {
+            fd_end_line(printer);
+            printer->indent = 2;
+            fd_write(printer, FD_BOLD, "Rounding enters at");
+        }
+        fd_write(printer, FD_PLAIN, "%s ", count > 1 ? ";" : "");
+        fd_write_finding_place(printer, finding);
+    }
+    if (count > MOST_ROUNDING_PLACES) {
+        fd_write(printer, FD_PLAIN, "; and %zu more", count - MOST_ROUNDING_PLACES);
+    }
+    if (count) {
+        fd_write(printer, FD_PLAIN, ".");
+        fd_end_line(printer);
+    }
+}
+
+/* Faults come first, and each kind in the order of its steps. */
+static void write_findings(fd_printer *printer, const fd_report *report) {
+    size_t count = 0;
+    for (int kind = FD_KIND_FAULT; kind >= FD_KIND_UNSET; kind--) {
+        for (size_t i = 0;
+             i < report->findings.count && !(kind == FD_KIND_ROUNDING && folds_rounding(report));
+             i++) {
+            const fd_finding *finding = &report->findings.items[i];
+            if ((int)finding->kind != kind || count++ >= MOST_FINDINGS) {
+                continue;
+            }
+            if (count <= MOST_FULL_FINDINGS + 1) {
+                fd_end_line(printer);
+            }
+            if (count <= MOST_FULL_FINDINGS) {
+                fd_write_finding(printer, report, finding);
+            } else {
+                fd_write_finding_briefly(printer, finding);
+            }
         }
     }
-    fd_write_remainder(printer, report->findings.count, MOST_FINDINGS);
+    fd_write_remainder(printer, count, MOST_FINDINGS);
+    if (folds_rounding(report)) {
+        write_rounding(printer, report);
+    }
 }
 
 /* Enough digits that two losses which differ do not look alike. */

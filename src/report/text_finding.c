@@ -367,8 +367,22 @@ void fd_write_finding(fd_printer *printer, const fd_report *report, const fd_fin
     if (finding->confidence != FD_HIGH) {
         write_remark(&out, "confidence", fd_confidence_name(finding->confidence));
     }
+    if (finding->kind == FD_KIND_UNDECIDED && fd_original_question(report) == FD_ASKED_DIFF &&
+        !report->imported) {
+        write_remark(&out, "kind", "undecided: it may be rounding or a fault");
+    }
     if (*finding->text.next) {
         write_remark(&out, "try", finding->text.next);
+    }
+}
+
+void fd_write_finding_place(fd_printer *printer, const fd_finding *finding) {
+    const fd_location *location = main_location(finding);
+    if (location) {
+        fd_write(printer, FD_PLAIN, "%s, ", location->op);
+        write_address(printer, line_of(location));
+    } else {
+        write_moment(printer, finding->step, finding->rank, finding->phase);
     }
 }
 

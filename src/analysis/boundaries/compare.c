@@ -289,13 +289,17 @@ static void keep_smaller_error(fd_boundary *boundary, fd_compare_method method, 
 static void measure(const fd_layout_comparison *comparison, fd_boundary *boundary) {
     const fd_assembled_list *sides = boundary->assembled;
     FD_ASSERT(sides[0].count && sides[1].count);
-    const bool shapes_match = has_one_shape(boundary);
+    const bool is_transposed = boundary->arrangement == FD_TRANSPOSED && sides[0].items->ndim > 1;
+    const bool shapes_match = has_one_shape(boundary) && !is_transposed;
     const bool is_batch = fd_is_forward(boundary) || boundary->role == FD_LOSS;
     /* A scalar of the batch, such as a loss, is only one term on each rank and in each microbatch.
      */
     const bool is_scalar = is_batch && shapes_match && sides[0].items->elements == 1 &&
                            (comparison->is_distributed || sides[0].count != sides[1].count);
-    if (is_partial(boundary) || is_scalar) {
+    /* A tied weight's gradient is the sum of those that its copies get. */
+    const bool is_shared = boundary->arrangement == FD_COPIED && boundary->role == FD_GRADIENT;
+    if (is_partial(boundary) || is_shared || is_scalar) {
+        boundary->is_sum_of_terms = true;
         keep_smaller_error(boundary, FD_BY_SKETCH, fd_error_as_terms(boundary));
         if (!is_scalar) {
             return;

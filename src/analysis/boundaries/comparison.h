@@ -1,5 +1,6 @@
 /* A comparison of two layouts. layouts.c takes each step through these stages:
  *
+ *   names.c        finds which parameter and module of one run is which of the other
  *   gather.c       finds the boundaries, and the pieces of each that the ranks hold
  *   compare.c      assembles the pieces, and measures each boundary's error
  *   error_trend.c  decides whether the step holds a fault, and at which boundary
@@ -47,6 +48,17 @@ typedef enum fd_compare_method {
     FD_BY_SKETCH
 } fd_compare_method;
 
+/* How the runs hold a parameter. */
+typedef enum fd_arrangement {
+    FD_HELD_ALIKE,
+    FD_TRANSPOSED, /* its elements are in another order, so sketches cannot be compared */
+    FD_FUSED,      /* one run has several parameters for it */
+    FD_COPIED      /* one run ties what the other holds twice */
+} fd_arrangement;
+
+/* Set by a judge whose limits differ from boundary to boundary. */
+typedef enum fd_judgement { FD_BY_THRESHOLD, FD_NOT_JUDGED, FD_PASSES, FD_FAILS } fd_judgement;
+
 /* A named value of one step. At least one run has a piece of it. */
 typedef struct fd_boundary {
     uint64_t key;       /* the same in every step */
@@ -55,15 +67,18 @@ typedef struct fd_boundary {
     const char *name;
     size_t order;         /* within its stage of the step, as a difference would reach it */
     bool is_model_output; /* an outermost module returns it */
+    fd_arrangement arrangement;
     fd_pieces pieces[2];
 
     /* Filled by fd_measure_boundaries. */
     fd_assembled_list assembled[2];
     fd_compare_method method;
     double error;
-    double rms[2];      /* the root mean square of its elements */
-    double typical_rms; /* that of all state of its kind, or 0 */
+    bool is_sum_of_terms; /* the error is that of the pieces added up */
+    double rms[2];        /* the root mean square of its elements */
+    double typical_rms;   /* that of all state of its kind, or 0 */
 
+    fd_judgement judgement;
     bool is_noise; /* it differs only by what an optimizer made of rounding */
 } fd_boundary;
 
@@ -76,10 +91,14 @@ typedef struct fd_layout_comparison {
     bool is_distributed;         /* at least one run has several ranks */
     bool reference_splits_batch; /* its ranks have been given different inputs */
     bool has_loss;               /* both runs have */
+    bool has_gradients;          /* an optimizer of either run has taken some */
     double tolerance;
     double rounding; /* the relative error that one step of rounding explains */
     fd_map aliases;  /* by rank and module; indices into `alias_names`, from 1 */
     fd_strings alias_names;
+    fd_map arrangements; /* by the common name of a parameter */
+    bool has_names;
+    fd_map unused; /* the addresses of this step's nodes that are to be left out */
 } fd_layout_comparison;
 
 /* What one step's verdict needs to know of the steps before it. */
@@ -100,13 +119,25 @@ typedef struct fd_error_trend {
 
 /* Opens the last attempt of each run. The report must have its scope. */
 fd_layout_comparison fd_open_comparison(fd_analysis *analysis);
+bool fd_uses_tf32(const fd_process *process);
+fd_dtype fd_precision_of(fd_layout_comparison *comparison, int side);
 /* Step s of B is step s + offset of A, going by their parameters; 0 if no such offset is found. */
 int64_t fd_offset_across_layouts(fd_layout_comparison *comparison);
 
+/* names.c */
+
+/* Learns common names for parameters and modules, from the step's initial parameters. */
+void fd_learn_names(fd_layout_comparison *comparison, int64_t step);
+/* NULL if it cannot be told. */
+const char *fd_common_module(const fd_layout_comparison *comparison, const fd_rank_trace *trace,
+                             const char *module);
+/* Its own name, if no other is known. */
+const char *fd_common_parameter(const fd_layout_comparison *comparison, const fd_rank_trace *trace,
+                                const char *name);
+fd_arrangement fd_arrangement_of(const fd_layout_comparison *comparison, const char *common);
+
 /* gather.c */
 
-/* Learns the reference's names for the other run's modules, from the step's initial parameters. */
-void fd_learn_aliases(fd_layout_comparison *comparison, int64_t step);
 /* In the order in which a difference spreads. Empty unless every rank's step can be loaded. */
 fd_boundaries fd_gather_boundaries(fd_layout_comparison *comparison, int64_t step);
 
@@ -127,17 +158,33 @@ void fd_judge_step(fd_error_trend *trend, const fd_boundaries *all, int64_t step
 /* Whether the boundary is training state, which decides the verdict. */
 bool fd_decides_verdict(const fd_layout_comparison *comparison, const fd_boundary *boundary);
 
-/* diagnose.c */
+/* These three serve the judge of rounding too. */
+bool fd_find_other_setting(fd_layout_comparison *comparison, int64_t step, fd_finding *finding);
+bool fd_is_second_moment(const fd_boundary *boundary);
+bool fd_awaits_reduction(const fd_layout_comparison *comparison, const fd_boundary *boundary);
 
-typedef struct fd_boundary_fault {
-    fd_finding finding;
-    const fd_node *node;  /* the op or mark that the finding is at */
-    bool may_be_rounding; /* no rule explains it, and an op on the way can amplify rounding */
-} fd_boundary_fault;
+/* layouts.c: what every comparer at boundaries does around its steps. */
 
-/* `boundary` is the first of `all` to differ. One agrees if its error is within `threshold`. */
-fd_boundary_fault fd_diagnose_boundary(fd_layout_comparison *comparison, const fd_boundaries *all,
-                                       const fd_boundary *boundary, double threshold);
+typedef struct fd_layout_search {
+    fd_analysis *analysis;
+    fd_layout_comparison comparison;
+    bool has_all_ranks;
+    /* Names of training state that could not be compared in full, so that the report claims no more
+     * than was checked. */
+    fd_strings unpaired_results;
+    fd_strings one_sided;
+    fd_strings incomparable;
+    fd_strings by_magnitude;
+    bool has_parameters; /* some were compared */
+} fd_layout_search;
+
+void fd_start_layout_search(fd_analysis *analysis, fd_layout_search *search);
+/* Returns false if a rank is missing. */
+bool fd_begin_layout_search(fd_layout_search *search);
+bool fd_is_comparable_step(const fd_layout_comparison *comparison, int64_t step);
+void fd_count_boundaries(fd_layout_search *search, const fd_boundaries *all);
+void fd_report_omissions(const fd_layout_search *search);
+void fd_note_nothing_compared(const fd_layout_search *search, bool has_compared);
 
 /* "up.weight" is held by "up". */
 static inline const char *fd_parent_name(fd_arena *arena, const char *name) {
@@ -156,11 +203,13 @@ static inline bool fd_is_forward(const fd_boundary *boundary) {
 
 /* A boundary that could not be compared neither agrees nor disagrees. */
 static inline bool fd_agrees(const fd_boundary *boundary, double threshold) {
-    return boundary->method != FD_UNCOMPARED && boundary->error <= threshold;
+    return boundary->judgement ? boundary->judgement == FD_PASSES
+                               : boundary->method != FD_UNCOMPARED && boundary->error <= threshold;
 }
 
 static inline bool fd_disagrees(const fd_boundary *boundary, double threshold) {
-    return boundary->method != FD_UNCOMPARED && boundary->error > threshold;
+    return boundary->judgement ? boundary->judgement == FD_FAILS
+                               : boundary->method != FD_UNCOMPARED && boundary->error > threshold;
 }
 
 static inline fd_node *fd_first_mark(const fd_boundary *boundary, int side) {

@@ -185,8 +185,8 @@ static bool wrong_shards(boundary_diagnosis *diagnosis) {
     }
     const fd_piece *repeated = repeated_shard(diagnosis);
     if (repeated) {
-        diagnosis->producers[suspect] =
-            fd_find_producers(diagnosis->scratch, repeated->mark, &diagnosis->agreeing);
+        diagnosis->producers[suspect] = fd_find_producers(diagnosis->scratch, repeated->mark,
+                                                          &diagnosis->agreeing, FD_WITHIN_STEP);
         diagnosis->knows_rank = true;
     }
     start_finding(diagnosis, FD_BOUNDARY_WRONG_SHARDS, had_full_tensor ? FD_HIGH : FD_MEDIUM,
@@ -333,14 +333,16 @@ static fd_scalar_pair other_scalar_on_any_rank(boundary_diagnosis *diagnosis) {
     fd_producers sides[] = {diagnosis->producers[0], diagnosis->producers[1]};
     fd_scalar_pair pair = fd_find_other_scalar(diagnosis->scratch, sides);
     for (size_t i = 0; !pair.nodes[0] && i < pieces->count && i < MOST_PIECES_TRIED; i++) {
-        sides[suspect] =
-            fd_find_producers(diagnosis->scratch, pieces->items[i].mark, &diagnosis->agreeing);
+        sides[suspect] = fd_find_producers(diagnosis->scratch, pieces->items[i].mark,
+                                           &diagnosis->agreeing, FD_WITHIN_STEP);
         pair = fd_find_other_scalar(diagnosis->scratch, sides);
     }
     if (pair.nodes[0]) {
         diagnosis->producers[suspect] = sides[suspect];
+    } else if (fd_is_forward(diagnosis->boundary)) {
+        pair = fd_find_other_scalar(diagnosis->scratch, diagnosis->fault.producers);
     }
-    return pair;
+    return pair.nodes[0] ? pair : fd_find_near_constant(diagnosis->fault.producers);
 }
 
 static bool has_non_finite_argument(const fd_op *op, uint32_t slot) {
@@ -364,13 +366,15 @@ static bool other_argument(boundary_diagnosis *diagnosis) {
     set_location(diagnosis, pair.nodes[!diagnosis->suspect]);
     diagnosis->knows_rank = true;
     fd_report *report = diagnosis->report;
-    diagnosis->details->argument.name = fd_report_format(
-        report, "%s", fd_slot_name(diagnosis->scratch, pair.nodes[0]->op->site, pair.slot));
+    diagnosis->details->argument.name =
+        fd_report_format(report, "%s",
+                         fd_slot_name(diagnosis->scratch, pair.nodes[diagnosis->suspect]->op->site,
+                                      pair.slots[diagnosis->suspect]));
     for (int side = 0; side < 2; side++) {
         const fd_op *op = pair.nodes[side]->op;
-        diagnosis->details->argument.values[side] =
-            fd_report_format(report, "%s", fd_argument_text(diagnosis->scratch, op, pair.slot));
-        diagnosis->fault.finding.shows_not_finite |= has_non_finite_argument(op, pair.slot);
+        diagnosis->details->argument.values[side] = fd_report_format(
+            report, "%s", fd_argument_text(diagnosis->scratch, op, pair.slots[side]));
+        diagnosis->fault.finding.shows_not_finite |= has_non_finite_argument(op, pair.slots[side]);
     }
     return true;
 }
@@ -435,6 +439,68 @@ static bool other_factor(boundary_diagnosis *diagnosis) {
     return true;
 }
 
+/* An op that leaves a tensor nearly as it was, and changes it by about the boundary's error. */
+static bool small_change(boundary_diagnosis *diagnosis) {
+    const fd_boundary *boundary = diagnosis->boundary;
+    const double gain = log(boundary->rms[1] / boundary->rms[0]);
+    const fd_small_change change =
+        fd_find_small_change(diagnosis->scratch, diagnosis->producers, boundary->error,
+                             boundary->is_sum_of_terms ? NAN : gain);
+    if (!change.node) {
+        return false;
+    }
+    const bool is_opaque = !fd_node_is(change.node, FD_OP_ATEN);
+    start_finding(diagnosis, is_opaque ? FD_BOUNDARY_KERNEL_CHANGE : FD_BOUNDARY_SMALL_CHANGE,
+                  FD_MEDIUM, change.node);
+    diagnosis->details->change.size = change.size;
+    diagnosis->details->change.is_gain = change.is_gain;
+    return true;
+}
+
+static bool is_compute(const fd_node *node) { return fd_kind_of(node) == FD_COMPUTE; }
+
+static bool is_forward_compute(const fd_node *node) {
+    return fd_kind_of(node) == FD_COMPUTE && node->op->site->phase != FD_BACKWARD;
+}
+
+/* Every module's output agrees, the first gradient does not, and the runs split their batches
+ * otherwise: so the pieces of the batch have other weights in the loss. */
+static bool other_loss_weights(boundary_diagnosis *diagnosis) {
+    const fd_boundary *loss = NULL;
+    for (size_t i = 0; i < diagnosis->all->count && diagnosis->all->items[i] != diagnosis->boundary;
+         i++) {
+        const fd_boundary *earlier = diagnosis->all->items[i];
+        loss = earlier->role == FD_LOSS                                                   ? earlier
+               : earlier->role == FD_GRADIENT && fd_agrees(earlier, diagnosis->threshold) ? NULL
+                                                                                          : loss;
+    }
+    if (diagnosis->boundary->role != FD_GRADIENT || !loss ||
+        loss->pieces[0].count == loss->pieces[1].count || !loss->pieces[0].count ||
+        !loss->pieces[1].count) {
+        return false;
+    }
+    /* A gradient that was clipped or scaled afterwards may have been right when autograd made it.
+     */
+    for (int side = 0; side < 2; side++) {
+        const fd_node *writer = fd_latest_op(&diagnosis->producers[side], is_compute);
+        if (writer && writer->op->site->phase != FD_BACKWARD) {
+            return false;
+        }
+    }
+    const int side = loss->pieces[1].count > loss->pieces[0].count;
+    const fd_producers ops = fd_find_producers(diagnosis->scratch, fd_first_mark(loss, side),
+                                               &diagnosis->agreeing, FD_WITHIN_STEP);
+    const fd_node *last = fd_latest_op(&ops, is_forward_compute);
+    if (!last) {
+        return false;
+    }
+    start_finding(diagnosis, FD_BOUNDARY_LOSS_WEIGHTS, FD_MEDIUM, last);
+    diagnosis->fault.finding.module = diagnosis->fault.finding.locations[side]->module;
+    diagnosis->details->pieces[0] = loss->pieces[0].count;
+    diagnosis->details->pieces[1] = loss->pieces[1].count;
+    return true;
+}
+
 static bool local_batch_norm(boundary_diagnosis *diagnosis) {
     const fd_node *norm = fd_latest_op(suspect_ops(diagnosis), is_batch_norm);
     if (!norm || !diagnosis->comparison->is_distributed ||
@@ -484,10 +550,9 @@ static bool unexplained(boundary_diagnosis *diagnosis) {
 
 static void apply_rules(boundary_diagnosis *diagnosis) {
     static bool (*const rules[])(boundary_diagnosis *) = {
-        wrong_shards, other_start,  optimizer_not_restored, other_data,
-        not_reduced,  other_draw,   after_uncompared,       other_argument,
-        other_dtype,  other_factor, local_batch_norm,       other_ops,
-        unexplained};
+        wrong_shards, other_start,      optimizer_not_restored, other_data,  not_reduced,
+        other_draw,   after_uncompared, other_argument,         other_dtype, small_change,
+        other_factor, local_batch_norm, other_loss_weights,     other_ops,   unexplained};
     for (size_t i = 0; i < FD_COUNT(rules); i++) {
         if (rules[i](diagnosis)) {
             break;
@@ -543,6 +608,23 @@ static void index_agreeing_marks(boundary_diagnosis *diagnosis) {
     }
 }
 
+/* Two ops whose results agree are as good as a boundary, whatever their names. So harmless code
+ * that comes before the fault, such as another attention kernel, is left out. */
+static void narrow_to_ops(boundary_diagnosis *diagnosis) {
+    const double threshold =
+        fmin(diagnosis->threshold, diagnosis->boundary->error / FD_CONTAINMENT_MARGIN);
+    if (!fd_add_matching_ops(diagnosis->scratch, diagnosis->producers, threshold,
+                             &diagnosis->agreeing)) {
+        return;
+    }
+    for (int side = 0; side < 2; side++) {
+        const fd_producers wide = diagnosis->producers[side];
+        diagnosis->producers[side] =
+            fd_find_producers(diagnosis->scratch, wide.mark, &diagnosis->agreeing, FD_WITHIN_STEP);
+        diagnosis->producers[side].last_agreeing = wide.last_agreeing;
+    }
+}
+
 /* Adds what was measured, whichever rule applied. */
 static void add_evidence(boundary_diagnosis *diagnosis) {
     fd_report *report = diagnosis->report;
@@ -580,6 +662,16 @@ static void add_evidence(boundary_diagnosis *diagnosis) {
     }
 }
 
+void fd_find_both_producers(fd_layout_comparison *comparison, const fd_boundaries *all,
+                            const fd_boundary *boundary, fd_producers sides[2]) {
+    boundary_diagnosis diagnosis = {.scratch = comparison->scratch, .all = all};
+    index_agreeing_marks(&diagnosis);
+    for (int side = 0; side < 2; side++) {
+        sides[side] = fd_find_producers(diagnosis.scratch, fd_first_mark(boundary, side),
+                                        &diagnosis.agreeing, FD_WITHIN_STEP);
+    }
+}
+
 fd_boundary_fault fd_diagnose_boundary(fd_layout_comparison *comparison, const fd_boundaries *all,
                                        const fd_boundary *boundary, double threshold) {
     FD_ASSERT(boundary->assembled[0].count && boundary->assembled[1].count);
@@ -594,8 +686,14 @@ fd_boundary_fault fd_diagnose_boundary(fd_layout_comparison *comparison, const f
     for (int side = 0; side < 2; side++) {
         const fd_node *mark = side == diagnosis.suspect ? choose_suspect_mark(&diagnosis)
                                                         : fd_first_mark(boundary, side);
-        diagnosis.producers[side] = fd_find_producers(diagnosis.scratch, mark, &diagnosis.agreeing);
+        diagnosis.producers[side] =
+            fd_find_producers(diagnosis.scratch, mark, &diagnosis.agreeing, FD_WITHIN_STEP);
     }
+    for (int side = 0; side < 2; side++) {
+        diagnosis.fault.producers[side] = fd_find_producers(
+            diagnosis.scratch, diagnosis.producers[side].mark, &diagnosis.agreeing, FD_INTO_SETUP);
+    }
+    narrow_to_ops(&diagnosis);
     apply_rules(&diagnosis);
     add_evidence(&diagnosis);
     return diagnosis.fault;

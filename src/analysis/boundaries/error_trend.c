@@ -90,8 +90,7 @@ static fd_finding setting_finding(fd_layout_comparison *comparison, const settin
 
 /* Fills the finding, and returns true, if the optimizers' settings differ. Layouts may group their
  * parameters otherwise, so it compares the sets of values that a setting takes in each run. */
-static bool find_other_setting(fd_layout_comparison *comparison, int64_t step,
-                               fd_finding *finding) {
+bool fd_find_other_setting(fd_layout_comparison *comparison, int64_t step, fd_finding *finding) {
     const setting_list sides[] = {settings_of(comparison, 0, step),
                                   settings_of(comparison, 1, step)};
     for (int side = 0; side < 2; side++) {
@@ -122,7 +121,7 @@ static double largest_learning_rate(fd_layout_comparison *comparison, int64_t st
 /* What a parameter's gradient and optimizer state show. */
 enum { HAS_GRADIENT = 1, IS_ADAPTIVE = 2, DISAGREES = 4, ALL_NOISE = 8 };
 
-static bool is_second_moment(const fd_boundary *boundary) {
+bool fd_is_second_moment(const fd_boundary *boundary) {
     const char *dot = strrchr(boundary->name, '.');
     return boundary->role == FD_OPTIMIZER_STATE && dot &&
            fd_is_one_of(dot + 1, "exp_avg_sq square_avg sum exp_inf variance");
@@ -132,7 +131,7 @@ static unsigned evidence_of(const fd_boundary *boundary, double threshold) {
     const bool agrees = boundary->role == FD_GRADIENT && fd_agrees(boundary, threshold);
     return (agrees ? HAS_GRADIENT : 0) |
            (agrees && boundary->rms[0] < FD_NOISE_FLOOR * boundary->typical_rms ? ALL_NOISE : 0) |
-           (is_second_moment(boundary) ? IS_ADAPTIVE : 0) |
+           (fd_is_second_moment(boundary) ? IS_ADAPTIVE : 0) |
            (fd_disagrees(boundary, threshold) ? DISAGREES : 0);
 }
 
@@ -252,7 +251,7 @@ static bool is_contained(fd_arena *arena, const fd_map *modules, const fd_bounda
 
 /* Whether the pieces are terms that a later reduction adds up. They are then judged by the
  * boundaries after that reduction, unless their sum is already known to be wrong. */
-static bool awaits_reduction(const fd_layout_comparison *comparison, const fd_boundary *boundary) {
+bool fd_awaits_reduction(const fd_layout_comparison *comparison, const fd_boundary *boundary) {
     const double as_terms = fd_error_as_terms(boundary);
     if (!comparison->is_distributed ||
         as_terms > fmax(comparison->tolerance, boundary->error / FD_MOST_AMPLIFICATION)) {
@@ -283,7 +282,7 @@ static bool is_harmless(const fd_error_trend *trend, const fd_map *modules,
     }
     return fd_map_get(&trend->unreliable, boundary->key) ||
            is_contained(comparison->scratch, modules, boundary) ||
-           awaits_reduction(comparison, boundary);
+           fd_awaits_reduction(comparison, boundary);
 }
 
 /* The smallest error that neither this step's rounding nor that of earlier ones explains. */
@@ -319,7 +318,7 @@ static void update_trend(fd_error_trend *trend, const fd_boundaries *all, double
         const fd_boundary *boundary = all->items[i];
         if (fd_disagrees(boundary, threshold)) {
             if (!fd_map_get(&trend->unreliable, boundary->key) &&
-                !(fd_is_forward(boundary) && awaits_reduction(trend->comparison, boundary))) {
+                !(fd_is_forward(boundary) && fd_awaits_reduction(trend->comparison, boundary))) {
                 fd_map_put(&trend->comparison->analysis->arena, &trend->unreliable, boundary->key,
                            1);
             }
@@ -404,7 +403,7 @@ void fd_judge_step(fd_error_trend *trend, const fd_boundaries *all, int64_t step
         return;
     }
     trend->settings_differ =
-        trend->settings_differ || find_other_setting(comparison, step, &trend->settings_finding);
+        trend->settings_differ || fd_find_other_setting(comparison, step, &trend->settings_finding);
     const double least = least_fault(trend);
     if (worst > threshold || (worst > comparison->tolerance && trend->settings_differ)) {
         locate_fault(trend, all, step, fmin(threshold, fmax(least, worst / FD_MOST_AMPLIFICATION)));

@@ -1,127 +1,19 @@
-/* Finds a step's boundaries. It collects the marks of all ranks under names that both runs use, and
- * sorts them in the order in which a difference spreads: initial state, forward, the loss,
- * backward, and the optimizer.
- *
- * Names need care, since a pipeline stage or a rank's share of experts often numbers its modules
- * from 0 again. Such a module is known by its weights. If rank 1's "0.up.weight" starts with the
- * bytes of the reference's "blocks.4.up.weight", then on that rank "0" is an alias of "blocks.4".
- */
+/* Finds a step's boundaries. It collects the marks of all ranks under the names that names.c gives
+ * them, and sorts them in the order in which a difference spreads: initial state, forward, the
+ * loss, backward, and the optimizer. */
 #include <stdlib.h>
 
 #include "align/align.h"
 #include "analysis/boundaries/producers.h"
+#include "base/occurrence.h"
 #include "graph/dataflow.h"
-
-/* The values of a map from a parameter's contents to its name in the reference. */
-enum { AMBIGUOUS = 1, FIRST_INDEX = 2 };
-
-/* The key with no module is set for each rank that has any alias. */
-static uint64_t alias_key(const fd_rank_trace *trace, const char *module) {
-    return fd_mix((uintptr_t)trace, module ? fd_hash_string(module) : 0);
-}
-
-static void set_alias(fd_layout_comparison *comparison, const fd_rank_trace *trace, const char *own,
-                      const char *common) {
-    fd_arena *arena = &comparison->analysis->arena;
-    FD_PUSH(arena, comparison->alias_names, fd_copy_string(arena, common, strlen(common)));
-    fd_map_put(arena, &comparison->aliases, alias_key(trace, own), comparison->alias_names.count);
-}
-
-static const char *last_component(const char *name) {
-    const char *dot = strrchr(name, '.');
-    return dot ? dot + 1 : name;
-}
-
-/* If "1.mlp.up" is "blocks.5.mlp.up", then "1.mlp" and "1" have their names too. */
-static void set_aliases(fd_layout_comparison *comparison, const fd_rank_trace *trace,
-                        const char *own, const char *common) {
-    while (*own && fd_equal(last_component(own), last_component(common))) {
-        own = fd_parent_name(comparison->scratch, own);
-        common = fd_parent_name(comparison->scratch, common);
-        if (*own) {
-            set_alias(comparison, trace, own, common);
-        }
-    }
-}
-
-static fd_values first_parameters(fd_layout_comparison *comparison, fd_rank_trace *trace,
-                                  int64_t step) {
-    const fd_step_graph *graph = fd_load_step(trace, step);
-    return graph ? fd_marked(comparison->scratch, graph, FD_INITIAL_PARAMETER) : (fd_values){0};
-}
-
-/* A constant, such as a norm's weight, may be any module's. */
-static bool is_distinctive(const fd_access *access) {
-    fd_fingerprint fingerprint;
-    return fd_access_fingerprint(access, &fingerprint) && !access->layout->global_shape &&
-           fingerprint.norm < FD_CONSTANT_TENSOR_RATIO * fingerprint.max_abs *
-                                  sqrt((double)access->layout->elements);
-}
-
-static void learn_rank_aliases(fd_layout_comparison *comparison, fd_rank_trace *trace, int64_t step,
-                               const fd_map *by_content, const fd_strings *names) {
-    const fd_values own = first_parameters(comparison, trace, step);
-    const char **common_names = FD_NEW(comparison->scratch, const char *, own.count);
-    bool renames = false;
-    for (size_t i = 0; i < own.count; i++) {
-        const uint64_t found = fd_map_get(by_content, fd_content_key(own.items[i]->access));
-        common_names[i] = found >= FIRST_INDEX ? names->items[found - FIRST_INDEX] : NULL;
-        renames |= common_names[i] && !fd_equal(common_names[i], fd_name_of(own.items[i]->node));
-    }
-    for (size_t i = 0; renames && i < own.count; i++) {
-        if (common_names[i]) {
-            set_alias(comparison, trace, NULL, "");
-            set_aliases(comparison, trace, fd_name_of(own.items[i]->node), common_names[i]);
-        }
-    }
-}
-
-void fd_learn_aliases(fd_layout_comparison *comparison, int64_t step) {
-    const fd_run_view *reference = &comparison->analysis->run_views[comparison->reference];
-    const fd_run_view *other = &comparison->analysis->run_views[!comparison->reference];
-    fd_map by_content = {0};
-    fd_strings names = {0};
-    FD_RESERVE(comparison->scratch, names, 1);
-    for (size_t i = 0; i < reference->traces.count; i++) {
-        const fd_values marked = first_parameters(comparison, reference->traces.items[i], step);
-        for (size_t k = 0; k < marked.count; k++) {
-            const char *name = fd_name_of(marked.items[k]->node);
-            const uint64_t key = fd_content_key(marked.items[k]->access);
-            const uint64_t known = fd_map_get(&by_content, key);
-            if (!known && is_distinctive(marked.items[k]->access)) {
-                fd_map_put(comparison->scratch, &by_content, key, names.count + FIRST_INDEX);
-                FD_PUSH(comparison->scratch, names, name);
-            } else if (known >= FIRST_INDEX && !fd_equal(names.items[known - FIRST_INDEX], name)) {
-                fd_map_put(comparison->scratch, &by_content, key, AMBIGUOUS);
-            }
-        }
-    }
-    for (size_t i = 0; names.count && i < other->traces.count; i++) {
-        learn_rank_aliases(comparison, other->traces.items[i], step, &by_content, &names);
-    }
-}
-
-/* The reference's name for a module of this rank; NULL if that cannot be told. */
-static const char *common_name(const fd_layout_comparison *comparison, const fd_rank_trace *trace,
-                               const char *module) {
-    if (!*module || !fd_map_get(&comparison->aliases, alias_key(trace, NULL))) {
-        return module;
-    }
-    for (const char *outer = module; *outer; outer = fd_parent_name(comparison->scratch, outer)) {
-        const uint64_t found = fd_map_get(&comparison->aliases, alias_key(trace, outer));
-        if (found) {
-            return fd_format(comparison->scratch, "%s%s", comparison->alias_names.items[found - 1],
-                             module + strlen(outer));
-        }
-    }
-    return NULL;
-}
 
 typedef struct boundary_gatherer {
     fd_layout_comparison *comparison;
     fd_arena *arena;
     fd_boundaries all;
-    fd_map by_key;        /* indices into `all`, from 1 */
+    fd_map by_key; /* indices into `all`, from 1 */
+    fd_map calls;
     fd_map first_outputs; /* by module: the order of its first output */
 } boundary_gatherer;
 
@@ -183,6 +75,19 @@ static bool is_optimizer_state(fd_role role) {
     return role == FD_OPTIMIZER_STATE || role == FD_INITIAL_OPTIMIZER_STATE;
 }
 
+/* Optimizer state is named after its parameter, as in "up.weight.exp_avg". */
+static void identify_state(const boundary_gatherer *gatherer, const fd_node *mark, const char *name,
+                           fd_boundary *out) {
+    const char *parameter =
+        is_optimizer_state(out->role) ? fd_parent_name(gatherer->arena, name) : name;
+    const char *common = fd_common_parameter(gatherer->comparison, fd_trace_of(mark), parameter);
+    out->module = fd_parent_name(gatherer->arena, common);
+    out->name = fd_equal(common, parameter)
+                    ? name
+                    : fd_format(gatherer->arena, "%s%s", common, name + strlen(parameter));
+    out->arrangement = fd_arrangement_of(gatherer->comparison, common);
+}
+
 /* Sets the role, module and name. Returns false if the other run's name for it is unknown. */
 static bool identify(const boundary_gatherer *gatherer, const fd_node *mark, fd_boundary *out) {
     const fd_site *site = mark->op->site;
@@ -197,23 +102,17 @@ static bool identify(const boundary_gatherer *gatherer, const fd_node *mark, fd_
     if (fd_is_forward(out)) {
         /* A loss module belongs to no model, and so has no name but its class's. */
         const bool is_loss = !*site->module && fd_ends_with(site->module_class, "Loss");
-        out->module = is_loss ? site->module_class
-                              : common_name(gatherer->comparison, fd_trace_of(mark), site->module);
+        out->module = is_loss
+                          ? site->module_class
+                          : fd_common_module(gatherer->comparison, fd_trace_of(mark), site->module);
         return out->module;
     }
-    const char *own = fd_parent_name(gatherer->arena, site->name);
-    own = is_optimizer_state(site->role) ? fd_parent_name(gatherer->arena, own) : own;
-    const char *common = common_name(gatherer->comparison, fd_trace_of(mark), own);
-    out->module = common ? common : own;
-    if (!fd_equal(out->module, own)) {
-        out->name = fd_format(gatherer->arena, "%s%s%s", common, *common ? "." : "",
-                              site->name + strlen(own) + (*own != '\0'));
-    }
+    identify_state(gatherer, mark, site->name, out);
     return true;
 }
 
 static void add_piece(boundary_gatherer *gatherer, const fd_boundary *named, uint32_t position,
-                      fd_piece piece) {
+                      uint64_t own_name, fd_piece piece) {
     const uint64_t key = fd_mix(fd_mix(fd_hash_string(named->module), fd_hash_string(named->name)),
                                 fd_mix(named->role, position));
     FD_RESERVE(gatherer->arena, gatherer->all, gatherer->all.count + 1);
@@ -226,15 +125,59 @@ static void add_piece(boundary_gatherer *gatherer, const fd_boundary *named, uin
     boundary->is_model_output |= piece.mark->op->site->role == FD_MODEL_OUTPUT;
     fd_pieces *pieces = &boundary->pieces[fd_side_of(piece.mark)];
     const fd_piece *last = pieces->count ? &pieces->items[pieces->count - 1] : NULL;
-    if (last && last->mark->graph == piece.mark->graph) {
-        /* A wrapper has the name of the module inside it, and returns the same tensor again. */
-        if (named->role == FD_MODULE_OUTPUT &&
-            piece.mark->op->module_call < last->mark->op->module_call) {
-            return;
-        }
-        piece.call = last->call + 1;
+    /* A wrapper has the name of the module inside it, and returns the same tensor again. */
+    if (last && last->mark->graph == piece.mark->graph && named->role == FD_MODULE_OUTPUT &&
+        piece.mark->op->module_call < last->mark->op->module_call) {
+        return;
     }
+    /* The parts of a fused layer are one boundary, and each has calls of its own. */
+    const uint64_t caller = fd_mix(fd_mix(key, (uintptr_t)piece.mark->graph), own_name);
+    piece.call = (uint32_t)fd_count_occurrence(gatherer->arena, &gatherer->calls, caller);
     FD_PUSH(gatherer->arena, *pieces, piece);
+}
+
+/* Autograd delivers a gradient without a name. It is that of a parameter which the forward op of
+ * its producer read; where several have its size, the n-th such result goes with the n-th of them.
+ */
+static const char *parameter_of(fd_flow *flow, const fd_map *parameters, fd_value *gradient) {
+    const fd_values writes = fd_sources_of(flow, gradient).writes;
+    const fd_node *forward = writes.count ? fd_linked(writes.items[0]->node) : NULL;
+    if (!forward) {
+        return NULL;
+    }
+    const int64_t elements = gradient->access->layout->elements;
+    size_t earlier = 0;
+    for (const fd_value *other = writes.items[0]->node->values; other < writes.items[0]; other++) {
+        earlier += other->access->use == FD_WRITES && other->access->layout->elements == elements;
+    }
+    for (uint32_t i = 0; i < forward->op->access_count; i++) {
+        const fd_access *read = &forward->op->accesses[i];
+        const uint64_t index = read->use == FD_WRITES ? 0 : fd_map_get(parameters, read->storage);
+        const fd_value *mark =
+            index ? gradient->node->graph->marked[FD_PARAMETER].items[index - 1] : NULL;
+        if (mark && mark->access->layout->elements == elements && !earlier--) {
+            return fd_name_of(mark->node);
+        }
+    }
+    return NULL;
+}
+
+/* With no optimizer, they stand for the gradients. */
+static void read_leaf_gradients(boundary_gatherer *gatherer, const fd_step_graph *graph) {
+    fd_map parameters = {0};
+    for (size_t i = 0; i < graph->marked[FD_PARAMETER].count; i++) {
+        fd_map_put(gatherer->arena, &parameters,
+                   graph->marked[FD_PARAMETER].items[i]->access->storage, i + 1);
+    }
+    fd_flow flow = {.arena = gatherer->arena};
+    for (size_t i = 0; i < graph->marked[FD_LEAF_GRADIENT].count; i++) {
+        fd_value *gradient = graph->marked[FD_LEAF_GRADIENT].items[i];
+        const char *name = parameter_of(&flow, &parameters, gradient);
+        fd_boundary named = {.role = FD_GRADIENT};
+        identify_state(gatherer, gradient->node, name ? name : "a tensor outside modules", &named);
+        add_piece(gatherer, &named, 0, fd_hash_string(name ? name : ""),
+                  (fd_piece){gradient->node, gradient->access, 0});
+    }
 }
 
 static void read_graph(boundary_gatherer *gatherer, const fd_step_graph *graph) {
@@ -245,9 +188,16 @@ static void read_graph(boundary_gatherer *gatherer, const fd_step_graph *graph) 
                             ? value->node
                             : returning_launch(&activity, value);
         fd_boundary named;
-        if (mark && identify(gatherer, mark, &named)) {
-            add_piece(gatherer, &named, value->position, (fd_piece){mark, value->access, 0});
+        if (mark && !fd_map_get(&gatherer->comparison->unused, (uintptr_t)mark) &&
+            identify(gatherer, mark, &named)) {
+            const fd_site *site = mark->op->site;
+            add_piece(gatherer, &named, value->position,
+                      fd_is_forward(&named) ? fd_hash_string(site->module) : site->name_hash,
+                      (fd_piece){mark, value->access, 0});
         }
+    }
+    if (!gatherer->comparison->has_gradients) {
+        read_leaf_gradients(gatherer, graph);
     }
 }
 

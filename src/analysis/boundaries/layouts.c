@@ -5,36 +5,30 @@
 #include "analysis/boundaries/comparison.h"
 #include "model/env_diff.h"
 
-/* Names of training state that could not be compared in full, so that the report claims no more
- * than was checked. */
-typedef struct omissions {
-    fd_strings one_sided;
-    fd_strings incomparable;
-    fd_strings by_magnitude;
-    bool has_parameters; /* some were compared */
-} omissions;
-
-static void count_boundary(fd_layout_comparison *comparison, const fd_boundary *boundary,
-                           omissions *omitted) {
+static void count_boundary(fd_layout_search *search, const fd_boundary *boundary) {
+    const fd_layout_comparison *comparison = &search->comparison;
     fd_analysis *analysis = comparison->analysis;
     fd_boundary_scope *scope = analysis->report->boundaries;
     scope->by_sketch += boundary->method == FD_BY_SKETCH;
     scope->by_magnitude += boundary->method == FD_BY_MAGNITUDE;
     scope->uncompared += boundary->method == FD_UNCOMPARED;
-    omitted->has_parameters |= boundary->role == FD_PARAMETER && boundary->method != FD_UNCOMPARED;
+    search->has_parameters |= boundary->role == FD_PARAMETER && boundary->method != FD_UNCOMPARED;
     if (boundary->is_noise && !analysis->report->findings.count &&
         !fd_map_put(&analysis->arena, &analysis->warned, boundary->key, 1)) {
         FD_PUSH(&analysis->report->arena, scope->noisy,
                 fd_report_format(analysis->report, "%s", boundary->name));
     }
     const bool is_one_sided = !boundary->pieces[0].count || !boundary->pieces[1].count;
-    if (boundary->method == FD_BY_SKETCH || !fd_decides_verdict(comparison, boundary) ||
-        (boundary->role == FD_LOSS && !is_one_sided)) {
+    if (boundary->method == FD_BY_SKETCH ||
+        (boundary->arrangement && boundary->method == FD_BY_MAGNITUDE) ||
+        !fd_decides_verdict(comparison, boundary) || (boundary->role == FD_LOSS && !is_one_sided)) {
         return;
     }
-    fd_strings *list = boundary->method == FD_BY_MAGNITUDE ? &omitted->by_magnitude
-                       : is_one_sided                      ? &omitted->one_sided
-                                                           : &omitted->incomparable;
+    fd_strings *list = boundary->method == FD_BY_MAGNITUDE ? &search->by_magnitude
+                       : is_one_sided ? (boundary->role == FD_GRADIENT || fd_is_forward(boundary)
+                                             ? &search->unpaired_results
+                                             : &search->one_sided)
+                                      : &search->incomparable;
     const uint64_t key =
         fd_mix(fd_mix(fd_hash_string(boundary->name), boundary->role), (uintptr_t)list);
     if (!fd_map_put(&analysis->arena, &analysis->warned, key, 1)) {
@@ -43,28 +37,41 @@ static void count_boundary(fd_layout_comparison *comparison, const fd_boundary *
     }
 }
 
-static void report_omissions(const fd_layout_comparison *comparison, const omissions *omitted) {
+void fd_count_boundaries(fd_layout_search *search, const fd_boundaries *all) {
+    for (size_t i = 0; i < all->count; i++) {
+        count_boundary(search, all->items[i]);
+    }
+}
+
+void fd_report_omissions(const fd_layout_search *search) {
+    const fd_layout_comparison *comparison = &search->comparison;
     fd_analysis *analysis = comparison->analysis;
     fd_report *report = analysis->report;
-    if (omitted->incomparable.count) {
+    if (search->incomparable.count) {
         fd_add_message(
             report, &report->lacking,
             "Some state could not be compared, since it has no fingerprint or its pieces do "
             "not add up to the same size in both runs: %s.",
-            fd_names_text(&analysis->arena, &omitted->incomparable));
+            fd_names_text(&analysis->arena, &search->incomparable));
     }
-    if (omitted->one_sided.count) {
+    if (search->unpaired_results.count) {
+        fd_add_message(report, &report->lacking,
+                       "Some results have no counterpart in the other run: %s. Pair renamed "
+                       "parameters with --map, or leave them out with --ignore.",
+                       fd_names_text(&analysis->arena, &search->unpaired_results));
+    }
+    if (search->one_sided.count) {
         fd_add_message(report, &report->warnings, "State that one run lacks is not compared: %s.",
-                       fd_names_text(&analysis->arena, &omitted->one_sided));
+                       fd_names_text(&analysis->arena, &search->one_sided));
     }
-    if (omitted->by_magnitude.count) {
+    if (search->by_magnitude.count) {
         fd_add_message(
             report, &report->warnings,
             "Some state is cut into plain tensors, which do not say where they lie, and was "
             "compared by magnitude alone: %s.",
-            fd_names_text(&analysis->arena, &omitted->by_magnitude));
+            fd_names_text(&analysis->arena, &search->by_magnitude));
     }
-    if (comparison->has_loss && !omitted->has_parameters) {
+    if (comparison->has_loss && !search->has_parameters) {
         fd_add_message(
             report, &report->lacking,
             "No parameter could be compared. Give the modules the same names in both runs, and "
@@ -74,7 +81,7 @@ static void report_omissions(const fd_layout_comparison *comparison, const omiss
 
 /* Whether every rank has the step and ended it in the same way. One that no optimizer ended must
  * have a loss in both runs, or a model output if the runs have no losses. */
-static bool is_comparable(const fd_layout_comparison *comparison, int64_t step) {
+bool fd_is_comparable_step(const fd_layout_comparison *comparison, int64_t step) {
     const fd_step_entry *first =
         fd_step_entry_of(comparison->analysis->run_views[0].traces.items[0], step);
     uint64_t roles[2] = {0, 0};
@@ -95,8 +102,9 @@ static bool is_comparable(const fd_layout_comparison *comparison, int64_t step) 
 static void align_steps(fd_layout_comparison *comparison) {
     fd_analysis *analysis = comparison->analysis;
     const fd_options *options = analysis->options;
-    analysis->report->offset =
-        options->has_offset ? options->offset : fd_offset_across_layouts(comparison);
+    analysis->report->offset = analysis->by_ops      ? analysis->by_ops->offset
+                               : options->has_offset ? options->offset
+                                                     : fd_offset_across_layouts(comparison);
     /* A loaded step holds its number, so those that were loaded before the shift must go. */
     fd_run_view_close(&analysis->run_views[0]);
     fd_run_view_close(&analysis->run_views[1]);
@@ -115,28 +123,15 @@ static void keep_one_sharding(fd_report *report) {
     report->env_diffs.count = kept;
 }
 
-typedef struct layout_search {
-    fd_analysis *analysis;
-    fd_layout_comparison comparison;
-    fd_error_trend trend;
-    omissions omitted;
-    bool has_all_ranks;
-} layout_search;
-
-static void *start(fd_analysis *analysis) {
+void fd_start_layout_search(fd_analysis *analysis, fd_layout_search *search) {
     fd_report *report = analysis->report;
     const char *reason = fd_reason_for_boundaries(analysis);
     report->boundaries = FD_NEW(&report->arena, fd_boundary_scope, 1);
-    report->boundaries->reason = reason;
-    layout_search *search = FD_NEW(&analysis->arena, layout_search, 1);
+    report->boundaries->reason = reason ? reason : "the runs do not agree to the bit";
     search->analysis = analysis;
-    search->trend.comparison = &search->comparison;
-    return search;
 }
 
-static bool begin_attempt(void *context, bool is_last) {
-    (void)is_last;
-    layout_search *search = context;
+bool fd_begin_layout_search(fd_layout_search *search) {
     fd_report *report = search->analysis->report;
     const fd_run_view *run_views = search->analysis->run_views;
     search->comparison = fd_open_comparison(search->analysis);
@@ -157,37 +152,9 @@ static bool begin_attempt(void *context, bool is_last) {
     return search->has_all_ranks;
 }
 
-static fd_step_outcome compare_step(void *context, int64_t step) {
-    layout_search *search = context;
-    fd_layout_comparison *comparison = &search->comparison;
-    if (!is_comparable(comparison, step)) {
-        return FD_STEP_SKIPPED;
-    }
-    fd_learn_aliases(comparison, step);
-    const fd_boundaries all = fd_gather_boundaries(comparison, step);
-    fd_measure_boundaries(comparison, &all);
-    fd_judge_step(&search->trend, &all, step);
-    for (size_t i = 0; i < all.count; i++) {
-        count_boundary(comparison, all.items[i], &search->omitted);
-    }
-    return search->trend.is_concluded && search->analysis->report->loss_differs ? FD_STEP_LAST
-                                                                                : FD_STEP_DONE;
-}
-
-static void end_steps(void *context) {
-    const layout_search *search = context;
-    report_omissions(&search->comparison, &search->omitted);
-}
-
-static void conclude(void *context) {
-    const layout_search *search = context;
+void fd_note_nothing_compared(const fd_layout_search *search, bool has_compared) {
     fd_report *report = search->analysis->report;
-    const fd_error_trend *trend = &search->trend;
-    if (trend->settings_differ && !trend->is_concluded) {
-        fd_warn_of_finding(report, (fd_remark){.type = FD_WARNING_WITHIN_TOLERANCE},
-                           &trend->settings_finding);
-    }
-    if (!trend->has_compared) {
+    if (!has_compared) {
         fd_add_message(
             report, &report->lacking,
             search->has_all_ranks
@@ -196,6 +163,53 @@ static void conclude(void *context) {
                   "optimizer steps."
                 : "Without every rank's pieces, the two layouts cannot be compared.");
     }
+}
+
+/* The comparer for a tolerance that is a number. */
+
+typedef struct fixed_search {
+    fd_layout_search layouts;
+    fd_error_trend trend;
+} fixed_search;
+
+static void *start(fd_analysis *analysis) {
+    fixed_search *search = FD_NEW(&analysis->arena, fixed_search, 1);
+    fd_start_layout_search(analysis, &search->layouts);
+    search->trend.comparison = &search->layouts.comparison;
+    return search;
+}
+
+static bool begin_attempt(void *context, bool is_last) {
+    (void)is_last;
+    return fd_begin_layout_search(&((fixed_search *)context)->layouts);
+}
+
+static fd_step_outcome compare_step(void *context, int64_t step) {
+    fixed_search *search = context;
+    fd_layout_comparison *comparison = &search->layouts.comparison;
+    if (!fd_is_comparable_step(comparison, step)) {
+        return FD_STEP_SKIPPED;
+    }
+    fd_learn_names(comparison, step);
+    const fd_boundaries all = fd_gather_boundaries(comparison, step);
+    fd_measure_boundaries(comparison, &all);
+    fd_judge_step(&search->trend, &all, step);
+    fd_count_boundaries(&search->layouts, &all);
+    return search->trend.is_concluded && comparison->analysis->report->loss_differs ? FD_STEP_LAST
+                                                                                    : FD_STEP_DONE;
+}
+
+static void end_steps(void *context) { fd_report_omissions(&((fixed_search *)context)->layouts); }
+
+static void conclude(void *context) {
+    const fixed_search *search = context;
+    const fd_error_trend *trend = &search->trend;
+    if (trend->settings_differ && !trend->is_concluded) {
+        fd_warn_of_finding(search->layouts.analysis->report,
+                           (fd_remark){.type = FD_WARNING_WITHIN_TOLERANCE},
+                           &trend->settings_finding);
+    }
+    fd_note_nothing_compared(&search->layouts, trend->has_compared);
 }
 
 const fd_comparer fd_boundary_comparer = {.pairing = FD_WHOLE_RUNS,

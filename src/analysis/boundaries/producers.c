@@ -7,15 +7,19 @@
  * placed. */
 #include "analysis/boundaries/producers.h"
 
+#include "align/align.h"
 #include "base/occurrence.h"
 #include "graph/dataflow.h"
 #include "trace/describe.h"
+#include "trace/extent.h"
 
 /* The states of a storage: its writers are looked for, or it is known to agree from here back. */
 enum { WANTED = 1, SETTLED = 2 };
 
 /* Bounds the search for a reduction, which is made for every boundary that differs. */
 enum { MOST_OPS_AHEAD = 4096 };
+/* Bounds the searches that try each of one run's latest ops against each of the other's. */
+enum { MOST_OPS_TRIED = 512 };
 
 static bool uses_wanted(const fd_op *op, fd_use use, const fd_map *storages) {
     for (uint32_t i = 0; i < op->access_count; i++) {
@@ -35,11 +39,25 @@ static void set_storages(fd_arena *arena, const fd_op *op, fd_use use, fd_map *s
     }
 }
 
-fd_producers fd_find_producers(fd_arena *arena, const fd_node *mark, const fd_map *agreeing) {
+static bool is_made_in_setup(const fd_node *mark) {
+    const fd_value *write = mark->op->access_count ? mark->values->previous_write : NULL;
+    return write && write->node->op->site->phase == FD_SETUP;
+}
+
+fd_producers fd_find_producers(fd_arena *arena, const fd_node *mark, const fd_map *agreeing,
+                               fd_reach reach) {
     fd_producers producers = {.mark = mark};
-    const bool reaches_setup =
-        mark->op->site->role == FD_INITIAL_PARAMETER || mark->op->site->role == FD_MODEL_INPUT;
+    const fd_role role = mark->op->site->role;
+    const bool is_start = role == FD_INITIAL_PARAMETER || role == FD_MODEL_INPUT ||
+                          (role == FD_BUFFER && is_made_in_setup(mark));
+    const bool reaches_setup = is_start || reach == FD_INTO_SETUP;
     fd_map storages = {0};
+    /* The weights are judged by themselves. */
+    fd_map weights = {0};
+    const fd_values *parameters = &mark->graph->marked[FD_PARAMETER];
+    for (size_t i = 0; !is_start && i < parameters->count; i++) {
+        fd_map_put(arena, &weights, parameters->items[i]->access->storage, WANTED);
+    }
     set_storages(arena, mark->op, FD_READS, &storages, WANTED);
     for (size_t i = fd_index_of(mark); i-- > 0;) {
         const fd_node *node = &mark->graph->nodes[i];
@@ -47,10 +65,16 @@ fd_producers fd_find_producers(fd_arena *arena, const fd_node *mark, const fd_ma
         if (op->site->phase == FD_SETUP && !reaches_setup) {
             break;
         }
-        const fd_use shown = op->site->kind == FD_MARK ? FD_READS : FD_WILL_RECEIVE;
+        if (op->site->phase == FD_SETUP && uses_wanted(op, FD_WRITES, &weights)) {
+            continue;
+        }
+        const fd_use shown = op->site->kind == FD_MARK ? FD_READS
+                             : op->collective          ? FD_WILL_RECEIVE
+                                                       : FD_WRITES;
         if (fd_map_get(agreeing, (uintptr_t)node) && uses_wanted(op, shown, &storages)) {
             set_storages(arena, op, shown, &storages, SETTLED);
-            producers.last_agreeing = producers.last_agreeing ? producers.last_agreeing : node;
+            producers.last_agreeing =
+                producers.last_agreeing || shown == FD_WRITES ? producers.last_agreeing : node;
         } else if (op->site->kind == FD_REGION || uses_wanted(op, FD_WRITES, &storages) ||
                    uses_wanted(op, FD_WILL_RECEIVE, &storages)) {
             set_storages(arena, op, FD_READS, &storages, WANTED);
@@ -121,8 +145,8 @@ static double number_of(const fd_argument *argument) {
 
 /* Whether two arguments differ in a way that no layout calls for. Most integers are sizes or
  * dimensions, and most strings are names, so of those only the listed slots count. */
-static bool scalars_conflict(fd_arena *arena, const fd_node *node, const fd_argument *a,
-                             const fd_argument *b) {
+bool fd_scalars_conflict(fd_arena *arena, const fd_node *node, const fd_argument *a,
+                         const fd_argument *b) {
     if (a->slot != b->slot || a->slot >= FD_RESULT_SLOT || a->type == FD_TEXT ||
         b->type == FD_TEXT) {
         return a->slot == b->slot && a->type == b->type && a->type == FD_TEXT &&
@@ -153,7 +177,7 @@ static uint64_t kind_key(const fd_node *node) {
                   fd_mix(fd_hash_string(site->module), fd_hash_string(site->node)));
 }
 
-static bool has_comparable_scalars(const fd_node *node) {
+bool fd_has_comparable_scalars(const fd_node *node) {
     return fd_kind_of(node) == FD_COMPUTE && !fd_is_list_op(node) &&
            !(node->op->site->traits & FD_COPIES);
 }
@@ -168,17 +192,89 @@ fd_scalar_pair fd_find_other_scalar(fd_arena *arena, const fd_producers sides[2]
     fd_pair_by_occurrence(&ops, sides[0].ops.count, sides[1].ops.count, true);
     for (size_t i = sides[0].ops.count; i-- > 0;) {
         const fd_node *a = sides[0].ops.items[i];
-        if (ops.matches[i] == FD_NO_MATCH || !has_comparable_scalars(a)) {
+        if (ops.matches[i] == FD_NO_MATCH || !fd_has_comparable_scalars(a)) {
             continue;
         }
         const fd_node *b = sides[1].ops.items[ops.matches[i]];
         for (uint32_t k = 0; k < a->op->argument_count && k < b->op->argument_count; k++) {
-            if (scalars_conflict(arena, a, &a->op->arguments[k], &b->op->arguments[k])) {
-                return (fd_scalar_pair){{a, b}, a->op->arguments[k].slot};
+            if (fd_scalars_conflict(arena, a, &a->op->arguments[k], &b->op->arguments[k])) {
+                return (fd_scalar_pair){{a, b},
+                                        {a->op->arguments[k].slot, a->op->arguments[k].slot}};
             }
         }
     }
     return (fd_scalar_pair){0};
+}
+
+static bool has_constant_near(const fd_producers *among, const char *module, double value,
+                              double within, fd_scalar_pair *found, int side) {
+    for (size_t i = 0; i < among->ops.count && i < MOST_OPS_AHEAD; i++) {
+        const fd_node *node = among->ops.items[i];
+        for (uint32_t k = 0;
+             k < node->op->argument_count && fd_equal(node->op->site->module, module); k++) {
+            const fd_argument *argument = &node->op->arguments[k];
+            if (argument->type == FD_REAL && fabs(argument->real / value - 1) <= within) {
+                found->nodes[side] = node;
+                found->slots[side] = argument->slot;
+                return true;
+            }
+        }
+    }
+    return false;
+}
+
+fd_scalar_pair fd_find_near_constant(const fd_producers sides[2]) {
+    for (size_t i = 0; i < sides[0].ops.count && i < MOST_OPS_TRIED; i++) {
+        const fd_node *node = sides[0].ops.items[i];
+        const char *module = node->op->site->module;
+        for (uint32_t k = 0; *module && k < node->op->argument_count; k++) {
+            const fd_argument *own = &node->op->arguments[k];
+            fd_scalar_pair pair = {{node, NULL}, {own->slot, 0}};
+            if (own->type != FD_REAL || own->real == 1 ||
+                has_constant_near(&sides[1], module, own->real, FD_ERROR_FLOOR, &pair, 1) ||
+                !has_constant_near(&sides[1], module, own->real, FD_SMALL_EFFECT, &pair, 1)) {
+                continue;
+            }
+            const fd_op *other = pair.nodes[1]->op;
+            for (uint32_t n = 0; n < other->argument_count; n++) {
+                if (other->arguments[n].slot == pair.slots[1] && other->arguments[n].real != 1 &&
+                    !has_constant_near(&sides[0], module, other->arguments[n].real, FD_ERROR_FLOOR,
+                                       &(fd_scalar_pair){0}, 0)) {
+                    return pair;
+                }
+            }
+        }
+    }
+    return (fd_scalar_pair){0};
+}
+
+const fd_access *fd_float_result(const fd_node *node) {
+    for (uint32_t i = 0; i < node->op->access_count; i++) {
+        const fd_access *access = &node->op->accesses[i];
+        if (access->use == FD_WRITES && fd_dtype_is_float(access->layout->dtype)) {
+            return access;
+        }
+    }
+    return NULL;
+}
+
+bool fd_add_matching_ops(fd_arena *arena, const fd_producers sides[2], double threshold,
+                         fd_map *agreeing) {
+    bool has_any = false;
+    for (size_t i = 0; i < sides[0].ops.count && i < MOST_OPS_TRIED; i++) {
+        const fd_access *a = fd_float_result(sides[0].ops.items[i]);
+        for (size_t k = 0;
+             a && a->evidence == FD_STATISTICS && k < sides[1].ops.count && k < MOST_OPS_TRIED;
+             k++) {
+            const fd_access *b = fd_float_result(sides[1].ops.items[k]);
+            if (b && fd_relative_error(a, b) <= threshold) {
+                fd_map_put(arena, agreeing, (uintptr_t)sides[0].ops.items[i], SIZE_MAX);
+                fd_map_put(arena, agreeing, (uintptr_t)sides[1].ops.items[k], SIZE_MAX);
+                has_any = true;
+            }
+        }
+    }
+    return has_any;
 }
 
 /* An op and its in-place form are one kind, and so are all matrix products. */
@@ -234,4 +330,106 @@ const fd_node *fd_find_lone_op(fd_arena *arena, const fd_producers *own,
         }
     }
     return NULL;
+}
+
+/* An op that reads a transposed view has a sketch that cannot be compared with its input's. If it
+ * scales the norm and the largest element alike, this gives by how much; else NaN. */
+static double gain_by_magnitudes(const fd_access *input, const fd_access *result) {
+    fd_fingerprint sides[2];
+    if (!fd_access_fingerprint(input, &sides[0]) || !fd_access_fingerprint(result, &sides[1])) {
+        return NAN;
+    }
+    const double gain = (double)sides[1].norm / sides[0].norm;
+    const double mismatch = fabs((double)sides[1].max_abs / sides[0].max_abs / gain - 1);
+    return mismatch <= fmax(FD_SAME_NORM, fd_dtype_epsilon(input->layout->dtype)) ? fabs(gain - 1)
+                                                                                  : NAN;
+}
+
+fd_op_change fd_change_by(fd_flow *flow, const fd_node *node) {
+    fd_op_change least = {NAN, NAN};
+    const fd_value *end = node->values + node->op->access_count;
+    const fd_value *result = node->values;
+    while (result < end && result->access->use != FD_WRITES) {
+        result++;
+    }
+    const bool computes = fd_kind_of(node) == FD_COMPUTE && result < end && !fd_is_list_op(node) &&
+                          fd_dtype_is_float(result->access->layout->dtype);
+    for (fd_value *read = node->values; computes && read < result; read++) {
+        const fd_values writes =
+            read->access->use == FD_READS ? fd_sources_of(flow, read).writes : (fd_values){0};
+        const fd_access *input = writes.count == 1 ? writes.items[0]->access : NULL;
+        const bool is_alike = input && input->layout->dtype == result->access->layout->dtype &&
+                              input->layout->elements == result->access->layout->elements;
+        const double error = !is_alike ? NAN
+                             : fd_same_arrangement(input->layout, read->access->layout)
+                                 ? fd_relative_error(input, result->access)
+                                 : fmin(fd_relative_error(input, result->access),
+                                        gain_by_magnitudes(input, result->access));
+        if (error < FD_SMALL_EFFECT && !(error >= least.error)) {
+            least = (fd_op_change){error, log(fd_norm(result->access) / fd_norm(input))};
+        }
+    }
+    return least;
+}
+
+bool fd_is_rescaling(const fd_node *node, fd_op_change change) {
+    size_t tensors = 0;
+    for (uint32_t i = 0; i < node->op->access_count; i++) {
+        tensors +=
+            node->op->accesses[i].use == FD_READS && node->op->accesses[i].layout->elements > 1;
+    }
+    return tensors == 1 && FD_CHANGE_MATCH * fabs(change.gain) > change.error;
+}
+
+/* The other run's op of the same kind and line, or NULL. */
+static const fd_node *same_op_among(const fd_producers *others, const fd_node *node) {
+    for (size_t i = 0; i < others->ops.count; i++) {
+        const fd_node *other = others->ops.items[i];
+        if (fd_keys_of(other)->near == fd_keys_of(node)->near) {
+            return other;
+        }
+    }
+    return NULL;
+}
+
+/* The number, or 0 for NaN. */
+static double or_zero(double number) { return isnan(number) ? 0 : number; }
+
+fd_small_change fd_find_small_change(fd_arena *arena, const fd_producers sides[2], double error,
+                                     double gain) {
+    fd_flow flow = {.arena = arena};
+    fd_small_change best = {0};
+    double least_misfit = log(FD_CHANGE_MATCH);
+    for (int side = 0; side < 2; side++) {
+        for (size_t i = 0; i < sides[side].ops.count && i < MOST_OPS_AHEAD; i++) {
+            const fd_node *node = sides[side].ops.items[i];
+            const fd_op_change own = fd_change_by(&flow, node);
+            if (!(own.error > 0)) {
+                continue;
+            }
+            const fd_node *twin = same_op_among(&sides[!side], node);
+            const fd_op_change other = twin ? fd_change_by(&flow, twin) : (fd_op_change){0, 0};
+            /* It is a gain if that accounts for much of the change, whose sketch is less exact. */
+            const bool is_gain = FD_CHANGE_MATCH * fabs(own.gain) > own.error && !isnan(gain);
+            const double net = is_gain ? (own.gain - or_zero(other.gain)) * (side ? 1 : -1) / gain
+                                       : (own.error - or_zero(other.error)) / error;
+            const double misfit = fabs(log(net));
+            const bool is_one_sided = FD_CHANGE_MATCH * or_zero(other.error) < own.error &&
+                                      (!twin || !isnan(other.error));
+            /* Any residual sum changes its input somewhat, so that counts only if the change is
+             * small. */
+            const bool is_rescaling = is_gain && fd_is_rescaling(node, own);
+            const bool is_telling =
+                is_rescaling || (own.error < FD_LARGEST_STRAY_FACTOR && !best.is_rescaling &&
+                                 sides[side].mark->op->site->role != FD_GRADIENT);
+            if (misfit <
+                    (is_rescaling && !best.is_rescaling ? log(FD_CHANGE_MATCH) : least_misfit) &&
+                is_one_sided && is_telling) {
+                least_misfit = misfit;
+                best = (fd_small_change){node, is_gain ? exp(own.gain) : own.error, is_gain,
+                                         is_rescaling};
+            }
+        }
+    }
+    return best;
 }

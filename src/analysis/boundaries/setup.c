@@ -99,8 +99,15 @@ static bool rounds_more(fd_dtype a, fd_dtype b) {
     return fd_dtype_epsilon(a) > fd_dtype_epsilon(b);
 }
 
+bool fd_uses_tf32(const fd_process *process) {
+    const char *products =
+        fd_fact_at(&process->facts, "setting.float32_matmul_precision", INT64_MAX);
+    return products && !fd_equal(products, "highest") &&
+           fd_fact_at(&process->facts, "gpu.model", INT64_MAX);
+}
+
 /* The shortest floating-point type that the run's tensors have. TF32 has float16's digits. */
-static fd_dtype precision_of(fd_layout_comparison *comparison, int side) {
+fd_dtype fd_precision_of(fd_layout_comparison *comparison, int side) {
     const fd_run_view *run_view = &comparison->analysis->run_views[side];
     const fd_process *process = run_view->traces.items[0]->process;
     fd_dtype shortest = FD_FLOAT64;
@@ -110,32 +117,16 @@ static fd_dtype precision_of(fd_layout_comparison *comparison, int side) {
             shortest = layout->dtype;
         }
     }
-    const char *products =
-        fd_fact_at(&process->facts, "setting.float32_matmul_precision", INT64_MAX);
-    const bool has_tf32 = products && !fd_equal(products, "highest") &&
-                          fd_fact_at(&process->facts, "gpu.model", INT64_MAX);
-    return has_tf32 && rounds_more(FD_FLOAT16, shortest) ? FD_FLOAT16 : shortest;
+    return fd_uses_tf32(process) && rounds_more(FD_FLOAT16, shortest) ? FD_FLOAT16 : shortest;
 }
 
-static double default_tolerance(fd_dtype dtype) {
-    if (rounds_more(dtype, FD_FLOAT16)) {
-        return rounds_more(dtype, FD_BFLOAT16) ? FD_TOLERANCE_FLOAT8 : FD_TOLERANCE_BFLOAT16;
-    }
-    return rounds_more(dtype, FD_FLOAT32) ? FD_TOLERANCE_FLOAT16 : FD_TOLERANCE_FLOAT32;
-}
-
-/* By default the more precise run sets the limits, so that a run that has lost precision is
- * reported. Whoever gives a tolerance expects the rounding of the less precise one. */
-static void choose_tolerance(fd_layout_comparison *comparison) {
-    fd_report *report = comparison->analysis->report;
-    const fd_dtype dtypes[] = {precision_of(comparison, 0), precision_of(comparison, 1)};
-    const int finer = rounds_more(dtypes[0], dtypes[1]);
-    const double given = comparison->analysis->options->tolerance;
-    comparison->tolerance = report->tolerance =
-        given > 0 ? given : default_tolerance(dtypes[finer]);
+/* Whoever gives a tolerance expects the rounding of the less precise run. */
+static void take_tolerance(fd_layout_comparison *comparison) {
+    const fd_dtype dtypes[] = {fd_precision_of(comparison, 0), fd_precision_of(comparison, 1)};
+    comparison->tolerance = comparison->analysis->report->tolerance =
+        comparison->analysis->options->tolerance;
     comparison->rounding =
-        fmin(comparison->tolerance, fd_rounding_limit(dtypes[given > 0 ? !finer : finer]));
-    report->boundaries->default_for = given > 0 ? "" : fd_dtype_name(dtypes[finer]);
+        fmin(comparison->tolerance, fd_rounding_limit(dtypes[rounds_more(dtypes[1], dtypes[0])]));
 }
 
 static bool has_role(const fd_run_view *run_view, fd_role role) {
@@ -157,8 +148,9 @@ fd_layout_comparison fd_open_comparison(fd_analysis *analysis) {
         .reference = has_equal_ranks ? is_compiled(&runs[0]) && !is_compiled(&runs[1])
                                      : world_size(&runs[1]) < world_size(&runs[0]),
         .is_distributed = world_size(&runs[0]) > 1 || world_size(&runs[1]) > 1,
-        .has_loss = has_role(a, FD_LOSS) && has_role(b, FD_LOSS)};
-    choose_tolerance(&comparison);
+        .has_loss = has_role(a, FD_LOSS) && has_role(b, FD_LOSS),
+        .has_gradients = has_role(a, FD_GRADIENT) || has_role(b, FD_GRADIENT)};
+    take_tolerance(&comparison);
     return comparison;
 }
 

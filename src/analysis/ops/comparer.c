@@ -93,6 +93,7 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
         }
     }
 
+    analysis->summaries_differ |= doubtful->count > 0;
     if (doubtful->count && !state->state_diff.differs &&
         report_missed_update(state, doubtful->items[0], step)) {
         return FD_STEP_LAST;

@@ -129,6 +129,48 @@ void fd_word_boundary_factor(fd_wording *to) {
                         "clipping norm, a count of tokens or of microbatches.";
 }
 
+void fd_word_boundary_small_change(fd_wording *to) {
+    const fd_boundary_details *details = details_of(to);
+    const char *change =
+        details->change.is_gain
+            ? fd_phrase(to, "scales its input by %.6g", details->change.size)
+            : fd_phrase(to, "changes its input by about %.2g", details->change.size);
+    to->summary =
+        fd_phrase(to, "In %s, %s %s, which is as much as %s differs.",
+                  to->sides.name[details->side], op_name(to, details->side), change, title(to));
+    to->next = to->finding->cause == FD_CAUSE_OPERATOR
+                   ? "Test this kernel against a float64 reference on the same inputs."
+                   : "Check whether this factor or term is meant to be there, and why the other "
+                     "run has none.";
+}
+
+void fd_word_boundary_loss_weights(fd_wording *to) {
+    const size_t *pieces = details_of(to)->pieces;
+    to->summary =
+        fd_phrase(to,
+                  "Every module's output agrees and %s does not, so the samples have other weights "
+                  "in the loss, which is computed in %zu piece%s against %zu.",
+                  title(to), pieces[0], pieces[0] == 1 ? "" : "s", pieces[1]);
+    to->next = "Divide by the number of tokens in the whole batch, over all ranks and "
+               "microbatches: a mean of means is another loss.";
+}
+
+void fd_word_small_argument(fd_wording *to) {
+    const fd_boundary_details *details = details_of(to);
+    to->summary =
+        fd_phrase(to, "%s takes matching tensors, and is given %s = %s against %s.", op_name(to, 0),
+                  details->argument.name, details->argument.values[0], details->argument.values[1]);
+    to->next =
+        "Find where this value is set in each run: a configuration, or a default that differs.";
+}
+
+const char *fd_word_raise_precision(const fd_wording *to, const fd_remark *remark) {
+    return fd_phrase(to,
+                     "Record both runs in %s and compare again: rounding shrinks with the "
+                     "precision, and a fault does not.",
+                     remark->numbers[0] ? "float32" : "float64");
+}
+
 void fd_word_boundary_batch_norm(fd_wording *to) {
     to->summary =
         fd_phrase(to, "Batch normalisation sees only its rank's samples, and %s.", difference(to));

@@ -1,0 +1,252 @@
+/* Finds ops that take matching tensors and another scalar: another epsilon, or tanh against exact
+ * GELU. In bfloat16 no number could show these, and they are faults all the same.
+ *
+ * Only scalars with a small effect are looked for. A large one either shows at the next boundary,
+ * or is undone before it, as a microbatch's share of the loss is.
+ *
+ * An op is a suspect if the other run's module has no op of its name with its scalars. Its partner
+ * is the op of that name with the nearest result. If the runs split their batches otherwise, no
+ * results can be compared, and the partner is the op on the same line of the same module. */
+#include "align/align.h"
+#include "analysis/rounding/rounding.h"
+#include "graph/dataflow.h"
+#include "model/details.h"
+#include "trace/describe.h"
+
+/* Each suspect is tried against every op of its name. This bounds that, for each step. */
+enum { MOST_PAIRS_TRIED = 1 << 22, MOST_RESCALINGS = 1 << 11 };
+
+typedef struct argument_search {
+    fd_rounding_judge *judge;
+    fd_arena *scratch;
+    fd_flow flow;
+    fd_map signatures[2];
+    fd_map last_by_name[2]; /* indices into `live`, from 1 */
+    size_t *earlier[2];     /* for each op, the one of its name before it, from 1 */
+    size_t tried;
+} argument_search;
+
+static bool has_scalars(const fd_node *node) {
+    return node->op->argument_count && fd_has_comparable_scalars(node) && fd_float_result(node);
+}
+
+static uint64_t module_key(const argument_search *search, const fd_node *node) {
+    const char *module =
+        fd_common_module(search->judge->comparison, fd_trace_of(node), node->op->site->module);
+    return fd_hash_string(module ? module : "");
+}
+
+static uint64_t signature_of(const argument_search *search, const fd_node *node) {
+    return fd_mix_arguments(fd_mix(module_key(search, node), node->op->site->name_hash), node->op);
+}
+
+static void index_ops(argument_search *search, int side) {
+    const fd_nodes *live = &search->judge->live[side];
+    search->earlier[side] = FD_NEW(search->scratch, size_t, live->count);
+    for (size_t i = 0; i < live->count; i++) {
+        if (has_scalars(live->items[i])) {
+            fd_map_put(search->scratch, &search->signatures[side],
+                       signature_of(search, live->items[i]), 1);
+            search->earlier[side][i] = fd_map_put(search->scratch, &search->last_by_name[side],
+                                                  live->items[i]->op->site->name_hash, i + 1);
+        }
+    }
+}
+
+static double rms_of(const fd_access *access) {
+    return fd_norm(access) / sqrt((double)access->layout->elements);
+}
+
+/* How far apart the two ops' results are; NaN if they cannot be partners. */
+static double distance_between(const argument_search *search, const fd_node *a, const fd_node *b) {
+    const fd_site *sites[] = {a->op->site, b->op->site};
+    if (a->op->access_count != b->op->access_count || !fd_equal(sites[0]->node, sites[1]->node) ||
+        (sites[0]->phase == FD_OPTIMIZER) != (sites[1]->phase == FD_OPTIMIZER)) {
+        return NAN;
+    }
+    const fd_access *results[] = {fd_float_result(a), fd_float_result(b)};
+    if (!search->judge->splits_batch_otherwise || sites[0]->phase == FD_OPTIMIZER) {
+        return fd_relative_error(results[0], results[1]);
+    }
+    const bool is_same_place = sites[0]->phase == FD_FORWARD && a->op->module_call &&
+                               results[0]->layout->elements > 1 &&
+                               fd_keys_of(a)->line == fd_keys_of(b)->line &&
+                               module_key(search, a) == module_key(search, b);
+    return is_same_place ? fabs(log(rms_of(results[1]) / rms_of(results[0]))) : NAN;
+}
+
+/* The nearest, which has the suspect's own scalars if any that is as near has; or NULL. */
+static fd_node *find_partner(argument_search *search, const fd_node *suspect) {
+    const int other = !fd_side_of(suspect);
+    fd_node *best = NULL;
+    double nearest = FD_SMALL_EFFECT;
+    for (size_t i = fd_map_get(&search->last_by_name[other], suspect->op->site->name_hash);
+         i && search->tried++ < MOST_PAIRS_TRIED; i = search->earlier[other][i - 1]) {
+        fd_node *candidate = search->judge->live[other].items[i - 1];
+        const double distance = distance_between(search, suspect, candidate);
+        if (distance < nearest ||
+            (best && distance == nearest &&
+             fd_mix_arguments(0, candidate->op) == fd_mix_arguments(0, suspect->op))) {
+            best = candidate;
+            nearest = distance;
+        }
+    }
+    return best;
+}
+
+/* The size of the op's largest input, from the write that it sees; NaN if that is not known. */
+static double input_size(argument_search *search, fd_node *node) {
+    fd_value *largest = NULL;
+    for (fd_value *value = node->values; value < node->values + node->op->access_count; value++) {
+        if (value->access->use == FD_READS &&
+            (!largest || value->access->layout->elements > largest->access->layout->elements)) {
+            largest = value;
+        }
+    }
+    const fd_values writes =
+        largest ? fd_sources_of(&search->flow, largest).writes : (fd_values){0};
+    return writes.count == 1 ? rms_of(writes.items[0]->access) : NAN;
+}
+
+/* x * 2 against (x * 1.9) * (2 / 1.9) has equal results from other scalars, and the inputs show it.
+ */
+static bool inputs_make_up_for(argument_search *search, fd_node *const nodes[2],
+                               const fd_argument *const scalars[2]) {
+    if (scalars[0]->type != FD_REAL || scalars[1]->type != FD_REAL ||
+        search->judge->splits_batch_otherwise) {
+        return false;
+    }
+    const double inputs = fabs(log(input_size(search, nodes[0]) / input_size(search, nodes[1])));
+    return inputs > fmin(FD_SMALL_EFFECT, fabs(log(fabs(scalars[0]->real / scalars[1]->real))) / 2);
+}
+
+/* Flags mostly choose a shape or a kernel, and what else they do has no small effect. */
+static bool is_conflict(argument_search *search, fd_node *const nodes[2],
+                        const fd_argument *const scalars[2]) {
+    const bool are_reals = scalars[0]->type == FD_REAL && scalars[1]->type == FD_REAL;
+    return scalars[0]->type != FD_FLAG &&
+           fd_scalars_conflict(search->scratch, nodes[0], scalars[0], scalars[1]) &&
+           !(are_reals && fabs(scalars[0]->real - scalars[1]->real) <=
+                              FD_ERROR_FLOOR * fabs(scalars[0]->real)) &&
+           !inputs_make_up_for(search, nodes, scalars);
+}
+
+static void add_finding(argument_search *search, fd_node *const nodes[2], uint32_t slot) {
+    fd_rounding_judge *judge = search->judge;
+    fd_analysis *analysis = judge->comparison->analysis;
+    fd_report *report = analysis->report;
+    const char *values[] = {fd_argument_text(search->scratch, nodes[0]->op, slot),
+                            fd_argument_text(search->scratch, nodes[1]->op, slot)};
+    /* One line in every layer is one origin, and so is one constant on every line. */
+    const uint64_t keys[] = {fd_keys_of(nodes[0])->line,
+                             fd_mix(fd_hash_string(values[0]), fd_hash_string(values[1]))};
+    uint64_t number = fd_map_get(&judge->argument_keys, keys[0]);
+    number = number ? number : fd_map_get(&judge->argument_keys, keys[1]);
+    if (number) {
+        report->findings.items[number - 1].repeats++;
+    } else {
+        fd_finding finding =
+            fd_new_finding(report, FD_SMALL_ARGUMENT, nodes[!judge->comparison->reference]);
+        fd_boundary_details *details = FD_NEW(&report->arena, fd_boundary_details, 1);
+        finding.details.boundary = details;
+        finding.kind = FD_KIND_FAULT;
+        finding.relative_error =
+            fd_relative_error(fd_float_result(nodes[0]), fd_float_result(nodes[1]));
+        details->argument.name =
+            fd_report_format(report, "%s", fd_slot_name(search->scratch, nodes[0]->op->site, slot));
+        for (int side = 0; side < 2; side++) {
+            finding.locations[side] = fd_location_of(report, nodes[side]);
+            finding.ranks[side] = fd_rank_of(nodes[side]);
+            details->argument.values[side] = fd_report_format(report, "%s", values[side]);
+        }
+        FD_PUSH(&report->arena, report->findings, finding);
+        number = report->findings.count;
+    }
+    for (int side = 0; side < 2; side++) {
+        fd_map_put(&analysis->arena, &judge->argument_keys, keys[side], number);
+        fd_map_put(&analysis->arena, &judge->faulty_ops,
+                   fd_op_key(side, fd_rank_of(nodes[side]), nodes[side]->op->serial), number);
+        FD_PUSH(search->scratch, judge->other_arguments, nodes[side]);
+    }
+    judge->has_fault = true;
+}
+
+static void check_suspect(argument_search *search, fd_node *suspect) {
+    fd_node *partner = find_partner(search, suspect);
+    const int side = fd_side_of(suspect);
+    /* Two suspects would find each other twice. */
+    if (!partner || (side && !fd_map_get(&search->signatures[1], signature_of(search, partner))) ||
+        fd_same_value(fd_float_result(suspect), fd_float_result(partner)) ||
+        fd_ignores_op(search->judge->comparison->analysis->options, suspect->op->site)) {
+        return;
+    }
+    fd_node *const nodes[] = {side ? partner : suspect, side ? suspect : partner};
+    const fd_op *a = nodes[0]->op;
+    const fd_op *b = nodes[1]->op;
+    for (uint32_t i = 0, k = 0; i < a->argument_count && k < b->argument_count;) {
+        const fd_argument *const scalars[] = {&a->arguments[i], &b->arguments[k]};
+        if (is_conflict(search, nodes, scalars)) {
+            add_finding(search, nodes, scalars[0]->slot);
+            return;
+        }
+        i += scalars[0]->slot <= scalars[1]->slot;
+        k += scalars[1]->slot <= scalars[0]->slot;
+    }
+}
+
+void fd_find_other_arguments(fd_rounding_judge *judge, bool includes_optimizer) {
+    fd_arena *scratch = judge->comparison->scratch;
+    argument_search search = {.judge = judge, .scratch = scratch, .flow.arena = scratch};
+    judge->other_arguments = (fd_nodes){0};
+    index_ops(&search, 0);
+    index_ops(&search, 1);
+    for (int side = 0; side < 2; side++) {
+        for (size_t i = 0; i < judge->live[side].count; i++) {
+            fd_node *node = judge->live[side].items[i];
+            if (has_scalars(node) &&
+                (includes_optimizer || node->op->site->phase != FD_OPTIMIZER) &&
+                !fd_map_get(&search.signatures[!side], signature_of(&search, node))) {
+                check_suspect(&search, node);
+            }
+        }
+    }
+}
+
+typedef FD_VECTOR(double) gain_list;
+
+static gain_list rescalings_of(fd_rounding_judge *judge, int side) {
+    fd_flow flow = {.arena = judge->comparison->scratch};
+    gain_list gains = {0};
+    for (size_t i = 0; i < judge->live[side].count && gains.count < MOST_RESCALINGS; i++) {
+        const fd_node *node = judge->live[side].items[i];
+        const bool may_scale = node->op->site->phase != FD_OPTIMIZER &&
+                               (fd_node_is(node, FD_OP_SCALE) || !fd_node_is(node, FD_OP_ATEN));
+        const fd_op_change change =
+            may_scale ? fd_change_by(&flow, node) : (fd_op_change){NAN, NAN};
+        /* A formula written out by hand has factors near 1 too, such as 2 / sqrt(pi). */
+        const bool is_formula = fd_node_is(node, FD_OP_ATEN) &&
+                                (fabs(change.gain) > FD_LARGEST_STRAY_FACTOR ||
+                                 fd_map_get(&judge->cleared_sites, fd_known_op_key(node)));
+        if (fd_is_rescaling(node, change) && fabs(change.gain) > judge->floor && !is_formula) {
+            FD_PUSH(flow.arena, gains, change.gain);
+        }
+    }
+    return gains;
+}
+
+void fd_find_rescalings(fd_rounding_judge *judge) {
+    const gain_list gains[] = {rescalings_of(judge, 0), rescalings_of(judge, 1)};
+    memset(&judge->rescalings, 0, sizeof judge->rescalings);
+    for (int side = 0; side < 2; side++) {
+        for (size_t i = 0; i < gains[side].count; i++) {
+            const double gain = gains[side].items[i];
+            bool is_shared = false;
+            for (size_t k = 0; k < gains[!side].count && !is_shared; k++) {
+                is_shared = fabs(gains[!side].items[k] / gain - 1) < FD_SMALL_EFFECT;
+            }
+            if (!is_shared) {
+                FD_PUSH(judge->comparison->scratch, judge->rescalings, side ? gain : -gain);
+            }
+        }
+    }
+}

@@ -1,0 +1,119 @@
+/* `--tolerance auto`: takes each step through the stages that rounding.h lists, until one holds a
+ * fault or rounding has grown so large that it could hide any. */
+#include <inttypes.h>
+
+#include "analysis/boundaries/boundaries.h"
+#include "analysis/rounding/rounding.h"
+
+typedef struct value_search {
+    fd_layout_search layouts;
+    fd_rounding_judge judge;
+    bool settings_differ;
+} value_search;
+
+static void *start(fd_analysis *analysis) {
+    value_search *search = FD_NEW(&analysis->arena, value_search, 1);
+    fd_start_layout_search(analysis, &search->layouts);
+    search->judge =
+        (fd_rounding_judge){.comparison = &search->layouts.comparison, .cleared_until = INT64_MIN};
+    analysis->report->has_auto_tolerance = true;
+    return search;
+}
+
+static bool begin_attempt(void *context, bool is_last) {
+    (void)is_last;
+    return fd_begin_layout_search(&((value_search *)context)->layouts);
+}
+
+static size_t count_marks(const fd_run_view *run_view, int64_t step, fd_role role) {
+    size_t count = 0;
+    for (size_t i = 0; i < run_view->traces.count; i++) {
+        const fd_step_graph *graph = fd_load_step(run_view->traces.items[i], step);
+        count += graph ? graph->marked[role].count : 0;
+    }
+    return count;
+}
+
+/* Over other numbers of ranks, or of microbatches. */
+static bool splits_batch_otherwise(const fd_analysis *analysis, int64_t step) {
+    const fd_run_view *views = analysis->run_views;
+    return views[0].traces.count != views[1].traces.count ||
+           count_marks(&views[0], step, FD_LOSS) != count_marks(&views[1], step, FD_LOSS);
+}
+
+static void check_settings(value_search *search, int64_t step) {
+    fd_report *report = search->layouts.analysis->report;
+    fd_finding finding;
+    if (!search->settings_differ &&
+        fd_find_other_setting(&search->layouts.comparison, step, &finding)) {
+        finding.kind = FD_KIND_FAULT;
+        FD_PUSH(&report->arena, report->findings, finding);
+        search->settings_differ = search->judge.has_fault = true;
+    }
+}
+
+static fd_step_outcome compare_step(void *context, int64_t step) {
+    value_search *search = context;
+    fd_rounding_judge *judge = &search->judge;
+    fd_layout_comparison *comparison = judge->comparison;
+    fd_report *report = comparison->analysis->report;
+    if (!fd_is_comparable_step(comparison, step)) {
+        return FD_STEP_SKIPPED;
+    }
+    judge->step = step;
+    judge->splits_batch_otherwise = splits_batch_otherwise(comparison->analysis, step);
+    judge->has_split_batches |= judge->splits_batch_otherwise;
+    fd_learn_names(comparison, step);
+    fd_find_live_ops(judge);
+    comparison->rounding = fmax(judge->floor, judge->forward.error);
+    comparison->tolerance = FD_JUMP_LIMIT * comparison->rounding;
+    const fd_boundaries all = fd_gather_boundaries(comparison, step);
+    fd_measure_boundaries(comparison, &all);
+    fd_count_boundaries(&search->layouts, &all);
+    check_settings(search, step);
+    judge->settings_differ = search->settings_differ;
+    fd_find_other_arguments(judge, !search->settings_differ);
+    if (!report->boundaries->has_vouched_step) {
+        fd_find_flips(judge);
+        fd_find_rescalings(judge);
+        fd_note_initial_parameters(judge, &all);
+        fd_judge_rounding(judge, &all);
+        fd_note_parameters(judge, &all);
+    }
+    if (judge->has_fault) {
+        return FD_STEP_LAST;
+    }
+    judge->cleared_until = report->boundaries->has_vouched_step ? judge->cleared_until : step;
+    if (!report->boundaries->has_vouched_step &&
+        fmax(judge->forward.error, judge->backward.error) > FD_LARGEST_JUDGED_ERROR) {
+        report->boundaries->has_vouched_step = true;
+        report->boundaries->vouched_step = step;
+    }
+    return FD_STEP_DONE;
+}
+
+static void end_steps(void *context) {
+    const value_search *search = context;
+    if (!search->judge.has_fault) {
+        fd_report_omissions(&search->layouts);
+    }
+}
+
+static void conclude(void *context) {
+    const value_search *search = context;
+    fd_analysis *analysis = search->layouts.analysis;
+    if (!search->judge.has_fault) {
+        fd_note_nothing_compared(&search->layouts, search->judge.has_compared);
+    }
+    if (analysis->by_ops) {
+        fd_merge_op_findings(&search->judge, analysis->by_ops);
+    }
+    fd_sort_findings(analysis->report);
+}
+
+const fd_comparer fd_value_comparer = {.pairing = FD_WHOLE_RUNS,
+                                       .start = start,
+                                       .begin_attempt = begin_attempt,
+                                       .step = compare_step,
+                                       .end_steps = end_steps,
+                                       .conclude = conclude};

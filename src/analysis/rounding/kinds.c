@@ -1,0 +1,209 @@
+/* Combines the op walk with the comparison by value.
+ *
+ * The walk names a line exactly, but it stops at every change, meant or not. The comparison by
+ * value knows which changes matter, but only between which boundaries they lie. So each of the
+ * walk's findings is one of these:
+ *
+ *   certain   Other data, another draw, a race: a fault whatever its size.
+ *   faulty    It lies among the ops that made a boundary fail. The more exact of the two stays.
+ *   cleared   The boundaries behind it passed, so it is rounding or changes nothing.
+ *   unjudged  It comes after the last step that was judged, and has only its own size to go by.
+ *
+ * Without --tolerance auto, the runs differ and every finding stays. With it, a cleared finding
+ * stays only if it is a source of rounding. */
+#include "analysis/rounding/rounding.h"
+
+typedef struct merge {
+    const fd_rounding_judge *judge;
+    fd_analysis *analysis;
+    const fd_report *by_values;
+    bool is_auto;
+    bool is_same_program; /* the runs have the same names, and split their batches alike */
+} merge;
+
+static bool is_certain(const merge *merging, const fd_finding *finding) {
+    switch (finding->cause) {
+    case FD_CAUSE_RACE:
+    case FD_CAUSE_UNINITIALIZED:
+    case FD_CAUSE_UNSEEN_WRITE:
+        return true;
+    case FD_CAUSE_RANDOM:
+    case FD_CAUSE_INPUT:
+        /* Set-up may load the same weights in another form, which their comparison has shown. */
+        return merging->is_same_program &&
+               (finding->phase != FD_SETUP || merging->judge->has_fault);
+    default:
+        return finding->type == FD_OTHER_HYPERPARAMETERS ||
+               (finding->type == FD_OTHER_OPTIMIZER_OPS && merging->judge->settings_differ) ||
+               finding->type == FD_BEFORE_RECORDING ||
+               (finding->type == FD_OTHER_RESULT && finding->size == FD_BEYOND_ROUNDING);
+    }
+}
+
+static bool is_same_line(const fd_location *a, const fd_location *b) {
+    return a && b && a->user && b->user && a->user->line == b->user->line &&
+           fd_equal(a->user->file, b->user->file) && fd_equal(a->module, b->module) &&
+           fd_equal(a->op, b->op);
+}
+
+/* The number, from 1, of the finding by value whose ops it lies among; or 0. */
+static size_t faulty_region_of(const merge *merging, const fd_finding *finding) {
+    for (int side = 0; side < 2; side++) {
+        const fd_location *location = finding->locations[side];
+        const size_t number = location
+                                  ? fd_map_get(&merging->judge->faulty_ops,
+                                               fd_op_key(side, location->rank, location->serial))
+                                  : 0;
+        if (number) {
+            return number;
+        }
+        for (size_t i = 0; i < merging->by_values->findings.count; i++) {
+            if (is_same_line(location, merging->by_values->findings.items[i].locations[side])) {
+                return i + 1;
+            }
+        }
+    }
+    return 0;
+}
+
+static uint64_t clearance_of(const merge *merging, const fd_location *location) {
+    fd_rank_trace *trace =
+        location
+            ? fd_find_rank(&merging->analysis->run_views[location->side].traces, location->rank)
+            : NULL;
+    const fd_node *node = trace ? fd_load_node(trace, location->serial) : NULL;
+    return node ? fd_map_get(&merging->judge->cleared_sites,
+                             fd_site_key(location->side, node->op->site))
+                : 0;
+}
+
+/* Code that only one run has is cleared for all steps once it has passed in one. Other scalars may
+ * come at any step.
+ */
+static bool is_cleared(const merge *merging, const fd_finding *finding) {
+    const fd_location *location = finding->locations[!finding->locations[0]];
+    if (merging->by_values->lacking.count ||
+        (location &&
+         location->attempt + 1 < fd_attempt_count(&merging->analysis->runs[location->side]))) {
+        return false;
+    }
+    const uint64_t clearance =
+        clearance_of(merging, finding->locations[0]) | clearance_of(merging, finding->locations[1]);
+    return finding->step <= merging->judge->cleared_until ||
+           (clearance == FD_CLEARED_ALONE && finding->cause == FD_CAUSE_CODE_PATH) ||
+           (clearance && finding->step == merging->judge->step && finding->size == FD_ROUNDING);
+}
+
+static bool is_source_of_rounding(const merge *merging, const fd_finding *finding) {
+    const bool can_round = finding->cause == FD_CAUSE_CODE_PATH ||
+                           finding->cause == FD_CAUSE_OPERATOR ||
+                           finding->cause == FD_CAUSE_COLLECTIVE || finding->size == FD_ROUNDING;
+    return can_round && finding->confidence != FD_LOW &&
+           finding->relative_error <=
+               FD_JUMP_LIMIT * fmax(merging->judge->floor, merging->judge->forward.error);
+}
+
+/* The walk names the first op that only one run has. An op that is seen to change the value by just
+ * the error says more, and so does any finding by value where the walk has paired two programs. */
+static bool is_less_exact(const merge *merging, const fd_finding *by_ops,
+                          const fd_finding *by_values) {
+    const bool names_op =
+        by_values->type == FD_BOUNDARY_SMALL_CHANGE || by_values->type == FD_SMALL_ARGUMENT;
+    if ((merging->is_auto && by_ops->cause == FD_CAUSE_UPSTREAM) ||
+        (by_ops->cause == FD_CAUSE_CODE_PATH && by_ops->locations[0] && by_ops->locations[1] &&
+         names_op && !is_same_line(by_ops->locations[0], by_values->locations[0]) &&
+         !is_same_line(by_ops->locations[1], by_values->locations[1]))) {
+        return true;
+    }
+    return merging->is_auto && (!merging->is_same_program || (by_ops->confidence == FD_LOW &&
+                                                              by_ops->cause != FD_CAUSE_ARGUMENT));
+}
+
+static int64_t first_step_with_fault(const fd_report *report) {
+    int64_t first = INT64_MAX;
+    for (size_t i = 0; i < report->findings.count; i++) {
+        const fd_finding *finding = &report->findings.items[i];
+        first = finding->kind == FD_KIND_FAULT && finding->step < first ? finding->step : first;
+    }
+    return first;
+}
+
+/* Returns whether it stays. `replaced` says which findings by value give way to the walk's. */
+static bool classify(const merge *merging, fd_finding *finding, bool *replaced) {
+    const size_t number = faulty_region_of(merging, finding);
+    const fd_finding *by_values = number ? &merging->by_values->findings.items[number - 1] : NULL;
+    if (is_certain(merging, finding)) {
+        finding->kind = FD_KIND_FAULT;
+        return true;
+    }
+    /* Rounding may share a region with the fault, and is then far smaller. */
+    const bool is_too_small = by_values && finding->size == FD_ROUNDING &&
+                              by_values->relative_error > FD_JUMP_LIMIT * finding->relative_error;
+    if (by_values && !is_too_small) {
+        if (is_less_exact(merging, finding, by_values) ||
+            (merging->is_auto && replaced[number - 1])) {
+            return false;
+        }
+        finding->kind = by_values->kind;
+        finding->advice =
+            by_values->kind == FD_KIND_UNDECIDED ? by_values->advice : finding->advice;
+        return replaced[number - 1] = true;
+    }
+    if (is_too_small || is_cleared(merging, finding)) {
+        finding->kind = FD_KIND_ROUNDING;
+        return !merging->is_auto || is_source_of_rounding(merging, finding);
+    }
+    finding->kind = fd_kind_by_size(finding);
+    return !merging->is_auto ||
+           (merging->is_same_program && finding->confidence == FD_HIGH &&
+            finding->cause == FD_CAUSE_ARGUMENT && finding->step > merging->judge->step);
+}
+
+/* Where every finding stays, one by value that names no op adds nothing to the walk's. It shows
+ * that the last of those before it is no rounding. Returns whether there is one. */
+static bool pass_to_op_finding(const merge *merging, const fd_finding *by_values) {
+    fd_report *report = merging->analysis->report;
+    fd_finding *last = NULL;
+    for (size_t i = 0;
+         !merging->is_auto && by_values->confidence == FD_LOW && i < report->findings.count; i++) {
+        last =
+            report->findings.items[i].step <= by_values->step ? &report->findings.items[i] : last;
+    }
+    if (last && last->kind < by_values->kind) {
+        last->kind = last->size == FD_ROUNDING ? FD_KIND_UNDECIDED : by_values->kind;
+    }
+    return last;
+}
+
+void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_ops) {
+    fd_analysis *analysis = judge->comparison->analysis;
+    fd_report *report = analysis->report;
+    const fd_report by_values = *report;
+    const merge merging = {judge, analysis, &by_values, analysis->options->has_auto_tolerance,
+                           !judge->has_split_batches && !report->boundaries->map.count};
+    const bool agree_to_the_bit = !by_ops->findings.count && !by_ops->lacking.count &&
+                                  !by_values.findings.count && !(by_values.largest_error > 0);
+    if (!merging.is_auto || agree_to_the_bit) {
+        *report = *by_ops;
+        report->arena = by_values.arena;
+    }
+    memset(&report->findings, 0, sizeof report->findings);
+    bool *replaced = FD_NEW(&analysis->scratch, bool, by_values.findings.count);
+    for (size_t i = 0; i < by_ops->findings.count; i++) {
+        fd_finding finding = by_ops->findings.items[i];
+        if (classify(&merging, &finding, replaced)) {
+            FD_PUSH(&report->arena, report->findings, finding);
+        }
+    }
+    /* Numbers cannot tell a second fault from the consequences of one that the walk has proven. */
+    const int64_t first_fault = first_step_with_fault(report);
+    for (size_t i = 0; i < by_values.findings.count; i++) {
+        const fd_finding *finding = &by_values.findings.items[i];
+        const bool stands_alone =
+            finding->type == FD_SMALL_ARGUMENT && merging.is_auto && !merging.is_same_program;
+        if (!replaced[i] && (stands_alone || finding->step < first_fault) &&
+            !pass_to_op_finding(&merging, finding)) {
+            FD_PUSH(&report->arena, report->findings, *finding);
+        }
+    }
+}
