@@ -4,7 +4,8 @@
 #ifndef FD_BASE_ASSERT_H
 #define FD_BASE_ASSERT_H
 
-#ifdef FD_ASSERTS
+/* The static analyzer takes an invariant as given only where it sees the check. */
+#if defined(FD_ASSERTS) || defined(__clang_analyzer__)
 #include <stdio.h>
 #include <stdlib.h>
 
