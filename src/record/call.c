@@ -45,7 +45,7 @@ void fd_call_begin(fd_call *call, fd_recorder *recorder, const fd_place *place) 
     op->place = *place;
     op->flags = 0;
     op->link = op->module_call = op->loader = 0;
-    op->arguments.count = op->accesses.count = 0;
+    op->arguments.count = op->accesses.count = op->rows.count = 0;
     if (recorder->streams || call->gpu_pending.gpu) {
         begin_on_streams(call);
     }
@@ -230,7 +230,9 @@ static void add_access(fd_call *call, const fd_operand *operand, fd_use use) {
     if (call->dump && tensor_entry.is_describable) {
         fd_dump_tensor(call, operand, use);
     }
-    fd_locked(call->recorder, append_access, &tensor_entry);
+    if (fd_locked(call->recorder, append_access, &tensor_entry)) {
+        fd_note_tokens(call, operand);
+    }
 }
 
 /* These two are asked of every tensor, so they do without the lock. */

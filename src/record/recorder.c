@@ -68,6 +68,8 @@ static fd_status start(void *context, fd_error *error) {
     recorder->folder = folder;
     fd_writer_start(&recorder->writer, folder, FD_PROCESS_PREFIX);
     recorder->dumper = fd_dumper_new(recorder);
+    const char *tokens = getenv("FIRSTDIFF_TOKENS");
+    recorder->token_passes.is_off = tokens && strcmp(tokens, "0") == 0;
     char host[256] = "";
     put_fact(recorder, "process.host", gethostname(host, sizeof host - 1) ? "" : host);
     put_fact(recorder, "process.pid", fd_format(&recorder->scratch, "%ld", (long)getpid()));
@@ -88,6 +90,7 @@ static void destroy(fd_recorder *recorder, bool keeps_position) {
         /* Not fd_inflight_release: the host may have freed its storages by now. */
         fd_arena_free(&recorder->inflight_ops.items[i].arena);
     }
+    fd_arena_free(&recorder->token_passes.arena);
     fd_writer_free(&recorder->writer);
     pthread_mutex_destroy(&recorder->lock);
     free(recorder);

@@ -7,6 +7,7 @@
 #include "record/gpu_pending.h"
 #include "record/position.h"
 #include "record/streams.h"
+#include "record/tokens.h"
 #include "record/write_queue.h"
 #include "trace/writer.h"
 
@@ -40,6 +41,7 @@ struct fd_recorder {
     fd_write_queue write_queue;
     fd_position position;
     fd_streams *streams; /* NULL unless they are followed */
+    fd_token_passes token_passes;
     fd_arena scratch;
     fd_map stored_sources;
     fd_map launch_counts;
@@ -55,6 +57,7 @@ struct fd_call {
     fd_begun begun;
     fd_gpu_pending gpu_pending;
     fd_stream stream;
+    size_t first_rows; /* the first size of its first tensor */
     bool has_stream;
     bool is_queued;       /* the host said so, and named the stream */
     bool orders_stream;   /* a wait that the current stream makes */

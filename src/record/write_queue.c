@@ -93,8 +93,9 @@ fd_status fd_queue_op(fd_call *call, fd_error *error) {
     if (!recorder->write_queue.has_thread) {
         FD_TRY(start_thread(recorder, error));
     }
-    fd_queue_entry *entry = append(recorder, BYTES_OF(op->arguments) + BYTES_OF(op->accesses) +
-                                                 BYTES_OF(op->order.after) + BYTES_OF(*batches));
+    fd_queue_entry *entry =
+        append(recorder, BYTES_OF(op->arguments) + BYTES_OF(op->accesses) +
+                             BYTES_OF(op->order.after) + BYTES_OF(*batches) + BYTES_OF(op->rows));
     if (!entry) {
         return FD_OUT_OF_MEMORY(error);
     }
@@ -106,6 +107,7 @@ fd_status fd_queue_op(fd_call *call, fd_error *error) {
     MOVE(&room, entry->op.accesses);
     MOVE(&room, entry->op.order.after);
     MOVE(&room, entry->batches);
+    MOVE(&room, entry->op.rows);
     FD_ASSERT(room == (char *)entry + entry->bytes);
     entry->next_access = entry->op.accesses.items;
     batches->count = 0;

@@ -44,7 +44,8 @@ enum {
     FD_OP_THREW = 1 << 5,
     FD_OP_INFERRED = 1 << 6,
     FD_OP_ORDER = 1 << 7,
-    FD_OP_READS_WEIGHTS = 1 << 8
+    FD_OP_READS_WEIGHTS = 1 << 8,
+    FD_OP_ROWS = 1 << 9
 };
 
 /* The first field of an access's memory. Its pool lies above these. */

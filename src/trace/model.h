@@ -160,6 +160,8 @@ typedef struct fd_op {
     const fd_draw *draw;             /* or NULL */
     const fd_collective *collective; /* of a launch, else NULL */
     const fd_stream_order *order;    /* if it uses a GPU's memory or pinned memory, else NULL */
+    const uint8_t *rows;             /* read with fd_rows_of */
+    uint32_t row_bytes;
     bool threw;
     bool inferred;      /* a wait that we did not see */
     bool reads_weights; /* or something computed from them; false in formats 1 and 2 */

@@ -20,6 +20,11 @@ typedef enum fd_op_class {
     FD_OP_MATRIX_PRODUCT,
     FD_OP_WEIGHT_PRODUCT, /* any product with a weight, convolutions included */
     FD_OP_EMBEDDING,
+    FD_OP_TOKEN_LOOKUP,
+    FD_OP_TOP_K,
+    FD_OP_ATTENDS, /* it mixes the tokens of a sequence */
+    FD_OP_SOFTMAX, /* it turns logits into probabilities, or their logarithms */
+    FD_OP_DIVIDE,
     FD_OP_NORM,
     FD_OP_BATCH_NORM,
     FD_OP_COMPARES_TARGET,

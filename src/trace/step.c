@@ -177,6 +177,11 @@ static bool read_op(decoder *state, fd_cursor *record, fd_op *op) {
         }
     }
     op->order = flags & FD_OP_ORDER ? read_order(state, record, op) : NULL;
+    if (flags & FD_OP_ROWS) {
+        const fd_cursor rows = fd_take_record(&state->values);
+        op->rows = rows.at;
+        op->row_bytes = (uint32_t)rows.left;
+    }
     return op->site && !record->failed && !state->values.failed;
 }
 

@@ -227,6 +227,11 @@ fd_status fd_writer_op(fd_writer *writer, const fd_new_op *op, fd_error *error) 
     if (op->flags & FD_OP_ORDER) {
         put_order(writer, op);
     }
+    if (op->flags & FD_OP_ROWS) {
+        fd_bytes_reserve(&writer->arena, &writer->values, FD_VARINT_BYTES + op->rows.count);
+        fd_put_varint(&writer->values, op->rows.count);
+        fd_put(&writer->values, op->rows.items, op->rows.count);
+    }
     fd_bytes_reserve(&writer->arena, &writer->structure, FD_VARINT_BYTES + record->count);
     fd_put_varint(&writer->structure, record->count);
     fd_put(&writer->structure, record->items, record->count);

@@ -71,6 +71,7 @@ typedef struct fd_new_op {
     } order;
     FD_VECTOR(fd_new_argument) arguments;
     FD_VECTOR(fd_new_access) accesses;
+    fd_bytes rows; /* with FD_OP_ROWS */
 } fd_new_op;
 
 /* It must not move after fd_writer_start. */

@@ -262,8 +262,17 @@ class Process:
             op.arguments.setdefault(_slot_name(op, slot), []).append(value)
         op.accesses = [self._read_access(record, plain, op) for _ in range(record.varint())]
         op.time, op.after = self._read_order(record, op) if flags & 128 else (None, {})
+        op.rows = self._read_rows(plain.record()) if flags & 512 else None
         assert not record
         return op
+
+    @staticmethod
+    def _read_rows(record):
+        kind, width, columns, flags = record.varints(4)
+        items = []
+        while record:
+            items.append(record.unpack({1: "IIB", 2: "6f", 3: "6f", 5: "I"}[kind]))
+        return SimpleNamespace(kind=kind, width=width, columns=columns, flags=flags, items=items)
 
     def _read_order(self, record, op):
         time = record.varint()
