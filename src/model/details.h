@@ -189,7 +189,11 @@ typedef struct fd_boundary_details {
             double size; /* a factor, or a relative change */
             bool is_gain;
         } change;
-        size_t pieces[2];   /* of the loss */
+        struct {
+const char *title;
+double limit; /* the relative error that rounding explains */
+} result;
+size_t pieces[2];   /* of the loss */
         double factor;      /* B's value over A's */
         bool both_have_ops; /* FD_BOUNDARY_OTHER_OPS: each run has an op that the other lacks */
         struct {

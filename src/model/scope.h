@@ -31,7 +31,7 @@ typedef struct fd_boundary_scope {
     uint64_t by_sketch; /* these three count boundaries, in all steps */
     uint64_t by_magnitude;
     uint64_t uncompared;
-    bool omits_results; /* both runs have results besides training state */
+    bool omits_results; /* some that are not training state could not be compared */
     fd_strings noisy;   /* parameters that differ by what an optimizer made of rounding noise */
     FD_VECTOR(fd_parameter_match) map;
     FD_VECTOR(fd_boundary_point) points; /* only for the page */

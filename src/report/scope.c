@@ -140,7 +140,7 @@ void fd_write_boundaries(fd_printer *printer, const fd_report *report) {
     fd_end_line(printer);
     if (scope->omits_results) {
         fd_write(printer, FD_PLAIN,
-                 "  final models and what is saved or read out were not compared");
+                 report->has_auto_tolerance ? "  what is saved, read out or left in parts, or in another form, was not compared" : "  final models and what is saved or read out were not compared");
         fd_end_line(printer);
     }
     write_map(printer, scope);

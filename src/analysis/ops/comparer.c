@@ -144,8 +144,7 @@ static void note_mere_rounding(const comparison *state) {
         fd_add_message(
             report, &report->warnings,
             "The results differ by no more than rounding. If the runs are meant to reach them "
-            "in different ways, such as with and without a cache, add --tolerance %.2g.",
-            state->state_diff.rounding);
+            "in different ways, such as with and without a cache, add --tolerance auto.");
     }
 }
 
@@ -169,6 +168,7 @@ static void conclude(void *context) {
     for (size_t i = 0; i < state->races.all.count; i++) {
         if (!fd_origins_have(&state->origins, state->races.all.items[i].key)) {
             fd_add_message(report, &report->warnings, "%s", state->races.all.items[i].text);
+FD_PUSH(&analysis->arena, analysis->race_warnings, state->races.all.items[i].text);
         }
     }
     const fd_state_diff *state_diff = &state->state_diff;

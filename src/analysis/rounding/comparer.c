@@ -58,7 +58,9 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
     fd_layout_comparison *comparison = judge->comparison;
     fd_report *report = comparison->analysis->report;
     if (!fd_is_comparable_step(comparison, step)) {
-        return FD_STEP_SKIPPED;
+        if (!report->boundaries->has_vouched_step) { 
+ judge->cleared_until = count_marks(comparison->analysis->run_views, step, FD_LOSS) ? judge->cleared_until : step;
+ fd_judge_results(judge, step); } return judge->has_fault ? FD_STEP_LAST : FD_STEP_SKIPPED;
     }
     judge->step = step;
     judge->splits_batch_otherwise = splits_batch_otherwise(comparison->analysis, step);
@@ -79,11 +81,16 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
         fd_note_initial_parameters(judge, &all);
         fd_judge_rounding(judge, &all);
         fd_note_parameters(judge, &all);
+        fd_note_state_digests(judge, &all);
+    }
+    if (!judge->has_fault && !report->boundaries->has_vouched_step) {
+        judge->cleared_until = step;
+        fd_judge_results(judge, step);
     }
     if (judge->has_fault) {
         return FD_STEP_LAST;
     }
-    judge->cleared_until = report->boundaries->has_vouched_step ? judge->cleared_until : step;
+    
     if (!report->boundaries->has_vouched_step &&
         fmax(judge->forward.error, judge->backward.error) > FD_LARGEST_JUDGED_ERROR) {
         report->boundaries->has_vouched_step = true;
@@ -93,9 +100,11 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
 }
 
 static void end_steps(void *context) {
-    const value_search *search = context;
-    if (!search->judge.has_fault) {
-        fd_report_omissions(&search->layouts);
+    value_search *search = context;
+    if (!search->judge.has_fault && !search->layouts.analysis->report->boundaries->has_vouched_step) {
+        fd_judge_final_state(&search->judge);
+    }
+    if (!search->judge.has_fault) { fd_report_omissions(&search->layouts);
     }
 }
 

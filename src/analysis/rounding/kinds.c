@@ -21,6 +21,29 @@ typedef struct merge {
     bool is_same_program; /* the runs have the same names, and split their batches alike */
 } merge;
 
+static uint64_t clearance_of(const merge *merging, const fd_location *location) {
+    fd_rank_trace *trace =
+        location
+            ? fd_find_rank(&merging->analysis->run_views[location->side].traces, location->rank)
+            : NULL;
+    const fd_node *node = trace ? fd_load_node(trace, location->serial) : NULL;
+    return node ? fd_map_get(&merging->judge->cleared_sites,
+                             fd_site_key(location->side, node->op->site))
+                : 0;
+}
+
+static uint64_t clearance_of_both(const merge *merging, const fd_finding *finding) {
+    return clearance_of(merging, finding->locations[0]) | clearance_of(merging, finding->locations[1]);
+}
+
+/* No boundary has vouched for code that reaches only other results, such as an average's decay. */
+static bool is_small_argument_outside_training(const merge *merging, const fd_finding *finding) {
+    return finding->type == FD_OTHER_ARGUMENT && finding->confidence == FD_HIGH &&
+           merging->is_same_program && finding->phase != FD_SETUP && finding->size != FD_ROUNDING &&
+           finding->relative_error < FD_SMALL_EFFECT && !clearance_of_both(merging, finding) &&
+           finding->step <= merging->judge->cleared_until + 1;
+}
+
 static bool is_certain(const merge *merging, const fd_finding *finding) {
     switch (finding->cause) {
     case FD_CAUSE_RACE:
@@ -35,7 +58,7 @@ static bool is_certain(const merge *merging, const fd_finding *finding) {
     default:
         return finding->type == FD_OTHER_HYPERPARAMETERS ||
                (finding->type == FD_OTHER_OPTIMIZER_OPS && merging->judge->settings_differ) ||
-               finding->type == FD_BEFORE_RECORDING ||
+               finding->type == FD_BEFORE_RECORDING || finding->type == FD_MISSED_UPDATE || finding->type == FD_MISSED_LAST_UPDATE ||
                (finding->type == FD_OTHER_RESULT && finding->size == FD_BEYOND_ROUNDING);
     }
 }
@@ -59,22 +82,9 @@ static size_t faulty_region_of(const merge *merging, const fd_finding *finding) 
         }
         for (size_t i = 0; i < merging->by_values->findings.count; i++) {
             if (is_same_line(location, merging->by_values->findings.items[i].locations[side])) {
-                return i + 1;
-            }
-        }
-    }
-    return 0;
-}
-
-static uint64_t clearance_of(const merge *merging, const fd_location *location) {
-    fd_rank_trace *trace =
-        location
-            ? fd_find_rank(&merging->analysis->run_views[location->side].traces, location->rank)
-            : NULL;
-    const fd_node *node = trace ? fd_load_node(trace, location->serial) : NULL;
-    return node ? fd_map_get(&merging->judge->cleared_sites,
-                             fd_site_key(location->side, node->op->site))
-                : 0;
+                return i + 1; } } }
+    /* A result that fails stems from code that training does not run. */
+    return merging->judge->result_finding && finding->size != FD_ROUNDING && finding->phase != FD_SETUP && !clearance_of_both(merging, finding) ? merging->judge->result_finding : 0;
 }
 
 /* Code that only one run has is cleared for all steps once it has passed in one. Other scalars may
@@ -87,8 +97,7 @@ static bool is_cleared(const merge *merging, const fd_finding *finding) {
          location->attempt + 1 < fd_attempt_count(&merging->analysis->runs[location->side]))) {
         return false;
     }
-    const uint64_t clearance =
-        clearance_of(merging, finding->locations[0]) | clearance_of(merging, finding->locations[1]);
+    const uint64_t clearance = clearance_of_both(merging, finding);
     return finding->step <= merging->judge->cleared_until ||
            (clearance == FD_CLEARED_ALONE && finding->cause == FD_CAUSE_CODE_PATH) ||
            (clearance && finding->step == merging->judge->step && finding->size == FD_ROUNDING);
@@ -132,7 +141,7 @@ static int64_t first_step_with_fault(const fd_report *report) {
 static bool classify(const merge *merging, fd_finding *finding, bool *replaced) {
     const size_t number = faulty_region_of(merging, finding);
     const fd_finding *by_values = number ? &merging->by_values->findings.items[number - 1] : NULL;
-    if (is_certain(merging, finding)) {
+    if (is_certain(merging, finding) || is_small_argument_outside_training(merging, finding)) {
         finding->kind = FD_KIND_FAULT;
         return true;
     }
@@ -182,11 +191,15 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
     const merge merging = {judge, analysis, &by_values, analysis->options->has_auto_tolerance,
                            !judge->has_split_batches && !report->boundaries->map.count};
     const bool agree_to_the_bit = !by_ops->findings.count && !by_ops->lacking.count &&
-                                  !by_values.findings.count && !(by_values.largest_error > 0);
+                                  !by_values.findings.count && !(by_values.largest_error > 0) && !judge->results_differ;
     if (!merging.is_auto || agree_to_the_bit) {
         *report = *by_ops;
         report->arena = by_values.arena;
     }
+    for (size_t i = 0; i < analysis->race_warnings.count; i++) {
+        fd_add_message(report, &report->warnings, "%s", analysis->race_warnings.items[i]);
+    }
+    report->differing_result = report->differing_result ? report->differing_result : by_ops->differing_result;
     memset(&report->findings, 0, sizeof report->findings);
     bool *replaced = FD_NEW(&analysis->scratch, bool, by_values.findings.count);
     for (size_t i = 0; i < by_ops->findings.count; i++) {

@@ -1,15 +1,15 @@
-/* Finds the ops of a step that reach a result. An extra evaluation or a logged statistic does not,
+/* Finds the ops of a step that reach training state. An extra evaluation or a logged statistic does not,
  * and must not be compared with whatever the other run computes under the same module's name.
  *
- * One pass goes back through the step with a set of wanted storages. A mark of a result wants its
+ * One pass goes back through the step with a set of wanted storages. A mark of state wants its
  * storage, and an op that writes a wanted one wants its inputs. */
 #include "analysis/rounding/rounding.h"
 
 #include "graph/dataflow.h"
 
-static bool is_result(const fd_layout_comparison *comparison, fd_role role) {
+static bool is_training_state(const fd_layout_comparison *comparison, fd_role role) {
     return role == FD_MODEL_OUTPUT ? !comparison->has_loss
-                                   : role != FD_MODULE_OUTPUT && role != FD_MODEL_INPUT;
+                                   : role != FD_MODULE_OUTPUT && role != FD_MODEL_INPUT && role < FD_FINAL_STATE;
 }
 
 static bool touches_wanted(const fd_op *op, const fd_map *wanted) {
@@ -43,7 +43,7 @@ static void add_live_ops(fd_rounding_judge *judge, const fd_step_graph *graph, f
         const bool is_mark = op->site->kind == FD_MARK;
         /* What a collective is given may reach a result on another rank. */
         const bool is_root =
-            is_mark ? is_result(comparison, op->site->role) : op->collective != NULL;
+            is_mark ? is_training_state(comparison, op->site->role) : op->collective != NULL;
         is_live[i] = keeps_all || is_root || touches_wanted(op, &wanted);
         for (uint32_t k = 0; is_live[i] && k < op->access_count; k++) {
             if (op->accesses[k].use == FD_READS) {

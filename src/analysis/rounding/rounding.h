@@ -11,6 +11,7 @@
  *   flips.c      finds where rounding has flipped a ReLU or a top-k, which explains a jump
  *   judge.c      tests each boundary, and has the first that fails diagnosed
  *   updates.c    tests what the optimizer added to each parameter
+ *   results.c    tests what is saved, read out or watched
  *
  * kinds.c then combines that with what the op walk has found. */
 #ifndef FD_ANALYSIS_ROUNDING_ROUNDING_H
@@ -57,8 +58,12 @@ typedef struct fd_rounding_judge {
     fd_map argument_keys; /* those of the scalars that have been reported */
     fd_map cleared_sites; /* by fd_site_key, and by fd_known_op_key */
     fd_map faulty_ops;    /* by fd_op_key: indices of findings, from 1 */
-    bool has_compared;
-    bool has_fault;
+    /* Of the last two steps, the latest first: the digests of state that has passed, in pairs. */
+ fd_map state_pairs[2];
+ size_t result_finding; /* the index, from 1, of the finding about a result; or 0 */
+ bool results_differ;   /* in their bits */
+ bool has_compared;
+ bool has_fault;
     bool has_doubt;         /* a finding is undecided */
     bool has_split_batches; /* otherwise, in any step */
     bool settings_differ;
@@ -112,6 +117,13 @@ double fd_update_score(const fd_rounding_judge *judge, const fd_boundary *parame
 void fd_note_parameters(fd_rounding_judge *judge, const fd_boundaries *all);
 /* The root mean square of the difference of the module's biases, or 0. */
 double fd_vector_gap(const fd_rounding_judge *judge, const char *module);
+
+/* results.c */
+
+/* After a step is judged: notes the state that a result may be a copy of. */
+void fd_note_state_digests(fd_rounding_judge *judge, const fd_boundaries *all);
+void fd_judge_results(fd_rounding_judge *judge, int64_t step);
+void fd_judge_final_state(fd_rounding_judge *judge);
 
 /* judge.c */
 void fd_judge_rounding(fd_rounding_judge *judge, const fd_boundaries *all);

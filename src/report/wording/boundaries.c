@@ -1,5 +1,6 @@
 /* The findings of analysis/boundaries: across layouts, in light runs, and in dropped steps. */
 #include <inttypes.h>
+#include <math.h>
 
 #include "base/assert.h"
 #include "model/details.h"
@@ -211,6 +212,15 @@ void fd_word_boundary_unexplained(fd_wording *to) {
     fd_word_note(to,
                  "The place is measured, but the cause is not: the runs' ops cannot be paired.");
     to->next = advice_for(details_of(to)->boundary.role);
+}
+
+void fd_word_boundary_result(fd_wording *to) {
+    const fd_boundary_details *details = details_of(to);
+    const double error = to->finding->relative_error;
+    to->summary = fd_phrase(to, "Training state agrees up to rounding, and %s does not%s.",
+                            details->result.title,
+                            isnan(error) ? "" : fd_phrase(to, ": its relative error is about %.2g, where rounding explains %.2g", error, details->result.limit));
+    to->next = "Compare how the two runs compute it, and name the tensors on the way with firstdiff.watch().";
 }
 
 void fd_word_boundary_setting(fd_wording *to) {
