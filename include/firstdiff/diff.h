@@ -32,6 +32,9 @@ FD_API void fd_options_auto_tolerance(fd_options *options);
 FD_API void fd_options_offset(fd_options *options, int64_t offset);
 /* Compares modules' outputs and training state, and pairs no ops, as if the layouts differed. */
 FD_API void fd_options_boundaries(fd_options *options);
+/* Pairs the parameters and modules that a file lists, one of run A and one of run B on each line,
+ * in place of those that their values would pair. It implies fd_options_boundaries. */
+FD_API fd_status fd_options_map(fd_options *options, const char *path, fd_error *error);
 /* Leaves out state, modules, ops and `file:line` places that match a shell pattern. */
 FD_API fd_status fd_options_ignore(fd_options *options, const char *pattern, fd_error *error);
 FD_API void fd_options_progress(fd_options *options,

@@ -10,11 +10,12 @@ import os
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from . import _library
 
 Verdict = Literal["identical", "diverged", "inconclusive"]
+Kind = Literal["rounding", "undecided", "fault"]
 
 
 class Error(Exception):
@@ -62,6 +63,11 @@ class Finding:
     notes: list[str]
     raw: dict[str, Any] = field(repr=False)
 
+    @property
+    def kind(self) -> Kind:
+        """Whether it is the same mathematics in another order or precision, or something else."""
+        return cast(Kind, self.raw["kind"])
+
 
 @dataclass(frozen=True)
 class Hypothesis:
@@ -93,6 +99,11 @@ class Report:
     warnings: list[str]
     raw: dict[str, Any] = field(repr=False)
     text: str = field(repr=False)
+
+    @property
+    def difference(self) -> Kind | Literal["none"]:
+        """The gravest kind of difference that was seen."""
+        return cast(Kind, self.raw["difference"])
 
     @property
     def hypotheses(self) -> list[Hypothesis]:
@@ -136,6 +147,7 @@ def _functions() -> ctypes.CDLL:
         "fd_options_tolerance": (status, [pointer, ctypes.c_double, error]),
         "fd_options_offset": (None, [pointer, ctypes.c_int64]),
         "fd_options_boundaries": (None, [pointer]),
+        "fd_options_map": (status, [pointer, text, error]),
         "fd_options_ignore": (status, [pointer, text, error]),
         "fd_options_catalogue": (status, [pointer, text, error]),
         "fd_options_output": (None, [pointer, ctypes.c_int]),
@@ -192,6 +204,7 @@ def diff(
     offset: int | None = None,
     ignore: Iterable[str] = (),
     boundaries: bool = False,
+    map: str | os.PathLike[str] | None = None,
     catalogue: str | os.PathLike[str] | None = None,
     html: str | os.PathLike[str] | None = None,
     perfetto: str | os.PathLike[str] | None = None,
@@ -200,10 +213,10 @@ def diff(
     """Say where the runs in the folders `a` and `b` first differ, and why.
 
     `tolerance="auto"` lets rounding pass and nothing else; with a number, training state within that relative error
-    counts as the same. Step s of `b` is step s + `offset` of
-    `a`; without it, the offset is found from the parameters. `ignore` holds shell patterns for state, modules, ops
-    and `file:line` places to leave out. `catalogue` is a file of known issues to look for, beside the built-in ones.
-    `boundaries` compares modules' outputs and training state and pairs no ops, as is done when the layouts differ.
+    counts as the same. Step s of `b` is step s + `offset` of `a`; without it, the offset is found from the parameters.
+    `ignore` holds shell patterns for state, modules, ops and `file:line` places to leave out. `catalogue` is a file of
+    known issues to look for, beside the built-in ones. `boundaries` compares modules' outputs and training state and
+    pairs no ops, as is done when the layouts differ. `map` is a file that pairs parameters or modules by name.
     `html`, `perfetto` and `evidence` name files to write the page, the timeline and the packet to.
     Raises `Error` if the runs cannot be compared, or a file cannot be written.
     """
@@ -215,6 +228,7 @@ def diff(
         offset=offset,
         ignore=ignore,
         boundaries=boundaries,
+        name_map=map,
         catalogue=catalogue,
     )
 
@@ -255,6 +269,7 @@ def _ask(
     offset: int | None = None,
     ignore: Iterable[str] = (),
     boundaries: bool = False,
+    name_map: str | os.PathLike[str] | None = None,
     catalogue: str | os.PathLike[str] | None = None,
 ) -> Report:
     library = _functions()
@@ -275,9 +290,11 @@ def _ask(
             _call(library.fd_options_ignore, options, _c_string(pattern))
         if boundaries:
             library.fd_options_boundaries(options)
+        if name_map is not None:
+            _call(library.fd_options_map, options, _c_string(name_map))
         if catalogue is not None:
             _call(library.fd_options_catalogue, options, _c_string(catalogue))
-        outputs = _prepare_outputs(options, files, paths)
+        outputs = _prepare_outputs(options, files, [*paths, *([] if name_map is None else [name_map])])
         report = ctypes.c_void_p()
         _call(question, *map(_c_string, paths), options, ctypes.byref(report))
         cleanup.callback(library.fd_report_free, report)

@@ -24,7 +24,7 @@ typedef struct fd_analysis {
     const char *unaligned;
     bool has_passes_in_one_step; /* the runs end no step, and make several backward passes */
     bool summaries_differ;       /* in some step that the op comparer has seen */
-    fd_strings race_warnings; /* that it has given */
+    fd_strings race_warnings;    /* that it has given */
     /* What the op comparer has found, while the value comparer follows it; else NULL. */
     const fd_report *by_ops;
 } fd_analysis;

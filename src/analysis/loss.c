@@ -116,10 +116,10 @@ static void reduce_losses(const fd_run_view *run_view, int64_t step,
     reduced[MEAN_OF_MICROBATCHES] = ranks ? sum / (double)(is_pipeline ? terms : ranks) : NAN;
 }
 
-void fd_run_losses(const fd_analysis *analysis, int64_t step, double losses[2]) {
+void fd_run_losses(const fd_run_view run_views[2], int64_t step, double losses[2]) {
     double reduced[2][REDUCTION_COUNT];
-    reduce_losses(&analysis->run_views[0], step, reduced[0]);
-    reduce_losses(&analysis->run_views[1], step, reduced[1]);
+    reduce_losses(&run_views[0], step, reduced[0]);
+    reduce_losses(&run_views[1], step, reduced[1]);
     int chosen = MEAN_OF_RANKS;
     for (int way = REDUCTION_COUNT; way-- > 0;) {
         chosen = is_within(reduced[0][way], reduced[1][way], FD_NEAR_LOSS_GAP) ? way : chosen;
@@ -151,7 +151,7 @@ void fd_compare_run_losses(fd_analysis *analysis, int64_t step, double tolerance
     }
     report->loss_was_compared = true;
     double losses[2];
-    fd_run_losses(analysis, step, losses);
+    fd_run_losses(analysis->run_views, step, losses);
     if (!is_within(losses[0], losses[1], tolerance)) {
         note_difference(report, step, FD_ALL_RANKS, losses);
     }

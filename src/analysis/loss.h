@@ -14,7 +14,7 @@ void fd_compare_rank_loss(fd_analysis *analysis, fd_rank_trace *trace, int64_t s
 void fd_note_state_error(fd_report *report, double error, fd_dtype dtype);
 
 /* The loss of each run as a whole, for runs whose ranks have no partners. NaN where it has none. */
-void fd_run_losses(const fd_analysis *analysis, int64_t step, double losses[2]);
+void fd_run_losses(const fd_run_view run_views[2], int64_t step, double losses[2]);
 void fd_compare_run_losses(fd_analysis *analysis, int64_t step, double tolerance);
 
 #endif

@@ -63,6 +63,9 @@ static const char *other_use(fd_cli *cli, const fd_request *request, size_t kind
             return "an input of this command";
         }
     }
+    if (request->map && same_existing(path, request->map)) {
+        return "the file of --map";
+    }
     if (request->keep && same_file(cli, path, request->keep)) {
         return "the folder of --keep";
     }

@@ -5,7 +5,8 @@
 #include "cli/options.h"
 
 #define FD_HELP_JSON "  --json            print one JSON document instead of text\n"
-#define FD_HELP_TOLERANCE \
+#define FD_HELP_TOLERANCE                                       \
+    "  --tolerance auto  let rounding pass, and nothing else\n" \
     "  --tolerance X     count training state within the relative error X as the same\n"
 #define FD_HELP_OFFSET                                                                         \
     "  --offset N        step s of B is step s + N of A; without it, a resumed run's offset\n" \

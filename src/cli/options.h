@@ -55,6 +55,7 @@ struct fd_request {
     /* Analysis. */
     bool json;
     bool boundaries;
+    const char *map;
     fd_tolerance_option tolerance;
     fd_optional_integer offset;
     fd_strings ignore;

@@ -112,7 +112,8 @@ static fd_status analyze(void *context, fd_error *error) {
     }
     fd_note_levels(analysis);
     compare(analysis);
-    if (report->boundaries && !report->has_auto_tolerance) { fd_note_omitted_results(analysis);
+    if (report->boundaries && !report->has_auto_tolerance) {
+        fd_note_omitted_results(analysis);
     }
     fd_qualify_by_level(analysis);
     if (report->unfingerprinted) {

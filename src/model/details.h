@@ -190,10 +190,10 @@ typedef struct fd_boundary_details {
             bool is_gain;
         } change;
         struct {
-const char *title;
-double limit; /* the relative error that rounding explains */
-} result;
-size_t pieces[2];   /* of the loss */
+            const char *title;
+            double limit; /* the relative error that rounding explains */
+        } result;
+        size_t pieces[2];   /* of the loss */
         double factor;      /* B's value over A's */
         bool both_have_ops; /* FD_BOUNDARY_OTHER_OPS: each run has an op that the other lacks */
         struct {

@@ -20,7 +20,7 @@ struct fd_options {
     fd_arena arena;
     double tolerance;
     bool has_auto_tolerance;
-    fd_strings mapped[2]; /* from --map: the n-th parameter of A is the n-th of B */
+    fd_strings mapped[2]; /* from --map: the n-th name of A is the n-th of B */
     bool has_offset;
     int64_t offset;
     fd_strings ignored;

@@ -82,6 +82,15 @@ typedef struct fd_lengths {
     int64_t end[2];   /* one past the last */
 } fd_lengths;
 
+/* One boundary of one step, as it was judged. */
+typedef struct fd_boundary_point {
+    int64_t step;
+    const char *title;
+    double error;
+    double limit; /* the largest error that rounding explains there */
+    double score; /* of the test that it did worst in; it passed if this is at most 1 */
+} fd_boundary_point;
+
 struct fd_report {
     fd_arena arena;
     fd_question question;
@@ -115,7 +124,8 @@ struct fd_report {
     FD_VECTOR(fd_finding_warning) finding_warnings;
     FD_VECTOR(fd_hypothesis) hypotheses; /* the likeliest first */
     FD_VECTOR(fd_replicated) replicated;
-    fd_strings unreplicated; /* the names of the other parameters */
+    FD_VECTOR(fd_boundary_point) points; /* only for the page */
+    fd_strings unreplicated;             /* the names of the other parameters */
     /* Each of these is NULL unless the question or an option asks for it. */
     struct fd_imported_evidence *imported; /* what evidence from elsewhere holds */
     struct fd_excerpts *excerpts; /* the environment, source and tensors around the findings */

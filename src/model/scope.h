@@ -14,14 +14,42 @@ typedef struct fd_parameter_match {
     const char *how; /* "renamed", "transposed", "fused", "copied" or "given" */
 } fd_parameter_match;
 
-/* One boundary of one step, as it was judged. */
-typedef struct fd_boundary_point {
+typedef enum fd_state_part {
+    FD_PART_LOSS, /* or the model's output, where there is no loss */
+    FD_PART_GRADIENTS,
+    FD_PART_PARAMETERS,
+    FD_PART_BUFFERS,
+    FD_PART_OPTIMIZER,
+    FD_STATE_PART_COUNT
+} fd_state_part;
+
+static inline fd_state_part fd_part_of(fd_role role) {
+    switch (role) {
+    case FD_GRADIENT:
+    case FD_LEAF_GRADIENT:
+        return FD_PART_GRADIENTS;
+    case FD_PARAMETER:
+        return FD_PART_PARAMETERS;
+    case FD_BUFFER:
+        return FD_PART_BUFFERS;
+    case FD_OPTIMIZER_STATE:
+        return FD_PART_OPTIMIZER;
+    default:
+        return FD_PART_LOSS;
+    }
+}
+
+typedef struct fd_step_errors {
     int64_t step;
-    const char *title;
-    double error;
-    double limit; /* the largest error that rounding explains there */
-    double score; /* of the test that it did worst in; it passed if this is at most 1 */
-} fd_boundary_point;
+    double errors[FD_STATE_PART_COUNT]; /* NaN where nothing was compared */
+} fd_step_errors;
+
+/* The first place at which rounding is seen to have changed a choice. */
+typedef struct fd_flipped_choice {
+    const fd_location *location; /* NULL if there is none */
+    double count;                /* estimated; NaN where the runs split their batches otherwise */
+    double choices;
+} fd_flipped_choice;
 
 typedef struct fd_boundary_scope {
     const char *reason; /* why the ops were not paired; it follows "because" */
@@ -34,7 +62,9 @@ typedef struct fd_boundary_scope {
     bool omits_results; /* some that are not training state could not be compared */
     fd_strings noisy;   /* parameters that differ by what an optimizer made of rounding noise */
     FD_VECTOR(fd_parameter_match) map;
-    FD_VECTOR(fd_boundary_point) points; /* only for the page */
+    fd_flipped_choice flip;
+    bool has_other_ranks;                  /* so no rank of one run is a rank of the other */
+    FD_VECTOR(fd_step_errors) step_errors; /* by step; only for the page */
 } fd_boundary_scope;
 
 typedef struct fd_boundary_name {

@@ -11,7 +11,7 @@
 #include "report/view/view.h"
 #include "trace/describe.h"
 
-enum { MOST_OP_TABLES = 12, MOST_LISTINGS = 300, MOST_PARAMETERS = 2048 };
+enum { MOST_OP_TABLES = 12, MOST_LISTINGS = 300, MOST_PARAMETERS = 2048, MOST_POINTS = 16384 };
 
 typedef struct writer {
     fd_json json;
@@ -58,7 +58,7 @@ static void write_metrics(fd_json *json, const char *key, const fd_step_metrics_
         fd_json_count(json, NULL, metrics->races);
         write_loss(json, metrics, 0);
         write_loss(json, metrics, 1);
-        for (int part = 0; part < FD_PART_COUNT; part++) {
+        for (int part = 0; part < FD_STATE_PART_COUNT; part++) {
             write_error(json, metrics->errors[part]);
         }
         fd_json_close(json);
@@ -196,6 +196,24 @@ static void write_parameters(writer *to) {
     fd_json_close(&to->json);
 }
 
+/* The last are kept, since a fault ends them. */
+static void write_points(writer *to) {
+    const fd_report *report = to->report;
+    const size_t shown = fd_share_of(report->points.count, MOST_POINTS, to->halvings);
+    fd_json_array(&to->json, "boundaries", FD_JSON_ONE_LINE);
+    for (size_t i = report->points.count - shown; i < report->points.count; i++) {
+        const fd_boundary_point *point = &report->points.items[i];
+        fd_json_array(&to->json, NULL, FD_JSON_ONE_LINE);
+        fd_json_integer(&to->json, NULL, point->step);
+        fd_json_string(&to->json, NULL, point->title);
+        write_error(&to->json, isnan(point->error) ? INFINITY : point->error);
+        write_error(&to->json, isfinite(point->limit) ? point->limit : 0);
+        write_error(&to->json, fmin(point->score, 1e6));
+        fd_json_close(&to->json);
+    }
+    fd_json_close(&to->json);
+}
+
 static void write_totals(fd_json *json, const fd_report *report, const fd_view *view) {
     fd_json_object(json, "totals", FD_JSON_ONE_LINE);
     fd_json_count(json, "findings", report->findings.count);
@@ -222,6 +240,7 @@ static fd_status write_all(void *context, fd_error *error) {
     write_op_tables(to, &view->op_tables);
     write_listings(to, view);
     write_parameters(to);
+    write_points(to);
     fd_json_finish(json);
     return fd_finish_output(json->out, error);
 }

@@ -127,6 +127,23 @@ static void write_map(fd_printer *printer, const fd_boundary_scope *scope) {
     }
 }
 
+static void write_flip(fd_printer *printer, const fd_flipped_choice *flip) {
+    if (!flip->location) {
+        return;
+    }
+    printer->indent = 4;
+    fd_write(printer, FD_PLAIN, "  rounding first flips a choice in step %" PRId64 ": ",
+             flip->location->step);
+    if (isnan(flip->count)) {
+        fd_write(printer, FD_PLAIN, "some");
+    } else {
+        fd_write(printer, FD_PLAIN, "about %.0f", flip->count);
+    }
+    fd_write(printer, FD_PLAIN, " of the %.0f that %s makes%s%s go another way", flip->choices,
+             flip->location->op, *flip->location->module ? " in " : "", flip->location->module);
+    fd_end_line(printer);
+}
+
 void fd_write_boundaries(fd_printer *printer, const fd_report *report) {
     const fd_boundary_scope *scope = report->boundaries;
     if (!scope) {
@@ -139,11 +156,15 @@ void fd_write_boundaries(fd_printer *printer, const fd_report *report) {
              (unsigned long long)scope->by_magnitude, (unsigned long long)scope->uncompared);
     fd_end_line(printer);
     if (scope->omits_results) {
-        fd_write(printer, FD_PLAIN,
-                 report->has_auto_tolerance ? "  what is saved, read out or left in parts, or in another form, was not compared" : "  final models and what is saved or read out were not compared");
+        fd_write(
+            printer, FD_PLAIN,
+            report->has_auto_tolerance
+                ? "  what is saved, read out or left in parts, or in another form, was not compared"
+                : "  final models and what is saved or read out were not compared");
         fd_end_line(printer);
     }
     write_map(printer, scope);
+    write_flip(printer, &scope->flip);
     if (scope->has_vouched_step) {
         fd_write(printer, FD_YELLOW,
                  "  after step %" PRId64
@@ -168,6 +189,17 @@ void fd_json_boundaries(fd_json *json, const fd_report *report) {
         fd_json_integer(json, "vouched_until_step", scope->vouched_step);
     } else {
         fd_json_null(json, "vouched_until_step");
+    }
+    if (scope->flip.location) {
+        fd_json_object(json, "flip", FD_JSON_ONE_LINE);
+        fd_json_integer(json, "step", scope->flip.location->step);
+        fd_json_string(json, "op", scope->flip.location->op);
+        fd_json_string(json, "module", scope->flip.location->module);
+        fd_json_real(json, "flipped", scope->flip.count);
+        fd_json_real(json, "choices", scope->flip.choices);
+        fd_json_close(json);
+    } else {
+        fd_json_null(json, "flip");
     }
     fd_json_array(json, "map", FD_JSON_LINES);
     for (size_t i = 0; i < scope->map.count; i++) {

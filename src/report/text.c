@@ -89,7 +89,10 @@ static void write_diff_verdict(fd_printer *printer, const fd_report *report) {
     } else {
         if (report->differing_result) {
             fd_write(printer, FD_BOLD, "training state agrees%s, but %s does not; ",
-                     report->has_auto_tolerance ? " up to rounding" : report->tolerance > 0 ? " within the tolerance" : "", report->differing_result);
+                     report->has_auto_tolerance ? " up to rounding"
+                     : report->tolerance > 0    ? " within the tolerance"
+                                                : "",
+                     report->differing_result);
         }
 
         write_first_difference(printer, report);

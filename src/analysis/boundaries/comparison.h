@@ -97,6 +97,8 @@ typedef struct fd_layout_comparison {
     fd_map aliases;  /* by rank and module; indices into `alias_names`, from 1 */
     fd_strings alias_names;
     fd_map arrangements; /* by the common name of a parameter */
+    fd_map map_lines;    /* of --map, from 1, by the name in the run that is not the reference */
+    fd_map used_map_lines;
     bool has_names;
     fd_map unused; /* the addresses of this step's nodes that are to be left out */
 } fd_layout_comparison;
@@ -183,6 +185,7 @@ void fd_start_layout_search(fd_analysis *analysis, fd_layout_search *search);
 bool fd_begin_layout_search(fd_layout_search *search);
 bool fd_is_comparable_step(const fd_layout_comparison *comparison, int64_t step);
 void fd_count_boundaries(fd_layout_search *search, const fd_boundaries *all);
+void fd_report_unused_map_lines(const fd_layout_search *search);
 void fd_report_omissions(const fd_layout_search *search);
 void fd_note_nothing_compared(const fd_layout_search *search, bool has_compared);
 
@@ -210,6 +213,12 @@ static inline bool fd_agrees(const fd_boundary *boundary, double threshold) {
 static inline bool fd_disagrees(const fd_boundary *boundary, double threshold) {
     return boundary->judgement ? boundary->judgement == FD_FAILS
                                : boundary->method != FD_UNCOMPARED && boundary->error > threshold;
+}
+
+/* The root mean square of the difference. By magnitude, it is only a lower bound. */
+static inline double fd_gap_of(const fd_boundary *boundary) {
+    return boundary->error *
+           fmax(boundary->rms[boundary->rms[0] == 0], FD_NOISE_FLOOR * boundary->typical_rms);
 }
 
 static inline fd_node *fd_first_mark(const fd_boundary *boundary, int side) {

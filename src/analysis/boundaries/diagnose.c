@@ -126,8 +126,8 @@ static fd_magnitudes magnitudes_of(const fd_boundary *boundary) {
 static fd_magnitudes step_losses(const boundary_diagnosis *diagnosis) {
     fd_magnitudes losses = {FD_STEP_LOSS, {NAN, NAN}};
     if (diagnosis->boundary->role == FD_LOSS) {
-        fd_run_losses(diagnosis->comparison->analysis, suspect_ops(diagnosis)->mark->graph->number,
-                      losses.values);
+        fd_run_losses(diagnosis->comparison->analysis->run_views,
+                      suspect_ops(diagnosis)->mark->graph->number, losses.values);
     }
     return losses;
 }

@@ -37,9 +37,54 @@ static void count_boundary(fd_layout_search *search, const fd_boundary *boundary
     }
 }
 
+/* For the page. An integer that is equal, such as a count of steps, would drown the rest. */
+static void add_step_errors(fd_report *report, const fd_boundaries *all) {
+    double gaps[FD_STATE_PART_COUNT] = {0};
+    double sizes[FD_STATE_PART_COUNT] = {0};
+    fd_step_errors step = {
+        .step = fd_first_mark(all->items[0], !all->items[0]->pieces[0].count)->graph->number};
+    for (size_t i = 0; i < all->count; i++) {
+        const fd_boundary *boundary = all->items[i];
+        const bool is_state = boundary->role == FD_LOSS || boundary->role == FD_GRADIENT ||
+                              boundary->role == FD_PARAMETER || boundary->role == FD_BUFFER ||
+                              boundary->role == FD_OPTIMIZER_STATE;
+        const double elements =
+            boundary->method == FD_UNCOMPARED ? 0 : boundary->assembled[0].items->elements;
+        if (is_state && (elements > 1 || (elements > 0 && boundary->role == FD_LOSS))) {
+            gaps[fd_part_of(boundary->role)] += elements * pow(fd_gap_of(boundary), 2);
+            sizes[fd_part_of(boundary->role)] += elements * pow(boundary->rms[0], 2);
+        }
+    }
+    for (int part = 0; part < FD_STATE_PART_COUNT; part++) {
+        step.errors[part] = sqrt(gaps[part] / sizes[part]);
+    }
+    FD_PUSH(&report->arena, report->boundaries->step_errors, step);
+}
+
 void fd_count_boundaries(fd_layout_search *search, const fd_boundaries *all) {
+    if (search->analysis->options->wants_page && all->count) {
+        add_step_errors(search->analysis->report, all);
+    }
     for (size_t i = 0; i < all->count; i++) {
         count_boundary(search, all->items[i]);
+    }
+}
+
+void fd_report_unused_map_lines(const fd_layout_search *search) {
+    fd_analysis *analysis = search->analysis;
+    const fd_strings *mapped = analysis->options->mapped;
+    fd_strings unused = {0};
+    for (size_t i = 0; i < mapped[0].count; i++) {
+        if (!fd_map_get(&search->comparison.used_map_lines, i + 1)) {
+            FD_PUSH(&analysis->arena, unused,
+                    fd_format(&analysis->arena, "'%s %s'", mapped[0].items[i], mapped[1].items[i]));
+        }
+    }
+    if (unused.count) {
+        fd_add_message(analysis->report, &analysis->report->warnings,
+                       "These lines of --map pair no parameters: %s. Write run A's name first, as "
+                       "named_parameters() gives it.",
+                       fd_names_text(&analysis->arena, &unused));
     }
 }
 
@@ -128,6 +173,8 @@ void fd_start_layout_search(fd_analysis *analysis, fd_layout_search *search) {
     const char *reason = fd_reason_for_boundaries(analysis);
     report->boundaries = FD_NEW(&report->arena, fd_boundary_scope, 1);
     report->boundaries->reason = reason ? reason : "the runs do not agree to the bit";
+    report->boundaries->has_other_ranks =
+        reason && (analysis->runs[0].processes.count > 1 || analysis->runs[1].processes.count > 1);
     search->analysis = analysis;
 }
 
@@ -209,6 +256,7 @@ static void conclude(void *context) {
                            (fd_remark){.type = FD_WARNING_WITHIN_TOLERANCE},
                            &trend->settings_finding);
     }
+    fd_report_unused_map_lines(&search->layouts);
     fd_note_nothing_compared(&search->layouts, trend->has_compared);
 }
 

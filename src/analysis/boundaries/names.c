@@ -7,6 +7,7 @@
  *   fused       One matrix has the elements, the summed squared norms and the largest magnitude of
  *               several that follow one another in the other run, as `qkv` has of `q`, `k` and `v`.
  *   copied      Two parameters of one run have the values of one of the other.
+ *   given       The file of --map says so, and that goes before the rest.
  *
  * A module follows its weight: if "0.up.weight" is "blocks.4.up.weight", then "0.up" and "0" have
  * their names too. Constants, such as a norm's weight, could be anyone's. Their modules are paired
@@ -244,16 +245,23 @@ static bool pair_by_elements(name_search *search, parameter *own, parameter *ref
     return own->common;
 }
 
+/* A line of the map names a parameter, or a module whose parameters have the same names inside it.
+ * The most specific line counts. */
 static void pair_as_given(name_search *search, parameter *own) {
-    const fd_options *options = search->comparison->analysis->options;
-    const int side = search->comparison->reference;
-    for (size_t i = 0; i < options->mapped[0].count; i++) {
-        parameter *reference =
-            reference_at(search, &search->by_name, fd_hash_string(options->mapped[side].items[i]));
-        if (reference && fd_equal(options->mapped[!side].items[i], own->name)) {
+    fd_layout_comparison *comparison = search->comparison;
+    const fd_strings *names = &comparison->analysis->options->mapped[comparison->reference];
+    for (const char *outer = own->name; names->count && *outer && !own->common;
+         outer = fd_parent_name(search->scratch, outer)) {
+        const uint64_t line = fd_map_get(&comparison->map_lines, fd_hash_string(outer));
+        const char *name = line ? fd_format(search->scratch, "%s%s", names->items[line - 1],
+                                            own->name + strlen(outer))
+                                : "";
+        parameter *reference = reference_at(search, &search->by_name, fd_hash_string(name));
+        if (line && reference) {
             const bool is_transposed =
                 has_same_elements(own, reference) && !is_in_same_order(own, reference);
             pair(search, own, reference, is_transposed ? FD_TRANSPOSED : FD_HELD_ALIKE, "given");
+            fd_map_put(&comparison->analysis->arena, &comparison->used_map_lines, line, 1);
         }
     }
 }
@@ -262,10 +270,11 @@ static void pair_by_name_or_digest(name_search *search) {
     fd_map taken = {0};
     for (parameter *own = search->own.items; own < search->own.items + search->own.count; own++) {
         pair_as_given(search, own);
+    }
+    for (parameter *own = search->own.items; own < search->own.items + search->own.count; own++) {
+        parameter *namesake = reference_at(search, &search->by_name, fd_hash_string(own->name));
         if (own->common ||
-            pair_by_elements(search, own,
-                             reference_at(search, &search->by_name, fd_hash_string(own->name)),
-                             true)) {
+            (namesake && !namesake->common && pair_by_elements(search, own, namesake, true))) {
             fd_map_put(search->scratch, &taken, fd_hash_string(own->common), 1);
         }
     }
@@ -522,6 +531,11 @@ void fd_learn_names(fd_layout_comparison *comparison, int64_t step) {
         add_parameters(&search, reference->items[i], step, &search.reference);
     }
     index_contents(&search);
+    const fd_strings *mapped = &comparison->analysis->options->mapped[!comparison->reference];
+    for (size_t i = 0; !comparison->has_names && i < mapped->count; i++) {
+        fd_map_put(&comparison->analysis->arena, &comparison->map_lines,
+                   fd_hash_string(mapped->items[i]), i + 1);
+    }
     for (size_t i = 0; search.reference.count && i < other->count; i++) {
         learn_rank(&search, other->items[i], step);
     }

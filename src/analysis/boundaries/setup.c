@@ -92,6 +92,9 @@ const char *fd_reason_for_boundaries(fd_analysis *analysis) {
         !fd_equal(torch_version(&runs[0]), torch_version(&runs[1]))) {
         return "two versions of PyTorch compiled the runs";
     }
+    if (analysis->options->mapped[0].count) {
+        return "a map was given";
+    }
     return analysis->options->wants_boundaries ? "that was asked for" : NULL;
 }
 

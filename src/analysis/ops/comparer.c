@@ -168,7 +168,7 @@ static void conclude(void *context) {
     for (size_t i = 0; i < state->races.all.count; i++) {
         if (!fd_origins_have(&state->origins, state->races.all.items[i].key)) {
             fd_add_message(report, &report->warnings, "%s", state->races.all.items[i].text);
-FD_PUSH(&analysis->arena, analysis->race_warnings, state->races.all.items[i].text);
+            FD_PUSH(&analysis->arena, analysis->race_warnings, state->races.all.items[i].text);
         }
     }
     const fd_state_diff *state_diff = &state->state_diff;

@@ -91,7 +91,8 @@ void fd_compare_results(fd_analysis *analysis, fd_step_graph *const graphs[2],
     compare_pairs(analysis, &results.pairs, graphs[0]->number, state_diff, differing);
     /* A guess may pair values that have nothing to do with each other. It is needed only for the
      * verdict, and says nothing about the size of an error. */
-    if (!state_diff->differs && !(analysis->options->tolerance > 0) && !report->has_auto_tolerance) {
+    if (!state_diff->differs && !(analysis->options->tolerance > 0) &&
+        !report->has_auto_tolerance) {
         compare_pairs(analysis, &results.guessed, graphs[0]->number, state_diff, differing);
     } else if ((!state_diff->differs || report->has_auto_tolerance) && results.guessed.count) {
         const fd_node *node = results.guessed.items[0].sides[0]->node;

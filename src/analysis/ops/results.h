@@ -16,7 +16,8 @@ void fd_note_dropped_results(fd_report *report, const fd_summary *a, const fd_su
 fd_pairs fd_compare_final_state(fd_analysis *analysis, fd_rank_trace *trace,
                                 fd_state_diff *state_diff);
 
-/* A comparison at boundaries within a number covers training state alone. This has its report say so. */
+/* A comparison at boundaries within a number covers training state alone. This has its report say
+ * so. */
 void fd_note_omitted_results(fd_analysis *analysis);
 
 /* Whether two read-outs differ only in numbers, such as clock readings, that lie beside what was

@@ -119,7 +119,7 @@ void fd_count_difference(fd_analysis *analysis, const fd_pair *pair, fd_scales *
         state_diff->first_result = fd_result_title(report, node);
     }
     const double rounding = fd_rounding_limit(pair->sides[0]->access->layout->dtype);
-    
+
     state_diff->exceeds_rounding |= !(error <= rounding);
     if (node->op->site->role != FD_LOSS && node->op->site->role <= FD_FINAL_STATE) {
         fd_note_state_error(report, error, pair->sides[0]->access->layout->dtype);

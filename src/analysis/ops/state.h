@@ -14,7 +14,7 @@ typedef struct fd_state_diff {
     const char *first_result; /* the title of the first to differ that is no training state */
     int64_t first_differing_step;
     bool exceeds_rounding;
-    
+
 } fd_state_diff;
 
 /* From the summaries of one rank's step in both runs, without loading it. */

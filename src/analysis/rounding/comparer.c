@@ -58,9 +58,13 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
     fd_layout_comparison *comparison = judge->comparison;
     fd_report *report = comparison->analysis->report;
     if (!fd_is_comparable_step(comparison, step)) {
-        if (!report->boundaries->has_vouched_step) { 
- judge->cleared_until = count_marks(comparison->analysis->run_views, step, FD_LOSS) ? judge->cleared_until : step;
- fd_judge_results(judge, step); } return judge->has_fault ? FD_STEP_LAST : FD_STEP_SKIPPED;
+        if (!report->boundaries->has_vouched_step) {
+            judge->cleared_until = count_marks(comparison->analysis->run_views, step, FD_LOSS)
+                                       ? judge->cleared_until
+                                       : step;
+            fd_judge_results(judge, step);
+        }
+        return judge->has_fault ? FD_STEP_LAST : FD_STEP_SKIPPED;
     }
     judge->step = step;
     judge->splits_batch_otherwise = splits_batch_otherwise(comparison->analysis, step);
@@ -90,7 +94,8 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
     if (judge->has_fault) {
         return FD_STEP_LAST;
     }
-    
+    fd_report_flip(judge);
+
     if (!report->boundaries->has_vouched_step &&
         fmax(judge->forward.error, judge->backward.error) > FD_LARGEST_JUDGED_ERROR) {
         report->boundaries->has_vouched_step = true;
@@ -101,10 +106,12 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
 
 static void end_steps(void *context) {
     value_search *search = context;
-    if (!search->judge.has_fault && !search->layouts.analysis->report->boundaries->has_vouched_step) {
+    if (!search->judge.has_fault &&
+        !search->layouts.analysis->report->boundaries->has_vouched_step) {
         fd_judge_final_state(&search->judge);
     }
-    if (!search->judge.has_fault) { fd_report_omissions(&search->layouts);
+    if (!search->judge.has_fault) {
+        fd_report_omissions(&search->layouts);
     }
 }
 
@@ -114,6 +121,7 @@ static void conclude(void *context) {
     if (!search->judge.has_fault) {
         fd_note_nothing_compared(&search->layouts, search->judge.has_compared);
     }
+    fd_report_unused_map_lines(&search->layouts);
     if (analysis->by_ops) {
         fd_merge_op_findings(&search->judge, analysis->by_ops);
     }

@@ -91,6 +91,34 @@ static double flip_error(const fd_rounding_judge *judge, const choice_site *a,
     return error > noise ? fmin(error, FD_FLIP_MARGIN * (sqrt(noise) + 1 / sqrt(a->elements))) : 0;
 }
 
+/* The squared distance of two masks is the number of elements that differ. Two different indices
+ * among n are n (n + 1) / 6 apart in the mean square. */
+static double count_flips(const fd_rounding_judge *judge, const choice_site *a,
+                          const choice_site *b) {
+    if (judge->splits_batch_otherwise || a->results.count != b->results.count) {
+        return NAN;
+    }
+    double squares = 0;
+    double options = 0;
+    for (size_t i = 0; i < a->results.count; i++) {
+        fd_fingerprint fingerprint;
+        squares += pow(fd_distance(a->results.items[i], b->results.items[i]), 2);
+        if (fd_access_fingerprint(a->results.items[i], &fingerprint)) {
+            options = fmax(options, fingerprint.max_abs + 1);
+        }
+    }
+    return fmin(a->elements, fmax(1, round(squares / fmax(1, options * (options + 1) / 6))));
+}
+
+void fd_report_flip(const fd_rounding_judge *judge) {
+    fd_report *report = judge->comparison->analysis->report;
+    if (judge->seen_flip && !report->boundaries->flip.location &&
+        !report->boundaries->has_vouched_step) {
+        report->boundaries->flip = (fd_flipped_choice){fd_location_of(report, judge->seen_flip),
+                                                       judge->flipped_choices, judge->all_choices};
+    }
+}
+
 /* Where only one run has the op, no flip can be seen. In a short dtype, some are certain. */
 static void assume_flip(fd_rounding_judge *judge, const choice_site *site) {
     const bool is_backward = site->first->op->site->phase == FD_BACKWARD;
@@ -107,6 +135,7 @@ static void assume_flip(fd_rounding_judge *judge, const choice_site *site) {
 
 void fd_find_flips(fd_rounding_judge *judge) {
     fd_arena *scratch = judge->comparison->scratch;
+    judge->seen_flip = NULL;
     judge->forward_flip = judge->backward_flip = (fd_flip){.error = 0};
     const choice_sites sites[] = {find_sites(scratch, &judge->live[0]),
                                   find_sites(scratch, &judge->live[1])};
@@ -133,6 +162,12 @@ void fd_find_flips(fd_rounding_judge *judge) {
             flip->node = a->first;
         }
         flip->error = fmax(flip->error, error);
+        if (error > 0 && !judge->seen_flip &&
+            !fd_dtype_is_float(a->results.items[0]->layout->dtype)) {
+            judge->seen_flip = a->first;
+            judge->flipped_choices = count_flips(judge, a, b);
+            judge->all_choices = a->elements;
+        }
     }
     for (size_t i = 0; i < sites[1].count; i++) {
         if (!is_paired[i]) {

@@ -24,7 +24,7 @@
 #include "graph/dataflow.h"
 #include "model/details.h"
 
-enum { MOST_HOPS_TO_TERMS = 8, MOST_POINTS = 20000 };
+enum { MOST_HOPS_TO_TERMS = 8, MOST_POINTS = 6000 };
 
 typedef struct step_judge {
     fd_rounding_judge *judge;
@@ -531,10 +531,9 @@ static void raise_level(fd_noise_level *level, const deviation *found) {
 
 static void add_point(const step_judge *step, const fd_boundary *boundary, const deviation *found) {
     fd_report *report = step->comparison->analysis->report;
-    if (step->comparison->analysis->options->wants_page &&
-        report->boundaries->points.count < MOST_POINTS) {
+    if (step->comparison->analysis->options->wants_page) {
         FD_PUSH(
-            &report->arena, report->boundaries->points,
+            &report->arena, report->points,
             (fd_boundary_point){step->judge->step,
                                 fd_boundary_title(&report->arena, fd_name_of_boundary(boundary)),
                                 found->error, found->limit, found->score});
@@ -652,6 +651,11 @@ void fd_judge_rounding(fd_rounding_judge *judge, const fd_boundaries *all) {
                        .cleared_before = {SIZE_MAX, SIZE_MAX}};
     step.level = (fd_noise_level){
         fmax(fmax(judge->floor, judge->forward.error), judge->weight_error), judge->forward.gain};
+    /* The page gets the first steps, those in which something failed, and the last. */
+    if (report->points.count > MOST_POINTS && !judge->keeps_points) {
+        report->points.count = judge->points_before_step;
+    }
+    judge->points_before_step = report->points.count;
     measure_results(&step);
     /* Buffers are marked last, but a constant one comes before all that reads it. */
     for (int round = 0; round < 2; round++) {
@@ -668,6 +672,7 @@ void fd_judge_rounding(fd_rounding_judge *judge, const fd_boundaries *all) {
             }
         }
     }
+    judge->keeps_points = !judge->points_before_step || (step.doubted && !judge->has_doubt);
     if (step.doubted && !step.has_fault && !judge->has_doubt) {
         judge->has_doubt = true;
         add_finding(&step, step.doubted, step.doubted_limit, FD_KIND_UNDECIDED);

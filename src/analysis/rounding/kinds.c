@@ -33,7 +33,8 @@ static uint64_t clearance_of(const merge *merging, const fd_location *location) 
 }
 
 static uint64_t clearance_of_both(const merge *merging, const fd_finding *finding) {
-    return clearance_of(merging, finding->locations[0]) | clearance_of(merging, finding->locations[1]);
+    return clearance_of(merging, finding->locations[0]) |
+           clearance_of(merging, finding->locations[1]);
 }
 
 /* No boundary has vouched for code that reaches only other results, such as an average's decay. */
@@ -58,7 +59,8 @@ static bool is_certain(const merge *merging, const fd_finding *finding) {
     default:
         return finding->type == FD_OTHER_HYPERPARAMETERS ||
                (finding->type == FD_OTHER_OPTIMIZER_OPS && merging->judge->settings_differ) ||
-               finding->type == FD_BEFORE_RECORDING || finding->type == FD_MISSED_UPDATE || finding->type == FD_MISSED_LAST_UPDATE ||
+               finding->type == FD_BEFORE_RECORDING || finding->type == FD_MISSED_UPDATE ||
+               finding->type == FD_MISSED_LAST_UPDATE ||
                (finding->type == FD_OTHER_RESULT && finding->size == FD_BEYOND_ROUNDING);
     }
 }
@@ -82,9 +84,15 @@ static size_t faulty_region_of(const merge *merging, const fd_finding *finding) 
         }
         for (size_t i = 0; i < merging->by_values->findings.count; i++) {
             if (is_same_line(location, merging->by_values->findings.items[i].locations[side])) {
-                return i + 1; } } }
+                return i + 1;
+            }
+        }
+    }
     /* A result that fails stems from code that training does not run. */
-    return merging->judge->result_finding && finding->size != FD_ROUNDING && finding->phase != FD_SETUP && !clearance_of_both(merging, finding) ? merging->judge->result_finding : 0;
+    return merging->judge->result_finding && finding->size != FD_ROUNDING &&
+                   finding->phase != FD_SETUP && !clearance_of_both(merging, finding)
+               ? merging->judge->result_finding
+               : 0;
 }
 
 /* Code that only one run has is cleared for all steps once it has passed in one. Other scalars may
@@ -191,15 +199,18 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
     const merge merging = {judge, analysis, &by_values, analysis->options->has_auto_tolerance,
                            !judge->has_split_batches && !report->boundaries->map.count};
     const bool agree_to_the_bit = !by_ops->findings.count && !by_ops->lacking.count &&
-                                  !by_values.findings.count && !(by_values.largest_error > 0) && !judge->results_differ;
+                                  !by_values.findings.count && !(by_values.largest_error > 0) &&
+                                  !judge->results_differ;
     if (!merging.is_auto || agree_to_the_bit) {
         *report = *by_ops;
         report->arena = by_values.arena;
+        report->points = by_values.points;
     }
     for (size_t i = 0; i < analysis->race_warnings.count; i++) {
         fd_add_message(report, &report->warnings, "%s", analysis->race_warnings.items[i]);
     }
-    report->differing_result = report->differing_result ? report->differing_result : by_ops->differing_result;
+    report->differing_result =
+        report->differing_result ? report->differing_result : by_ops->differing_result;
     memset(&report->findings, 0, sizeof report->findings);
     bool *replaced = FD_NEW(&analysis->scratch, bool, by_values.findings.count);
     for (size_t i = 0; i < by_ops->findings.count; i++) {

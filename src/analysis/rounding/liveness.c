@@ -1,5 +1,5 @@
-/* Finds the ops of a step that reach training state. An extra evaluation or a logged statistic does not,
- * and must not be compared with whatever the other run computes under the same module's name.
+/* Finds the ops of a step that reach training state. An extra evaluation or a logged statistic does
+ * not, and must not be compared with whatever the other run computes under the same module's name.
  *
  * One pass goes back through the step with a set of wanted storages. A mark of state wants its
  * storage, and an op that writes a wanted one wants its inputs. */
@@ -8,8 +8,9 @@
 #include "graph/dataflow.h"
 
 static bool is_training_state(const fd_layout_comparison *comparison, fd_role role) {
-    return role == FD_MODEL_OUTPUT ? !comparison->has_loss
-                                   : role != FD_MODULE_OUTPUT && role != FD_MODEL_INPUT && role < FD_FINAL_STATE;
+    return role == FD_MODEL_OUTPUT
+               ? !comparison->has_loss
+               : role != FD_MODULE_OUTPUT && role != FD_MODEL_INPUT && role < FD_FINAL_STATE;
 }
 
 static bool touches_wanted(const fd_op *op, const fd_map *wanted) {

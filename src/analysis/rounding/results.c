@@ -23,7 +23,7 @@ typedef struct result_judge {
     bool is_same_layout;
     double level;
     const fd_step_graph *graph; /* of run A: the one that `statuses` is filled for */
-    uint8_t *statuses;         /* of its writes */
+    uint8_t *statuses;          /* of its writes */
 } result_judge;
 
 /* Copies of training state. */
@@ -117,13 +117,13 @@ static value_status status_of_reads(result_judge *results, fd_value *a, fd_value
         /* Two ops that both wrote a larger tensor say nothing of which part is read. */
         const bool is_near_write = is_near(results, own->access, other->access) &&
                                    own->access->layout->elements <= a->access->layout->elements;
-        const bool is_same_part = a->access->offset - own->access->offset ==
-                                  b->access->offset - other->access->offset;
+        const bool is_same_part =
+            a->access->offset - own->access->offset == b->access->offset - other->access->offset;
         if (!is_near_write) {
-            gravest = graver(gravest, results->is_same_layout && is_same_part &&
-                                              fd_counterpart(own) == other
-                                          ? status_of_write(results, own)
-                                          : FAILS);
+            gravest = graver(gravest,
+                             results->is_same_layout && is_same_part && fd_counterpart(own) == other
+                                 ? status_of_write(results, own)
+                                 : FAILS);
         }
     }
     /* Equal writes that are read as different values were changed unseen, or viewed otherwise. */
@@ -165,7 +165,8 @@ static value_status judge_write(result_judge *results, fd_value *write) {
         const value_status own = status_of_reads(results, inputs.items[i], counterpart);
         gravest = graver(gravest, own);
         has_flip |= own == FOLLOWS_FLIP;
-        inputs_differ |= counterpart && !fd_same_value(inputs.items[i]->access, counterpart->access);
+        inputs_differ |=
+            counterpart && !fd_same_value(inputs.items[i]->access, counterpart->access);
     }
     if (!other) {
         const bool may_flip =
@@ -352,14 +353,14 @@ static void judge_watched_pieces(result_judge *results, int64_t step) {
 
 static result_judge begin_results(fd_rounding_judge *judge) {
     fd_analysis *analysis = judge->comparison->analysis;
-    return (result_judge){
-        .judge = judge,
-        .analysis = analysis,
-        .flow.arena = judge->comparison->scratch,
-        .is_same_layout =
-            !judge->has_split_batches && (analysis->by_ops || !judge->comparison->is_distributed),
-        .level = fmax(fmax(FD_ERROR_FLOOR, judge->floor),
-                      fmax(judge->forward.error, judge->weight_error))};
+    return (result_judge){.judge = judge,
+                          .analysis = analysis,
+                          .flow.arena = judge->comparison->scratch,
+                          .is_same_layout =
+                              !judge->has_split_batches &&
+                              (analysis->by_ops || !judge->comparison->is_distributed),
+                          .level = fmax(fmax(FD_ERROR_FLOOR, judge->floor),
+                                        fmax(judge->forward.error, judge->weight_error))};
 }
 
 /* Across layouts only the first ranks are alike in what they save and log. */
@@ -400,8 +401,8 @@ void fd_judge_final_state(fd_rounding_judge *judge) {
     fd_report *report = results.analysis->report;
     const double state_error = report->largest_error;
     for (size_t i = 0; paired_rank(&results, i); i++) {
-        const fd_pairs differing = fd_compare_final_state(results.analysis, paired_rank(&results, i),
-                                                          &(fd_state_diff){0});
+        const fd_pairs differing =
+            fd_compare_final_state(results.analysis, paired_rank(&results, i), &(fd_state_diff){0});
         judge->results_differ |= differing.count > 0;
         results.graph = NULL;
         judge_pairs(&results, &differing);

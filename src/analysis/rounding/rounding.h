@@ -59,11 +59,13 @@ typedef struct fd_rounding_judge {
     fd_map cleared_sites; /* by fd_site_key, and by fd_known_op_key */
     fd_map faulty_ops;    /* by fd_op_key: indices of findings, from 1 */
     /* Of the last two steps, the latest first: the digests of state that has passed, in pairs. */
- fd_map state_pairs[2];
- size_t result_finding; /* the index, from 1, of the finding about a result; or 0 */
- bool results_differ;   /* in their bits */
- bool has_compared;
- bool has_fault;
+    fd_map state_pairs[2];
+    size_t result_finding;     /* the index, from 1, of the finding about a result; or 0 */
+    bool results_differ;       /* in their bits */
+    size_t points_before_step; /* how many of the report's */
+    bool keeps_points;         /* those of the last step */
+    bool has_compared;
+    bool has_fault;
     bool has_doubt;         /* a finding is undecided */
     bool has_split_batches; /* otherwise, in any step */
     bool settings_differ;
@@ -76,6 +78,9 @@ typedef struct fd_rounding_judge {
     bool splits_batch_otherwise;
     fd_flip forward_flip;
     fd_flip backward_flip;
+    const fd_node *seen_flip; /* the first op whose indices or mask differ, or NULL */
+    double flipped_choices;   /* how many of them */
+    double all_choices;
     FD_VECTOR(double) rescalings; /* see fd_find_rescalings */
     fd_nodes other_arguments;     /* pairs of ops, side 0 first */
 } fd_rounding_judge;
@@ -104,6 +109,8 @@ void fd_find_rescalings(fd_rounding_judge *judge);
 
 /* flips.c */
 void fd_find_flips(fd_rounding_judge *judge);
+/* Once the step has passed, so that no fault has changed the choices. */
+void fd_report_flip(const fd_rounding_judge *judge);
 
 /* updates.c */
 
@@ -127,12 +134,6 @@ void fd_judge_final_state(fd_rounding_judge *judge);
 
 /* judge.c */
 void fd_judge_rounding(fd_rounding_judge *judge, const fd_boundaries *all);
-
-/* The root mean square of the difference. By magnitude, it is only a lower bound. */
-static inline double fd_gap_of(const fd_boundary *boundary) {
-    return boundary->error *
-           fmax(boundary->rms[boundary->rms[0] == 0], FD_NOISE_FLOOR * boundary->typical_rms);
-}
 
 /* kinds.c: gives the op walk's findings their kinds, and merges them with the report's own. */
 void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_ops);

@@ -74,7 +74,8 @@ function drawLoss(box) {
 }
 
 function lossCaption() {
-  const where = sampled.totals.ranks > 1 && !isAbout("replicas") ? ` Rank ${sampled.curveRanks[0]} is drawn.` : "";
+  const isOneRank = sampled.totals.ranks > 1 && !isAbout("replicas") && sampled.map.length > 0;
+  const where = isOneRank ? ` Rank ${sampled.curveRanks[0]} is drawn.` : "";
   if (isAbout("replicas")) return "Ranks that read different data rightly have different losses.";
   if (!isAbout("diff")) return `The sum of each step's losses.${where}`;
   if (!report.loss && !report.loss_agrees) return `The sum of each step's losses.${where}`;

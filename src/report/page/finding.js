@@ -144,6 +144,7 @@ function chainView(finding) {
 function factsOf(finding) {
   const size = { rounding: ", no more than rounding", beyond_rounding: ", more than rounding" }[finding.size] ?? "";
   const facts = [
+    ["Kind", finding.kind],
     ["Step", finding.step],
     ["Rank", finding.rank],
     ["Phase", finding.phase],

@@ -69,6 +69,7 @@ document.addEventListener("DOMContentLoaded", () => {
   const text = document.getElementById("text");
   const parts = [
     stepsSection,
+    roundingSection,
     ranksSection,
     parametersSection,
     originSection,

@@ -40,6 +40,7 @@ function originButton(finding, index) {
     `relative error ${differenceText(finding.relative_error, finding.error_is_exact)}`;
   const doubt = finding.confidence !== "high" && `${finding.confidence} confidence`;
   const where = joined(
+    finding.kind !== "fault" && finding.kind,
     stepText(finding.step),
     `rank ${finding.rank}`,
     finding.phase,

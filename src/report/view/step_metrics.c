@@ -11,22 +11,6 @@ typedef struct sum {
     bool differs;
 } sum;
 
-static fd_state_part part_of(fd_role role) {
-    switch (role) {
-    case FD_GRADIENT:
-    case FD_LEAF_GRADIENT:
-        return FD_PART_GRADIENTS;
-    case FD_PARAMETER:
-        return FD_PART_PARAMETERS;
-    case FD_BUFFER:
-        return FD_PART_BUFFERS;
-    case FD_OPTIMIZER_STATE:
-        return FD_PART_OPTIMIZER;
-    default:
-        return FD_PART_LOSS;
-    }
-}
-
 static void add_pair(sum *total, const fd_access *a, const fd_access *b) {
     const double norm = fd_norm(a);
     const bool differs = fd_values_differ(a, b);
@@ -53,7 +37,7 @@ static double error_of(const sum *total) {
 
 /* Equal steps need not be read. */
 static bool read_summaries(const fd_summary *a, const fd_summary *b, uint64_t roles,
-                           sum totals[FD_PART_COUNT]) {
+                           sum totals[FD_STATE_PART_COUNT]) {
     if (a->ending != b->ending || a->ending == FD_CUT || ((a->roles ^ b->roles) & roles) ||
         ((a->unreadable_roles | b->unreadable_roles) & roles)) {
         return false;
@@ -64,13 +48,13 @@ static bool read_summaries(const fd_summary *a, const fd_summary *b, uint64_t ro
         }
     }
     for (int role = 0; role < FD_ROLE_COUNT; role++) {
-        totals[part_of((fd_role)role)].was_compared |= (roles & a->roles) >> role & 1;
+        totals[fd_part_of((fd_role)role)].was_compared |= (roles & a->roles) >> role & 1;
     }
     return true;
 }
 
 static void compare_state(fd_sampler *sampler, fd_rank_trace *const traces[2], int64_t step,
-                          sum totals[FD_PART_COUNT]) {
+                          sum totals[FD_STATE_PART_COUNT]) {
     const fd_step_entry *a = fd_step_entry_of(traces[0], step);
     const fd_step_entry *b = fd_step_entry_of(traces[1], step);
     if (!a || !b) {
@@ -89,7 +73,7 @@ static void compare_state(fd_sampler *sampler, fd_rank_trace *const traces[2], i
         fd_value *const *sides = pairs.items[i].sides;
         const fd_site *site = sides[0]->node->op->site;
         if (!fd_ignores_state(sampler->analysis->options, site)) {
-            add_pair(&totals[part_of(site->role)], sides[0]->access, sides[1]->access);
+            add_pair(&totals[fd_part_of(site->role)], sides[0]->access, sides[1]->access);
         }
     }
 }
@@ -99,22 +83,40 @@ static void count_races(void *context, const fd_race *race, uint64_t accesses) {
     *(uint64_t *)context += accesses;
 }
 
+static void take_boundary_errors(const fd_boundary_scope *scope, fd_step_metrics *metrics) {
+    for (size_t i = 0; scope && i < scope->step_errors.count; i++) {
+        if (scope->step_errors.items[i].step == metrics->step) {
+            memcpy(metrics->errors, scope->step_errors.items[i].errors, sizeof metrics->errors);
+        }
+    }
+}
+
 fd_step_metrics fd_measure_step(fd_sampler *sampler, fd_sample_point point, bool wants_losses) {
     fd_rank_trace *traces[2];
     fd_sampler_move(sampler, point, traces);
     fd_step_metrics metrics = {.step = point.step, .rank = point.ranks[0]};
-    sum totals[FD_PART_COUNT] = {0};
-    if (sampler->report->question == FD_ASKED_DIFF) {
+    sum totals[FD_STATE_PART_COUNT] = {0};
+    const fd_boundary_scope *scope = sampler->report->boundaries;
+    const bool has_other_ranks = scope && scope->has_other_ranks;
+    if (sampler->report->question == FD_ASKED_DIFF && !has_other_ranks) {
         compare_state(sampler, traces, point.step, totals);
     } else if (sampler->report->question == FD_ASKED_RACES && traces[0]) {
         fd_find_races(&sampler->scratch, traces[0], point.step, count_races, &metrics.races);
     }
-    for (int part = 0; part < FD_PART_COUNT; part++) {
+    for (int part = 0; part < FD_STATE_PART_COUNT; part++) {
         metrics.errors[part] = error_of(&totals[part]);
     }
     for (int side = 0; side < 2 && wants_losses; side++) {
         metrics.has_loss[side] =
             fd_step_loss(fd_load_step(traces[side], point.step), &metrics.losses[side]);
+    }
+    if (has_other_ranks || (scope && scope->map.count)) {
+        take_boundary_errors(scope, &metrics);
+    }
+    if (has_other_ranks && wants_losses) {
+        fd_run_losses(sampler->run_views, point.step, metrics.losses);
+        metrics.has_loss[0] |= !isnan(metrics.losses[0]);
+        metrics.has_loss[1] |= !isnan(metrics.losses[1]);
     }
     return metrics;
 }

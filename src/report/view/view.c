@@ -145,9 +145,16 @@ static int64_t rank_with_loss(const plan *sampling) {
     return trace->process->rank;
 }
 
+static bool has_other_ranks(const fd_report *report) {
+    return report->boundaries && report->boundaries->has_other_ranks;
+}
+
 static void draw_curve(const plan *sampling) {
     fd_sampler *sampler = sampling->sampler;
-    const size_t most = clamped(OPS_READ / sampling->step_ops, FEWEST_CURVE_STEPS, CURVE_STEPS);
+    /* Across layouts, a step's loss is made of all ranks'. */
+    const size_t ranks = has_other_ranks(sampler->report) ? sampling->ranks.count : 1;
+    const size_t most =
+        clamped(OPS_READ / sampling->step_ops / ranks, FEWEST_CURVE_STEPS, CURVE_STEPS);
     const fd_numbers steps =
         fd_sample_numbers(&sampler->arena, &sampling->steps, &sampling->key_steps, most, most / 4);
     fd_sample_point point = point_at(sampling, 0, rank_with_loss(sampling));
@@ -241,7 +248,8 @@ static fd_status collect(void *context, fd_error *error) {
     sampler->view->rank_count = sampling.ranks.count;
     if (sampling.ranks.count && sampler->analysis->options->wants_page) {
         draw_curve(&sampling);
-        if (question == FD_ASKED_DIFF || question == FD_ASKED_RACES) {
+        if ((question == FD_ASKED_DIFF && !has_other_ranks(sampler->report)) ||
+            question == FD_ASKED_RACES) {
             draw_map(&sampling);
         }
         draw_op_tables(&sampling);

@@ -4,18 +4,9 @@
 #ifndef FD_REPORT_VIEW_VIEW_H
 #define FD_REPORT_VIEW_VIEW_H
 
-#include "model/report.h"
+#include "model/scope.h"
 
 enum { FD_NO_RANK = -1 };
-
-typedef enum fd_state_part {
-    FD_PART_LOSS, /* or the model's output, where there is no loss */
-    FD_PART_GRADIENTS,
-    FD_PART_PARAMETERS,
-    FD_PART_BUFFERS,
-    FD_PART_OPTIMIZER,
-    FD_PART_COUNT
-} fd_state_part;
 
 /* One step of one rank, in a few numbers. */
 typedef struct fd_step_metrics {
@@ -25,7 +16,7 @@ typedef struct fd_step_metrics {
     bool has_loss[2];
     /* Of all of a part's tensors together: 0 only if they are equal, infinite if they differ by an
      * amount that cannot be estimated, and NaN if none was compared. */
-    double errors[FD_PART_COUNT];
+    double errors[FD_STATE_PART_COUNT];
     uint64_t races; /* counted only when races were asked about */
 } fd_step_metrics;
 

@@ -217,10 +217,14 @@ void fd_word_boundary_unexplained(fd_wording *to) {
 void fd_word_boundary_result(fd_wording *to) {
     const fd_boundary_details *details = details_of(to);
     const double error = to->finding->relative_error;
-    to->summary = fd_phrase(to, "Training state agrees up to rounding, and %s does not%s.",
-                            details->result.title,
-                            isnan(error) ? "" : fd_phrase(to, ": its relative error is about %.2g, where rounding explains %.2g", error, details->result.limit));
-    to->next = "Compare how the two runs compute it, and name the tensors on the way with firstdiff.watch().";
+    to->summary = fd_phrase(
+        to, "Training state agrees up to rounding, and %s does not%s.", details->result.title,
+        isnan(error)
+            ? ""
+            : fd_phrase(to, ": its relative error is about %.2g, where rounding explains %.2g",
+                        error, details->result.limit));
+    to->next = "Compare how the two runs compute it, and name the tensors on the way with "
+               "firstdiff.watch().";
 }
 
 void fd_word_boundary_setting(fd_wording *to) {

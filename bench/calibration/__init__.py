@@ -1,0 +1,1 @@
+"""The benchmark of rounding against faults, which bench/rounding.py runs."""

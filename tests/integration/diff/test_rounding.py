@@ -1,0 +1,314 @@
+"""`--tolerance auto`: rounding passes, across kernels, precisions and ports, and nothing else does."""
+
+import io
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional as F
+
+import firstdiff
+from firstdiff.testing import assert_trains_identically
+from support import jobs
+
+WIDTH, WORDS = 32, 40
+PRECISIONS = [torch.float32, torch.bfloat16]
+
+
+class Block(nn.Module):
+    def __init__(self, fused, eps=1e-5, gelu="none", gain=1.0):
+        super().__init__()
+        self.fused, self.gelu, self.gain = fused, gelu, gain
+        self.norm, self.qkv = nn.LayerNorm(WIDTH, eps), nn.Linear(WIDTH, 3 * WIDTH, bias=False)
+        self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
+
+    def attend(self, q, k, v):
+        if self.fused:
+            return F.scaled_dot_product_attention(q[:, None], k[:, None], v[:, None], is_causal=True)[:, 0]
+        hidden = torch.ones(q.shape[1], q.shape[1], dtype=torch.bool).triu(1)
+        return (q @ k.mT * WIDTH**-0.5).masked_fill(hidden, -torch.inf).softmax(-1) @ v
+
+    def forward(self, x):
+        x = x + self.attend(*self.qkv(self.norm(x)).chunk(3, -1))
+        x = x + self.down(F.gelu(self.up(x), approximate=self.gelu))
+        return x if self.gain == 1 else x * self.gain
+
+
+def decoder(fused=False, dtype=torch.float32, **changes):
+    torch.manual_seed(0)
+    layers = nn.Embedding(WORDS, WIDTH), Block(fused), Block(fused, **changes), nn.Linear(WIDTH, WORDS)
+    return nn.Sequential(*layers).to(dtype)
+
+
+def tokens(seed):
+    return torch.randint(WORDS, (8, 17), generator=torch.Generator().manual_seed(seed))
+
+
+def loss_of(model, batch):
+    return F.cross_entropy(model(batch[:, :-1]).flatten(0, 1).float(), batch[:, 1:].flatten())
+
+
+def train(model, steps=3, rate=1e-3, parts=1, after_step=lambda: None):
+    optimizer = torch.optim.AdamW(model.parameters(), rate)
+    for step in range(steps):
+        for part in tokens(step).chunk(parts):
+            (loss_of(model, part) / parts).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        after_step()
+    return model
+
+
+@pytest.fixture
+def compare(recorded):
+    """Compares job(False) with job(True)."""
+
+    def run(job, tolerance="auto", **options):
+        return firstdiff.diff(recorded(job, False), recorded(job, True), tolerance=tolerance, **options)
+
+    return run
+
+
+def assert_rounding(report):
+    assert (report.verdict, report.difference) == ("identical", "rounding"), str(report)
+    assert {finding.kind for finding in report.findings} <= {"rounding"}
+
+
+def only_fault(report):
+    faults = [finding for finding in report.findings if finding.kind != "rounding"]
+    assert (report.verdict, report.difference, len(faults)) == ("diverged", "fault", 1), str(report)
+    return faults[0]
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+def test_another_attention_kernel_is_rounding(compare, dtype):
+    assert_rounding(compare(lambda new: train(decoder(new, dtype), steps=8)))
+
+
+def test_accumulation_is_rounding(compare):
+    assert_rounding(compare(lambda new: train(decoder(), parts=2 if new else 1)))
+
+
+def test_without_a_tolerance_rounding_diverges_and_says_what_it_is(compare):
+    report = compare(lambda new: train(decoder(new)), tolerance=None)
+    assert (report.verdict, report.difference) == ("diverged", "rounding")
+    assert "by rounding alone" in str(report)
+
+
+def test_equal_runs_have_no_difference(compare):
+    report = compare(lambda _: train(decoder()))
+    assert (report.verdict, report.difference, report.findings) == ("identical", "none", [])
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+@pytest.mark.parametrize(
+    ("change", "module"), [({"eps": 1e-6}, "2.norm"), ({"gelu": "tanh"}, "2"), ({"gain": 1.02}, "2")], ids=str
+)
+def test_a_small_fault_shows_behind_another_kernel(compare, dtype, change, module):
+    fault = only_fault(compare(lambda new: train(decoder(new, dtype, **(change if new else {})))))
+    assert (fault.step, fault.module) == (0, module)
+
+
+def test_another_rate_is_a_fault_however_small_its_effect(compare):
+    fault = only_fault(compare(lambda new: train(decoder(new, torch.bfloat16), rate=1.1e-5 if new else 1e-5)))
+    assert (fault.cause, fault.phase) == ("argument", "optimizer")
+
+
+def test_the_assertion_takes_the_automatic_tolerance():
+    assert_trains_identically(lambda: train(decoder()), lambda: train(decoder(True)), tolerance="auto")
+    with pytest.raises(AssertionError, match="eps"):
+        assert_trains_identically(lambda: train(decoder()), lambda: train(decoder(True, eps=1e-6)), tolerance="auto")
+
+
+# Results besides training state.
+
+
+@torch.no_grad()
+def generate(model, temperature=1.0):
+    text = tokens(99)[:, :4]
+    for _ in range(6):
+        chances = (model(text)[:, -1].float() / temperature).softmax(-1)
+        text = torch.cat([text, torch.multinomial(chances, 1)], 1)
+    return text.tolist()
+
+
+@pytest.mark.parametrize("dtype", PRECISIONS)
+def test_what_rounding_does_to_checkpoints_scores_and_samples_passes(compare, dtype):
+    def job(new):
+        model = train(decoder(new, dtype))
+        with torch.no_grad():
+            logits = model(tokens(50))
+            firstdiff.watch("logits", logits)
+            (logits - logits.mean()).mean().item()
+            (logits.argmax(-1) == tokens(50)).float().mean().item()
+        generate(model)
+        torch.save({name: value.half() for name, value in model.state_dict().items()}, io.BytesIO())
+
+    assert_rounding(compare(job))
+
+
+def test_another_temperature_is_no_flipped_choice(compare):
+    fault = only_fault(compare(lambda new: generate(train(decoder(new)), 0.5 if new else 1.0)))
+    assert (fault.step, fault.cause) == (3, "argument")
+
+
+def test_a_weight_that_is_changed_before_saving_is_a_fault(compare):
+    def job(new):
+        state = train(decoder(new)).state_dict()
+        torch.save(
+            {name: value.round() if new and name == "3.weight" else value for name, value in state.items()},
+            io.BytesIO(),
+        )
+
+    report = compare(job)
+    assert only_fault(report).step == 3
+    assert "training state agrees up to rounding, but the tensor 3.weight that is saved" in str(report)
+
+
+def test_a_model_that_is_changed_after_training_is_a_fault(compare):
+    def job(new):
+        model = train(decoder(new))
+        model[3].weight.data.clamp_(max=0.0 if new else 1.0)
+
+    assert only_fault(compare(job)).step == 3
+
+
+def test_another_decay_of_an_average_is_a_fault_in_bfloat16(compare):
+    def job(new):
+        model = decoder(new, torch.bfloat16)
+        average = model[3].weight.detach().float()
+        train(model, after_step=lambda: average.lerp_(model[3].weight.detach().float(), 0.1 if new else 0.01))
+        torch.save(average, io.BytesIO())
+
+    assert only_fault(compare(job)).cause == "argument"
+
+
+@pytest.mark.parametrize("factor", [1.0, 1.05])
+def test_watched_tensors_are_judged_across_microbatches(compare, factor):
+    def job(new):
+        model = train(decoder(), parts=2 if new else 1)
+        with torch.no_grad():
+            for part in tokens(7).chunk(2 if new else 1):
+                firstdiff.watch("logits", model(part) * (factor if new else 1))
+
+    report = compare(job)
+    assert report.difference == ("rounding" if factor == 1 else "fault"), str(report)
+
+
+def test_a_flipped_choice_is_named_with_its_count(compare):
+    class Experts(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router, self.experts = nn.Linear(WIDTH, 32), nn.Parameter(torch.randn(32, WIDTH) / 8)
+
+        def forward(self, x):
+            weights, chosen = self.router(x).softmax(-1).topk(2)
+            choices.append(chosen)
+            return x + (weights[..., None] * self.experts[chosen]).sum(-2)
+
+    def job(new):
+        model = decoder()
+        with torch.autocast("cpu", torch.bfloat16, enabled=new):
+            train(nn.Sequential(*model[:3], Experts(), model[3]), steps=1)
+
+    choices = []
+    report = compare(job)
+    flipped, flip = int((choices[0] != choices[1]).sum()), report.raw["boundaries"]["flip"]
+    assert_rounding(report)
+    assert flipped
+    assert (flip["op"], flip["module"], flip["choices"]) == ("aten::topk", "3", 256)
+    assert flipped / 4 <= flip["flipped"] <= flipped * 4
+
+
+# Ports.
+
+
+class Transposed(nn.Module):
+    def __init__(self, linear, is_wrong=False):
+        super().__init__()
+        self.w = nn.Parameter((linear.weight if is_wrong else linear.weight.t()).detach().contiguous())
+
+    def forward(self, x):
+        return x @ self.w
+
+
+class Original(nn.Module):
+    def __init__(self):
+        super().__init__()
+        torch.manual_seed(0)
+        self.gate, self.up, self.down = (nn.Linear(WIDTH, WIDTH, bias=False) for _ in range(3))
+
+    def forward(self, x):
+        return self.down(F.silu(self.gate(x)) * self.up(x))
+
+
+class Port(nn.Module):
+    def __init__(self, source, is_wrong=False):
+        super().__init__()
+        self.both = nn.utils.skip_init(nn.Linear, WIDTH, 2 * WIDTH, bias=False)
+        self.both.weight.data.copy_(torch.cat([source.gate.weight, source.up.weight]))
+        self.out = Transposed(source.down, is_wrong)
+
+    def forward(self, x):
+        gate, up = self.both(x).chunk(2, -1)
+        return self.out(F.silu(gate) * up)
+
+
+def fit(model):
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    for _ in range(2):
+        model(torch.randn(16, WIDTH)).square().mean().backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def test_a_port_is_paired_by_its_values(compare):
+    report = compare(lambda new: fit(Port(Original()) if new else Original()))
+    assert report.verdict == "identical", str(report)
+    assert sorted(report.raw["boundaries"]["map"], key=lambda match: match["how"]) == [
+        {"a": ["gate.weight", "up.weight"], "b": ["both.weight"], "how": "fused"},
+        {"a": ["down.weight"], "b": ["out.w"], "how": "transposed"},
+    ]
+
+
+def test_a_square_weight_that_was_not_transposed_is_found(compare):
+    fault = only_fault(compare(lambda new: fit(Port(Original(), is_wrong=True) if new else Original())))
+    assert (fault.step, fault.module) == (0, "out")
+
+
+@pytest.fixture
+def renamed(recorded):
+    """Two runs whose last layers have other names and other weights."""
+
+    def job(names):
+        torch.manual_seed(0)
+        model = nn.Sequential()
+        for name in names:
+            model.add_module(name, nn.Linear(WIDTH, WIDTH))
+        model[1].weight.data.mul_(2 if names[1] == "head" else 1)
+        fit(model)
+
+    return recorded(job, ["first", "last"]), recorded(job, ["first", "head"])
+
+
+@pytest.mark.parametrize(
+    "text",
+    [b"last head", b"# A, B\r\nlast.weight,head.weight\r\n", '\ufeff"last"\t"head"\r'.encode("utf-16-le")],
+    ids=["module", "csv", "utf16"],
+)
+def test_a_map_pairs_what_values_cannot(renamed, tmp_path, text):
+    (tmp_path / "map").write_bytes(text)
+    report = firstdiff.diff(*renamed, map=tmp_path / "map")
+    assert {"a": ["last.weight"], "b": ["head.weight"], "how": "given"} in report.raw["boundaries"]["map"]
+    assert "last.weight" in only_fault(report).summary
+
+
+def test_a_bad_map_is_explained(renamed, tmp_path):
+    path = tmp_path / "map"
+    path.write_text("last head\nfirst\n")
+    done = jobs.run_firstdiff("diff", *renamed, "--map", path)
+    assert (done.returncode, f"{path}:2: cannot read 'first'" in done.stderr) == (2, True)
+    path.write_text("head last\n")
+    assert "'head last'" in " ".join(jobs.report("diff", *renamed, "--map", path)["warnings"])
+    assert jobs.run_firstdiff("diff", *renamed, "--map", path, "--html", path).returncode == 2
+    assert path.read_text() == "head last\n"
