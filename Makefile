@@ -12,6 +12,7 @@ PYTEST_ARGS ?=
 BENCH_ARGS ?=
 ACCURACY_ARGS ?=
 VERDICTS_ARGS ?=
+ROUNDING_ARGS ?=
 FUZZ_SECONDS ?= 60
 CLANG ?= clang
 
@@ -89,6 +90,7 @@ bench: build $(VENV)/has-torch $(VENV)/has-test
 accuracy: build $(VENV)/has-torch $(VENV)/has-test
 	$(with_package) $(tools)/python bench/verdicts.py $(VERDICTS_ARGS)
 	$(with_package) $(tools)/python bench/accuracy.py $(ACCURACY_ARGS)
+	$(with_package) $(tools)/python bench/rounding.py $(ROUNDING_ARGS)
 
 lint: build $(VENV)/has-torch $(VENV)/has-lint
 	@$(tools)/clang-format --dry-run --Werror $(c_files)

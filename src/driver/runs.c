@@ -59,8 +59,7 @@ static bool needs_values(const fd_analysis *analysis) {
     for (size_t i = 0; i < report->findings.count; i++) {
         is_open |= report->findings.items[i].cause >= FD_CAUSE_INPUT;
     }
-    return is_open && !(analysis->options->tolerance > 0) && !report->levels &&
-           fits_in_memory(analysis, report->findings.items->step);
+    return is_open && !report->levels && fits_in_memory(analysis, report->findings.items->step);
 }
 
 /* The op comparer goes first wherever it can, since it is exact and skips the steps that agree. */

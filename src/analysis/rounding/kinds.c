@@ -168,6 +168,10 @@ static bool classify(const merge *merging, fd_finding *finding, bool *replaced) 
     }
     if (is_too_small || is_cleared(merging, finding)) {
         finding->kind = FD_KIND_ROUNDING;
+        if (finding->size == FD_BEYOND_ROUNDING) {
+            fd_add_note(merging->analysis->report, finding,
+                        (fd_remark){.type = FD_NOTE_ONLY_ROUNDING_REMAINS});
+        }
         return !merging->is_auto || is_source_of_rounding(merging, finding);
     }
     finding->kind = fd_kind_by_size(finding);
@@ -192,11 +196,42 @@ static bool pass_to_op_finding(const merge *merging, const fd_finding *by_values
     return last;
 }
 
+/* The walk pairs state by name and shape, so it makes nothing of a port. Within a number, the
+ * values decide if they lead to the verdict that the number asks for. */
+static bool values_decide(const fd_rounding_judge *judge, const fd_report *by_values) {
+    const fd_options *options = judge->comparison->analysis->options;
+    if (options->tolerance > 0) {
+        return by_values->boundaries->map.count &&
+               judge->has_fault == (by_values->largest_error > options->tolerance);
+    }
+    return options->has_auto_tolerance || judge->comparison->arrangements.count;
+}
+
+/* With no tolerance, a port that agrees up to rounding still differs. */
+static void require_equal_bits(fd_report *report, const fd_report *by_ops) {
+    report->has_auto_tolerance = false;
+    if (!report->findings.count && by_ops->findings.count) {
+        const fd_finding *first = by_ops->findings.items;
+        FD_PUSH(&report->arena, report->findings,
+                (fd_finding){.type = FD_OTHER_FORM,
+                             .cause = fd_cause_of(FD_OTHER_FORM),
+                             .kind = FD_KIND_ROUNDING,
+                             .step = first->step,
+                             .rank = first->rank,
+                             .phase = first->phase,
+                             .module = first->module,
+                             .relative_error = report->largest_error,
+                             .size = FD_ROUNDING,
+                             .ranks = {first->ranks[0], first->ranks[1]},
+                             .locations = {first->locations[0], first->locations[1]}});
+    }
+}
+
 void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_ops) {
     fd_analysis *analysis = judge->comparison->analysis;
     fd_report *report = analysis->report;
     const fd_report by_values = *report;
-    const merge merging = {judge, analysis, &by_values, analysis->options->has_auto_tolerance,
+    const merge merging = {judge, analysis, &by_values, values_decide(judge, report),
                            !judge->has_split_batches && !report->boundaries->map.count};
     const bool agree_to_the_bit = !by_ops->findings.count && !by_ops->lacking.count &&
                                   !by_values.findings.count && !(by_values.largest_error > 0) &&
@@ -229,5 +264,8 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
             !pass_to_op_finding(&merging, finding)) {
             FD_PUSH(&report->arena, report->findings, *finding);
         }
+    }
+    if (!analysis->options->has_auto_tolerance && !(analysis->options->tolerance > 0)) {
+        require_equal_bits(report, by_ops);
     }
 }

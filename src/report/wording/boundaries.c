@@ -227,6 +227,11 @@ void fd_word_boundary_result(fd_wording *to) {
                "firstdiff.watch().";
 }
 
+void fd_word_other_form(fd_wording *to) {
+    to->summary = "The runs hold their parameters in other forms, and agree up to rounding.";
+    to->next = "Pass --tolerance auto.";
+}
+
 void fd_word_boundary_setting(fd_wording *to) {
     const fd_boundary_details *details = details_of(to);
     to->summary =
@@ -242,6 +247,8 @@ const char *fd_word_boundary_remark(const fd_wording *to, const fd_remark *remar
                          "The optimizer had already moved %s apart, though its gradient agreed, so "
                          "the fault may be in the last update.",
                          remark->names[0]);
+    case FD_NOTE_ONLY_ROUNDING_REMAINS:
+        return "What follows from it differs by no more than rounding.";
     case FD_NOTE_BOUNDARY_AGREES:
         return fd_phrase(to, "Before it, %s still agrees.",
                          fd_boundary_title(to->arena, details_of(to)->last_agreeing));

@@ -271,6 +271,13 @@ def test_a_port_is_paired_by_its_values(compare):
     ]
 
 
+def test_without_a_tolerance_a_port_gets_no_false_cause(compare):
+    report = compare(lambda new: fit(Port(Original()) if new else Original()), tolerance=None)
+    assert (report.verdict, report.difference) == ("diverged", "rounding")
+    assert all(finding.raw["size"] == "rounding" for finding in report.findings), str(report)
+    assert compare(lambda new: fit(Port(Original()) if new else Original()), tolerance=1e-4).verdict == "identical"
+
+
 def test_a_square_weight_that_was_not_transposed_is_found(compare):
     fault = only_fault(compare(lambda new: fit(Port(Original(), is_wrong=True) if new else Original())))
     assert (fault.step, fault.module) == (0, "out")
