@@ -496,6 +496,15 @@ static bool follows_other_argument(const step_judge *step, const fd_boundary *bo
     return step->judge->settings_differ && is_update;
 }
 
+/* Whether the loss that was held back has the same factor as the gradients, and so is their cause.
+ */
+static bool scales_like_loss(const step_judge *step, double limit) {
+    return step->odd_loss && !step->has_fault &&
+           fd_diagnose_boundary(step->comparison, step->all, step->odd_loss,
+                                fmin(limit, step->odd_loss->error / 2))
+                   .finding.type == FD_BOUNDARY_FACTOR;
+}
+
 /* Behind a fault, only another great jump in forward is a second origin. The first boundary behind
  * a scalar that differs is that scalar's. */
 static void handle_failure(step_judge *step, fd_boundary *boundary, const deviation *found) {
@@ -515,8 +524,12 @@ static void handle_failure(step_judge *step, fd_boundary *boundary, const deviat
     } else if (found->score > FD_FAULT_SCORE && !is_unconfirmed) {
         /* If something was doubted on the way here, that is where it began. */
         const bool began_earlier = step->doubted && !step->has_fault;
-        add_finding(step, began_earlier ? step->doubted : boundary,
-                    began_earlier ? step->doubted_limit : found->limit, FD_KIND_FAULT);
+        if (began_earlier) {
+            add_finding(step, step->doubted, step->doubted_limit, FD_KIND_FAULT);
+        } else {
+            add_finding(step, scales_like_loss(step, found->limit) ? step->odd_loss : boundary,
+                        found->limit, FD_KIND_FAULT);
+        }
         step->has_fault = true;
     } else if (!step->doubted) {
         step->doubted = boundary;

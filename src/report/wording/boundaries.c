@@ -124,6 +124,9 @@ void fd_word_boundary_factor(fd_wording *to) {
         fd_phrase(to, "In %s %s is %.4g times %s's%s.", to->sides.name[1], title(to),
                   details_of(to)->factor, to->sides.name[0],
                   is_sum ? ", as when ranks are summed in one and averaged in the other" : "");
+    if (details_of(to)->boundary.role == FD_LOSS) {
+        fd_word_note(to, "The gradients have the same factor.");
+    }
     to->next = is_sum ? "Divide by the number of ranks exactly once: in the loss, in the reduction "
                         "or after it."
                       : "Look for a factor that is worked out from one rank's part alone: a "

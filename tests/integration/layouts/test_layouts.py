@@ -45,7 +45,6 @@ FAULTY = [
     ("one-1", "pipeline_other_epsilon-2", "argument", 0, 1, "blocks.1.norm", "self.norm(x)"),
     ("one_inference-1", "tensor_parallel_other_scale-2", "argument", 0, 0, "blocks.1.attention", "self.scale"),
     ("one-1", "ddp_other_rate-2", "argument", 0, 0, "", "optimizer.step()"),
-    ("one-1", "ddp_bfloat16-2", "argument", 0, 0, "blocks.0.attention.query", "part(x)"),
     ("one-1", "ddp_other_activation-2", "code_path", 0, 0, "blocks.1.act", "self.act("),
     ("one_batch_norm-1", "ddp_batch_norm-2", "code_path", 0, 0, "blocks.1.norm", "self.norm(x)"),
     ("one_clipped-1", "clipped_by_one_rank-2", "code_path", 0, 0, "head", "gradient.mul_("),
@@ -67,11 +66,10 @@ def words(report):
 
 
 @pytest.mark.parametrize(("a", "b"), HEALTHY)
-def test_healthy_layouts_are_identical_within_the_default(diff, a, b):
+def test_healthy_layouts_are_identical_up_to_rounding(diff, a, b):
     for report in (diff(a, b), diff(b, a)):
         assert (report.verdict, report.findings) == ("identical", []), str(report)
-        assert report.raw["largest_error"] < report.raw["tolerance"] == 1e-4
-        assert "the default for float32" in words(report)
+        assert report.raw["largest_error"] < 1e-4
         assert not any("lacks" in warning for warning in report.warnings)
 
 
@@ -93,23 +91,26 @@ def test_the_loss_of_a_pipeline_is_taken_over_its_microbatches(diff):
     assert abs(loss["b"] / loss["a"] - 1) < 0.01
 
 
-def test_the_default_follows_the_dtype_and_gives_way(diff):
-    report = diff("one_bfloat16-1", "ddp_bfloat16-2").raw
-    assert (report["tolerance"], report["boundaries"]["default_tolerance_for"]) == (0.1, "bfloat16")
-    assert report["findings"] == []
-    given = diff("one-1", "fsdp_other_epsilon-2", tolerance=0.05).raw
-    assert (given["verdict"], given["boundaries"]["default_tolerance_for"]) == ("identical", None)
+def test_another_precision_is_rounding_unless_a_number_forbids_it(diff):
+    assert diff("one_bfloat16-1", "ddp_bfloat16-2").verdict == "identical"
+    assert diff("one-1", "ddp_bfloat16-2").verdict == "identical"
+    (finding,) = diff("one-1", "ddp_bfloat16-2", tolerance=1e-4).findings
+    assert (finding.cause, finding.module) == ("argument", "blocks.0.attention.query")
+
+
+def test_a_number_lets_a_small_fault_pass(diff):
+    assert diff("one-1", "fsdp_other_epsilon-2", tolerance=0.05).verdict == "identical"
 
 
 def test_rounding_that_grows_is_no_finding_and_no_proof(diff):
-    largest = diff("one_long-1", "ddp_long-2").raw["largest_error"]
+    largest = diff("one_long-1", "ddp_long-2", tolerance=1e-4).raw["largest_error"]
     report = diff("one_long-1", "ddp_long-2", tolerance=0.9 * largest)
     assert (report.verdict, report.findings) == ("inconclusive", [])
     assert "gradually, as rounding does" in words(report)
 
 
 def test_the_report_says_what_it_could_not_compare_in_full(diff):
-    sharded = diff("one-1", "fsdp-2")
+    sharded = diff("one-1", "fsdp-2", tolerance=1e-4)
     assert sharded.raw["boundaries"]["noisy"] == [f"blocks.{block}.attention.key.bias" for block in (0, 1)]
     assert sharded.raw["boundaries"]["by_magnitude"] > 0
     assert sharded.warnings == []
