@@ -28,6 +28,9 @@ needs_torch = torch numpy
 needs_test = pytest pytest-xdist hypothesis playwright viztracer safetensors transformers accelerate build scikit-build-core 'pip>=22.3' \
              nvidia-cuda-nvrtc
 needs_stacks = deepspeed lightning setuptools triton
+# A second transformers, which test-stacks compares with the first. It is kept in a folder of its own.
+needs_old = transformers==4.45.2 tokenizers==0.20.3 huggingface_hub==0.36.0 accelerate==1.0.1 requests urllib3 \
+            charset_normalizer certifi idna
 needs_lint = clang-format clang-tidy mypy ruff
 
 c_files = $(shell find include src tests examples python $(wildcard bench) \
@@ -65,8 +68,8 @@ test-threads: $(VENV)/has-build
 test-python: build $(VENV)/has-torch $(VENV)/has-test
 	$(with_package) $(tools)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadgroup $(PYTEST_ARGS)
 
-test-stacks: build $(VENV)/has-torch $(VENV)/has-test $(VENV)/has-stacks
-	$(with_package) $(tools)/python -m pytest -m '' tests/integration/frameworks $(PYTEST_ARGS)
+test-stacks: build $(VENV)/has-torch $(VENV)/has-test $(VENV)/has-stacks $(VENV)/has-old
+	OLD_TRANSFORMERS=$(abspath $(VENV))/old $(with_package) $(tools)/python -m pytest -m '' tests/integration/frameworks $(PYTEST_ARGS)
 
 gpu-check:
 	@python='$(own_python)'; \
@@ -112,6 +115,10 @@ $(VENV)/has-pip:
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 10))' || \
 	    { echo "firstdiff needs Python 3.10 or later; name one, as in: make PYTHON=python3.12" >&2; exit 1; }
 	$(PYTHON) -m venv $(VENV)
+	@touch $@
+
+$(VENV)/has-old: Makefile | $(VENV)/has-pip
+	$(tools)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/old $(needs_old)
 	@touch $@
 
 $(addprefix $(VENV)/has-,build torch test stacks lint): $(VENV)/has-%: constraints.txt Makefile | $(VENV)/has-pip

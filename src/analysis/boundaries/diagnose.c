@@ -379,6 +379,18 @@ static bool other_argument(boundary_diagnosis *diagnosis) {
     return true;
 }
 
+/* No shape protects a square matrix from being transposed once too often. */
+static bool other_order_of_matrix(boundary_diagnosis *diagnosis) {
+    const fd_node *products[2];
+    if (!fd_is_forward(diagnosis->boundary) ||
+        !fd_find_reordered_matrix(diagnosis->scratch, diagnosis->producers, products)) {
+        return false;
+    }
+    start_finding(diagnosis, FD_BOUNDARY_MATRIX_ORDER, FD_HIGH, products[diagnosis->suspect]);
+    set_location(diagnosis, products[!diagnosis->suspect]);
+    return true;
+}
+
 static bool other_dtype(boundary_diagnosis *diagnosis) {
     const fd_boundary *boundary = diagnosis->boundary;
     const fd_dtype a = boundary->pieces[0].items->access->layout->dtype;
@@ -550,9 +562,10 @@ static bool unexplained(boundary_diagnosis *diagnosis) {
 
 static void apply_rules(boundary_diagnosis *diagnosis) {
     static bool (*const rules[])(boundary_diagnosis *) = {
-        wrong_shards, other_start,      optimizer_not_restored, other_data,  not_reduced,
-        other_draw,   after_uncompared, other_argument,         other_dtype, small_change,
-        other_factor, local_batch_norm, other_loss_weights,     other_ops,   unexplained};
+        wrong_shards, other_start,      optimizer_not_restored, other_data,         not_reduced,
+        other_draw,   after_uncompared, other_order_of_matrix,  other_argument,     other_dtype,
+        small_change, other_factor,     local_batch_norm,       other_loss_weights, other_ops,
+        unexplained};
     for (size_t i = 0; i < FD_COUNT(rules); i++) {
         if (rules[i](diagnosis)) {
             break;

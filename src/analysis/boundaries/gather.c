@@ -21,10 +21,33 @@ typedef struct boundary_gatherer {
 typedef struct rank_activity {
     fd_map messages; /* by storage and pattern */
     fd_map returned; /* module calls that have a marked output */
+    fd_map nameless; /* the addresses of marks; see find_nameless_outputs */
 } rank_activity;
 
+/* A module that belongs to no model, such as a function wrapped in one, is recorded under the name
+ * of the module that calls it. What it returns is not that module's output. */
+static fd_map find_nameless_outputs(fd_arena *arena, const fd_step_graph *graph) {
+    fd_map nameless = {0};
+    fd_map enclosing = {0}; /* by name: the call that returns next */
+    fd_map returned = {0};
+    const fd_values *outputs = &graph->marked[FD_MODULE_OUTPUT];
+    for (size_t i = outputs->count; i-- > 0;) {
+        const fd_op *op = outputs->items[i]->node->op;
+        const uint64_t name = fd_hash_string(op->site->module);
+        const uint64_t outer = fd_map_get(&enclosing, name);
+        const uint64_t digest = outputs->items[i]->access->digest;
+        if (!outer || op->module_call <= outer) {
+            fd_map_put(arena, &enclosing, name, op->module_call);
+            fd_map_put(arena, &returned, fd_mix(op->module_call, digest), 1);
+        } else if (*op->site->module && !fd_map_get(&returned, fd_mix(outer, digest))) {
+            fd_map_put(arena, &nameless, (uintptr_t)outputs->items[i], 1);
+        }
+    }
+    return nameless;
+}
+
 static rank_activity activity_of(fd_arena *arena, const fd_step_graph *graph) {
-    rank_activity found = {0};
+    rank_activity found = {.nameless = find_nameless_outputs(arena, graph)};
     for (size_t i = 0; i < graph->value_count; i++) {
         const fd_op *op = graph->values[i].node->op;
         if (op->collective) {
@@ -62,7 +85,8 @@ static bool is_boundary(const rank_activity *activity, const fd_value *value) {
                !fd_map_get(&activity->messages, fd_mix(storage, FD_RECEIVE));
     case FD_MODEL_OUTPUT:
     case FD_MODULE_OUTPUT:
-        return site->phase != FD_BACKWARD && (*site->module || !is_sent);
+        return site->phase != FD_BACKWARD && (*site->module || !is_sent) &&
+               !fd_map_get(&activity->nameless, (uintptr_t)value);
     case FD_LOSS:
         return !is_sent;
     default:

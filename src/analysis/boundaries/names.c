@@ -128,7 +128,19 @@ fd_arrangement fd_arrangement_of(const fd_layout_comparison *comparison, const c
 
 static const fd_layout *layout_of(const parameter *of) { return of->access->layout; }
 
-/* With no optimizer, the parameters at the end are taken for those at the start. */
+static fd_map storages_used_by_modules(fd_arena *scratch, const fd_step_graph *graph) {
+    fd_map read = {0};
+    for (const fd_value *value = graph->values; value < graph->values + graph->value_count;
+         value++) {
+        if (fd_kind_of(value->node) == FD_COMPUTE && value->node->op->module_call) {
+            fd_map_put(scratch, &read, value->access->storage, 1);
+        }
+    }
+    return read;
+}
+
+/* With no optimizer, the parameters at the end are taken for those at the start. The run may then
+ * also hold a model that it never calls, such as the one that a port was copied from. */
 static void add_parameters(name_search *search, fd_rank_trace *trace, int64_t step,
                            parameter_list *list) {
     const fd_step_graph *graph = fd_load_step(trace, step);
@@ -136,8 +148,13 @@ static void add_parameters(name_search *search, fd_rank_trace *trace, int64_t st
     if (!graph || (!is_trained && search->comparison->has_names)) {
         return;
     }
-    const fd_values *marks = &graph->marked[is_trained ? FD_INITIAL_PARAMETER : FD_PARAMETER];
+    const fd_role last = graph->marked[FD_PARAMETER].count ? FD_PARAMETER : FD_FINAL_STATE;
+    const fd_values *marks = &graph->marked[is_trained ? FD_INITIAL_PARAMETER : last];
+    const fd_map read = is_trained ? (fd_map){0} : storages_used_by_modules(search->scratch, graph);
     for (size_t i = 0; i < marks->count; i++) {
+        if (read.count && !fd_map_get(&read, marks->items[i]->access->storage)) {
+            continue;
+        }
         parameter found = {.name = fd_name_of(marks->items[i]->node),
                            .trace = trace,
                            .access = marks->items[i]->access};

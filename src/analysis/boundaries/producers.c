@@ -433,3 +433,59 @@ fd_small_change fd_find_small_change(fd_arena *arena, const fd_producers sides[2
     }
     return best;
 }
+
+static bool is_matrix_product(const fd_node *node) {
+    return fd_node_is(node, FD_OP_MATRIX_PRODUCT);
+}
+
+/* The product's right factor, if it is square; else NULL. */
+static fd_value *square_factor(const fd_node *product) {
+    fd_value *factor = NULL;
+    for (uint32_t i = 0; product && i < product->op->access_count; i++) {
+        factor = product->op->accesses[i].use == FD_READS ? &product->values[i] : factor;
+    }
+    const fd_layout *layout = factor ? factor->access->layout : NULL;
+    return layout && layout->ndim == 2 && layout->shape[0] == layout->shape[1] ? factor : NULL;
+}
+
+/* An access with statistics of the matrix as it lies in memory, or NULL. No op has written weights
+ * that are mapped from a file, and only a mark has those. */
+static const fd_access *stored_form(fd_flow *flow, fd_value *read) {
+    const fd_values writes = fd_sources_of(flow, read).writes;
+    const fd_values *marked = read->node->graph->marked;
+    const fd_values *const lists[] = {&writes, &marked[FD_INITIAL_PARAMETER],
+                                      &marked[FD_FINAL_STATE]};
+    for (size_t i = 0; i < FD_COUNT(lists); i++) {
+        for (size_t k = 0; k < lists[i]->count; k++) {
+            const fd_access *access = lists[i]->items[k]->access;
+            if (access->storage == read->access->storage &&
+                access->offset == read->access->offset &&
+                access->layout->type_key == read->access->layout->type_key && fd_norm(access) > 0) {
+                return access;
+            }
+        }
+    }
+    return NULL;
+}
+
+bool fd_find_reordered_matrix(fd_arena *arena, const fd_producers sides[2],
+                              const fd_node *products[2]) {
+    fd_flow flow = {.arena = arena};
+    const fd_access *stored[2];
+    fd_fingerprint fingerprints[2];
+    bool is_read_transposed[2];
+    for (int side = 0; side < 2; side++) {
+        products[side] = fd_latest_op(&sides[side], is_matrix_product);
+        fd_value *factor = square_factor(products[side]);
+        stored[side] = factor ? stored_form(&flow, factor) : NULL;
+        if (!stored[side] || !fd_access_fingerprint(stored[side], &fingerprints[side])) {
+            return false;
+        }
+        is_read_transposed[side] =
+            stored[side]->layout->strides[0] != factor->access->layout->strides[0];
+    }
+    const bool is_stored_alike = fd_relative_error(stored[0], stored[1]) < FD_SAME_ORDER_ERROR;
+    return fabsf(fingerprints[1].norm / fingerprints[0].norm - 1) <= FD_SAME_NORM &&
+           fingerprints[1].max_abs == fingerprints[0].max_abs &&
+           is_stored_alike == (is_read_transposed[0] != is_read_transposed[1]);
+}

@@ -49,6 +49,11 @@ fd_scalar_pair fd_find_near_constant(const fd_producers sides[2]);
 /* The earliest op of `own` whose kind `other` lacks, and that no layout calls for; or NULL. */
 const fd_node *fd_find_lone_op(fd_arena *arena, const fd_producers *own, const fd_producers *other);
 
+/* Whether the runs' last matrix products take square matrices with the same elements, in another
+ * order. It then fills `products`. */
+bool fd_find_reordered_matrix(fd_arena *arena, const fd_producers sides[2],
+                              const fd_node *products[2]);
+
 /* What an op does to the input that its result is nearest to. Both are NaN if none has its size. */
 typedef struct fd_op_change {
     double error;

@@ -327,7 +327,8 @@ static deviation deviation_by_role(step_judge *step, const fd_boundary *boundary
 
 /* Boundaries that are not judged. */
 
-/* Where a batch is split, a number that a module returns, such as its loss, is the piece's own. */
+/* Where a batch is split, a number that a module returns is the piece's own. And a model's loss may
+ * be divided further before backward. */
 static bool is_judged(const step_judge *step, const fd_boundary *boundary) {
     const fd_layout_comparison *comparison = step->comparison;
     if (boundary->method == FD_UNCOMPARED ||
@@ -341,7 +342,8 @@ static bool is_judged(const step_judge *step, const fd_boundary *boundary) {
         fd_dtype_is_float(dtype_of(boundary, 0)) && fd_dtype_is_float(dtype_of(boundary, 1));
     const bool is_data =
         boundary->role == FD_MODEL_INPUT && dtype_of(boundary, 0) == dtype_of(boundary, 1);
-    return (is_float || is_data) && !(is_scalar(boundary) && step->judge->splits_batch_otherwise) &&
+    const bool may_be_scaled = step->judge->splits_batch_otherwise || boundary->is_model_output;
+    return (is_float || is_data) && !(is_scalar(boundary) && may_be_scaled) &&
            !fd_ignores_op(comparison->analysis->options, fd_first_mark(boundary, 0)->op->site);
 }
 

@@ -21,12 +21,16 @@ typedef struct merge {
     bool is_same_program; /* the runs have the same names, and split their batches alike */
 } merge;
 
-static uint64_t clearance_of(const merge *merging, const fd_location *location) {
+static const fd_node *node_at(const merge *merging, const fd_location *location) {
     fd_rank_trace *trace =
         location
             ? fd_find_rank(&merging->analysis->run_views[location->side].traces, location->rank)
             : NULL;
-    const fd_node *node = trace ? fd_load_node(trace, location->serial) : NULL;
+    return trace ? fd_load_node(trace, location->serial) : NULL;
+}
+
+static uint64_t clearance_of(const merge *merging, const fd_location *location) {
+    const fd_node *node = node_at(merging, location);
     return node ? fd_map_get(&merging->judge->cleared_sites,
                              fd_site_key(location->side, node->op->site))
                 : 0;
@@ -115,7 +119,8 @@ static bool is_source_of_rounding(const merge *merging, const fd_finding *findin
     const bool can_round = finding->cause == FD_CAUSE_CODE_PATH ||
                            finding->cause == FD_CAUSE_OPERATOR ||
                            finding->cause == FD_CAUSE_COLLECTIVE || finding->size == FD_ROUNDING;
-    return can_round && finding->confidence != FD_LOW &&
+    const fd_node *node = node_at(merging, finding->locations[!finding->locations[0]]);
+    return can_round && !(node && fd_kind_of(node) == FD_VIEW) && finding->confidence != FD_LOW &&
            finding->relative_error <=
                FD_JUMP_LIMIT * fmax(merging->judge->floor, merging->judge->forward.error);
 }
@@ -124,8 +129,9 @@ static bool is_source_of_rounding(const merge *merging, const fd_finding *findin
  * the error says more, and so does any finding by value where the walk has paired two programs. */
 static bool is_less_exact(const merge *merging, const fd_finding *by_ops,
                           const fd_finding *by_values) {
-    const bool names_op =
-        by_values->type == FD_BOUNDARY_SMALL_CHANGE || by_values->type == FD_SMALL_ARGUMENT;
+    const bool names_op = by_values->type == FD_BOUNDARY_SMALL_CHANGE ||
+                          by_values->type == FD_SMALL_ARGUMENT ||
+                          by_values->type == FD_BOUNDARY_ARGUMENT;
     if ((merging->is_auto && by_ops->cause == FD_CAUSE_UPSTREAM) ||
         (by_ops->cause == FD_CAUSE_CODE_PATH && by_ops->locations[0] && by_ops->locations[1] &&
          names_op && !is_same_line(by_ops->locations[0], by_values->locations[0]) &&

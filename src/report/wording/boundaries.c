@@ -107,8 +107,11 @@ void fd_word_boundary_argument(fd_wording *to) {
     to->summary = fd_phrase(to, "%s is given %s = %s against %s, and %s differs.", op_name(to, 0),
                             details->argument.name, details->argument.values[0],
                             details->argument.values[1], title(to));
-    to->next = "Find where this value is set in each run, and whether it is worked out from a size "
-               "that sharding changes.";
+    to->next = fd_equal(details->argument.name, "reduction")
+                   ? "Compare what each run divides its loss by: 1 is a mean over this call's own "
+                     "samples, and 2 a sum, which is then divided by another count."
+                   : "Find where this value is set in each run, and whether it is worked out from "
+                     "a size that sharding changes.";
 }
 
 void fd_word_boundary_dtype(fd_wording *to) {
@@ -116,6 +119,15 @@ void fd_word_boundary_dtype(fd_wording *to) {
     to->summary = fd_phrase(to, "The runs compute %s in %s against %s.", title(to),
                             fd_dtype_name(dtypes[0]), fd_dtype_name(dtypes[1]));
     to->next = "Use one precision in both runs, or pass a --tolerance for the shorter.";
+}
+
+void fd_word_boundary_matrix_order(fd_wording *to) {
+    to->summary = fd_phrase(to,
+                            "%s takes a square matrix with the same elements in another order, as "
+                            "when only one run transposes it, and %s differs.",
+                            op_name(to, details_of(to)->side), title(to));
+    to->next = "Check how this weight is copied: one layer may keep it as inputs by outputs, and "
+               "the other as outputs by inputs.";
 }
 
 void fd_word_boundary_factor(fd_wording *to) {

@@ -281,6 +281,7 @@ def test_without_a_tolerance_a_port_gets_no_false_cause(compare):
 def test_a_square_weight_that_was_not_transposed_is_found(compare):
     fault = only_fault(compare(lambda new: fit(Port(Original(), is_wrong=True) if new else Original())))
     assert (fault.step, fault.module) == (0, "out")
+    assert "transposes it" in fault.summary
 
 
 @pytest.fixture

@@ -46,6 +46,7 @@ def test_a_wrong_port_of_gpt2_is_named(gpt2, bug, module, steps):
     report = gpt2(bug, steps)
     (fault,) = faults_of(report)
     assert (fault.kind, fault.step, fault.b.module) == ("fault", 0, f"layers.3.{module}"), str(report)
+    assert {"gelu": "aten::gelu", "epsilon": "eps", "transpose": "transposes"}[bug] in fault.summary
 
 
 @pytest.mark.parametrize("tokens", ["uneven", "even"])
@@ -57,6 +58,7 @@ def test_transformers_changed_the_divisor_of_the_loss_and_its_masks_do_not_matte
     jobs.record(tmp_path / "new", job)
     report = firstdiff.diff(tmp_path / "old", tmp_path / "new", tolerance="auto")
     assert report.verdict == ("diverged" if tokens == "uneven" else "identical"), str(report)
-    for fault in faults_of(report):
-        assert (fault.step, "mask" in str(fault.raw["a"]) + str(fault.raw["b"])) == (0, False)
-        assert "loss" in fault.b.op + fault.summary, str(report)
+    assert [(fault.cause, fault.step, fault.b.op) for fault in faults_of(report)] == (
+        [("argument", 0, "aten::div")] if tokens == "uneven" else []
+    )
+    assert "mask" not in str(report.raw["findings"])
