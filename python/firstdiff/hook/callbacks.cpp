@@ -3,6 +3,7 @@
 #include "callbacks.h"
 
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/core/impl/TorchDispatchModeTLS.h>
 
 #include <algorithm>
 
@@ -13,24 +14,6 @@ namespace firstdiff {
 namespace {
 
 using Context = std::unique_ptr<at::ObserverContext>;
-
-const Rule &rule_of(Thread &thread, const at::RecordFunction &function) {
-    const char *name = function.name();
-    if (const Rule *known = thread.aten_rules.get(key_of(name))) {
-        return *known;
-    }
-    const std::hash<std::string_view> hash;
-    const uint64_t key = hash(name) * 31 + hash(function.overload_name());
-    auto found = thread.rules.find(key);
-    if (found == thread.rules.end()) {
-        found = thread.rules.emplace(key, make_rule(function, thread.recorder())).first;
-    }
-    // Other schemas can be removed, and the addresses of their names used again.
-    if (found->second.has_schema && std::string_view(name).substr(0, 6) == "aten::") {
-        thread.aten_rules.insert(key_of(name), &found->second);
-    }
-    return found->second;
-}
 
 struct Arguments {
     bool has_wrapper = false;
@@ -205,7 +188,7 @@ Context on_op_start(const at::RecordFunction &function) {
         if (function.isAsync() || (thread.muted && !thread.in_op)) {
             return;
         }
-        const Rule &rule = rule_of(thread, function);
+        const Rule &rule = thread.rules.find(function, thread.recorder());
         const Values inputs = last_of(function.inputs(), rule.uses.size());
         if (!thread.muted) {
             const Treatment treatment =
@@ -298,6 +281,16 @@ void set_callback(at::CallbackHandle &handle, bool on, at::RecordFunctionCallbac
 }
 
 } // namespace
+
+bool runs_own_kernel(const Rule &rule, Values inputs) {
+    if (inputs.size() != rule.uses.size() || c10::impl::TorchDispatchModeTLS::any_modes_set() ||
+        (rule.is_composite_on[FD_CPU] && rule.is_composite_on[FD_CUDA])) {
+        return false;
+    }
+    const Arguments arguments = survey(inputs);
+    return !rule.is_composite_on[arguments.device] && !will_autocast(rule, arguments.device) &&
+           !arguments.has_wrapper && !is_transformed();
+}
 
 void hear_ops(bool on) {
     static at::CallbackHandle ops = 0;

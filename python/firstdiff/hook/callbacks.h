@@ -3,6 +3,8 @@
 
 #include <ATen/record_function.h>
 
+#include "rules.h"
+
 namespace firstdiff {
 
 void hear_ops(bool on);
@@ -10,5 +12,7 @@ void hear_ops(bool on);
 void hear_leaves(bool on);
 // For one call that PyTorch would not report.
 at::StepCallbacks op_callbacks();
+// Whether this call goes to the op's kernel as it is, and is not handed on as other calls.
+bool runs_own_kernel(const Rule &rule, c10::ArrayRef<const c10::IValue> inputs);
 
 } // namespace firstdiff

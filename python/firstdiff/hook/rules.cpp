@@ -233,13 +233,17 @@ void describe_dispatch(Rule &rule, const c10::OperatorHandle &op, bool is_aten) 
     rule.draws = op.hasTag(at::Tag::nondeterministic_seeded);
 }
 
+fd_id id_of(fd_recorder *recorder, const char *text) {
+    return recorder ? fd_recorder_string(recorder, text) : 0;
+}
+
 Rule rule_without_schema(std::string_view name, fd_recorder *recorder) {
     Rule rule;
     if (starts_with(name, "autograd::engine::evaluate_function")) {
         rule.treatment = Treatment::backward_task;
     } else if (starts_with(name, "Torch-Compiled Region") || name == "CompiledFunction") {
         rule.treatment = Treatment::compiled_region;
-        rule.name = fd_recorder_string(recorder, "torch.compile");
+        rule.name = id_of(recorder, "torch.compile");
     }
     return rule;
 }
@@ -286,10 +290,28 @@ Rule make_rule(const at::RecordFunction &function, fd_recorder *recorder) {
     rule.is_nondeterministic_on_cuda =
         among(aten_name, nondeterministic_on_cuda) || op->hasTag(at::Tag::nondeterministic_bitwise);
     const bool is_export = rule.treatment == Treatment::escape_if_outermost;
-    rule.name = fd_recorder_string(recorder, is_export ? "tolist or numpy" : function.name());
-    rule.overload = fd_recorder_string(recorder, function.overload_name());
-    rule.parameters = fd_recorder_string(recorder, parameters.c_str());
+    rule.name = id_of(recorder, is_export ? "tolist or numpy" : function.name());
+    rule.overload = id_of(recorder, function.overload_name());
+    rule.parameters = id_of(recorder, parameters.c_str());
     return rule;
+}
+
+const Rule &RuleCache::find(const at::RecordFunction &function, fd_recorder *recorder) {
+    const char *name = function.name();
+    if (const Rule *known = aten_rules_.get(key_of(name))) {
+        return *known;
+    }
+    const std::hash<std::string_view> hash;
+    const uint64_t key = hash(name) * 31 + hash(function.overload_name());
+    auto found = rules_.find(key);
+    if (found == rules_.end()) {
+        found = rules_.emplace(key, make_rule(function, recorder)).first;
+    }
+    // Other schemas can be removed, and the addresses of their names used again.
+    if (found->second.has_schema && starts_with(name, "aten::")) {
+        aten_rules_.insert(key_of(name), &found->second);
+    }
+    return found->second;
 }
 
 } // namespace firstdiff

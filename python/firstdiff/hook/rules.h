@@ -4,9 +4,11 @@
 #include <ATen/record_function.h>
 
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "firstdiff/record.h"
+#include "flat_map.h"
 
 namespace firstdiff {
 
@@ -57,6 +59,16 @@ struct Rule {
 // For one call, since a few ops leave a tensor alone when another argument says so.
 const std::vector<Use> &uses_of(const Rule &rule, c10::ArrayRef<const c10::IValue> inputs);
 
+// Without a recorder, its names have no ids.
 Rule make_rule(const at::RecordFunction &function, fd_recorder *recorder);
+
+class RuleCache {
+public:
+    const Rule &find(const at::RecordFunction &function, fd_recorder *recorder);
+
+private:
+    std::unordered_map<uint64_t, Rule> rules_; // by a hash of the name
+    FlatMap<const Rule *> aten_rules_;         // the same, by the address of the name
+};
 
 } // namespace firstdiff

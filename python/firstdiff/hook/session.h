@@ -71,8 +71,7 @@ struct Thread {
     uint64_t generation = 0;
     uint32_t number = 0;
     std::unique_ptr<fd_call, void (*)(fd_call *)> call{nullptr, fd_call_free};
-    std::unordered_map<uint64_t, Rule> rules; // by a hash of the name
-    FlatMap<const Rule *> aten_rules;         // the same, by the address of the name
+    RuleCache rules;
     std::vector<OpenCall> open;
     std::vector<Scope> scopes;
     int muted = 0;

@@ -1,0 +1,225 @@
+// `firstdiff audit`: shows Python each op just before and after it runs, and lets it fetch the op's
+// values. A dispatch mode could do that without C++, but PyTorch takes other paths under one, and
+// the job's results would change. _audit/bridge.py is the other side.
+#include <torch/library.h>
+
+#include <atomic>
+#include <cstring>
+#include <exception>
+
+#include "callbacks.h"
+#include "ops.h"
+#include "python_stack.h"
+
+// Declared here, since a Python need not come with its headers.
+// NOLINTBEGIN(readability-identifier-naming, readability-redundant-declaration)
+extern "C" {
+int PyGILState_Ensure();
+void PyGILState_Release(int state);
+void *PyObject_CallFunction(void *callable, const char *format, ...);
+int PyObject_IsTrue(void *object);
+void PyErr_Fetch(void **type, void **value, void **traceback);
+void PyErr_Restore(void *type, void *value, void *traceback);
+int Py_AddPendingCall(int (*function)(void *), void *argument);
+void Py_DecRef(void *object);
+}
+// NOLINTEND(readability-identifier-naming, readability-redundant-declaration)
+
+namespace firstdiff::audit {
+namespace {
+
+struct Listener {
+    void *before = nullptr;
+    void *after = nullptr;
+    std::atomic<double> rate{0};
+    std::atomic<uint64_t> collectives{0};
+    std::atomic<uint64_t> compiled_regions{0};
+    at::CallbackHandle handle = 0;
+};
+
+struct ThreadState {
+    int muted = 0;
+    bool is_autograd_worker = false;
+    uint64_t random = 0x9e3779b97f4a7c15U; // its own, and the same on every rank
+    RuleCache rules;
+    Values values; // what Python may fetch now
+    const std::vector<Use> *uses = nullptr;
+};
+
+struct Call : at::ObserverContext {
+    bool is_wanted = false;
+    int exceptions = std::uncaught_exceptions();
+};
+
+struct PythonError {
+    void *parts[3] = {};
+    void fetch() { PyErr_Fetch(&parts[0], &parts[1], &parts[2]); }
+    void restore() const { PyErr_Restore(parts[0], parts[1], parts[2]); }
+};
+
+Listener listener;
+thread_local ThreadState state;
+
+int raise_later(void *pointer) {
+    const std::unique_ptr<PythonError> error(static_cast<PythonError *>(pointer));
+    error->restore();
+    return -1;
+}
+
+// Python lets only a signal handler's error escape, such as Ctrl-C. It cannot be thrown through
+// PyTorch's callbacks, so the interpreter raises it at the job's next line.
+template <typename... Arguments>
+bool call_python(void *function, const char *format, Arguments... arguments) {
+    const int gil = PyGILState_Ensure();
+    PythonError earlier;
+    earlier.fetch();
+    void *result = PyObject_CallFunction(function, format, arguments...);
+    const bool answer = result && PyObject_IsTrue(result) == 1;
+    if (!result) {
+        auto *error = new PythonError;
+        error->fetch();
+        Py_AddPendingCall(raise_later, error);
+    }
+    Py_DecRef(result);
+    earlier.restore();
+    PyGILState_Release(gil);
+    state.values = {};
+    return answer;
+}
+
+// Tensors become new views of the same memory, so that autograd and subclasses see none of this.
+c10::IValue plain(const c10::IValue &value, Use use) {
+    if (value.isTensor()) {
+        const at::Tensor &tensor = value.toTensor();
+        if (!tensor.defined()) {
+            return {};
+        }
+        const c10::TensorImpl *impl = tensor.unsafeGetTensorImpl();
+        TORCH_CHECK(dense_storage(impl) && has_memory(impl) && !tensor.is_quantized(), "not dense");
+        return at::Tensor(tensor.tensor_data());
+    }
+    if (value.isList()) {
+        c10::impl::GenericList list(c10::AnyType::get());
+        for (const c10::IValue &element : value.toListRef()) {
+            list.push_back(plain(element, use));
+        }
+        return list;
+    }
+    if (use == Use::dtype && value.isInt()) {
+        const fd_dtype dtype = dtype_of(value.toScalarType());
+        TORCH_CHECK(dtype, "an unknown dtype");
+        return fd_dtype_name(dtype);
+    }
+    return value;
+}
+
+void fetch_values(const c10::OperatorHandle & /*op*/, torch::jit::Stack *stack) {
+    c10::impl::GenericList list(c10::AnyType::get());
+    for (size_t slot = 0; slot < state.values.size(); slot++) {
+        list.push_back(plain(state.values[slot], state.uses ? (*state.uses)[slot] : Use::reads));
+    }
+    stack->emplace_back(list);
+}
+
+bool is_sampled() {
+    state.random = state.random * 6364136223846793005U + 1442695040888963407U;
+    return static_cast<double>(state.random >> 11U) * 0x1p-53 < listener.rate;
+}
+
+// A communication library's own threads copy buffers that others are still writing.
+bool is_jobs_thread() {
+    fd_python_frame frame;
+    return state.is_autograd_worker || fd_python_frames(&frame, 1) > 0;
+}
+
+bool show_start(const at::RecordFunction &function, const Rule &rule, Values inputs) {
+    uint64_t signature = 0;
+    bool requires_grad = false;
+    for (const c10::IValue &input : inputs) {
+        for_each_tensor(input, [&](const at::TensorBase &tensor) {
+            requires_grad |= tensor.requires_grad();
+            signature = signature * 1000003 + static_cast<uint64_t>(tensor.scalar_type());
+            if (dense_storage(tensor.unsafeGetTensorImpl())) {
+                signature = signature * 2 + static_cast<uint64_t>(tensor.is_contiguous());
+                for (const int64_t size : tensor.sizes()) {
+                    signature = signature * 1000003 + static_cast<uint64_t>(size);
+                }
+            }
+        });
+    }
+    state.values = inputs;
+    state.uses = &uses_of(rule, inputs);
+    std::string uses;
+    for (const Use use : *state.uses) {
+        uses += "-rsoud"[static_cast<size_t>(use)];
+    }
+    const long long node = requires_grad ? function.seqNr() : -1;
+    return call_python(listener.before, "sssKL", function.name(), function.overload_name(),
+                       uses.c_str(), static_cast<unsigned long long>(signature), node);
+}
+
+std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction &function) {
+    listener.collectives += strncmp(function.name(), "c10d::", strlen("c10d::")) == 0 ? 1 : 0;
+    if (state.muted || function.isAsync()) {
+        return nullptr;
+    }
+    const Rule &rule = state.rules.find(function, nullptr);
+    state.is_autograd_worker |= rule.treatment == Treatment::backward_task;
+    listener.compiled_regions += rule.treatment == Treatment::compiled_region ? 1 : 0;
+    const bool is_collective = rule.treatment == Treatment::collective ||
+                               rule.treatment == Treatment::functional_collective;
+    const Values inputs = last_of(function.inputs(), rule.uses.size());
+    if (!is_collective &&
+        (rule.treatment != Treatment::compute || !runs_own_kernel(rule, inputs))) {
+        return nullptr;
+    }
+    auto call = std::make_unique<Call>();
+    state.muted++;
+    if (!is_collective && is_sampled() && is_jobs_thread()) {
+        call->is_wanted = show_start(function, rule, inputs);
+    }
+    return call;
+}
+
+void on_end(const at::RecordFunction &function, at::ObserverContext *context) {
+    const auto *call = static_cast<const Call *>(context);
+    if (!call) {
+        return;
+    }
+    if (call->is_wanted && call->exceptions == std::uncaught_exceptions()) {
+        state.values = outputs_of(function);
+        state.uses = nullptr;
+        call_python(listener.after, nullptr);
+    }
+    state.muted--;
+}
+
+} // namespace
+
+// Python keeps the two functions alive.
+extern "C" FD_API void fd_hook_audit_open(void *before, void *after) {
+    static torch::Library library(torch::Library::DEF, "firstdiff_audit", std::nullopt, __FILE__,
+                                  __LINE__);
+    library.def("values() -> Any[]", torch::CppFunction::makeFromBoxedFunction<fetch_values>());
+    listener.before = before;
+    listener.after = after;
+}
+
+// The share of ops that Python is shown.
+extern "C" FD_API void fd_hook_audit_listen(double rate) {
+    listener.rate = rate;
+    if (rate > 0 && !listener.handle) {
+        listener.handle = at::addGlobalCallback(at::RecordFunctionCallback(on_start, on_end)
+                                                    .needsInputs(true)
+                                                    .needsOutputs(true)
+                                                    .scopes({at::RecordScope::FUNCTION}));
+    } else if (rate <= 0 && listener.handle) {
+        at::removeCallback(std::exchange(listener.handle, 0));
+    }
+}
+
+extern "C" FD_API void fd_hook_audit_mute(int change) { state.muted += change; }
+extern "C" FD_API uint64_t fd_hook_audit_collectives() { return listener.collectives; }
+extern "C" FD_API uint64_t fd_hook_audit_compiled_regions() { return listener.compiled_regions; }
+
+} // namespace firstdiff::audit
