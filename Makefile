@@ -69,7 +69,7 @@ test-python: build $(VENV)/has-torch $(VENV)/has-test
 	$(with_package) $(tools)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadgroup $(PYTEST_ARGS)
 
 test-stacks: build $(VENV)/has-torch $(VENV)/has-test $(VENV)/has-stacks $(VENV)/has-old
-	OLD_TRANSFORMERS=$(abspath $(VENV))/old $(with_package) $(tools)/python -m pytest -m '' tests/integration/frameworks $(PYTEST_ARGS)
+	OLD_TRANSFORMERS=$(abspath $(VENV))/old $(with_package) $(tools)/python -m pytest -m '' tests/integration/frameworks tests/integration/audit $(PYTEST_ARGS)
 
 gpu-check:
 	@python='$(own_python)'; \
@@ -94,6 +94,7 @@ accuracy: build $(VENV)/has-torch $(VENV)/has-test
 	$(with_package) $(tools)/python bench/verdicts.py $(VERDICTS_ARGS)
 	$(with_package) $(tools)/python bench/accuracy.py $(ACCURACY_ARGS)
 	$(with_package) $(tools)/python bench/rounding.py $(ROUNDING_ARGS)
+	$(with_package) $(tools)/python bench/audit.py
 
 lint: build $(VENV)/has-torch $(VENV)/has-lint
 	@$(tools)/clang-format --dry-run --Werror $(c_files)

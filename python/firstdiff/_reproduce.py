@@ -1,4 +1,4 @@
-"""Runs one op on the inputs that `firstdiff confirm` saved beside this file. It needs only PyTorch.
+"""Runs one op on the inputs that `firstdiff confirm` or `audit` saved beside this file. It needs only PyTorch.
 
 python reproduce.py [MODULE...]    # imports each MODULE first, for an op that is not PyTorch's own
 """
@@ -7,6 +7,7 @@ import ctypes
 import importlib
 import json
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -67,14 +68,42 @@ def flatten(value: Any) -> list[torch.Tensor]:
     return [value] if isinstance(value, torch.Tensor) else []
 
 
-def run(name: str, call: dict[str, Any], saved: Tensors) -> list[torch.Tensor]:
+def mapped(value: Any, change: Callable[[Any], Any], kinds: Any = torch.Tensor) -> Any:
+    if type(value) in (list, tuple):
+        return type(value)(mapped(part, change, kinds) for part in value)
+    return change(value) if isinstance(value, kinds) else value
+
+
+def contiguous(values: Any) -> Any:
+    return mapped(values, lambda tensor: tensor.clone(memory_format=torch.contiguous_format))
+
+
+def widened(values: Any, real: torch.dtype = torch.float64) -> Any:
+    """Contiguous copies, with `real` in the place of each floating dtype."""
+
+    def widen(value: torch.Tensor | torch.dtype) -> Any:
+        if isinstance(value, torch.Tensor):
+            return value.to(widen(value.dtype), memory_format=torch.contiguous_format, copy=True)
+        return real if value.is_floating_point else real.to_complex() if value.is_complex else value
+
+    return mapped(values, widen, torch.Tensor | torch.dtype)
+
+
+def call_op(op: Any, values: list[Any]) -> Any:
+    given = list(zip(op._schema.arguments, values, strict=True))
+    keywords = {argument.name: value for argument, value in given if argument.kwarg_only}
+    return op(*(value for argument, value in given if not argument.kwarg_only), **keywords)
+
+
+def run(
+    name: str, call: dict[str, Any], saved: Tensors, change: Callable[[Any], Any] = lambda value: value
+) -> list[torch.Tensor]:
     """Calls the op on fresh inputs. Returns what it changed in place, and then its other results."""
     space, _, base = name.partition("::")
     op = getattr(getattr(getattr(torch.ops, space), base), call["overload"] or "default")
-    given = {key: decode(value, named(saved, f"input.{key}")) for key, value in call["arguments"].items()}
-    keywords = {argument.name: given[argument.name] for argument in op._schema.arguments if argument.kwarg_only}
+    given = {key: change(decode(value, named(saved, f"input.{key}"))) for key, value in call["arguments"].items()}
     with torch.no_grad():
-        results = flatten(op(*(value for key, value in given.items() if key not in keywords), **keywords))
+        results = flatten(call_op(op, list(given.values())))
     changed = flatten([value for key, value in given.items() if named(saved, f"output.{key}")])
     return changed + [result for result in results if not any(result is tensor for tensor in changed)]
 
@@ -82,6 +111,21 @@ def run(name: str, call: dict[str, Any], saved: Tensors) -> list[torch.Tensor]:
 def joined(tensors: list[torch.Tensor]) -> bytes:
     copies = (tensor.cpu().flatten().clone(memory_format=torch.contiguous_format) for tensor in tensors)
     return b"".join(ctypes.string_at(copy.data_ptr(), copy.nbytes) for copy in copies)
+
+
+def compare_twins(call: dict[str, Any], saved: Tensors) -> None:
+    own = run(OP, call, saved)[0]
+    for title, change in (("on contiguous copies", contiguous), ("in float64", widened)):
+        try:
+            twin = run(OP, call, saved, change)[0]
+        except Exception as error:
+            print(f"  {title}: {error!a:.200}")
+            continue
+        error_size = torch.dist(widened(own * 1.0), widened(twin * 1.0)) / widened(twin * 1.0).norm()
+        counts = [
+            f"{len(torch.unique(x))} distinct values and {int((x == 0).sum())} zeros" for x in (twin.real, own.real)
+        ]
+        print(f"  {title}: relative error {float(error_size):.3g}; {counts[0]}, against {counts[1]}")
 
 
 def main() -> None:
@@ -105,6 +149,8 @@ def main() -> None:
         print(f"run {side}, which had {settings!a}:")
         matches = ", ".join(f"{results.count(output)} as saved from {other}" for other, output in outputs.items())
         print(f"  {TIMES} calls; distinct results: {len(set(results))}; {matches}")
+        if call.get("has_twins"):
+            compare_twins(call, saved)
 
 
 if __name__ == "__main__":

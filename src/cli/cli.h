@@ -56,6 +56,7 @@ struct fd_cli {
 extern const fd_command fd_record_command;
 extern const fd_command fd_diff_command;
 extern const fd_command fd_check_command;
+extern const fd_command fd_audit_command;
 extern const fd_command fd_replicas_command;
 extern const fd_command fd_races_command;
 extern const fd_command fd_confirm_command;

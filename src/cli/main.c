@@ -10,9 +10,9 @@
 #include "trace/reader.h"
 
 static const fd_command *const commands[] = {
-    &fd_record_command, &fd_diff_command,    &fd_check_command,   &fd_replicas_command,
-    &fd_races_command,  &fd_confirm_command, &fd_explain_command, &fd_guard_command,
-    &fd_show_command,   &fd_doctor_command,  &fd_demo_command,
+    &fd_record_command,   &fd_diff_command,  &fd_check_command,   &fd_audit_command,
+    &fd_replicas_command, &fd_races_command, &fd_confirm_command, &fd_explain_command,
+    &fd_guard_command,    &fd_show_command,  &fd_doctor_command,  &fd_demo_command,
 };
 
 static void print_overview(FILE *out) {
@@ -28,6 +28,7 @@ static void print_overview(FILE *out) {
         "  firstdiff record -o bad -- python train.py --fused\n"
         "  firstdiff diff good bad\n"
         "  firstdiff check -- torchrun --nproc-per-node 2 train.py\n"
+        "  firstdiff audit -- python train.py\n"
         "  firstdiff replicas bad\n"
         "  firstdiff races bad\n"
         "  firstdiff confirm good bad\n"

@@ -79,6 +79,9 @@ struct fd_request {
     bool dry_run;
     bool force;
 
+    /* audit */
+    const char *sample;
+
     /* guard */
     const char *every;
     const char *on_drift;

@@ -6,8 +6,9 @@
 
 const char *fd_cause_name(fd_cause cause) {
     static const char *const names[] = {
-        "race",      "uninitialized", "unseen_write", "random",   "input",      "argument",
-        "code_path", "collective",    "operator",     "upstream", "not_finite", "missing_sync"};
+        "race",       "uninitialized", "unseen_write", "random",   "input",
+        "argument",   "code_path",     "collective",   "operator", "upstream",
+        "not_finite", "precision",     "missing_sync"};
     return (size_t)cause < FD_COUNT(names) ? names[cause] : "unknown";
 }
 

@@ -12,6 +12,7 @@ typedef enum fd_question {
     FD_ASKED_DIFF,
     FD_ASKED_RACES,
     FD_ASKED_NAN,
+    FD_ASKED_AUDIT,
     FD_ASKED_REPLICAS,
     FD_ASKED_EXPLAIN
 } fd_question;
@@ -131,6 +132,7 @@ struct fd_report {
     struct fd_excerpts *excerpts; /* the environment, source and tensors around the findings */
     struct fd_boundary_scope *boundaries; /* how runs whose ops cannot be paired were compared */
     struct fd_level_scope *levels;        /* what light runs and dropped steps leave out */
+    struct fd_audit_scope *audit;         /* what an audit checked and could not */
     struct fd_view *view;                 /* what the graph and the timeline draw */
 };
 

@@ -171,6 +171,45 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
 #define FD_KNOWN_CODE_SCORE 16.0
 #define FD_KNOWN_CODE_SCORE_IF_LARGE 2.0
 
+/* Audits. */
+
+/* An op may be off by this many roundings of its result and its inputs, and one more for each
+ * square root of the terms in its sums. bench/audit.py measures how near healthy ops come. */
+#define FD_AUDITED_ROUNDINGS 8.0
+/* And by this much in any dtype, since fast forms of exp, erf and the like are no fault. Chosen. */
+#define FD_LEAST_AUDITED_ERROR 1e-4
+/* An element may be off by float16's smallest number or, in other dtypes, by one whose square
+ * underflows in float32. */
+#define FD_SMALLEST_FLOAT16 0x1p-24
+#define FD_SMALLEST_SQUARED 0x1p-63
+
+/* A result is a one-off only if this many runs have no other. Chosen. */
+#define FD_FEWEST_RUNS_OF_ONE_OFF 11
+/* Hardware spoils a few elements or a tile, where another kernel or other state changes most. These
+ * are the most of a result that counts as local: for one large error, and for all else. Chosen. */
+#define FD_LARGEST_GLITCH 0.25
+#define FD_LARGEST_BIT_FLIP 0.002
+
+/* A backward may be this far from the derivative. Chosen: approximate forms are no fault. */
+#define FD_LEAST_DERIVATIVE_ERROR 2e-3
+/* And so many times the finite differences' own doubt: their spread and their kinks. Chosen. */
+#define FD_DERIVATIVE_DOUBTS 4.0
+/* A forward has steps if its slope changes by this share with the width of the difference. A
+ * quantizer's changes by all of it. Chosen. */
+#define FD_LEAST_ROUGHNESS 0.5
+
+/* A weight is stuck if rounding drops this share of its updates' magnitude. That is a finding if
+ * the stuck weights hold the second share of all elements: in bfloat16 the weights of norms alone
+ * are stuck in jobs that train well. Both chosen: the majority. */
+#define FD_LEAST_LOST_UPDATE 0.5
+#define FD_LEAST_STUCK_SHARE 0.5
+/* So many evenly spaced integers are taken for positions, and not for amounts. Chosen. */
+#define FD_FEWEST_POSITIONS 8
+/* A gradient underflows if this share of its magnitude becomes 0, in so many elements. Chosen: a
+ * softmax's tail has many such elements, and next to none of the magnitude. */
+#define FD_LEAST_UNDERFLOW_SHARE 0.25
+#define FD_FEWEST_UNDERFLOWS 32
+
 /* Evidence from elsewhere. */
 
 /* One run of a timeline counts as cut short if the other has at least this many more unpaired ops

@@ -102,7 +102,8 @@ static fd_imported_evidence *imported_of(fd_arena *arena, const fd_report *repor
     imported->kind = "firstdiff packet";
     imported->question = report->question;
     imported->observations = report->excerpts->observations;
-    for (size_t i = 0; i < FD_COUNT(limits); i++) {
+    /* An audit compares the tensors themselves. */
+    for (size_t i = report->audit != NULL; i < FD_COUNT(limits); i++) {
         FD_PUSH(arena, imported->limits, limits[i]);
     }
     for (size_t i = 0; i < report->replicated.count; i++) {

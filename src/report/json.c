@@ -220,6 +220,7 @@ static fd_status write_json(const fd_report *report, void *out, fd_error *error)
     }
     fd_json_close(&json);
     fd_json_imported(&json, report);
+    fd_json_audit(&json, report);
     fd_json_hypotheses(&json, report);
     write_env_diffs(&json, report);
     if (report->imported) {

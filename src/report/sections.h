@@ -47,6 +47,14 @@ void fd_write_replicas(fd_printer *printer, const fd_report *report);
 /* `drifted` is written for every question. */
 void fd_json_replicas(fd_json *json, const fd_report *report);
 
+/* The parts of a report that only `audit` has. All but the first do nothing for another report. */
+
+void fd_write_audit_verdict(fd_printer *printer, const fd_report *report);
+/* A clause that goes on from the line about what was checked. */
+void fd_write_audit_counts(fd_printer *printer, const fd_report *report);
+void fd_write_unchecked(fd_printer *printer, const fd_report *report);
+void fd_json_audit(fd_json *json, const fd_report *report);
+
 /* The parts of a report that only `explain` has. Each does nothing for another report. */
 
 /* The verdict, and what it was drawn from. Returns whether it wrote them. */

@@ -148,7 +148,7 @@ static void write_verdict(fd_printer *printer, const fd_report *report) {
     static const fd_style styles[] = {
         [FD_IDENTICAL] = FD_GREEN, [FD_DIVERGED] = FD_RED, [FD_INCONCLUSIVE] = FD_YELLOW};
     const char *word = fd_verdict_name(report->verdict);
-    if ((report->question == FD_ASKED_RACES || report->question == FD_ASKED_NAN) &&
+    if ((report->question == FD_ASKED_RACES || report->question == FD_ASKED_NAN || report->audit) &&
         report->verdict != FD_INCONCLUSIVE) {
         word = report->verdict == FD_IDENTICAL ? "clean" : "found";
     }
@@ -165,6 +165,9 @@ static void write_verdict(fd_printer *printer, const fd_report *report) {
         break;
     case FD_ASKED_NAN:
         write_nan_verdict(printer, report);
+        break;
+    case FD_ASKED_AUDIT:
+        fd_write_audit_verdict(printer, report);
         break;
     case FD_ASKED_REPLICAS:
         fd_write_replicas_verdict(printer, report);
@@ -191,6 +194,7 @@ static void write_scope(fd_printer *printer, const fd_report *report) {
     fd_write(printer, FD_PLAIN, " on ");
     fd_write_count(printer, FD_PLAIN, report->ranks, "rank");
     fd_write_coverage(printer, report);
+    fd_write_audit_counts(printer, report);
     if (report->unfingerprinted > 0) {
         fd_write(printer, FD_PLAIN, "; ");
         fd_write_count(printer, FD_YELLOW, report->unfingerprinted, "tensor");
@@ -386,6 +390,7 @@ static fd_status write_text(const fd_report *report, void *context, fd_error *er
     write_loss(&printer, report);
     fd_write_replicas(&printer, report);
     fd_write_imported(&printer, report);
+    fd_write_unchecked(&printer, report);
     fd_write_hypotheses(&printer, report);
     write_sentences(&printer, "lacking", &report->lacking);
     write_env_diffs(&printer, report);

@@ -72,6 +72,28 @@ static const char *const *const members[FD_OP_CLASS_COUNT] = {
     [FD_OP_FROM_PYTHON] = MEMBERS("aten::lift_fresh"),
     [FD_OP_RESTORES_GENERATOR] = MEMBERS("*set_rng_state"),
 
+    [FD_OP_DEPENDS_ON_FORM] = MEMBERS(
+        "aten::as_strided_*", "aten::_reshape_alias_copy", "aten::view_copy", "aten::nan_to_num*",
+        "aten::nextafter*", "aten::frexp", "aten::topk", "aten::*linalg_svd", "aten::*linalg_eig*",
+        "aten::linalg_qr", "aten::linalg_l[su]*", "aten::linalg_pinv", "aten::linalg_ldl*",
+        "aten::geqrf", "aten::_linalg_*det", "aten::*rnn*_backward", "aten::*_put*", "aten::put*",
+        "aten::*fake_quant*", "aten::_fused_moving_avg_obs*", "aten::_amp_*", "aten::*_like",
+        "aten::new_*", "aten::hash_tensor"),
+    [FD_OP_COMMUNICATES] = MEMBERS("c10d::*", "_c10d_functional*", "_dtensor::*", "symm_mem::*",
+                                   "*all_reduce*", "*allreduce*", "*all_gather*", "*allgather*",
+                                   "*all_to_all*", "*alltoall*", "*reduce_scatter*", "*barrier*",
+                                   "*broadcast*", "*send*", "*recv*", "*nccl*", "*shmem*"),
+    [FD_OP_QUANTIZES] = MEMBERS("aten::round*", "aten::floor*", "aten::ceil*", "aten::trunc*",
+                                "aten::*quantize*", "aten::bucketize", "aten::searchsorted"),
+    [FD_OP_HOLDS_PRODUCTS] =
+        MEMBERS("aten::*attention*", "aten::*rnn*", "aten::*lstm*", "aten::*gru*", "aten::*mv",
+                "aten::_trilinear", "aten::_euclidean_dist", "aten::*transformer*",
+                "aten::linalg_*", "aten::_linalg_*"),
+    [FD_OP_CONVERTS] = MEMBERS("aten::_to_copy", "aten::copy_", "aten::arange", "aten::add",
+                               "aten::sub", "aten::mul", "aten::div"),
+    [FD_OP_ALLOCATES] = MEMBERS("aten::empty*", "aten::new_empty*"),
+    [FD_OP_UNSCALES] = MEMBERS("aten::_amp_foreach_non_finite_check_and_unscale_"),
+
     [FD_OP_REDUCTION] = MEMBERS("*reduce*"),
     [FD_OP_ALL_TO_ALL] = MEMBERS("*alltoall*"),
     [FD_OP_SAME_ON_ALL_RANKS] = MEMBERS("*allreduce*", "*allgather*", "*broadcast*"),

@@ -43,6 +43,15 @@ typedef enum fd_op_class {
     FD_OP_FROM_PYTHON, /* how a list or an array becomes a tensor */
     FD_OP_RESTORES_GENERATOR,
 
+    /* For doing it again. */
+    FD_OP_DEPENDS_ON_FORM, /* another dtype or other strides may rightly give another result */
+    FD_OP_COMMUNICATES,
+    FD_OP_QUANTIZES,
+    FD_OP_HOLDS_PRODUCTS, /* of matrices, among other work */
+    FD_OP_CONVERTS,       /* it may give an input, or a range of numbers, the dtype of its result */
+    FD_OP_ALLOCATES,
+    FD_OP_UNSCALES, /* a loss scaler's */
+
     /* Collectives. */
     FD_OP_REDUCTION,
     FD_OP_ALL_TO_ALL,

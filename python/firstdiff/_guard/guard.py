@@ -280,6 +280,7 @@ class Guard(listeners.Listener, abc.ABC):
             if self.settings.on_drift == "repair":
                 yield f"They are not repaired until you name their replicas, as in {replicas}."
         yield "To find where it starts: firstdiff record -o RUN -- COMMAND, then firstdiff replicas RUN."
+        yield "A nondeterministic op is the usual reason, and one run names it: firstdiff audit -- COMMAND."
 
 
 def _leaves(state: Any) -> Iterator[Any]:

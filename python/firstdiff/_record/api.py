@@ -27,7 +27,7 @@ if TYPE_CHECKING:
     from .sessions import Options, Session
 
 
-def _parse_steps(steps: str | None) -> tuple[int, int | None]:
+def parse_steps(steps: str | None) -> tuple[int, int | None]:
     first, colon, end = (steps or ":").partition(":")
     if colon and all(part.isdecimal() for part in (first, end) if part) and (not end or int(first or 0) < int(end)):
         return int(first or 0), int(end) if end else None
@@ -41,7 +41,7 @@ def _make_options(folder: str, steps: str | None, level: str, last: int | None) 
         raise Error(f"level={level!r} is not a level; choose 'full' or 'light'")
     if last is not None and not (type(last) is int and 0 < last < 2**32):
         raise Error(f"last={last!r} is not a number of steps; give a whole number above 0, such as 10")
-    return Options(os.path.abspath(folder), *_parse_steps(steps), level == "light", last or 0)
+    return Options(os.path.abspath(folder), *parse_steps(steps), level == "light", last or 0)
 
 
 def _options_from_environment(folder: str) -> Options:

@@ -194,7 +194,11 @@ def _dispatch_custom_ops(module: ModuleType) -> None:
             definition._opoverload._enable_pyobj_dispatch(False)
 
 
+def keep_custom_ops_dispatched() -> None:
+    when_imported("torch._library.custom_ops", _dispatch_custom_ops)
+
+
 def install() -> None:
     hide_members_from_dynamo(sys.modules[__name__])
-    when_imported("torch._library.custom_ops", _dispatch_custom_ops)
+    keep_custom_ops_dispatched()
     _watch_extensions()

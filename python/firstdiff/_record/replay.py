@@ -16,7 +16,7 @@ from . import bindings
 _LONGEST_S = 60
 
 
-def _settings() -> dict[str, object]:
+def settings() -> dict[str, object]:
     precision = "highest"
     # This raises in a job that mixes the old and the new way to set it.
     with contextlib.suppress(RuntimeError):
@@ -40,7 +40,7 @@ def _describe_call(folder: Path) -> str:
         "op": labels["op"],
         "overload": labels["overload"],
         "arguments": json.loads(bindings.load().arguments()),
-        "settings": _settings(),
+        "settings": settings(),
     }
     (folder / "call.json").write_text(json.dumps(call, indent=1), "utf-8")
     return str(labels["op"])

@@ -67,7 +67,7 @@ def _clear_current() -> None:
     current = recording = recording_ops = None
 
 
-def _comes_from_signal_handler(error: Exception) -> bool:
+def comes_from_signal_handler(error: Exception) -> bool:
     """Python runs a handler wherever the main thread happens to be, and passes it the frame that it interrupts."""
     handlers = {getattr(signal.getsignal(number), "__code__", None) for number in signal.valid_signals()}
     for (interrupted, _), (frame, _) in itertools.pairwise(traceback.walk_tb(error.__traceback__)):
@@ -134,7 +134,7 @@ class Session:
             self._fail_on_bug(error)
 
     def _fail_on_bug(self, error: Exception) -> None:
-        if _comes_from_signal_handler(error):
+        if comes_from_signal_handler(error):
             raise error
         self._fail(f"{type(error).__name__}: {error}; please report this as a bug in firstdiff")
 

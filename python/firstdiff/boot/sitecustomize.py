@@ -1,4 +1,4 @@
-"""Python runs this at start-up in every process of a recorded or guarded job, since its folder is on PYTHONPATH.
+"""Python runs this at start-up in every process of a job that firstdiff starts, since its folder is on PYTHONPATH.
 
 It waits for torch to be imported, and then starts firstdiff. That Python need not have firstdiff installed, so the
 package is loaded by its path. The job may also start tools on an old Python, so this file keeps to the syntax of 3.6.
@@ -13,7 +13,11 @@ from types import ModuleType
 _FOLDER = os.path.dirname(os.path.abspath(__file__))
 _OLDEST_PYTHON = (3, 10)
 # The variable that asks for it, the module that starts it, and what the job is without it.
-_SERVICES = (("FIRSTDIFF_RUN", "_record.api", "unrecorded"), ("FIRSTDIFF_GUARD", "_guard.api", "unguarded"))
+_SERVICES = (
+    ("FIRSTDIFF_RUN", "_record.api", "unrecorded"),
+    ("FIRSTDIFF_GUARD", "_guard.api", "unguarded"),
+    ("FIRSTDIFF_AUDIT", "_audit.api", "unaudited"),
+)
 
 
 class _PackageFinder:

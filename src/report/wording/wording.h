@@ -43,6 +43,9 @@ typedef fd_status fd_worded_writer(const fd_report *worded, void *context, fd_er
 fd_status fd_write_worded(const fd_report *report, fd_worded_writer *write, void *context,
                           fd_error *error);
 
+/* Why an audit left an op out: "it draws random numbers". */
+const char *fd_unchecked_text(const char *reason);
+
 /* For the wordings. */
 const char *fd_phrase(const fd_wording *to, const char *format, ...) FD_PRINTF(2);
 void fd_word_note(fd_wording *to, const char *format, ...) FD_PRINTF(2);

@@ -9,7 +9,20 @@ from console import assert_trouble
 
 from support.jobs import run_firstdiff
 
-COMMANDS = ["record", "diff", "check", "replicas", "races", "confirm", "explain", "guard", "show", "doctor", "demo"]
+COMMANDS = [
+    "record",
+    "diff",
+    "check",
+    "audit",
+    "replicas",
+    "races",
+    "confirm",
+    "explain",
+    "guard",
+    "show",
+    "doctor",
+    "demo",
+]
 
 
 def test_help_lists_each_command_with_an_example():
@@ -71,6 +84,9 @@ def test_the_module_and_the_binary_give_one_version():
         ("record -o run --steps 1:2:3 -- true", "A:B"),
         ("record -o run --steps 3:3 -- true", "holds no step"),
         ("check --json", "needs a command"),
+        ("audit --sample 0 -- true", "above 0"),
+        ("audit --sample 150% -- true", "above 0"),
+        ("audit --sample 1x -- true", "above 0"),
         ("show", "one run"),
         ("show a --rank -1", "from 0"),
         ("show a --nan --ops", "choose one"),

@@ -1,0 +1,1 @@
+"""`firstdiff audit`, inside the job: it does ops again and measures. `src/analysis/audit` judges the measurements."""

@@ -1,0 +1,72 @@
+"""What an audit calls in C: the functions of hook/audit.cpp, and those of src/analysis/audit/audit.h."""
+
+import contextlib
+import ctypes
+import enum
+import functools
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from .. import _library
+from .._record import bindings, build
+
+Record = dict[str, Any]
+
+
+class Trait(enum.IntFlag):
+    """As fd_audit_trait."""
+
+    HAS_NO_TWIN = 1
+    COMMUNICATES = 2
+    QUANTIZES = 4
+    MULTIPLIES_MATRICES = 8
+    CONVERTS = 16
+    ALLOCATES = 32
+    UNSCALES = 64
+    IS_GENERATED = 128
+
+
+class Unchecked(BaseException):
+    """Its argument is a reason that src/report/wording/audit.c knows. The job's `except Exception` must let it by."""
+
+
+@functools.cache
+def traits_of(op: str) -> Trait:
+    return Trait(_library.load().fd_audit_traits(bindings.encode(op)))
+
+
+def is_suspect(record: Record) -> bool:
+    """Whether the report may speak of this measurement, so that it is worth more work and a place in the log."""
+    return bool(_library.load().fd_audit_suspects(json.dumps(record).encode()))
+
+
+class Hook:
+    def __init__(self, before: Callable[[str, str, str, int, int], bool], after: Callable[[], None]) -> None:
+        bindings.load()
+        library = ctypes.PyDLL(str(build.build_hook()))
+        self._callbacks = ctypes.py_object(before), ctypes.py_object(after)
+        library.fd_hook_audit_open(*self._callbacks)
+        self.listen, self._mute = library.fd_hook_audit_listen, library.fd_hook_audit_mute
+        self.listen.argtypes = (ctypes.c_double,)
+        self.collectives = library.fd_hook_audit_collectives
+        self.compiled_regions = library.fd_hook_audit_compiled_regions
+        self.collectives.restype = self.compiled_regions.restype = ctypes.c_uint64
+        self._values = torch.ops.firstdiff_audit.values.default
+
+    def values(self) -> list[Any]:
+        """The op's arguments in `before`, and its results in `after`."""
+        try:
+            return list(self._values())
+        except RuntimeError:
+            raise Unchecked("layout") from None
+
+    @contextlib.contextmanager
+    def muted(self) -> Iterator[None]:
+        self._mute(1)
+        try:
+            yield
+        finally:
+            self._mute(-1)
