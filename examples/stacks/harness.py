@@ -114,7 +114,9 @@ def plant(module: nn.Module, completed_steps: Callable[[], int]) -> None:
         is_last_rank = not dist.is_initialized() or rank() == dist.get_world_size() - 1
         return 1.5 if os.environ.get("FAULT") == phase and is_last_rank and completed_steps() == FAULTY_STEP else 1.0
 
-    def scale(_module: nn.Module, _inputs: object, output: Tensor) -> Tensor:
+    def scale(_module: nn.Module, _inputs: object, output: Any) -> Any:
+        if isinstance(output, tuple):
+            return scale(_module, _inputs, output[0]), *output[1:]
         return _ScaleGradient.apply(output * gain("forward"), gain("backward"))
 
     module.register_forward_hook(scale)

@@ -9,14 +9,19 @@ from harness import STEPS, Model, batches, loss_of, main, plant
 from torch import Tensor
 
 MICRO_BATCHES = 2
+STAGE3 = {"stage": 3, "stage3_param_persistence_threshold": 20, "sub_group_size": 500}
+ON_HOST = {"device": "cpu", "pin_memory": False}
+# The first step overflows, and is skipped.
+FLOAT16 = {"enabled": True, "initial_scale_power": 17, "hysteresis": 1}
 
 
-def _train(zero: dict[str, Any], **settings: Any) -> Iterable[Tensor]:
+def _train(zero: dict[str, Any], model: Model | None = None, **settings: Any) -> Iterable[Tensor]:
     """Two parameter groups, since ZeRO calls the optimizer once for each; and buckets that fill many times a step."""
-    model = Model()
+    model = model or Model()
+    sizes = [(weight, len(getattr(weight, "ds_shape", weight.shape))) for weight in model.parameters()]
     groups = [
-        {"params": [weight for weight in model.parameters() if weight.ndim == 2]},
-        {"params": [weight for weight in model.parameters() if weight.ndim == 1], "weight_decay": 0.0},
+        {"params": [weight for weight, ndim in sizes if ndim == 2]},
+        {"params": [weight for weight, ndim in sizes if ndim == 1], "weight_decay": 0.0},
     ]
     config = {
         "train_micro_batch_size_per_gpu": 4,
@@ -60,15 +65,41 @@ def stage2_bfloat16() -> Iterable[Tensor]:
     return _train({"stage": 2}, bf16={"enabled": True})
 
 
+def stage0_float16() -> Iterable[Tensor]:
+    return _train({"stage": 0}, fp16=FLOAT16)
+
+
+def stage2_float16() -> Iterable[Tensor]:
+    return _train({"stage": 2}, fp16=FLOAT16)
+
+
+def stage2_offload() -> Iterable[Tensor]:
+    return _train({"stage": 2, "offload_optimizer": ON_HOST}, zero_force_ds_cpu_optimizer=False)
+
+
 def stage3() -> Iterable[Tensor]:
-    return _train({"stage": 3, "stage3_param_persistence_threshold": 20, "sub_group_size": 500})
+    return _train(STAGE3)
+
+
+def stage3_offload() -> Iterable[Tensor]:
+    return _train({**STAGE3, "offload_optimizer": ON_HOST, "offload_param": ON_HOST}, zero_force_ds_cpu_optimizer=False)
+
+
+def stage3_init() -> Iterable[Tensor]:
+    """Each layer is partitioned as it is built."""
+    with deepspeed.zero.Init(config_dict_or_path={"train_micro_batch_size_per_gpu": 4, "zero_optimization": STAGE3}):
+        model = Model()
+    return _train(STAGE3, model)
 
 
 def join() -> None:
     deepspeed.init_distributed("gloo")
 
 
-JOBS = (stage0_bfloat16, stage1, stage1_bfloat16, stage2, stage2_overlap, stage2_bfloat16, stage3)
+JOBS = (
+    *(stage0_bfloat16, stage0_float16, stage1, stage1_bfloat16),
+    *(stage2, stage2_overlap, stage2_bfloat16, stage2_float16, stage2_offload, stage3, stage3_offload, stage3_init),
+)
 
 if __name__ == "__main__":
     main(JOBS, __doc__, join)

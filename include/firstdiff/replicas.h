@@ -80,6 +80,9 @@ typedef struct fd_declaration {
     bool is_marked_shard;   /* by Megatron */
     bool is_marked_shared;  /* with another pipeline stage */
     bool is_whole_in_stage; /* all ranks of its pipeline stage must agree */
+    /* Megatron's process groups that must agree, or NULL. The second replaces the stage. */
+    const char *data_parallel_group;
+    const char *tensor_parallel_group;
 } fd_declaration;
 
 /* For all the parameters of one rank. `receive` is called once, with a declaration for each, which

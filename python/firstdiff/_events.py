@@ -1,4 +1,4 @@
-"""The one set of patches on backward and on the `step` of optimizers and scalers, for the recorder and the guard.
+"""The one set of patches on backward and on the `step` of optimizers and their wrappers, for recorder and guard.
 
 The patches are put in once and stay. When both have subscribed, the order is fixed, whichever came first:
 
@@ -21,6 +21,8 @@ from torch.optim.optimizer import (
     register_optimizer_step_pre_hook,
 )
 
+from . import _adapters
+from ._adapters.layout import FrameworkStep
 from ._patching import Function, hide_from_dynamo, replace
 
 # The arguments of a call to `step`, which begin with the optimizer.
@@ -43,6 +45,10 @@ class Subscriber:
 
     def run_scaled_step(self, optimizer: Any, run: Callable[[], Any]) -> Any:
         """`GradScaler.step`, which calls the optimizer's `step` unless the gradients overflowed."""
+        return run()
+
+    def run_framework_step(self, step: FrameworkStep, run: Callable[[], Any]) -> Any:
+        """That of DeepSpeed or Megatron, which calls optimizers' `step` unless the gradients overflowed."""
         return run()
 
     def before_step(self, optimizer: Any, arguments: StepArguments, frame: FrameType | None) -> StepArguments | None:
@@ -71,6 +77,7 @@ def subscribe(subscriber: Subscriber, *, changes_state: bool = False) -> None:
     after_step_hook = _install()
     hide_from_dynamo(type(subscriber).run_backward, with_callees=False)
     hide_from_dynamo(type(subscriber).run_scaled_step, with_callees=False)
+    hide_from_dynamo(type(subscriber).run_framework_step, with_callees=False)
     _subscribers.insert(0 if changes_state else len(_subscribers), subscriber)
     if changes_state:
         hooks: Any = _global_optimizer_post_hooks
@@ -116,6 +123,13 @@ def _watch_scaled_step(step: Function) -> Function:
     return run_scaled_step
 
 
+def _run_framework_step(step: FrameworkStep, run: Callable[[], Any]) -> Any:
+    if not is_dynamo_compiling():
+        for subscriber in _subscribers:
+            run = functools.partial(subscriber.run_framework_step, step, run)
+    return run()
+
+
 def _watch_saving(check_file: Function) -> Function:
     """It wraps what `torch.save` calls first, since the job may have imported `save` itself by name."""
 
@@ -151,5 +165,6 @@ def _install() -> int:
     replace(_watch_backward, "_engine_run_backward", torch.autograd, torch.autograd.graph)
     replace(_watch_scaled_step, "step", torch.amp.GradScaler)
     replace(_watch_saving, "_check_save_filelike", torch.serialization)
+    _adapters.watch_steps(hide_from_dynamo(_run_framework_step, with_callees=False))
     register_optimizer_step_pre_hook(_before_step)
     return register_optimizer_step_post_hook(_after_step).id

@@ -4,6 +4,7 @@ An adapter says, as far as its framework changes them: where a step ends, which 
 hold, where its gradients are, and how it shards. It answers in the terms of `layout.py`. This file combines the
 adapters' answers, so a new framework is a new file and a line in each function here that it bears on.
 
+`masters.py` does by their values what an adapter does for master tensors, for optimizers that have none.
 `inductor.py` and `triton.py` are of another kind: they make ops of kernels, and `_record/patches.py` installs them.
 """
 
@@ -21,7 +22,7 @@ from .layout import Master, Span, StepRunner
 # torch.compile and Lightning's Fabric, which need no adapter besides.
 _WRAPPED_AS = (*fsdp.WRAPPED_AS, "_checkpoint_wrapped_module", "_orig_mod", "_forward_module")
 # These hold it as `module`, which is too common a name to go by.
-_WRAPPER_CLASSES = (*ddp.WRAPPER_CLASSES, *deepspeed.WRAPPER_CLASSES)
+_WRAPPER_CLASSES = (*ddp.WRAPPER_CLASSES, *deepspeed.WRAPPER_CLASSES, *megatron.WRAPPER_CLASSES)
 
 
 def children(module: Module) -> list[tuple[str, Module]]:
@@ -54,6 +55,7 @@ def class_name(module: Module) -> str:
 def watch_steps(run_step: StepRunner) -> None:
     """Has `run_step` run each step of the frameworks whose steps are not those of the optimizer."""
     deepspeed.watch_steps(run_step)
+    megatron.watch_steps(run_step)
 
 
 def is_allocating_state(step: FrameType) -> bool:
@@ -78,12 +80,35 @@ def describe_sharding(parameter: Any) -> list[str]:
 
 def describe_groups(modules: Sequence[Module], masters: list[Master]) -> dict[int, str]:
     """By a parameter's id, the words that say across which process group a framework keeps it equal, and how."""
-    words = dict([*fsdp.describe_ignored(modules), *ddp.describe_groups(modules), *deepspeed.describe_groups(masters)])
+    described = [*fsdp.describe_ignored(modules), *ddp.describe_groups(modules), *megatron.describe_groups(modules)]
+    for master in masters:
+        if group := getattr(master.gathered_over, "group_name", None):
+            described += [(id(parameter), f"zero_group={group}") for parameter, _ in master.spans]
     if averagers := local_sgd.find_averagers():
         word = f"local_sgd_after={min(map(local_sgd.warmup_left, averagers))}"
         trained = {id(each) for module in modules for each in module.parameters(recurse=False) if each.requires_grad}
-        words.update({key: f"{words.get(key, '')} {word}".strip() for key in trained})
-    return words
+        described += [(key, word) for key in trained]
+    words: dict[int, dict[str, str]] = {}
+    for key, text in described:
+        words.setdefault(key, {})[text.partition("=")[0]] = text
+    return {key: " ".join(own.values()) for key, own in words.items()}
+
+
+def describe_settings(modules: Sequence[Module]) -> Iterator[tuple[str, object]]:
+    """Those of a framework that its models hold, for the facts `setting.KEY`."""
+    return megatron.describe_settings(modules)
+
+
+def gradient_for_optimizer(tensor: Any) -> Any:
+    """What an optimizer reads as the gradient of a tensor that it holds; None if there is none."""
+    decoupled = megatron.gradient_for_optimizer(tensor)
+    return tensor.grad if decoupled is None else decoupled
+
+
+def accumulated_gradient(parameter: Any) -> Any:
+    """Where backward leaves the gradient of a model's parameter; None if there is none."""
+    main = megatron.accumulated_gradient(parameter)
+    return parameter.grad if main is None else main
 
 
 def is_hidden_shard(parameter: Any) -> bool:

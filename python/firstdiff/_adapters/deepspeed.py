@@ -14,6 +14,7 @@ import torch
 
 from .._patching import Function, replace, when_imported
 from .layout import FrameworkStep, Master, Span, StepRunner
+from .masters import whole
 
 WRAPPER_CLASSES = ("DeepSpeedEngine",)
 # The engine's methods give the values that are in force, where its config may say "auto" or nothing.
@@ -90,19 +91,12 @@ def _masters(optimizer: Any) -> list[Master]:
     if "fp32_groups_flat" in attributes:
         return list(map(_partition_of_joined, attributes["fp32_groups_flat"], attributes["fp16_groups"]))
     return [
-        Master(copy, [(parameter, Span(tuple(parameter.shape), 0, parameter.numel()))])
+        Master(copy, [(parameter, whole(parameter))])
         for copies, parameters in zip(
             attributes.get("fp32_groups", ()), attributes.get("fp16_groups", ()), strict=False
         )
         for copy, parameter in zip(copies, parameters, strict=True)
     ]
-
-
-def describe_groups(masters: list[Master]) -> Iterator[tuple[int, str]]:
-    """The id of each parameter that is gathered after a step, with its word of the `sharding` fact."""
-    for master in masters:
-        if group := getattr(master.gathered_over, "group_name", None):
-            yield from ((id(parameter), f"zero_group={group}") for parameter, _ in master.spans)
 
 
 def _settings(engine: Any) -> Iterator[tuple[str, object]]:
@@ -114,8 +108,8 @@ def _settings(engine: Any) -> Iterator[tuple[str, object]]:
 def _watch_stepping(take_step: Function, run_step: StepRunner) -> Function:
     def stepping(engine: Any, /, *args: Any, **kwargs: Any) -> Any:
         step = FrameworkStep(
-            optimizer=lambda: vars(engine.optimizer).get("optimizer", engine.optimizer),
-            masters=lambda: _masters(engine.optimizer),
+            optimizers=lambda: [vars(engine.optimizer).get("optimizer", engine.optimizer)],
+            masters=lambda: [_masters(engine.optimizer)],
             settings=lambda: _settings(engine),
         )
         return run_step(step, functools.partial(take_step, engine, *args, **kwargs))

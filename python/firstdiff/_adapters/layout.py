@@ -42,22 +42,33 @@ class Master(NamedTuple):
     spans: list[tuple[torch.Tensor, Span]]
     # The process group over which the whole parameters are gathered after each step, if they are.
     gathered_over: Any = None
+    # False for a view of the parameter itself.
+    is_copy: bool = True
+    # When the step returns, the parameters have only this rank's spans of the update; or, for the second, none of it.
+    is_gathered_late: bool = False
+    is_copied_late: bool = False
 
 
 class FrameworkStep(NamedTuple):
-    """One step of a framework that wraps the optimizer, and may call it any number of times.
+    """One step of a framework that wraps optimizers, and may call each any number of times.
 
     The fields are functions so that the recorder can call them where their failure does not reach the job.
     """
 
-    optimizer: Callable[[], Any]
-    masters: Callable[[], list[Master]]
+    optimizers: Callable[[], list[Any]]
+    # Those of each optimizer.
+    masters: Callable[[], list[list[Master]]]
     # Recorded as the facts `setting.KEY`.
     settings: Callable[[], Iterable[tuple[str, object]]]
 
 
 # It is given a step, and the function that takes the step.
 StepRunner = Callable[[FrameworkStep, Callable[[], Any]], Any]
+
+
+def part_of(buffer: torch.Tensor, span: Span) -> Any:
+    """The buffer itself where it has the parameter's shape, and so may have any strides or be a DTensor; else a cut."""
+    return buffer if buffer.shape == span.shape and buffer.numel() == span.length else cut(buffer, span)
 
 
 def cut(buffer: torch.Tensor, span: Span) -> Cut | None:

@@ -78,6 +78,8 @@ class ParamInfo(NamedTuple):
     # Its `start` is that of another rank, which it is close to.
     is_near: bool = False
     shape: Sequence[int] = ()
+    # It gets its master's update only after the step has returned.
+    is_updated_late: bool = False
 
     @classmethod
     def from_json(cls, fields: Sequence[Any]) -> "ParamInfo":
@@ -323,6 +325,7 @@ def _merge(links: Sequence[_Link], is_proven: bool) -> list[Agreement]:
 def _syncs_after_step(infos: Sequence[ParamInfo], agreements: Sequence[Agreement]) -> bool:
     unstepped = {(info.rank, info.name) for info in infos if info.is_unstepped}
     has_masters = bool(unstepped) and any(not info.model for info in infos)
+    has_masters |= any(info.is_updated_late for info in infos)
     return has_masters or any(0 < len(unstepped.intersection(a.members)) < len(a.members) for a in agreements)
 
 

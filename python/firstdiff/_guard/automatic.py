@@ -118,7 +118,9 @@ class AutomaticGuard(Guard):
                 self._untrained[f"untrained {class_name(model)}{place}"] = model
 
     def param_table(self) -> list[ParamEntry]:
-        return list_parameters(self.models(), list(self.optimizers), self._holders, dict(self._untrained))
+        return list_parameters(
+            self.models(), list(self.optimizers), self._holders, dict(self._untrained), self._masters
+        )
 
     def before_backward(self) -> None:
         super().before_backward()

@@ -44,6 +44,9 @@ class Declaration(NamedTuple):
 
     axes: Sequence[DeclaredAxis]
     ddp_group: str | None
+    zero_group: str | None
+    data_parallel_group: str | None
+    tensor_parallel_group: str | None
     shard_key: int
     is_expert: bool
     is_marked_shard: bool
@@ -81,6 +84,8 @@ class _Declaration(ctypes.Structure):
         ("is_marked_shard", ctypes.c_bool),
         ("is_marked_shared", ctypes.c_bool),
         ("is_whole_in_stage", ctypes.c_bool),
+        ("data_parallel_group", ctypes.c_char_p),
+        ("tensor_parallel_group", ctypes.c_char_p),
     )
 
 
@@ -101,7 +106,8 @@ def _describe(entry: ParamEntry, groups: dict[int, str]) -> _DescribedParam:
 
 def declarations_of(entries: Sequence[ParamEntry], modules: Sequence[Module]) -> list[Declaration]:
     """`entries` are all of this rank's parameters, and `modules` include their wrappers."""
-    groups = _adapters.describe_groups(modules, [])
+    masters = {id(entry.master[0]): entry.master[0] for entry in entries if entry.master}
+    groups = _adapters.describe_groups(modules, list(masters.values()))
     described = (_DescribedParam * len(entries))(*(_describe(entry, groups) for entry in entries))
     rank_sets: dict[int, frozenset[int]] = {}
     declarations = []
@@ -117,6 +123,9 @@ def declarations_of(entries: Sequence[ParamEntry], modules: Sequence[Module]) ->
                 Declaration(
                     [copy_axis(axis) for axis in own.axes[: own.axis_count]],
                     own.ddp_group and own.ddp_group.decode(),
+                    own.zero_group and own.zero_group.decode(),
+                    own.data_parallel_group and own.data_parallel_group.decode(),
+                    own.tensor_parallel_group and own.tensor_parallel_group.decode(),
                     own.shard_key,
                     own.is_expert,
                     own.is_marked_shard or param.is_shard,

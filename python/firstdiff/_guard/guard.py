@@ -4,7 +4,7 @@ import abc
 import contextlib
 import time
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch.nn import Module
 
 from .._adapters import local_sgd
+from .._adapters.layout import Master
+from .._adapters.masters import MasterTable
 from .._events import unrecorded
 from . import listeners
 from .channel import Channel, RankMissingError, meet
@@ -45,6 +47,7 @@ class Guard(listeners.Listener, abc.ABC):
         self._averagers: weakref.WeakSet[Any] = weakref.WeakSet()
         self._averaged_at = self._checked_at = -1
         self._holders: dict[str, str] = {}
+        self._masters = MasterTable()
         self._repaired: set[str] = set()
         self._is_off = False
         # A job that syncs after the step is checked before its next one, once a backward pass shows that it has synced.
@@ -54,7 +57,7 @@ class Guard(listeners.Listener, abc.ABC):
     def models(self) -> Sequence[Module | None]: ...
 
     def param_table(self) -> list[ParamEntry]:
-        return list_parameters(self.models(), list(self.optimizers), self._holders)
+        return list_parameters(self.models(), list(self.optimizers), self._holders, masters=self._masters)
 
     def reset(self) -> None:
         """For a job that goes on to train something else."""
@@ -79,12 +82,23 @@ class Guard(listeners.Listener, abc.ABC):
     def _list_state(self) -> tuple[list[ParamEntry], list[Any]]:
         return self.param_table(), [] if self._is_local() else list(self.optimizers)
 
+    def note_masters(self, optimizer: Any, masters: Callable[[], list[Master]]) -> None:
+        with self.catching_failures():
+            self._masters.declare(optimizer, masters())
+
+    def _infer_masters(self, optimizer: Any) -> None:
+        with self.catching_failures(), unrecorded():
+            entries = list_parameters(self.models(), [], dict(self._holders))
+            self._masters.infer(optimizer, self.steps, {id(entry.parameter): entry.parameter for entry in entries})
+
     def before_step(self, optimizer: Any) -> None:
         size = sum(len(group["params"]) for group in optimizer.param_groups)
         if self._save_check is not None:
             self._save_check.begin_step()
-        if self.optimizers.get(optimizer) != size:
-            self.optimizers[optimizer] = size
+        is_changed, self.optimizers[optimizer] = self.optimizers.get(optimizer) != size, size
+        if self._masters.wants_reading(optimizer, self.steps):
+            self._infer_masters(optimizer)
+        if is_changed:
             with self.catching_failures():
                 self._averagers.update(local_sgd.find_averagers())
                 self._observe(self.steps)
@@ -115,7 +129,7 @@ class Guard(listeners.Listener, abc.ABC):
         return self._checker is not None and self._checker.syncs_after_step
 
     def _end_step(self) -> None:
-        # DeepSpeed steps its optimizer once for each group of parameters.
+        # A wrapper may step its optimizer once for each group of parameters.
         if self._syncs_after_step() and not self._has_run_backward:
             return
         self._has_run_backward = False

@@ -21,6 +21,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _events
 from .._adapters import local_sgd
+from .._adapters.layout import FrameworkStep, Master
 from .._events import Backward, StepArguments
 from .._patching import Function, hide_from_dynamo, replace, when_imported
 from .._report import Error
@@ -36,11 +37,14 @@ class Listener:
         """Whether it wants to hear of this optimizer's steps."""
         return False
 
+    def note_masters(self, optimizer: Any, masters: Callable[[], list[Master]]) -> None:
+        """A framework is about to step the optimizer."""
+
     def before_step(self, optimizer: Any) -> None:
         pass
 
     def after_step(self, optimizer: Any) -> None:
-        """Also after one that a GradScaler skipped."""
+        """Also after one that a GradScaler or a framework skipped."""
 
     def before_backward(self) -> None:
         pass
@@ -73,6 +77,7 @@ class _Progress(threading.local):
     # Inside a Join, ranks take different numbers of steps.
     joins = 0
     has_scalar_loss = False
+    is_in_framework_step = False
 
 
 _progress = _Progress()
@@ -120,7 +125,7 @@ def _listeners_for(optimizer: Any) -> list[Listener]:
     steps only to allocate the optimizer's state.
     """
     followers = [listener for listener in list(_listeners) if listener.follows(optimizer)]
-    if not followers or _progress.joins or not is_distributed():
+    if not followers or _progress.joins or _progress.is_in_framework_step or not is_distributed():
         return []
     stepping = []
     for frame in _callers():
@@ -171,6 +176,30 @@ class _Dispatcher(_events.Subscriber):
         result = run()
         if _progress.steps_ended == before:
             _after_skipped_step(optimizer)
+        return result
+
+    def run_framework_step(self, step: FrameworkStep, run: Callable[[], Any]) -> Any:
+        """The model is updated only as it ends, so the optimizers' own calls do not count."""
+        try:
+            optimizers = step.optimizers()
+        except AttributeError:
+            return run()
+        masters = functools.cache(step.masters)
+        for index, optimizer in enumerate(optimizers):
+            for listener in _listeners_for(optimizer):
+                listener.note_masters(optimizer, functools.partial(lambda place: masters()[place], index))
+        for optimizer in optimizers:
+            for listener in _listeners_for(optimizer):
+                listener.before_step(optimizer)
+        _progress.is_in_framework_step = True
+        try:
+            result = run()
+        finally:
+            _progress.is_in_framework_step = False
+        _progress.steps_ended += 1
+        for optimizer in optimizers:
+            for listener in _listeners_for(optimizer):
+                listener.after_step(optimizer)
         return result
 
     @_eager

@@ -28,9 +28,9 @@ _REASONS = {
 }
 
 
-def first_gradient(parameter: Any) -> Gradient | None:
+def first_gradient(gradient: Any) -> Gradient | None:
     """None if it is zero or not finite, since such gradients are equal on unrelated ranks too."""
-    seen = try_fingerprint(local(parameter.grad))
+    seen = try_fingerprint(local(gradient))
     if seen is None or not seen.max_abs or seen.has_nan or seen.has_inf:
         return None
     return Gradient(seen.digest, seen.sketch)
@@ -60,7 +60,14 @@ def _claims(declaration: Declaration) -> Iterator[Claim]:
             yield _claim(axis.ranks, _REASONS[axis.relation].format(axis.name), axis.relation != Relation.PLAIN)
     if declaration.ddp_group is not None:
         yield Claim(f"ddp:{declaration.ddp_group}", "DDP replicates them")
-    if declaration.is_whole_in_stage and not listeners.stage_peers:
+    if declaration.zero_group is not None:
+        yield Claim(f"zero:{declaration.zero_group}", "their optimizer gathers them after each step")
+    if declaration.data_parallel_group is not None:
+        yield Claim(f"data:{declaration.data_parallel_group}", "they are in one of Megatron's data-parallel groups")
+    if declaration.tensor_parallel_group is not None:
+        reason = "Megatron does not shard them over its tensor-parallel group"
+        yield Claim(f"tensor:{declaration.tensor_parallel_group}", reason, is_certain=False)
+    elif declaration.is_whole_in_stage and not listeners.stage_peers:
         yield Claim("stage", "Megatron's attributes say that they are not sharded", is_certain=False)
 
 
@@ -107,9 +114,9 @@ class ParamScan:
             if entry.name not in self._seen and (info := _first_info(entry)):
                 self._seen[entry.name] = info._replace(built=self._built.get(entry.name), since=step)
                 self.is_stale = True
-            if entry.name not in self._trained and entry.name in self._seen and entry.parameter.grad is not None:
+            if entry.name not in self._trained and entry.name in self._seen and entry.gradient is not None:
                 self._seen[entry.name] = self._seen[entry.name]._replace(
-                    gradient=first_gradient(entry.parameter), since=step
+                    gradient=first_gradient(entry.gradient), since=step
                 )
                 self._trained.add(entry.name)
                 self.is_stale = True
@@ -122,6 +129,7 @@ class ParamScan:
             model="" if entry.model is None else entry.holder,
             module=entry.name.rpartition(".")[0],
             is_unstepped=entry.parameter.requires_grad and not entry.is_stepped and entry.is_in_trained_model,
+            is_updated_late=bool(entry.master and (entry.master[0].is_copied_late or entry.master[0].is_gathered_late)),
         )
         if rule := rule_for(entry.name, self._rules):
             group = rule.group_of(info.rank, all_ranks)

@@ -4,6 +4,7 @@ Nothing here is kept between steps: FSDP swaps parameters, and `swap_tensors` re
 """
 
 import gc
+import math
 import weakref
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,8 +13,10 @@ from typing import Any
 import torch
 from torch.nn import Module
 
-from .._adapters import ddp, fsdp, walk
+from .._adapters import accumulated_gradient, ddp, fsdp, gradient_for_optimizer, megatron, partition_of, walk
 from .._adapters.dtensor import local
+from .._adapters.layout import Cut, Master, Span, part_of
+from .._adapters.masters import MasterTable
 from .._fingerprint import Fingerprint, fingerprint
 from .._report import Error
 from .drift import PARAMETER_KEY
@@ -34,6 +37,24 @@ class ParamEntry:
     # Such as "model 0".
     holder: str = ""
     is_in_trained_model: bool = True
+    # What the optimizer holds in its place, and which of its elements.
+    master: tuple[Master, Span] | None = None
+
+    @property
+    def gradient(self) -> Any:
+        """None if there is none, or if only a part of it is reduced here."""
+        if self.master is None:
+            return accumulated_gradient(self.parameter)
+        master, span = self.master
+        if master.gathered_over is not None:
+            return None
+        own = gradient_for_optimizer(master.buffer) if master.is_copied_late else None
+        return accumulated_gradient(self.parameter) if own is None else _span_of(own, span)
+
+
+def _span_of(buffer: torch.Tensor, span: Span) -> Any:
+    part = part_of(buffer, span) if span.length else None
+    return part.tensor if type(part) is Cut else part
 
 
 def trained_by(optimizer: Any) -> list[Any]:
@@ -53,6 +74,8 @@ def as_optimizers(optimizer: Any) -> list[Any]:
         return [inner for each in optimizer for inner in as_optimizers(each)]
     if isinstance(optimizer, torch.optim.Optimizer) and getattr(type(optimizer).step, "hooked", False):
         return [optimizer]
+    if chained := megatron.inner_optimizers(optimizer):
+        return chained
     inner = next(filter(None, (getattr(optimizer, key, None) for key in ("optimizer", "optimizers", "optim"))), None)
     if inner is None:
         raise Error(f"the optimizer is a {type(optimizer).__name__}; pass a torch.optim.Optimizer, or a list of them")
@@ -85,6 +108,7 @@ def list_parameters(
     optimizers: Sequence[Any],
     holders: dict[str, str],
     untrained: Mapping[str, Module] | None = None,
+    masters: MasterTable | None = None,
 ) -> list[ParamEntry]:
     """Each parameter once. A name that an earlier model or optimizer has taken gets a suffix, such as " of model 1".
 
@@ -102,9 +126,17 @@ def list_parameters(
         for entry in () if model is None else _parameters_of(model):
             if id(entry.parameter) not in entries:
                 add(entry, f"model {number}")
+    own = {key: entry.parameter for key, entry in entries.items()}
     for number, optimizer in enumerate(optimizers):
+        buffers = set()
+        for master in masters.masters(optimizer, own) if masters else ():
+            buffers.add(id(master.buffer))
+            for parameter, span in master.spans:
+                entries[id(parameter)].master, entries[id(parameter)].is_stepped = (master, span), True
         for group_number, group in enumerate(optimizer.param_groups):
             for index, parameter in enumerate(group["params"]):
+                if id(parameter) in buffers:
+                    continue
                 if id(parameter) not in entries:
                     add(ParamEntry(f"param_groups[{group_number}][{index}]", parameter), f"optimizer {number}")
                 entries[id(parameter)].is_stepped = True
@@ -112,7 +144,8 @@ def list_parameters(
         for entry in _parameters_of(model):
             entry.name, entry.holder, entry.is_in_trained_model = f"{entry.name} of {holder}", holder, False
             entries.setdefault(id(entry.parameter), entry)
-    return list(entries.values())
+    # ZeRO stage 3 leaves no rank a copy.
+    return [entry for entry in entries.values() if not partition_of(entry.parameter)]
 
 
 def remember_module(module: Module, *_: object) -> None:
@@ -168,9 +201,25 @@ def _is_whole_state(state: Any, shape: Sequence[int]) -> bool:
     return len(sizes) == len(shape) and all(size in (1, whole) for size, whole in zip(sizes, shape, strict=True))
 
 
+def _master_tensors(master: Master, span: Span, optimizers: Sequence[Any]) -> Iterator[tuple[str, torch.Tensor]]:
+    """A slice has its range in its key, so it is compared only with the same slice."""
+    where = "" if span.length == math.prod(span.shape) else f"[{span.first}:{span.first + span.length}]"
+    held = {"master": master.buffer} if master.is_copy else {}
+    for optimizer in optimizers:
+        if isinstance(state := optimizer.state.get(master.buffer), dict):
+            held.update(state)
+    for key, value in held.items() if span.length else ():
+        if isinstance(value, torch.Tensor) and value.shape == master.buffer.shape:
+            yield from plain_tensors(_span_of(value, span), f"{key}{where}")
+        elif _is_whole_state(value, span.shape):
+            yield from plain_tensors(value, str(key))
+
+
 def tensors_of(entry: ParamEntry, optimizers: Sequence[Any]) -> dict[str, torch.Tensor]:
     """The parameter and its optimizer state."""
     tensors, shape = dict(plain_tensors(entry.parameter)), entry.parameter.shape
+    if entry.master is not None:
+        tensors.update(_master_tensors(*entry.master, optimizers))
     for optimizer in optimizers:
         state = optimizer.state.get(entry.parameter)
         for key, value in state.items() if isinstance(state, dict) else ():

@@ -89,7 +89,7 @@ def _gather(message: Any, axis: Axis) -> list[Any]:
 
 def _sample(entry: ParamEntry) -> _Sample:
     seen = try_fingerprint(local(entry.parameter))
-    return _Sample(seen.digest if seen else None, first_gradient(entry.parameter))
+    return _Sample(seen.digest if seen else None, first_gradient(entry.parameter.grad))
 
 
 def _size(sample: _Sample) -> float:

@@ -231,7 +231,7 @@ def step() -> None:
     # Importing it would import torch.
     sessions = sys.modules.get(f"{__package__}.sessions")
     if sessions is not None and sessions.current is not None:
-        sessions.current.safely(sessions.current.updates.end_step, None)
+        sessions.current.safely(sessions.current.updates.end_step)
 
 
 def watch(name: str, tensor: Tensor) -> None:

@@ -13,7 +13,8 @@ import torch
 from torch.nn import Module
 
 from .. import _adapters
-from .._adapters.layout import Master, Span, cut
+from .._adapters.layout import Master, Span, part_of
+from .._adapters.masters import MasterTable
 from .bindings import Role
 from .trace import Trace
 
@@ -62,6 +63,10 @@ def _model_of(tree: _Tree) -> Model:
     return Model(_adapters.class_name([module for module, name in tree if not name][-1]))
 
 
+def _tensors_of(named: _Named) -> dict[int, torch.Tensor]:
+    return {key: tensor for key, (_, _, tensor) in named.items()}
+
+
 def _version_of(tensor: torch.Tensor) -> int:
     try:
         return tensor._version
@@ -83,8 +88,9 @@ class Models:
         self._is_stale = True
         self._changed: dict[int, weakref.ref[Module]] = {}  # since names were last given
         self._started: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
-        # Set only during the step of a framework that wraps the optimizer, and may call it many times.
-        self.masters: list[Master] | None = None
+        # Set only during the step of a framework that wraps optimizers, and may call each many times. By their ids.
+        self.masters: dict[int, list[Master]] | None = None
+        self._inferred = MasterTable()
 
     def add_module(self, module: Module) -> None:
         """For a module that is new, or has a new child. Names are worked out again when they are next needed."""
@@ -178,7 +184,24 @@ class Models:
                             named[id(tensor)] = prefix + key, model, tensor
         return named
 
-    def _spans_by_buffer(self, named: _Named) -> _SpansByBuffer:
+    def _infer_masters(self, optimizer: Any, step: int) -> None:
+        if self._inferred.wants_reading(optimizer, step):
+            parameters = _tensors_of(self._named("_parameters"))
+            with self._trace.muted(), torch._C._DisableTorchDispatch():
+                self._inferred.infer(optimizer, step, parameters)
+
+    def _masters(self, optimizer: Any, named: _Named) -> list[Master]:
+        if self.masters is not None:
+            return self.masters.get(id(optimizer), [])
+        return self._inferred.masters(optimizer, _tensors_of(named)) if self._inferred.has_masters(optimizer) else []
+
+    def copied_by(self, optimizer: Any, step: int) -> list[Any]:
+        """The parameters of which the optimizer holds master copies."""
+        self._infer_masters(optimizer, step)
+        masters = self._masters(optimizer, self._named("_parameters")) if self._inferred.has_masters(optimizer) else []
+        return [parameter for master in masters for parameter, _ in master.spans]
+
+    def _spans_by_buffer(self, named: _Named, optimizers: list[Any]) -> _SpansByBuffer:
         buffer_spans: _SpansByBuffer = {}
         for buffer, spans in _adapters.flat_buffers(self._modules()):
             buffer_spans[id(buffer)] = [
@@ -186,10 +209,10 @@ class Models:
                 for module, key, span in spans
                 if (member := self.member(module))
             ]
-        for buffer, parameters, _ in self.masters or ():
-            buffer_spans[id(buffer)] = [
+        for master in (master for optimizer in optimizers for master in self._masters(optimizer, named)):
+            buffer_spans[id(master.buffer)] = [
                 (known[0], self._trace.id_of(known[1].owner), span)
-                for parameter, span in parameters
+                for parameter, span in master.spans
                 if (known := named.get(id(parameter)))
             ]
         return buffer_spans
@@ -203,16 +226,24 @@ class Models:
                 trained.append((name, self._trace.id_of(known[1].owner if known else "optimizer"), parameter))
         return trained
 
+    def _held_directly(self, optimizer: Any, named: _Named, masters: list[Master]) -> _Trained:
+        """ZeRO lends the optimizer other buffers for a moment, so beside a framework's masters only names count."""
+        buffers = {id(master.buffer) for master in masters}
+        is_framework = bool(masters) and self.masters is not None
+        trained = [each for each in self._trained(optimizer, named) if id(each[2]) not in buffers]
+        return [each for each in trained if id(each[2]) in named or not is_framework]
+
     def _updated(self, optimizer: Any, named: _Named) -> _Trained:
         """The model's parameters, also where the optimizer sees only their masters."""
-        if not self.masters:
+        if not (masters := self._masters(optimizer, named)):
             return self._trained(optimizer, named)
-        found = (named.get(id(parameter)) for master in self.masters for parameter, _ in master.spans)
-        return [(name, self._trace.id_of(model.owner), tensor) for name, model, tensor in filter(None, found)]
+        found = (named.get(id(parameter)) for master in masters for parameter, _ in master.spans)
+        copied = [(name, self._trace.id_of(model.owner), tensor) for name, model, tensor in filter(None, found)]
+        return copied + self._held_directly(optimizer, named, masters)
 
     def _mark_spans(self, role: Role, spans: _Spans, suffix: str, buffer: Any, only_if_written: bool = False) -> None:
         with self._trace.muted(), torch._C._DisableTorchDispatch():
-            parts = [(name, owner, cut(buffer, span)) for name, owner, span in spans if span.length]
+            parts = [(name, owner, part_of(buffer, span)) for name, owner, span in spans if span.length]
         for name, owner, part in parts:
             if part is not None:
                 self._trace.mark(role, name + suffix, owner, part, only_if_written)
@@ -229,10 +260,24 @@ class Models:
             else:
                 self._trace.mark(role, name, owner, parameter, only_if_written)
 
-    def _mark_state(self, role: Role, optimizer: Any, trained: _Trained, buffer_spans: _SpansByBuffer) -> None:
-        for master in self.masters or ():
-            self._mark_spans(role, buffer_spans[id(master.buffer)], ".master", master.buffer)
-        holders = [("", 0, master.buffer) for master in self.masters] if self.masters else trained
+    def _mark_trained(self, role: Role, optimizer: Any, named: _Named, buffer_spans: _SpansByBuffer) -> _Trained:
+        """Of a parameter that is gathered later, only this rank's span is up to date."""
+        updated = self._updated(optimizer, named)
+        late = (master for master in self._masters(optimizer, named) if master.is_gathered_late)
+        own = {id(parameter): span for master in late for parameter, span in master.spans}
+        for name, owner, parameter in updated:
+            if span := own.get(id(parameter)):
+                self._mark_spans(role, [(name, owner, span._replace(start_in_buffer=span.first))], "", parameter)
+            else:
+                self._mark_parameters(role, [(name, owner, parameter)], buffer_spans)
+        return updated
+
+    def _mark_state(self, role: Role, optimizer: Any, named: _Named, buffer_spans: _SpansByBuffer) -> None:
+        masters = self._masters(optimizer, named)
+        for master in masters:
+            if master.is_copy:
+                self._mark_spans(role, buffer_spans[id(master.buffer)], ".master", master.buffer)
+        holders = [("", 0, master.buffer) for master in masters] + self._held_directly(optimizer, named, masters)
         for name, owner, holder in holders:
             state, spans = optimizer.state.get(holder), buffer_spans.get(id(holder))
             for key, value in state.items() if isinstance(state, dict) else ():
@@ -244,10 +289,12 @@ class Models:
                     for part, model in ((part, model) for part, model, span in spans if span.length):
                         self._trace.mark_all(role, f"{part}.{key}", value, model)
 
-    def _record_sharding(self, named: _Named, trained: _Trained) -> None:
+    def _record_sharding(self, named: _Named, trained: _Trained, masters: list[Master]) -> None:
         """Only of the models that are trained: another of the same class would overwrite their facts."""
         owners = {id(named[id(parameter)][1]) for _, _, parameter in trained if id(parameter) in named}
-        groups = _adapters.describe_groups(self._modules(), self.masters or [])
+        groups = _adapters.describe_groups(self._modules(), masters)
+        for setting, value in _adapters.describe_settings(self._modules()):
+            self._trace.fact(f"setting.{setting}", value)
         with self._trace.muted():
             for key, (name, model, parameter) in named.items():
                 words = _adapters.describe_sharding(parameter) + ([groups[key]] if key in groups else [])
@@ -257,21 +304,25 @@ class Models:
     def _mark_start(self, optimizer: Any, named: _Named, buffer_spans: _SpansByBuffer) -> None:
         if self._started.get(id(optimizer)) is not optimizer:
             self._started[id(optimizer)] = optimizer
-            updated = self._updated(optimizer, named)
-            self._record_sharding(named, updated)
-            self._mark_parameters(Role.INITIAL_PARAMETER, updated, buffer_spans)
-            self._mark_state(Role.INITIAL_OPTIMIZER_STATE, optimizer, updated, buffer_spans)
+            masters = [each for own in self.masters.values() for each in own] if self.masters else []
+            self._record_sharding(named, self._updated(optimizer, named), masters)
+            self._mark_trained(Role.INITIAL_PARAMETER, optimizer, named, buffer_spans)
+            self._mark_state(Role.INITIAL_OPTIMIZER_STATE, optimizer, named, buffer_spans)
         for number, group in enumerate(optimizer.param_groups):
             self._trace.hyperparameters(f"param_groups[{number}]", group)
 
-    def before_framework_step(self, optimizer: Any, masters: list[Master]) -> None:
-        self.masters = masters
+    def before_framework_step(self, optimizers: list[Any], masters: list[list[Master]]) -> None:
+        self.masters = dict(zip(map(id, optimizers), masters, strict=True))
         named = self._named("_parameters")
-        self._mark_start(optimizer, named, self._spans_by_buffer(named))
+        buffer_spans = self._spans_by_buffer(named, optimizers)
+        for optimizer in optimizers:
+            self._mark_start(optimizer, named, buffer_spans)
 
-    def before_step(self, optimizer: Any, has_gradients: bool = True) -> None:
+    def before_step(self, optimizer: Any, step: int, has_gradients: bool = True) -> None:
+        if self.masters is None:
+            self._infer_masters(optimizer, step)
         named = self._named("_parameters")
-        buffer_spans = self._spans_by_buffer(named)
+        buffer_spans = self._spans_by_buffer(named, [optimizer])
         if self.masters is None:
             self._mark_start(optimizer, named, buffer_spans)
         if has_gradients:
@@ -279,20 +330,24 @@ class Models:
 
     def mark_gradients(self, optimizer: Any) -> None:
         named = self._named("_parameters")
-        self._mark_gradients(optimizer, named, self._spans_by_buffer(named))
+        self._mark_gradients(optimizer, named, self._spans_by_buffer(named, [optimizer]))
 
     def _mark_gradients(self, optimizer: Any, named: _Named, buffer_spans: _SpansByBuffer) -> None:
         for name, owner, parameter in self._trained(optimizer, named):
-            if not (parameter.is_leaf or parameter.retains_grad) or parameter.grad is None:
+            # A framework gives a gradient also to a slice of a parameter, which is no leaf.
+            may_have_one = (
+                parameter.is_leaf or parameter.retains_grad or (self.masters and id(parameter) in buffer_spans)
+            )
+            if not may_have_one or (gradient := _adapters.gradient_for_optimizer(parameter)) is None:
                 continue
             if id(parameter) in buffer_spans:
-                self._mark_spans(Role.GRADIENT, buffer_spans[id(parameter)], "", parameter.grad)
+                self._mark_spans(Role.GRADIENT, buffer_spans[id(parameter)], "", gradient)
             else:
-                self._trace.mark(Role.GRADIENT, name, owner, parameter.grad)
+                self._trace.mark(Role.GRADIENT, name, owner, gradient)
 
     def mark_updated(self, optimizers: list[Any], step: int, with_state: bool) -> None:
         named = self._named("_parameters")
-        self._mark_updated(optimizers, step, with_state, named, self._spans_by_buffer(named))
+        self._mark_updated(optimizers, step, with_state, named, self._spans_by_buffer(named, optimizers))
 
     def _mark_updated(
         self, optimizers: list[Any], step: int, with_state: bool, named: _Named, buffer_spans: _SpansByBuffer
@@ -300,10 +355,9 @@ class Models:
         """Returns the ids of the parameters."""
         marked: set[int] = set()
         for optimizer in optimizers:
-            updated = self._updated(optimizer, named)
-            self._mark_parameters(Role.PARAMETER, updated, buffer_spans)
+            updated = self._mark_trained(Role.PARAMETER, optimizer, named, buffer_spans)
             if with_state and (not self._is_light or step % _STEPS_BETWEEN_LIGHT_STATES == 0):
-                self._mark_state(Role.OPTIMIZER_STATE, optimizer, updated, buffer_spans)
+                self._mark_state(Role.OPTIMIZER_STATE, optimizer, named, buffer_spans)
             marked.update(id(parameter) for _, _, parameter in updated)
         return marked
 
@@ -314,7 +368,7 @@ class Models:
         leftover, which the garbage collector may have taken in one run and not in the other.
         """
         named = self._named("_parameters")
-        buffer_spans = self._spans_by_buffer(named)
+        buffer_spans = self._spans_by_buffer(named, optimizers)
         for key in left_out | self._mark_updated(optimizers, called_since, True, named, buffer_spans):
             named.pop(key, None)
         earlier, self._versions = self._versions, {}

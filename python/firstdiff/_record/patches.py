@@ -26,6 +26,7 @@ from .._adapters import inductor, triton, wrappers
 from .._adapters.layout import FrameworkStep
 from .._events import Backward, StepArguments
 from .._patching import Function, hide_from_dynamo, hide_members_from_dynamo, replace, when_imported
+from .._report import Error
 from . import collectives, cuda, facts, kernels, results, sessions, steps, trace
 from .bindings import Phase, Role
 
@@ -276,6 +277,12 @@ def _end_call(session: sessions.Session, call: steps.Call) -> None:
         session.updates.end_call(call)
 
 
+def _begin_framework_step(session: sessions.Session, step: FrameworkStep) -> None:
+    for key, value in step.settings():
+        session.trace.fact(f"setting.{key}", value)
+    session.models.before_framework_step(step.optimizers(), step.masters())
+
+
 class _Recorder(_events.Subscriber):
     def run_backward(self, backward: Backward, run: Callable[[], Any]) -> Any:
         if (session := sessions.current) is None:
@@ -313,6 +320,32 @@ class _Recorder(_events.Subscriber):
             session.has_optimizer = True
             session.safely(session.updates.skip_call, optimizer)
         return result
+
+    def run_framework_step(self, step: FrameworkStep, run: Callable[[], Any]) -> Any:
+        if (session := sessions.current) is None:
+            return run()
+        session.has_optimizer = True
+        depth, steps_before = session.hook.enter(Phase.OPTIMIZER, 0), session.steps
+        session.models.masters = {}
+
+        def end() -> None:
+            if sessions.current is session and session.steps == steps_before:
+                session.safely(lambda: session.updates.end_step(*step.optimizers()))
+
+        try:
+            if sessions.recording:
+                session.safely(_begin_framework_step, session, step)
+            result = run()
+        except Error:
+            # The trace should hold the step at which the guard found a drift.
+            end()
+            raise
+        else:
+            end()
+            return result
+        finally:
+            session.models.masters = None
+            session.hook.leave(depth)
 
     def before_step(self, optimizer: Any, arguments: StepArguments, frame: FrameType | None) -> StepArguments | None:
         """An optimizer that wraps another, or calls its base class, makes one call and not two."""
@@ -363,37 +396,12 @@ class _Recorder(_events.Subscriber):
         return sessions.current.trace.muted() if sessions.current else contextlib.nullcontext()
 
 
-def _begin_framework_step(session: sessions.Session, step: FrameworkStep) -> None:
-    for key, value in step.settings():
-        session.trace.fact(f"setting.{key}", value)
-    session.models.before_framework_step(step.optimizer(), step.masters())
-
-
-def _run_framework_step(step: FrameworkStep, run: Callable[[], Any]) -> Any:
-    if (session := sessions.current) is None:
-        return run()
-    session.has_optimizer = True
-    depth = session.hook.enter(Phase.OPTIMIZER, 0)
-    session.models.masters = []
-    try:
-        if sessions.recording:
-            session.safely(_begin_framework_step, session, step)
-        result = run()
-        if sessions.current is session:
-            session.safely(lambda: session.updates.end_step(step.optimizer()))
-        return result
-    finally:
-        session.models.masters = None
-        session.hook.leave(depth)
-
-
 @functools.cache
 def install() -> None:
     for module in (sessions, steps, trace, results, wrappers, collectives, cuda, sys.modules[__name__]):
         hide_members_from_dynamo(module)
     hide_from_dynamo(_Recorder._record_backward, with_callees=False)
     sessions.watch_process()
-    _adapters.watch_steps(hide_from_dynamo(_run_framework_step, with_callees=False))
     replace(_watch_module_call, "_call_impl", Module)
     replace(_watch_unpickling, "__setstate__", Module)
     replace(functools.partial(_watch_loading, makes_iterator=True), "__iter__", DataLoader)

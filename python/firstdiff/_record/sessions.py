@@ -195,7 +195,7 @@ class Session:
 
     def mark_call(self, optimizer: Any, has_gradients: bool) -> None:
         if recording is self:
-            self.models.before_step(optimizer, has_gradients)
+            self.models.before_step(optimizer, self.steps, has_gradients)
 
     def mark_updated(self, optimizers: list[Any], with_state: bool) -> None:
         if recording is self:

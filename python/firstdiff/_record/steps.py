@@ -269,9 +269,13 @@ class Updates:
             id(optimizer): history
             for optimizer, history in others
             if not (history.steps_apart and history.missed.issuperset(stepped))
-            and _versions(optimizer) - history.versions
+            and (_versions(optimizer) - history.versions or self._has_gradients_to_copy(optimizer))
             and updated.isdisjoint(map(id, _parameters(optimizer)))
         }
+
+    def _has_gradients_to_copy(self, optimizer: Any) -> bool:
+        """Master copies may get their gradients only as their own optimizer is about to step."""
+        return any(each.grad is not None for each in self._session.models.copied_by(optimizer, self._session.steps))
 
     def _begin_wait(self) -> None:
         """Marks all state but that of the optimizers still to come. With none to come, it ends the step."""
@@ -284,7 +288,11 @@ class Updates:
             left_out = [optimizer for history in awaited.values() if (optimizer := history.optimizer()) is not None]
             self._session.mark_state(
                 [each for key, each in unmarked.items() if key not in awaited],
-                {id(parameter) for optimizer in left_out for parameter in _parameters(optimizer)},
+                {
+                    id(parameter)
+                    for optimizer in left_out
+                    for parameter in (*_parameters(optimizer), *self._session.models.copied_by(optimizer, step))
+                },
             )
         finally:
             # Also where a signal's handler raises an error: the update has happened.
@@ -293,17 +301,17 @@ class Updates:
             else:
                 self._advance(set(stepped))
 
-    def end_step(self, optimizer: Any) -> None:
+    def end_step(self, *optimizers: Any) -> None:
         """For whoever knows that the step is over: a framework, the guard, or `firstdiff.step`."""
         if (wait := self._wait) is not None:
-            if optimizer is not None:
-                self._join(wait, optimizer)
+            for optimizer in optimizers:
+                if self._wait is wait:
+                    self._join(wait, optimizer)
             if self._wait is wait:
                 self._end_wait(wait)
             return
         unmarked, self._unmarked = self._unmarked, {}
-        if optimizer is not None:
-            unmarked[id(optimizer)] = optimizer
+        unmarked.update((id(optimizer), optimizer) for optimizer in optimizers if optimizer is not None)
         try:
             self._session.mark_state(list(unmarked.values()), set())
         finally:

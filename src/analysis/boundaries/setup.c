@@ -38,15 +38,27 @@ static uint64_t placements_key(const fd_process *process) {
     return key;
 }
 
-/* FSDP1 and ZeRO declare no placements, so it also counts whether any tensor is a shard. Every ZeRO
- * stage has shards, so the stage counts too. */
+/* FSDP1 and ZeRO declare no placements, so it also counts whether any tensor is a shard. So do the
+ * settings that decide which rank holds what, since every ZeRO stage has shards. */
 static uint64_t sharding_key(const fd_process *process) {
-    const char *stage = fd_fact_at(&process->facts, "setting.deepspeed.stage", INT64_MAX);
+    static const char *const settings[][2] = {
+        {"setting.deepspeed.stage", "0"},
+        {"setting.megatron.tensor_model_parallel_size", "1"},
+        {"setting.megatron.pipeline_model_parallel_size", "1"},
+        {"setting.megatron.expert_model_parallel_size", "1"},
+        {"setting.megatron.context_parallel_size", "1"},
+        {"setting.megatron.overlap_param_gather", "False"},
+        {"setting.megatron.bucket_size", "None"}};
     bool has_shards = false;
     for (size_t i = 0; i < process->layouts.count; i++) {
         has_shards |= process->layouts.items[i] && process->layouts.items[i]->global_shape;
     }
-    return fd_mix(fd_mix(placements_key(process), has_shards), fd_hash_string(stage ? stage : "0"));
+    uint64_t key = fd_mix(placements_key(process), has_shards);
+    for (size_t i = 0; i < FD_COUNT(settings); i++) {
+        const char *value = fd_fact_at(&process->facts, settings[i][0], INT64_MAX);
+        key = fd_mix(key, fd_hash_string(value ? value : settings[i][1]));
+    }
+    return key;
 }
 
 static bool placements_differ(const fd_run runs[2]) {

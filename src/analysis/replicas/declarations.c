@@ -223,13 +223,16 @@ static fd_declaration declare(fd_arena *arena, int64_t rank, const param_kind *k
     fd_declaration declaration = {
         .ddp_group = sharding->ddp_group ? sharding->ddp_group : sharding->frozen_ddp_group,
         .zero_group = sharding->zero_group,
+        .data_parallel_group = sharding->data_parallel_group,
         .local_sgd_after = sharding->local_sgd_after,
         .is_frozen_in_ddp = sharding->frozen_ddp_group,
         .is_expert = is_expert,
         .is_marked_shard = sharding->is_megatron_shard || sharding->is_megatron_expert,
         .is_marked_shared = sharding->is_megatron_shared};
-    declaration.is_whole_in_stage = (kind->model->uses_megatron || sharding->is_megatron_whole) &&
-                                    !declaration.is_marked_shard && !is_expert && !is_shard;
+    const bool is_unsplit = (kind->model->uses_megatron || sharding->is_megatron_whole) &&
+                            !declaration.is_marked_shard && !is_expert;
+    declaration.is_whole_in_stage = is_unsplit && !is_shard;
+    declaration.tensor_parallel_group = is_unsplit ? sharding->tensor_parallel_group : NULL;
     if (sharding->mesh && sharding->sharded_dims) {
         declaration.shard_key = fd_mesh_place(sharding->mesh, rank, sharding->sharded_dims);
     }

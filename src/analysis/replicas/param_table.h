@@ -87,6 +87,7 @@ typedef enum fd_replica_evidence {
     FD_BY_PLAIN_TENSOR,
     FD_BY_DDP,
     FD_BY_ZERO,
+    FD_BY_DATA_PARALLEL_GROUP,
     FD_BY_MEGATRON,
     FD_BY_SAME_GRADIENT,
     FD_BY_TIED_GRADIENT,

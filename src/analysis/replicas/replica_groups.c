@@ -189,21 +189,24 @@ static void link_along_axes(group_builder *builder, fd_param_copy *copy,
     }
 }
 
+static void link_in_group(group_builder *builder, fd_param_copy *copy, const char *process_group,
+                          fd_replica_evidence evidence) {
+    if (process_group) {
+        link_by_key(builder, copy, fd_mix(shard_identity(copy), fd_hash_string(process_group)),
+                    reason_of(evidence));
+    }
+}
+
 static void link_by_declaration(group_builder *builder, fd_param_copy *copy,
                                 const fd_declaration *declared) {
     link_along_axes(builder, copy, declared, FD_AXIS_REPLICATED, FD_BY_PLACEMENT);
     link_along_axes(builder, copy, declared, FD_AXIS_LEFT_OUT, FD_BY_OMITTED_DIMS);
     link_along_axes(builder, copy, declared, FD_AXIS_PLAIN, FD_BY_PLAIN_TENSOR);
-    if (declared->ddp_group) {
-        link_by_key(builder, copy,
-                    fd_mix(shard_identity(copy), fd_hash_string(declared->ddp_group)),
-                    reason_of(FD_BY_DDP));
-    }
-    if (declared->zero_group) {
-        link_by_key(builder, copy, fd_mix(copy->key, fd_hash_string(declared->zero_group)),
-                    reason_of(FD_BY_ZERO));
-    }
-    if (declared->is_whole_in_stage) {
+    link_in_group(builder, copy, declared->ddp_group, FD_BY_DDP);
+    link_in_group(builder, copy, declared->zero_group, FD_BY_ZERO);
+    link_in_group(builder, copy, declared->data_parallel_group, FD_BY_DATA_PARALLEL_GROUP);
+    link_in_group(builder, copy, declared->tensor_parallel_group, FD_BY_MEGATRON);
+    if (declared->is_whole_in_stage && !declared->tensor_parallel_group) {
         link_by_key(builder, copy, identity_key(copy), reason_of(FD_BY_MEGATRON));
     }
 }

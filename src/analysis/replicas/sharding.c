@@ -131,6 +131,8 @@ fd_sharding fd_read_sharding(fd_arena *arena, const char *words) {
         .ddp_group = value_of(arena, words, "ddp_group"),
         .frozen_ddp_group = value_of(arena, words, "frozen_ddp_group"),
         .zero_group = value_of(arena, words, "zero_group"),
+        .data_parallel_group = value_of(arena, words, "data_parallel_group"),
+        .tensor_parallel_group = value_of(arena, words, "tensor_parallel_group"),
         .local_sgd_after = local_sgd_after ? strtoll(local_sgd_after, NULL, 10) : -1,
         .is_ignored_by_fsdp = has_value(arena, words, "fsdp_ignores", "1"),
         .is_megatron_shard = has_value(arena, words, "tensor_model_parallel", "1"),

@@ -21,9 +21,11 @@ typedef struct fd_sharding {
     const fd_mesh *mesh; /* NULL unless it is a DTensor */
     const fd_mesh *root;
     uint32_t sharded_dims; /* a bit for each dimension of `mesh` that cuts it */
-    const char *ddp_group; /* these three may be NULL */
+    const char *ddp_group; /* these five may be NULL */
     const char *frozen_ddp_group;
     const char *zero_group;
+    const char *data_parallel_group;
+    const char *tensor_parallel_group;
     int64_t local_sgd_after; /* or -1 */
     bool is_ignored_by_fsdp;
     bool is_megatron_shard;

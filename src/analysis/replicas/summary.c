@@ -118,6 +118,8 @@ static const char *reason_text(fd_arena *arena, const fd_replica_reason *reason)
         return "DDP wraps it";
     case FD_BY_ZERO:
         return "ZeRO gathers it after each step";
+    case FD_BY_DATA_PARALLEL_GROUP:
+        return "these ranks are one of Megatron's data-parallel groups";
     case FD_BY_MEGATRON:
         return "Megatron's tensor_model_parallel is set on other parameters, and not on it";
     case FD_BY_SAME_GRADIENT:

@@ -52,6 +52,7 @@ class Launch:
 
 
 IN_LLAMA = "model.layers.1.mlp.up_proj"
+IN_GPT = "decoder.layers.1.mlp.linear_fc1"
 LAUNCHES = (
     Launch("loops", "autocast scaler accumulation two_optimizers forked_workers", is_quick=True),
     Launch("generation", "cached uncached", is_quick=True, module=IN_LLAMA),
@@ -61,8 +62,14 @@ LAUNCHES = (
     Launch("hugging_face", "trainer accelerate", accelerate, module=IN_LLAMA),
     Launch("lightning_trainer", "fit", torchrun, module="model.blocks.1.mlp.up"),
     Launch("zero", "stage0_bfloat16 stage1 stage1_bfloat16 stage2 stage2_overlap stage2_bfloat16", deepspeed),
+    Launch("zero", "stage0_float16 stage2_float16 stage2_offload", deepspeed),
     # Stage 3 replaces F.linear for the rest of the process, so it shares its launch with no other.
-    Launch("zero", "stage3", deepspeed),
+    Launch("zero", "stage3 stage3_offload stage3_init", deepspeed),
+    Launch("megatron_gpt", "masters loss_scaling sharded sharded_float32 overlapped", torchrun, module=IN_GPT),
+    Launch("megatron_gpt", "split_tensors", torchrun, module=IN_GPT),
+    Launch("megatron_gpt", "stages", torchrun, module="decoder.layers.0.mlp.linear_fc1"),
+    Launch("megatron_gpt", "chained", torchrun, module="decoder.layers.1.mlp"),
+    Launch("titan", "titan_fsdp2 titan_tensor_parallel titan_pipeline", torchrun, module="layers.1.feed_forward.w1"),
 )
 LAUNCH_OF = {job: launch for launch in LAUNCHES for job in launch.jobs.split()}
 

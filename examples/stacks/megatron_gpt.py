@@ -1,0 +1,157 @@
+"""Megatron-Core's GPT, schedules and optimizers on the CPU: torchrun --nproc-per-node 2 megatron_gpt.py sharded"""
+
+import logging
+import os
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import cuda_on_cpu
+import torch
+import torch.distributed as dist
+from harness import STEPS, main, plant, sequences
+from torch import Tensor
+
+# Megatron would compile its activations and its dropout.
+os.environ.setdefault("TORCHDYNAMO_DISABLE", "1")
+cuda_on_cpu.for_megatron()
+
+from megatron.core import parallel_state, tensor_parallel  # noqa: E402
+from megatron.core.distributed import (  # noqa: E402
+    DistributedDataParallel,
+    DistributedDataParallelConfig,
+    finalize_model_grads,
+)
+from megatron.core.models.gpt import GPTModel  # noqa: E402
+from megatron.core.models.gpt.gpt_layer_specs import get_gpt_layer_local_spec  # noqa: E402
+from megatron.core.optimizer import OptimizerConfig, get_megatron_optimizer  # noqa: E402
+from megatron.core.pipeline_parallel import get_forward_backward_func  # noqa: E402
+from megatron.core.transformer import TransformerConfig  # noqa: E402
+from megatron.core.transformer.module import Float16Module  # noqa: E402
+from megatron.core.transformer.moe import moe_utils  # noqa: E402
+
+# Without Transformer Engine the router finds this name undefined.
+vars(moe_utils).setdefault("te_general_gemm", None)
+# The tracker warns when the CPU's generator moves, which here stands for the GPU's.
+logging.getLogger("megatron.core.tensor_parallel.random").setLevel(logging.ERROR)
+
+MICRO_BATCHES, MICRO_BATCH_SIZE, LENGTH = 2, 2, 8
+
+
+def build(dtype: torch.dtype, ddp: dict[str, Any], **layout: Any) -> tuple[GPTModel, Any, Any]:
+    """Returns the model, its wrapper and its optimizer."""
+    precision = {"bf16": dtype == torch.bfloat16, "fp16": dtype == torch.float16, "params_dtype": dtype}
+    sizes = {key: value for key, value in layout.items() if key.endswith("parallel_size")}
+    parallel_state.destroy_model_parallel()
+    parallel_state.initialize_model_parallel(create_gloo_process_groups=False, **sizes)
+    tensor_parallel.model_parallel_cuda_manual_seed(int(os.environ.get("SEED", "1")))
+    config = TransformerConfig(
+        num_layers=2,
+        hidden_size=16,
+        ffn_hidden_size=24,
+        num_attention_heads=4,
+        use_cpu_initialization=True,
+        pipeline_dtype=dtype,
+        finalize_model_grads_func=finalize_model_grads,
+        **precision,
+        **layout,
+    )
+    model = GPTModel(
+        config,
+        get_gpt_layer_local_spec(config.num_moe_experts),
+        vocab_size=32,
+        max_sequence_length=LENGTH,
+        pre_process=parallel_state.is_pipeline_first_stage(),
+        post_process=parallel_state.is_pipeline_last_stage(),
+        share_embeddings_and_output_weights=True,
+    )
+    for parameter in model.parameters():
+        tensor_parallel.set_defaults_if_not_set_tensor_model_parallel_attributes(parameter)
+    inner = model if dtype == torch.float32 else Float16Module(config, model)
+    wrapper = DistributedDataParallel(config, DistributedDataParallelConfig(grad_reduce_in_fp32=True, **ddp), inner)
+    shared = {key: value for key, value in ddp.items() if key in ("use_distributed_optimizer", "overlap_param_gather")}
+    # In float16 the first step overflows, and is skipped.
+    scale = {"initial_loss_scale": 2.0**17, "hysteresis": 1}
+    settings = OptimizerConfig(lr=1e-2, **scale, **precision, **shared)
+    optimizer = get_megatron_optimizer(settings, [wrapper], use_gloo_process_groups=False)
+    config.grad_scale_func = optimizer.scale_loss
+    config.no_sync_func = wrapper.no_sync if ddp.get("overlap_grad_reduce") else None
+    return model, wrapper, optimizer
+
+
+def _forward(data: Iterator[Tensor], model: Any) -> tuple[Tensor, Any]:
+    tokens = next(data)
+    positions = torch.arange(LENGTH).expand_as(tokens)
+    mask = torch.ones(1, 1, LENGTH, LENGTH, dtype=torch.bool).triu(1)
+    return model(tokens, positions, mask, labels=tokens.roll(-1, 1)), lambda losses: (losses.float().mean(), {})
+
+
+def train(model: GPTModel, wrapper: Any, optimizer: Any) -> Iterable[Tensor]:
+    steps = []
+    mlp = model.decoder.layers[-1].mlp
+    plant(mlp if model.config.num_moe_experts else mlp.linear_fc1, lambda: len(steps))
+    data = sequences(STEPS * MICRO_BATCHES * MICRO_BATCH_SIZE, parallel_state.get_data_parallel_rank())
+    batches = iter(data.split(MICRO_BATCH_SIZE))
+    for _ in range(STEPS):
+        wrapper.zero_grad_buffer()
+        optimizer.zero_grad()
+        get_forward_backward_func()(
+            forward_step_func=_forward,
+            data_iterator=batches,
+            model=[wrapper],
+            num_microbatches=MICRO_BATCHES,
+            seq_length=LENGTH,
+            micro_batch_size=MICRO_BATCH_SIZE,
+            forward_only=False,
+        )
+        steps.append(optimizer.step())
+    if wrapper.ddp_config.overlap_param_gather:
+        wrapper.disable_forward_pre_hook()
+    return model.parameters()
+
+
+SHARDED = {"use_distributed_optimizer": True}
+OVERLAPPED = {**SHARDED, "overlap_grad_reduce": True, "overlap_param_gather": True, "bucket_size": 1000}
+
+
+def masters() -> Iterable[Tensor]:
+    return train(*build(torch.bfloat16, {}))
+
+
+def loss_scaling() -> Iterable[Tensor]:
+    return train(*build(torch.float16, {}))
+
+
+def sharded() -> Iterable[Tensor]:
+    return train(*build(torch.bfloat16, SHARDED))
+
+
+def sharded_float32() -> Iterable[Tensor]:
+    return train(*build(torch.float32, SHARDED))
+
+
+def overlapped() -> Iterable[Tensor]:
+    return train(*build(torch.bfloat16, OVERLAPPED))
+
+
+def split_tensors() -> Iterable[Tensor]:
+    return train(*build(torch.bfloat16, {}, tensor_model_parallel_size=2))
+
+
+def stages() -> Iterable[Tensor]:
+    return train(*build(torch.float32, {}, pipeline_model_parallel_size=2))
+
+
+def chained() -> Iterable[Tensor]:
+    """The experts have an optimizer of their own."""
+    experts = {"num_moe_experts": 4, "add_bias_linear": False, "moe_token_dispatcher_type": "allgather"}
+    return train(*build(torch.bfloat16, SHARDED, expert_model_parallel_size=2, **experts))
+
+
+def join() -> None:
+    dist.init_process_group("gloo")
+
+
+JOBS = (masters, loss_scaling, sharded, sharded_float32, overlapped, split_tensors, stages, chained)
+
+if __name__ == "__main__":
+    main(JOBS, __doc__, join)
