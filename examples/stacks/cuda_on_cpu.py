@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from types import SimpleNamespace
 from typing import Any
+from unittest import mock
 
 import torch
 
@@ -36,9 +37,11 @@ def _type_name(tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
 
 
 def _share_groups(new_group: Callable[..., Any]) -> Callable[..., Any]:
-    """Megatron makes dozens of groups of the same ranks, and under gloo each keeps a thread polling."""
-    group_of = functools.cache(new_group)
-    return lambda ranks, **_: group_of(tuple(ranks))
+    """Both make dozens of groups of the same ranks, and under gloo each keeps a thread polling."""
+    group_of = functools.cache(lambda *ranks: new_group(ranks))
+    return lambda ranks, **options: (
+        new_group(ranks, **options) if options.get("backend") == "fake" else group_of(*ranks)
+    )
 
 
 def for_megatron() -> None:
@@ -57,10 +60,8 @@ def for_megatron() -> None:
 
 
 def for_torchtitan() -> None:
-    from torchtitan.tools import utils
-
-    utils.device_type = "cpu"
-    utils.device_module = SimpleNamespace(
+    """It asks for its device as it is imported."""
+    device = SimpleNamespace(
         set_device=_nothing,
         synchronize=_nothing,
         empty_cache=_nothing,
@@ -70,4 +71,11 @@ def for_torchtitan() -> None:
         get_device_properties=lambda _: SimpleNamespace(total_memory=1),
         memory_stats=lambda _: {},
     )
-    utils.get_peak_flops = lambda _: 1.0
+    with mock.patch.multiple("torch._utils", _get_available_device_type=lambda: "cpu"):
+        import torchtitan
+    for name, module in list(sys.modules.items()):
+        if name.startswith(torchtitan.__name__) and "device_module" in vars(module):
+            module.device_module = device
+    sys.modules["torchtitan.tools.utils"].get_peak_flops = lambda _: 1.0
+    meshes = torch.distributed.device_mesh
+    meshes.new_group = _share_groups(meshes.new_group)

@@ -34,7 +34,7 @@ vars(moe_utils).setdefault("te_general_gemm", None)
 # The tracker warns when the CPU's generator moves, which here stands for the GPU's.
 logging.getLogger("megatron.core.tensor_parallel.random").setLevel(logging.ERROR)
 
-MICRO_BATCHES, MICRO_BATCH_SIZE, LENGTH = 2, 2, 8
+BATCH_SIZE, MICRO_BATCHES, LENGTH = 8, 2, 8
 
 
 def build(dtype: torch.dtype, ddp: dict[str, Any], **layout: Any) -> tuple[GPTModel, Any, Any]:
@@ -43,7 +43,7 @@ def build(dtype: torch.dtype, ddp: dict[str, Any], **layout: Any) -> tuple[GPTMo
     sizes = {key: value for key, value in layout.items() if key.endswith("parallel_size")}
     parallel_state.destroy_model_parallel()
     parallel_state.initialize_model_parallel(create_gloo_process_groups=False, **sizes)
-    tensor_parallel.model_parallel_cuda_manual_seed(int(os.environ.get("SEED", "1")))
+    tensor_parallel.model_parallel_cuda_manual_seed(1)
     config = TransformerConfig(
         num_layers=2,
         hidden_size=16,
@@ -89,8 +89,10 @@ def train(model: GPTModel, wrapper: Any, optimizer: Any) -> Iterable[Tensor]:
     steps = []
     mlp = model.decoder.layers[-1].mlp
     plant(mlp if model.config.num_moe_experts else mlp.linear_fc1, lambda: len(steps))
-    data = sequences(STEPS * MICRO_BATCHES * MICRO_BATCH_SIZE, parallel_state.get_data_parallel_rank())
-    batches = iter(data.split(MICRO_BATCH_SIZE))
+    # Every layout sees the same sequences in each step.
+    data = sequences(STEPS * BATCH_SIZE).view(STEPS * MICRO_BATCHES, -1, LENGTH)
+    data = data.chunk(parallel_state.get_data_parallel_world_size(), 1)[parallel_state.get_data_parallel_rank()]
+    batches = iter(data)
     for _ in range(STEPS):
         wrapper.zero_grad_buffer()
         optimizer.zero_grad()
@@ -100,7 +102,7 @@ def train(model: GPTModel, wrapper: Any, optimizer: Any) -> Iterable[Tensor]:
             model=[wrapper],
             num_microbatches=MICRO_BATCHES,
             seq_length=LENGTH,
-            micro_batch_size=MICRO_BATCH_SIZE,
+            micro_batch_size=data.shape[1],
             forward_only=False,
         )
         steps.append(optimizer.step())

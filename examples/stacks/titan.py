@@ -4,7 +4,6 @@ Each job loads one seed checkpoint, which is torchtitan's own way to start all l
 """
 
 import dataclasses
-import os
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -17,6 +16,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from harness import STEPS, main, plant
 from torch import Tensor
+from torch.distributed.fsdp import FSDPModule
 
 cuda_on_cpu.for_torchtitan()
 
@@ -52,7 +52,7 @@ def train(
     config.debug.seed = 0
     config.training.steps, config.training.seq_len = STEPS, LENGTH
     config.training.local_batch_size = BATCH_SIZE // (data * replicas)
-    config.training.mixed_precision_param = os.environ.get("DTYPE", "float32")
+    config.training.mixed_precision_param = "float32"
     config.lr_scheduler.warmup_steps, config.metrics.log_freq = 2, 1
     config.checkpoint.enable, config.checkpoint.load_only, config.checkpoint.keep_latest_k = True, not folder, 0
     config.checkpoint.interval, config.checkpoint.load_step = 2, resume_at
@@ -63,6 +63,10 @@ def train(
     layout.pipeline_parallel_microbatch_size = 2
     trainer = Trainer(config)
     for part in trainer.model_parts:
+        for module in part.modules():
+            if isinstance(module, FSDPModule):
+                # gloo has no sum that scales.
+                module.set_force_sum_reduction_for_comms(True)
         if "1" in part.layers:
             plant(part.layers["1"].feed_forward.w1, lambda: trainer.step - 1)
     # It ends by sleeping for two seconds.

@@ -93,6 +93,8 @@ def stage3_init() -> Iterable[Tensor]:
 
 
 def join() -> None:
+    # DeepSpeed asks for a CPU with float16 instructions, and PyTorch does without.
+    deepspeed.get_accelerator().is_fp16_supported = lambda: True
     deepspeed.init_distributed("gloo")
 
 

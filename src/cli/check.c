@@ -32,6 +32,7 @@ static const fd_option accepted_options[] = {
     FD_OPTION("ignore", FD_TAKES_LIST, ignore),
     FD_OPTION("catalogue", FD_TAKES_LIST, catalogues),
     FD_OPTION("level", FD_TAKES_TEXT, level),
+    FD_OPTION("ranks", FD_TAKES_TEXT, ranks),
     FD_OPTION("last", FD_TAKES_TEXT, last),
     FD_OUTPUT_OPTIONS,
     {0},

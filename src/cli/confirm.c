@@ -249,7 +249,10 @@ static fd_status confirm_finding(session *state, fd_error *error) {
     }
     confirmation->finding = &confirmation->report->findings.items[state->finding - 1];
     const fd_finding *finding = confirmation->finding;
-    if (fd_is_light(confirmation->report) || !(finding->locations[0] || finding->locations[1])) {
+    const bool lacks_ops =
+        fd_is_light(confirmation->report) &&
+        (!confirmation->report->levels->has_full_ranks || finding->cause == FD_CAUSE_UPSTREAM);
+    if (lacks_ops || !(finding->locations[0] || finding->locations[1])) {
         return FD_FAIL(error, FD_INVALID,
                        "the ops of step %" PRId64 " are not in these runs, so none can be "
                        "confirmed. %s",

@@ -48,6 +48,7 @@ struct fd_request {
     bool deterministic;
     fd_step_range steps;
     const char *level;
+    const char *ranks;
     const char *last;
     fd_strings dump_patterns;
     const char *dump_limit;

@@ -30,6 +30,7 @@ static const fd_option accepted_options[] = {
     FD_OPTION("dump", FD_TAKES_LIST, dump_patterns),
     FD_OPTION("dump-limit", FD_TAKES_TEXT, dump_limit),
     FD_OPTION("level", FD_TAKES_TEXT, level),
+    FD_OPTION("ranks", FD_TAKES_TEXT, ranks),
     FD_OPTION("last", FD_TAKES_TEXT, last),
     {0},
 };

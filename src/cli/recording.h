@@ -36,11 +36,12 @@ void fd_set_variable(fd_cli *cli, fd_job *job, const char *name, const char *val
 fd_status fd_set_python_path(fd_cli *cli, fd_job *job, fd_error *error);
 void fd_print_start_failure(fd_cli *cli, const char *program, int cause);
 
-/* --level and --last, which make a recording cheap enough to leave on. */
+/* --level, --ranks and --last, which make a recording cheap enough to leave on. */
 
 #define FD_HELP_LEVEL                                                                          \
     "  --level light     record only training state, module boundaries and collectives; the\n" \
     "                    report then says which steps to record in full (default: full)\n"     \
+    "  --ranks LIST      record these ranks in full, such as 0,8-15, and the others light\n"   \
     "  --last N          keep only the last N steps, and a digest of each earlier one\n"
 
 /* Checks the options, and puts them in the environment that the job inherits. */

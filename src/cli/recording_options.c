@@ -1,4 +1,4 @@
-/* --level, --last and --dump. They reach the recorder in the environment that the job inherits. */
+/* --level, --ranks, --last and --dump. They reach the recorder in the job's environment. */
 #include "base/files.h"
 #include "base/text.h"
 #include "cli/cli.h"
@@ -12,11 +12,38 @@ static bool set_or_clear(const char *name, const char *value) {
     return (value ? setenv(name, value, 1) : unsetenv(name)) == 0;
 }
 
+/* Reads a number of at most nine digits, or gives -1. */
+static long read_rank(const char **text) {
+    const size_t digits = strspn(*text, "0123456789");
+    const long rank = digits && digits < 10 ? strtol(*text, NULL, 10) : -1;
+    *text += digits;
+    return rank;
+}
+
+static bool is_rank_list(const char *text) {
+    do {
+        const long first = read_rank(&text);
+        const bool is_range = *text == '-';
+        text += is_range;
+        if (first < 0 || (is_range && read_rank(&text) < first)) {
+            return false;
+        }
+    } while (*text++ == ',');
+    return !text[-1];
+}
+
 fd_status fd_export_level(fd_cli *cli, const fd_request *request, fd_error *error) {
     const char *level = request->level;
     const bool is_light = level && fd_equal(level, "light");
     if (level && !is_light && !fd_equal(level, "full")) {
         return fd_usage_error(cli, error, "--level takes full or light; got '%s'", level);
+    }
+    if (request->ranks && !is_rank_list(request->ranks)) {
+        return fd_usage_error(
+            cli, error, "--ranks takes ranks and ranges, such as 0,8-15; got '%s'", request->ranks);
+    }
+    if (request->ranks && level) {
+        return fd_usage_error(cli, error, "--ranks sets every rank's level: leave out --level");
     }
     if (is_light && request->dump_patterns.count) {
         return fd_usage_error(cli, error, "--dump needs every op: leave out --level light");
@@ -25,6 +52,7 @@ fd_status fd_export_level(fd_cli *cli, const fd_request *request, fd_error *erro
     FD_TRY(fd_option_number(cli, "last", request->last, 1, &last, error));
     const bool is_set =
         set_or_clear("FIRSTDIFF_LEVEL", is_light ? level : NULL) &&
+        set_or_clear("FIRSTDIFF_RANKS", request->ranks) &&
         set_or_clear("FIRSTDIFF_LAST", last ? fd_format(&cli->arena, "%" PRId64, last) : NULL);
     return is_set ? FD_OK : FD_OUT_OF_MEMORY(error);
 }

@@ -65,8 +65,9 @@ static void write_header(const fd_listing *listing) {
               command && *command ? command : last_fact(first, "process.command"));
     write_row(printer, "directory", last_fact(launch, "launch.directory"));
     write_row(printer, "exit status", last_fact(launch, "launch.status"));
+    write_row(printer, "ranks in full", last_fact(first, "record.ranks"));
     write_row(printer, "level",
-              last_fact(first, "record.level")
+              last_fact(first, "record.level") && !last_fact(first, "record.ranks")
                   ? "light: module boundaries, gradients, parameters and collectives"
                   : NULL);
     write_row(printer, "python", last_fact(first, "python.version"));

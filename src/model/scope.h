@@ -94,7 +94,8 @@ static inline const char *fd_boundary_title(fd_arena *arena, fd_boundary_name bo
 /* The part of a report that says what its runs did not record. */
 
 typedef struct fd_level_scope {
-    bool is_light;
+    bool is_light;       /* on any rank */
+    bool has_full_ranks; /* though it is light on others, as after --ranks */
     bool has_dropped_steps;
     int64_t first_kept;   /* from this step on, every rank has its ops */
     const char *again[2]; /* for each run, the range for --steps that would show more; or NULL */

@@ -57,7 +57,8 @@ void fd_write_levels(fd_printer *printer, const fd_report *report) {
     printer->indent = 2;
     if (scope && scope->is_light) {
         fd_write(printer, FD_PLAIN,
-                 "  at the light level: no ops, and so nothing that is read out");
+                 "  %sat the light level: no ops, and so nothing that is read out",
+                 scope->has_full_ranks ? "some ranks are " : "");
         fd_end_line(printer);
     }
     if (scope && scope->has_dropped_steps) {
@@ -74,6 +75,7 @@ void fd_json_levels(fd_json *json, const fd_report *report) {
     }
     fd_json_object(json, "level", FD_JSON_LINES);
     fd_json_flag(json, "is_light", scope->is_light);
+    fd_json_flag(json, "has_full_ranks", scope->has_full_ranks);
     fd_json_count(json, "first_kept_step", (uint64_t)scope->first_kept);
     fd_json_string(json, "record_a", scope->again[0]);
     fd_json_string(json, "record_b", scope->again[1]);

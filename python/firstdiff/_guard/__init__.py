@@ -9,6 +9,7 @@
     guard, automatic           when to check, and what to do about a drift
     param_scan, agreement      what each rank says of its parameters, and from that, who must agree
     checker, drift, channel    one check, its arithmetic, and the process group that it runs on
+    network                    the address at which that group listens
     save_check                 the check before `torch.save`, which needs no other rank to save
 
 `keep_replicas_equal`:

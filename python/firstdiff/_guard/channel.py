@@ -7,6 +7,7 @@ background, or of a rank that took no step. Here it can only time out. The job's
 import contextlib
 import ctypes
 import hashlib
+import itertools
 import json
 import time
 import zlib
@@ -17,6 +18,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from . import network
 from .messages import format_ranks
 
 _c10d: Any = torch._C._distributed_c10d if dist.is_available() else None
@@ -38,15 +40,18 @@ def _zeros(count: int, dtype: torch.dtype) -> torch.Tensor:
     return torch.zeros(count, dtype=dtype, device="cpu")
 
 
-def _options(timeout: timedelta) -> Any:
-    """On the job's gloo device if it has one, since each device keeps a thread polling."""
+def _device_of_job() -> Any:
+    """The job's own gloo device if it has one, since each device keeps a thread polling."""
     world: Any = dist.group.WORLD
     try:
-        devices = world._get_backend(torch.device("cpu")).options._devices
-    except (AttributeError, RuntimeError):
-        return timeout
+        return world._get_backend(torch.device("cpu")).options._devices[0]
+    except (AttributeError, IndexError, RuntimeError):
+        return None
+
+
+def _options(device: Any, timeout: timedelta) -> Any:
     options = _c10d.ProcessGroupGloo._Options()
-    options._devices, options._threads, options._timeout = devices[:1], 1, timeout
+    options._devices, options._threads, options._timeout = [device], 1, timeout
     return options
 
 
@@ -73,16 +78,29 @@ class Channel:
         with _detect_missing_rank():
             meeting = (store.add(prefix, 1) - 1) // len(ranks)
             store = _c10d.PrefixStore(f"{prefix}/{meeting}", store)
-            store.set(f"here/{self.rank}", "")
+            address = network.address_towards(network.rendezvous_host(job_store()))
+            store.set(f"here/{self.rank}", address)
         self.store = store
         try:
-            self._group = _c10d.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), _options(self._timeout))
+            options = _options(_device_of_job() or self._make_device(address), self._timeout)
+            self._group = _c10d.ProcessGroupGloo(store, ranks.index(self.rank), len(ranks), options)
         except RuntimeError as error:
             with _detect_missing_rank():
                 absent = [rank for rank in ranks if not store.check([f"here/{rank}"])]
             if absent:
                 raise RankMissingError(f"{format_ranks(absent)} did not come to the check in {timeout:g} s") from error
             raise RankMissingError("the ranks could not connect through gloo; GLOO_SOCKET_IFNAME may help") from error
+
+    def _make_device(self, address: str) -> Any:
+        for interface in network.named_interfaces():
+            with contextlib.suppress(RuntimeError):
+                return _c10d.ProcessGroupGloo.create_device(interface=interface)
+        if network.is_loopback(address):
+            keys = [f"here/{rank}" for rank in self.ranks]
+            self.store.wait(keys, self._timeout)
+            others = (each.decode() for each in self.store.multi_get(keys))
+            address = network.address_towards(next(itertools.filterfalse(network.is_loopback, others), address))
+        return _c10d.ProcessGroupGloo.create_device(hostname=address)
 
     def add_up(self, numbers: Sequence[int], min_timeout: timedelta | None = None) -> list[int]:
         total = torch.tensor(numbers, dtype=torch.int64, device="cpu")

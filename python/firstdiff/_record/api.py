@@ -11,6 +11,7 @@ import itertools
 import operator
 import os
 import random
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -34,14 +35,29 @@ def parse_steps(steps: str | None) -> tuple[int, int | None]:
     raise Error(f"steps={steps!r} is not a range; write it as '10:20', which records steps 10 to 19")
 
 
-def _make_options(folder: str, steps: str | None, level: str, last: int | None) -> Options:
+def _parse_ranks(ranks: str | Iterable[int] | None) -> tuple[range, ...]:
+    if ranks is None:
+        return ()
+    words = ranks.split(",") if isinstance(ranks, str) else map(str, ranks if isinstance(ranks, Iterable) else [ranks])
+    matches = [re.fullmatch("([0-9]{1,9})(?:-([0-9]{1,9}))?", word) for word in words]
+    ranges = tuple(range(int(match[1]), int(match[2] or match[1]) + 1) if match else range(0) for match in matches)
+    if ranges and all(ranges):
+        return ranges
+    raise Error(f"ranks={ranks!r} is not a list of ranks; write it as [0, 8] or '0,8-15'")
+
+
+def _make_options(
+    folder: str, steps: str | None, level: str, last: int | None, ranks: str | Iterable[int] | None
+) -> Options:
     from .sessions import Options
 
     if level not in ("full", "light"):
         raise Error(f"level={level!r} is not a level; choose 'full' or 'light'")
     if last is not None and not (type(last) is int and 0 < last < 2**32):
         raise Error(f"last={last!r} is not a number of steps; give a whole number above 0, such as 10")
-    return Options(os.path.abspath(folder), *parse_steps(steps), level == "light", last or 0)
+    if ranks is not None and level == "light":
+        raise Error("ranks= sets every rank's level; leave out level=")
+    return Options(os.path.abspath(folder), *parse_steps(steps), level == "light", last or 0, _parse_ranks(ranks))
 
 
 def _options_from_environment(folder: str) -> Options:
@@ -49,7 +65,8 @@ def _options_from_environment(folder: str) -> Options:
     if last and not last.isdecimal():
         raise Error(f"FIRSTDIFF_LAST={last!r} is not a number of steps; unset it, and use --last")
     level = os.environ.get("FIRSTDIFF_LEVEL") or "full"
-    return _make_options(folder, os.environ.get("FIRSTDIFF_STEPS"), level, int(last) if last else None)
+    ranks = os.environ.get("FIRSTDIFF_RANKS") or None
+    return _make_options(folder, os.environ.get("FIRSTDIFF_STEPS"), level, int(last) if last else None, ranks)
 
 
 def _pin_numpy(seed: int) -> bool:
@@ -195,6 +212,7 @@ def record(
     *,
     steps: str | None = None,
     level: Literal["full", "light"] = "full",
+    ranks: str | Iterable[int] | None = None,
     last: int | None = None,
     deterministic: bool = False,
     dump: str | Iterable[str] = (),
@@ -208,7 +226,7 @@ def record(
 
     if sessions.current is not None:
         raise Error(f"this process is already being recorded into {sessions.current.options.folder}; end that first")
-    options = _make_options(os.fspath(run), steps, level, last)
+    options = _make_options(os.fspath(run), steps, level, last, ranks)
     variables = _dump_variables(dump, dump_limit)
     try:
         bindings.load()

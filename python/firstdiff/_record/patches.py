@@ -130,7 +130,7 @@ def _watch_reseeding(reseed: Function, name: str) -> Function:
 def _watch_joining(join: Function) -> Function:
     def joining(*args: Any, **kwargs: Any) -> Any:
         result = join(*args, **kwargs)
-        if session := sessions.current or sessions.resume_after_fork():
+        if session := sessions.after_joining():
             session.safely(facts.record_ranks, session.trace)
         return result
 

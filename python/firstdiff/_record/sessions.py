@@ -10,6 +10,7 @@ from __future__ import annotations
 import atexit
 import contextlib
 import ctypes
+import dataclasses
 import gc
 import itertools
 import multiprocessing.util
@@ -47,7 +48,19 @@ class Options:
     end_step: int | None = None
     is_light: bool = False
     last: int = 0  # how many steps are kept in full; 0 for all
+    full_ranks: tuple[range, ...] = ()  # if there are any, `is_light` follows from the rank
     pinned: str = ""  # what --deterministic has set
+
+    def for_rank(self, rank: int | None) -> Options:
+        """A process that does not know its rank yet is recorded in full."""
+        is_light = rank is not None and not any(rank in ranks for ranks in self.full_ranks)
+        return dataclasses.replace(self, is_light=is_light) if self.full_ranks else self
+
+
+def _known_rank() -> int | None:
+    if torch.distributed.is_available() and torch.distributed.is_initialized():
+        return torch.distributed.get_rank()
+    return int(rank) if (rank := os.environ.get("RANK", "")).isdecimal() else None
 
 
 # The open session, if any. The next two are the same session, or None: one test of a global keeps the patches cheap.
@@ -81,7 +94,7 @@ def comes_from_signal_handler(error: Exception) -> bool:
 class Session:
     def __init__(self, options: Options, joins_late: bool) -> None:
         global current
-        self.options = options
+        self.options = options = options.for_rank(_known_rank())
         self.hook = bindings.load()
         message = Message()
         paths = os.fsencode(options.folder), os.fsencode(PACKAGE / "_")
@@ -106,6 +119,9 @@ class Session:
         self.trace.fact("record.step_unit", "update")
         if _forked_at is not None:
             self.trace.fact("process.forked", _forked_at)
+        if ranks := self.options.full_ranks:
+            spans = (f"{each[0]}-{each[-1]}" if len(each) > 1 else str(each[0]) for each in ranks)
+            self.trace.fact("record.ranks", ",".join(spans))
         if self.options.pinned:
             self.trace.fact("setting.pinned", self.options.pinned)
         if joins_late:
@@ -190,8 +206,19 @@ class Session:
         if not self._has_begun:
             self._has_begun = True
             facts.record_settings(self.trace)
+            self._warn_of_absent_ranks()
             if self.options.pinned and os.environ.get("RANK", "0") == "0":
                 print(f"firstdiff: --deterministic {self.options.pinned}", file=sys.stderr, flush=True)
+
+    def _warn_of_absent_ranks(self) -> None:
+        if _known_rank() == 0 and self.options.is_light and self.options.full_ranks:
+            size = torch.distributed.get_world_size() if torch.distributed.is_initialized() else None
+            if size is not None and all(ranks[0] >= size for ranks in self.options.full_ranks):
+                warn(f"--ranks names none of this job's ranks, 0 to {size - 1}, so all are recorded at the light level")
+
+    def is_at_wrong_level(self) -> bool:
+        """Whether it has learned its rank only now, and can still begin again."""
+        return not (self._has_begun or self.steps) and self.options != self.options.for_rank(_known_rank())
 
     def mark_call(self, optimizer: Any, has_gradients: bool) -> None:
         if recording is self:
@@ -304,8 +331,17 @@ def resume_after_fork() -> Session | None:
     try:
         return Session(options, joins_late=True)
     except Error as error:
-        report_problem(options.folder, f"a forked process is not recorded: {error}")
+        report_problem(options.folder, f"a process is not recorded: {error}")
         return None
+
+
+def after_joining() -> Session | None:
+    """The session of a process that has joined a group. Under --ranks it begins again if its level was wrong."""
+    global _inherited_options
+    if current is not None and current.is_at_wrong_level():
+        _inherited_options = current.options
+        current.discard()
+    return current or resume_after_fork()
 
 
 def discard_in_worker() -> None:

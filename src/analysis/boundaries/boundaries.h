@@ -15,6 +15,8 @@ const char *fd_reason_for_boundaries(fd_analysis *analysis);
 
 /* Before any analysis. Gives the report its `levels` if a run lacks ops. */
 void fd_note_levels(fd_analysis *analysis);
+/* Whether this rank lacks its ops in either run. */
+bool fd_is_light_rank(const fd_report *report, const fd_rank_trace *trace);
 /* After it. Adds what dropped steps show, and withdraws what would have needed their ops. */
 void fd_qualify_by_level(fd_analysis *analysis);
 /* For light runs, in place of the search for origins in a step whose state differs. */

@@ -14,17 +14,50 @@
 #include "trace/describe.h"
 #include "trace/reader.h"
 
+static bool is_light(const fd_process *process) {
+    const char *level = fd_fact_at(&process->facts, "record.level", INT64_MAX);
+    return level && fd_equal(level, "light");
+}
+
+bool fd_is_light_rank(const fd_report *report, const fd_rank_trace *trace) {
+    return fd_is_light(report) && (!report->levels->has_full_ranks || is_light(trace->process) ||
+                                   (trace->partner && is_light(trace->partner->process)));
+}
+
+/* Whether some rank is in full in all the runs. */
+static bool shares_full_rank(fd_analysis *analysis) {
+    fd_map full = {0};
+    const int last_side = analysis->runs[1].processes.count != 0;
+    for (int side = 0; side <= last_side; side++) {
+        const fd_run *run = &analysis->runs[side];
+        for (size_t i = 0; i < run->processes.count; i++) {
+            const fd_process *process = run->processes.items[i];
+            const uint64_t key = (uint64_t)process->rank + 1;
+            if (is_light(process)) {
+                continue;
+            }
+            if (side == last_side && (!side || fd_map_get(&full, key))) {
+                return true;
+            }
+            if (!side) {
+                fd_map_put(&analysis->arena, &full, key, 1);
+            }
+        }
+    }
+    return false;
+}
+
 void fd_note_levels(fd_analysis *analysis) {
     fd_level_scope scope = {0};
     for (int side = 0; side < 2; side++) {
         const fd_run *run = &analysis->runs[side];
         for (size_t i = 0; i < run->processes.count; i++) {
             const fd_process *process = run->processes.items[i];
-            const char *level = fd_fact_at(&process->facts, "record.level", INT64_MAX);
-            scope.is_light |= level && fd_equal(level, "light");
+            scope.is_light |= is_light(process);
             scope.has_dropped_steps |= process->steps.items[0].is_dropped;
         }
     }
+    scope.has_full_ranks = scope.is_light && shares_full_rank(analysis);
     if (scope.is_light || scope.has_dropped_steps) {
         analysis->report->levels = fd_copy(&analysis->report->arena, &scope, sizeof scope);
     }
@@ -43,7 +76,9 @@ void fd_advise_recording(fd_report *report, fd_finding *finding) {
     if (report->question == FD_ASKED_DIFF) {
         again[1] = range_around(report, finding->step - report->offset);
     }
-    finding->advice = (fd_remark){.type = FD_ADVICE_RECORD_IN_FULL, .names = {again[0], again[1]}};
+    finding->advice = (fd_remark){.type = FD_ADVICE_RECORD_IN_FULL,
+                                  .names = {again[0], again[1]},
+                                  .numbers = {finding->rank, finding->type == FD_LIGHT_FIRST_MARK}};
 }
 
 /* The digests of dropped steps. */

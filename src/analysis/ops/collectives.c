@@ -8,6 +8,7 @@
  * When a step is searched in batches of ranks (see rank_batches.c), the members of a wide
  * collective are not all loaded. The query is then deferred: each member is looked at when its
  * batch comes, and the collective is judged after the last. */
+#include "analysis/boundaries/boundaries.h"
 #include "analysis/ops/rules.h"
 
 /* Why do the results of these two collectives differ? */
@@ -73,6 +74,9 @@ static bool explain_member(fd_walk *walk, const collective_query *request,
         fd_value *contributions[] = {reads[0].items[indices[0]], reads[1].items[indices[1]]};
         if (fd_same_value(contributions[0]->access, contributions[1]->access)) {
             continue;
+        }
+        if (fd_is_light_rank(walk->report, fd_trace_of(member[0]))) {
+            return walk->met_light_rank = true;
         }
         if (!request->parts &&
             contributions[0]->access->layout->elements !=

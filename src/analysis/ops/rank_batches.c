@@ -74,6 +74,41 @@ static void conclude(step_search *search) {
     fd_group_candidates(search->origins, walk);
 }
 
+static bool has_independent_candidate(const fd_walk *walk) {
+    for (size_t i = 0; i < walk->candidates.count; i++) {
+        if (walk->candidates.items[i]->status == FD_INDEPENDENT) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* The walk covers the ranks that have ops, and stops at what a light rank has sent. If it finds no
+ * origin in the first step that differs, the light ranks' marks say which of them has it. */
+static void search_loaded(step_search *search, const fd_pairs *differing) {
+    fd_analysis *analysis = search->analysis;
+    fd_walk *walk = analysis->walk;
+    fd_pairs by_level[2] = {{0}};
+    for (size_t i = 0; i < differing->count; i++) {
+        const fd_rank_trace *trace = fd_trace_of(differing->items[i].sides[0]->node);
+        fd_pairs *own = &by_level[fd_is_light_rank(analysis->report, trace)];
+        FD_PUSH(&analysis->scratch, *own, differing->items[i]);
+    }
+    if (fd_is_light(analysis->report) && analysis->report->findings.count) {
+        return;
+    }
+    walk->met_light_rank = false;
+    walk_back(search, &by_level[false]);
+    fd_link_feedback(walk);
+    if (by_level[true].count && (walk->met_light_rank || !by_level[false].count) &&
+        !has_independent_candidate(walk) && !fd_has_any_candidate(search->origins)) {
+        fd_take_candidates(walk);
+        fd_outline_step(analysis, &by_level[true]);
+    } else {
+        conclude(search);
+    }
+}
+
 /* Searches the traces of run A from `start` to `end`, and returns false if none had anything to do.
  * For each trace, `is_pending` says that its state is yet to be compared, and `queries_seen` how
  * many deferred queries it has contributed to. */
@@ -180,13 +215,7 @@ void fd_search_step(fd_analysis *analysis, const fd_rank_traces *traces, int64_t
     } else {
         fd_prepare_steps(traces, step, step);
         const fd_pairs differing = compare_ranks(&search, traces);
-        if (is_light) {
-            fd_outline_step(analysis, &differing);
-        } else {
-            walk_back(&search, &differing);
-            fd_link_feedback(analysis->walk);
-            conclude(&search);
-        }
+        search_loaded(&search, &differing);
     }
     fd_unpin_all(run_view);
 }
@@ -201,13 +230,7 @@ void fd_search_final_state(fd_analysis *analysis, fd_state_diff *state_diff, fd_
         }
         step_search search = {.analysis = analysis, .state_diff = state_diff, .origins = origins};
         const fd_pairs differing = fd_compare_final_state(analysis, trace, state_diff);
-        if (fd_is_light(analysis->report)) {
-            fd_outline_step(analysis, &differing);
-        } else {
-            walk_back(&search, &differing);
-            fd_link_feedback(analysis->walk);
-            conclude(&search);
-        }
+        search_loaded(&search, &differing);
         fd_walk_end_step(analysis->walk);
         fd_unpin_all(run_view);
         fd_run_view_trim(run_view, &analysis->run_views[1], INT64_MAX - 1);

@@ -108,6 +108,7 @@ struct fd_walk {
     /* In the first step that differs, one run has more losses: it accumulates over other
      * micro-batches, which changes sizes and divisors alike. */
     bool accumulation_differs;
+    bool met_light_rank; /* a difference came from a rank that has no ops */
 
     /* These last for a step, or for one batch of its ranks. */
     fd_arena *scratch;

@@ -360,6 +360,11 @@ const char *fd_word_record_in_full(const fd_wording *to, const fd_remark *remark
     if (to->report->question != FD_ASKED_DIFF) {
         return fd_phrase(to, "Record the job again in full, with --steps %s.", steps[0]);
     }
+    if (to->report->levels && to->report->levels->has_full_ranks && remark->numbers[1] &&
+        !to->report->offset) {
+        return fd_phrase(to, "Record both runs again with --ranks %" PRId64 " --steps %s.",
+                         remark->numbers[0], steps[0]);
+    }
     return to->report->offset
                ? fd_phrase(to, "Record again in full: A with --steps %s, and B with --steps %s.",
                            steps[0], steps[1])

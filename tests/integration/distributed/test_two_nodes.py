@@ -7,6 +7,7 @@ import sys
 import warnings
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from pathlib import Path
 
 import node_job
 import pytest
@@ -118,3 +119,20 @@ def test_the_same_job_is_not_recorded_over_itself(nodes, port, shared):
     for done in launch(nodes, [shared, shared], port=port, ranks=2):
         assert (done.returncode, "nothing is overwritten" in done.stderr) == (2, True)
     assert sorted(shared.rglob("*")) == before
+
+
+def test_the_guard_finds_its_peer_where_the_rendezvous_does(nodes):
+    """By the store's address; where the store's host knows it as loopback; and by the interface that NCCL is given."""
+    ports = [jobs.free_port() for _ in range(3)]
+
+    def start(index):
+        node, host = nodes[index], nodes[0].address
+        meetings = [(host, ""), (host if index else "127.0.0.1", "^docker"), (host, f"absent,{node.interface[:2]}")]
+        words = [f"{host} {port} {interfaces}" for port, (host, interfaces) in zip(ports, meetings, strict=True)]
+        command = jobs.python(Path(__file__).with_name("guarded_node.py"), index, *words)
+        return jobs.run(*node.entry, *command, env={"GLOO_SOCKET_IFNAME": None})
+
+    with ThreadPoolExecutor() as pool:
+        for done in pool.map(start, range(2)):
+            found = [line for line in done.stdout.splitlines() if not line.startswith("[Gloo]")]
+            assert (done.returncode, found) == (0, ["bias"] * 3), done.stderr

@@ -1,7 +1,10 @@
 import functools
+from pathlib import Path
 
 import launches
 import pytest
+
+from support import jobs
 
 
 @pytest.fixture(scope="session")
@@ -15,3 +18,18 @@ def runs_of(tmp_path_factory):
         return folder
 
     return lambda job: folder_of(launches.LAUNCH_OF[job]) / job
+
+
+@pytest.fixture(scope="session")
+def other_runs(tmp_path_factory):
+    """The folder of the runs that a function of other_runs.py records."""
+
+    @functools.cache
+    def folder_of(function, ranks=2):
+        folder = tmp_path_factory.mktemp(function)
+        command = launches.torchrun(Path(__file__).with_name("other_runs.py"), f"--nproc-per-node={ranks}")
+        done = jobs.run(*command, function, folder)
+        assert done.returncode == 0, done.stdout + done.stderr
+        return folder
+
+    return folder_of

@@ -52,7 +52,12 @@ class Launch:
 
 
 IN_LLAMA = "model.layers.1.mlp.up_proj"
-IN_GPT = "decoder.layers.1.mlp.linear_fc1"
+# The faulty module, where it is not the launch's. Megatron numbers each stage's layers from 0.
+MODULES = {
+    "experts": "blocks.1.mlp.expert.up",
+    "stages": "decoder.layers.0.mlp.linear_fc1",
+    "chained": "decoder.layers.1.mlp",
+}
 LAUNCHES = (
     Launch("loops", "autocast scaler accumulation two_optimizers forked_workers", is_quick=True),
     Launch("generation", "cached uncached", is_quick=True, module=IN_LLAMA),
@@ -65,10 +70,12 @@ LAUNCHES = (
     Launch("zero", "stage0_float16 stage2_float16 stage2_offload", deepspeed),
     # Stage 3 replaces F.linear for the rest of the process, so it shares its launch with no other.
     Launch("zero", "stage3 stage3_offload stage3_init", deepspeed),
-    Launch("megatron_gpt", "masters loss_scaling sharded sharded_float32 overlapped", torchrun, module=IN_GPT),
-    Launch("megatron_gpt", "split_tensors", torchrun, module=IN_GPT),
-    Launch("megatron_gpt", "stages", torchrun, module="decoder.layers.0.mlp.linear_fc1"),
-    Launch("megatron_gpt", "chained", torchrun, module="decoder.layers.1.mlp"),
+    Launch(
+        "megatron_gpt",
+        "masters loss_scaling sharded sharded_float32 overlapped split_tensors stages chained",
+        torchrun,
+        module="decoder.layers.1.mlp.linear_fc1",
+    ),
     Launch("titan", "titan_fsdp2 titan_tensor_parallel titan_pipeline", torchrun, module="layers.1.feed_forward.w1"),
 )
 LAUNCH_OF = {job: launch for launch in LAUNCHES for job in launch.jobs.split()}
@@ -106,12 +113,12 @@ def check_healthy(run, job):
         report = jobs.report(question, run)
         assert (report["verdict"], report["findings"]) == ("identical", []), report
         # Nothing does synchronise the norms of a tensor-parallel model.
-        assert job == "tensor_parallel" or not alarms(report["warnings"]), report
+        assert job in ("tensor_parallel", "split_tensors") or not alarms(report["warnings"]), report
 
 
 def check_fault(clean, faulty, job, phase):
     launch = LAUNCH_OF[job]
-    module = "blocks.1.mlp.expert.up" if job == "experts" else launch.module
+    module = MODULES.get(job, launch.module)
     step = 0 if launch.example == "generation" else 2
     report = firstdiff.diff(clean, faulty)
     found = [(f.cause, f.step, f.rank, f.phase, f.module, f.b.op) for f in report.findings]

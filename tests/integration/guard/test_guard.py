@@ -174,3 +174,11 @@ def test_local_sgd_is_checked_in_its_warmup_and_after_each_average(results_of_ca
 
 def test_a_recording_sees_no_guard_and_holds_the_step_that_drifted(results_of_case):
     assert results_of_case("recorded")[0] == [["identical", 3], ["diverged", 2]]
+
+
+def test_a_master_copy_that_drifts_has_its_parameters_name(results_of_case):
+    for outcome in results_of_case("master_copies"):
+        assert [(drift["name"], drift["state"], drift["odd_ranks"]) for drift in outcome["drifts"]] == [
+            ("1.weight", "master", [1])
+        ]
+        assert "after step 2" in outcome["message"]

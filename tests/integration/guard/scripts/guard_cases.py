@@ -257,6 +257,26 @@ def zero_by_hand(_):
 
 
 @case
+def master_copies(_):
+    """The bit is one that bfloat16 does not have, so the model never shows it."""
+    model = DistributedDataParallel(mlp().bfloat16())
+    pairs = [(parameter, parameter.detach().float()) for parameter in model.parameters()]
+    optimizer = torch.optim.SGD([master for _, master in pairs], lr=1e-2)
+    ReplicaGuard(model, optimizer)
+    with caught() as outcome, torch.no_grad():
+        for step in range(5):
+            with torch.enable_grad():
+                backward(model, batch(step).bfloat16())
+            for parameter, master in pairs:
+                master.grad, parameter.grad = parameter.grad.float(), None
+            optimizer.step()
+            pairs[2][1].view(torch.int32)[0] ^= 16 * ((step, dist.get_rank()) == (2, 1))
+            for parameter, master in pairs:
+                parameter.copy_(master)
+    return outcome
+
+
+@case
 def two_optimizers(_):
     model = DistributedDataParallel(mlp())
     optimizers = [torch.optim.Adam(model.module[:2].parameters()), torch.optim.Adafactor(model.module[3].parameters())]
