@@ -94,6 +94,7 @@ class _History:
 
     optimizer: weakref.ref[Any]
     versions: set[tuple[int, int]] = field(default_factory=set)  # of its gradients, before this step's backward passes
+    first_versions: set[tuple[int, int]] = field(default_factory=set)  # the same, also if the first leaves none
     last_step: int = -1  # the last that it took part in
     # A GAN's discriminator gets gradients from the generator's loss, and does not use them. These are the ids of the
     # optimizers after which it was last awaited in vain; if it then stepped without them, it is awaited no more.
@@ -116,7 +117,7 @@ class Updates:
         self._wait: _Wait | None = None
         self._unmarked: dict[int, Any] = {}  # optimizers that stepped inside backward, or late
         self._inner: set[int] = set()  # optimizers that others have called in this step
-        self._has_backward = False
+        self._has_backward = self._has_accumulated = False
         self._has_stepped_in_backward = False
         self._follows_backward = False  # the step before this one had a backward pass
         # The thread and optimizer of the last call, and the threads that were alive then.
@@ -177,11 +178,15 @@ class Updates:
 
     def before_backward(self, accumulates: bool) -> None:
         self.stop_waiting()
-        if not self._has_backward:
-            self._has_backward = True
+        is_first, self._has_backward = not self._has_backward, True
+        # A pipeline first finds its shapes, with a pass that leaves no gradients.
+        if is_first or (accumulates and not self._has_accumulated):
+            self._has_accumulated = accumulates
             live = self._live()
             for optimizer, history in live if len(live) > 1 else ():
-                history.versions = _versions(optimizer) if accumulates else set()
+                now = _versions(optimizer)
+                history.first_versions = now if is_first else history.first_versions
+                history.versions = now & history.first_versions if accumulates else set()
 
     def after_backward(self) -> None:
         if self._has_stepped_in_backward:
