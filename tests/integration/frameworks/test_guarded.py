@@ -53,11 +53,15 @@ def test_stage_3_has_no_replicas_and_the_guard_says_so(guarded):
 
 
 @pytest.mark.parametrize(
-    ("example", "job", "reason"),
-    [("zero", "stage2", "18 parameters"), ("megatron_gpt", "chained", "18 parameters")],
+    ("example", "job", "count"),
+    [("zero", "stage2", 15), ("megatron_gpt", "chained", 18)],
 )
-def test_the_command_finds_the_model_behind_the_masters(example, job, reason):
+def test_the_command_finds_the_model_behind_the_masters(example, job, count):
     command = launches.torchrun(EXAMPLES / f"{example}.py")
     done = jobs.run_firstdiff("guard", "--", *command, job, env=launches.ENVIRONMENT)
     (plan,) = [line for line in done.stderr.splitlines() if line.startswith("firstdiff:")]
-    assert (done.returncode, reason in plan, "param_groups" in plan) == (0, True, False), done.stderr
+    assert (done.returncode, f"checking {count} replicated" in plan, "param_groups" in done.stderr) == (
+        0,
+        True,
+        False,
+    ), done.stderr
