@@ -56,7 +56,8 @@ typedef struct fd_boundary_scope {
     uint64_t ranks[2];
     bool has_vouched_step; /* after it, rounding is so large that it could hide a fault */
     int64_t vouched_step;
-    uint64_t by_sketch; /* these three count boundaries, in all steps */
+    bool has_short_dtype; /* shorter than float32 */
+    uint64_t by_sketch;   /* these three count boundaries, in all steps */
     uint64_t by_magnitude;
     uint64_t uncompared;
     bool omits_results; /* some that are not training state could not be compared */

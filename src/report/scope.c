@@ -167,6 +167,12 @@ void fd_write_boundaries(fd_printer *printer, const fd_report *report) {
     }
     write_map(printer, scope);
     write_flip(printer, &scope->flip);
+    if (scope->has_short_dtype && report->verdict == FD_IDENTICAL) {
+        fd_write(printer, FD_PLAIN,
+                 "  at this precision, other code that changes values by under 1%% can pass; "
+                 "float32 shows more");
+        fd_end_line(printer);
+    }
     if (scope->has_vouched_step) {
         fd_write(printer, FD_YELLOW,
                  "  after step %" PRId64

@@ -23,6 +23,10 @@ typedef enum fd_op_class {
     FD_OP_TOKEN_LOOKUP,
     FD_OP_TOP_K,
     FD_OP_ATTENDS, /* it mixes the tokens of a sequence */
+    FD_OP_FUSED_ATTENTION,
+    FD_OP_BATCHED_PRODUCT,
+    FD_OP_APPLIES_MASK,
+    FD_OP_CASTS_OR_COPIES,
     FD_OP_SOFTMAX, /* it turns logits into probabilities, or their logarithms */
     FD_OP_DIVIDE,
     FD_OP_NORM,

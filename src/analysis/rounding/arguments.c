@@ -14,7 +14,7 @@
 #include "trace/describe.h"
 
 /* Each suspect is tried against every op of its name. This bounds that, for each step. */
-enum { MOST_PAIRS_TRIED = 1 << 22, MOST_RESCALINGS = 1 << 11 };
+enum { MOST_PAIRS_TRIED = 1 << 22, MOST_RESCALINGS = 1 << 11, MOST_OPS_TO_SUM = 16 };
 
 typedef struct argument_search {
     fd_rounding_judge *judge;
@@ -57,6 +57,33 @@ static double rms_of(const fd_access *access) {
     return fd_norm(access) / sqrt((double)access->layout->elements);
 }
 
+/* The result of the next op that reads this one's, if it is an addition; else NULL. */
+static const fd_access *sum_with_term(const fd_node *node) {
+    const uint64_t storage = fd_float_result(node)->storage;
+    const fd_node *end = node->graph->nodes + node->graph->step.op_count;
+    for (const fd_node *next = node + 1; next < end && next - node < MOST_OPS_TO_SUM; next++) {
+        for (uint32_t i = 0; fd_kind_of(next) == FD_COMPUTE && i < next->op->access_count; i++) {
+            if (next->op->accesses[i].use == FD_READS && next->op->accesses[i].storage == storage) {
+                return fd_node_is(next, FD_OP_ADD) ? fd_float_result(next) : NULL;
+            }
+        }
+    }
+    return NULL;
+}
+
+/* The weight of a small term, as in `loss + 0.01 * extra`, changes the term greatly and the sum
+ * little, and nothing can undo that. So the sums stand for the ops' results. */
+static double distance_of_sums(const fd_node *a, const fd_node *b) {
+    const bool is_same_factor = fd_node_is(a, FD_OP_SCALE) &&
+                                fd_keys_of(a)->near == fd_keys_of(b)->near &&
+                                a->op->site->phase == FD_FORWARD;
+    const fd_access *sums[] = {is_same_factor ? sum_with_term(a) : NULL,
+                               is_same_factor ? sum_with_term(b) : NULL};
+    return sums[0] && sums[1] && !fd_same_value(sums[0], sums[1])
+               ? fd_relative_error(sums[0], sums[1])
+               : NAN;
+}
+
 /* How far apart the two ops' results are; NaN if they cannot be partners. */
 static double distance_between(const argument_search *search, const fd_node *a, const fd_node *b) {
     const fd_site *sites[] = {a->op->site, b->op->site};
@@ -66,7 +93,8 @@ static double distance_between(const argument_search *search, const fd_node *a, 
     }
     const fd_access *results[] = {fd_float_result(a), fd_float_result(b)};
     if (!search->judge->splits_batch_otherwise || sites[0]->phase == FD_OPTIMIZER) {
-        return fd_relative_error(results[0], results[1]);
+        const double distance = fd_relative_error(results[0], results[1]);
+        return distance >= FD_SMALL_EFFECT ? fmin(distance, distance_of_sums(a, b)) : distance;
     }
     const bool is_same_place = sites[0]->phase == FD_FORWARD && a->op->module_call &&
                                results[0]->layout->elements > 1 &&
@@ -131,12 +159,11 @@ static bool is_conflict(argument_search *search, fd_node *const nodes[2],
            !inputs_make_up_for(search, nodes, scalars);
 }
 
-static void add_finding(argument_search *search, fd_node *const nodes[2], uint32_t slot) {
-    fd_rounding_judge *judge = search->judge;
+void fd_add_argument_finding(fd_rounding_judge *judge, fd_finding_type type,
+                             fd_node *const nodes[2], const char *name,
+                             const char *const values[2]) {
     fd_analysis *analysis = judge->comparison->analysis;
     fd_report *report = analysis->report;
-    const char *values[] = {fd_argument_text(search->scratch, nodes[0]->op, slot),
-                            fd_argument_text(search->scratch, nodes[1]->op, slot)};
     /* One line in every layer is one origin, and so is one constant on every line. */
     const uint64_t keys[] = {fd_keys_of(nodes[0])->line,
                              fd_mix(fd_hash_string(values[0]), fd_hash_string(values[1]))};
@@ -145,15 +172,15 @@ static void add_finding(argument_search *search, fd_node *const nodes[2], uint32
     if (number) {
         report->findings.items[number - 1].repeats++;
     } else {
-        fd_finding finding =
-            fd_new_finding(report, FD_SMALL_ARGUMENT, nodes[!judge->comparison->reference]);
+        fd_finding finding = fd_new_finding(report, type, nodes[!judge->comparison->reference]);
         fd_boundary_details *details = FD_NEW(&report->arena, fd_boundary_details, 1);
         finding.details.boundary = details;
         finding.kind = FD_KIND_FAULT;
         finding.relative_error =
-            fd_relative_error(fd_float_result(nodes[0]), fd_float_result(nodes[1]));
-        details->argument.name =
-            fd_report_format(report, "%s", fd_slot_name(search->scratch, nodes[0]->op->site, slot));
+            type == FD_ATTENTION_SCALE
+                ? NAN
+                : fd_relative_error(fd_float_result(nodes[0]), fd_float_result(nodes[1]));
+        details->argument.name = fd_report_format(report, "%s", name);
         for (int side = 0; side < 2; side++) {
             finding.locations[side] = fd_location_of(report, nodes[side]);
             finding.ranks[side] = fd_rank_of(nodes[side]);
@@ -166,7 +193,7 @@ static void add_finding(argument_search *search, fd_node *const nodes[2], uint32
         fd_map_put(&analysis->arena, &judge->argument_keys, keys[side], number);
         fd_map_put(&analysis->arena, &judge->faulty_ops,
                    fd_op_key(side, fd_rank_of(nodes[side]), nodes[side]->op->serial), number);
-        FD_PUSH(search->scratch, judge->other_arguments, nodes[side]);
+        FD_PUSH(judge->comparison->scratch, judge->other_arguments, nodes[side]);
     }
     judge->has_fault = true;
 }
@@ -186,7 +213,12 @@ static void check_suspect(argument_search *search, fd_node *suspect) {
     for (uint32_t i = 0, k = 0; i < a->argument_count && k < b->argument_count;) {
         const fd_argument *const scalars[] = {&a->arguments[i], &b->arguments[k]};
         if (is_conflict(search, nodes, scalars)) {
-            add_finding(search, nodes, scalars[0]->slot);
+            const uint32_t slot = scalars[0]->slot;
+            fd_add_argument_finding(
+                search->judge, FD_SMALL_ARGUMENT, nodes,
+                fd_slot_name(search->scratch, a->site, slot),
+                (const char *const[]){fd_argument_text(search->scratch, a, slot),
+                                      fd_argument_text(search->scratch, b, slot)});
             return;
         }
         i += scalars[0]->slot <= scalars[1]->slot;
@@ -209,6 +241,9 @@ void fd_find_other_arguments(fd_rounding_judge *judge, bool includes_optimizer) 
                 check_suspect(&search, node);
             }
         }
+    }
+    if (!judge->other_arguments.count) {
+        fd_find_other_attention_scales(judge);
     }
 }
 

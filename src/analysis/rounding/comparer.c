@@ -71,6 +71,7 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
     judge->has_split_batches |= judge->splits_batch_otherwise;
     fd_learn_names(comparison, step);
     fd_find_live_ops(judge);
+    report->boundaries->has_short_dtype |= judge->floor > FD_LEAST_ROUNDING_LIMIT;
     comparison->rounding = fmax(judge->floor, judge->forward.error);
     comparison->tolerance = FD_JUMP_LIMIT * comparison->rounding;
     const fd_boundaries all = fd_gather_boundaries(comparison, step);

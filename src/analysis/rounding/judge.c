@@ -394,6 +394,28 @@ static bool are_known(const step_judge *step, const fd_producers *producers) {
     return true;
 }
 
+/* A hash of the ops' places and scalars; 0 if one is opaque, or is not the optimizer's. */
+static uint64_t optimizer_code(const fd_producers *producers) {
+    uint64_t code = 0;
+    for (size_t i = 0; i < producers->ops.count; i++) {
+        const fd_node *node = producers->ops.items[i];
+        const fd_phase phase = node->op->site->phase;
+        if (phase != FD_SETUP && (phase != FD_OPTIMIZER || is_opaque(node))) {
+            return 0;
+        }
+        code += phase == FD_OPTIMIZER ? fd_mix_arguments(fd_keys_of(node)->near, node->op) : 0;
+    }
+    return code;
+}
+
+/* Adam magnifies the error of a gradient's small elements, which no sketch shows: the rare rows of
+ * an embedding, for one. If both runs update with the same ops, that is all that it can be. */
+static bool has_same_optimizer(const step_judge *step, const fd_boundary *parameter) {
+    fd_producers sides[2];
+    fd_find_both_producers(step->comparison, step->all, parameter, sides);
+    return optimizer_code(&sides[0]) && optimizer_code(&sides[0]) == optimizer_code(&sides[1]);
+}
+
 static bool matches_a_rescaling(const step_judge *step, const fd_boundary *boundary) {
     const double gain = log(boundary->rms[1] / boundary->rms[0]);
     for (size_t i = 0; i < step->judge->rescalings.count; i++) {
@@ -409,6 +431,10 @@ static bool matches_a_rescaling(const step_judge *step, const fd_boundary *bound
  * adds is the growth of earlier error. An op that only one run has, and that scales a tensor by
  * just the boundary's gain, is no accident of rounding. Returns the new score. */
 static double weigh_ops(step_judge *step, const fd_boundary *boundary, const deviation *found) {
+    if (boundary->role == FD_PARAMETER && found->score > 1 && found->score <= 2 * FD_FAULT_SCORE &&
+        update_input_of(step, boundary)->is_adaptive && has_same_optimizer(step, boundary)) {
+        return 1;
+    }
     const bool may_be_rescaled = found->score <= FD_FAULT_SCORE &&
                                  found->gain_score > FD_CORROBORATED_SCORE &&
                                  matches_a_rescaling(step, boundary);

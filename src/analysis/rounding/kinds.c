@@ -133,6 +133,7 @@ static bool is_less_exact(const merge *merging, const fd_finding *by_ops,
                           by_values->type == FD_SMALL_ARGUMENT ||
                           by_values->type == FD_BOUNDARY_ARGUMENT;
     if ((merging->is_auto && by_ops->cause == FD_CAUSE_UPSTREAM) ||
+        (by_values->type == FD_ATTENTION_SCALE && by_ops->cause == FD_CAUSE_CODE_PATH) ||
         (by_ops->cause == FD_CAUSE_CODE_PATH && by_ops->locations[0] && by_ops->locations[1] &&
          names_op && !is_same_line(by_ops->locations[0], by_values->locations[0]) &&
          !is_same_line(by_ops->locations[1], by_values->locations[1]))) {
@@ -265,7 +266,8 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
     for (size_t i = 0; i < by_values.findings.count; i++) {
         const fd_finding *finding = &by_values.findings.items[i];
         const bool stands_alone =
-            finding->type == FD_SMALL_ARGUMENT && merging.is_auto && !merging.is_same_program;
+            (finding->type == FD_SMALL_ARGUMENT || finding->type == FD_ATTENTION_SCALE) &&
+            merging.is_auto && !merging.is_same_program;
         if (!replaced[i] && (stands_alone || finding->step < first_fault) &&
             !pass_to_op_finding(&merging, finding)) {
             FD_PUSH(&report->arena, report->findings, *finding);

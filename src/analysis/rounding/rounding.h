@@ -8,6 +8,7 @@
  *   liveness.c   leaves out what reaches no result, such as an evaluation
  *   boundaries/  names, gathers and measures the boundaries
  *   arguments.c  finds ops that take matching tensors and another scalar, however small the effect
+ *   attention.c  does so for the scale of a fused attention against a written one
  *   flips.c      finds where rounding has flipped a ReLU or a top-k, which explains a jump
  *   judge.c      tests each boundary, and has the first that fails diagnosed
  *   updates.c    tests what the optimizer added to each parameter
@@ -102,6 +103,12 @@ void fd_find_live_ops(fd_rounding_judge *judge);
 
 /* arguments.c: fills `other_arguments`, and adds a finding for each new one. */
 void fd_find_other_arguments(fd_rounding_judge *judge, bool includes_optimizer);
+
+void fd_add_argument_finding(fd_rounding_judge *judge, fd_finding_type type,
+                             fd_node *const nodes[2], const char *name,
+                             const char *const values[2]);
+/* attention.c */
+void fd_find_other_attention_scales(fd_rounding_judge *judge);
 
 /* Fills `rescalings` with the gain, from side 0 to side 1, of each op that only scales a tensor by
  * a little, and that the other run lacks. */

@@ -180,6 +180,16 @@ void fd_word_small_argument(fd_wording *to) {
         "Find where this value is set in each run: a configuration, or a default that differs.";
 }
 
+void fd_word_attention_scale(fd_wording *to) {
+    const char *const *values = details_of(to)->argument.values;
+    to->summary = fd_phrase(to,
+                            "Attention has scale = %s against %s, with all factors on its queries, "
+                            "keys and scores counted.",
+                            values[0], values[1]);
+    to->next = "Compare the factor of the written form with the fused op's `scale`, which is by "
+               "default one over the root of a head's width.";
+}
+
 const char *fd_word_raise_precision(const fd_wording *to, const fd_remark *remark) {
     return fd_phrase(to,
                      "Record both runs in %s and compare again: rounding shrinks with the "

@@ -16,15 +16,16 @@ PRECISIONS = [torch.float32, torch.bfloat16]
 
 
 class Block(nn.Module):
-    def __init__(self, fused, eps=1e-5, gelu="none", gain=1.0):
+    def __init__(self, fused, eps=1e-5, gelu="none", gain=1.0, scale=None):
         super().__init__()
-        self.fused, self.gelu, self.gain = fused, gelu, gain
+        self.fused, self.gelu, self.gain, self.scale = fused, gelu, gain, scale
         self.norm, self.qkv = nn.LayerNorm(WIDTH, eps), nn.Linear(WIDTH, 3 * WIDTH, bias=False)
         self.up, self.down = nn.Linear(WIDTH, 2 * WIDTH), nn.Linear(2 * WIDTH, WIDTH)
 
     def attend(self, q, k, v):
         if self.fused:
-            return F.scaled_dot_product_attention(q[:, None], k[:, None], v[:, None], is_causal=True)[:, 0]
+            heads = q[:, None], k[:, None], v[:, None]
+            return F.scaled_dot_product_attention(*heads, is_causal=True, scale=self.scale)[:, 0]
         hidden = torch.ones(q.shape[1], q.shape[1], dtype=torch.bool).triu(1)
         return (q @ k.mT * WIDTH**-0.5).masked_fill(hidden, -torch.inf).softmax(-1) @ v
 
@@ -102,11 +103,28 @@ def test_equal_runs_have_no_difference(compare):
 
 @pytest.mark.parametrize("dtype", PRECISIONS)
 @pytest.mark.parametrize(
-    ("change", "module"), [({"eps": 1e-6}, "2.norm"), ({"gelu": "tanh"}, "2"), ({"gain": 1.02}, "2")], ids=str
+    ("change", "module"),
+    [({"eps": 1e-6}, "2.norm"), ({"gelu": "tanh"}, "2"), ({"gain": 1.02}, "2"), ({"scale": 0.18}, "2")],
+    ids=str,
 )
 def test_a_small_fault_shows_behind_another_kernel(compare, dtype, change, module):
     fault = only_fault(compare(lambda new: train(decoder(new, dtype, **(change if new else {})))))
     assert (fault.step, fault.module) == (0, module)
+
+
+def test_another_weight_of_a_small_term_is_a_fault(compare):
+    class Penalised(nn.Module):
+        def __init__(self, weight):
+            super().__init__()
+            self.weight = weight
+
+        def forward(self, x):
+            return x + self.weight * x.square()
+
+    fault = only_fault(
+        compare(lambda new: train(decoder(new, torch.bfloat16).append(Penalised(1e-2 if new else 1e-3))))
+    )
+    assert (fault.cause, fault.module) == ("argument", "4")
 
 
 def test_another_rate_is_a_fault_however_small_its_effect(compare):
