@@ -88,7 +88,7 @@ typedef struct fd_boundary_point {
     int64_t step;
     const char *title;
     double error;
-    double limit; /* the largest error that rounding explains there */
+    double limit; /* the largest error that rounding explains there; NaN behind a fault */
     double score; /* of the test that it did worst in; it passed if this is at most 1 */
 } fd_boundary_point;
 

@@ -418,7 +418,9 @@ fd_small_change fd_find_small_change(fd_arena *arena, const fd_producers sides[2
                                       (!twin || !isnan(other.error));
             /* Any residual sum changes its input somewhat, so that counts only if the change is
              * small. */
-            const bool is_rescaling = is_gain && fd_is_rescaling(node, own);
+            const bool may_scale = sides[side].mark->op->site->role != FD_GRADIENT ||
+                                   fd_node_is(node, FD_OP_SCALE) || !fd_node_is(node, FD_OP_ATEN);
+            const bool is_rescaling = is_gain && may_scale && fd_is_rescaling(node, own);
             const bool is_telling =
                 is_rescaling || (own.error < FD_LARGEST_STRAY_FACTOR && !best.is_rescaling &&
                                  sides[side].mark->op->site->role != FD_GRADIENT);

@@ -40,7 +40,8 @@ static choice_sites find_sites(fd_arena *scratch, const fd_nodes *live) {
     fd_map by_site = {0};
     for (size_t i = 0; i < live->count; i++) {
         const fd_node *node = live->items[i];
-        const fd_access *choice = reads_floats(node->op) && fd_node_is(node, FD_OP_DISCONTINUOUS)
+        const fd_access *choice = node->op->site->phase != FD_SETUP && reads_floats(node->op) &&
+                                          fd_node_is(node, FD_OP_DISCONTINUOUS)
                                       ? choice_of(node)
                                       : NULL;
         if (!choice) {

@@ -1,13 +1,5 @@
-/* Tests a step's boundaries in the order in which a difference spreads. Each test gives a score:
- * how many times larger a deviation is than rounding explains.
- *
- *   jump    The error, against the largest error before it. Rounding accumulates, and no layer adds
- *           many times what all earlier ones have.
- *   gain    The change of the norm. An error e that has no direction moves a norm by about
- *           e * e + e / sqrt(n), so a gain of 1% stands out under a rounding error of 4%.
- *   update  See updates.c.
- *   start   Initial weights and constant buffers have been through no arithmetic, and get no more
- *           than the rounding of their own dtype.
+/* Takes a step's boundaries through the tests of deviation.c, in the order in which a difference
+ * spreads, and has the first that fails diagnosed.
  *
  * A score above 1 is undecided, and above FD_FAULT_SCORE a fault. What passes raises the noise
  * level for all that follows. For example, with a floor of 0.004, errors of 0.004, 0.009, 0.015 and
@@ -20,316 +12,17 @@
 
 #include "align/align.h"
 #include "analysis/loss.h"
-#include "analysis/rounding/rounding.h"
+#include "analysis/rounding/deviation.h"
 #include "graph/dataflow.h"
 #include "model/details.h"
 
-enum { MOST_HOPS_TO_TERMS = 8, MOST_POINTS = 6000 };
-
-typedef struct step_judge {
-    fd_rounding_judge *judge;
-    fd_layout_comparison *comparison;
-    const fd_boundaries *all;
-    fd_flow flow;
-    fd_noise_level level; /* of all that comes before the boundary at hand */
-    double result_error;  /* the largest among the step's gradients, or failing those its outputs */
-    bool has_gradients;
-    bool starts_apart;           /* in its weights or its data, so that any jump may follow */
-    size_t cleared_before[2];    /* the ops of each side up to this position lie before any fault */
-    bool has_fault;              /* so what follows is its consequence, unless it jumps again */
-    double bias_error;           /* the largest error so far that a bias explains */
-    fd_map other_rows;           /* modules that a flip may have given other tokens */
-    const fd_boundary *odd_loss; /* it failed, and is held back until the gradients are judged */
-    const fd_boundary *doubted;  /* the first that is undecided */
-    double doubted_limit;
-} step_judge;
-
-typedef struct deviation {
-    double error; /* against the larger of its own size and that of its terms */
-    double own_error;
-    double gain;
-    double gain_score;
-    double passed_gain;
-    double limit; /* of the error */
-    double score;
-
-} deviation;
-
-/* What a boundary's error is measured against. */
-
-static fd_value *largest_float_source(step_judge *step, fd_value *value, bool must_be_finite) {
-    const fd_values inputs = fd_kind_of(value->node) == FD_MARK
-                                 ? (fd_values){&value, 1, 1}
-                                 : fd_inputs_of(step->flow.arena, value);
-    fd_value *best = NULL;
-    for (size_t i = 0; i < inputs.count; i++) {
-        const fd_values writes = fd_sources_of(&step->flow, inputs.items[i]).writes;
-        const fd_access *write = writes.count == 1 ? writes.items[0]->access : NULL;
-        if (write && fd_dtype_is_float(write->layout->dtype) &&
-            (!must_be_finite || write->layout->elements == value->access->layout->elements) &&
-            (!best || (must_be_finite ? fd_not_finite(best->access) != 0
-                                      : fd_norm(write) > fd_norm(best->access)))) {
-            best = writes.items[0];
-        }
-    }
-    return best;
-}
-
-static fd_value *value_of(const fd_piece *piece) {
-    return &piece->mark->values[piece->access - piece->mark->op->accesses];
-}
-
-static bool is_marked(const fd_piece *piece) { return fd_kind_of(piece->mark) == FD_MARK; }
-
-/* A sum that cancels, such as an on-policy loss, has no relative error of its own. This gives the
- * root mean square of the terms that a single number was reduced from, or 0. */
-static double size_of_terms(step_judge *step, const fd_piece *piece) {
-    fd_value *value = is_marked(piece) ? value_of(piece) : NULL;
-    for (int hop = 0; value && value->access->layout->elements == 1 && hop < MOST_HOPS_TO_TERMS;
-         hop++) {
-        value = largest_float_source(step, value, false);
-    }
-    return value ? fmax(0, fd_norm(value->access) / sqrt((double)value->access->layout->elements))
-                 : 0;
-}
-
-/* A tensor with infinities, such as masked logits, has no sketch. What it was made from has. */
-static double error_before_masking(step_judge *step, const fd_boundary *boundary) {
-    fd_value *values[2];
-    for (int side = 0; side < 2; side++) {
-        const fd_piece *piece = boundary->pieces[side].items;
-        values[side] =
-            boundary->pieces[side].count == 1 && is_marked(piece) ? value_of(piece) : NULL;
-        for (int hop = 0;
-             values[side] && fd_not_finite(values[side]->access) && hop < MOST_HOPS_TO_TERMS;
-             hop++) {
-            values[side] = largest_float_source(step, values[side], true);
-        }
-    }
-    return values[0] && values[1] ? fd_relative_error(values[0]->access, values[1]->access) : NAN;
-}
-
-static const fd_assembled *first_tensor(const fd_boundary *boundary) {
-    return boundary->assembled[0].items;
-}
-
-static bool is_scalar(const fd_boundary *boundary) { return first_tensor(boundary)->elements == 1; }
-
-static fd_dtype dtype_of(const fd_boundary *boundary, int side) {
-    return boundary->pieces[side].items->access->layout->dtype;
-}
-
-static bool is_gradient_or_moment(const fd_boundary *boundary) {
-    return boundary->role == FD_GRADIENT || boundary->role == FD_OPTIMIZER_STATE;
-}
-
-/* The size that the boundary's rounding errors are in proportion to. A gradient may be a sum that
- * cancels, as that of a bias in front of a norm is, and its terms are then as large as others'. */
-static double scale_of(step_judge *step, const fd_boundary *boundary) {
-    const double own = fmax(boundary->rms[0], boundary->rms[1]);
-    if (is_scalar(boundary) && (boundary->role == FD_LOSS || fd_is_forward(boundary))) {
-        return fmax(own, size_of_terms(step, boundary->pieces[0].items));
-    }
-    return is_gradient_or_moment(boundary) ? fmax(own, FD_CANCELLING_SHARE * boundary->typical_rms)
-                                           : own;
-}
-
-/* The tests. */
-
-/* Outliers make a norm depend on a few elements. It depends on at least this many. */
-static double effective_count(const fd_boundary *boundary) {
-    double squares = 0;
-    double largest = 0;
-    const int side = boundary->assembled[1].count < boundary->assembled[0].count;
-    const size_t count = boundary->method == FD_BY_SKETCH ? 1 : boundary->assembled[side].count;
-    for (size_t i = 0; i < count; i++) {
-        const fd_fingerprint *fingerprint = &boundary->assembled[side].items[i].fingerprint;
-        squares += (double)fingerprint->norm * fingerprint->norm;
-        largest = fmax(largest, fingerprint->max_abs);
-    }
-    return fmin(FD_MOST_INDEPENDENT_ERRORS, fmax(1, squares / (largest * largest)));
-}
-
-/* A bias's gradient is a long sum, which some kernels take in the short dtype itself. Its error
- * then is larger, and has a direction, since small terms are lost. */
-static double long_sum_factor(const step_judge *step, const fd_boundary *boundary) {
-    const bool is_vector =
-        first_tensor(boundary)->ndim < 2 && boundary->assembled[1].items->ndim < 2;
-    return is_gradient_or_moment(boundary) && is_vector &&
-                   step->judge->floor > FD_LEAST_ROUNDING_LIMIT
-               ? FD_LONG_SUM_FACTOR
-               : 1;
-}
-
-/* How far an error without a direction moves the norm. */
-static double undirected_gain(const step_judge *step, const fd_boundary *boundary,
-                              const deviation *found, double cancellation, double bias_error) {
-    const double shrinkage = 1 - exp(-found->gain);
-    /* The error that is left once the gain is taken out. By magnitude it can only be assumed. */
-    const double rest =
-        boundary->method == FD_BY_SKETCH
-            ? fmax(sqrt(fmax(0, found->own_error * found->own_error - shrinkage * shrinkage)),
-                   fmin(found->own_error, step->level.error) / 2)
-            : fmax(step->level.error * cancellation, bias_error);
-    return rest * rest + rest / sqrt(effective_count(boundary));
-}
-
-static double least_gain(const step_judge *step, const fd_boundary *boundary, double cancellation,
-                         double bias_error) {
-    const fd_rounding_judge *judge = step->judge;
-
-    /* A token that goes to another expert takes its share of the gradient along. */
-    const double flipped =
-        is_gradient_or_moment(boundary) ? judge->forward_flip.error / FD_FLIP_MARGIN : 0;
-    return fmax(FD_LEAST_ROUNDING_LIMIT, FD_GAIN_FLOOR * judge->floor) * cancellation *
-               long_sum_factor(step, boundary) +
-           bias_error / 2 + flipped;
-}
-
-static deviation measure_deviation(step_judge *step, const fd_boundary *boundary) {
-    const fd_rounding_judge *judge = step->judge;
-    const double own = fmax(boundary->rms[0], boundary->rms[1]);
-    const double scale = scale_of(step, boundary);
-    double gap = fd_gap_of(boundary);
-    if (boundary->method == FD_BY_MAGNITUDE &&
-        first_tensor(boundary)->fingerprint.flags & FD_HAS_INF) {
-        gap = fmax(gap, error_before_masking(step, boundary) * own);
-    }
-    deviation found = {.error = gap > 0 ? gap / scale : 0, .own_error = gap > 0 ? gap / own : 0};
-    found.error = isinf(boundary->error) ? INFINITY : found.error;
-    /* Adam moves a bias whose gradient is noise by its whole learning rate. */
-    const double bias_gap = boundary->role == FD_BUFFER ? judge->vector_gap
-                            : fd_is_forward(boundary)   ? fd_vector_gap(judge, boundary->module)
-                                                        : 0;
-    const double bias_error = bias_gap > 0 ? bias_gap / scale : 0;
-    found.limit =
-        FD_JUMP_LIMIT * fmax(step->level.error * sqrt(long_sum_factor(step, boundary)), bias_error);
-    found.limit = fmax(found.limit, FD_GAIN_GROWTH * step->bias_error);
-    found.score = found.error / found.limit;
-    if (found.error > 0 && !is_scalar(boundary) && !boundary->is_sum_of_terms) {
-        found.gain = fabs(log(boundary->rms[1] / boundary->rms[0]));
-        const double undirected = undirected_gain(step, boundary, &found, scale / own, bias_error);
-        const double least = least_gain(step, boundary, scale / own, bias_error);
-        const double score = fmin(found.gain, 1) / fmax(fmax(FD_GAIN_LIMIT * undirected, least),
-                                                        FD_GAIN_GROWTH * step->level.gain);
-        found.gain_score = score;
-        /* Only a gain that is no accident of this tensor's own error is handed on. */
-        found.passed_gain =
-            scale > own || found.gain <= bias_error ? 0 : fmax(0, found.gain - undirected);
-
-        found.score = fmax(found.score, score);
-    }
-    /* What a bias explains may be handed on, but seldom is: a softmax or a norm removes it. */
-    if (found.error <= FD_JUMP_LIMIT * bias_error) {
-        step->bias_error = fmax(step->bias_error, found.error);
-        found.error = fmin(found.error, step->level.error);
-    }
-
-    return found;
-}
-
-static deviation exact_deviation(const fd_boundary *boundary) {
-    const double epsilon =
-        fmax(fd_dtype_epsilon(dtype_of(boundary, 0)), fd_dtype_epsilon(dtype_of(boundary, 1)));
-    deviation found = {.error = boundary->error,
-                       .own_error = boundary->error,
-                       .limit = fmax(FD_ERROR_FLOOR, epsilon)};
-    const bool is_float =
-        fd_dtype_is_float(dtype_of(boundary, 0)) && fd_dtype_is_float(dtype_of(boundary, 1));
-    const bool is_same_type = dtype_of(boundary, 0) == dtype_of(boundary, 1);
-    /* In one short dtype, a few elements that differ are less than its epsilon. */
-    found.limit =
-        is_float && is_same_type ? fmin(found.limit, FD_LEAST_ROUNDING_LIMIT) : found.limit;
-    found.score = found.error > found.limit ? INFINITY : 0;
-    return found;
-}
-
-/* A buffer that the step has not written. */
-static bool is_constant(step_judge *step, const fd_boundary *buffer) {
-    for (int side = 0; side < 2; side++) {
-        fd_value *mark = value_of(buffer->pieces[side].items);
-        const fd_value *write = mark->previous_write;
-        const bool is_first =
-            mark->node->graph->entry == fd_trace_of(mark->node)->process->steps.items;
-        if (!is_first || (write && write->node->op->site->phase != FD_SETUP)) {
-            return false;
-        }
-    }
-    return !fd_is_light(step->comparison->analysis->report);
-}
-
-static bool has_had_no_arithmetic(step_judge *step, const fd_boundary *boundary) {
-    const bool is_data = boundary->role == FD_MODEL_INPUT &&
-                         !fd_dtype_is_float(dtype_of(boundary, 0)) &&
-                         dtype_of(boundary, 0) == dtype_of(boundary, 1);
-    return boundary->role == FD_INITIAL_PARAMETER || boundary->role == FD_INITIAL_OPTIMIZER_STATE ||
-           is_data || (boundary->role == FD_BUFFER && is_constant(step, boundary));
-}
-
-static fd_update_input *update_input_of(step_judge *step, const fd_boundary *boundary) {
-    fd_rounding_judge *judge = step->judge;
-    fd_arena *arena = &step->comparison->analysis->arena;
-    const uint64_t key =
-        fd_hash_string(boundary->role == FD_OPTIMIZER_STATE
-                           ? fd_parent_name(step->comparison->scratch, boundary->name)
-                           : boundary->name);
-    if (!fd_map_get(&judge->known_inputs, key)) {
-        FD_PUSH(arena, judge->update_inputs, (fd_update_input){NAN, false});
-        fd_map_put(arena, &judge->known_inputs, key, judge->update_inputs.count);
-    }
-    return &judge->update_inputs.items[fd_map_get(&judge->known_inputs, key) - 1];
-}
-
-/* A moment is made of its own parameter's gradients, so it is judged by their errors alone. */
-static deviation moment_deviation(step_judge *step, const fd_boundary *moment) {
-    const double gap = fd_gap_of(moment);
-    const double gradients = is_scalar(moment) ? 0 : update_input_of(step, moment)->error;
-    deviation found = {.limit =
-                           FD_JUMP_LIMIT * fmax(step->judge->floor,
-                                                isnan(gradients) ? step->level.error : gradients)};
-    if (gap > 0) {
-        found.error = gap / scale_of(step, moment);
-        found.own_error = gap / fmax(moment->rms[0], moment->rms[1]);
-    }
-    found.score = isinf(moment->error)
-                      ? INFINITY
-                      : found.error / (is_scalar(moment) && first_tensor(moment)->ndim
-                                           ? FD_JUMP_LIMIT * step->level.error
-                                           : found.limit);
-    return found;
-}
-
-/* A parameter that no optimizer has updated, such as an average, follows the others. */
-static deviation parameter_deviation(step_judge *step, const fd_boundary *parameter) {
-    const fd_update_input *input = update_input_of(step, parameter);
-    deviation found = {.error = parameter->error, .own_error = parameter->error};
-    if (isnan(input->error)) {
-        const double drift =
-            fmax(step->judge->weight_error, step->judge->vector_gap / parameter->rms[0]);
-        found.limit = FD_JUMP_LIMIT * fmax(step->level.error, drift);
-        found.score = found.error / found.limit;
-    } else {
-        found.score = isinf(parameter->error) ? INFINITY
-                                              : fd_update_score(step->judge, parameter,
-                                                                input->error, input->is_adaptive);
-        found.limit = found.error / fmax(found.score, 1 / FD_JUMP_LIMIT);
-    }
-    return found;
-}
-
-static deviation deviation_by_role(step_judge *step, const fd_boundary *boundary) {
-    if (boundary->role == FD_OPTIMIZER_STATE) {
-        return moment_deviation(step, boundary);
-    }
-    return boundary->role == FD_PARAMETER ? parameter_deviation(step, boundary)
-                                          : measure_deviation(step, boundary);
-}
+enum { MOST_POINTS = 6000 };
 
 /* Boundaries that are not judged. */
 
 /* Where a batch is split, a number that a module returns is the piece's own. And a model's loss may
  * be divided further before backward. */
-static bool is_judged(const step_judge *step, const fd_boundary *boundary) {
+static bool is_judged(const fd_step_judge *step, const fd_boundary *boundary) {
     const fd_layout_comparison *comparison = step->comparison;
     if (boundary->method == FD_UNCOMPARED ||
         fd_ignores_state(comparison->analysis->options, fd_first_mark(boundary, 0)->op->site)) {
@@ -338,12 +31,12 @@ static bool is_judged(const step_judge *step, const fd_boundary *boundary) {
     if (!fd_is_forward(boundary) || fd_decides_verdict(comparison, boundary)) {
         return true;
     }
-    const bool is_float =
-        fd_dtype_is_float(dtype_of(boundary, 0)) && fd_dtype_is_float(dtype_of(boundary, 1));
-    const bool is_data =
-        boundary->role == FD_MODEL_INPUT && dtype_of(boundary, 0) == dtype_of(boundary, 1);
+    const bool is_float = fd_dtype_is_float(fd_boundary_dtype(boundary, 0)) &&
+                          fd_dtype_is_float(fd_boundary_dtype(boundary, 1));
+    const bool is_data = boundary->role == FD_MODEL_INPUT &&
+                         fd_boundary_dtype(boundary, 0) == fd_boundary_dtype(boundary, 1);
     const bool may_be_scaled = step->judge->splits_batch_otherwise || boundary->is_model_output;
-    return (is_float || is_data) && !(is_scalar(boundary) && may_be_scaled) &&
+    return (is_float || is_data) && !(fd_is_scalar_boundary(boundary) && may_be_scaled) &&
            !fd_ignores_op(comparison->analysis->options, fd_first_mark(boundary, 0)->op->site);
 }
 
@@ -353,8 +46,8 @@ static bool follows(const fd_boundary *boundary, const fd_node *node) {
            fd_index_of(mark) > fd_index_of(node);
 }
 
-static bool is_harmless(const step_judge *step, const fd_boundary *boundary,
-                        const deviation *found) {
+static bool is_harmless(const fd_step_judge *step, const fd_boundary *boundary,
+                        const fd_deviation *found) {
     if (boundary->role == FD_GRADIENT && step->judge->forward_flip.node) {
         return fd_map_get(&step->other_rows, fd_hash_string(boundary->module));
     }
@@ -381,7 +74,7 @@ static bool is_opaque(const fd_node *node) {
 }
 
 /* Whether they are all PyTorch's own, and have passed with the same scalars in an earlier step. */
-static bool are_known(const step_judge *step, const fd_producers *producers) {
+static bool are_known(const fd_step_judge *step, const fd_producers *producers) {
     for (size_t i = 0; i < producers->ops.count; i++) {
         const fd_node *node = producers->ops.items[i];
         if (fd_kind_of(node) == FD_REGION ||
@@ -410,13 +103,13 @@ static uint64_t optimizer_code(const fd_producers *producers) {
 
 /* Adam magnifies the error of a gradient's small elements, which no sketch shows: the rare rows of
  * an embedding, for one. If both runs update with the same ops, that is all that it can be. */
-static bool has_same_optimizer(const step_judge *step, const fd_boundary *parameter) {
+static bool has_same_optimizer(const fd_step_judge *step, const fd_boundary *parameter) {
     fd_producers sides[2];
     fd_find_both_producers(step->comparison, step->all, parameter, sides);
     return optimizer_code(&sides[0]) && optimizer_code(&sides[0]) == optimizer_code(&sides[1]);
 }
 
-static bool matches_a_rescaling(const step_judge *step, const fd_boundary *boundary) {
+static bool matches_a_rescaling(const fd_step_judge *step, const fd_boundary *boundary) {
     const double gain = log(boundary->rms[1] / boundary->rms[0]);
     for (size_t i = 0; i < step->judge->rescalings.count; i++) {
         const double ratio = step->judge->rescalings.items[i] / gain;
@@ -430,9 +123,10 @@ static bool matches_a_rescaling(const step_judge *step, const fd_boundary *bound
 /* Near the limit, the ops decide. Code that has passed before is the same mathematics, and what it
  * adds is the growth of earlier error. An op that only one run has, and that scales a tensor by
  * just the boundary's gain, is no accident of rounding. Returns the new score. */
-static double weigh_ops(step_judge *step, const fd_boundary *boundary, const deviation *found) {
+static double weigh_ops(fd_step_judge *step, const fd_boundary *boundary,
+                        const fd_deviation *found) {
     if (boundary->role == FD_PARAMETER && found->score > 1 && found->score <= 2 * FD_FAULT_SCORE &&
-        update_input_of(step, boundary)->is_adaptive && has_same_optimizer(step, boundary)) {
+        fd_update_input_of(step, boundary)->is_adaptive && has_same_optimizer(step, boundary)) {
         return 1;
     }
     const bool may_be_rescaled = found->score <= FD_FAULT_SCORE &&
@@ -465,8 +159,13 @@ static double weigh_ops(step_judge *step, const fd_boundary *boundary, const dev
 
 /* Findings. */
 
+static void raise_level(fd_noise_level *level, const fd_deviation *found) {
+    level->error = fmax(level->error, isfinite(found->error) ? found->error : 1);
+    level->gain = fmax(level->gain, isfinite(found->passed_gain) ? found->passed_gain : 1);
+}
+
 /* A gradient stems from all of forward too, which has passed. */
-static void note_faulty_ops(step_judge *step, const fd_boundary *boundary,
+static void note_faulty_ops(fd_step_judge *step, const fd_boundary *boundary,
                             const fd_producers *producers, size_t number) {
     const fd_node *passed = producers->last_agreeing;
     for (size_t i = 0; i < producers->ops.count; i++) {
@@ -482,7 +181,7 @@ static void note_faulty_ops(step_judge *step, const fd_boundary *boundary,
     }
 }
 
-static void add_finding(step_judge *step, const fd_boundary *boundary, double limit,
+static void add_finding(fd_step_judge *step, const fd_boundary *boundary, double limit,
                         fd_finding_kind kind) {
     fd_analysis *analysis = step->comparison->analysis;
     fd_report *report = analysis->report;
@@ -511,7 +210,7 @@ static void add_finding(step_judge *step, const fd_boundary *boundary, double li
     note_faulty_ops(step, boundary, &fault.producers[1], report->findings.count);
 }
 
-static bool follows_other_argument(const step_judge *step, const fd_boundary *boundary) {
+static bool follows_other_argument(const fd_step_judge *step, const fd_boundary *boundary) {
     const fd_nodes *nodes = &step->judge->other_arguments;
     const bool is_update = boundary->role == FD_PARAMETER || boundary->role == FD_OPTIMIZER_STATE;
     for (size_t i = 0; i < nodes->count; i++) {
@@ -526,16 +225,60 @@ static bool follows_other_argument(const step_judge *step, const fd_boundary *bo
 
 /* Whether the loss that was held back has the same factor as the gradients, and so is their cause.
  */
-static bool scales_like_loss(const step_judge *step, double limit) {
+static bool scales_like_loss(const fd_step_judge *step, double limit) {
     return step->odd_loss && !step->has_fault &&
            fd_diagnose_boundary(step->comparison, step->all, step->odd_loss,
                                 fmin(limit, step->odd_loss->error / 2))
                    .finding.type == FD_BOUNDARY_FACTOR;
 }
 
+static bool is_scaled_after_backward(const fd_boundary *gradient, int side) {
+    const fd_value *write = fd_first_mark(gradient, side)->values->previous_write;
+    return write && write->node->op->site->phase != FD_BACKWARD &&
+           (fd_node_is(write->node, FD_OP_SCALE) || fd_is_list_op(write->node));
+}
+
+/* Clipping by the norm hands one wrong gradient's error on to all the others, as a common factor.
+ * So this gives the first gradient that fails with that factor taken out, or else `first`. */
+static const fd_boundary *first_before_clipping(const fd_step_judge *step, fd_boundary *first,
+                                                double limit) {
+    const double factor = first->rms[1] / first->rms[0];
+    if (first->role != FD_GRADIENT ||
+        !(first->error <= limit + FD_CHANGE_MATCH * fabs(factor - 1)) ||
+        !is_scaled_after_backward(first, 0) || !is_scaled_after_backward(first, 1)) {
+        return first;
+    }
+    fd_step_judge trial = *step;
+    size_t index = 0;
+    while (step->all->items[index] != first) {
+        index++;
+    }
+    for (size_t i = index; i < step->all->count && step->all->items[i]->role == FD_GRADIENT; i++) {
+        fd_boundary unclipped = *step->all->items[i];
+        const double own = unclipped.rms[1] / unclipped.rms[0];
+        /* By the law of cosines, for B's gradient divided by the factor. */
+        const double turn = fmax(0, unclipped.error * unclipped.error - (own - 1) * (own - 1));
+        const double gain = own / factor - 1;
+        unclipped.rms[1] /= factor;
+        /* A sketch's estimate of the factor's own part is only good to a share of it. */
+        unclipped.error = turn > pow(own - 1, 2) ? sqrt(turn / factor + gain * gain) : fabs(gain);
+        const fd_deviation found = is_judged(step, &unclipped)
+                                       ? fd_deviation_by_role(&trial, &unclipped)
+                                       : (fd_deviation){0};
+        if (found.score > FD_FAULT_SCORE) {
+            for (size_t k = index; k < i; k++) {
+                step->all->items[k]->judgement = FD_PASSES;
+            }
+            return step->all->items[i];
+        }
+        raise_level(&trial.level, &found);
+    }
+    return first;
+}
+
 /* Behind a fault, only another great jump in forward is a second origin. The first boundary behind
  * a scalar that differs is that scalar's. */
-static void handle_failure(step_judge *step, fd_boundary *boundary, const deviation *found) {
+static void handle_failure(fd_step_judge *step, fd_boundary *boundary, const fd_deviation *found) {
     const bool is_second = step->has_fault && !step->starts_apart && fd_is_forward(boundary) &&
                            found->error > FD_JUMP_FACTOR * step->level.error;
     const bool is_explained = step->has_fault || follows_other_argument(step, boundary);
@@ -555,7 +298,10 @@ static void handle_failure(step_judge *step, fd_boundary *boundary, const deviat
         if (began_earlier) {
             add_finding(step, step->doubted, step->doubted_limit, FD_KIND_FAULT);
         } else {
-            add_finding(step, scales_like_loss(step, found->limit) ? step->odd_loss : boundary,
+            add_finding(step,
+                        scales_like_loss(step, found->limit)
+                            ? step->odd_loss
+                            : first_before_clipping(step, boundary, found->limit),
                         found->limit, FD_KIND_FAULT);
         }
         step->has_fault = true;
@@ -565,40 +311,38 @@ static void handle_failure(step_judge *step, fd_boundary *boundary, const deviat
     }
 }
 
-static void raise_level(fd_noise_level *level, const deviation *found) {
-    level->error = fmax(level->error, isfinite(found->error) ? found->error : 1);
-    level->gain = fmax(level->gain, isfinite(found->passed_gain) ? found->passed_gain : 1);
-}
-
-static void add_point(const step_judge *step, const fd_boundary *boundary, const deviation *found) {
+static void add_point(const fd_step_judge *step, const fd_boundary *boundary,
+                      const fd_deviation *found) {
     fd_report *report = step->comparison->analysis->report;
-    if (step->comparison->analysis->options->wants_page) {
-        FD_PUSH(
-            &report->arena, report->points,
-            (fd_boundary_point){step->judge->step,
-                                fd_boundary_title(&report->arena, fd_name_of_boundary(boundary)),
-                                found->error, found->limit, found->score});
+    const bool is_telling = boundary->role != FD_OPTIMIZER_STATE || found->score > 1;
+    if (step->comparison->analysis->options->wants_page && is_telling) {
+        FD_PUSH(&report->arena, report->points,
+                (fd_boundary_point){
+                    step->judge->step,
+                    fd_boundary_title(&report->arena, fd_name_of_boundary(boundary)), found->error,
+                    step->has_fault ? NAN : found->limit, step->has_fault ? 0 : found->score});
     }
 }
 
-static void take_in_flip(step_judge *step, const fd_flip *flip) {
+static void take_in_flip(fd_step_judge *step, const fd_flip *flip) {
     step->level.error = fmax(step->level.error, flip->error / FD_FLIP_MARGIN);
 }
 
-static void judge_boundary(step_judge *step, fd_boundary *boundary) {
+static void judge_boundary(fd_step_judge *step, fd_boundary *boundary) {
     fd_rounding_judge *judge = step->judge;
-    const bool is_exact = has_had_no_arithmetic(step, boundary);
+    const bool is_exact = fd_has_had_no_arithmetic(step, boundary);
     if (judge->forward_flip.node && !is_exact && follows(boundary, judge->forward_flip.node)) {
         take_in_flip(step, &judge->forward_flip);
     }
-    if (is_gradient_or_moment(boundary)) {
+    if (fd_is_gradient_or_moment(boundary)) {
         take_in_flip(step, &judge->backward_flip);
-        raise_level(&step->level, &(deviation){.error = judge->backward.error,
-                                               .passed_gain = judge->backward.gain});
+        raise_level(&step->level, &(fd_deviation){.error = judge->backward.error,
+                                                  .passed_gain = judge->backward.gain});
     }
-    deviation found = is_exact ? exact_deviation(boundary) : deviation_by_role(step, boundary);
-    if (is_gradient_or_moment(boundary) && !is_scalar(boundary)) {
-        fd_update_input *input = update_input_of(step, boundary);
+    fd_deviation found =
+        is_exact ? fd_exact_deviation(boundary) : fd_deviation_by_role(step, boundary);
+    if (fd_is_gradient_or_moment(boundary) && !fd_is_scalar_boundary(boundary)) {
+        fd_update_input *input = fd_update_input_of(step, boundary);
         const double error = boundary->method == FD_BY_SKETCH
                                  ? found.own_error
                                  : fmax(found.own_error, step->level.error);
@@ -620,7 +364,7 @@ static void judge_boundary(step_judge *step, fd_boundary *boundary) {
     }
     if (boundary == step->odd_loss || is_exact || boundary->role == FD_PARAMETER ||
         boundary->role == FD_OPTIMIZER_STATE || boundary->role == FD_BUFFER ||
-        (long_sum_factor(step, boundary) > 1 && found.score <= 1)) {
+        (fd_long_sum_factor(step, boundary) > 1 && found.score <= 1)) {
         return;
     }
     raise_level(&step->level, &found);
@@ -631,7 +375,7 @@ static void judge_boundary(step_judge *step, fd_boundary *boundary) {
 
 /* A step. */
 
-static void measure_results(step_judge *step) {
+static void measure_results(fd_step_judge *step) {
     fd_report *report = step->comparison->analysis->report;
     double outputs = 0;
     double gradients = 0;
@@ -644,7 +388,7 @@ static void measure_results(step_judge *step) {
         step->judge->has_compared |= boundary->role != FD_BUFFER && boundary->role != FD_PARAMETER;
         step->has_gradients |= boundary->role == FD_GRADIENT;
         const double error =
-            boundary->error > 0 ? fd_gap_of(boundary) / scale_of(step, boundary) : 0;
+            boundary->error > 0 ? fd_gap_of(boundary) / fd_rounding_scale(step, boundary) : 0;
         gradients = boundary->role == FD_GRADIENT ? fmax(gradients, error) : gradients;
         outputs =
             boundary->role == FD_LOSS || fd_is_forward(boundary) ? fmax(outputs, error) : outputs;
@@ -655,7 +399,7 @@ static void measure_results(step_judge *step) {
                                 : report->largest_error;
 }
 
-static void note_cleared_sites(const step_judge *step) {
+static void note_cleared_sites(const fd_step_judge *step) {
     fd_rounding_judge *judge = step->judge;
     fd_map places[2] = {{0}, {0}};
     for (int side = 0; side < 2; side++) {
@@ -685,11 +429,11 @@ static void note_cleared_sites(const step_judge *step) {
 
 void fd_judge_rounding(fd_rounding_judge *judge, const fd_boundaries *all) {
     fd_report *report = judge->comparison->analysis->report;
-    step_judge step = {.judge = judge,
-                       .comparison = judge->comparison,
-                       .all = all,
-                       .flow.arena = judge->comparison->scratch,
-                       .cleared_before = {SIZE_MAX, SIZE_MAX}};
+    fd_step_judge step = {.judge = judge,
+                          .comparison = judge->comparison,
+                          .all = all,
+                          .flow.arena = judge->comparison->scratch,
+                          .cleared_before = {SIZE_MAX, SIZE_MAX}};
     step.level = (fd_noise_level){
         fmax(fmax(judge->floor, judge->forward.error), judge->weight_error), judge->forward.gain};
     /* The page gets the first steps, those in which something failed, and the last. */
@@ -703,7 +447,8 @@ void fd_judge_rounding(fd_rounding_judge *judge, const fd_boundaries *all) {
         for (size_t i = 0; i < all->count; i++) {
             fd_boundary *boundary = all->items[i];
             if (is_judged(&step, boundary) &&
-                (boundary->role == FD_BUFFER && is_constant(&step, boundary)) == (round == 0)) {
+                (boundary->role == FD_BUFFER && fd_is_constant_buffer(&step, boundary)) ==
+                    (round == 0)) {
                 judge_boundary(&step, boundary);
             }
             if (round && boundary->role == FD_MODULE_OUTPUT &&
@@ -720,10 +465,11 @@ void fd_judge_rounding(fd_rounding_judge *judge, const fd_boundaries *all) {
     }
     note_cleared_sites(&step);
     if (step.odd_loss && !step.has_fault) {
+        judge->has_odd_losses = true;
         fd_add_message(
             report, &report->warnings,
             "The ranks' losses do not add up to the other run's, though the gradients agree.");
-    } else if (step.has_fault) {
+    } else if (step.has_fault && !judge->has_odd_losses) {
         fd_compare_run_losses(judge->comparison->analysis, judge->step,
                               judge->comparison->tolerance);
     }

@@ -10,7 +10,7 @@
  *   arguments.c  finds ops that take matching tensors and another scalar, however small the effect
  *   attention.c  does so for the scale of a fused attention against a written one
  *   flips.c      finds where rounding has flipped a ReLU or a top-k, which explains a jump
- *   judge.c      tests each boundary, and has the first that fails diagnosed
+ *   judge.c      tests each boundary with deviation.c, and has the first that fails diagnosed
  *   updates.c    tests what the optimizer added to each parameter
  *   results.c    tests what is saved, read out or watched
  *
@@ -70,6 +70,7 @@ typedef struct fd_rounding_judge {
     bool has_doubt;         /* a finding is undecided */
     bool has_split_batches; /* otherwise, in any step */
     bool settings_differ;
+    bool has_odd_losses;   /* they have differed in a step whose gradients agree */
     int64_t cleared_until; /* the last step in which every boundary passed */
 
     /* These last for one step. */

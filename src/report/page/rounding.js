@@ -1,8 +1,12 @@
 // Each boundary's error in one step, against what rounding explains there.
 
 const hasFailed = (boundary) => boundary.score > 1;
+const followsFault = (boundary) => !boundary.limit && !boundary.score && boundary.error !== 0;
+const styleOf = (boundary) => (hasFailed(boundary) ? "far" : followsFault(boundary) ? "part4" : "same");
 
-function boundaryLines({ error, limit, score }) {
+function boundaryLines(boundary) {
+  const { error, limit, score } = boundary;
+  if (followsFault(boundary)) return [["Error", errorText(error)]];
   const verdict = score <= 1 ? "rounding" : error > limit ? "a jump" : "its norm moves too far";
   return [
     ["Error", errorText(error)],
@@ -30,8 +34,7 @@ function drawBoundaries(box, boundaries) {
       xShapes,
       first >= 0 && markers(box, [{ x: x(first + 1), label: boundaries[first].title, style: "born" }]),
       polyline("shows", limits),
-      dots("same", stops.filter((_, i) => !hasFailed(boundaries[i]))),
-      dots("far", stops.filter((_, i) => hasFailed(boundaries[i]))),
+      ["part4", "same", "far"].map((style) => dots(style, stops.filter((_, i) => styleOf(boundaries[i]) === style))),
     ],
     stops,
     start: first,
@@ -63,7 +66,12 @@ function roundingSection() {
       "Modules' outputs, the loss, gradients, and then updates. One below the line fails if its norm moves further than an error without a direction can move it.",
       html("div.controls", choice),
       holder,
-      legend(["same", "passes"], all.some(hasFailed) && ["far", "fails"], ["shows", "the most that rounding explains"]),
+      legend(
+        ["same", "passes"],
+        all.some(hasFailed) && ["far", "fails"],
+        all.some(followsFault) && ["part4", "follows from a fault"],
+        ["shows", "the most that rounding explains"],
+      ),
     ),
   );
 }

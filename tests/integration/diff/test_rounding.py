@@ -127,6 +127,20 @@ def test_another_weight_of_a_small_term_is_a_fault(compare):
     assert (fault.cause, fault.module) == ("argument", "4")
 
 
+def test_clipping_does_not_move_a_fault_in_backward(compare):
+    def job(new):
+        model = decoder()
+        model[1].up.weight.register_hook(lambda gradient: gradient * (1.5 if new else 1))
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for part in tokens(0).chunk(2 if new else 1):
+            (loss_of(model, part) / (2 if new else 1)).backward()
+        nn.utils.clip_grad_norm_(model.parameters(), 0.01)
+        optimizer.step()
+
+    fault = only_fault(compare(job, boundaries=True))
+    assert "the gradient of 1.up.weight" in fault.summary
+
+
 def test_another_rate_is_a_fault_however_small_its_effect(compare):
     fault = only_fault(compare(lambda new: train(decoder(new, torch.bfloat16), rate=1.1e-5 if new else 1e-5)))
     assert (fault.cause, fault.phase) == ("argument", "optimizer")
