@@ -69,11 +69,8 @@ def build(dtype: torch.dtype, ddp: dict[str, Any], **layout: Any) -> tuple[GPTMo
     inner = model if dtype == torch.float32 else Float16Module(config, model)
     wrapper = DistributedDataParallel(config, DistributedDataParallelConfig(grad_reduce_in_fp32=True, **ddp), inner)
     shared = {key: value for key, value in ddp.items() if key in ("use_distributed_optimizer", "overlap_param_gather")}
-    # In float16 the first step overflows, and is skipped.
-    scale = {"initial_loss_scale": 2.0**17, "hysteresis": 1}
-    settings = OptimizerConfig(lr=1e-2, **scale, **precision, **shared)
+    settings = OptimizerConfig(lr=1e-2, initial_loss_scale=256.0, **precision, **shared)
     optimizer = get_megatron_optimizer(settings, [wrapper], use_gloo_process_groups=False)
-    config.grad_scale_func = optimizer.scale_loss
     config.no_sync_func = wrapper.no_sync if ddp.get("overlap_grad_reduce") else None
     return model, wrapper, optimizer
 
@@ -87,6 +84,10 @@ def _forward(data: Iterator[Tensor], model: Any) -> tuple[Tensor, Any]:
 
 def train(model: GPTModel, wrapper: Any, optimizer: Any) -> Iterable[Tensor]:
     steps = []
+    # In float16 the first step overflows, and is skipped.
+    model.config.grad_scale_func = lambda loss: (
+        optimizer.scale_loss(loss) * (1e9 if model.config.fp16 and not steps else 1)
+    )
     mlp = model.decoder.layers[-1].mlp
     plant(mlp if model.config.num_moe_experts else mlp.linear_fc1, lambda: len(steps))
     # Every layout sees the same sequences in each step.

@@ -11,8 +11,7 @@ from torch import Tensor
 MICRO_BATCHES = 2
 STAGE3 = {"stage": 3, "stage3_param_persistence_threshold": 20, "sub_group_size": 500}
 ON_HOST = {"device": "cpu", "pin_memory": False}
-# The first step overflows, and is skipped.
-FLOAT16 = {"enabled": True, "initial_scale_power": 17, "hysteresis": 1}
+FLOAT16 = {"enabled": True, "initial_scale_power": 8}
 
 
 def _train(zero: dict[str, Any], model: Model | None = None, **settings: Any) -> Iterable[Tensor]:
@@ -33,7 +32,10 @@ def _train(zero: dict[str, Any], model: Model | None = None, **settings: Any) ->
     engine, *_ = deepspeed.initialize(model=model, optimizer=torch.optim.AdamW(groups, lr=1e-2), config=config)
     plant(model.blocks["1"].mlp.up, lambda: engine.global_steps)
     for tokens in batches(STEPS * MICRO_BATCHES):
-        engine.backward(loss_of(engine(tokens), tokens))
+        # In float16 the first step overflows, and is skipped.
+        engine.backward(
+            loss_of(engine(tokens), tokens) * (1e9 if "fp16" in settings and not engine.global_steps else 1)
+        )
         engine.step()
     with deepspeed.zero.GatheredParameters(list(model.parameters())):
         weights = [weight.detach().clone() for weight in model.parameters()]

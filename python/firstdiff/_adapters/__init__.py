@@ -94,9 +94,9 @@ def describe_groups(modules: Sequence[Module], masters: list[Master]) -> dict[in
     return {key: " ".join(own.values()) for key, own in words.items()}
 
 
-def describe_settings(modules: Sequence[Module]) -> Iterator[tuple[str, object]]:
-    """Those of a framework that its models hold, for the facts `setting.KEY`."""
-    return megatron.describe_settings(modules)
+def describe_settings(modules: Sequence[Module], trained: set[int]) -> Iterator[tuple[str, object]]:
+    """Of the framework whose wrapper holds the parameters with these ids, for the facts `setting.KEY`."""
+    return megatron.describe_settings(modules, trained)
 
 
 def gradient_for_optimizer(tensor: Any) -> Any:

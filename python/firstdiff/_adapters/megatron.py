@@ -130,8 +130,9 @@ def _settings(config: Any, names: Iterable[str]) -> Iterator[tuple[str, object]]
     return ((f"megatron.{name}", getattr(config, name)) for name in names if hasattr(config, name))
 
 
-def describe_settings(modules: Iterable[Module]) -> Iterator[tuple[str, object]]:
-    for wrapper in _wrappers(modules)[:1]:
+def describe_settings(modules: Iterable[Module], trained: set[int]) -> Iterator[tuple[str, object]]:
+    """A reference model may have a wrapper too, with other settings."""
+    for wrapper in [each for each in _wrappers(modules) if not trained.isdisjoint(map(id, each.parameters()))][:1]:
         yield from _settings(wrapper.ddp_config, _WRAPPER_SETTINGS)
         yield from _settings(vars(wrapper).get("config"), _MODEL_SETTINGS)
 

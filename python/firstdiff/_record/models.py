@@ -293,7 +293,7 @@ class Models:
         """Only of the models that are trained: another of the same class would overwrite their facts."""
         owners = {id(named[id(parameter)][1]) for _, _, parameter in trained if id(parameter) in named}
         groups = _adapters.describe_groups(self._modules(), masters)
-        for setting, value in _adapters.describe_settings(self._modules()):
+        for setting, value in _adapters.describe_settings(self._modules(), {id(each) for _, _, each in trained}):
             self._trace.fact(f"setting.{setting}", value)
         with self._trace.muted():
             for key, (name, model, parameter) in named.items():

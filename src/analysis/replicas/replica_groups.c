@@ -203,8 +203,8 @@ static void link_by_declaration(group_builder *builder, fd_param_copy *copy,
     link_along_axes(builder, copy, declared, FD_AXIS_LEFT_OUT, FD_BY_OMITTED_DIMS);
     link_along_axes(builder, copy, declared, FD_AXIS_PLAIN, FD_BY_PLAIN_TENSOR);
     link_in_group(builder, copy, declared->ddp_group, FD_BY_DDP);
-    link_in_group(builder, copy, declared->zero_group, FD_BY_ZERO);
     link_in_group(builder, copy, declared->data_parallel_group, FD_BY_DATA_PARALLEL_GROUP);
+    link_in_group(builder, copy, declared->zero_group, FD_BY_ZERO);
     link_in_group(builder, copy, declared->tensor_parallel_group, FD_BY_MEGATRON);
     if (declared->is_whole_in_stage && !declared->tensor_parallel_group) {
         link_by_key(builder, copy, identity_key(copy), reason_of(FD_BY_MEGATRON));

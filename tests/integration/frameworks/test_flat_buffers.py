@@ -15,7 +15,16 @@ import firstdiff
 from firstdiff._adapters.layout import Span, cut
 from support import jobs
 
-FLOAT32 = ["fsdp1", "fsdp1_original_parameters", "stage1", "stage2", "stage3"]
+FLOAT32 = [
+    "fsdp1",
+    "fsdp1_original_parameters",
+    "stage1",
+    "stage2",
+    "stage2_offload",
+    "stage3",
+    "stage3_offload",
+    "stage3_init",
+]
 
 
 def marks(run, step, role):
@@ -80,6 +89,13 @@ def test_a_step_ends_once_the_parameters_have_their_masters_values(runs_of, job)
     parameters, state = (marks(runs_of(job) / "clean", 1, role) for role in ("parameter", "optimizer state"))
     for name, parameter in Model().named_parameters():
         assert whole(parameters[name], parameter.numel()) == whole(state[f"{name}.master"], parameter.numel()), name
+
+
+@each(["stage0_float16", "stage2_float16", "loss_scaling"])
+def test_a_step_that_overflows_still_counts(runs_of, job):
+    run = runs_of(job) / "clean"
+    assert marks(run, 0, "parameter") == marks(run, 0, "initial parameter") != marks(run, 1, "parameter")
+    assert (bool(marks(run, 0, "gradient")), bool(marks(run, 1, "gradient"))) == (False, True)
 
 
 @pytest.mark.stacks

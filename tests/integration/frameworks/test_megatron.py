@@ -22,14 +22,12 @@ def test_gradients_and_state_have_the_parameters_names(runs_of, job):
 
 @each(["sharded", "overlapped"])
 def test_the_slices_add_up_to_what_one_optimizer_holds(runs_of, job):
-    for role in ("gradient", "parameter", "optimizer state"):
+    for role in ("initial optimizer state", "initial parameter"):
         held, sliced = (marks(runs_of(each) / "clean", 0, role) for each in ("masters", job))
+        assert held.keys() == sliced.keys() != set()
         for name, parts in held.items():
             size = parts[0][1]
-            if role == "parameter" or name.endswith(".master"):
-                assert whole(sliced[name], size) == whole(parts, size), name
-            else:
-                assert whole(sliced[name], size), name
+            assert whole(sliced[name], size) == whole(parts, size), name
 
 
 def test_overlapping_the_gather_changes_nothing(runs_of):
@@ -37,12 +35,6 @@ def test_overlapping_the_gather_changes_nothing(runs_of):
     assert firstdiff.diff(clean, runs_of("overlapped") / "clean").verdict == "identical"
     report = firstdiff.diff(clean, runs_of("overlapped") / "forward")
     assert [(finding.step, finding.module) for finding in report.findings] == [(2, "decoder.layers.1.mlp.linear_fc1")]
-
-
-def test_a_step_that_overflows_still_counts(runs_of):
-    run = runs_of("loss_scaling") / "clean"
-    assert not marks(run, 0, "gradient")
-    assert marks(run, 3, "gradient")
 
 
 @pytest.mark.parametrize(
