@@ -247,17 +247,22 @@ double fd_error_as_terms(const fd_boundary *boundary) {
     return least;
 }
 
-double fd_common_factor(const fd_boundary *boundary, double threshold) {
+double fd_error_beside_factor(const fd_boundary *boundary, double factor) {
     const tensor_totals sides[] = {totals_of(&boundary->assembled[0]),
                                    totals_of(&boundary->assembled[1])};
+    if (has_one_shape(boundary) && boundary->arrangement != FD_TRANSPOSED) {
+        return error_of_sums(boundary, sides, factor / (double)boundary->assembled[0].count,
+                             1 / (double)boundary->assembled[1].count);
+    }
+    return fmax(fabs(sides[1].largest / sides[0].largest / factor - 1),
+                fabs(boundary->rms[1] / boundary->rms[0] / factor - 1));
+}
+
+double fd_common_factor(const fd_boundary *boundary, double threshold) {
     const double factor = boundary->rms[1] / boundary->rms[0];
-    const double rest =
-        has_one_shape(boundary)
-            ? error_of_sums(boundary, sides, factor / (double)boundary->assembled[0].count,
-                            1 / (double)boundary->assembled[1].count)
-            : fabs(sides[1].largest / sides[0].largest / factor - 1);
-    return rest <= threshold && fabs(factor - 1) > threshold &&
-                   sides[0].elements > (double)boundary->assembled[0].count
+    return fd_error_beside_factor(boundary, factor) <= threshold && fabs(factor - 1) > threshold &&
+                   totals_of(&boundary->assembled[0]).elements >
+                       (double)boundary->assembled[0].count
                ? factor
                : NAN;
 }

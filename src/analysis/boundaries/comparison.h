@@ -148,6 +148,8 @@ fd_boundaries fd_gather_boundaries(fd_layout_comparison *comparison, int64_t ste
 void fd_measure_boundaries(fd_layout_comparison *comparison, const fd_boundaries *all);
 /* The error if each run's assembled tensors are the terms of a sum or a mean, or NaN. */
 double fd_error_as_terms(const fd_boundary *boundary);
+/* The error of B's value against A's times the factor. */
+double fd_error_beside_factor(const fd_boundary *boundary, double factor);
 /* B's value over A's, if one is a multiple of the other within `threshold`; else NaN. */
 double fd_common_factor(const fd_boundary *boundary, double threshold);
 /* Whether one run's assembled tensors differ from each other by more than `threshold`. */

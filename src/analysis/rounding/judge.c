@@ -243,8 +243,7 @@ static bool is_scaled_after_backward(const fd_boundary *gradient, int side) {
 static const fd_boundary *first_before_clipping(const fd_step_judge *step, fd_boundary *first,
                                                 double limit) {
     const double factor = first->rms[1] / first->rms[0];
-    if (first->role != FD_GRADIENT ||
-        !(first->error <= limit + FD_CHANGE_MATCH * fabs(factor - 1)) ||
+    if (first->role != FD_GRADIENT || !(fd_error_beside_factor(first, factor) <= limit) ||
         !is_scaled_after_backward(first, 0) || !is_scaled_after_backward(first, 1)) {
         return first;
     }
@@ -255,16 +254,12 @@ static const fd_boundary *first_before_clipping(const fd_step_judge *step, fd_bo
     }
     for (size_t i = index; i < step->all->count && step->all->items[i]->role == FD_GRADIENT; i++) {
         fd_boundary unclipped = *step->all->items[i];
-        const double own = unclipped.rms[1] / unclipped.rms[0];
-        /* By the law of cosines, for B's gradient divided by the factor. */
-        const double turn = fmax(0, unclipped.error * unclipped.error - (own - 1) * (own - 1));
-        const double gain = own / factor - 1;
+        if (!is_judged(step, &unclipped)) {
+            continue;
+        }
+        unclipped.error = fd_error_beside_factor(&unclipped, factor);
         unclipped.rms[1] /= factor;
-        /* A sketch's estimate of the factor's own part is only good to a share of it. */
-        unclipped.error = turn > pow(own - 1, 2) ? sqrt(turn / factor + gain * gain) : fabs(gain);
-        const fd_deviation found = is_judged(step, &unclipped)
-                                       ? fd_deviation_by_role(&trial, &unclipped)
-                                       : (fd_deviation){0};
+        const fd_deviation found = fd_deviation_by_role(&trial, &unclipped);
         if (found.score > FD_FAULT_SCORE) {
             for (size_t k = index; k < i; k++) {
                 step->all->items[k]->judgement = FD_PASSES;
@@ -357,6 +352,8 @@ static void judge_boundary(fd_step_judge *step, fd_boundary *boundary) {
         found.score = weigh_ops(step, boundary, &found);
     }
     boundary->judgement = found.score > 1 ? FD_FAILS : FD_PASSES;
+    judge->has_rounding |= found.score <= 1 && boundary->error > 0 && !step->has_fault &&
+                           !follows_other_argument(step, boundary);
     add_point(step, boundary, &found);
     if (found.score > 1) {
         handle_failure(step, boundary, &found);

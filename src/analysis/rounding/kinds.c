@@ -7,11 +7,15 @@
  *   certain   Other data, another draw, a race: a fault whatever its size.
  *   faulty    It lies among the ops that made a boundary fail. The more exact of the two stays.
  *   cleared   The boundaries behind it passed, so it is rounding or changes nothing.
+ *   exact     The runs agree to the bit up to a fault, so nothing was hidden from the walk.
  *   unjudged  It comes after the last step that was judged, and has only its own size to go by.
  *
  * Without --tolerance auto, the runs differ and every finding stays. With it, a cleared finding
  * stays only if it is a source of rounding. */
 #include "analysis/rounding/rounding.h"
+
+/* No finding of the walk lies among its ops; one does and says less; or one takes its place. */
+enum { UNMATCHED, MATCHED, REPLACED };
 
 typedef struct merge {
     const fd_rounding_judge *judge;
@@ -19,6 +23,8 @@ typedef struct merge {
     const fd_report *by_values;
     bool is_auto;
     bool is_same_program; /* the runs have the same names, and split their batches alike */
+    bool is_walk_exact;   /* they have no error before a fault, so no fault is hidden from it */
+    uint8_t *fates;       /* of the findings by value */
 } merge;
 
 static const fd_node *node_at(const merge *merging, const fd_location *location) {
@@ -152,8 +158,8 @@ static int64_t first_step_with_fault(const fd_report *report) {
     return first;
 }
 
-/* Returns whether it stays. `replaced` says which findings by value give way to the walk's. */
-static bool classify(const merge *merging, fd_finding *finding, bool *replaced) {
+/* Returns whether it stays. */
+static bool classify(const merge *merging, fd_finding *finding) {
     const size_t number = faulty_region_of(merging, finding);
     const fd_finding *by_values = number ? &merging->by_values->findings.items[number - 1] : NULL;
     if (is_certain(merging, finding) || is_small_argument_outside_training(merging, finding)) {
@@ -164,14 +170,22 @@ static bool classify(const merge *merging, fd_finding *finding, bool *replaced) 
     const bool is_too_small = by_values && finding->size == FD_ROUNDING &&
                               by_values->relative_error > FD_JUMP_LIMIT * finding->relative_error;
     if (by_values && !is_too_small) {
-        if (is_less_exact(merging, finding, by_values) ||
-            (merging->is_auto && replaced[number - 1])) {
+        uint8_t *fate = &merging->fates[number - 1];
+        if (is_less_exact(merging, finding, by_values) || (merging->is_auto && *fate == REPLACED)) {
+            *fate = *fate == REPLACED ? REPLACED : MATCHED;
             return false;
         }
         finding->kind = by_values->kind;
         finding->advice =
             by_values->kind == FD_KIND_UNDECIDED ? by_values->advice : finding->advice;
-        return replaced[number - 1] = true;
+        *fate = REPLACED;
+        return true;
+    }
+    if (merging->is_walk_exact) {
+        const bool is_before_fault =
+            finding->step <= merging->judge->step && finding->size != FD_ROUNDING;
+        finding->kind = is_before_fault ? FD_KIND_FAULT : fd_kind_by_size(finding);
+        return true;
     }
     if (is_too_small || is_cleared(merging, finding)) {
         finding->kind = FD_KIND_ROUNDING;
@@ -238,8 +252,16 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
     fd_analysis *analysis = judge->comparison->analysis;
     fd_report *report = analysis->report;
     const fd_report by_values = *report;
-    const merge merging = {judge, analysis, &by_values, values_decide(judge, report),
-                           !judge->has_split_batches && !report->boundaries->map.count};
+    const bool is_same_program = !judge->has_split_batches && !report->boundaries->map.count;
+    const bool is_auto = values_decide(judge, report);
+    const merge merging = {.judge = judge,
+                           .analysis = analysis,
+                           .by_values = &by_values,
+                           .is_auto = is_auto,
+                           .is_same_program = is_same_program,
+                           .is_walk_exact = (is_same_program || !is_auto) && judge->has_fault &&
+                                            !judge->has_rounding && by_ops->findings.count,
+                           .fates = FD_NEW(&analysis->scratch, uint8_t, by_values.findings.count)};
     const bool agree_to_the_bit = !by_ops->findings.count && !by_ops->lacking.count &&
                                   !by_values.findings.count && !(by_values.largest_error > 0) &&
                                   !judge->results_differ;
@@ -254,10 +276,10 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
     report->differing_result =
         report->differing_result ? report->differing_result : by_ops->differing_result;
     memset(&report->findings, 0, sizeof report->findings);
-    bool *replaced = FD_NEW(&analysis->scratch, bool, by_values.findings.count);
+
     for (size_t i = 0; i < by_ops->findings.count; i++) {
         fd_finding finding = by_ops->findings.items[i];
-        if (classify(&merging, &finding, replaced)) {
+        if (classify(&merging, &finding)) {
             FD_PUSH(&report->arena, report->findings, finding);
         }
     }
@@ -268,7 +290,10 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
         const bool stands_alone =
             (finding->type == FD_SMALL_ARGUMENT || finding->type == FD_ATTENTION_SCALE) &&
             merging.is_auto && !merging.is_same_program;
-        if (!replaced[i] && (stands_alone || finding->step < first_fault) &&
+        const bool adds_nothing =
+            merging.fates[i] == REPLACED ||
+            (merging.is_walk_exact && merging.fates[i] == UNMATCHED && first_fault != INT64_MAX);
+        if (!adds_nothing && (stands_alone || finding->step < first_fault) &&
             !pass_to_op_finding(&merging, finding)) {
             FD_PUSH(&report->arena, report->findings, *finding);
         }

@@ -67,6 +67,7 @@ typedef struct fd_rounding_judge {
     bool keeps_points;         /* those of the last step */
     bool has_compared;
     bool has_fault;
+    bool has_rounding;      /* a boundary has passed with an error, before any fault */
     bool has_doubt;         /* a finding is undecided */
     bool has_split_batches; /* otherwise, in any step */
     bool settings_differ;
