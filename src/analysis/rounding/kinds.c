@@ -14,17 +14,16 @@
  * stays only if it is a source of rounding. */
 #include "analysis/rounding/rounding.h"
 
-/* No finding of the walk lies among its ops; one does and says less; or one takes its place. */
-enum { UNMATCHED, MATCHED, REPLACED };
-
 typedef struct merge {
     const fd_rounding_judge *judge;
     fd_analysis *analysis;
     const fd_report *by_values;
     bool is_auto;
     bool is_same_program; /* the runs have the same names, and split their batches alike */
-    bool is_walk_exact;   /* they have no error before a fault, so no fault is hidden from it */
-    uint8_t *fates;       /* of the findings by value */
+    /* They have no error before a fault, so that stems from a finding of the walk, though none lies
+     * among its ops. */
+    bool is_walk_exact;
+    bool *replaced; /* for each finding by value: one of the walk's takes its place */
 } merge;
 
 static const fd_node *node_at(const merge *merging, const fd_location *location) {
@@ -159,7 +158,7 @@ static int64_t first_step_with_fault(const fd_report *report) {
 }
 
 /* Returns whether it stays. */
-static bool classify(const merge *merging, fd_finding *finding) {
+static bool classify(const merge *merging, fd_finding *finding, bool is_first) {
     const size_t number = faulty_region_of(merging, finding);
     const fd_finding *by_values = number ? &merging->by_values->findings.items[number - 1] : NULL;
     if (is_certain(merging, finding) || is_small_argument_outside_training(merging, finding)) {
@@ -170,21 +169,20 @@ static bool classify(const merge *merging, fd_finding *finding) {
     const bool is_too_small = by_values && finding->size == FD_ROUNDING &&
                               by_values->relative_error > FD_JUMP_LIMIT * finding->relative_error;
     if (by_values && !is_too_small) {
-        uint8_t *fate = &merging->fates[number - 1];
-        if (is_less_exact(merging, finding, by_values) || (merging->is_auto && *fate == REPLACED)) {
-            *fate = *fate == REPLACED ? REPLACED : MATCHED;
+
+        if (is_less_exact(merging, finding, by_values) ||
+            (merging->is_auto && merging->replaced[number - 1])) {
             return false;
         }
         finding->kind = by_values->kind;
         finding->advice =
             by_values->kind == FD_KIND_UNDECIDED ? by_values->advice : finding->advice;
-        *fate = REPLACED;
+        merging->replaced[number - 1] = true;
         return true;
     }
-    if (merging->is_walk_exact) {
-        const bool is_before_fault =
-            finding->step <= merging->judge->step && finding->size != FD_ROUNDING;
-        finding->kind = is_before_fault ? FD_KIND_FAULT : fd_kind_by_size(finding);
+    if (merging->is_walk_exact && finding->size != FD_ROUNDING &&
+        (is_first || finding->step <= merging->judge->cleared_until)) {
+        finding->kind = FD_KIND_FAULT;
         return true;
     }
     if (is_too_small || is_cleared(merging, finding)) {
@@ -254,14 +252,17 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
     const fd_report by_values = *report;
     const bool is_same_program = !judge->has_split_batches && !report->boundaries->map.count;
     const bool is_auto = values_decide(judge, report);
-    const merge merging = {.judge = judge,
-                           .analysis = analysis,
-                           .by_values = &by_values,
-                           .is_auto = is_auto,
-                           .is_same_program = is_same_program,
-                           .is_walk_exact = (is_same_program || !is_auto) && judge->has_fault &&
-                                            !judge->has_rounding && by_ops->findings.count,
-                           .fates = FD_NEW(&analysis->scratch, uint8_t, by_values.findings.count)};
+    merge merging = {.judge = judge,
+                     .analysis = analysis,
+                     .by_values = &by_values,
+                     .is_auto = is_auto,
+                     .is_same_program = is_same_program,
+                     .is_walk_exact = (is_same_program || !is_auto) && judge->has_fault &&
+                                      !judge->has_rounding && by_ops->findings.count,
+                     .replaced = FD_NEW(&analysis->scratch, bool, by_values.findings.count)};
+    for (size_t i = 0; i < by_ops->findings.count; i++) {
+        merging.is_walk_exact &= !faulty_region_of(&merging, &by_ops->findings.items[i]);
+    }
     const bool agree_to_the_bit = !by_ops->findings.count && !by_ops->lacking.count &&
                                   !by_values.findings.count && !(by_values.largest_error > 0) &&
                                   !judge->results_differ;
@@ -279,7 +280,7 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
 
     for (size_t i = 0; i < by_ops->findings.count; i++) {
         fd_finding finding = by_ops->findings.items[i];
-        if (classify(&merging, &finding)) {
+        if (classify(&merging, &finding, i == 0)) {
             FD_PUSH(&report->arena, report->findings, finding);
         }
     }
@@ -291,8 +292,7 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
             (finding->type == FD_SMALL_ARGUMENT || finding->type == FD_ATTENTION_SCALE) &&
             merging.is_auto && !merging.is_same_program;
         const bool adds_nothing =
-            merging.fates[i] == REPLACED ||
-            (merging.is_walk_exact && merging.fates[i] == UNMATCHED && first_fault != INT64_MAX);
+            merging.replaced[i] || (merging.is_walk_exact && first_fault != INT64_MAX);
         if (!adds_nothing && (stands_alone || finding->step < first_fault) &&
             !pass_to_op_finding(&merging, finding)) {
             FD_PUSH(&report->arena, report->findings, *finding);
