@@ -48,6 +48,9 @@ FD_API fd_status fd_diff(const char *run_a, const char *run_b, const fd_options 
  * that nothing has waited for. FD_DIVERGED means a race. */
 FD_API fd_status fd_races(const char *run, const fd_options *options, fd_report **out,
                           fd_error *error);
+/* Compares one run's sampler with its trainer, token by token. FD_DIVERGED means a fault. */
+FD_API fd_status fd_rollouts(const char *run, const fd_options *options, fd_report **out,
+                             fd_error *error);
 /* Finds where the first NaN or Inf that reaches training state is made. FD_DIVERGED means one. */
 FD_API fd_status fd_first_nan(const char *run, const fd_options *options, fd_report **out,
                               fd_error *error);

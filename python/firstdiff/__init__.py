@@ -6,7 +6,7 @@ Importing this package does not import torch.
 from ._fingerprint import Fingerprint, fingerprint
 from ._guard.api import Drift, ReplicaDriftError, ReplicaDriftWarning, ReplicaGuard, keep_replicas_equal
 from ._record.api import record, step, watch
-from ._report import Error, Finding, Hypothesis, Report, diff, explain
+from ._report import Error, Finding, Hypothesis, Report, diff, explain, rollouts
 
 __all__ = [
     "Drift",
@@ -23,6 +23,7 @@ __all__ = [
     "fingerprint",
     "keep_replicas_equal",
     "record",
+    "rollouts",
     "step",
     "watch",
 ]

@@ -155,6 +155,7 @@ def _functions() -> ctypes.CDLL:
         "fd_report_save": (status, [pointer, ctypes.c_int, text, error]),
         "fd_diff": (status, [text, text, pointer, pointer, error]),
         "fd_explain": (status, [text, pointer, pointer, error]),
+        "fd_rollouts": (status, [text, pointer, pointer, error]),
         "fd_report_write_text": (status, [pointer, pointer, ctypes.c_bool, error]),
         "fd_report_write_json": (status, [pointer, pointer, error]),
         "fd_report_free": (None, [pointer]),
@@ -231,6 +232,17 @@ def diff(
         name_map=map,
         catalogue=catalogue,
     )
+
+
+def rollouts(
+    run: str | os.PathLike[str],
+    *,
+    html: str | os.PathLike[str] | None = None,
+    perfetto: str | os.PathLike[str] | None = None,
+    evidence: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Say where, in the run in this folder, the sampler and the trainer compute other values for the same tokens."""
+    return _ask(_functions().fd_rollouts, [run], (html, perfetto, evidence))
 
 
 def explain(

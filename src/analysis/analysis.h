@@ -63,6 +63,7 @@ extern const fd_comparer fd_value_comparer;
 extern const fd_comparer fd_replica_comparer;
 extern const fd_comparer fd_race_comparer;
 extern const fd_comparer fd_nan_comparer;
+extern const fd_comparer fd_rollout_comparer;
 
 /* How many times ranks were started in a run; 0 if nothing was recorded. */
 int64_t fd_attempt_count(const fd_run *run);

@@ -59,6 +59,7 @@ extern const fd_command fd_check_command;
 extern const fd_command fd_audit_command;
 extern const fd_command fd_replicas_command;
 extern const fd_command fd_races_command;
+extern const fd_command fd_rollouts_command;
 extern const fd_command fd_confirm_command;
 extern const fd_command fd_explain_command;
 extern const fd_command fd_guard_command;

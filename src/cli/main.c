@@ -11,7 +11,7 @@
 
 static const fd_command *const commands[] = {
     &fd_record_command,   &fd_diff_command,  &fd_check_command,   &fd_audit_command,
-    &fd_replicas_command, &fd_races_command, &fd_confirm_command, &fd_explain_command,
+    &fd_replicas_command, &fd_races_command, &fd_rollouts_command, &fd_confirm_command, &fd_explain_command,
     &fd_guard_command,    &fd_show_command,  &fd_doctor_command,  &fd_demo_command,
 };
 
@@ -31,6 +31,7 @@ static void print_overview(FILE *out) {
         "  firstdiff audit -- python train.py\n"
         "  firstdiff replicas bad\n"
         "  firstdiff races bad\n"
+        "  firstdiff rollouts bad\n"
         "  firstdiff confirm good bad\n"
         "  firstdiff explain packet.txt\n"
         "  firstdiff guard -- torchrun --nproc-per-node 8 train.py\n"

@@ -192,7 +192,8 @@ static void note_passes(fd_analysis *analysis, fd_rank_trace *trace, int64_t ste
                 fd_run_title(analysis, side));
         }
     }
-    if (graphs[0]->marked[role].count == graphs[1]->marked[role].count) {
+    if (graphs[0]->marked[role].count == graphs[1]->marked[role].count ||
+        (role == FD_MODEL_OUTPUT && analysis->report->tokens)) {
         return;
     }
     fd_report *report = analysis->report;

@@ -5,6 +5,7 @@
 #include "analysis/boundaries/boundaries.h"
 #include "analysis/ops/results.h"
 #include "analysis/ops/walk.h"
+#include "analysis/rollouts/by_token.h"
 #include "catalogue/catalogue.h"
 #include "driver/loop.h"
 #include "firstdiff/replicas.h"
@@ -23,10 +24,15 @@ static const fd_comparer *choose_comparer(fd_analysis *analysis) {
         return &fd_race_comparer;
     case FD_ASKED_NAN:
         return &fd_nan_comparer;
+    case FD_ASKED_ROLLOUTS:
+        return &fd_rollout_comparer;
     case FD_ASKED_REPLICAS:
         return &fd_replica_comparer;
     default:
         break;
+    }
+    if (analysis->options->tolerance > 0 && fd_only_tokens_compare(analysis)) {
+        return &fd_value_comparer;
     }
     if (!fd_reason_for_boundaries(analysis)) {
         return &fd_op_comparer;
@@ -175,6 +181,11 @@ fd_status fd_replicas(const char *run, const fd_options *options, fd_report **ou
 
 fd_status fd_races(const char *run, const fd_options *options, fd_report **out, fd_error *error) {
     return ask((const char *const[]){run, NULL}, FD_ASKED_RACES, options, out, error);
+}
+
+fd_status fd_rollouts(const char *run, const fd_options *options, fd_report **out,
+                      fd_error *error) {
+    return ask((const char *const[]){run, NULL}, FD_ASKED_ROLLOUTS, options, out, error);
 }
 
 fd_status fd_first_nan(const char *run, const fd_options *options, fd_report **out,

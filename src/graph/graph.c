@@ -10,15 +10,19 @@
 /* Equal steps are never loaded. Checking all their checksums would read the whole of a long run. */
 enum { VERIFIED_BYTES = 64 << 20 };
 
+fd_rank_trace *fd_new_trace(fd_run_view *run_view, const fd_process *process) {
+    fd_rank_trace *trace = FD_NEW(run_view->arena, fd_rank_trace, 1);
+    trace->run_view = run_view;
+    trace->process = process;
+    trace->cache_slots = FD_NEW(run_view->arena, fd_cache_slot, process->steps.count);
+    return trace;
+}
+
 void fd_run_view_open(fd_run_view *run_view, const fd_run *run, int64_t attempt) {
     for (size_t i = 0; i < run->processes.count; i++) {
-        const fd_process *process = run->processes.items[i];
-        if (process->attempt == attempt) {
-            fd_rank_trace *trace = FD_NEW(run_view->arena, fd_rank_trace, 1);
-            trace->run_view = run_view;
-            trace->process = process;
-            trace->cache_slots = FD_NEW(run_view->arena, fd_cache_slot, process->steps.count);
-            FD_PUSH(run_view->arena, run_view->traces, trace);
+        if (run->processes.items[i]->attempt == attempt) {
+            FD_PUSH(run_view->arena, run_view->traces,
+                    fd_new_trace(run_view, run->processes.items[i]));
         }
     }
 }

@@ -100,6 +100,8 @@ typedef struct fd_run_view {
 
 /* Fills a run view whose `arena` and `side` are set. */
 void fd_run_view_open(fd_run_view *run_view, const fd_run *run, int64_t attempt);
+/* The run view holds its loaded steps, but does not list it. */
+fd_rank_trace *fd_new_trace(fd_run_view *run_view, const fd_process *process);
 /* Among traces that are sorted by rank; NULL if none has it. */
 fd_rank_trace *fd_find_rank(const fd_rank_traces *traces, int64_t rank);
 

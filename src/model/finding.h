@@ -151,6 +151,7 @@ typedef struct fd_finding {
         const struct fd_boundary_details *boundary;
         const struct fd_replica_details *replica;
         const struct fd_imported_details *imported;
+        const struct fd_token_details *token;
     } details;
     fd_remarks notes; /* these follow the notes that the type's wording makes */
     fd_remark advice; /* if it is set, it replaces the type's own */

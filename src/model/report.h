@@ -14,6 +14,7 @@ typedef enum fd_question {
     FD_ASKED_NAN,
     FD_ASKED_AUDIT,
     FD_ASKED_REPLICAS,
+    FD_ASKED_ROLLOUTS,
     FD_ASKED_EXPLAIN
 } fd_question;
 
@@ -133,6 +134,7 @@ struct fd_report {
     struct fd_boundary_scope *boundaries; /* how runs whose ops cannot be paired were compared */
     struct fd_level_scope *levels;        /* what light runs and dropped steps leave out */
     struct fd_audit_scope *audit;         /* what an audit checked and could not */
+    struct fd_token_scope *tokens;        /* what was compared by token */
     struct fd_view *view;                 /* what the graph and the timeline draw */
 };
 

@@ -210,6 +210,53 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
 #define FD_LEAST_UNDERFLOW_SHARE 0.25
 #define FD_FEWEST_UNDERFLOWS 32
 
+/* Comparing by token. */
+
+/* The worst token of a layer counts as at least this many times their root mean square: four lanes
+ * overestimate one error in 50,000 by a factor of 2.6. */
+#define FD_TOKEN_SPREAD 3.0
+
+/* The mean error of fewer tokens is too erratic to test. More than the second number do not make a
+ * mean gain surer, since tokens that share a text share their rounding. Both chosen. */
+#define FD_FEWEST_TOKENS_OF_MEAN 8
+#define FD_MOST_INDEPENDENT_TOKENS 64.0
+/* The typical norm of a layer's rows is taken from at most so many. Chosen. */
+#define FD_TOKENS_OF_TYPICAL_NORM 256
+
+/* Rounding of relative size e may send this many times e of the tokens to other experts. Chosen:
+ * with a hundred experts, the two at the cut are about a fiftieth of their spread apart. */
+#define FD_FLIPS_FOR_AN_ERROR 50.0
+
+/* Fewer equal tokens in the middle of a text may be chance. Chosen. */
+#define FD_FEWEST_MATCHED_TOKENS 4
+
+/* A model has at most so many outputs that depend on positions alone. Chosen: the cosine and the
+ * sine of a local and a global rotary embedding. */
+#define FD_MOST_POSITIONAL_OUTPUTS 4
+
+/* A scalar this large fills a mask, and any such does the same. Chosen. */
+#define FD_LEAST_MASK_VALUE 1e4
+
+/* A temperature may have been rounded to bfloat16. */
+#define FD_SAME_TEMPERATURE 0.004
+
+/* A sampler that never takes new weights is reported once it is so many steps behind. A lag of one
+ * step is the usual one of asynchronous RL. */
+#define FD_SUSPICIOUS_LAG 2
+
+/* A weight with this many times the elements of a bias or an adapter is neither. Chosen. */
+#define FD_MUCH_LARGER_WEIGHT 8
+
+/* A float32 summary can hide a difference in a last bit, which then seems to begin at a later
+ * layer. A source of rounding there must show in this share of the tokens. Chosen. */
+#define FD_LEAST_SHARE_OF_A_SOURCE 0.25
+
+/* A fused loss computes at least so many logits at once; a classifier has fewer. Chosen. */
+#define FD_NARROWEST_TILE 1024
+
+/* No tokenizer is larger. It bounds the work on a damaged trace. */
+#define FD_LARGEST_VOCABULARY (1U << 22)
+
 /* Evidence from elsewhere. */
 
 /* One run of a timeline counts as cut short if the other has at least this many more unpaired ops

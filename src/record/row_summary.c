@@ -6,9 +6,7 @@
 #include <pthread.h>
 #include <string.h>
 
-#include "base/hash.h"
-
-enum { BLOCK = 256, STRIDE = 2 * FD_ROW_LANES };
+enum { BLOCK = FD_ROW_BLOCK, STRIDE = 2 * FD_ROW_LANES };
 
 typedef float lanes __attribute__((vector_size(4 * FD_ROW_LANES), aligned(1), may_alias));
 typedef uint16_t halves __attribute__((vector_size(2 * FD_ROW_LANES), aligned(1), may_alias));
@@ -23,11 +21,9 @@ typedef struct totals {
 
 static float signs[BLOCK];
 
-static float sign_of(uint64_t key, uint64_t index) { return fd_mix(key, index) >> 63 ? -1 : 1; }
-
 static void fill_signs(void) {
     for (size_t i = 0; i < BLOCK; i++) {
-        signs[i] = sign_of(1, i);
+        signs[i] = fd_sign_in_block(i);
     }
 }
 
@@ -45,7 +41,7 @@ static void add_block(totals *total, const char *values, size_t count) {
         squares[1] += second * second;
         sums += first + second;
     }
-    const double sign = sign_of(2, total->blocks++);
+    const double sign = fd_sign_of_block(total->blocks++);
     for (int lane = 0; lane < FD_ROW_LANES; lane++) {
         total->lanes[lane] += sign * ((double)signed_sums[0][lane] + signed_sums[1][lane]);
         total->squares += (double)squares[0][lane] + squares[1][lane];

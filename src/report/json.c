@@ -158,6 +158,7 @@ static void write_scope(fd_json *json, const fd_report *report) {
     fd_json_coverage(json, report);
     fd_json_boundaries(json, report);
     fd_json_levels(json, report);
+    fd_json_tokens(json, report);
     fd_json_integer(json, "offset", report->offset);
     fd_json_real(json, "tolerance", report->tolerance > 0 ? report->tolerance : NAN);
     fd_json_flag(json, "passes_rounding", report->has_auto_tolerance);

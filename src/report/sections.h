@@ -33,6 +33,14 @@ void fd_json_levels(fd_json *json, const fd_report *report);
 void fd_write_boundaries(fd_printer *printer, const fd_report *report);
 void fd_json_boundaries(fd_json *json, const fd_report *report);
 
+/* What was compared by token. The first is for `rollouts`; the last two write nothing if none was.
+ */
+
+void fd_write_rollouts_verdict(fd_printer *printer, const fd_report *report);
+void fd_write_rounding_sources(fd_printer *printer, const fd_report *report);
+void fd_write_tokens(fd_printer *printer, const fd_report *report);
+void fd_json_tokens(fd_json *json, const fd_report *report);
+
 /* A report's hypotheses, for a person and for a script. */
 
 /* Writes nothing if there are none. */

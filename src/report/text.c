@@ -169,6 +169,10 @@ static void write_verdict(fd_printer *printer, const fd_report *report) {
     case FD_ASKED_AUDIT:
         fd_write_audit_verdict(printer, report);
         break;
+    case FD_ASKED_ROLLOUTS:
+        printer->indent = 2;
+        fd_write_rollouts_verdict(printer, report);
+        break;
     case FD_ASKED_REPLICAS:
         fd_write_replicas_verdict(printer, report);
         break;
@@ -203,6 +207,7 @@ static void write_scope(fd_printer *printer, const fd_report *report) {
     fd_end_line(printer);
     fd_write_levels(printer, report);
     fd_write_boundaries(printer, report);
+    fd_write_tokens(printer, report);
     if (report->offset != 0) {
         const uint64_t distance =
             report->offset > 0 ? (uint64_t)report->offset : 0 - (uint64_t)report->offset;
@@ -264,7 +269,9 @@ static void write_findings(fd_printer *printer, const fd_report *report) {
         }
     }
     fd_write_remainder(printer, count, MOST_FINDINGS);
-    if (folds_rounding(report)) {
+    if (report->tokens && folds_rounding(report)) {
+        fd_write_rounding_sources(printer, report);
+    } else if (folds_rounding(report)) {
         write_rounding(printer, report);
     }
 }

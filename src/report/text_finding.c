@@ -78,6 +78,9 @@ static caption side_label(const finding_printer *out, int side, const char *befo
     if (fd_original_question(out->report) == FD_ASKED_REPLICAS) {
         snprintf(made.text, sizeof made.text, "%srank %" PRId64 "%s", before,
                  out->finding->ranks[side], after);
+    } else if (fd_original_question(out->report) == FD_ASKED_ROLLOUTS) {
+        snprintf(made.text, sizeof made.text, "%s%s%s", before, side ? "trainer" : "sampler",
+                 after);
     } else {
         snprintf(made.text, sizeof made.text, "%srun %s%s", before, side ? "B" : "A", after);
     }
@@ -182,7 +185,8 @@ static void write_marked_line(const finding_printer *out, const fd_location *loc
 static void write_origin(const finding_printer *out) {
     const fd_location *a = out->finding->locations[0];
     const fd_location *b = out->finding->locations[1];
-    const bool is_one_run = fd_original_question(out->report) == FD_ASKED_REPLICAS;
+    const bool is_one_run = fd_original_question(out->report) == FD_ASKED_REPLICAS ||
+                            fd_original_question(out->report) == FD_ASKED_ROLLOUTS;
     if (a && b && !same_line(line_of(a), line_of(b))) {
         write_marked_line(out, a, side_label(out, 0, " (", ")").text);
         write_op(out, a, "");

@@ -222,6 +222,8 @@ typedef enum fd_fate {
     FD_CORRUPT = 3 /* what follows `steps` in the file cannot be used */
 } fd_fate;
 
+enum { FD_HELPER_ATTEMPT = -1 };
+
 typedef struct fd_process {
     struct fd_run *run;
     const char *path;
@@ -246,7 +248,8 @@ typedef struct fd_run {
     FD_VECTOR(fd_arena) tables; /* of its processes: one for each thread that read them */
     fd_strings folders;         /* those that its files lie in; one may be listed many times */
     fd_facts facts;             /* of the last attempt's first launch, or of one that failed */
-    FD_VECTOR(fd_process *) processes; /* by attempt, then rank */
+    FD_VECTOR(fd_process *) processes;     /* by attempt, then rank */
+    FD_VECTOR(fd_process *) model_helpers; /* those left out that ran a model, as a sampler does */
     size_t helper_processes; /* processes left out because they ran ops and did not train */
     fd_strings problems;     /* sentences: damaged files, and why a process could not be recorded */
     struct fd_source_cache *sources;

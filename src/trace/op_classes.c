@@ -30,6 +30,7 @@ static const char *const *const members[FD_OP_CLASS_COUNT] = {
                 "aten::*conv_*", "*mm*", "*conv*"),
     [FD_OP_EMBEDDING] = MEMBERS("aten::embedding*", "aten::_embedding*"),
     [FD_OP_TOKEN_LOOKUP] = MEMBERS("aten::embedding"),
+    [FD_OP_PICKS_TOKEN] = MEMBERS("aten::multinomial", "aten::argmax"),
     [FD_OP_TOP_K] = MEMBERS("aten::topk"),
     [FD_OP_ATTENDS] = MEMBERS("aten::*attention*", "aten::_softmax", "aten::_safe_softmax",
                               "*attention*", "*attn*"),

@@ -21,6 +21,7 @@ typedef enum fd_op_class {
     FD_OP_WEIGHT_PRODUCT, /* any product with a weight, convolutions included */
     FD_OP_EMBEDDING,
     FD_OP_TOKEN_LOOKUP,
+    FD_OP_PICKS_TOKEN,
     FD_OP_TOP_K,
     FD_OP_ATTENDS, /* it mixes the tokens of a sequence */
     FD_OP_FUSED_ATTENTION,

@@ -6,6 +6,7 @@
 #ifndef FD_TRACE_ROWS_H
 #define FD_TRACE_ROWS_H
 
+#include "base/hash.h"
 #include "trace/model.h"
 
 typedef enum fd_rows_kind {
@@ -17,7 +18,7 @@ typedef enum fd_rows_kind {
     FD_CHOICES = 5       /* for each token, a hash of the set of indices that a top-k chose */
 } fd_rows_kind;
 
-enum { FD_ROW_LANES = 4, FD_MOST_TOKENS = 1 << 19 };
+enum { FD_ROW_LANES = 4, FD_ROW_BLOCK = 256, FD_MOST_TOKENS = 1 << 19 };
 enum { FD_TOKEN_PADDING = 1, FD_TOKEN_SAMPLED = 2 };
 enum { FD_HAS_MASK = 1, FD_HAS_POSITIONS = 2, FD_IS_FLAT = 4 };
 
@@ -32,6 +33,10 @@ typedef struct __attribute__((packed, may_alias)) fd_row {
     float norm;
     float sum;
 } fd_row;
+
+/* The sign with which a value goes into its lane is the product of these two. */
+static inline float fd_sign_in_block(uint64_t index) { return fd_mix(1, index) >> 63 ? -1 : 1; }
+static inline float fd_sign_of_block(uint64_t block) { return fd_mix(2, block) >> 63 ? -1 : 1; }
 
 typedef struct __attribute__((packed, may_alias)) fd_choice {
     uint32_t hash;

@@ -87,6 +87,9 @@ static void drop_helper_processes(fd_run *run) {
     for (size_t i = 0; i < run->processes.count; i++) {
         if (activity_level(run->processes.items[i]) == most) {
             run->processes.items[kept++] = run->processes.items[i];
+        } else if (run->processes.items[i]->roles & 1U << FD_MODEL_OUTPUT) {
+            run->processes.items[i]->attempt = FD_HELPER_ATTEMPT;
+            FD_PUSH(&run->arena, run->model_helpers, run->processes.items[i]);
         }
     }
     run->helper_processes = run->processes.count - kept;

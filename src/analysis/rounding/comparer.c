@@ -3,6 +3,7 @@
 #include <inttypes.h>
 
 #include "analysis/boundaries/boundaries.h"
+#include "analysis/rollouts/by_token.h"
 #include "analysis/rounding/rounding.h"
 
 typedef struct value_search {
@@ -74,8 +75,16 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
     report->boundaries->has_short_dtype |= judge->floor > FD_LEAST_ROUNDING_LIMIT;
     comparison->rounding = fmax(judge->floor, judge->forward.error);
     comparison->tolerance = FD_JUMP_LIMIT * comparison->rounding;
-    const fd_boundaries all = fd_gather_boundaries(comparison, step);
+    fd_boundaries all = fd_gather_boundaries(comparison, step);
     fd_measure_boundaries(comparison, &all);
+    const fd_token_step tokens = fd_compare_by_token(comparison, step, &all);
+    judge->has_split_batches |= tokens.is_rebatched;
+    judge->has_compared |= tokens.has_compared;
+    judge->forward.error = fmax(judge->forward.error, tokens.error);
+    judge->has_fault |= tokens.has_fault;
+    if (tokens.has_fault) {
+        return FD_STEP_LAST;
+    }
     fd_count_boundaries(&search->layouts, &all);
     check_settings(search, step);
     judge->settings_differ = search->settings_differ;

@@ -93,7 +93,11 @@ static fd_wording start_wording(fd_arena *arena, const fd_report *report,
         .sides = {false, "run", "in", {"run A", "run B"}, {"Run A", "Run B"}, "both runs"},
         .summary = "",
         .next = ""};
-    if (report->question == FD_ASKED_REPLICAS) {
+    if (report->question == FD_ASKED_ROLLOUTS) {
+        to.sides = (fd_side_names){
+            false,    "model", "in", {"the sampler", "the trainer"}, {"The sampler", "The trainer"},
+            "the job"};
+    } else if (report->question == FD_ASKED_REPLICAS) {
         to.sides =
             (fd_side_names){.are_ranks = true, .noun = "rank", .in = "on", .whole = "the job"};
         for (int side = 0; side < 2; side++) {

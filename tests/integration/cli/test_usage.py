@@ -16,6 +16,7 @@ COMMANDS = [
     "audit",
     "replicas",
     "races",
+    "rollouts",
     "confirm",
     "explain",
     "guard",

@@ -22,5 +22,5 @@ def test_a_fault_is_not_taken_for_rounding(runs_of):
 def test_what_a_cache_rightly_changes_is_not_blamed_for_a_fault(runs_of):
     runs = runs_of("cached") / "clean", runs_of("uncached") / "forward"
     (finding,) = firstdiff.diff(*runs, boundaries=True).findings
-    assert (finding.cause, finding.confidence) == ("upstream", "low")
+    assert (finding.cause, finding.confidence) == ("argument", "high")
     assert firstdiff.diff(runs[0], runs_of("uncached") / "clean", boundaries=True).verdict == "identical"
