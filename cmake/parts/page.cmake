@@ -2,7 +2,7 @@
 # Content-Security-Policy names the style and the script by their hashes, so no other can run.
 
 set(page_folder ${PROJECT_SOURCE_DIR}/src/report/page)
-set(page_scripts data dom chart curves rounding map drift finding ops sections main)
+set(page_scripts data dom chart curves rounding map tokens drift finding ops sections main)
 
 function(read_page_files result)
   set(joined "")

@@ -10,9 +10,10 @@
 #include "trace/reader.h"
 
 static const fd_command *const commands[] = {
-    &fd_record_command,   &fd_diff_command,  &fd_check_command,   &fd_audit_command,
-    &fd_replicas_command, &fd_races_command, &fd_rollouts_command, &fd_confirm_command, &fd_explain_command,
-    &fd_guard_command,    &fd_show_command,  &fd_doctor_command,  &fd_demo_command,
+    &fd_record_command,   &fd_diff_command,  &fd_check_command,    &fd_audit_command,
+    &fd_replicas_command, &fd_races_command, &fd_rollouts_command, &fd_confirm_command,
+    &fd_explain_command,  &fd_guard_command, &fd_show_command,     &fd_doctor_command,
+    &fd_demo_command,
 };
 
 static void print_overview(FILE *out) {

@@ -85,10 +85,11 @@ typedef FD_VECTOR(fd_rank_trace *) fd_rank_traces;
 typedef struct fd_run_view {
     fd_arena *arena;
     int side;
-    int64_t shift;         /* added to a step's own number */
-    size_t budget;         /* of bytes, for its graphs and their partners */
-    pthread_mutex_t *lock; /* while threads load its graphs: over the arena and all below */
-    fd_rank_traces traces; /* by rank */
+    int64_t shift;          /* added to a step's own number */
+    size_t budget;          /* of bytes, for its graphs and their partners */
+    pthread_mutex_t *lock;  /* while threads load its graphs: over the arena and all below */
+    fd_rank_traces traces;  /* by rank */
+    fd_rank_traces helpers; /* processes that run a model for the ranks; see align/helpers.c */
     FD_VECTOR(fd_step_graph *) loaded;
     uint64_t verified_bytes;
     fd_strings damage;  /* why steps could not be loaded */
@@ -150,6 +151,9 @@ static inline const char *fd_name_of(const fd_node *node) { return node->op->sit
 static inline fd_rank_trace *fd_trace_of(const fd_node *node) { return node->graph->trace; }
 static inline int fd_side_of(const fd_node *node) { return fd_trace_of(node)->run_view->side; }
 static inline int64_t fd_rank_of(const fd_node *node) { return fd_trace_of(node)->process->rank; }
+static inline bool fd_is_in_helper(const fd_node *node) {
+    return fd_trace_of(node)->process->attempt == FD_HELPER_ATTEMPT;
+}
 static inline size_t fd_index_of(const fd_node *node) {
     return (size_t)(node - node->graph->nodes);
 }

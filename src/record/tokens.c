@@ -12,8 +12,9 @@
 #include "record/row_summary.h"
 #include "trace/op_classes.h"
 
-/* A process that samples is likely to be asked about single tokens, and gets the larger sample. */
-enum { SAMPLE = 64, SAMPLE_OF_SAMPLER = 1024 };
+/* Training seldom needs more than the layer of a fault. A process that samples is likely to be
+ * asked about single tokens. */
+enum { SAMPLE_OF_TRAINING = 32, SAMPLE_OF_INFERENCE = 128, SAMPLE_OF_SAMPLER = 1024 };
 enum { MOST_INPUTS = 6, MOST_INPUT_ELEMENTS = 1 << 22, HEADER_BYTES = 4 * FD_VARINT_BYTES };
 enum { ELEMENTS_IN_TASK = 1 << 18 };
 
@@ -264,7 +265,9 @@ static void note_lookup(fd_token_passes *passes, const request *note) {
                                      (ids->ndim == 1 ? FD_IS_FLAT : 0),
                             .count = count};
     passes->has_decoded |= ids->columns == 1 && !(op->place.traits & FD_GRAD_ENABLED);
-    choose_sample(pass, passes->has_decoded ? SAMPLE_OF_SAMPLER : SAMPLE);
+    choose_sample(pass, passes->has_decoded                  ? SAMPLE_OF_SAMPLER
+                        : op->place.traits & FD_GRAD_ENABLED ? SAMPLE_OF_TRAINING
+                                                             : SAMPLE_OF_INFERENCE);
     memcpy(begin_rows(note->call, &header, sizeof(fd_token)), pass->tokens.items,
            count * sizeof(fd_token));
 }

@@ -40,6 +40,7 @@ static const char *const *const members[FD_OP_CLASS_COUNT] = {
     [FD_OP_APPLIES_MASK] =
         MEMBERS("aten::add", "aten::add_", "aten::masked_fill", "aten::masked_fill_"),
     [FD_OP_CASTS_OR_COPIES] = MEMBERS("aten::_to_copy", "aten::clone"),
+    [FD_OP_EXP] = MEMBERS("aten::exp", "aten::exp_"),
     [FD_OP_DIVIDE] = MEMBERS("aten::div", "aten::div_"),
     [FD_OP_NORM] = MEMBERS("aten::*_norm", "aten::*_norm_*", "*_norm*"),
     [FD_OP_BATCH_NORM] = MEMBERS("aten::*batch_norm*", "*batch_norm*"),

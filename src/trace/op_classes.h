@@ -29,6 +29,7 @@ typedef enum fd_op_class {
     FD_OP_APPLIES_MASK,
     FD_OP_CASTS_OR_COPIES,
     FD_OP_SOFTMAX, /* it turns logits into probabilities, or their logarithms */
+    FD_OP_EXP,
     FD_OP_DIVIDE,
     FD_OP_NORM,
     FD_OP_BATCH_NORM,

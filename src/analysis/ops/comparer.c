@@ -2,6 +2,7 @@
  * the walk goes back from the state that differs, and its candidates are grouped into origins. */
 #include <inttypes.h>
 
+#include "align/helpers.h"
 #include "align/steps.h"
 #include "analysis/ops/origins.h"
 #include "analysis/ops/rank_batches.h"
@@ -14,6 +15,7 @@ typedef struct comparison {
     fd_race_warnings races;
     fd_rank_traces doubtful; /* of one step */
     fd_resume resume;
+    fd_helper_pairs helpers;
     bool has_missed_update;
 } comparison;
 
@@ -28,6 +30,7 @@ static bool begin_attempt(void *context, bool is_last) {
     fd_line_up_steps(state->analysis, fd_first_paired(&state->analysis->run_views[0]), is_last,
                      &state->resume);
     fd_analysis *analysis = state->analysis;
+    state->helpers = fd_pair_helpers(analysis->run_views, analysis->runs);
     for (size_t i = 0; i < analysis->run_views[0].traces.count; i++) {
         fd_rank_trace *trace = analysis->run_views[0].traces.items[i];
         if (trace->partner) {
@@ -148,6 +151,22 @@ static void note_mere_rounding(const comparison *state) {
     }
 }
 
+static void note_helpers(const comparison *state) {
+    fd_report *report = state->analysis->report;
+    if (state->helpers.unpaired) {
+        fd_add_message(report, &report->warnings,
+                       "%zu of the processes that run a model and do not train, as a sampler does, "
+                       "have no counterpart in the other run and are not compared.",
+                       state->helpers.unpaired);
+    }
+    if (state->helpers.differing && !state->state_diff.differs) {
+        fd_add_message(report, &report->warnings,
+                       "The models of %zu of the processes that do not train give other outputs, "
+                       "but none of those reaches a result of the ranks.",
+                       state->helpers.differing);
+    }
+}
+
 static void conclude(void *context) {
     comparison *state = context;
     fd_analysis *analysis = state->analysis;
@@ -165,6 +184,7 @@ static void conclude(void *context) {
                        ignored, ignored > 1 ? "s" : "");
     }
     fd_report_resume(report, &state->resume);
+    note_helpers(state);
     for (size_t i = 0; i < state->races.all.count; i++) {
         if (!fd_origins_have(&state->origins, state->races.all.items[i].key)) {
             fd_add_message(report, &report->warnings, "%s", state->races.all.items[i].text);

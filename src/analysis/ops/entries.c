@@ -4,6 +4,7 @@
  * that differ are an origin, with two exceptions. A checkpoint that is saved and loaded again only
  * repeats an earlier value, so the walk goes on from that. And if the recording began late, the
  * origin lies before it. */
+#include "align/helpers.h"
 #include "analysis/ops/rules.h"
 #include "trace/reader.h"
 
@@ -53,7 +54,7 @@ fd_value *fd_earlier_copy(const fd_value *entry) {
         graph = fd_load_step(graph->trace, graph->number - 1);
         end = graph ? graph->value_count : 0;
     }
-    return NULL;
+    return fd_sent_by_helper(entry);
 }
 
 enum { MOST_STATE_REMEMBERED = 1 << 17 };

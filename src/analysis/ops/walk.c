@@ -85,6 +85,14 @@ fd_candidate *fd_new_candidate(fd_walk *walk, fd_finding_type type, fd_node *a, 
     if (a && b && b->graph->number > candidate->step) {
         candidate->step = b->graph->number;
     }
+    /* A helper counts no steps. Its work belongs to the step that uses it. */
+    for (const fd_value *user = query->downstream;
+         user && fd_is_in_helper(fd_candidate_node(candidate)); user = user->downstream) {
+        if (!fd_is_in_helper(user->node)) {
+            candidate->step = user->node->graph->number;
+            break;
+        }
+    }
     return candidate;
 }
 

@@ -156,11 +156,11 @@ static void compare_weights(token_diff *diff) {
     }
 }
 
-static bool scores_at(const fd_sequences *sequences, double factor) {
+static bool scores_at(const fd_sequences *sequences, const fd_temperature *temperature) {
     for (size_t i = 0; i < sequences->count; i++) {
         const fd_temperatures *scored = &fd_first_pass(sequences->items[i])->scored;
         for (size_t k = 0; k < scored->count; k++) {
-            if (!fd_is_other_temperature(scored->items[k].factor, factor)) {
+            if (!fd_is_other_temperature(&scored->items[k], temperature)) {
                 return true;
             }
         }
@@ -182,7 +182,8 @@ static void compare_temperatures(token_diff *diff) {
                 }
                 passes[side] = pass;
                 cleared = round ? pass->scored.items->factor : NAN;
-                if (round && passes[!side] && !scores_at(&diff->sequences[!side], cleared) &&
+                if (round && passes[!side] &&
+                    !scores_at(&diff->sequences[!side], pass->scored.items) &&
                     fd_check_scored_temperature(&diff->search, passes)) {
                     return;
                 }

@@ -432,7 +432,7 @@ void fd_find_small_arguments(const fd_token_comparison *comparison) {
 static bool is_lacking(const fd_temperature *temperature, const fd_temperatures *others) {
     bool lacks = others->count;
     for (size_t i = 0; i < others->count; i++) {
-        lacks &= fd_is_other_temperature(others->items[i].factor, temperature->factor);
+        lacks &= fd_is_other_temperature(&others->items[i], temperature);
     }
     return lacks;
 }

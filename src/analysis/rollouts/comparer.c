@@ -26,6 +26,8 @@ typedef struct rollout_search {
     FD_VECTOR(fd_weight_check) check_list;
     bool has_lookup_without_tokens;
     bool predates_recording;
+    bool lacks_logits;
+    bool lacks_temperature;
     size_t partial;
     /* Whether the sampler ever takes new weights. */
     int64_t first_held;
@@ -102,7 +104,9 @@ static int by_step(const void *left, const void *right) {
  */
 static int likeness_to_trainer(const fd_sequence *sequence) {
     const fd_pass *pass = fd_first_pass(sequence);
-    return sequence->is_sampled ? 0 : 1 + 2 * fd_has_gradients(pass) + pass->has_logits;
+    return sequence->is_sampled
+               ? 0
+               : 1 + 2 * fd_has_gradients(pass) + (pass->has_logits || pass->scored.count);
 }
 
 static void find_sequences(rollout_search *state) {
@@ -302,6 +306,10 @@ static void compare_step(rollout_search *state, const fd_sequences *trained) {
     for (fd_match *match = matches.items; match && match < matches.items + matches.count; match++) {
         match->layers = fd_pair_layers(search, match);
         if (match->layers) {
+            const fd_pass *const passes[] = {fd_first_pass(match->sides[0]),
+                                             fd_first_pass(match->sides[1])};
+            state->lacks_logits |= !passes[0]->has_logits || !passes[1]->has_logits;
+            state->lacks_temperature |= passes[0]->drawn.count && !passes[1]->scored.count;
             date_weights(state, match);
             has_other_temperature = has_other_temperature || fd_check_temperature(search, match);
         }
@@ -355,6 +363,16 @@ static void note_limits(const rollout_search *state) {
                        "No token's values could be judged: the sampler's weights lag too far, or "
                        "its model has no module in common with the trainer's. Record the job from "
                        "its first step.");
+    }
+    if (state->lacks_logits) {
+        fd_add_message(report, &report->warnings,
+                       "On one side no module returns the logits, as with a fused loss. So the "
+                       "head's weight and its output were not compared.");
+    }
+    if (state->lacks_temperature) {
+        fd_add_message(report, &report->warnings,
+                       "No softmax was seen between the trainer's logits and a loss, so the "
+                       "temperatures were not compared.");
     }
     if (state->predates_recording) {
         fd_add_message(

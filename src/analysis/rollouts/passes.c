@@ -15,6 +15,8 @@ enum { REACHES_LOSS = 1, REACHES_DRAW = 2 };
 typedef struct scaled_logits {
     fd_pass *pass;
     fd_temperature temperature;
+    /* For a tile of a fused loss, which no module returns: the pass's last output before it. */
+    uint64_t tile_after;
 } scaled_logits;
 
 /* What one thread is in the middle of. */
@@ -214,6 +216,15 @@ static void set_logits(sweep *state, uint64_t storage, scaled_logits logits) {
     fd_map_put(state->scratch, &state->logits, storage, state->scaled.count);
 }
 
+/* Without a pass, if the storage holds none. */
+static scaled_logits logits_in(const sweep *state, uint64_t storage) {
+    const uint64_t index = fd_map_get(&state->logits, storage);
+    const scaled_logits *known = index ? &state->scaled.items[index - 1] : NULL;
+    return known && (!known->tile_after || known->tile_after == known->pass->last)
+               ? *known
+               : (scaled_logits){0};
+}
+
 static void note_mark(sweep *state, open_pass *open, const fd_op *op) {
     fd_pass_finder *finder = state->finder;
     const fd_role role = op->site->role;
@@ -229,10 +240,17 @@ static void note_mark(sweep *state, open_pass *open, const fd_op *op) {
         open->pass->first_output = open->pass->last ? open->pass->first_output : op->serial;
         open->pass->last = op->serial;
         open->pass->output_count++;
+        /* A product that other modules follow was no tile of logits. */
+        open->pass->scored.count = open->pass->has_logits ? open->pass->scored.count : 0;
         open->last_width = rows.kind == FD_SAME_ROWS ? open->last_width : rows.width;
         if (open->last_width == open->pass->tokens.width) {
             open->pass->has_logits = true;
-            set_logits(state, storage, (scaled_logits){open->pass, {1, 0}});
+            const scaled_logits known = logits_in(state, storage);
+            const double inner =
+                known.pass ? known.temperature.factor * known.temperature.inner : 1;
+            set_logits(
+                state, storage,
+                (scaled_logits){open->pass, {.factor = 1, .inner = isnan(inner) ? 1 : inner}, 0});
         }
     }
 }
@@ -248,10 +266,9 @@ static double scalar_of(sweep *state, const fd_node *node) {
     }
     for (uint32_t i = 0; i < op->access_count; i++) {
         const fd_access *access = &op->accesses[i];
-        const fd_value *write =
-            access->use == FD_READS && !fd_map_get(&state->logits, access->storage)
-                ? whole_source(&state->flow, &node->values[i])
-                : NULL;
+        const fd_value *write = access->use == FD_READS && !logits_in(state, access->storage).pass
+                                    ? whole_source(&state->flow, &node->values[i])
+                                    : NULL;
         fd_fingerprint print;
         if (write && fd_access_fingerprint(write->access, &print)) {
             const double rms = print.norm / sqrt((double)access->layout->elements);
@@ -272,6 +289,12 @@ static void add_temperature(fd_temperatures *list, fd_temperature temperature) {
     }
 }
 
+static bool is_as_wide(const fd_access *access, const fd_pass *pass, bool is_tile) {
+    const int64_t width =
+        access->layout->ndim ? access->layout->shape[access->layout->ndim - 1] : 0;
+    return width == pass->tokens.width || (is_tile && width >= FD_NARROWEST_TILE);
+}
+
 static void follow_logits(sweep *state, const fd_node *node, scaled_logits logits) {
     const fd_op *op = node->op;
     fd_temperature *temperature = &logits.temperature;
@@ -279,10 +302,11 @@ static void follow_logits(sweep *state, const fd_node *node, scaled_logits logit
         const double scalar = scalar_of(state, node);
         temperature->factor *= fd_node_is(node, FD_OP_DIVIDE) ? 1 / scalar : scalar;
         temperature->op = op->serial;
-    } else if (fd_node_is(node, FD_OP_SOFTMAX)) {
+    } else if (fd_node_is(node, FD_OP_SOFTMAX) ||
+               (logits.tile_after && fd_node_is(node, FD_OP_EXP))) {
         const uint8_t reaches = state->reaches[fd_index_of(node)];
-        const fd_temperature found = {temperature->factor,
-                                      temperature->op ? temperature->op : op->serial};
+        fd_temperature found = *temperature;
+        found.op = found.op ? found.op : op->serial;
         if (reaches & REACHES_DRAW) {
             add_temperature(&logits.pass->drawn, found);
         }
@@ -292,9 +316,8 @@ static void follow_logits(sweep *state, const fd_node *node, scaled_logits logit
     }
     for (uint32_t i = 0; i < op->access_count; i++) {
         const fd_access *access = &op->accesses[i];
-        const fd_layout *layout = access->layout;
-        if (access->use == FD_WRITES && is_float(access) && layout->ndim &&
-            layout->shape[layout->ndim - 1] == logits.pass->tokens.width) {
+        if (access->use == FD_WRITES && is_float(access) &&
+            is_as_wide(access, logits.pass, logits.tile_after)) {
             set_logits(state, access->storage, logits);
         }
     }
@@ -339,7 +362,7 @@ static void note_op(sweep *state, open_pass *open, fd_node *node) {
     fd_pass *pass = op->site->phase == FD_FORWARD ? open->pass : NULL;
     fd_pass *of_floats = pass && pass->first == op->serial ? pass : NULL;
     fd_pass *of_any = of_floats;
-    uint64_t logits = 0;
+    scaled_logits logits = {0};
     for (uint32_t i = 0; i < op->access_count; i++) {
         const fd_access *access = &op->accesses[i];
         fd_pass *source = access->use == FD_READS ? source_of(state->finder, access) : NULL;
@@ -348,15 +371,19 @@ static void note_op(sweep *state, open_pass *open, fd_node *node) {
             continue;
         }
         of_floats = later(of_floats, source);
-        logits = logits ? logits : fd_map_get(&state->logits, access->storage);
+        logits = logits.pass ? logits : logits_in(state, access->storage);
         if (pass && !source) {
             note_weight(state, open, &node->values[i]);
         } else if (pass && source != pass) {
             note_cache(state, pass, node, access, source);
         }
     }
-    if (logits) {
-        follow_logits(state, node, state->scaled.items[logits - 1]);
+    if (of_floats && of_floats->last && !of_floats->has_logits &&
+        fd_node_is(node, FD_OP_MATRIX_PRODUCT)) {
+        logits = (scaled_logits){of_floats, {.factor = 1, .inner = 1}, of_floats->last};
+    }
+    if (logits.pass) {
+        follow_logits(state, node, logits);
     }
     const bool draws = op->draw && op->draw->state_before != op->draw->state_after;
     if (draws && of_floats && writes_integers(op) && fd_node_is(node, FD_OP_PICKS_TOKEN)) {

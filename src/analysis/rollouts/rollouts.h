@@ -45,12 +45,15 @@ typedef FD_VECTOR(const fd_weight *) fd_weights;
 /* What a pass's logits are multiplied by before a softmax. */
 typedef struct fd_temperature {
     double factor;
-    uint64_t op; /* the one that scales them, or else the softmax */
+    double inner; /* a further one, by which the model itself has scaled its head's output */
+    uint64_t op;  /* the one that scales them, or else the softmax */
 } fd_temperature;
 
-/* One that is not known may be any. */
-static inline bool fd_is_other_temperature(double a, double b) {
-    return fabs(a / b - 1) > FD_SAME_TEMPERATURE;
+/* One that is not known may be any. A fused loss applies both factors at once. */
+static inline bool fd_is_other_temperature(const fd_temperature *a, const fd_temperature *b) {
+    const double ratio = a->factor / b->factor;
+    return fabs(ratio - 1) > FD_SAME_TEMPERATURE &&
+           fabs(ratio * a->inner / b->inner - 1) > FD_SAME_TEMPERATURE;
 }
 
 typedef struct fd_temperatures {

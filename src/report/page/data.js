@@ -44,6 +44,7 @@ const joined = (...pieces) => pieces.filter(Boolean).join(" · ");
 const stepText = (step) => (step === null ? "" : `step ${step}`);
 
 function sideName(side, rank) {
+  if (isAbout("rollouts")) return side ? "Trainer" : "Sampler";
   return isAbout("diff", "explain") ? `Run ${"AB"[side]}` : `Rank ${rank}`;
 }
 

@@ -71,6 +71,7 @@ document.addEventListener("DOMContentLoaded", () => {
     stepsSection,
     roundingSection,
     ranksSection,
+    tokensSection,
     parametersSection,
     originSection,
     evidenceSection,

@@ -47,7 +47,7 @@ def test_a_large_batch_has_all_logits_and_a_sample_of_the_rest(recorded):
     torch.manual_seed(0)
     model, ids = Model(8), torch.randint(50, (4, 500))
     process = read_process(recorded(lambda: model(ids)))
-    assert 32 < len(rows_of(process, "words").items) <= 128
+    assert 16 < len(rows_of(process, "words").items) <= 64
     assert len(rows_of(process, "head").items) == 2000
     assert rows_of(process, "").kind == 4
 
