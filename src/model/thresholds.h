@@ -182,6 +182,9 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
  * underflows in float32. */
 #define FD_SMALLEST_FLOAT16 0x1p-24
 #define FD_SMALLEST_SQUARED 0x1p-63
+/* A kernel may overflow on an input whose cube does in float32. Such inputs are masks, or unwritten
+ * memory on which a pipeline infers its shapes. */
+#define FD_LARGEST_AUDITED_INPUT 0x1p42
 
 /* A result is a one-off only if this many runs have no other. Chosen. */
 #define FD_FEWEST_RUNS_OF_ONE_OFF 11

@@ -3,6 +3,7 @@
 import atexit
 import functools
 import os
+import threading
 from typing import Any
 
 import torch
@@ -10,7 +11,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .. import _events, _reproduce
 from .._library import report_problem
-from .._patching import hide_from_dynamo, hide_members_from_dynamo
+from .._patching import Function, hide_from_dynamo, hide_members_from_dynamo, replace
 from .._record import kernels
 from .._record.api import parse_steps
 from . import backward, bridge, isolation, ops, places, session, tensors
@@ -33,6 +34,14 @@ def _watch_functions(audit: Session) -> None:
     torch.autograd.Function.apply = classmethod(hide_from_dynamo(applying, with_callees=False))  # type: ignore[assignment, method-assign]
 
 
+def _watch_thread(audit: Session, run: Function) -> Function:
+    def running(self: threading.Thread) -> None:
+        audit.start_thread()
+        run(self)
+
+    return running
+
+
 def _start(options: Options) -> Session:
     for module in (session, backward, bridge, isolation, ops, places, tensors, _reproduce):
         hide_members_from_dynamo(module)
@@ -43,8 +52,9 @@ def _start(options: Options) -> Session:
     audit = Session(options)
     _events.subscribe(audit)
     _watch_functions(audit)
+    replace(functools.partial(_watch_thread, audit), "_bootstrap_inner", threading.Thread)
     atexit.register(audit.finish)
-    os.register_at_fork(after_in_child=audit.restart)
+    os.register_at_fork(after_in_child=audit.after_fork)
     return audit
 
 

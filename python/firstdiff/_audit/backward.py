@@ -6,6 +6,7 @@ along v. Only the forward is run again, in float64 if it takes that.
 """
 
 import enum
+import functools
 import itertools
 import math
 from collections.abc import Callable, Sequence
@@ -37,8 +38,15 @@ def is_hand_written(function: Any) -> bool:
 
 
 def name_of(function: Any) -> str:
-    name = str(function.__name__)
-    return name.removeprefix(_CUSTOM_OP).removesuffix("_default").replace("_", "::", name.startswith(_CUSTOM_OP))
+    return _op_name(function.__name__) if function.__name__.startswith(_CUSTOM_OP) else str(function.__name__)
+
+
+@functools.cache
+def _op_name(generated: str) -> str:
+    """PyTorch joins the namespace, the name and the overload with underscores, which each may also hold."""
+    parts = generated.removeprefix(_CUSTOM_OP).removesuffix("_default").split("_")
+    names = (f"{'_'.join(parts[:cut])}::{'_'.join(parts[cut:])}" for cut in range(1, len(parts)))
+    return next((name for name in names if torch._C._jit_get_schemas_for_operator(name)), "_".join(parts))
 
 
 def _is_setting(value: Any) -> bool:

@@ -45,11 +45,11 @@ def is_suspect(record: Record) -> bool:
 
 class Hook:
     def __init__(self, before: Callable[[str, str, str, int, int], bool], after: Callable[[], None]) -> None:
-        bindings.load()
+        self.start_thread = bindings.load().start_thread
         library = ctypes.PyDLL(str(build.build_hook()))
         self._callbacks = ctypes.py_object(before), ctypes.py_object(after)
         library.fd_hook_audit_open(*self._callbacks)
-        self.listen, self._mute = library.fd_hook_audit_listen, library.fd_hook_audit_mute
+        self.listen, self.mute = library.fd_hook_audit_listen, library.fd_hook_audit_mute
         self.listen.argtypes = (ctypes.c_double,)
         self.collectives = library.fd_hook_audit_collectives
         self.compiled_regions = library.fd_hook_audit_compiled_regions
@@ -65,8 +65,8 @@ class Hook:
 
     @contextlib.contextmanager
     def muted(self) -> Iterator[None]:
-        self._mute(1)
+        self.mute(1)
         try:
             yield
         finally:
-            self._mute(-1)
+            self.mute(-1)

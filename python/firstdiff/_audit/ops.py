@@ -78,7 +78,7 @@ class Call:
         return flatten(parts if "backward" in self.name else parts[:1])
 
     def _copied(self, values: list[Any]) -> list[Any]:
-        return list(copies(values, with_storages=not self.is_aten))
+        return list(copies(values, with_storages=not self.is_aten or "storage_offset" in self.names))
 
     def run(self, arguments: list[Any], watches_ops: bool = False) -> list[Tensor]:
         """The arguments must be its own to change."""
@@ -151,6 +151,7 @@ class _Comparison:
             self._add_other_twins(record)
         if is_suspect(record):
             self._add_sensitivity()
+            record["largest_input"] = max(map(tensors.largest, self.inputs), default=0)
         return record
 
     def _repeat(self, times: int) -> tuple[list[int], list[Tensor] | None]:

@@ -59,10 +59,20 @@ class Session(_events.Subscriber):
     def __init__(self, options: Options) -> None:
         self._options = options
         self._hook = Hook(self._before_op, self._after_op)
-        self.restart()
+        self._start()
 
-    def restart(self) -> None:
-        """A forked child is audited from its own beginning."""
+    def after_fork(self) -> None:
+        """A child is audited from its own beginning, unless it is a helper of a process that trains already."""
+        if self._has_begun or self._is_stopped:
+            self._counts.clear()
+            self._stop()
+        else:
+            self._start()
+
+    def start_thread(self) -> None:
+        self._hook.start_thread()
+
+    def _start(self) -> None:
         self._log, self._thread = log.Log(self._options.folder), _Thread()
         self._steps = self._ops_in_step = 0
         self._has_gradients = self._has_begun = self._is_stopped = False
@@ -85,7 +95,8 @@ class Session(_events.Subscriber):
 
     def _listen(self) -> None:
         self.is_thorough &= not self._is_stopped
-        self._hook.listen(0 if self._is_stopped else 1 if self.is_thorough else self._sample_rate())
+        if not self._is_stopped:
+            self._hook.listen(1 if self.is_thorough else self._sample_rate())
 
     def _sample_rate(self) -> float:
         """Hearing an op costs even if it is not sampled, so a low rate is a higher one in only some of the steps."""
@@ -93,14 +104,17 @@ class Session(_events.Subscriber):
         gain = min(_MOST_SAMPLE_GAIN, int(_HIGHEST_RAISED_RATE / rate) or 1) if rate and self._step else 1
         return rate * gain if hash((self._step,)) % gain == 0 else 0
 
-    def stop(self) -> None:
-        self._is_stopped = True
-        self._listen()
+    def _stop(self) -> None:
+        """It leaves the callback in place: removing it takes a lock, which a fork may have left taken."""
+        self._is_stopped, self.is_thorough = True, False
+        self._hook.mute(1)
 
     def finish(self) -> None:
         with self._safely(""):
             self._write_tally()
-        self.stop()
+        if not self._is_stopped:
+            self._hook.listen(0)
+        self._stop()
 
     @contextlib.contextmanager
     def _safely(self, op: str) -> Iterator[None]:
@@ -114,14 +128,16 @@ class Session(_events.Subscriber):
                 raise
             if isinstance(error, OSError) and not self._is_stopped:
                 report_problem(self._options.folder, f"the audit stopped, and the job went on: {error}")
-                self.stop()
-            self._unchecked["failed"].add(f"{op} ({type(error).__name__}: {str(error).splitlines()[:1]!s:.100})")
+                self._stop()
+            self._unchecked["failed"].add(f"{op} ({type(error).__name__}: {' '.join(str(error).split()):.100})")
 
     # Ops.
 
     def _before_op(self, name: str, overload: str, uses: str, signature: int, node: int) -> bool:
         thread = self._thread
         thread.pending = None
+        if self._is_stopped:
+            return False
         with self._safely(name):
             # The updates of several optimizers are one step, so the next begins with the first op outside them.
             if self._step != self._steps and not thread.optimizer:
@@ -131,7 +147,7 @@ class Session(_events.Subscriber):
             if Trait.IS_GENERATED in traits_of(name) or _must_not_run_ops():
                 return False
             if not self._counts["heard"] and torch.utils.data.get_worker_info() is not None:
-                self.stop()
+                self._stop()
                 return False
             self._counts["heard"] += 1
             if self.is_thorough:
@@ -191,7 +207,8 @@ class Session(_events.Subscriber):
                 if self._is_worth_logging(record):
                     described = self._describe(call.name, place or places.here(), call.arguments, results)
                     self._log.write({**record, "place": described, "call": self._save(record, call, results)})
-                    if place is None:
+                    # A kernel that always varies is told of once.
+                    if place is None and (max(record["runs"]) == 1 or self._records["op", call.name] == 1):
                         warn(f"{call.name} gave another result when it was repeated, in step {self._step}")
                     self._write_tally()
             if time.monotonic() > self._tally_due:

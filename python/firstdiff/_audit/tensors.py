@@ -69,6 +69,11 @@ def norm(tensor: Tensor) -> float:
     return float(torch.linalg.vector_norm(as_reals(tensor).nan_to_num(0, 0, 0)))
 
 
+def largest(tensor: Tensor) -> float:
+    """The largest finite magnitude."""
+    return float(as_reals(tensor).nan_to_num(0, 0, 0).abs().max()) if tensor.numel() else 0
+
+
 def distance(a: Tensor, b: Tensor) -> float:
     """Over the elements that are finite in both, since a short dtype may rightly overflow."""
     return norm(as_reals(a) - as_reals(b)) if a.shape == b.shape else math.inf

@@ -136,8 +136,9 @@ static void judge_op(fd_audit_result *result, const fd_json_node *op) {
         judge_variation(result, op, is_once);
         return;
     }
+    const bool may_overflow = figure(op, "largest_input") > FD_LARGEST_AUDITED_INPUT;
     FD_JSON_EACH(output, fd_json_member(op, "outputs")) {
-        if (result->type == FD_QUOTED) {
+        if (result->type == FD_QUOTED && !may_overflow) {
             judge_output(result, op, output);
         }
     }

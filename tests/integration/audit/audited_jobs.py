@@ -134,6 +134,7 @@ def quantized(x):
 def healthy():
     signal_inside_a_check()
     ops_with_side_effects()
+    note(F.layer_norm(torch.randn(4, 8) * 1e30, (8,)), torch.as_strided_copy(torch.arange(9.0)[4:], (3,), (1,), 0))
     train(function("Cube", lambda x: x**3, lambda gradient, x: 3 * gradient * x * x))
     train(function("Reverse", torch.clone, lambda gradient, _: -gradient))
     train(function("Spike", lambda x: (x > 0).to(x.dtype), lambda gradient, x: gradient / (1 + x * x)))
