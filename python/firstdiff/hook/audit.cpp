@@ -58,6 +58,7 @@ struct PythonError {
 };
 
 Listener listener;
+// NOLINTNEXTLINE(bugprone-throwing-static-initialization, cert-err58-cpp): PyTorch catches it
 thread_local ThreadState state;
 
 int raise_later(void *pointer) {
