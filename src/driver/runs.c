@@ -59,7 +59,7 @@ static bool needs_values(const fd_analysis *analysis) {
         return false;
     }
     if (analysis->options->has_auto_tolerance) {
-        return report->findings.count || analysis->summaries_differ;
+        return report->findings.count || (report->lacking.count && analysis->summaries_differ);
     }
     bool is_open = false;
     for (size_t i = 0; i < report->findings.count; i++) {

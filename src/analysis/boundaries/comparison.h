@@ -202,6 +202,11 @@ static inline fd_boundary_name fd_name_of_boundary(const fd_boundary *boundary) 
     return (fd_boundary_name){boundary->role, boundary->module, boundary->name};
 }
 
+/* Where no optimizer marks them, a model that Python has freed has only its final state. */
+static inline const fd_values *fd_last_parameters(const fd_step_graph *graph) {
+    return &graph->marked[graph->marked[FD_PARAMETER].count ? FD_PARAMETER : FD_FINAL_STATE];
+}
+
 static inline bool fd_is_forward(const fd_boundary *boundary) {
     return boundary->role == FD_MODEL_INPUT || boundary->role == FD_MODULE_OUTPUT;
 }

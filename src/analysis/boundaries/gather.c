@@ -178,7 +178,7 @@ static const char *parameter_of(fd_flow *flow, const fd_map *parameters, fd_valu
         const fd_access *read = &forward->op->accesses[i];
         const uint64_t index = read->use == FD_WRITES ? 0 : fd_map_get(parameters, read->storage);
         const fd_value *mark =
-            index ? gradient->node->graph->marked[FD_PARAMETER].items[index - 1] : NULL;
+            index ? fd_last_parameters(gradient->node->graph)->items[index - 1] : NULL;
         if (mark && mark->access->layout->elements == elements && !earlier--) {
             return fd_name_of(mark->node);
         }
@@ -189,9 +189,9 @@ static const char *parameter_of(fd_flow *flow, const fd_map *parameters, fd_valu
 /* With no optimizer, they stand for the gradients. */
 static void read_leaf_gradients(boundary_gatherer *gatherer, const fd_step_graph *graph) {
     fd_map parameters = {0};
-    for (size_t i = 0; i < graph->marked[FD_PARAMETER].count; i++) {
-        fd_map_put(gatherer->arena, &parameters,
-                   graph->marked[FD_PARAMETER].items[i]->access->storage, i + 1);
+    const fd_values *marks = fd_last_parameters(graph);
+    for (size_t i = 0; i < marks->count; i++) {
+        fd_map_put(gatherer->arena, &parameters, marks->items[i]->access->storage, i + 1);
     }
     fd_flow flow = {.arena = gatherer->arena};
     for (size_t i = 0; i < graph->marked[FD_LEAF_GRADIENT].count; i++) {

@@ -116,7 +116,7 @@ void fd_report_omissions(const fd_layout_search *search) {
             "compared by magnitude alone: %s.",
             fd_names_text(&analysis->arena, &search->by_magnitude));
     }
-    if (comparison->has_loss && !search->has_parameters) {
+    if (comparison->has_loss && comparison->has_gradients && !search->has_parameters) {
         fd_add_message(
             report, &report->lacking,
             "No parameter could be compared. Give the modules the same names in both runs, and "

@@ -148,8 +148,8 @@ static void add_parameters(name_search *search, fd_rank_trace *trace, int64_t st
     if (!graph || (!is_trained && search->comparison->has_names)) {
         return;
     }
-    const fd_role last = graph->marked[FD_PARAMETER].count ? FD_PARAMETER : FD_FINAL_STATE;
-    const fd_values *marks = &graph->marked[is_trained ? FD_INITIAL_PARAMETER : last];
+    const fd_values *marks =
+        is_trained ? &graph->marked[FD_INITIAL_PARAMETER] : fd_last_parameters(graph);
     const fd_map read = is_trained ? (fd_map){0} : storages_used_by_modules(search->scratch, graph);
     for (size_t i = 0; i < marks->count; i++) {
         if (read.count && !fd_map_get(&read, marks->items[i]->access->storage)) {

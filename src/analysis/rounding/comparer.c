@@ -10,6 +10,7 @@ typedef struct value_search {
     fd_layout_search layouts;
     fd_rounding_judge judge;
     bool settings_differ;
+    bool is_abandoned;
 } value_search;
 
 static void *start(fd_analysis *analysis) {
@@ -42,6 +43,24 @@ static bool splits_batch_otherwise(const fd_analysis *analysis, int64_t step) {
            count_marks(&views[0], step, FD_LOSS) != count_marks(&views[1], step, FD_LOSS);
 }
 
+/* Whether a run that ends no step trains all the same. Its passes cannot be told from microbatches.
+ */
+static bool updates_by_hand(const fd_run_view *run_view, int64_t step) {
+    const fd_step_graph *graph = fd_load_step(run_view->traces.items[0], step);
+    if (!graph || graph->entry->summary.ending == FD_STEPPED || graph->marked[FD_LOSS].count < 2) {
+        return false;
+    }
+    const fd_values *parameters = fd_last_parameters(graph);
+    for (size_t i = 0; i < parameters->count; i++) {
+        const fd_value *write = parameters->items[i]->previous_write;
+        if (write && write > graph->marked[FD_LOSS].items[0] &&
+            write->node->op->site->phase != FD_FORWARD) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static void check_settings(value_search *search, int64_t step) {
     fd_report *report = search->layouts.analysis->report;
     fd_finding finding;
@@ -66,6 +85,14 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
             fd_judge_results(judge, step);
         }
         return judge->has_fault ? FD_STEP_LAST : FD_STEP_SKIPPED;
+    }
+    if (updates_by_hand(&comparison->analysis->run_views[0], step) ||
+        updates_by_hand(&comparison->analysis->run_views[1], step)) {
+        fd_add_message(report, &report->lacking,
+                       "Rounding cannot be told from a fault in a run that updates its weights by "
+                       "hand. Call firstdiff.step() after each update.");
+        search->is_abandoned = true;
+        return FD_STEP_LAST;
     }
     judge->step = step;
     judge->splits_batch_otherwise = splits_batch_otherwise(comparison->analysis, step);
@@ -116,6 +143,9 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
 
 static void end_steps(void *context) {
     value_search *search = context;
+    if (search->is_abandoned) {
+        return;
+    }
     if (!search->judge.has_fault &&
         !search->layouts.analysis->report->boundaries->has_vouched_step) {
         fd_judge_final_state(&search->judge);
@@ -128,7 +158,7 @@ static void end_steps(void *context) {
 static void conclude(void *context) {
     const value_search *search = context;
     fd_analysis *analysis = search->layouts.analysis;
-    if (!search->judge.has_fault) {
+    if (!search->judge.has_fault && !search->is_abandoned) {
         fd_note_nothing_compared(&search->layouts, search->judge.has_compared);
     }
     fd_report_unused_map_lines(&search->layouts);

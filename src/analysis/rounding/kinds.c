@@ -46,12 +46,21 @@ static uint64_t clearance_of_both(const merge *merging, const fd_finding *findin
            clearance_of(merging, finding->locations[1]);
 }
 
-/* No boundary has vouched for code that reaches only other results, such as an average's decay. */
-static bool is_small_argument_outside_training(const merge *merging, const fd_finding *finding) {
-    return finding->type == FD_OTHER_ARGUMENT && finding->confidence == FD_HIGH &&
-           merging->is_same_program && finding->phase != FD_SETUP && finding->size != FD_ROUNDING &&
-           finding->relative_error < FD_SMALL_EFFECT && !clearance_of_both(merging, finding) &&
-           finding->step <= merging->judge->cleared_until + 1;
+/* An argument whose effect is small cannot be undone, and may be too small for any boundary. The
+ * walk has proven it if the runs agree to the bit up to there. Nor has any boundary vouched for
+ * code that reaches only other results, such as an average's decay. */
+static bool is_small_argument(const merge *merging, const fd_finding *finding, bool is_first) {
+    if (finding->cause != FD_CAUSE_ARGUMENT || finding->confidence != FD_HIGH ||
+        !merging->is_same_program || finding->phase == FD_SETUP || finding->size == FD_ROUNDING ||
+        !(finding->relative_error < FD_SMALL_EFFECT)) {
+        return false;
+    }
+    const bool is_scalar_or_slice = finding->type == FD_OTHER_ARGUMENT ||
+                                    finding->type == FD_OTHER_KERNEL_CONSTANT ||
+                                    finding->type == FD_OTHER_VIEW;
+    return (is_first && finding->size == FD_BEYOND_ROUNDING && is_scalar_or_slice) ||
+           (finding->type == FD_OTHER_ARGUMENT && !clearance_of_both(merging, finding) &&
+            finding->step <= merging->judge->cleared_until + 1);
 }
 
 static bool is_certain(const merge *merging, const fd_finding *finding) {
@@ -161,7 +170,7 @@ static int64_t first_step_with_fault(const fd_report *report) {
 static bool classify(const merge *merging, fd_finding *finding, bool is_first) {
     const size_t number = faulty_region_of(merging, finding);
     const fd_finding *by_values = number ? &merging->by_values->findings.items[number - 1] : NULL;
-    if (is_certain(merging, finding) || is_small_argument_outside_training(merging, finding)) {
+    if (is_certain(merging, finding) || is_small_argument(merging, finding, is_first)) {
         finding->kind = FD_KIND_FAULT;
         return true;
     }
@@ -174,9 +183,11 @@ static bool classify(const merge *merging, fd_finding *finding, bool is_first) {
             (merging->is_auto && merging->replaced[number - 1])) {
             return false;
         }
-        finding->kind = by_values->kind;
-        finding->advice =
-            by_values->kind == FD_KIND_UNDECIDED ? by_values->advice : finding->advice;
+        const bool is_other_scalar = finding->type == FD_OTHER_ARGUMENT &&
+                                     finding->confidence == FD_HIGH &&
+                                     finding->size == FD_BEYOND_ROUNDING;
+        finding->kind = is_other_scalar ? FD_KIND_FAULT : by_values->kind;
+        finding->advice = finding->kind == FD_KIND_UNDECIDED ? by_values->advice : finding->advice;
         merging->replaced[number - 1] = true;
         return true;
     }
@@ -194,6 +205,14 @@ static bool classify(const merge *merging, fd_finding *finding, bool is_first) {
         return !merging->is_auto || is_source_of_rounding(merging, finding);
     }
     finding->kind = fd_kind_by_size(finding);
+    /* With no boundary to go by, other code may have been another way to the same values. */
+    if (merging->is_auto && !merging->judge->has_compared) {
+        const bool may_be_harmless = finding->cause == FD_CAUSE_CODE_PATH &&
+                                     finding->kind == FD_KIND_FAULT &&
+                                     !merging->analysis->by_ops->differing_result;
+        finding->kind = may_be_harmless ? FD_KIND_UNDECIDED : finding->kind;
+        return true;
+    }
     return !merging->is_auto ||
            (merging->is_same_program && finding->confidence == FD_HIGH &&
             finding->cause == FD_CAUSE_ARGUMENT && finding->step > merging->judge->step);

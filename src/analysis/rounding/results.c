@@ -28,6 +28,9 @@ typedef struct result_judge {
 
 /* Copies of training state. */
 
+/* In a pair, it stands for the digest of any state of its run. */
+enum { ANY_STATE = 1 };
+
 static void note_state_pair(fd_rounding_judge *judge, uint64_t a, uint64_t b) {
     fd_map_put(&judge->comparison->analysis->arena, &judge->state_pairs[0], fd_mix(a, b), 1);
 }
@@ -45,6 +48,8 @@ void fd_note_state_digests(fd_rounding_judge *judge, const fd_boundaries *all) {
         const fd_pieces *pieces = state->pieces;
         const uint64_t wholes[] = {state->assembled[0].items->fingerprint.digest,
                                    state->assembled[1].items->fingerprint.digest};
+        note_state_pair(judge, wholes[0], ANY_STATE);
+        note_state_pair(judge, ANY_STATE, wholes[1]);
         note_state_pair(judge, wholes[0], wholes[1]);
         note_state_pair(judge, wholes[0], pieces[1].items->access->digest);
         note_state_pair(judge, pieces[0].items->access->digest, wholes[1]);
@@ -55,10 +60,9 @@ void fd_note_state_digests(fd_rounding_judge *judge, const fd_boundaries *all) {
     }
 }
 
-static bool is_state(const result_judge *results, const fd_access *a, const fd_access *b) {
+static bool is_state(const result_judge *results, uint64_t a, uint64_t b) {
     const fd_map *pairs = results->judge->state_pairs;
-    return fd_map_get(&pairs[0], fd_mix(a->digest, b->digest)) ||
-           fd_map_get(&pairs[1], fd_mix(a->digest, b->digest));
+    return fd_map_get(&pairs[0], fd_mix(a, b)) || fd_map_get(&pairs[1], fd_mix(a, b));
 }
 
 /* One pair of tensors. */
@@ -77,7 +81,7 @@ static double limit_of(const result_judge *results, const fd_access *a, const fd
 }
 
 static bool is_near(const result_judge *results, const fd_access *a, const fd_access *b) {
-    return fd_same_value(a, b) || is_state(results, a, b) ||
+    return fd_same_value(a, b) || is_state(results, a->digest, b->digest) ||
            (are_floats(a, b) ? fd_relative_error(a, b) <= limit_of(results, a, b)
                              : fd_distance(a, b) == 0);
 }
@@ -150,6 +154,14 @@ static bool makes_choice(const fd_value *write) {
             !fd_dtype_is_float(write->access->layout->dtype));
 }
 
+/* A clock reading that is only put into one list with a loss. */
+static bool is_packed_number(result_judge *results, fd_value *read) {
+    const fd_values writes = fd_sources_of(&results->flow, read).writes;
+    return fd_node_is(read->node, FD_OP_JOINS) &&
+           read->access->layout->elements <= FD_MOST_PACKED_NUMBERS && writes.count == 1 &&
+           !writes.items[0]->node->op->reads_weights;
+}
+
 static value_status judge_write(result_judge *results, fd_value *write) {
     fd_value *other = results->is_same_layout ? fd_counterpart(write) : NULL;
     if (other && (is_near(results, write->access, other->access) ||
@@ -162,7 +174,9 @@ static value_status judge_write(result_judge *results, fd_value *write) {
     bool inputs_differ = false;
     for (size_t i = 0; i < inputs.count; i++) {
         fd_value *counterpart = other ? fd_counterpart(inputs.items[i]) : NULL;
-        const value_status own = status_of_reads(results, inputs.items[i], counterpart);
+        const value_status own = is_packed_number(results, inputs.items[i])
+                                     ? PASSES
+                                     : status_of_reads(results, inputs.items[i], counterpart);
         gravest = graver(gravest, own);
         has_flip |= own == FOLLOWS_FLIP;
         inputs_differ |=
@@ -220,8 +234,11 @@ static void add_finding(result_judge *results, fd_node *const nodes[2], double e
         finding.locations[side] = fd_location_of(report, nodes[side]);
         finding.ranks[side] = fd_rank_of(nodes[side]);
     }
-    FD_PUSH(&report->arena, report->findings, finding);
-    judge->result_finding = report->findings.count;
+    if (!judge->result_finding) {
+        FD_PUSH(&report->arena, report->findings, finding);
+        judge->result_finding = report->findings.count;
+    }
+    report->findings.items[judge->result_finding - 1] = finding;
     judge->has_fault = is_fault;
     report->differing_result = is_fault ? details->result.title : NULL;
 }
@@ -244,7 +261,7 @@ static bool is_comparable(const result_judge *results, const fd_pair *pair) {
     const fd_layout *a = pair->sides[0]->access->layout;
     const fd_layout *b = pair->sides[1]->access->layout;
     if (node->op->site->role != FD_READ_OUT && node->op->site->role != FD_WATCHED &&
-        results->analysis->report->boundaries->map.count) {
+        results->judge->comparison->arrangements.count) {
         return false;
     }
     if (results->is_same_layout) {
@@ -282,7 +299,14 @@ static void judge_pairs(result_judge *results, const fd_pairs *differing) {
         const fd_pair *pair = &differing->items[i];
         const fd_access *a = pair->sides[0]->access;
         const fd_access *b = pair->sides[1]->access;
+        /* Tensors of other names were paired by their places alone, if rounding has changed them.
+         */
+        const bool is_guess =
+            results->judge->has_rounding && pair->sides[0]->node->op->site->role != FD_READ_OUT &&
+            !fd_equal(fd_name_of(pair->sides[0]->node), fd_name_of(pair->sides[1]->node));
         if (is_near(results, a, b) ||
+            (is_guess && is_state(results, a->digest, ANY_STATE) &&
+             is_state(results, ANY_STATE, b->digest)) ||
             (!results->is_same_layout && pair->sides[0]->node->op->site->role == FD_WATCHED)) {
             continue;
         }
@@ -294,7 +318,7 @@ static void judge_pairs(result_judge *results, const fd_pairs *differing) {
         if (status_of_reads(results, pair->sides[0], pair->sides[1]) == FAILS) {
             add_finding(results, (fd_node *const[]){pair->sides[0]->node, pair->sides[1]->node},
                         are_floats(a, b) ? fd_relative_error(a, b) : NAN, limit_of(results, a, b),
-                        results->is_same_layout);
+                        results->is_same_layout && !is_guess);
         }
     }
 }

@@ -141,6 +141,41 @@ def test_clipping_does_not_move_a_fault_in_backward(compare):
     assert "the gradient of 1.up.weight" in fault.summary
 
 
+def test_swapped_queries_and_keys_are_a_fault_before_they_matter(compare):
+    def job(new):
+        model = decoder(True, torch.bfloat16)
+        attend = model[1].attend
+        model[1].attend = lambda q, k, v: attend(*((k, q) if new else (q, k)), v)
+        model[1].qkv.weight.data[: 2 * WIDTH] *= 0.3
+        train(model)
+
+    assert only_fault(compare(job)).cause == "argument"
+
+
+def test_updates_by_hand_are_not_taken_for_microbatches(compare):
+    def job(new):
+        model = decoder(new)
+        for step in range(3):
+            loss_of(model, tokens(step)).backward()
+            for weight in model.parameters():
+                weight.data -= 0.1 * weight.grad
+            model.zero_grad()
+
+    report = compare(job)
+    assert (report.verdict, "firstdiff.step()" in report.raw["lacking"][0]) == ("inconclusive", True), str(report)
+
+
+@pytest.mark.parametrize("gain", [1.0, 1.001])
+def test_one_backward_pass_needs_no_optimizer(compare, gain):
+    def job(new):
+        model = decoder(new)
+        model[1].register_forward_hook(lambda _, __, out: out * gain + (out * (1 - gain)).detach() if new else out)
+        loss_of(model, tokens(0)).backward()
+
+    assert compare(job).difference == ("rounding" if gain == 1 else "fault")
+    assert compare(job).verdict == ("identical" if gain == 1 else "diverged")
+
+
 def test_another_rate_is_a_fault_however_small_its_effect(compare):
     fault = only_fault(compare(lambda new: train(decoder(new, torch.bfloat16), rate=1.1e-5 if new else 1e-5)))
     assert (fault.cause, fault.phase) == ("argument", "optimizer")
@@ -172,6 +207,7 @@ def test_what_rounding_does_to_checkpoints_scores_and_samples_passes(compare, dt
             logits = model(tokens(50))
             firstdiff.watch("logits", logits)
             (logits - logits.mean()).mean().item()
+            torch.stack([logits.float().std(), torch.tensor(float(new))]).tolist()
             (logits.argmax(-1) == tokens(50)).float().mean().item()
         generate(model)
         torch.save({name: value.half() for name, value in model.state_dict().items()}, io.BytesIO())
