@@ -66,7 +66,9 @@ typedef FD_VECTOR(fd_pair) fd_pairs;
 
 typedef struct fd_state {
     fd_pairs pairs;
-    fd_values alone; /* named state that the other run does not have */
+    bool has_unpaired_gradients; /* no optimizer names them, and each run has some that the other
+                                    lacks */
+    fd_values alone;             /* named state that the other run does not have */
 } fd_state;
 
 /* A bit for each role that counts as training state between these two processes. */

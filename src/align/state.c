@@ -277,6 +277,8 @@ fd_state fd_pair_state(fd_arena *arena, fd_step_graph *const graphs[2], uint64_t
             /* Two losses and their sum do not correspond, and then the gradients decide. */
             pair_unnamed(arena, unpaired,
                          role == FD_LEAF_GRADIENT || (role == FD_LOSS && has_gradients), &state);
+            state.has_unpaired_gradients |=
+                role == FD_LEAF_GRADIENT && ends_alike && unpaired[0].count && unpaired[1].count;
         } else if (ends_alike &&
                    !(has_final_state && (role == FD_PARAMETER || role == FD_BUFFER))) {
             pair_named(arena, unpaired, role, a->ending == FD_CLOSED, &state);

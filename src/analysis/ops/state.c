@@ -177,6 +177,11 @@ fd_pairs fd_compare_state(fd_analysis *analysis, fd_rank_trace *trace, int64_t s
             FD_PUSH(arena, differing, *pair);
         }
     }
+    if (state.has_unpaired_gradients && !state_diff->differs) {
+        fd_add_message(analysis->report, &analysis->report->lacking,
+                       "The runs compute gradients for other numbers of tensors, and not the same "
+                       "ones. Pass --tolerance auto, which pairs them by their parameters.");
+    }
     fd_compare_results(analysis, graphs, state_diff, &differing);
     return differing;
 }

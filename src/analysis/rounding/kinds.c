@@ -234,6 +234,28 @@ static bool pass_to_op_finding(const merge *merging, const fd_finding *by_values
     return last;
 }
 
+/* Whether the longer name is the shorter with more words, as "module.head.bias" is "head.bias". */
+static bool is_wrapped_name(const char *a, const char *b) {
+    const char *shorter = strlen(a) < strlen(b) ? a : b;
+    for (const char *longer = shorter == a ? b : a; *longer;) {
+        const size_t length = strcspn(longer, ".");
+        const size_t dot = longer[length] == '.';
+        shorter += strncmp(longer, shorter, length + 1) ? 0 : length + dot;
+        longer += length + dot;
+    }
+    return !*shorter;
+}
+
+static bool differ_only_by_wrappers(const fd_boundary_scope *scope) {
+    bool are_wrapped = true;
+    for (size_t i = 0; i < scope->map.count; i++) {
+        const fd_parameter_match *match = &scope->map.items[i];
+        are_wrapped &= fd_equal(match->how, "renamed") &&
+                       is_wrapped_name(match->names[0].items[0], match->names[1].items[0]);
+    }
+    return are_wrapped;
+}
+
 /* The walk pairs state by name and shape, so it makes nothing of a port. Within a number, the
  * values decide if they lead to the verdict that the number asks for. */
 static bool values_decide(const fd_rounding_judge *judge, const fd_report *by_values) {
@@ -269,7 +291,8 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
     fd_analysis *analysis = judge->comparison->analysis;
     fd_report *report = analysis->report;
     const fd_report by_values = *report;
-    const bool is_same_program = !judge->has_split_batches && !report->boundaries->map.count;
+    const bool is_same_program =
+        !judge->has_split_batches && differ_only_by_wrappers(report->boundaries);
     const bool is_auto = values_decide(judge, report);
     merge merging = {.judge = judge,
                      .analysis = analysis,

@@ -346,6 +346,18 @@ def test_without_a_tolerance_a_port_gets_no_false_cause(compare):
     assert compare(lambda new: fit(Port(Original()) if new else Original()), tolerance=1e-4).verdict == "identical"
 
 
+def test_gradients_that_cannot_be_paired_are_never_identical(compare):
+    def job(new):
+        model = Port(Original()) if new else Original()
+        if new:
+            model.both.weight.register_hook(lambda gradient: gradient * 2)
+            model.out.w.register_hook(lambda gradient: gradient * 2)
+        model(torch.ones(4, WIDTH)).sum().backward()
+
+    assert compare(job, tolerance=None).verdict != "identical"
+    assert compare(job).verdict == "diverged"
+
+
 def test_a_square_weight_that_was_not_transposed_is_found(compare):
     fault = only_fault(compare(lambda new: fit(Port(Original(), is_wrong=True) if new else Original())))
     assert (fault.step, fault.module) == (0, "out")
