@@ -8,6 +8,8 @@
 #include "base/occurrence.h"
 #include "graph/dataflow.h"
 
+enum { MOST_HOOK_OPS = 4 };
+
 typedef struct boundary_gatherer {
     fd_layout_comparison *comparison;
     fd_arena *arena;
@@ -164,7 +166,13 @@ static void add_piece(boundary_gatherer *gatherer, const fd_boundary *named, uin
  * its producer read; where several have its size, the n-th such result goes with the n-th of them.
  */
 static const char *parameter_of(fd_flow *flow, const fd_map *parameters, fd_value *gradient) {
-    const fd_values writes = fd_sources_of(flow, gradient).writes;
+    fd_values writes = fd_sources_of(flow, gradient).writes;
+    /* A hook's ops have no forward op. */
+    for (int hop = 0; hop < MOST_HOOK_OPS && writes.count && !fd_linked(writes.items[0]->node);
+         hop++) {
+        const fd_values inputs = fd_inputs_of(flow->arena, writes.items[0]);
+        writes = inputs.count ? fd_sources_of(flow, inputs.items[0]).writes : inputs;
+    }
     const fd_node *forward = writes.count ? fd_linked(writes.items[0]->node) : NULL;
     if (!forward) {
         return NULL;

@@ -293,13 +293,14 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
     const fd_report by_values = *report;
     const bool is_same_program =
         !judge->has_split_batches && differ_only_by_wrappers(report->boundaries);
+    const bool can_pair_ops = !judge->has_split_batches && !judge->comparison->arrangements.count;
     const bool is_auto = values_decide(judge, report);
     merge merging = {.judge = judge,
                      .analysis = analysis,
                      .by_values = &by_values,
                      .is_auto = is_auto,
                      .is_same_program = is_same_program,
-                     .is_walk_exact = (is_same_program || !is_auto) && judge->has_fault &&
+                     .is_walk_exact = (can_pair_ops || !is_auto) && judge->has_fault &&
                                       !judge->has_rounding && by_ops->findings.count,
                      .replaced = FD_NEW(&analysis->scratch, bool, by_values.findings.count)};
     for (size_t i = 0; i < by_ops->findings.count; i++) {
