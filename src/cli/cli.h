@@ -9,7 +9,8 @@
 #include "trace/model.h"
 #include <signal.h>
 
-enum { FD_EXIT_TROUBLE = 2 };
+/* `git bisect run` takes 2 for a bad commit, and 125 for one that cannot be tested. */
+enum { FD_EXIT_TROUBLE = 2, FD_EXIT_SKIP = 125 };
 
 typedef struct fd_cli fd_cli;
 typedef struct fd_option fd_option;
@@ -33,7 +34,8 @@ struct fd_cli {
     fd_printer out;
     fd_printer err;
 
-    int exit_status;  /* if the command does not fail */
+    int exit_status; /* if the command does not fail */
+    bool is_bisecting;
     int fatal_signal; /* to die by, once all is cleaned up; or 0 */
 
     fd_run run;

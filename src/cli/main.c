@@ -62,6 +62,16 @@ static fd_status find_command(fd_cli *cli, const char *name, fd_error *error) {
     return fd_usage_error(cli, error, "unknown command '%s'", name);
 }
 
+/* For a command line that cannot be read to its end: a typo must convict no commit. */
+static bool mentions_bisect(const fd_cli *cli) {
+    for (int i = 1; i < cli->argc && !fd_equal(cli->argv[i], "--"); i++) {
+        if (fd_starts_with(cli->argv[i], "--bisect")) {
+            return true;
+        }
+    }
+    return false;
+}
+
 static fd_status dispatch(void *context, fd_error *error) {
     fd_cli *cli = context;
     /* The console script names its Python for us alone, not for the job. */
@@ -89,7 +99,9 @@ static fd_status dispatch(void *context, fd_error *error) {
     }
     FD_TRY(find_command(cli, cli->argv[0], error));
     fd_request request;
+    cli->is_bisecting = mentions_bisect(cli);
     FD_TRY(fd_parse_request(cli, &request, error));
+    cli->is_bisecting = request.bisect;
     if (request.help) {
         fputs(cli->command->help, stdout);
         return FD_OK;
@@ -134,5 +146,6 @@ int main(int argc, char **argv) {
     if (cli.fatal_signal) {
         fd_exit_by_signal(cli.fatal_signal);
     }
-    return status == FD_OK ? cli.exit_status : FD_EXIT_TROUBLE;
+    const int exit_status = status == FD_OK ? cli.exit_status : FD_EXIT_TROUBLE;
+    return cli.is_bisecting && exit_status == FD_EXIT_TROUBLE ? FD_EXIT_SKIP : exit_status;
 }

@@ -55,6 +55,8 @@ struct fd_request {
 
     /* Analysis. */
     bool json;
+    const char *against;
+    bool bisect;
     bool boundaries;
     const char *map;
     fd_tolerance_option tolerance;
@@ -69,6 +71,7 @@ struct fd_request {
     bool all;
     bool environment;
     bool nan;
+    bool spikes;
     fd_optional_integer rank;
     const char *module;
     const char *op;
