@@ -95,6 +95,7 @@ accuracy: build $(VENV)/has-torch $(VENV)/has-test
 	$(with_package) $(tools)/python bench/accuracy.py $(ACCURACY_ARGS)
 	$(with_package) $(tools)/python bench/rounding.py $(ROUNDING_ARGS)
 	$(with_package) $(tools)/python bench/audit.py
+	$(with_package) $(tools)/python bench/spikes.py
 
 lint: build $(VENV)/has-torch $(VENV)/has-lint
 	@$(tools)/clang-format --dry-run --Werror $(c_files)

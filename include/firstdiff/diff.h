@@ -54,6 +54,10 @@ FD_API fd_status fd_rollouts(const char *run, const fd_options *options, fd_repo
 /* Finds where the first NaN or Inf that reaches training state is made. FD_DIVERGED means one. */
 FD_API fd_status fd_first_nan(const char *run, const fd_options *options, fd_report **out,
                               fd_error *error);
+/* Finds the spikes in one run's loss and gradients, and follows each back to the first tensor that
+ * left its own history. It also reports what fd_first_nan does. FD_DIVERGED means either. */
+FD_API fd_status fd_spikes(const char *run, const fd_options *options, fd_report **out,
+                           fd_error *error);
 
 FD_API fd_verdict fd_report_verdict(const fd_report *report);
 FD_API size_t fd_report_finding_count(const fd_report *report);

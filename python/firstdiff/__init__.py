@@ -6,7 +6,7 @@ Importing this package does not import torch.
 from ._fingerprint import Fingerprint, fingerprint
 from ._guard.api import Drift, ReplicaDriftError, ReplicaDriftWarning, ReplicaGuard, keep_replicas_equal
 from ._record.api import record, step, watch
-from ._report import Error, Finding, Hypothesis, Report, diff, explain, rollouts
+from ._report import Error, Finding, Hypothesis, Report, diff, explain, races, replicas, rollouts, spikes
 
 __all__ = [
     "Drift",
@@ -22,8 +22,11 @@ __all__ = [
     "explain",
     "fingerprint",
     "keep_replicas_equal",
+    "races",
     "record",
+    "replicas",
     "rollouts",
+    "spikes",
     "step",
     "watch",
 ]

@@ -1,4 +1,4 @@
-"""`firstdiff.diff` and `firstdiff.explain`: the C library's analyses, with their reports as Python objects."""
+"""`firstdiff.diff` and its like: the C library's analyses, with their reports as Python objects."""
 
 from __future__ import annotations
 
@@ -7,15 +7,18 @@ import functools
 import json
 import operator
 import os
-from collections.abc import Callable, Iterable
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
+from html import escape
 from typing import Any, Literal, cast
 
 from . import _library
 
 Verdict = Literal["identical", "diverged", "inconclusive"]
 Kind = Literal["rounding", "undecided", "fault"]
+_PAGE = 0  # an fd_output_kind
 
 
 class Error(Exception):
@@ -91,7 +94,7 @@ class Compared:
 
 @dataclass(frozen=True)
 class Report:
-    """`str()` gives the text report, and `raw` the JSON report with all its fields."""
+    """`str()` gives the text report, and `raw` the JSON report with all its fields. A notebook shows its page."""
 
     verdict: Verdict
     compared: Compared
@@ -99,6 +102,7 @@ class Report:
     warnings: list[str]
     raw: dict[str, Any] = field(repr=False)
     text: str = field(repr=False)
+    _page: str = field(default="", repr=False, compare=False)
 
     @property
     def difference(self) -> Kind | Literal["none"]:
@@ -112,6 +116,15 @@ class Report:
 
     def __str__(self) -> str:
         return self.text
+
+    def _repr_html_(self) -> str | None:
+        """The frame keeps the page's script and styles apart from the notebook's."""
+        frame = 'title="firstdiff report" sandbox="allow-scripts allow-popups" width="100%" height="760"'
+        return f'<iframe {frame} style="border: 0" srcdoc="{escape(self._page)}"></iframe>' if self._page else None
+
+    def _repr_pretty_(self, printer: Any, _is_cycle: bool) -> None:
+        """For IPython where it shows no HTML."""
+        printer.text(self.text)
 
 
 def _frame(raw: dict[str, Any]) -> Frame:
@@ -154,6 +167,13 @@ def _functions() -> ctypes.CDLL:
         "fd_output_check": (status, [ctypes.c_int, text, error]),
         "fd_report_save": (status, [pointer, ctypes.c_int, text, error]),
         "fd_diff": (status, [text, text, pointer, pointer, error]),
+        "fd_options_replicated": (status, [pointer, text, error]),
+        "fd_options_sharded": (status, [pointer, text, error]),
+        "fd_options_tied": (status, [pointer, text, error]),
+        "fd_replicas": (status, [text, pointer, pointer, error]),
+        "fd_races": (status, [text, pointer, pointer, error]),
+        "fd_spikes": (status, [text, pointer, pointer, error]),
+        "fd_report_write_html": (status, [pointer, pointer, error]),
         "fd_explain": (status, [text, pointer, pointer, error]),
         "fd_rollouts": (status, [text, pointer, pointer, error]),
         "fd_report_write_text": (status, [pointer, pointer, ctypes.c_bool, error]),
@@ -184,7 +204,7 @@ def _written(writer: Callable[..., int], report: ctypes.c_void_p, *arguments: ob
         raise MemoryError
     try:
         _call(writer, report, stream, *arguments)
-        return ctypes.string_at(start, size.value).decode()
+        return ctypes.string_at(start, size.value).decode(errors="replace")
     finally:
         library.fclose(stream)
         library.free(start)
@@ -257,6 +277,63 @@ def explain(
     return _ask(_functions().fd_explain, [file], (html, perfetto, evidence), catalogue=catalogue)
 
 
+def replicas(
+    run: str | os.PathLike[str],
+    *,
+    replicas: Mapping[str, Any] | None = None,
+    tied: Iterable[Sequence[str]] = (),
+    ignore: Iterable[str] = (),
+    catalogue: str | os.PathLike[str] | None = None,
+    html: str | os.PathLike[str] | None = None,
+    perfetto: str | os.PathLike[str] | None = None,
+    evidence: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Say which parameters that should be equal across the run's ranks are not, and where that starts.
+
+    `replicas` and `tied` overrule which ranks must agree, as they do for `ReplicaGuard`. The rest is as for `diff`.
+    """
+    from ._guard.settings import check_ties, make_rules
+
+    library = _functions()
+    rules: list[tuple[Callable[..., int], str]] = []
+    for pattern, groups in make_rules(replicas):
+        ranks = "@" + "/".join(",".join(map(str, group)) for group in groups) if groups else ""
+        rules.append((library.fd_options_sharded if groups == () else library.fd_options_replicated, pattern + ranks))
+    ties = list(tied)
+    check_ties(ties)
+    rules += [(library.fd_options_tied, ",".join(tie)) for tie in ties]
+    return _ask(library.fd_replicas, [run], (html, perfetto, evidence), ignore=ignore, catalogue=catalogue, rules=rules)
+
+
+def races(
+    run: str | os.PathLike[str],
+    *,
+    ignore: Iterable[str] = (),
+    html: str | os.PathLike[str] | None = None,
+    perfetto: str | os.PathLike[str] | None = None,
+    evidence: str | os.PathLike[str] | None = None,
+) -> Report:
+    """Say where the run used a tensor that a collective or another stream could still be using.
+
+    The verdict `diverged` means that a race was found. The options are as for `diff`.
+    """
+    return _ask(_functions().fd_races, [run], (html, perfetto, evidence), ignore=ignore)
+
+
+def spikes(
+    run: str | os.PathLike[str], *, ignore: Iterable[str] = (), html: str | os.PathLike[str] | None = None
+) -> Report:
+    """Follow each spike in the run's loss or gradients, and its first NaN, back to where it starts.
+
+    The verdict `diverged` means that one was found. The options are as for `diff`.
+    """
+    return _ask(_functions().fd_spikes, [run], (html,), ignore=ignore)
+
+
+def _is_in_notebook() -> bool:
+    return "ipykernel" in sys.modules or "marimo" in sys.modules
+
+
 def _prepare_outputs(
     options: int, files: Iterable[str | os.PathLike[str] | None], inputs: list[str | os.PathLike[str]]
 ) -> dict[int, bytes]:
@@ -283,6 +360,7 @@ def _ask(
     boundaries: bool = False,
     name_map: str | os.PathLike[str] | None = None,
     catalogue: str | os.PathLike[str] | None = None,
+    rules: Iterable[tuple[Callable[..., int], str]] = (),
 ) -> Report:
     library = _functions()
     with ExitStack() as cleanup:
@@ -306,7 +384,12 @@ def _ask(
             _call(library.fd_options_map, options, _c_string(name_map))
         if catalogue is not None:
             _call(library.fd_options_catalogue, options, _c_string(catalogue))
+        for add_rule, rule in rules:
+            _call(add_rule, options, _c_string(rule))
         outputs = _prepare_outputs(options, files, [*paths, *([] if name_map is None else [name_map])])
+        # The charts are drawn from the runs, which may be gone by the time that the page is shown. That takes time.
+        if _is_in_notebook():
+            library.fd_options_output(options, _PAGE)
         report = ctypes.c_void_p()
         _call(question, *map(_c_string, paths), options, ctypes.byref(report))
         cleanup.callback(library.fd_report_free, report)
@@ -314,6 +397,7 @@ def _ask(
             _call(library.fd_report_save, report, kind, path)
         raw = json.loads(_written(library.fd_report_write_json, report))
         text = _written(library.fd_report_write_text, report, False)
+        page = _written(library.fd_report_write_html, report)
     compared = Compared(*(raw["compared"][key] for key in ("ranks", "steps", "ops", "unfingerprinted")))
     findings = [_finding(finding) for finding in raw["findings"]]
-    return Report(raw["verdict"], compared, findings, raw["warnings"], raw, text.rstrip("\n"))
+    return Report(raw["verdict"], compared, findings, raw["warnings"], raw, text.rstrip("\n"), page)

@@ -64,6 +64,10 @@ extern const fd_comparer fd_replica_comparer;
 extern const fd_comparer fd_race_comparer;
 extern const fd_comparer fd_nan_comparer;
 extern const fd_comparer fd_rollout_comparer;
+extern const fd_comparer fd_spike_comparer;
+
+/* Adds a finding if a NaN or Inf reaches this step's training state. Returns whether it did. */
+bool fd_find_nan(fd_analysis *analysis, fd_rank_trace *trace, int64_t step);
 
 /* How many times ranks were started in a run; 0 if nothing was recorded. */
 int64_t fd_attempt_count(const fd_run *run);

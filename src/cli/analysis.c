@@ -124,7 +124,7 @@ static fd_status save(fd_cli *cli, fd_output_kind kind, const char *path, fd_err
 }
 
 /* A file that fails does not keep the others from being written. */
-static fd_status write_outputs(fd_cli *cli, const fd_request *request, fd_error *error) {
+fd_status fd_write_outputs(fd_cli *cli, const fd_request *request, fd_error *error) {
     fd_status first_failure = FD_OK;
     for (size_t kind = 0; kind < FD_COUNT(option_names); kind++) {
         const char *path = request->output_paths[kind];
@@ -216,6 +216,6 @@ fd_status fd_print_report(fd_cli *cli, bool json, fd_error *error) {
 
 fd_status fd_output_report(fd_cli *cli, const fd_request *request, fd_error *error) {
     const fd_status printed = fd_print_report(cli, request->json, error);
-    FD_TRY(write_outputs(cli, request, error));
+    FD_TRY(fd_write_outputs(cli, request, error));
     return printed;
 }

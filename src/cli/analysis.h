@@ -31,7 +31,9 @@ fd_status fd_diff_own_runs(fd_cli *cli, const char *const folders[2],
 
 /* Prints `cli->report`, and makes its verdict the exit status. */
 fd_status fd_print_report(fd_cli *cli, bool json, fd_error *error);
-/* The same, and writes the files that were asked for. */
+/* Writes the files that were asked for. */
+fd_status fd_write_outputs(fd_cli *cli, const fd_request *request, fd_error *error);
+/* Both of those. */
 fd_status fd_output_report(fd_cli *cli, const fd_request *request, fd_error *error);
 
 /* --html, --perfetto and --evidence. A command puts these rows in its table; fd_prepare_analysis

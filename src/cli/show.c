@@ -5,18 +5,20 @@
 
 #include "cli/analysis.h"
 #include "cli/cli.h"
+#include "model/options.h"
 #include "trace/describe.h"
 #include "trace/reader.h"
 #include "trace/segments.h"
 
 static const char help[] =
-    "Usage: firstdiff show RUN [--rank N] [--json]\n"
+    "Usage: firstdiff show RUN [--rank N] [--json] [--html FILE]\n"
     "       firstdiff show RUN --ops [--step A[:B]] [--module PATTERN] [--op PATTERN] [--all]\n"
     "       firstdiff show RUN --environment\n"
-    "       firstdiff show RUN --nan [--ignore PATTERN]...\n"
+    "       firstdiff show RUN --spikes|--nan [--ignore PATTERN]... [--html FILE]\n"
     "\n"
-    "Lists what a run holds: by default its command, processes, steps and losses. For a\n"
-    "job that died or hangs, also each rank's last op and the collectives that it waits in.\n"
+    "Lists what a run holds: by default its command, processes, steps and losses, with any\n"
+    "spike or NaN. For a job that died or hangs, also each rank's last op and the collectives\n"
+    "that it waits in.\n"
     "\n"
     "Options:\n"
     "  --ops             list ops, one on each line; the next four options imply it\n"
@@ -26,10 +28,16 @@ static const char help[] =
     "  --all             also views, allocations, and marks such as the parameters after a step\n"
     "  --environment     list versions, hardware, settings and variables\n"
     "  --rank N          only this rank\n"
-    "  --nan             say where the first NaN or Inf that reaches training state is made;\n"
-    "                    the exit status is 1 if there is one\n" FD_HELP_IGNORE FD_HELP_JSON "\n"
+    "  --spikes          follow each spike in the loss or the gradients back to the first tensor\n"
+    "                    that left its own history, and do what --nan does\n"
+    "  --nan             say where the first NaN or Inf that reaches training state is made\n"
+    "  --html FILE       also write the run's page, with its loss, gradients, spikes and "
+    "ops\n" FD_HELP_IGNORE FD_HELP_JSON "\n"
+    "Exit status with --spikes or --nan: 0 none, 1 found, 2 inconclusive or trouble.\n"
+    "\n"
     "Examples:\n"
     "  firstdiff show run\n"
+    "  firstdiff show run --spikes --html run.html\n"
     "  firstdiff show run --step 3 --module blocks.0 --op '*mm'\n";
 
 static const fd_option accepted_options[] = {
@@ -41,12 +49,15 @@ static const fd_option accepted_options[] = {
     FD_OPTION("environment", FD_TAKES_NOTHING, environment),
     FD_OPTION("rank", FD_TAKES_RANK, rank),
     FD_OPTION("nan", FD_TAKES_NOTHING, nan),
+    FD_OPTION("spikes", FD_TAKES_NOTHING, spikes),
+    FD_OPTION("html", FD_TAKES_TEXT, output_paths[FD_OUTPUT_HTML]),
     FD_OPTION("ignore", FD_TAKES_LIST, ignore),
     FD_OPTION("json", FD_TAKES_NOTHING, json),
     {0},
 };
 
-enum { LISTING_FORMAT = 1 };
+/* The overview reads so many ops in search of spikes, which takes a second or two. */
+enum { LISTING_FORMAT = 1, MOST_OVERVIEW_OPS = 3000000 };
 
 fd_status fd_listing_load(fd_cli *cli, const fd_process *process, const fd_step_entry *entry,
                           fd_error *error) {
@@ -93,15 +104,24 @@ static bool wants_ops(const fd_request *request) {
 }
 
 static fd_status check_combination(fd_cli *cli, const fd_request *request, fd_error *error) {
-    if (wants_ops(request) + request->environment + request->nan > 1) {
+    const bool searches = request->nan || request->spikes;
+    if (wants_ops(request) + request->environment + request->nan + request->spikes > 1) {
+        return fd_usage_error(
+            cli, error, "choose one of --ops (with its filters), --environment, --spikes, --nan");
+    }
+    if (searches && request->rank.is_given) {
+        return fd_usage_error(cli, error, "--%s follows values across ranks, so leave out --rank",
+                              request->nan ? "nan" : "spikes");
+    }
+    if (!searches && request->ignore.count > 0) {
         return fd_usage_error(cli, error,
-                              "choose one of --ops (with its filters), --environment, --nan");
+                              "--ignore goes with --nan or --spikes; filter with --module or --op");
     }
-    if (request->nan && request->rank.is_given) {
-        return fd_usage_error(cli, error, "--nan follows values across ranks, so leave out --rank");
-    }
-    if (!request->nan && request->ignore.count > 0) {
-        return fd_usage_error(cli, error, "--ignore goes with --nan; filter with --module or --op");
+    if (request->output_paths[FD_OUTPUT_HTML] &&
+        (wants_ops(request) || request->environment || request->rank.is_given)) {
+        return fd_usage_error(cli, error,
+                              "--html gives the page of the whole run, so leave out --ops, "
+                              "its filters, --environment and --rank");
     }
     return FD_OK;
 }
@@ -152,17 +172,33 @@ static bool writes_to_file(void) {
     return fstat(fileno(stdout), &output) == 0 && S_ISREG(output.st_mode);
 }
 
-static fd_status show_nan(fd_cli *cli, const fd_request *request, fd_error *error) {
-    FD_TRY(fd_prepare_analysis(cli, request, "looking for NaN and Inf", error));
-    FD_TRY(fd_first_nan(request->words[0], cli->options, &cli->report, error));
-    return fd_print_report(cli, request->json, error);
+static fd_status search(fd_cli *cli, const fd_request *request, fd_error *error) {
+    FD_TRY(fd_prepare_analysis(
+        cli, request, request->nan ? "looking for NaN and Inf" : "looking for spikes", error));
+    const bool is_aside =
+        !request->nan && !request->spikes && !request->output_paths[FD_OUTPUT_HTML];
+    cli->options->most_searched_ops = is_aside ? MOST_OVERVIEW_OPS : 0;
+    return (request->nan ? fd_first_nan : fd_spikes)(request->words[0], cli->options, &cli->report,
+                                                     error);
+}
+
+/* Only the page needs the search: a listing is of use without it. */
+static fd_status search_for_overview(fd_cli *cli, const fd_request *request, fd_error *error) {
+    const fd_status status = search(cli, request, error);
+    fd_clear_progress(cli);
+    if (status == FD_OK || request->output_paths[FD_OUTPUT_HTML]) {
+        return status;
+    }
+    fd_print_message(cli, FD_WARNING, "spikes were not looked for: %s", error->message);
+    return FD_OK;
 }
 
 static fd_status show(fd_cli *cli, const fd_request *request, fd_error *error) {
     FD_TRY(fd_expect_words(cli, request, 1, "the folder of one run", error));
     FD_TRY(check_combination(cli, request, error));
-    if (request->nan) {
-        return show_nan(cli, request, error);
+    if (request->nan || request->spikes) {
+        FD_TRY(search(cli, request, error));
+        return fd_output_report(cli, request, error);
     }
     FD_TRY(fd_run_open(request->words[0], &cli->run, error));
     for (size_t i = 0; i < cli->run.problems.count; i++) {
@@ -170,14 +206,18 @@ static fd_status show(fd_cli *cli, const fd_request *request, fd_error *error) {
     }
     fd_listing listing = {.cli = cli, .request = request};
     FD_TRY(select_processes(&listing, error));
+    if (!wants_ops(request) && !request->environment) {
+        FD_TRY(search_for_overview(cli, request, error));
+    }
     /* Unless the listing goes to a file, it is on the screen, where progress would garble it. */
     fd_begin_progress(cli, writes_to_file() ? "reading" : NULL);
-    return request->json ? list_as_json(listing, error) : list(&listing, error);
+    FD_TRY(request->json ? list_as_json(listing, error) : list(&listing, error));
+    return fd_write_outputs(cli, request, error);
 }
 
 const fd_command fd_show_command = {
     .name = "show",
-    .summary = "List a run's steps, ops or environment, or find its first NaN",
+    .summary = "List a run's steps, ops or environment, or explain its spikes and NaNs",
     .help = help,
     .options = accepted_options,
     .run = show,

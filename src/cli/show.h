@@ -21,6 +21,13 @@ fd_status fd_list_ops(const fd_listing *listing, fd_error *error);
 
 void fd_write_position(fd_printer *printer, const fd_last_position *position, size_t column);
 void fd_add_position(fd_json *json, const fd_last_position *position);
+/* What the overview says of `cli->report`, which has the run's spikes and its first NaN, or is
+ * NULL. */
+bool fd_is_flagged(const fd_listing *listing, int64_t step);
+void fd_write_flags(const fd_listing *listing, int64_t step);
+void fd_write_spikes(const fd_listing *listing);
+void fd_add_spikes(const fd_listing *listing);
+
 void fd_write_hangs(const fd_listing *listing);
 void fd_add_hangs(const fd_listing *listing);
 

@@ -112,8 +112,9 @@ static void write_process(fd_printer *printer, const fd_rank_status *rank_status
     }
 }
 
-static fd_status write_step(fd_cli *cli, const fd_process *process, const fd_step_entry *entry,
-                            fd_error *error) {
+static fd_status write_step(const fd_listing *listing, const fd_process *process,
+                            const fd_step_entry *entry, fd_error *error) {
+    fd_cli *cli = listing->cli;
     fd_printer *printer = &cli->out;
     numbers losses = {0};
     FD_TRY(load_losses(cli, process, entry, &losses, error));
@@ -135,8 +136,17 @@ static fd_status write_step(fd_cli *cli, const fd_process *process, const fd_ste
         fd_write_count(printer, FD_YELLOW, entry->summary.not_finite, "tensor");
         fd_write(printer, FD_YELLOW, " with NaN or Inf");
     }
+    fd_write_flags(listing, entry->number);
     fd_end_line(printer);
     return FD_OK;
+}
+
+/* The first steps and the last, and those that are flagged with one on either side. */
+static bool is_listed(const fd_listing *listing, const fd_process *process, size_t index) {
+    const int64_t step = process->steps.items[index].number;
+    return index < FIRST_STEPS || index + LAST_STEPS >= process->steps.count ||
+           fd_is_flagged(listing, step - 1) || fd_is_flagged(listing, step) ||
+           fd_is_flagged(listing, step + 1);
 }
 
 static fd_status write_steps(const fd_listing *listing, const fd_process *process,
@@ -151,12 +161,16 @@ static fd_status write_steps(const fd_listing *listing, const fd_process *proces
     fd_end_line(printer);
     const size_t count = process->steps.count;
     for (size_t i = 0; i < count; i++) {
-        if (i == FIRST_STEPS && count > FIRST_STEPS + LAST_STEPS + 1) {
-            i = count - LAST_STEPS;
-            fd_write(printer, FD_DIM, "   ... %zu more, which --json lists", i - FIRST_STEPS);
-            fd_end_line(printer);
+        size_t next = i;
+        while (!is_listed(listing, process, next)) {
+            next++;
         }
-        FD_TRY(write_step(listing->cli, process, &process->steps.items[i], error));
+        if (next > i + 1) {
+            fd_write(printer, FD_DIM, "   ... %zu more, which --json lists", next - i);
+            fd_end_line(printer);
+            i = next;
+        }
+        FD_TRY(write_step(listing, process, &process->steps.items[i], error));
     }
     return FD_OK;
 }
@@ -184,6 +198,7 @@ static fd_status write_text(const fd_listing *listing, fd_error *error) {
             break;
         }
     }
+    fd_write_spikes(listing);
     fd_write_hangs(listing);
     return FD_OK;
 }
@@ -253,6 +268,7 @@ fd_status fd_list_overview(const fd_listing *listing, fd_error *error) {
         FD_TRY(add_process(listing, &listing->selected.items[i], error));
     }
     fd_json_close(json);
+    fd_add_spikes(listing);
     fd_add_hangs(listing);
     return FD_OK;
 }

@@ -26,6 +26,8 @@ static const fd_comparer *choose_comparer(fd_analysis *analysis) {
         return &fd_nan_comparer;
     case FD_ASKED_ROLLOUTS:
         return &fd_rollout_comparer;
+    case FD_ASKED_SPIKES:
+        return &fd_spike_comparer;
     case FD_ASKED_REPLICAS:
         return &fd_replica_comparer;
     default:
@@ -191,4 +193,8 @@ fd_status fd_rollouts(const char *run, const fd_options *options, fd_report **ou
 fd_status fd_first_nan(const char *run, const fd_options *options, fd_report **out,
                        fd_error *error) {
     return ask((const char *const[]){run, NULL}, FD_ASKED_NAN, options, out, error);
+}
+
+fd_status fd_spikes(const char *run, const fd_options *options, fd_report **out, fd_error *error) {
+    return ask((const char *const[]){run, NULL}, FD_ASKED_SPIKES, options, out, error);
 }

@@ -146,6 +146,41 @@ typedef struct fd_nan_details {
     bool is_nan; /* else Inf */
 } fd_nan_details;
 
+/* A jump in one rank's loss or gradient norm. */
+typedef struct fd_spike_summary {
+    bool is_in_loss;
+    int64_t step;
+    int64_t last_step; /* of the further spikes that follow closely */
+    int64_t rank;
+    double value;
+    double usual;
+} fd_spike_summary;
+
+typedef enum fd_size_measure {
+    FD_TYPICAL_ELEMENT, /* the root mean square */
+    FD_LARGEST_ELEMENT,
+    FD_SIZE_MEASURE_COUNT
+} fd_size_measure;
+
+/* A size that is far outside the range that it had. */
+typedef struct fd_departure {
+    fd_size_measure measure;
+    double size;
+    double usual;
+    double low;
+    double high;
+    uint32_t steps; /* that the range is of; 0 if there is no departure */
+} fd_departure;
+
+typedef struct fd_spike_details {
+    fd_spike_summary spike;
+    const char *source; /* "batch", "activation", "loss", "gradient" or "update"; NULL if unknown */
+    fd_tensor_summary tensor;
+    fd_departure departure;
+    const char *setting; /* "lr of param_groups[0]", if it jumps in an update that is too large */
+    double setting_values[2];
+} fd_spike_details;
+
 /* What the findings of analysis/boundaries need for their wording. */
 
 /* The plainest figure in which a boundary's two values differ. */

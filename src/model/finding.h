@@ -18,7 +18,8 @@ typedef enum fd_cause {
     FD_CAUSE_COLLECTIVE,
     FD_CAUSE_OPERATOR,
     FD_CAUSE_UPSTREAM,
-    FD_CAUSE_NOT_FINITE,  /* only from fd_first_nan */
+    FD_CAUSE_NOT_FINITE,  /* only from fd_first_nan and fd_spikes */
+    FD_CAUSE_SPIKE,       /* only from fd_spikes */
     FD_CAUSE_PRECISION,   /* only from an audit */
     FD_CAUSE_MISSING_SYNC /* from fd_replicas, and from fd_diff across layouts */
 } fd_cause;
@@ -148,6 +149,7 @@ typedef struct fd_finding {
         const struct fd_race_details *race;
         const struct fd_nan_details *nan;
         const struct fd_audit_details *audit;
+        const struct fd_spike_details *spike;
         const struct fd_boundary_details *boundary;
         const struct fd_replica_details *replica;
         const struct fd_imported_details *imported;

@@ -22,7 +22,7 @@ static inline const char *fd_question_name(fd_question question) {
         [FD_ASKED_DIFF] = "diff",         [FD_ASKED_RACES] = "races",
         [FD_ASKED_NAN] = "nan",           [FD_ASKED_AUDIT] = "audit",
         [FD_ASKED_REPLICAS] = "replicas", [FD_ASKED_ROLLOUTS] = "rollouts",
-        [FD_ASKED_EXPLAIN] = "explain"};
+        [FD_ASKED_SPIKES] = "spikes",     [FD_ASKED_EXPLAIN] = "explain"};
     return names[question];
 }
 

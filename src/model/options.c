@@ -65,7 +65,7 @@ fd_status fd_options_ignore(fd_options *options, const char *pattern, fd_error *
     return fd_catch_oom(add_pattern, &(addition){options, pattern}, error);
 }
 
-const char *fd_rule_option(fd_rule_kind kind) {
+const char *fd_rule_flag(fd_rule_kind kind) {
     static const char *const names[] = {[FD_RULE_REPLICATED] = "--replicated",
                                         [FD_RULE_SHARDED] = "--sharded",
                                         [FD_RULE_TIED] = "--tied"};
@@ -114,7 +114,7 @@ static fd_status add_rule(void *context, fd_error *error) {
         if (!length) {
             return FD_FAIL(
                 error, FD_INVALID, "%s '%s' lacks a parameter's name; give one such as %s",
-                fd_rule_option(request->kind), text,
+                fd_rule_flag(request->kind), text,
                 request->kind == FD_RULE_TIED ? "'embed.weight,head.weight'" : "'norm.*'");
         }
         FD_PUSH(arena, rule.patterns, fd_copy_string(arena, next, length));

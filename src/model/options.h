@@ -25,7 +25,8 @@ struct fd_options {
     int64_t offset;
     fd_strings ignored;
     FD_VECTOR(fd_rule) rules;
-    fd_strings catalogues; /* files of known issues, beside the built-in ones */
+    fd_strings catalogues;      /* files of known issues, beside the built-in ones */
+    uint64_t most_searched_ops; /* for spikes, in each attempt; 0 for no limit */
     bool wants_boundaries;
     bool wants_excerpts;
     bool wants_page;
@@ -37,7 +38,7 @@ struct fd_options {
 };
 
 /* The flag that gives such a rule, as "--tied". */
-const char *fd_rule_option(fd_rule_kind kind);
+const char *fd_rule_flag(fd_rule_kind kind);
 /* The defaults, for NULL. */
 const fd_options *fd_options_or_defaults(const fd_options *options);
 void fd_show_progress(const fd_options *options, uint64_t done, uint64_t total);

@@ -5,10 +5,10 @@
 #include "base/text.h"
 
 const char *fd_cause_name(fd_cause cause) {
-    static const char *const names[] = {
-        "race",       "uninitialized", "unseen_write", "random",   "input",
-        "argument",   "code_path",     "collective",   "operator", "upstream",
-        "not_finite", "precision",     "missing_sync"};
+    static const char *const names[] = {"race",      "uninitialized", "unseen_write", "random",
+                                        "input",     "argument",      "code_path",    "collective",
+                                        "operator",  "upstream",      "not_finite",   "spike",
+                                        "precision", "missing_sync"};
     return (size_t)cause < FD_COUNT(names) ? names[cause] : "unknown";
 }
 

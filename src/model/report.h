@@ -12,6 +12,7 @@ typedef enum fd_question {
     FD_ASKED_DIFF,
     FD_ASKED_RACES,
     FD_ASKED_NAN,
+    FD_ASKED_SPIKES,
     FD_ASKED_AUDIT,
     FD_ASKED_REPLICAS,
     FD_ASKED_ROLLOUTS,
@@ -104,6 +105,7 @@ struct fd_report {
     uint64_t unfingerprinted; /* tensors */
     fd_coverage coverage;
     fd_lengths lengths;
+    bool search_is_partial;   /* the options' `most_searched_ops` left out ranks or steps */
     bool steps_are_unaligned; /* so no cause is named; `lacking` says why */
 
     int64_t offset;          /* step s of B is step s + offset of A; findings use A's numbers */

@@ -316,6 +316,48 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
 /* A concatenation may be padding if an exchange follows within so many writes. Chosen. */
 #define FD_MOST_HOPS_FROM_PADDING 4
 
+/* Spikes. bench/spikes.py set those that are not said to be chosen. */
+
+/* A series' level is the median of so many steps, and its noise is taken from so many, but for the
+ * latest, over which a spike may build up. Nothing is judged on fewer than the last. Chosen. */
+#define FD_SPIKE_LEVEL_STEPS 16
+#define FD_SPIKE_NOISE_STEPS 256
+#define FD_SPIKE_RISE_STEPS 8
+#define FD_SPIKE_FEWEST_STEPS 24
+
+/* A spike rises so many times as far as the noise: in logarithms, the same with under half of the
+ * noise's steps, or in differences. Healthy jobs reached 2.3 and 3.4 in the first two. */
+#define FD_SPIKE_EXCESS 3.0
+#define FD_EARLY_SPIKE_EXCESS 4.0
+#define FD_SPIKE_EXCESS_BY_DIFFERENCE 10.0
+
+/* A series that only falls has no noise. It is given this much, as the logarithm of a ratio. */
+#define FD_SPIKE_LEAST_NOISE 0.02F
+
+/* However smooth a series is, a spike is so many times its level. Chosen. */
+#define FD_LEAST_LOSS_SPIKE 1.25
+#define FD_LEAST_GRADIENT_SPIKE 4.0
+
+/* It also rises by this share of the highest level so far, since a loss that has converged jumps by
+ * large factors that do not matter. */
+#define FD_SPIKE_LEAST_SHARE 0.02
+
+/* A larger loss may have been multiplied by a loss scale. Chosen. */
+#define FD_LEAST_SCALED_LOSS 32.0
+
+/* A tensor's history is of so many steps, and needs at least the second number. Chosen. */
+#define FD_HISTORY_STEPS 32
+#define FD_FEWEST_HISTORY_STEPS 6
+
+/* A tensor leaves its history if it is so many times as far from its usual size as it has been, in
+ * logarithms, and off by at least this factor, which is more than a loss scale grows by. */
+#define FD_DEPARTURE_EXCESS 3.0
+#define FD_LEAST_DEPARTURE 2.5
+
+/* A batch needs less, though the confidence is then lower. Batches vary more than what is computed
+ * from them, so the first layer would otherwise be blamed for a large one. */
+#define FD_BATCH_DEPARTURE_EXCESS 1.5
+
 /* Replicas. */
 
 /* A parameter starts constant if its norm is this close, relatively, to that of its largest element

@@ -37,14 +37,13 @@ static void write_ranks(fd_json *json, const char *key, const int64_t *ranks, si
     fd_json_close(json);
 }
 
-static void write_loss(fd_json *json, const fd_step_metrics *metrics, int side) {
-    const double loss = metrics->losses[side];
-    if (!metrics->has_loss[side]) {
+static void write_number(fd_json *json, bool is_known, double number) {
+    if (!is_known) {
         fd_json_null(json, NULL);
-    } else if (isfinite(loss)) {
-        fd_json_real(json, NULL, loss);
+    } else if (isfinite(number)) {
+        fd_json_real(json, NULL, number);
     } else {
-        fd_json_string(json, NULL, isnan(loss) ? "NaN" : loss > 0 ? "Infinity" : "-Infinity");
+        fd_json_string(json, NULL, isnan(number) ? "NaN" : number > 0 ? "Infinity" : "-Infinity");
     }
 }
 
@@ -56,8 +55,9 @@ static void write_metrics(fd_json *json, const char *key, const fd_step_metrics_
         fd_json_integer(json, NULL, metrics->step);
         fd_json_integer(json, NULL, metrics->rank);
         fd_json_count(json, NULL, metrics->races);
-        write_loss(json, metrics, 0);
-        write_loss(json, metrics, 1);
+        write_number(json, metrics->has_loss[0], metrics->losses[0]);
+        write_number(json, metrics->has_loss[1], metrics->losses[1]);
+        write_number(json, !isnan(metrics->gradient_norm), metrics->gradient_norm);
         for (int part = 0; part < FD_STATE_PART_COUNT; part++) {
             write_error(json, metrics->errors[part]);
         }

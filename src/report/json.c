@@ -122,6 +122,7 @@ static void write_finding(fd_json *json, const fd_finding *finding) {
     }
     write_location(json, "a", finding->locations[0]);
     write_location(json, "b", finding->locations[1]);
+    fd_json_spike(json, finding);
     write_related(json, finding);
     write_chain(json, finding);
     fd_json_close(json);

@@ -63,6 +63,13 @@ void fd_write_audit_counts(fd_printer *printer, const fd_report *report);
 void fd_write_unchecked(fd_printer *printer, const fd_report *report);
 void fd_json_audit(fd_json *json, const fd_report *report);
 
+/* The parts of a report that only `show --spikes` has. */
+
+/* What follows the verdict's word. */
+void fd_write_spikes_verdict(fd_printer *printer, const fd_report *report);
+/* Writes nothing for another finding. */
+void fd_json_spike(fd_json *json, const fd_finding *finding);
+
 /* The parts of a report that only `explain` has. Each does nothing for another report. */
 
 /* The verdict, and what it was drawn from. Returns whether it wrote them. */

@@ -148,7 +148,8 @@ static void write_verdict(fd_printer *printer, const fd_report *report) {
     static const fd_style styles[] = {
         [FD_IDENTICAL] = FD_GREEN, [FD_DIVERGED] = FD_RED, [FD_INCONCLUSIVE] = FD_YELLOW};
     const char *word = fd_verdict_name(report->verdict);
-    if ((report->question == FD_ASKED_RACES || report->question == FD_ASKED_NAN || report->audit) &&
+    if ((report->question == FD_ASKED_RACES || report->question == FD_ASKED_NAN ||
+         report->question == FD_ASKED_SPIKES || report->audit) &&
         report->verdict != FD_INCONCLUSIVE) {
         word = report->verdict == FD_IDENTICAL ? "clean" : "found";
     }
@@ -172,6 +173,9 @@ static void write_verdict(fd_printer *printer, const fd_report *report) {
     case FD_ASKED_ROLLOUTS:
         printer->indent = 2;
         fd_write_rollouts_verdict(printer, report);
+        break;
+    case FD_ASKED_SPIKES:
+        fd_write_spikes_verdict(printer, report);
         break;
     case FD_ASKED_REPLICAS:
         fd_write_replicas_verdict(printer, report);

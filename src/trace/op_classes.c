@@ -21,6 +21,7 @@ static const char *const *const members[FD_OP_CLASS_COUNT] = {
     [FD_OP_SUM] = MEMBERS("aten::add", "aten::add_", "aten::sum", "aten::count_nonzero"),
     [FD_OP_MULTIPLY] = MEMBERS("aten::mul", "aten::mul_"),
     [FD_OP_SCALE] = MEMBERS("aten::mul", "aten::mul_", "aten::div", "aten::div_"),
+    [FD_OP_SCALES_IN_PLACE] = MEMBERS("aten::mul_", "aten::_foreach_mul_"),
     [FD_OP_AVERAGES] = MEMBERS("aten::add", "aten::add_", "aten::mul", "aten::mul_", "aten::div",
                                "aten::div_", "aten::sum", "aten::mean", "aten::fill_"),
     [FD_OP_MATRIX_PRODUCT] = MEMBERS("aten::mm", "aten::addmm", "aten::bmm", "aten::baddbmm"),

@@ -15,8 +15,9 @@ typedef enum fd_op_class {
     FD_OP_ADD_IN_PLACE,
     FD_OP_SUM, /* of tensors, or of the elements of one */
     FD_OP_MULTIPLY,
-    FD_OP_SCALE,    /* a multiplication or a division */
-    FD_OP_AVERAGES, /* it serves to average logged figures, each by itself */
+    FD_OP_SCALE,           /* a multiplication or a division */
+    FD_OP_SCALES_IN_PLACE, /* by multiplying, as clipping does to gradients */
+    FD_OP_AVERAGES,        /* it serves to average logged figures, each by itself */
     FD_OP_MATRIX_PRODUCT,
     FD_OP_WEIGHT_PRODUCT, /* any product with a weight, convolutions included */
     FD_OP_EMBEDDING,

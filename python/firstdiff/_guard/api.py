@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from .._report import Error
 from .drift import Drift, ReplicaDriftError, ReplicaDriftWarning
-from .settings import OnDrift, Settings, make_rule
+from .settings import OnDrift, Settings, make_rule, make_rules
 
 if TYPE_CHECKING:
     from .gradient_sync import GradientSync
@@ -45,9 +45,7 @@ class ReplicaGuard:
         from .guard import ExplicitGuard
         from .param_table import as_group, as_models, as_optimizers
 
-        if not isinstance(replicas, Mapping | None):
-            raise Error(f"replicas is a {type(replicas).__name__}; pass a dict, such as {{'*.norm.*': 'all'}}")
-        rules = [make_rule(pattern, groups) for pattern, groups in (replicas or {}).items()]
+        rules = make_rules(replicas)
         ranks = None if group is None else sorted(dist.get_process_group_ranks(as_group(group)))
         settings = Settings(every, on_drift, rules, list(tied), timeout, ranks)
         self._guard = ExplicitGuard(as_models(model), as_optimizers(optimizer), settings)

@@ -1,6 +1,6 @@
 """A guard's settings, with the user's own rules for which ranks must agree. Nothing here needs torch."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any, Literal, NamedTuple, get_args
@@ -41,6 +41,17 @@ def make_rule(pattern: str, replicas: Any) -> Rule:
     return Rule(pattern, groups)
 
 
+def make_rules(replicas: Mapping[str, Any] | None) -> list[Rule]:
+    if not isinstance(replicas, Mapping | None):
+        raise Error(f"replicas is a {type(replicas).__name__}; pass a dict, such as {{'*.norm.*': 'all'}}")
+    return [make_rule(pattern, groups) for pattern, groups in (replicas or {}).items()]
+
+
+def check_ties(ties: Sequence[Sequence[str]]) -> None:
+    if not all(isinstance(tie, (list, tuple)) and all(isinstance(name, str) for name in tie) for tie in ties):
+        raise Error(f"tied={ties!r} is no list of ties; write it as [('embed.weight', 'head.weight')]")
+
+
 def rule_for(name: str, rules: Sequence[Rule]) -> Rule | None:
     """The last that matches."""
     return next((rule for rule in reversed(rules) if matches(name, [rule.pattern])), None)
@@ -69,7 +80,6 @@ class Settings:
             raise Error(f"every={every!r} is no number of steps; give a whole number from 1")
         if self.on_drift not in get_args(OnDrift):
             raise Error(f"on_drift={self.on_drift!r} is unknown; give 'raise', 'warn' or 'repair'")
-        if not all(isinstance(tie, (list, tuple)) and all(isinstance(name, str) for name in tie) for tie in self.ties):
-            raise Error(f"tied={self.ties!r} is no list of ties; write it as [('embed.weight', 'head.weight')]")
+        check_ties(self.ties)
         if not isinstance(timeout, (int, float)) or not 0 < timeout < 1e9:
             raise Error(f"timeout={timeout!r} is no number of seconds; give one above 0 and under 1e9")

@@ -265,18 +265,14 @@ static int64_t first_kept_step(const fd_analysis *analysis) {
 
 /* The other comparers take the absence of an op as evidence, and a light run has none. So of their
  * findings only the step can be trusted. */
-static void reduce_findings_to_step(fd_report *report) {
-    if (!report->findings.count) {
-        return;
-    }
-    fd_finding *first = report->findings.items;
+static void reduce_to_step(fd_report *report, fd_finding *first) {
     int64_t step = report->question == FD_ASKED_REPLICAS ? INT64_MAX : first->step;
     for (size_t i = 0; i < report->replicated.count; i++) {
         const int64_t since = report->replicated.items[i].since;
         step = since >= 0 && since < step ? since : step;
     }
     step = step == INT64_MAX ? first->step : step;
-    const bool is_nan = report->question == FD_ASKED_NAN;
+    const bool is_nan = first->cause == FD_CAUSE_NOT_FINITE;
     const fd_finding_type type =
         is_nan ? FD_LIGHT_NOT_FINITE_FROM_STEP : FD_LIGHT_DIFFERS_FROM_STEP;
     *first = (fd_finding){.type = type,
@@ -290,7 +286,18 @@ static void reduce_findings_to_step(fd_report *report) {
                           .relative_error = NAN,
                           .shows_not_finite = is_nan};
     fd_advise_recording(report, first);
-    report->findings.count = 1;
+}
+
+/* A spike rests on tensors' sizes alone, so it stays as it is. */
+static void reduce_findings_to_step(fd_report *report) {
+    if (report->question != FD_ASKED_SPIKES && report->findings.count) {
+        report->findings.count = 1;
+    }
+    for (size_t i = 0; i < report->findings.count; i++) {
+        if (report->findings.items[i].cause != FD_CAUSE_SPIKE) {
+            reduce_to_step(report, &report->findings.items[i]);
+        }
+    }
 }
 
 /* What is wrong in the first step that was kept may have been wrong for long. */

@@ -146,7 +146,7 @@ static bool report_state(fd_walk *walk, fd_value *state) {
     return true;
 }
 
-static bool search_trace(fd_analysis *analysis, fd_rank_trace *trace, int64_t step) {
+bool fd_find_nan(fd_analysis *analysis, fd_rank_trace *trace, int64_t step) {
     const fd_step_entry *entry = fd_step_entry_of(trace, step);
     const uint64_t roles = fd_state_roles(trace->process, trace->process);
     if (entry && (entry->summary.unreadable_roles & roles)) {
@@ -174,7 +174,7 @@ static fd_step_outcome search_step(void *context, int64_t step) {
     const fd_run_view *run_view = &analysis->run_views[0];
     fd_verify_all_ranks(run_view, step);
     for (size_t i = 0; i < run_view->traces.count; i++) {
-        if (search_trace(analysis, run_view->traces.items[i], step)) {
+        if (fd_find_nan(analysis, run_view->traces.items[i], step)) {
             return FD_STEP_LAST;
         }
     }

@@ -163,7 +163,7 @@ void fd_warn_of_unused_rules(const fd_param_table *table) {
                     report, is_shard ? &report->warnings : &report->lacking,
                     "%s '%s' matches no parameter%s. Names are those of the unwrapped model's "
                     "named_parameters().",
-                    fd_rule_option(rule->kind), rule->patterns.items[k],
+                    fd_rule_flag(rule->kind), rule->patterns.items[k],
                     is_shard ? "" : " that two of those ranks hold in one shape");
             }
         }

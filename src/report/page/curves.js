@@ -1,4 +1,4 @@
-// The loss and the error of training state, step by step.
+// The loss, the gradient norm and the error of training state, step by step.
 
 const CURVE_HEIGHT = 250;
 const MOST_MARKERS = 8;
@@ -99,6 +99,41 @@ function lossCard() {
   );
 }
 
+// The scale is logarithmic, so that a spike does not flatten the rest.
+function drawGradientNorm(box) {
+  const isDrawn = (norm) => norm > 0 && Number.isFinite(norm);
+  const powers = sampled.curve.map((reading) => reading.gradientNorm).filter(isDrawn).map(Math.log10);
+  const least = Math.floor(Math.min(...powers, ...(powers.length ? [] : [0])));
+  const most = Math.ceil(Math.max(...powers, least + 1));
+  const scale = linear(least, most, box.bottom, box.top);
+  const { x, shapes } = stepAxis(box);
+  const at = ({ step, gradientNorm }) => (isDrawn(gradientNorm) ? { x: x(step), y: scale(Math.log10(gradientNorm)) } : null);
+  const overflow = ({ step, gradientNorm }) =>
+    gradientNorm === Infinity && svg("text.cross.middle.side0", { x: x(step), y: box.top + 10 }, "×");
+  const describe = ({ gradientNorm }) => [["Gradient norm", gradientNorm?.toPrecision(4) ?? "none"]];
+  return {
+    shapes: [
+      roundTicks(least, most, 7, 1).map((power) => gridLine(box, scale(power), lossLabel(Number(`1e${power}`)))),
+      shapes,
+      stepMarkers(box, x),
+      polyline("side0", sampled.curve.map(at)),
+      sampled.curve.map(overflow),
+    ],
+    ...curveStops(x, (reading) => at(reading)?.y ?? box.top + 6, describe),
+  };
+}
+
+function gradientNormCard() {
+  return (
+    sampled.curve.some((reading) => reading.gradientNorm !== null) &&
+    card(
+      "Gradient norm",
+      `Of all of the rank's gradients, ${report.level?.is_light ? "after" : "before"} any clipping.`,
+      chart("Gradient norm by step", CURVE_HEIGHT, drawGradientNorm),
+    )
+  );
+}
+
 const comparedParts = () =>
   range(PARTS.length).filter((part) => sampled.curve.some(({ errors }) => errors[part] !== null));
 
@@ -142,7 +177,7 @@ function stateErrorCard() {
 }
 
 function stepsSection() {
-  const cards = [lossCard(), stateErrorCard(), driftCurveCard()].filter(Boolean);
+  const cards = [lossCard(), gradientNormCard(), stateErrorCard(), driftCurveCard()].filter(Boolean);
   return (
     cards.length > 0 &&
     section("steps", "Steps", html("div.columns", cards), leftOut(sampled.curve.length, sampled.totals.steps, "step"))

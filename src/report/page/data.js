@@ -8,9 +8,9 @@ const PARTS = ["loss", "gradients", "parameters", "buffers", "optimizer state"];
 let report; // the JSON report
 let sampled; // what html_view.c writes
 
-function readingOf([step, rank, races, lossA, lossB, ...errors]) {
-  const losses = [lossA, lossB].map((loss) => (loss === null ? null : Number(loss)));
-  return { step, rank, races, losses, errors };
+function readingOf([step, rank, races, lossA, lossB, norm, ...errors]) {
+  const [gradientNorm, ...losses] = [norm, lossA, lossB].map((value) => (value === null ? null : Number(value)));
+  return { step, rank, races, losses, gradientNorm, errors };
 }
 
 function glimpseOf(numbers) {

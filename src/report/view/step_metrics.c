@@ -2,6 +2,7 @@
 #include "align/align.h"
 #include "analysis/loss.h"
 #include "analysis/races/races.h"
+#include "analysis/spikes/spikes.h"
 #include "report/view/sampler.h"
 
 typedef struct sum {
@@ -94,7 +95,7 @@ static void take_boundary_errors(const fd_boundary_scope *scope, fd_step_metrics
 fd_step_metrics fd_measure_step(fd_sampler *sampler, fd_sample_point point, bool wants_losses) {
     fd_rank_trace *traces[2];
     fd_sampler_move(sampler, point, traces);
-    fd_step_metrics metrics = {.step = point.step, .rank = point.ranks[0]};
+    fd_step_metrics metrics = {.step = point.step, .rank = point.ranks[0], .gradient_norm = NAN};
     sum totals[FD_STATE_PART_COUNT] = {0};
     const fd_boundary_scope *scope = sampler->report->boundaries;
     const bool has_other_ranks = scope && scope->has_other_ranks;
@@ -102,6 +103,9 @@ fd_step_metrics fd_measure_step(fd_sampler *sampler, fd_sample_point point, bool
         compare_state(sampler, traces, point.step, totals);
     } else if (sampler->report->question == FD_ASKED_RACES && traces[0]) {
         fd_find_races(&sampler->scratch, traces[0], point.step, count_races, &metrics.races);
+    } else if (sampler->report->question == FD_ASKED_SPIKES ||
+               sampler->report->question == FD_ASKED_NAN) {
+        metrics.gradient_norm = fd_gradient_norm(fd_load_step(traces[0], point.step));
     }
     for (int part = 0; part < FD_STATE_PART_COUNT; part++) {
         metrics.errors[part] = error_of(&totals[part]);

@@ -1,5 +1,6 @@
 /* Decides which steps and ranks to draw. Each picture has a budget of ops to read, and spends it on
  * the origins first, then on what is near them, and then evenly. */
+#include "model/details.h"
 #include "report/view/sampler.h"
 
 enum {
@@ -106,6 +107,12 @@ static void list_keys(plan *sampling) {
         FD_PUSH(arena, sampling->key_steps, point.step);
         FD_PUSH(arena, sampling->steps, point.step);
         FD_PUSH(arena, sampling->key_ranks, point.ranks[0]);
+    }
+    for (size_t i = 0; i < report->findings.count && report->question == FD_ASKED_SPIKES; i++) {
+        if (report->findings.items[i].cause == FD_CAUSE_SPIKE) {
+            FD_PUSH(arena, sampling->key_steps,
+                    report->findings.items[i].details.spike->spike.step);
+        }
     }
     if (report->loss_differs) {
         FD_PUSH(arena, sampling->key_steps, report->loss_step);

@@ -14,6 +14,7 @@ typedef struct fd_step_metrics {
     int64_t rank;
     double losses[2]; /* the sum of the step's scalar losses */
     bool has_loss[2];
+    double gradient_norm; /* measured only when spikes or NaN were asked about; else NaN */
     /* Of all of a part's tensors together: 0 only if they are equal, infinite if they differ by an
      * amount that cannot be estimated, and NaN if none was compared. */
     double errors[FD_STATE_PART_COUNT];
