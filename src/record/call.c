@@ -171,7 +171,7 @@ static fd_status append_access(void *context, fd_error *error) {
     if (tensor_entry->on_gpu) {
         fd_tensor tensor = operand->tensor;
         tensor.data = tensor_entry->on_gpu;
-        fd_pending_add(call, &tensor, tensor_entry->detail, &tensor_entry->access);
+        fd_pending_add(call, &tensor, operand->device, tensor_entry->detail, &tensor_entry->access);
     }
     FD_PUSH(&call->arena, call->op.accesses, tensor_entry->access);
     return FD_OK;

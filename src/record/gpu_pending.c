@@ -3,6 +3,10 @@
 #include "record/recorder.h"
 #include "trace/extent.h"
 
+/* The host's memory comes over a bus, which a few thread blocks fill. More would only keep the
+ * job's kernels on other streams off the GPU's processors. An H100 gets about 16. */
+enum { BUS_SHARE_OF_BLOCKS = 32 };
+
 bool fd_is_gpu_operand(const fd_call *call, const fd_operand *operand) {
     const bool is_copied = call->is_queued && operand->storage && operand->storage->is_pinned;
     const fd_span hull = fd_tensor_hull(&operand->tensor, 0);
@@ -36,13 +40,15 @@ const void *fd_pending_prepare(fd_call *call, const fd_operand *operand) {
                                       : fd_gpu_map(gpu, operand->tensor.data);
 }
 
-void fd_pending_add(fd_call *call, const fd_tensor *tensor, fd_detail detail,
+void fd_pending_add(fd_call *call, const fd_tensor *tensor, fd_device device, fd_detail detail,
                     fd_new_access *access) {
     fd_gpu_pending *gpu_pending = &call->gpu_pending;
     FD_RESERVE(&call->arena, gpu_pending->batches, gpu_pending->batches.count + 1);
+    const uint32_t share = device == FD_CUDA ? 1 : BUS_SHARE_OF_BLOCKS;
     access->is_shard = tensor->global_shape != NULL;
-    access->is_pending = fd_gpu_list_add(&call->arena, &gpu_pending->list, tensor, detail,
-                                         gpu_pending->gpu->most_blocks, NULL) == FD_OK;
+    access->is_pending =
+        fd_gpu_list_add(&call->arena, &gpu_pending->list, tensor, detail,
+                        (gpu_pending->gpu->most_blocks + share - 1) / share, NULL) == FD_OK;
 }
 
 void fd_pending_launch(fd_call *call) {
@@ -52,11 +58,12 @@ void fd_pending_launch(fd_call *call) {
     }
     fd_gpu_batch *batch = NULL;
     fd_error error;
-    /* The ring may be full only because the draining thread is behind. */
-    if (fd_gpu_launch(gpu_pending->gpu, gpu_pending->stream, &gpu_pending->list, &batch, &error) ==
-        FD_NO_MEMORY) {
-        fd_queue_drain(call->recorder);
-        fd_gpu_launch(gpu_pending->gpu, gpu_pending->stream, &gpu_pending->list, &batch, &error);
+    /* With a full ring the GPU has work for long, so waiting for room does not leave it idle. */
+    uint64_t progress = fd_queue_progress(call->recorder);
+    while (fd_gpu_launch(gpu_pending->gpu, gpu_pending->stream, &gpu_pending->list, &batch,
+                         &error) == FD_NO_MEMORY &&
+           fd_queue_await_progress(call->recorder, progress)) {
+        progress = fd_queue_progress(call->recorder);
     }
     if (batch) {
         gpu_pending->batches.items[gpu_pending->batches.count++] = batch;

@@ -21,7 +21,7 @@ bool fd_is_gpu_operand(const fd_call *call, const fd_operand *operand);
 /* Makes the list one that can take the operand. Returns where the GPU sees its data, or NULL. */
 const void *fd_pending_prepare(fd_call *call, const fd_operand *operand);
 /* Then adds it, as the access that the op is given next. It needs the recorder's lock. */
-void fd_pending_add(fd_call *call, const fd_tensor *tensor, fd_detail detail,
+void fd_pending_add(fd_call *call, const fd_tensor *tensor, fd_device device, fd_detail detail,
                     fd_new_access *access);
 void fd_pending_launch(fd_call *call);
 /* Gives up what a call that never ended has asked for. */

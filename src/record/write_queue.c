@@ -214,6 +214,7 @@ static bool write_first(fd_recorder *recorder, const char *reason_to_give_up) {
         pthread_mutex_lock(&recorder->lock);
         FD_ASSERT(queue->first == entry); /* only the holder of `draining` takes entries off */
         queue->first = entry->next;
+        __atomic_add_fetch(&queue->written, 1, __ATOMIC_RELEASE);
         __atomic_sub_fetch(&queue->bytes, entry->bytes, __ATOMIC_RELAXED);
         pthread_mutex_unlock(&recorder->lock);
         free(entry);
@@ -232,6 +233,24 @@ bool fd_queue_drain(fd_recorder *recorder) {
 
 static size_t bytes_waiting(const fd_recorder *recorder) {
     return __atomic_load_n(&recorder->write_queue.bytes, __ATOMIC_RELAXED);
+}
+
+uint64_t fd_queue_progress(const fd_recorder *recorder) {
+    return __atomic_load_n(&recorder->write_queue.written, __ATOMIC_ACQUIRE);
+}
+
+bool fd_queue_await_progress(fd_recorder *recorder, uint64_t since) {
+    uint64_t *stalled_at = &recorder->write_queue.stalled_at;
+    for (int pauses = 0; !fd_queue_drain(recorder) && fd_queue_progress(recorder) == since;
+         pauses++) {
+        if (pauses == PAUSES_IN_SECOND || !bytes_waiting(recorder) ||
+            __atomic_load_n(stalled_at, __ATOMIC_RELAXED) == since + 1) {
+            __atomic_store_n(stalled_at, since + 1, __ATOMIC_RELAXED);
+            return fd_queue_progress(recorder) != since;
+        }
+        pause_briefly();
+    }
+    return true;
 }
 
 void fd_queue_trim(fd_recorder *recorder) {

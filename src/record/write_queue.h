@@ -13,7 +13,9 @@ typedef struct fd_write_queue {
     struct fd_queue_entry *first;
     struct fd_queue_entry *last;
     size_t bytes;
-    uint64_t lost; /* tensors */
+    uint64_t written;    /* entries */
+    uint64_t stalled_at; /* `written` plus 1, when a wait for room was last in vain */
+    uint64_t lost;       /* tensors */
     fd_error first_loss;
     pthread_t thread;
     bool has_thread;
@@ -27,6 +29,11 @@ void fd_queue_note_lost(fd_recorder *recorder);
 
 /* Writes what is ready, and returns whether there was any. It never waits for a GPU. */
 bool fd_queue_drain(fd_recorder *recorder);
+/* A count that grows with each entry written. */
+uint64_t fd_queue_progress(const fd_recorder *recorder);
+/* Waits until that has grown, and returns whether it has. The GPU may itself be waiting for
+ * the host, as in a collective, so it gives up after a second. */
+bool fd_queue_await_progress(fd_recorder *recorder, uint64_t since);
 /* While the queue is over its limit, writes the oldest op without what it is waiting for. */
 void fd_queue_trim(fd_recorder *recorder);
 void fd_queue_count_lost(fd_recorder *recorder, size_t tensors, const char *reason);

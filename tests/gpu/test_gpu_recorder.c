@@ -174,6 +174,46 @@ static void a_full_ring_is_counted_and_recovers(void) {
     end_run(&run, &opened, &step);
 }
 
+static void a_gpu_that_is_only_behind_loses_nothing(void) {
+    scratch_run run = start_gpu_run();
+    float data[WIDTH];
+    const view x = whole(data, &(fd_storage){0}, 1);
+    fill(&run, 1, x, 7);
+    double_set_pace(DOUBLE_SLOW);
+    for (int i = 0; i < 3; i++) {
+        read_many(&run, x, FD_GPU_SLOTS / 3 + 1);
+    }
+    CHECK(fd_recorder_lost(run.recorder, NULL) == 0);
+    double_finish_all();
+    fd_run opened = {0};
+    const fd_process *process = reopen(&run, &opened);
+    fd_step step = load_step(process, 0);
+    CHECK(process->steps.items[0].summary.unreadable == 0);
+    end_run(&run, &opened, &step);
+}
+
+static void pinned_memory_is_read_by_few_thread_blocks(void) {
+    enum { COUNT = 1 << 15 };
+    static float data[2][COUNT];
+    scratch_run run = start_gpu_run();
+    const view x = whole(data[0], &(fd_storage){0}, COUNT);
+    view pinned = whole(data[1], &(fd_storage){.is_pinned = true}, COUNT);
+    pinned.device = FD_CPU;
+    double_set_pace(DOUBLE_AT_ONCE);
+    fill(&run, 1, x, 3);
+    const uint64_t before = double_count().blocks;
+    fill(&run, 1, x, 4);
+    const uint64_t whole_grid = double_count().blocks - before;
+    begin_at(&run, (fd_place){0}, "copy", 2);
+    fd_call_stream(run.call, &current_streams[0]);
+    const uint64_t copy = finish_addition(&run, x, pinned, 0);
+    CHECK(whole_grid > 1 && double_count().blocks == before + 2 * whole_grid + 1);
+    fd_run opened = {0};
+    fd_step step = load_step(reopen(&run, &opened), 0);
+    CHECK(op_at(&step, copy)->accesses[1].digest == op_at(&step, copy)->accesses[0].digest);
+    end_run(&run, &opened, &step);
+}
+
 static void a_stalled_gpu_costs_bounded_memory(void) {
     scratch_run run = start_gpu_run();
     float data[WIDTH];
@@ -305,6 +345,8 @@ int main(void) {
     RUN(nothing_waits_and_a_step_is_written_when_its_work_is_done);
     RUN(threads_streams_and_gpus_finish_in_any_order);
     RUN(a_full_ring_is_counted_and_recovers);
+    RUN(a_gpu_that_is_only_behind_loses_nothing);
+    RUN(pinned_memory_is_read_by_few_thread_blocks);
     RUN(a_stalled_gpu_costs_bounded_memory);
     RUN(a_capture_is_left_alone);
     RUN(a_queued_copy_to_the_host_is_read_when_it_is_there);

@@ -18,12 +18,14 @@ FD_NVRTC_FUNCTIONS(DECLARE_FUNCTION)
 typedef enum double_pace {
     DOUBLE_AT_ONCE, /* for hosts that change memory without queueing the change */
     DOUBLE_HELD,    /* until something waits */
+    DOUBLE_SLOW,    /* a piece of work is done when its event has been queried many times */
     DOUBLE_AT_RANDOM
 } double_pace;
 
 typedef struct double_counts {
     uint64_t launches;
-    uint64_t waits; /* by the host */
+    uint64_t blocks; /* of those */
+    uint64_t waits;  /* by the host */
     uint64_t events;
 } double_counts;
 
@@ -38,6 +40,9 @@ void double_queue(fd_cu_stream stream, void (*run)(void *argument), const void *
 void double_finish(fd_cu_stream stream);
 void double_finish_all(void);
 void double_set_capturing(fd_cu_stream stream, bool is_capturing);
+/* Every thread then has GPU 0's context, as it does under CUDA's runtime, and a launch of another
+ * kernel than ours does nothing. */
+void double_serve_runtime(void);
 /* The GPU gives wrong digests. */
 void double_spoil(int device);
 /* As after a kernel's illegal access: every later launch and query fails. */

@@ -10,8 +10,9 @@
 
 /* NOLINTBEGIN(performance-no-int-to-ptr): a GPU's addresses are numbers */
 
-enum { DEVICES = 2, MOST_STREAMS = 256, PROCESSORS = 3, DEEPEST_STACK = 4 };
+enum { DEVICES = 2, MOST_STREAMS = 256, PROCESSORS = 3, DEEPEST_STACK = 4, SLOW_QUERIES = 20 };
 enum { INVALID_DEVICE = 101, ILLEGAL_ADDRESS = 700 };
+enum { MOST_SHARED_MEMORY = 97 }; /* an attribute that Triton asks for */
 
 typedef struct work {
     struct work *next;
@@ -36,6 +37,7 @@ struct CUevent_st {
     fd_cu_context context;
     fd_cu_stream stream;
     uint64_t position;
+    uint64_t queries;
 };
 
 typedef struct kernel_call {
@@ -61,6 +63,7 @@ static double_counts counts;
 static uint64_t seed = 1;
 static int captures;
 static bool has_crashed;
+static bool serves_runtime;
 static _Thread_local fd_cu_context stack[DEEPEST_STACK];
 static _Thread_local int depth;
 static _Thread_local unsigned capture_mode;
@@ -73,8 +76,8 @@ static void unlock(const int *unused) {
 #define LOCKED __attribute__((cleanup(unlock))) const int held = pthread_mutex_lock(&lock)
 
 static fd_cu_context current(void) {
-    CHECK(depth > 0);
-    return stack[depth - 1];
+    CHECK(depth > 0 || serves_runtime);
+    return depth > 0 ? stack[depth - 1] : contexts;
 }
 
 /* A stream that the host made in another way is taken for the default one. */
@@ -184,6 +187,8 @@ void double_set_capturing(fd_cu_stream stream, bool is_capturing) {
     stream->is_capturing = is_capturing;
 }
 
+void double_serve_runtime(void) { serves_runtime = true; }
+
 void double_spoil(int device) { contexts[device].is_spoilt = true; }
 
 void double_crash(void) {
@@ -211,6 +216,7 @@ fd_cu_result cuDeviceGet(int *device, int ordinal) {
 fd_cu_result cuDeviceGetAttribute(int *value, unsigned attribute, int device) {
     CHECK(device < DEVICES);
     *value = attribute == FD_CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR ? 9 : 0;
+    *value = attribute == MOST_SHARED_MEMORY ? 227 << 10 : *value;
     *value = attribute == FD_CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT ? PROCESSORS : *value;
     return 0;
 }
@@ -246,8 +252,9 @@ fd_cu_result cuModuleLoadData(fd_cu_module *module, const void *bytes) {
 }
 
 fd_cu_result cuModuleGetFunction(fd_cu_function *function, fd_cu_module module, const char *name) {
-    CHECK(!strcmp(name, FD_GPU_KERNEL_NAME));
-    *function = (fd_cu_function)module;
+    const bool is_ours = !strcmp(name, FD_GPU_KERNEL_NAME);
+    CHECK(is_ours || serves_runtime);
+    *function = is_ours ? (fd_cu_function)module : (fd_cu_function)&serves_runtime;
     return 0;
 }
 
@@ -343,6 +350,9 @@ fd_cu_result cuEventQuery(fd_cu_event event) {
     LOCKED;
     check_safe();
     let_time_pass();
+    if (pace == DOUBLE_SLOW && event->stream && ++event->queries % SLOW_QUERIES == 0) {
+        advance(event->stream, event->position);
+    }
     if (has_crashed) {
         return ILLEGAL_ADDRESS;
     }
@@ -362,6 +372,9 @@ fd_cu_result cuLaunchKernel(fd_cu_function function, unsigned blocks, unsigned r
                             unsigned thread_layers, unsigned shared, fd_cu_stream stream,
                             void **parameters, void **extra) {
     LOCKED;
+    if (function == (fd_cu_function)&serves_runtime) {
+        return 0;
+    }
     CHECK((fd_cu_context)function == current() && blocks > 0 && threads == FD_GPU_THREADS);
     CHECK(rows * layers * thread_rows * thread_layers == 1 && !shared && !extra);
     if (has_crashed) {
@@ -370,6 +383,7 @@ fd_cu_result cuLaunchKernel(fd_cu_function function, unsigned blocks, unsigned r
     const kernel_call call = {*(fd_gpu_launch_args *)parameters[0], blocks, current()->is_spoilt};
     queue(resolve(stream), run_kernel, &call, sizeof call);
     counts.launches++;
+    counts.blocks += blocks;
     return 0;
 }
 
