@@ -46,14 +46,33 @@ bool fd_is_secret_name(const char *name, size_t length) {
 }
 
 bool fd_is_relevant_variable(const char *name, size_t length) {
-    static const char *const prefixes[] = {
-        "ACCELERATE_", "ATEN_",          "CUBLAS",      "CUDA_",
-        "CUDNN_",      "DNNL_",          "DS_",         "FSDP_",
-        "GLOO_",       "GOMP_",          "KMP_",        "MKL_",
-        "NCCL_",       "NVIDIA_",        "NVTE_",       "OMP_",
-        "ONEDNN_",     "OPENBLAS_",      "PYTORCH_",    "TORCH_",
-        "TRITON_",     "TORCHINDUCTOR_", "TORCHDYNAMO", "PYTHONHASHSEED",
-        "LD_PRELOAD",  "PL_GLOBAL_SEED"};
+    static const char *const prefixes[] = {"ACCELERATE_",
+                                           "ATEN_",
+                                           "CUBLAS",
+                                           "CUDA_",
+                                           "CUDNN_",
+                                           "DNNL_",
+                                           "DS_",
+                                           "FSDP_",
+                                           "GLOO_",
+                                           "GOMP_",
+                                           "KMP_",
+                                           "MKL_",
+                                           "NCCL_",
+                                           "NVIDIA_",
+                                           "NVTE_",
+                                           "OMP_",
+                                           "ONEDNN_",
+                                           "OPENBLAS_",
+                                           "PYTORCH_",
+                                           "TORCH_",
+                                           "TRITON_",
+                                           "TORCHINDUCTOR_",
+                                           "TORCHDYNAMO",
+                                           "PYTHONHASHSEED",
+                                           "LD_PRELOAD",
+                                           "PL_GLOBAL_SEED",
+                                           "FLASH_ATTENTION_"};
     for (size_t i = 0; i < FD_COUNT(prefixes); i++) {
         if (fd_starts_with(name, prefixes[i])) {
             return !fd_is_secret_name(name, length);

@@ -66,6 +66,9 @@ static const fd_variable pins[] = {
     /* Every collective has a ring, and Simple is safe on all hardware; Tree and LL128 are not. */
     {"NCCL_ALGO", "Ring"},
     {"NCCL_PROTO", "Simple"},
+    /* Attention in Transformer Engine, and in flash-attn as Transformers calls it. */
+    {"NVTE_ALLOW_NONDETERMINISTIC_ALGO", "0"},
+    {"FLASH_ATTENTION_DETERMINISTIC", "1"},
     /* Fixed reductions and scheduling, while keeping the best kernels for this CPU. */
     {"MKL_CBWR", "AUTO"},
 };

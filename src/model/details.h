@@ -105,6 +105,7 @@ typedef struct fd_operator_details {
     const char *restrided_input; /* the first whose strides differ, or NULL */
     double constants[2];
     bool is_nondeterministic; /* by PyTorch's own list */
+    bool is_pinned;           /* both were recorded with --deterministic */
     bool is_opaque;           /* it is not one of ATen's */
     bool is_fused;            /* by torch.compile */
 } fd_operator_details;

@@ -8,6 +8,8 @@
 #include "trace/format.h"
 #include "trace/reader.h"
 
+#define TUNING_KEY "tuning."
+
 enum { MOST_ENV_DIFFS = 200, LONGEST_SOURCE_SEARCH = 1 << 16, BLANK_LINES_AT_END = 64 };
 
 static bool has_prefix(const char *key, const char *const *prefixes, size_t count) {
@@ -30,8 +32,8 @@ static bool bears_on_kernels(const char *key) {
 }
 
 static bool is_compared(const char *key) {
-    static const char *const prefixes[] = {"python.", "torch.", "package.", "process.world_size",
-                                           "sharding."};
+    static const char *const prefixes[] = {"python.",   "torch.",  "package.", "process.world_size",
+                                           "sharding.", TUNING_KEY};
     return bears_on_kernels(key) || has_prefix(key, prefixes, FD_COUNT(prefixes));
 }
 
@@ -110,8 +112,9 @@ static void add_facts(fd_report *report, const fd_process *a, const fd_process *
             }
             const char *values[] = {fd_fact_at(&a->facts, fact->key, fact->step),
                                     fd_fact_at(&b->facts, fact->key, fact->step)};
-            /* A package is known only to the run that imports it. */
-            if ((values[0] && values[1]) || !fd_starts_with(fact->key, "package.")) {
+            /* A package is known only to the run that imports it, and a kernel likewise. */
+            if ((values[0] && values[1]) ||
+                !(fd_starts_with(fact->key, "package.") || fd_starts_with(fact->key, TUNING_KEY))) {
                 add(report, fact->key, values[0], values[1]);
             }
         }
@@ -137,15 +140,18 @@ fd_numeric_diffs fd_numeric_env_diffs(fd_report *report, const fd_node *a, const
                                      &fd_trace_of(b)->process->facts};
     fd_numeric_diffs diffs = {0};
     fd_map told = {0};
+    const char *tuning = fd_format(arena, TUNING_KEY "%s ", fd_name_of(a));
     for (int side = 0; side < 2; side++) {
         for (size_t i = 0; i < facts[side]->count; i++) {
             const char *key = facts[side]->items[i].key;
-            if (!bears_on_kernels(key) || fd_map_put(arena, &told, fd_hash_string(key), 1)) {
+            const bool is_tuning = fd_starts_with(key, tuning);
+            if (!(is_tuning || bears_on_kernels(key)) ||
+                fd_map_put(arena, &told, fd_hash_string(key), 1)) {
                 continue;
             }
             const char *x = fd_fact_at(facts[0], key, a->graph->entry->number);
             const char *y = fd_fact_at(facts[1], key, b->graph->entry->number);
-            if (!x || !y || !fd_equal(x, y)) {
+            if (x && y ? !fd_equal(x, y) : !is_tuning) {
                 const bool has_plain_name =
                     fd_starts_with(key, "setting.") || fd_starts_with(key, "env.");
                 const fd_env_diff diff = {

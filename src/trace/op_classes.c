@@ -13,6 +13,7 @@
 static const char *const *const members[FD_OP_CLASS_COUNT] = {
     [FD_OP_ATEN] = MEMBERS("aten::*"),
     [FD_OP_GENERATED] = MEMBERS("inductor::*"),
+    [FD_OP_GRAPH_REPLAY] = MEMBERS("CUDAGraph::replay"),
 
     [FD_OP_PER_TENSOR] = MEMBERS("aten::_foreach_*", "aten::_fused_adam_", "aten::_fused_adamw_",
                                  "aten::_fused_sgd_", "aten::_fused_adagrad_"),
@@ -52,7 +53,12 @@ static const char *const *const members[FD_OP_CLASS_COUNT] = {
         "aten::cat", "aten::stack", "aten::copy_", "aten::clone", "aten::gelu",
         "aten::gelu_backward", "aten::silu", "aten::silu_backward", "aten::tanh", "aten::sigmoid",
         "aten::relu", "aten::embedding", "aten::native_layer_norm", "aten::_softmax",
-        "aten::_log_softmax", "aten::_scaled_dot_product_flash_attention_for_cpu"),
+        "aten::_log_softmax", "aten::_scaled_dot_product_flash_attention_for_cpu",
+        "aten::_scaled_dot_product_*_attention", "aten::_*_attention_forward",
+        "aten::_fused_rms_norm", "aten::_scaled_mm*", "aten::_grouped_mm",
+        "aten::_scaled_grouped_mm*"),
+    [FD_OP_PADS_WITH_INF] = MEMBERS("aten::_scaled_dot_product_*_attention",
+                                    "aten::_*_attention_forward", "flash_attn*forward"),
     [FD_OP_DISCONTINUOUS] =
         MEMBERS("aten::*max_pool*", "*max_pool*", "aten::threshold_backward",
                 "aten::leaky_relu_backward", "aten::hardtanh_backward", "aten::topk",
@@ -76,9 +82,9 @@ static const char *const *const members[FD_OP_CLASS_COUNT] = {
                 "aten::_foreach_clamp_max_", "aten::_amp_foreach_non_finite_check_and_unscale_"),
     [FD_OP_SCALES_OUT_OF_PLACE] = MEMBERS("aten::mul", "aten::div", "aten::neg"),
     [FD_OP_TAKES_SHAPE] = MEMBERS("aten::*_like"),
-    [FD_OP_FROM_WORKER] = MEMBERS("aten::set_"),
+    [FD_OP_FROM_WORKER] = MEMBERS("aten::set_", "pinned batch"),
     [FD_OP_FROM_PYTHON] = MEMBERS("aten::lift_fresh"),
-    [FD_OP_RESTORES_GENERATOR] = MEMBERS("*set_rng_state"),
+    [FD_OP_RESTORES_GENERATOR] = MEMBERS("*set_*rng_state"),
 
     [FD_OP_DEPENDS_ON_FORM] = MEMBERS(
         "aten::as_strided_*", "aten::_reshape_alias_copy", "aten::view_copy", "aten::nan_to_num*",

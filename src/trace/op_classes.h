@@ -8,6 +8,7 @@ typedef enum fd_op_class {
     /* Who implements it. */
     FD_OP_ATEN,
     FD_OP_GENERATED, /* by Inductor */
+    FD_OP_GRAPH_REPLAY,
 
     /* What it computes. */
     FD_OP_PER_TENSOR, /* it does the same to each tensor of its lists */
@@ -36,6 +37,7 @@ typedef enum fd_op_class {
     FD_OP_BATCH_NORM,
     FD_OP_COMPARES_TARGET,
     FD_OP_SMOOTH,        /* a small error in its inputs gives a small one in its result */
+    FD_OP_PADS_WITH_INF, /* its second result, a logsumexp, is +inf where there is no row */
     FD_OP_DISCONTINUOUS, /* rounding in its inputs can flip its result */
 
     /* How it moves data. */

@@ -1,6 +1,6 @@
 /* A test double of CUDA's runtime, on top of that of its driver, so that a CUDA build of PyTorch
  * runs without a GPU. Its allocator, streams, events, generators and autograd threads are then the
- * real ones. Copies work; its kernels do nothing, so most values mean nothing. */
+ * real ones. Copies work, in graphs too; its kernels do nothing, so most values mean nothing. */
 #include <cuda_runtime_api.h>
 #include <pthread.h>
 #include <stdlib.h>
@@ -8,7 +8,16 @@
 
 #include "double/double.h"
 
-enum { MOST_PINNED = 4096 };
+enum { MOST_PINNED = 4096, MOST_IN_GRAPH = 256 };
+
+struct CUgraph_st {
+    struct {
+        void *to;
+        const void *from;
+        size_t size;
+    } copies[MOST_IN_GRAPH];
+    size_t count;
+};
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
@@ -17,6 +26,9 @@ static struct {
 } pinned[MOST_PINNED];
 static size_t pinned_count;
 static cudaStream_t capturing;
+static cudaGraph_t captured;
+
+__attribute__((constructor)) static void start(void) { double_serve_runtime(); }
 
 static int succeed(void) { return 0; }
 
@@ -45,12 +57,17 @@ SUCCEEDS(__cudaLaunchKernel);
 SUCCEEDS(__cudaGetKernel);
 SUCCEEDS(__cudaPushCallConfiguration);
 SUCCEEDS(__cudaPopCallConfiguration);
-SUCCEEDS(cudaGraphLaunch);
 SUCCEEDS(cudaGraphDestroy);
 SUCCEEDS(cudaGraphExecDestroy);
-SUCCEEDS(cudaGraphInstantiateWithFlags);
 SUCCEEDS(cudaGraphGetNodes);
 SUCCEEDS(cudaEventElapsedTime);
+SUCCEEDS(cuCtxSetCurrent);
+SUCCEEDS(cuCtxGetLimit);
+SUCCEEDS(cuCtxSetLimit);
+SUCCEEDS(cuFuncSetAttribute);
+SUCCEEDS(cuFuncSetCacheConfig);
+SUCCEEDS(cuModuleUnload);
+SUCCEEDS(cuLaunchKernelEx);
 SUCCEEDS(cublasCreate_v2);
 SUCCEEDS(cublasSetStream_v2);
 SUCCEEDS(cublasSetWorkspace_v2);
@@ -79,6 +96,9 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device) {
     *prop = (struct cudaDeviceProp){.name = "test double",
                                     .totalGlobalMem = (size_t)1 << 32,
                                     .sharedMemPerBlock = 48 << 10,
+                                    .sharedMemPerBlockOptin = 227 << 10,
+                                    .sharedMemPerMultiprocessor = 228 << 10,
+                                    .regsPerMultiprocessor = 64 << 10,
                                     .warpSize = 32,
                                     .maxThreadsPerBlock = 1024,
                                     .maxThreadsDim = {1024, 1024, 64},
@@ -87,6 +107,18 @@ cudaError_t cudaGetDeviceProperties(struct cudaDeviceProp *prop, int device) {
                                     .multiProcessorCount = 4,
                                     .maxThreadsPerMultiProcessor = 2048};
     return device ? cudaErrorInvalidDevice : cudaSuccess;
+}
+
+/* The attention kernels ask for these two. */
+cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attr, int device) {
+    (void)device;
+    return give(value, attr == cudaDevAttrMultiProcessorCount ? 4 : 227 << 10);
+}
+
+cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attr, const void *func) {
+    (void)func;
+    *attr = (struct cudaFuncAttributes){.maxThreadsPerBlock = 1024, .binaryVersion = 90};
+    return cudaSuccess;
 }
 
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
@@ -136,8 +168,33 @@ cudaError_t cudaMemsetAsync(void *devPtr, int value, size_t count, cudaStream_t 
 
 cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, enum cudaMemcpyKind kind,
                             cudaStream_t stream) {
-    (void)kind, (void)stream;
-    memmove(dst, src, count);
+    (void)kind;
+    if (!stream || stream != capturing) {
+        memmove(dst, src, count);
+        return cudaSuccess;
+    }
+    if (captured->count == MOST_IN_GRAPH) {
+        return cudaErrorMemoryAllocation;
+    }
+    captured->copies[captured->count].to = dst;
+    captured->copies[captured->count].from = src;
+    captured->copies[captured->count++].size = count;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphInstantiateWithFlags(cudaGraphExec_t *pGraphExec, cudaGraph_t graph,
+                                          unsigned long long flags) {
+    (void)flags;
+    *pGraphExec = (cudaGraphExec_t)graph;
+    return cudaSuccess;
+}
+
+cudaError_t cudaGraphLaunch(cudaGraphExec_t graphExec, cudaStream_t stream) {
+    const struct CUgraph_st *graph = (cudaGraph_t)graphExec;
+    for (size_t i = 0; i < graph->count; i++) {
+        cudaMemcpyAsync(graph->copies[i].to, graph->copies[i].from, graph->copies[i].size,
+                        cudaMemcpyDefault, stream);
+    }
     return cudaSuccess;
 }
 
@@ -156,13 +213,14 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMo
     (void)mode;
     capturing = stream;
     double_set_capturing(stream, true);
-    return cudaSuccess;
+    return cudaMalloc((void **)&captured, sizeof *captured);
 }
 
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t *pGraph) {
     capturing = NULL;
     double_set_capturing(stream, false);
-    return cudaMalloc((void **)pGraph, 1);
+    *pGraph = captured;
+    return cudaSuccess;
 }
 
 cudaError_t cudaStreamIsCapturing(cudaStream_t stream, enum cudaStreamCaptureStatus *status) {
@@ -176,7 +234,10 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream,
                                      const cudaGraphNode_t **dependencies_out,
                                      const cudaGraphEdgeData **edgeData_out,
                                      size_t *numDependencies_out) {
-    (void)graph_out, (void)dependencies_out, (void)edgeData_out;
+    if (graph_out) {
+        *graph_out = captured;
+    }
+    (void)dependencies_out, (void)edgeData_out;
     if (id_out) {
         *id_out = 1;
     }
@@ -186,7 +247,28 @@ cudaError_t cudaStreamGetCaptureInfo(cudaStream_t stream,
     return cudaStreamIsCapturing(stream, captureStatus_out);
 }
 
-/* The two that PyTorch asks of the driver itself. */
+/* What PyTorch, Triton and the recorder's facts ask of the driver itself. */
+fd_cu_result cuDriverGetVersion(int *version) { return give(version, CUDART_VERSION); }
+fd_cu_result cuCtxGetDevice(int *device) { return give(device, 0); }
+
+fd_cu_result cuModuleLoad(fd_cu_module *module, const char *path) {
+    return cuModuleLoadData(module, path);
+}
+
+/* Attribute 0 is the most threads in a block, and the others count memory and registers. */
+fd_cu_result cuFuncGetAttribute(int *value, unsigned attribute, fd_cu_function function) {
+    (void)function;
+    return give(value, attribute ? 0 : 1024);
+}
+
+/* Only a pointer's address on the GPU is asked for. */
+fd_cu_result cuPointerGetAttribute(fd_cu_pointer *address, unsigned attribute,
+                                   fd_cu_pointer pointer) {
+    (void)attribute;
+    *address = pointer;
+    return 0;
+}
+
 fd_cu_result cuDevicePrimaryCtxGetState(int device, unsigned *flags, int *active) {
     *flags = 0;
     return give(active, !device);

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
+from devices import WIDTH, computes, line_of, needs_gpu, one_rank
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
@@ -11,12 +12,8 @@ from firstdiff._fingerprint import digests
 from support import ROOT, jobs
 from support.trace_reader import DTYPES, read_process
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-computes = pytest.mark.skipif(
-    torch.cuda.is_available() and torch.cuda.get_device_name() == "test double", reason="needs kernels that run"
-)
+pytestmark = needs_gpu
 EXAMPLE = ROOT / "examples" / "stream_race.py"
-WIDTH = 64
 SECOND = 2_000_000_000  # cycles, or a little more
 
 
@@ -151,10 +148,8 @@ def test_the_host_never_waits(recorded):
     assert last.writes[0].digest == firstdiff.fingerprint(torch.full((WIDTH,), 22.0)).digest
 
 
-@pytest.mark.parametrize("backend", ["gloo", pytest.param("nccl", marks=computes)])
-def test_collectives(recorded, tmp_path, monkeypatch, backend):
-    monkeypatch.setenv(f"{backend.upper()}_SOCKET_IFNAME", "lo")
-
+@pytest.mark.parametrize("backend", ["gloo", "nccl"])
+def test_collectives(recorded, tmp_path, backend):
     def job():
         train(nn.parallel.DistributedDataParallel)
         x = torch.arange(WIDTH, dtype=torch.float32).cuda()
@@ -162,11 +157,8 @@ def test_collectives(recorded, tmp_path, monkeypatch, backend):
         dist.all_reduce(x, async_op=True).wait()
         x.clone()
 
-    dist.init_process_group(backend, init_method=f"file://{tmp_path}/store", rank=0, world_size=1)
-    try:
+    with one_rank(backend, tmp_path):
         run = recorded(job)
-    finally:
-        dist.destroy_process_group()
     process = read_process(run)
     expected = firstdiff.fingerprint(torch.arange(WIDTH, dtype=torch.float32)).digest
     assert [op.writes[0].digest for op in process.find(kind="wait")[-2:]] == [expected, expected]
@@ -234,9 +226,8 @@ def example(tmp_path_factory):
 
 def check_example(report):
     (finding,) = report["findings"]
-    frame = (finding["b"] or finding["a"])["stack"][0]
     assert finding["cause"] == "race"
-    assert "bucket.copy_(parameter.grad)" in EXAMPLE.read_text().splitlines()[frame["line"] - 1]
+    assert "bucket.copy_(parameter.grad)" in line_of(finding["b"] or finding["a"])
 
 
 def test_the_example_has_a_race_and_its_twin_has_none(example):
@@ -264,19 +255,3 @@ def test_a_nondeterministic_kernel_is_named(recorded):
 
     finding = jobs.report("diff", recorded(job), recorded(job))["findings"][0]
     assert (finding["cause"], finding["a"]["op"]) == ("operator", "aten::index_add_")
-
-
-@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-def test_a_graph_is_captured_undisturbed_and_its_replay_is_marked(recorded):
-    def job():
-        x, graph, layer = torch.ones(WIDTH).cuda(), torch.cuda.CUDAGraph(), nn.Tanh()
-        layer(x)
-        with torch.cuda.graph(graph):
-            layer(x).neg()
-        graph.replay()
-        x.abs()
-
-    process = read_process(recorded(job))
-    assert len(process.find("aten::tanh")) == 1 and not process.find("aten::neg")
-    assert process.one("CUDA graph", kind="region").serial < process.one("aten::abs").serial
-    assert not any(summary["unreadable"] for summary in process.summaries.values())

@@ -20,5 +20,5 @@ def find(pattern):
 
 
 def include_flags():
-    headers = (find("include/cuda.h"), find("include/nvrtc.h"))
+    headers = (find("include/cuda.h"), find("include/nvrtc.h"), find("include/nccl.h"))
     return [word for header in headers if header for word in ("-isystem", str(header.parent))]

@@ -14,14 +14,15 @@ import inspect
 import linecache
 import re
 import sys
+import weakref
 from collections.abc import Iterator, Sequence
 from types import ModuleType
 from typing import Any, NamedTuple
 
 from .._patching import Function, hide_from_dynamo, hide_members_from_dynamo, replace, when_imported
 from .._record import sessions
-from .._record.bindings import encode
-from .._record.kernels import Argument, Kernel, Use, hash_code, run_as_op
+from .._record.bindings import Kind, encode
+from .._record.kernels import Argument, Kernel, Use, hash_code, record_tuning, run_as_op
 
 _DEFINITION = re.compile(r"^(\w+) = async_compile\.(\w+)\((?:[^\n]*?'''(.*?)''')?", re.MULTILINE | re.DOTALL)
 _CPP_SIGNATURE = re.compile(r'extern "C"\s+(?:\w+\s+)?void\s+\w+\(([^)]*)\)')
@@ -35,6 +36,8 @@ _MOST_CONSTANTS = 32
 
 # For each graph that has run: the modules that had been loaded by then, and whether its kernels are followed.
 _prepared: dict[str, tuple[int, bool]] = {}
+# The graphs whose autotuners' choices each session has recorded.
+_tuned: weakref.WeakKeyDictionary[sessions.Session, set[str]] = weakref.WeakKeyDictionary()
 
 
 Parameters = list[tuple[str, Use]]
@@ -162,7 +165,7 @@ def _watch_allocation(allocate: Function) -> Function:
     def allocating(*args: Any, **kwargs: Any) -> Any:
         tensor = allocate(*args, **kwargs)
         if session := sessions.recording_ops:
-            session.hook.allocated(session.trace.id_of("inductor::empty_strided"), tensor._cdata)
+            session.hook.new_tensor(Kind.ALLOCATE, session.trace.id_of("inductor::empty_strided"), tensor._cdata)
         return tensor
 
     return allocating
@@ -215,6 +218,18 @@ def _graph_arguments(graph: Any, inputs: Any) -> Iterator[Argument]:
     yield "mutated", Use.UPDATES, [value for index, value in enumerate(inputs) if index in mutated]
 
 
+def _record_tuning(session: sessions.Session, graph: Any, whole: Kernel | None) -> None:
+    """After a graph's first run. An autotuner chooses by timing, and a reduction's order depends on its choice."""
+    _tuned[session].add(graph.cache_key)
+    sources = {name: body for name, kind, body in _DEFINITION.findall(graph.source_code) if kind == "triton"}
+    for module in sys.modules["torch._inductor.codecache"].PyCodeCache.modules if sources else ():
+        for name, source in sources.items() if vars(module).get("key") == graph.cache_key else ():
+            launchers: Sequence[object] = getattr(vars(module).get(name), "launchers", [])
+            if len(launchers) == 1:
+                kernel = _kernel(name, source)
+                record_tuning(session.trace, whole or kernel, kernel.code, getattr(launchers[0], "config", None))
+
+
 def _watch_graph(run: Function) -> Function:
     def running(graph: Any, inputs: Any) -> Any:
         session = sessions.recording_ops
@@ -223,10 +238,14 @@ def _watch_graph(run: Function) -> Function:
         is_backward = bool(graph.fx_kwargs.get("is_backward"))
         depth = session.hook.enter_graph(not is_backward and not graph.fx_kwargs.get("is_inference"))
         try:
-            if _is_followed(session, graph):
-                return run(graph, inputs)
-            graph_kernel = whole_graph(graph.source_code, is_backward)
-            return run_as_op(graph_kernel, _graph_arguments(graph, inputs), functools.partial(run, graph, inputs))
+            whole = None if _is_followed(session, graph) else whole_graph(graph.source_code, is_backward)
+            if whole is None:
+                outputs = run(graph, inputs)
+            else:
+                outputs = run_as_op(whole, _graph_arguments(graph, inputs), functools.partial(run, graph, inputs))
+            if graph.cache_key not in _tuned.setdefault(session, set()):
+                session.safely(_record_tuning, session, graph, whole)
+            return outputs
         finally:
             session.hook.leave(depth)
 

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import sys
+import weakref
 from types import ModuleType
 from typing import Any
 
@@ -10,9 +11,11 @@ from torch.compiler import is_dynamo_compiling
 
 from .._patching import Function, hide_members_from_dynamo, replace, when_imported
 from .._record import sessions
-from .._record.kernels import Kernel, hash_code, opaque_arguments, run_as_op
+from .._record.kernels import Kernel, hash_code, opaque_arguments, record_tuning, run_as_op
 
 _LAUNCH_OPTIONS = ("grid", "warmup")
+# How many choices of each autotuner a session has recorded.
+_told: weakref.WeakKeyDictionary[sessions.Session, dict[int, int]] = weakref.WeakKeyDictionary()
 
 
 @functools.lru_cache(maxsize=1024)
@@ -22,6 +25,15 @@ def _triton_kernel(function: Function) -> Kernel:
     except (OSError, TypeError):
         code = ""
     return Kernel(f"triton::{function.__name__}", code)
+
+
+def _record_choices(session: sessions.Session, kernel: Kernel, autotuner: Any) -> None:
+    """It chooses once for each value of its key arguments."""
+    choices = list(vars(autotuner).get("cache", {}).items())
+    told = _told.setdefault(session, {})
+    for case, config in choices[told.get(id(autotuner), 0) :]:
+        record_tuning(session.trace, kernel, hash_code(str(case)), config)
+    told[id(autotuner)] = len(choices)
 
 
 def _watch_triton(run: Function) -> Function:
@@ -35,7 +47,11 @@ def _watch_triton(run: Function) -> Function:
         launch = functools.partial(run, self, *args, **kwargs)
         if not inspect.isfunction(function):
             return launch()
-        return run_as_op(_triton_kernel(function), opaque_arguments(self.arg_names, args, given), launch)
+        kernel = _triton_kernel(function)
+        result = run_as_op(kernel, opaque_arguments(self.arg_names, args, given), launch)
+        if "best_config" in vars(self) and (session := sessions.recording_ops):
+            session.safely(_record_choices, session, kernel, self)
+        return result
 
     return running
 

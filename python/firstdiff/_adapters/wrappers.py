@@ -32,7 +32,7 @@ def untransformed(tensor: torch.Tensor) -> torch.Tensor:
         return tensor.permute(order + others)
 
 
-def _is_wrapper(tensor: torch.Tensor) -> bool:
+def is_wrapper(tensor: torch.Tensor) -> bool:
     return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
 
 
@@ -54,7 +54,7 @@ def inner_tensors(tensor: Any) -> dict[str, torch.Tensor]:
     Numbers that it keeps beside its tensors, such as a scale, come as one more tensor.
     """
     kind = type(tensor)
-    if not _is_wrapper(tensor):
+    if not is_wrapper(tensor):
         return {}
     if tensor.is_nested:
         # Its other tensors are caches. With lengths, some of its values are no part of it.
@@ -87,5 +87,5 @@ def wrapped_gradients(roots: Iterable[Any]) -> Iterator[torch.Tensor]:
         pending.extend(following for following, _ in node.next_functions)
         if node.name() == "torch::autograd::AccumulateGrad":
             gradient = node.variable.grad
-            if gradient is not None and _is_wrapper(gradient):
+            if gradient is not None and is_wrapper(gradient):
                 yield gradient

@@ -88,6 +88,34 @@ def _pin_numpy(seed: int) -> bool:
     return True
 
 
+def _pin_attention() -> None:
+    """Chooses attention kernels as the strict mode would. hook/determinism.cpp has the reason."""
+    import torch
+    from torch.nn import attention
+
+    from .._patching import Function, replace
+    from . import bindings
+
+    def without_cudnn(choose: Function) -> Function:
+        def choosing(backends: Iterable[Any], *args: Any, **kwargs: Any) -> None:
+            choose(backends, *args, **kwargs)
+            leave_out_cudnn()
+
+        return choosing
+
+    def leave_out_cudnn() -> None:
+        # It has no deterministic form. Only the math kernel is sure to take every input in its place.
+        if torch._C._get_math_sdp_enabled() and torch.are_deterministic_algorithms_enabled():
+            torch._C._set_sdp_use_cudnn(False)
+
+    if not bindings.load().pin_attention():
+        raise Error("attention cannot be made deterministic in this PyTorch; record without --deterministic")
+    if torch.version.cuda:
+        leave_out_cudnn()
+        if not hasattr(attention._sdpa_kernel, "__wrapped__"):
+            replace(without_cudnn, "_sdpa_kernel", attention)
+
+
 def _pin() -> str:
     """`--deterministic`: sets seeds and flags, and returns a sentence that says which.
 
@@ -105,6 +133,7 @@ def _pin() -> str:
     importlib.import_module("torch.utils.deterministic").fill_uninitialized_memory = False  # type: ignore[attr-defined]
     torch.backends.cudnn.deterministic = True
     torch.backends.cudnn.benchmark = False
+    _pin_attention()
     return (
         f"seeded random{', numpy' if has_numpy else ''} and torch with the rank; turned on PyTorch's and cuDNN's "
         "deterministic algorithms, and turned off cuDNN's benchmark"
@@ -158,6 +187,27 @@ def _create_run(folder: str) -> None:
         raise Error(str(message))
 
 
+def _share_from_first_rank(text: str) -> str:
+    """Through the store. A broadcast over NCCL would use the current GPU, which the job may not have chosen yet."""
+    import torch.distributed as dist
+
+    if dist.get_backend() in ("mpi", "fake"):
+        # They have no store to speak of.
+        texts = [text]
+        dist.broadcast_object_list(texts, src=0)
+        return texts[0]
+    store, rank = dist.distributed_c10d._get_default_store(), dist.get_rank()
+    key = f"firstdiff/run/{store.add(f'firstdiff/runs of {rank}', 1)}"
+    if rank != 0:
+        text = store.get(key).decode(errors="replace")
+        store.set(f"{key}/{rank}", "")
+    elif dist.get_world_size() > 1:
+        store.set(key, text.encode(errors="replace").decode())
+        # The store may live in this process, which a failure ends.
+        store.wait([f"{key}/{other}" for other in range(1, dist.get_world_size())])
+    return text
+
+
 def _create_shared_run(folder: str) -> None:
     """In a distributed job rank 0 creates the run, and all ranks hear how that went."""
     import torch.distributed as dist
@@ -165,15 +215,14 @@ def _create_shared_run(folder: str) -> None:
     if not (dist.is_available() and dist.is_initialized()):
         _create_run(folder)
         return
-    failures = [""]
+    failure = ""
     if dist.get_rank() == 0:
         try:
             _create_run(folder)
         except Error as error:
-            failures = [str(error)]
-    dist.broadcast_object_list(failures, src=0)
-    if failures[0]:
-        raise Error(failures[0])
+            failure = str(error)
+    if failure := _share_from_first_rank(failure):
+        raise Error(failure)
     os.makedirs(folder, exist_ok=True)
 
 
@@ -249,7 +298,7 @@ def step() -> None:
     # Importing it would import torch.
     sessions = sys.modules.get(f"{__package__}.sessions")
     if sessions is not None and sessions.current is not None:
-        sessions.current.safely(sessions.current.updates.end_step)
+        sessions.current.safely(sessions.current.updates.end_declared_step)
 
 
 def watch(name: str, tensor: Tensor) -> None:

@@ -10,6 +10,11 @@ from .. import _library
 from .build import BuildError, build_hook
 
 
+class Kind(enum.IntEnum):
+    ALLOCATE = 2
+    ENTRY = 3
+
+
 class Phase(enum.IntEnum):
     DATA = 1
     BACKWARD = 3
@@ -66,14 +71,20 @@ class Hook:
         self.mark = bind("mark", None, c_int, c_uint32, c_uint32, c_void_p, c_void_p, c_bool)
         self.met_wrapped_leaf = bind("met_wrapped_leaf", c_bool)
         self.hyperparameters = bind("hyperparameters", None, c_uint32, c_uint32, c_void_p, c_size_t)
-        self.reseeded = bind("reseeded", None, c_uint32)
-        self.region = bind("region", None, c_uint32)
+        self.reseeded = bind("reseeded", None, c_uint32, c_int, c_uint32)
+        self.stack = bind("stack", c_uint32)
+        self.ignore_thread = bind("ignore_thread", None)
+        self.pin_attention = bind("pin_attention", c_bool)
+        self.region = bind("region", None, c_uint32, c_bool)
         self.kernel_begin = bind("kernel_begin", c_bool, c_uint32, c_uint32, c_uint32, c_void_p, c_size_t)
         self.kernel_end = bind("kernel_end", None, c_void_p, c_size_t, c_bool)
-        self.allocated = bind("allocated", None, c_uint32, c_void_p)
+        self.new_tensor = bind("new_tensor", None, c_int, c_uint32, c_void_p)
         self.enter_graph = bind("enter_graph", c_size_t, c_bool)
         self.origin = bind("origin", None, c_char_p, c_uint32, c_uint32, c_char_p, c_char_p, c_uint32)
-        self.capture = bind("capture", None, c_int)
+        self.begin_capture = bind("begin_capture", None)
+        self.end_capture = bind("end_capture", c_void_p)
+        self.free_graph = bind("free_graph", None, c_void_p)
+        self.replay_begin = bind("replay_begin", c_bool, c_void_p)
         self.event_happened = bind("event_happened", None, c_void_p)
         self.stream_finished = bind("stream_finished", None, c_uint32, c_void_p)
         self.lost = bind("lost", c_uint64, c_void_p)

@@ -1,12 +1,15 @@
-"""Tells the session what PyTorch reports to no listener: CUDA graphs, and queries that find work finished."""
+"""What only a CUDA build needs: queries that find work finished, pinned batches, and our memory on each GPU."""
 
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
+from torch.utils.data import _utils
 
+from .._fingerprint import _DIGEST_ONLY, _compute_on_gpu
 from .._patching import Function, replace
-from . import sessions
+from . import bindings, graphs, sessions
+from .kernels import tensors_inside
 
 
 def record_stream_finished(session: sessions.Session, stream: torch.cuda.Stream) -> None:
@@ -33,51 +36,31 @@ def _watch_stream_query(query: Function) -> Function:
     return querying
 
 
-def _count_capture(change: int) -> None:
-    if session := sessions.current:
-        session.hook.capture(change)
+def start_gpus(session: sessions.Session) -> None:
+    """Takes our memory on the GPUs in use. By the first recorded step, PyTorch's allocator may hold all of it."""
+    if torch.cuda.is_initialized() and not graphs.is_capturing():  # type: ignore[no-untyped-call]
+        for index in filter(torch.cuda.memory_reserved, range(torch.cuda.device_count())):
+            session.awaits_gpu = False
+            _compute_on_gpu([], _DIGEST_ONLY, torch.device("cuda", index))
 
 
-def _watch_capture_begin(begin: Function) -> Function:
-    def beginning(*args: Any, **kwargs: Any) -> Any:
-        _count_capture(1)
-        try:
-            return begin(*args, **kwargs)
-        except BaseException:
-            _count_capture(-1)
-            raise
+def _watch_pinning(pin_batches: Function) -> Function:
+    """A loader's pinning thread works steps ahead. Its batches enter the trace when the job takes them."""
 
-    return beginning
+    def pinning(*args: Any, **kwargs: Any) -> Any:
+        bindings.load().ignore_thread()
+        return pin_batches(*args, **kwargs)
+
+    return pinning
 
 
-def _watch_capture_end(end: Function) -> Function:
-    def ending(*args: Any, **kwargs: Any) -> Any:
-        try:
-            return end(*args, **kwargs)
-        finally:
-            _count_capture(-1)
-
-    return ending
-
-
-def _watch_replay(replay: Function) -> Function:
-    def replaying(*args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and (session := sessions.current):
-            # The graph may hold a model and its backward pass.
-            session.safely(session.updates.before_model_call)
-        if is_dynamo_compiling() or (session := sessions.recording_ops) is None:
-            return replay(*args, **kwargs)
-        session.hook.region(session.trace.id_of("CUDA graph"))
-        # It fills tensors of its own with the generators' states.
-        with session.trace.muted():
-            return replay(*args, **kwargs)
-
-    return replaying
+def record_pinned_batch(session: sessions.Session, batch: Any) -> None:
+    for tensor in tensors_inside(batch):
+        session.hook.new_tensor(bindings.Kind.ENTRY, session.trace.id_of("pinned batch"), tensor._cdata)
 
 
 def install() -> None:
     replace(_watch_event_query, "query", torch.cuda.Event)
     replace(_watch_stream_query, "query", torch.cuda.Stream)
-    replace(_watch_capture_begin, "capture_begin", torch.cuda.CUDAGraph)
-    replace(_watch_capture_end, "capture_end", torch.cuda.CUDAGraph)
-    replace(_watch_replay, "replay", torch.cuda.CUDAGraph)
+    replace(_watch_pinning, "_pin_memory_loop", _utils.pin_memory)
+    graphs.install()

@@ -1,6 +1,7 @@
 """The facts of a trace, which are keys with values: the command, versions, hardware, numeric settings and ranks."""
 
 import contextlib
+import ctypes
 import linecache
 import os
 import platform
@@ -18,6 +19,21 @@ from .bindings import encode
 from .trace import Trace
 
 _LONGEST_VERSION = 64
+# What chooses a GPU's kernels, with its getter in torch._C. Older releases lack some.
+_GPU_SETTINGS = {
+    "deterministic_warn_only": "_get_deterministic_algorithms_warn_only",
+    "cudnn": "_get_cudnn_enabled",
+    "cudnn_attention": "_get_cudnn_sdp_enabled",
+    "efficient_attention": "_get_mem_efficient_sdp_enabled",
+    "math_attention": "_get_math_sdp_enabled",
+    "math_attention_reduced_precision": "_get_math_sdp_allow_fp16_bf16_reduction",
+    "attention_priority": "_get_sdp_priority_order",
+    "fp16_reduced_precision_reduction": "_get_cublas_allow_fp16_reduced_precision_reduction",
+    "bf16_reduced_precision_reduction": "_get_cublas_allow_bf16_reduced_precision_reduction",
+    "fp16_accumulation": "_get_cublas_allow_fp16_accumulation",
+    "blas_library": "_get_blas_preferred_backend",
+    "sm_carveout": "_get_sm_carveout_experimental",
+}
 
 # The traces that have their token. A process may make several recordings with one process group.
 _traces_with_token: weakref.WeakSet[Trace] = weakref.WeakSet()
@@ -128,6 +144,53 @@ def _packages() -> Iterator[tuple[str, str]]:
             yield name, version[:_LONGEST_VERSION]
 
 
+def _loaded_version(library: str, function: str) -> int | None:
+    """From a function that takes the address of its answer, in a library that the job has loaded."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError, AttributeError):
+        getattr(ctypes.CDLL(library, os.RTLD_NOLOAD), function)(ctypes.byref(version))
+    return version.value or None
+
+
+def _driver_release() -> str | None:
+    with contextlib.suppress(OSError):
+        return Path("/sys/module/nvidia/version").read_text("ascii", "replace").strip()
+    return None
+
+
+def _cublas_version() -> int | None:
+    with contextlib.suppress(OSError, AttributeError):
+        library = ctypes.CDLL(f"libcublasLt.so.{(torch.version.cuda or '').partition('.')[0]}", os.RTLD_NOLOAD)
+        return int(library.cublasLtGetVersion())
+    return None
+
+
+def _record_gpu(trace: Trace) -> None:
+    """The libraries' versions are of those that are loaded, which need not be those that PyTorch was built with."""
+    gpu = torch.cuda.get_device_properties(torch.cuda.current_device())
+    trace.fact("gpu.model", gpu.name)
+    trace.fact("gpu.multiprocessors", gpu.multi_processor_count)
+    cudnn = getattr(torch._C, "_cudnn", None)
+    versions = {
+        "driver": _driver_release() or _loaded_version("libcuda.so.1", "cuDriverGetVersion"),
+        "cublas": _cublas_version(),
+        "cudnn": cudnn and cudnn.getVersionInt(),
+        "nccl": _loaded_version("libnccl.so.2", "ncclGetVersion"),
+    }
+    for name, version in versions.items():
+        if version:
+            trace.fact(f"cuda.{name}_version", version)
+
+
+def _record_gpu_settings(trace: Trace) -> None:
+    for name, getter in _GPU_SETTINGS.items():
+        if hasattr(torch._C, getter):
+            trace.fact(f"setting.{name}", getattr(torch._C, getter)())
+    if precision_of := getattr(torch._C, "_get_fp32_precision_getter", None):
+        for op in ("matmul", "conv", "rnn"):
+            trace.fact(f"setting.cuda_{op}_fp32_precision", precision_of("cuda", op))
+
+
 def record_environment(trace: Trace) -> None:
     """Facts that are known only once the job has set itself up. It never initialises CUDA itself."""
     trace.hook.environment()
@@ -135,7 +198,7 @@ def record_environment(trace: Trace) -> None:
     for name, version in _packages():
         trace.fact(f"package.{name}", version)
     if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
-        trace.fact("gpu.model", torch.cuda.get_device_name())
+        _record_gpu(trace)
     record_ranks(trace)
 
 
@@ -148,6 +211,8 @@ def record_settings(trace: Trace) -> None:
     trace.fact("setting.flash_attention", torch._C._get_flash_sdp_enabled())
     trace.fact("setting.cudnn_benchmark", torch._C._get_cudnn_benchmark())
     trace.fact("setting.cudnn_deterministic", torch._C._get_cudnn_deterministic())
+    if torch.cuda.is_initialized():  # type: ignore[no-untyped-call]
+        _record_gpu_settings(trace)
     # These raise in a job that mixes the old and the new way to set them.
     with contextlib.suppress(RuntimeError):
         trace.fact("setting.float32_matmul_precision", torch.get_float32_matmul_precision())

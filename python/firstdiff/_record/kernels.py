@@ -4,6 +4,7 @@
 it to the functions of C++ extensions, and the adapters apply it to Triton's and Inductor's kernels.
 """
 
+import contextlib
 import ctypes
 import enum
 import functools
@@ -11,23 +12,29 @@ import gc
 import hashlib
 import importlib.machinery
 import itertools
+import os
 import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from types import BuiltinFunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, GetSetDescriptorType, MemberDescriptorType, ModuleType
 from typing import Any
 
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from .._adapters.wrappers import is_wrapper
 from .._patching import Function, apply_patch, hide_members_from_dynamo, replace, when_imported
 from . import sessions
 from .bindings import encode
 from .trace import Trace
 
 _DEEPEST_NESTING = 3
-_PYBIND_SIGNATURE = re.compile(r"\w+\((.*torch\.Tensor.*)\) -> ")
+_PYBIND_SIGNATURE = re.compile(r"\w+\((.*)\) -> ")
+# hook/ops.cpp has the same rule for custom ops. Only bytes count: a workspace of numbers may carry partial sums.
+_WORKSPACE = re.compile("workspace|scratch")
+# A model's or an optimizer's tensors are not what a call on it computes with.
+_NOT_LOOKED_INTO = (type, ModuleType, FunctionType, enum.Enum, torch.nn.Module, torch.optim.Optimizer)
 _PYBIND_PARAMETER = re.compile(r"(\w+): ")
 
 
@@ -35,13 +42,14 @@ class Use(enum.IntEnum):
     READS = 0
     UPDATES = 1  # it may be read, and may be written
     FILLS = 2  # it is written, though perhaps not all of it
+    BORROWS = 4  # it is a workspace, whose contents mean nothing before or after
 
 
 class _Scalar(enum.IntEnum):
-    INTEGER = 3
-    REAL = 4
-    FLAG = 5
-    TEXT = 6
+    INTEGER = 5
+    REAL = 6
+    FLAG = 7
+    TEXT = 8
 
 
 class _Operand(ctypes.Structure):
@@ -72,10 +80,54 @@ def hash_code(source: str) -> str:
     return hashlib.sha256(encode(source)).hexdigest()[:8]
 
 
+def _members(value: Any) -> list[Any]:
+    """It runs none of the value's own code."""
+    kind = type(value)
+    if issubclass(kind, dict):
+        return list(dict.values(value))
+    if issubclass(kind, (list, tuple)):
+        return list((list if issubclass(kind, list) else tuple).__iter__(value))
+    if issubclass(kind, _NOT_LOOKED_INTO):
+        return []
+    named: dict[object, Any] = {}
+    descriptor = next((vars(base)["__dict__"] for base in kind.__mro__ if "__dict__" in vars(base)), None)
+    if type(descriptor) in (GetSetDescriptorType, MemberDescriptorType):
+        with contextlib.suppress(AttributeError, TypeError):
+            named.update(object.__getattribute__(value, "__dict__"))
+    for base in kind.__mro__:
+        for name, slot in vars(base).items() if "__slots__" in vars(base) else ():
+            if type(slot) is MemberDescriptorType:
+                with contextlib.suppress(AttributeError):
+                    named[name] = slot.__get__(value)
+    return [named[name] for name in sorted(named, key=str)]
+
+
+def _collect_tensors(value: Any, depth: int, seen: set[int], found: list[torch.Tensor]) -> None:
+    if type(value) in (type(None), bool, int, float, str) or id(value) in seen:
+        return
+    seen.add(id(value))
+    is_tensor, count = issubclass(type(value), torch.Tensor), len(found)
+    if depth <= _DEEPEST_NESTING and (not is_tensor or is_wrapper(value)):
+        for member in _members(value):
+            _collect_tensors(member, depth + 1, seen, found)
+    if is_tensor and len(found) == count:
+        found.append(value)
+
+
+def tensors_inside(value: Any) -> list[torch.Tensor]:
+    """The plain tensors in containers and attributes, such as the bytes and scales of an FP8 tensor, each once.
+
+    A wrapper in which there are none comes as itself, so that it counts as unreadable.
+    """
+    found: list[torch.Tensor] = []
+    _collect_tensors(value, 0, set(), found)
+    return found
+
+
 def _fields_of(trace: Trace, slot: int, use: Use, value: Any, depth: int = 0) -> Iterator[_Fields]:
     kind = type(value)
-    if issubclass(kind, torch.Tensor):
-        yield slot, use, value._cdata, 0
+    if issubclass(kind, torch.Tensor) and not is_wrapper(value):
+        yield slot, Use.UPDATES if use == Use.BORROWS and value.dtype != torch.uint8 else use, value._cdata, 0
     elif kind is bool:
         yield slot, _Scalar.FLAG, value, 0
     elif kind is int:
@@ -87,6 +139,8 @@ def _fields_of(trace: Trace, slot: int, use: Use, value: Any, depth: int = 0) ->
     elif issubclass(kind, (list, tuple)) and depth < _DEEPEST_NESTING:
         for part in value:
             yield from _fields_of(trace, slot, use, part, depth + 1)
+    elif value is not None:
+        yield from ((slot, min(use, Use.UPDATES), tensor._cdata, 0) for tensor in tensors_inside(value))
 
 
 def _pack(fields: Sequence[_Fields]) -> tuple[object, int]:
@@ -123,11 +177,22 @@ def run_as_op(kernel: Kernel, arguments: Iterable[Argument], call: Callable[[], 
         session.safely(_end, session, kernel, result)
 
 
+def record_tuning(trace: Trace, kernel: Kernel, case: str, config: Any) -> None:
+    """`config` is the `triton.Config` that an autotuner has chosen, for one of the kernel's cases."""
+    numbers = {name: getattr(config, name, None) for name in ("num_warps", "num_stages", "num_ctas")}
+    choice = {**getattr(config, "kwargs", {}), **numbers}
+    trace.fact(f"tuning.{kernel.name} {case}", " ".join(f"{name}={value}" for name, value in choice.items()))
+
+
 def opaque_arguments(names: Sequence[str], args: Sequence[Any], kwargs: dict[str, Any]) -> Iterator[Argument]:
     """Nothing says which tensors such a call writes, so each is fingerprinted before it and after it."""
     numbered = (f"arg{number}" for number in itertools.count(len(names)))
     for name, value in (*zip(itertools.chain(names, numbered), args, strict=False), *sorted(kwargs.items())):
-        yield name, Use.UPDATES, value
+        yield name, Use.BORROWS if _WORKSPACE.search(name) else Use.UPDATES, value
+
+
+def _holds_tensors(*values: Any) -> bool:
+    return any(issubclass(type(value), torch.Tensor) for value in values) or any(map(tensors_inside, values))
 
 
 class _ExtensionFunction:
@@ -142,7 +207,7 @@ class _ExtensionFunction:
         self._parameters = parameters
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or sessions.recording_ops is None:
+        if is_dynamo_compiling() or sessions.recording_ops is None or not _holds_tensors(*args, *kwargs.values()):
             return self._function(*args, **kwargs)
         call = functools.partial(self._function, *args, **kwargs)
         return run_as_op(self._kernel, opaque_arguments(self._parameters, args, kwargs), call)
@@ -151,14 +216,30 @@ class _ExtensionFunction:
         return self._name
 
 
+def _links_to_torch(module: ModuleType) -> bool:
+    """A symbol is sought in a library's dependencies too."""
+    try:
+        return hasattr(ctypes.CDLL(vars(module)["__file__"], os.RTLD_NOLOAD), "aoti_torch_dtype_float32")
+    except (KeyError, OSError, TypeError):
+        return False
+
+
+def _patch_functions(module: ModuleType, takes_any_value: bool) -> None:
+    """pybind11 puts a function's signature in its docstring, where a tensor may be called an `object`."""
+    for name, member in list(vars(module).items()):
+        if type(member) is ModuleType and member.__name__ == f"{module.__name__}.{name}":
+            _patch_functions(member, takes_any_value)
+        elif type(member) is BuiltinFunctionType:
+            signatures = _PYBIND_SIGNATURE.findall(member.__doc__ or "")
+            if any(takes_any_value or "torch.Tensor" in signature for signature in signatures):
+                # Which of several overloads a call takes is not known.
+                parameters = _PYBIND_PARAMETER.findall(signatures[0]) if len(signatures) == 1 else []
+                setattr(module, name, _ExtensionFunction(module.__name__, name, member, parameters))
+
+
 def _patch_extension(module: ModuleType) -> None:
-    """pybind11 puts a function's signature in its docstring, which tells those that take tensors."""
-    if module.__name__.partition(".")[0] in ("torch", "functorch"):
-        return
-    for name, function in list(vars(module).items()):
-        if type(function) is BuiltinFunctionType and (signature := _PYBIND_SIGNATURE.search(function.__doc__ or "")):
-            parameters = _PYBIND_PARAMETER.findall(signature[1])
-            setattr(module, name, _ExtensionFunction(module.__name__, name, function, parameters))
+    if module.__name__.partition(".")[0] not in ("torch", "functorch"):
+        _patch_functions(module, _links_to_torch(module))
 
 
 def _watch_extension_loading(execute: Function) -> Function:

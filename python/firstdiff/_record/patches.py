@@ -27,7 +27,7 @@ from .._adapters.layout import FrameworkStep
 from .._events import Backward, StepArguments
 from .._patching import Function, hide_from_dynamo, hide_members_from_dynamo, replace, when_imported
 from .._report import Error
-from . import collectives, cuda, facts, kernels, results, sessions, steps, trace
+from . import collectives, cuda, facts, generators, graphs, kernels, results, sessions, steps, trace
 from .bindings import Phase, Role
 
 
@@ -61,6 +61,8 @@ def _watch_module_call(call: Function) -> Function:
         if session is not None and session.updates.expects_model_call:
             session.safely(session.updates.before_model_call)
         if session is None or session is not sessions.recording:
+            if session is not None and session.awaits_gpu:
+                session.safely(cuda.start_gpus, session)
             return call(self, *args, **kwargs)
         # A signal's handler may raise an error before the depth is known. No scope must stay open for good.
         depth = 0
@@ -93,6 +95,8 @@ def _watch_loading(load: Function, makes_iterator: bool) -> Function:
             result = load(self)
             if makes_iterator:
                 session.number_iterator(result, number)
+            elif session is sessions.recording_ops and "_pin_memory_thread" in vars(self):
+                session.safely(cuda.record_pinned_batch, session, result)
             return result
         finally:
             session.hook.leave(depth)
@@ -115,16 +119,6 @@ def _watch_thread(run: Function) -> Function:
         run(self)
 
     return running
-
-
-def _watch_reseeding(reseed: Function, name: str) -> Function:
-    def reseeding(*args: Any, **kwargs: Any) -> Any:
-        result = reseed(*args, **kwargs)
-        if not is_dynamo_compiling() and (session := sessions.recording_ops):
-            session.hook.reseeded(session.trace.id_of(f"torch.{name}"))
-        return result
-
-    return reseeding
 
 
 def _watch_joining(join: Function) -> Function:
@@ -285,7 +279,9 @@ def _begin_framework_step(session: sessions.Session, step: FrameworkStep) -> Non
 
 class _Recorder(_events.Subscriber):
     def run_backward(self, backward: Backward, run: Callable[[], Any]) -> Any:
-        if (session := sessions.current) is None:
+        if graphs.is_capturing() and backward.is_outermost and backward.accumulates:
+            graphs.note_backward(backward.roots)
+        if (session := sessions.current) is None or graphs.is_capturing():
             return run()
         if backward.is_outermost:
             session.safely(session.updates.before_backward, backward.accumulates)
@@ -322,7 +318,7 @@ class _Recorder(_events.Subscriber):
         return result
 
     def run_framework_step(self, step: FrameworkStep, run: Callable[[], Any]) -> Any:
-        if (session := sessions.current) is None:
+        if (session := sessions.current) is None or graphs.is_capturing():
             return run()
         session.has_optimizer = True
         depth, steps_before = session.hook.enter(Phase.OPTIMIZER, 0), session.steps
@@ -352,6 +348,9 @@ class _Recorder(_events.Subscriber):
         if frame is None or (session := sessions.current) is None or _adapters.is_allocating_state(frame):
             return None
         _progress.calls += 1
+        if graphs.is_capturing():
+            graphs.note_step(optimizer)
+            return None
         if _progress.stepping is not None:
             if _is_inside(frame, _progress.stepping.frame_id):
                 session.updates.add_inner_call(optimizer)
@@ -398,7 +397,8 @@ class _Recorder(_events.Subscriber):
 
 @functools.cache
 def install() -> None:
-    for module in (sessions, steps, trace, results, wrappers, collectives, cuda, sys.modules[__name__]):
+    watchers = (collectives, cuda, generators, graphs, sys.modules[__name__])
+    for module in (sessions, steps, trace, results, wrappers, *watchers):
         hide_members_from_dynamo(module)
     hide_from_dynamo(_Recorder._record_backward, with_callees=False)
     sessions.watch_process()
@@ -408,14 +408,7 @@ def install() -> None:
     replace(functools.partial(_watch_loading, makes_iterator=False), "__next__", _BaseDataLoaderIter)
     replace(_watch_thread, "_bootstrap_inner", threading.Thread)
     replace(_watch_worker, "_worker_loop", _utils.worker)
-    for name in ("seed", "set_rng_state"):
-        replace(functools.partial(_watch_reseeding, name=name), name, torch.random, torch)
-    # Dynamo and TorchScript know manual_seed by its identity, so it stays where its body can be wrapped instead.
-    seeding = functools.partial(_watch_reseeding, name="manual_seed")
-    if hasattr(torch.random, "_manual_seed_impl"):
-        replace(seeding, "_manual_seed_impl", torch.random)
-    else:
-        replace(seeding, "manual_seed", torch.random, torch)
+    generators.install()
     torch.nn.modules.module.register_module_module_registration_hook(_add_module)
     torch.nn.modules.module.register_module_parameter_registration_hook(_add_owner)
     torch.nn.modules.module.register_module_buffer_registration_hook(_add_owner)

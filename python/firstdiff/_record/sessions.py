@@ -106,6 +106,7 @@ class Session:
         self.steps = 0
         self.updates = Updates(self)
         self.has_optimizer = False
+        self.awaits_gpu = bool(options.first_step and torch.version.cuda)
         self._has_begun = False
         self._has_warned_of_lost_tensors = False
         self._loaders: weakref.WeakKeyDictionary[Any, int] = weakref.WeakKeyDictionary()

@@ -122,6 +122,7 @@ class Updates:
         self._follows_backward = False  # the step before this one had a backward pass
         # The thread and optimizer of the last call, and the threads that were alive then.
         self._last_call: tuple[threading.Thread | None, int, list[threading.Thread]] = None, 0, []
+        self._replayed_until = -1  # the count of steps after the last that a CUDA graph ended
         self.expects_model_call = False  # none has come since the last update
 
     def add_optimizer(self, optimizer: Any) -> None:
@@ -321,6 +322,17 @@ class Updates:
             self._session.mark_state(list(unmarked.values()), set())
         finally:
             self._advance(set())
+
+    def end_replayed_step(self, optimizers: list[Any]) -> None:
+        """A CUDA graph has run these optimizers' steps."""
+        self.end_step(*optimizers)
+        self._replayed_until = self._session.steps
+
+    def end_declared_step(self) -> None:
+        """For `firstdiff.step`. After a replay that has ended its own step, it says nothing new."""
+        is_ended, self._replayed_until = self._replayed_until == self._session.steps, -1
+        if not is_ended:
+            self.end_step()
 
     def finish(self) -> list[Any]:
         """Ends an update that is open as the recording ends. Returns the optimizers whose state is not marked."""

@@ -8,6 +8,7 @@
 #include <algorithm>
 
 #include "gpu.h"
+#include "graphs.h"
 #include "ops.h"
 
 namespace firstdiff {
@@ -60,9 +61,17 @@ bool may_be_held(const Thread &thread) {
            (thread.is_in_engine() || thread.scopes.empty() || !thread.scopes.back().accumulates);
 }
 
+Treatment treatment_in_capture(Treatment usual) {
+    if (usual == Treatment::compute || usual == Treatment::collective ||
+        usual == Treatment::allocate) {
+        return Treatment::capture;
+    }
+    return usual == Treatment::functional_collective ? Treatment::look_inside : Treatment::ignore;
+}
+
 // Settles how an op with a schema is treated this time, and finds its place if it is recorded.
 Treatment decide(Thread &thread, const Rule &rule, Values inputs) {
-    if (is_tracing() || thread.session->captures > 0) {
+    if (is_tracing()) {
         return Treatment::ignore;
     }
     if (inputs.size() != rule.uses.size()) {
@@ -82,6 +91,9 @@ Treatment decide(Thread &thread, const Rule &rule, Values inputs) {
     }
     if (arguments.has_wrapper || is_transformed()) {
         return Treatment::look_inside_wrapper;
+    }
+    if (thread.session->captures > 0) {
+        return treatment_in_capture(treatment);
     }
     const fd_id stack = thread.capture_stack();
     // A communication library's own threads copy its buffers about, in no fixed order.
@@ -141,6 +153,10 @@ void open_call(Thread &thread, const Rule &rule, Treatment treatment, Values inp
     case Treatment::ignore:
         thread.muted++;
         break;
+    case Treatment::capture:
+        thread.muted++;
+        capture_inputs(rule, thread.open.back().function->name(), inputs);
+        break;
     case Treatment::wait:
         thread.muted++;
         report_wait(thread, inputs, fd_recorder_will_wait_storage);
@@ -171,6 +187,10 @@ void close_call(Thread &thread, const OpenCall &call, const at::RecordFunction &
         break;
     case Treatment::ignore:
         thread.muted--;
+        break;
+    case Treatment::capture:
+        thread.muted--;
+        capture_outputs(outputs_of(function));
         break;
     case Treatment::wait:
         thread.muted--;

@@ -197,36 +197,43 @@ FD_API void fd_hook_hyperparameters(fd_id group, fd_id names, const double *valu
     });
 }
 
-FD_API void fd_hook_reseeded(fd_id name) {
+FD_API void fd_hook_ignore_thread() { ignore_this_thread(); }
+
+FD_API fd_id fd_hook_stack() {
+    fd_id stack = 0;
+    with_thread([&](Thread &thread) { stack = thread.capture_stack(); });
+    return stack;
+}
+
+// Of a GPU's default generator, or with `gpu` negative of the CPU's. `stack` is 0 for the caller's.
+FD_API void fd_hook_reseeded(fd_id name, int gpu, fd_id stack) {
     with_thread([&](Thread &thread) {
-        if (thread.muted) {
+        if (thread.muted || (gpu >= 0 && !thread.session->follows_gpus)) {
             return;
         }
-        const at::Generator &generator = at::detail::getDefaultCPUGenerator();
+        const at::Generator generator =
+            gpu < 0 ? at::detail::getDefaultCPUGenerator()
+                    : default_gpu_generator(static_cast<c10::DeviceIndex>(gpu));
         const uint64_t state = generator_state(generator.unsafeGetGeneratorImpl());
-        const fd_draw draw = {0, generator.current_seed(), state, state};
-        thread.begin(place_here(thread, FD_RESEED, name));
+        const fd_draw draw = {thread.session->generators.number(generator.getIntrusivePtr()),
+                              generator.current_seed(), state, state};
+        fd_place place = place_here(thread, FD_RESEED, name);
+        place.stack = stack ? stack : place.stack;
+        thread.begin(place);
         fd_call_draw(thread.call.get(), &draw);
         fd_call_end(thread.call.get(), false);
     });
 }
 
-FD_API void fd_hook_region(fd_id name) {
+FD_API void fd_hook_region(fd_id name, bool is_seen_through) {
     with_thread([&](Thread &thread) {
         if (thread.muted) {
             return;
         }
-        thread.begin(place_here(thread, FD_REGION, name));
+        fd_place place = place_here(thread, FD_REGION, name);
+        place.traits |= is_seen_through ? FD_SEEN_THROUGH : 0;
+        thread.begin(place);
         fd_call_end(thread.call.get(), false);
-    });
-}
-
-FD_API void fd_hook_capture(int change) {
-    with_thread([&](Thread &thread) {
-        // A capture may have begun before the recording did.
-        if (thread.session->captures.fetch_add(change) + change < 0) {
-            thread.session->captures = 0;
-        }
     });
 }
 

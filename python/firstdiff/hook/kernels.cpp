@@ -7,30 +7,11 @@
 #include <map>
 
 #include "gpu.h"
+#include "graphs.h"
 #include "ops.h"
 
 namespace firstdiff {
 namespace {
-
-enum class Holds : uint32_t { read, updated, filled, integer, real, flag, text };
-
-struct KernelOperand {
-    uint32_t slot;
-    Holds holds;
-    int64_t integer; // or a tensor's `_cdata`, or a string's id
-    double real;
-
-    bool is_tensor() const { return holds <= Holds::filled; }
-    c10::TensorImpl *tensor() const {
-        return reinterpret_cast<c10::TensorImpl *>(integer); // NOLINT(performance-no-int-to-ptr)
-    }
-    at::TensorBase share() const {
-        using Pointer = c10::intrusive_ptr<c10::TensorImpl, c10::UndefinedTensorImpl>;
-        return at::TensorBase(Pointer::reclaim_copy(tensor()));
-    }
-};
-
-using KernelOperands = c10::ArrayRef<KernelOperand>;
 
 struct UserFrame {
     std::string file;
@@ -57,11 +38,6 @@ Origins &origins() {
 
 thread_local std::vector<const c10::StorageImpl *> kernel_inputs;
 
-bool is_blank(const fd_operand &operand) {
-    const fd_storage *storage = operand.storage;
-    return storage && storage->serial && !storage->has_data && !storage->expects_data;
-}
-
 // A kernel may scatter into its output, so what was there counts as an input. A part of a buffer
 // is an exception: it is a piece of a concatenation, and holds nothing yet.
 bool reads_before(const Thread &thread, const KernelOperand &given, const fd_operand &operand) {
@@ -69,7 +45,7 @@ bool reads_before(const Thread &thread, const KernelOperand &given, const fd_ope
     const c10::StorageImpl *storage = dense_storage(tensor);
     if (given.holds == Holds::read) {
         // The kernel may make the pieces of what it goes on to read.
-        return !is_blank(operand) ||
+        return !is_blank(operand.storage) ||
                std::none_of(thread.destinations.begin(), thread.destinations.end(),
                             [&](const Destination &written) {
                                 return dense_storage(written.tensor.unsafeGetTensorImpl()) ==
@@ -77,7 +53,8 @@ bool reads_before(const Thread &thread, const KernelOperand &given, const fd_ope
                             });
     }
     const bool is_whole = storage && tensor->numel() * tensor->itemsize() == storage->nbytes();
-    return !is_blank(operand) && (given.holds == Holds::updated || is_whole);
+    return !is_blank(operand.storage) &&
+           (given.holds == Holds::updated || (given.holds == Holds::filled && is_whole));
 }
 
 void report_operand(Thread &thread, const KernelOperand &given) {
@@ -94,38 +71,11 @@ void report_operand(Thread &thread, const KernelOperand &given) {
     default:
         const fd_operand operand = operand_of(thread.session->storages, given.tensor(), given.slot);
         kernel_inputs.push_back(dense_storage(given.tensor()));
+        if (given.holds == Holds::lent) {
+            return report_lent(thread, operand);
+        }
         (reads_before(thread, given, operand) ? fd_call_read : fd_call_will_write)(call, &operand);
     }
-}
-
-void begin_kernel(Thread &thread, fd_id name, fd_id form, fd_id parameters,
-                  KernelOperands operands) {
-    thread.place = thread.locate(thread.capture_stack());
-    thread.place.kind = FD_COMPUTE;
-    thread.place.name = name;
-    thread.place.overload = form;
-    thread.place.parameters = parameters;
-    thread.place.traits |= FD_KERNEL;
-    bool is_on_gpu = false;
-    for (const KernelOperand &given : operands) {
-        is_on_gpu |= given.is_tensor() && !is_wrapper(given.tensor()) && given.tensor()->is_cuda();
-        if (given.is_tensor() && given.holds != Holds::read) {
-            thread.destinations.push_back({given.share(), given.slot});
-        }
-    }
-    if (is_on_gpu) {
-        keep_hearing_streams(*thread.session);
-        thread.place.traits |= thread.place.phase == FD_BACKWARD ? FD_HOLDS : 0;
-    }
-    thread.muted++;
-    thread.in_op = true;
-    thread.exposes_result = false;
-    thread.begin(thread.place);
-    kernel_inputs.clear();
-    for (const KernelOperand &given : operands) {
-        report_operand(thread, given);
-    }
-    fd_call_start(thread.call.get());
 }
 
 void end_kernel(Thread &thread, KernelOperands results, bool reuses_inputs) {
@@ -144,12 +94,45 @@ void end_kernel(Thread &thread, KernelOperands results, bool reuses_inputs) {
     end_op(thread, Treatment::compute, ended);
 }
 
-bool is_listening(const Thread &thread) {
+} // namespace
+
+void begin_kernel(Thread &thread, fd_id name, fd_id form, fd_id parameters,
+                  KernelOperands operands) {
+    thread.place = thread.locate(thread.capture_stack());
+    thread.place.kind = FD_COMPUTE;
+    thread.place.name = name;
+    thread.place.overload = form;
+    thread.place.parameters = parameters;
+    thread.place.traits |= FD_KERNEL;
+    std::optional<c10::DeviceIndex> gpu;
+    for (const KernelOperand &given : operands) {
+        if (given.is_tensor() && !is_wrapper(given.tensor()) && given.tensor()->is_cuda()) {
+            gpu = given.tensor()->device().index();
+        }
+        if (given.is_written()) {
+            thread.destinations.push_back({given.share(), given.slot});
+        }
+    }
+    if (gpu) {
+        assume_generator(thread, *gpu);
+        keep_hearing_streams(*thread.session);
+        thread.place.traits |= thread.place.phase == FD_BACKWARD ? FD_HOLDS : 0;
+    }
+    thread.muted++;
+    thread.in_op = true;
+    thread.exposes_result = false;
+    thread.begin(thread.place);
+    kernel_inputs.clear();
+    for (const KernelOperand &given : operands) {
+        report_operand(thread, given);
+    }
+    fd_call_start(thread.call.get());
+}
+
+bool hears_kernels(const Thread &thread) {
     return !thread.muted && !thread.session->is_light && !is_tracing() &&
            thread.session->captures == 0;
 }
-
-} // namespace
 
 fd_id inline_origin(fd_recorder *recorder, fd_id stack, const fd_python_place &place) {
     const std::lock_guard<std::mutex> held(origins().lock);
@@ -172,9 +155,11 @@ FD_API bool fd_hook_kernel_begin(fd_id name, fd_id form, fd_id parameters,
                                  const firstdiff::KernelOperand *operands, size_t count) {
     bool has_begun = false;
     firstdiff::with_thread([&](firstdiff::Thread &thread) {
-        if (firstdiff::is_listening(thread)) {
+        if (firstdiff::hears_kernels(thread)) {
             has_begun = true;
             firstdiff::begin_kernel(thread, name, form, parameters, {operands, count});
+        } else if (!thread.muted && thread.session->captures > 0) {
+            firstdiff::capture_kernel({operands, count});
         }
     });
     return has_begun;
@@ -189,11 +174,14 @@ FD_API void fd_hook_kernel_end(const firstdiff::KernelOperand *results, size_t c
     });
 }
 
-FD_API void fd_hook_allocated(fd_id name, const c10::TensorImpl *tensor) {
+// For a tensor that no op has made: an allocation, or an entry.
+FD_API void fd_hook_new_tensor(fd_kind kind, fd_id name, const c10::TensorImpl *tensor) {
     firstdiff::with_thread([&](firstdiff::Thread &thread) {
-        if (firstdiff::is_listening(thread)) {
+        const c10::StorageImpl *storage = firstdiff::dense_storage(tensor);
+        if (firstdiff::hears_kernels(thread) && storage &&
+            !thread.session->storages.find(storage)) {
             fd_place place = thread.locate(thread.capture_stack());
-            place.kind = FD_ALLOCATE;
+            place.kind = kind;
             place.name = name;
             thread.begin(place);
             const fd_operand operand = operand_of(thread.session->storages, tensor, FD_RESULT_SLOT);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <exception>
+#include <optional>
 
 #include "arguments.h"
 #include "encodings.h"
@@ -104,6 +105,28 @@ void report_argument(Thread &thread, uint32_t slot, Use use, const c10::IValue &
             thread.destinations.push_back({tensor, slot});
         }
     });
+}
+
+// Another library's op is given its outputs as it is its inputs, and may be lent a workspace.
+// _record/kernels.py has the same rule for a workspace. Returns whether it has reported the value.
+bool report_foreign_buffer(Thread &thread, const std::string &name, uint32_t slot, Use use,
+                           const c10::IValue &value) {
+    const c10::TensorImpl *tensor = value.isTensor() && value.toTensor().defined()
+                                        ? value.toTensor().unsafeGetTensorImpl()
+                                        : nullptr;
+    if (!tensor || !dense_storage(tensor)) {
+        return false;
+    }
+    if (tensor->dtype() == c10::kByte && (name.find("workspace") != std::string::npos ||
+                                          name.find("scratch") != std::string::npos)) {
+        report_lent(thread, operand_of(thread.session->storages, tensor, slot));
+        return true;
+    }
+    if (use == Use::updates && is_blank(thread.session->storages.find(dense_storage(tensor)))) {
+        report_argument(thread, slot, Use::overwrites, value);
+        return true;
+    }
+    return false;
 }
 
 bool has_data(const Thread &thread, const at::TensorBase &tensor) {
@@ -248,6 +271,28 @@ at::Generator generator_of(const Thread &thread, Values inputs) {
     return gpu ? default_gpu_generator(*gpu) : at::detail::getDefaultCPUGenerator();
 }
 
+// A GPU's generator refuses to tell during a capture, which C++ may have begun out of our sight.
+std::optional<uint64_t> state_of(const Thread &thread, const at::Generator &generator) {
+    if (generator.device().is_cuda() && thread.session->captures > 0) {
+        return std::nullopt;
+    }
+    try {
+        return generator_state(generator.unsafeGetGeneratorImpl());
+    } catch (const c10::Error &) {
+        return std::nullopt;
+    }
+}
+
+void follow_generator(Thread &thread, at::Generator generator, bool is_assumed) {
+    if (const auto state = state_of(thread, generator)) {
+        thread.draw.generator = thread.session->generators.number(generator.getIntrusivePtr());
+        thread.draw.seed = generator.current_seed();
+        thread.draw.state_before = *state;
+        thread.generator = std::move(generator);
+        thread.is_generator_assumed = is_assumed;
+    }
+}
+
 // A sparse tensor is marked as its dense value. An op of ours makes that from the indices and the
 // values, so that a difference can be followed back to them.
 bool mark_dense_value(const Thread &thread, const fd_place &where, const c10::TensorImpl *tensor) {
@@ -307,8 +352,17 @@ void begin_op(Thread &thread, const Rule &rule, Treatment treatment, Values inpu
         updating = report_launch(thread, rule, inputs);
     }
 #endif
+    const bool is_foreign = !rule.is_aten && treatment == Treatment::compute;
+    if (const auto gpu =
+            is_foreign && thread.session->follows_gpus ? gpu_of(inputs) : std::nullopt) {
+        assume_generator(thread, *gpu);
+    }
     for (uint32_t slot = 0; slot < inputs.size(); slot++) {
         const Use use = uses[slot];
+        if (is_foreign &&
+            report_foreign_buffer(thread, rule.names[slot], slot, use, inputs[slot])) {
+            continue;
+        }
         report_argument(thread, slot, use == Use::updates ? updating : use, inputs[slot]);
     }
     fd_call_start(thread.call.get());
@@ -331,7 +385,8 @@ void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &funct
             report_scalars(thread, FD_RESULT_SLOT, outputs[0]);
         }
         if (thread.generator.defined()) {
-            thread.draw.state_after = generator_state(thread.generator.unsafeGetGeneratorImpl());
+            thread.draw.state_after =
+                state_of(thread, thread.generator).value_or(thread.draw.state_before);
             if (thread.draw.state_after != thread.draw.state_before) {
                 fd_call_draw(thread.call.get(), &thread.draw);
             }
@@ -350,15 +405,27 @@ void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &funct
 }
 
 void note_generator(Thread &thread, Values inputs) {
-    if (thread.generator.defined()) {
+    if (thread.generator.defined() &&
+        (!thread.is_generator_assumed ||
+         state_of(thread, thread.generator) != thread.draw.state_before)) {
         return;
     }
     at::Generator generator = generator_of(thread, inputs);
     if (generator.device().is_cpu() || generator.device().is_cuda()) {
-        thread.draw.generator = thread.session->generators.number(generator.getIntrusivePtr());
-        thread.draw.seed = generator.current_seed();
-        thread.draw.state_before = generator_state(generator.unsafeGetGeneratorImpl());
-        thread.generator = std::move(generator);
+        follow_generator(thread, std::move(generator), false);
+    }
+}
+
+void assume_generator(Thread &thread, c10::DeviceIndex device) {
+    if (thread.session->follows_gpus) {
+        follow_generator(thread, default_gpu_generator(device), true);
+    }
+}
+
+void report_lent(const Thread &thread, const fd_operand &operand) {
+    fd_call_refer(thread.call.get(), &operand);
+    if (operand.storage) {
+        operand.storage->expects_data = true;
     }
 }
 

@@ -35,7 +35,17 @@ void begin_op(Thread &thread, const Rule &rule, Treatment treatment, Values inpu
 void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &function);
 // For an op that runs inside the one being recorded, or is that one.
 void note_generator(Thread &thread, Values inputs);
+// Code outside ATen draws from the GPU's default generator without saying so.
+void assume_generator(Thread &thread, c10::DeviceIndex device);
 void note_inner_outputs(Thread &thread, const at::RecordFunction &function);
+
+// Whether it was allocated in our sight, and nothing has written it.
+inline bool is_blank(const fd_storage *storage) {
+    return storage && storage->serial && !storage->has_data && !storage->expects_data;
+}
+
+// For a workspace, whose contents are neither an input nor a result.
+void report_lent(const Thread &thread, const fd_operand &operand);
 
 // A DTensor's local part. _adapters/dtensor.py has the other side.
 struct Shard {

@@ -77,7 +77,13 @@ const Names nondeterministic_on_cuda = {"convolution",
                                         "upsample_trilinear3d_backward",
                                         "reflection_pad1d_backward",
                                         "reflection_pad2d_backward",
-                                        "reflection_pad3d_backward"};
+                                        "reflection_pad3d_backward",
+                                        "_flash_attention_backward",
+                                        "_efficient_attention_backward",
+                                        "_cudnn_attention_backward",
+                                        "_scaled_dot_product_flash_attention_backward",
+                                        "_scaled_dot_product_efficient_attention_backward",
+                                        "_scaled_dot_product_cudnn_attention_backward"};
 
 bool holds_tensors(const c10::Argument &argument) {
     return argument.type()->str().find("Tensor") != std::string::npos;
@@ -184,6 +190,11 @@ Use use_of(const Rule &rule, std::string_view name, const c10::Argument &argumen
     if (among(name, update_running_statistics) && starts_with(argument.name(), "running_")) {
         return Use::updates;
     }
+    // Flash attention keeps all of its generator's state in the argument before this one.
+    if (ends_with(name, "flash_attention_backward") &&
+        among(argument.name(), {"unused", "philox_offset"})) {
+        return Use::shape_only;
+    }
     const bool lends_shape = ends_with(name, "_like") || starts_with(name, "new_");
     return is_first && lends_shape ? Use::shape_only : Use::reads;
 }
@@ -212,10 +223,11 @@ void describe_switches(Rule &rule, std::string_view name) {
         add_switch(rule, "beta", false, "self", unread);
     } else if (name == "_fused_sgd_") {
         add_switch(rule, "is_first_step", true, "momentum_buffer_list", Use::overwrites);
-    } else if (ends_with(name, "attention_backward")) {
-        // Without dropout, CUDA's attention kernels return these two unwritten.
-        add_switch(rule, "dropout_p", false, "philox_seed", Use::shape_only);
-        add_switch(rule, "dropout_p", false, "philox_offset", Use::shape_only);
+    } else if (std::count(rule.names.begin(), rule.names.end(), "dropout_p")) {
+        // Without dropout, attention kernels return their generator's state unwritten.
+        for (const char *state : {"philox_seed", "philox_offset", "rng_state"}) {
+            add_switch(rule, "dropout_p", false, state, Use::shape_only);
+        }
     }
 }
 
@@ -251,8 +263,8 @@ Rule rule_without_schema(std::string_view name, fd_recorder *recorder) {
 } // namespace
 
 const std::vector<Use> &uses_of(const Rule &rule, c10::ArrayRef<const c10::IValue> inputs) {
-    const bool is_switched =
-        rule.switch_slot >= 0 && inputs[rule.switch_slot].toScalar().toBool() == rule.switch_value;
+    const bool is_switched = rule.switch_slot >= 0 && inputs[rule.switch_slot].isScalar() &&
+                             inputs[rule.switch_slot].toScalar().toBool() == rule.switch_value;
     return is_switched ? rule.switched_uses : rule.uses;
 }
 
@@ -270,6 +282,7 @@ Rule make_rule(const at::RecordFunction &function, fd_recorder *recorder) {
 
     Rule rule;
     rule.has_schema = true;
+    rule.is_aten = space == "aten";
     rule.treatment = treat(*op, space, name);
     rule.pattern = pattern_of(name);
     describe_dispatch(rule, *op, space == "aten");

@@ -16,6 +16,7 @@ enum class Treatment : uint8_t {
     look_inside, // the ops that it calls are recorded instead
     look_inside_wrapper,
     ignore,
+    capture, // into a CUDA graph
     compute,
     view,
     hold, // record_stream
@@ -45,6 +46,7 @@ struct Rule {
     fd_pattern pattern = FD_EXCHANGE;
     int non_blocking_slot = -1;
     bool has_schema = false;
+    bool is_aten = false;
     bool draws = false;
     bool is_nondeterministic_on_cuda = false;
     // A composite op is made of others, except on the devices that have a kernel for it.

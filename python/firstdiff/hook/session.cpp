@@ -27,6 +27,7 @@ constexpr int deepest_stack = 256;
 
 std::atomic<Session *> current{nullptr};
 std::atomic<int> visitors{0};
+thread_local bool is_ignored = false;
 
 // The child's copy of the session may be locked by a thread that the child does not have.
 void forget_session() {
@@ -62,6 +63,11 @@ bool is_tracing() {
     using Key = c10::impl::TorchDispatchModeKey;
     return Modes::any_modes_set() && (Modes::get_mode(Key::FAKE) || Modes::get_mode(Key::PROXY) ||
                                       Modes::get_mode(Key::FUNCTIONAL));
+}
+
+void ignore_this_thread() {
+    is_ignored = true;
+    with_thread([](Thread &thread) { thread.muted = 1; });
 }
 
 void publish_session(Session *session) {
@@ -102,6 +108,7 @@ Thread &Visit::thread() const {
     fresh->session = session_;
     fresh->generation = session_->generation;
     fresh->number = session_->threads++;
+    fresh->muted = is_ignored;
     fresh->next_sequence_number = at::sequence_number::peek();
     // A thread that starts a backward pass has been here before it.
     fresh->is_autograd_worker = torch::autograd::get_current_graph_task_id() != -1;

@@ -90,6 +90,7 @@ struct Thread {
     std::vector<Destination> destinations;
     std::vector<Inner> inner;
     at::Generator generator;
+    bool is_generator_assumed = false;
     fd_draw draw{};
 
     FlatMap<uint64_t> frame_ids;                        // each plus 1
@@ -111,6 +112,9 @@ struct Thread {
 
 // Compilers and DTensor try ops out on tensors that have no values.
 bool is_tracing();
+
+// Mutes the calling thread for good, in later sessions too.
+void ignore_this_thread();
 
 // Makes `session` the one that threads visit. Ending it waits for the visits under way.
 void publish_session(Session *session);

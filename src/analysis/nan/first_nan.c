@@ -46,6 +46,11 @@ static fd_values reads_behind(fd_walk *walk, const fd_value *value) {
     return reads;
 }
 
+static bool is_padded(const fd_value *write) {
+    return write->position == 1 && fd_not_finite(write->access) == FD_HAS_INF &&
+           fd_node_is(write->node, FD_OP_PADS_WITH_INF);
+}
+
 /* The earliest write with one of `flags` that feeds `value`, or NULL. */
 static fd_value *not_finite_source(fd_walk *walk, const fd_value *value, unsigned flags) {
     const fd_values reads = reads_behind(walk, value);
@@ -56,7 +61,7 @@ static fd_value *not_finite_source(fd_walk *walk, const fd_value *value, unsigne
         }
         const fd_values writes = fd_sources_of(&walk->flow, reads.items[i]).writes;
         for (size_t k = 0; k < writes.count; k++) {
-            if ((fd_not_finite(writes.items[k]->access) & flags) &&
+            if ((fd_not_finite(writes.items[k]->access) & flags) && !is_padded(writes.items[k]) &&
                 is_earlier(writes.items[k], earliest)) {
                 earliest = writes.items[k];
             }

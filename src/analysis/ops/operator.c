@@ -9,6 +9,7 @@
  * reads, and it may use state that is not recorded. fd_retype_for_kernels corrects the candidates
  * of all rules for that. */
 #include "analysis/ops/rules.h"
+#include "trace/reader.h"
 
 /* An entry of fd_walk.amplification has a count of calls in these low bits, and above them the
  * largest magnification. */
@@ -27,6 +28,10 @@ static const char *restrided_input(fd_walk *walk, const fd_op *a, const fd_op *b
     return NULL;
 }
 
+static bool is_pinned(const fd_node *node) {
+    return fd_fact_at(&fd_trace_of(node)->process->facts, "setting.pinned", INT64_MAX);
+}
+
 static void add_operator_details(fd_walk *walk, const fd_candidate *candidate,
                                  fd_finding *finding) {
     fd_op_details *details = fd_new_op_details(walk, candidate, finding);
@@ -35,6 +40,7 @@ static void add_operator_details(fd_walk *walk, const fd_candidate *candidate,
         .environment = fd_numeric_env_diffs(walk->report, nodes[0], nodes[1]),
         .restrided_input = restrided_input(walk, nodes[0]->op, nodes[1]->op),
         .is_nondeterministic = nodes[0]->op->site->traits & FD_NONDETERMINISTIC,
+        .is_pinned = is_pinned(nodes[0]) && is_pinned(nodes[1]),
         .is_opaque = !fd_node_is(nodes[0], FD_OP_ATEN),
         .is_fused = fd_node_is(nodes[0], FD_OP_GENERATED)};
     if (candidate->type == FD_OTHER_KERNEL_CONSTANT) {
@@ -94,7 +100,8 @@ void fd_check_jump(fd_walk *walk, fd_value *const writes[2], const fd_read_diff 
 
 static bool has_unseen_work(const fd_step_graph *graph) {
     for (size_t i = 0; i < graph->step.op_count; i++) {
-        if (fd_hides_work(graph->nodes[i].op->site)) {
+        if (fd_hides_work(graph->nodes[i].op->site) ||
+            fd_node_is(&graph->nodes[i], FD_OP_GRAPH_REPLAY)) {
             return true;
         }
     }
@@ -113,7 +120,8 @@ static bool fills_what_it_reads(const fd_value *read) {
 }
 
 /* What unseen code writes looks like memory that changed, or that nothing wrote. A backend other
- * than Inductor may run such code in any compiled region, and returns its results in new memory. */
+ * than Inductor may run such code in any compiled region, and returns its results in new memory. A
+ * CUDA graph may write memory that no tensor of its capture stands for any more. */
 static bool could_be_unseen_code(const fd_candidate *candidate) {
     const bool looks_so =
         candidate->cause == FD_CAUSE_UNSEEN_WRITE || candidate->cause == FD_CAUSE_UNINITIALIZED;

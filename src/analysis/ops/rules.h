@@ -86,6 +86,11 @@ void fd_check_jump(fd_walk *walk, fd_value *const writes[2], const fd_read_diff 
 /* Corrects the type of a candidate that lies at a kernel, or behind unseen work. */
 void fd_retype_for_kernels(fd_walk *walk, fd_candidate *candidate);
 
+/* lent.c */
+
+/* Whether two reads that differ are of memory whose contents their kernel does not use. */
+bool fd_is_lent(fd_walk *walk, fd_value *a, fd_value *b);
+
 /* code_path.c */
 
 /* `writes` feed the two reads, and have no counterparts that do. `error` is that of the reads. */

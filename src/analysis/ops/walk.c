@@ -66,6 +66,7 @@ void fd_walk_end_step(fd_walk *walk) {
                       .amplification = walk->amplification,
                       .past_state = {walk->past_state[0], walk->past_state[1]},
                       .reordered = walk->reordered,
+                      .lent = walk->lent,
                       .feedback_places = walk->feedback_places,
                       .stamp = walk->stamp};
 }

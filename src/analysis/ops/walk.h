@@ -100,6 +100,7 @@ struct fd_walk {
     fd_map amplification;   /* by site: the most that it has magnified an error, and how often */
     fd_map past_state[2];   /* the contents of state that differed: the latest, and those before */
     fd_map reordered;       /* the sites whose lists or operands were seen in another order */
+    fd_map lent;            /* the arguments of kernels that have proved to be no inputs */
     fd_map feedback_places; /* see feedback.c */
     uint64_t stamp;         /* the last that a search has marked nodes with */
 

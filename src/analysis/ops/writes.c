@@ -128,6 +128,18 @@ static bool may_be_padding(const fd_value *buffer) {
     return false;
 }
 
+static fd_pairs without_lent_memory(fd_walk *walk, const fd_pairs *pairs) {
+    fd_pairs inputs = {0};
+    for (size_t i = 0; i < pairs->count; i++) {
+        fd_value *const *reads = pairs->items[i].sides;
+        if (!fd_values_differ(reads[0]->access, reads[1]->access) ||
+            !fd_is_lent(walk, reads[0], reads[1])) {
+            FD_PUSH(walk->scratch, inputs, pairs->items[i]);
+        }
+    }
+    return inputs;
+}
+
 /* Explains each pair of inputs that differs. */
 static operands explain_inputs(fd_walk *walk, const fd_pairs *pairs, fd_query query) {
     operands found = {.inputs.error_is_whole = true};
@@ -308,6 +320,7 @@ void fd_explain_writes(fd_walk *walk, fd_value *a, fd_value *b) {
         blame_lists(walk, writes, &query);
         return;
     }
-    const operands found = explain_inputs(walk, &pairs, query);
+    const fd_pairs used = without_lent_memory(walk, &pairs);
+    const operands found = explain_inputs(walk, &used, query);
     blame_op(walk, writes, &found, &query);
 }

@@ -490,7 +490,11 @@ void fd_word_other_result(fd_wording *to) {
                      op->restrided_input);
         advise(to, fd_phrase(to, "Give that input the same memory layout %s, with contiguous().",
                              in_both(to)));
-    } else if (op->is_nondeterministic) {
+    } else if (op->is_nondeterministic && op->is_pinned && !op->environment.count) {
+        advise(to,
+               "--deterministic was on. If PyTorch warned that this op has no deterministic form, "
+               "use another op; if it did not, run `firstdiff check` on each host.");
+    } else if (op->is_nondeterministic && !op->is_pinned) {
         advise(to,
                "Record with --deterministic, or call torch.use_deterministic_algorithms(True).");
     } else if (op->environment.count) {
@@ -523,8 +527,9 @@ void fd_word_kernel_constant(fd_wording *to) {
                             fd_number_text(to->arena, constants[0], false),
                             fd_number_text(to->arena, constants[1], false));
     note_fusion(to);
-    advise(to, "Find where this value is set in each run; TORCHDYNAMO_DISABLE=1 shows the op that "
-               "takes it.");
+    advise(to, details_of(to)->op.is_fused ? "Find where this value is set in each run; "
+                                             "TORCHDYNAMO_DISABLE=1 shows the op that takes it."
+                                           : "Find where this value is set in each run.");
 }
 
 void fd_word_kernel_code(fd_wording *to) {

@@ -15,6 +15,7 @@ from support.jobs import run_firstdiff
 
 PRINT_ENVIRONMENT = jobs.python("-c", "import json, os; print(json.dumps(dict(os.environ)))")
 PINS = ["PYTHONHASHSEED", "CUBLAS_WORKSPACE_CONFIG", "NCCL_ALGO", "NCCL_PROTO", "MKL_CBWR"]
+PINS += ["NVTE_ALLOW_NONDETERMINISTIC_ALGO", "FLASH_ATTENTION_DETERMINISTIC"]
 
 
 def test_streams_and_status_pass_through(tmp_path):

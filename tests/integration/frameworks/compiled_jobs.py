@@ -5,6 +5,7 @@ import ctypes
 import json
 import runpy
 import sys
+import types
 from pathlib import Path
 
 import torch
@@ -19,7 +20,9 @@ EXTENSION = """
 #include <ATen/ops/empty_like.h>
 #include <torch/csrc/utils/pybind.h>
 static float slip = 0;
-at::Tensor scale(at::Tensor x, at::Tensor copy, double factor) {
+// As in Transformer Engine, no signature says that it takes tensors.
+at::Tensor scale(pybind11::handle input, pybind11::handle holder, double factor) {
+    at::Tensor x = input.cast<at::Tensor>(), copy = holder.attr("data").cast<at::Tensor>();
     at::Tensor y = at::empty_like(x);
     for (int64_t i = 0; i < x.numel(); i++) {
         y.data_ptr<float>()[i] = copy.data_ptr<float>()[i] = x.data_ptr<float>()[i] * factor + slip;
@@ -162,7 +165,7 @@ def extension_variants(folder):
     def scale(x, factor, slip):
         copy = torch.zeros_like(x)
         extension.set_slip(slip)
-        return extension.scale(x, copy, factor) + copy
+        return extension.scale(x, types.SimpleNamespace(data=copy), factor) + copy
 
     return variants_around(scale)
 

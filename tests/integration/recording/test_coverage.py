@@ -103,7 +103,7 @@ def test_a_report_counts_the_ops_whose_tensors_it_could_not_read(recorded):
 def test_unseen_code_makes_the_share_a_ceiling(recorded):
     def job():
         workloads.train()
-        sessions.current.hook.region(sessions.current.trace.id_of("CUDA graph"))
+        sessions.current.hook.region(sessions.current.trace.id_of("CUDA graph"), False)
 
     run = recorded(job)
     report = firstdiff.diff(run, run)

@@ -159,7 +159,7 @@ def test_a_kernel_that_raises_leaves_the_recording_whole(recorded):
 
 def test_what_changes_behind_unseen_code_gets_no_confident_cause(recorded):
     def job(spoil_at):
-        sessions.current.hook.region(sessions.current.trace.id_of("CUDA graph"))
+        sessions.current.hook.region(sessions.current.trace.id_of("CUDA graph"), False)
         training(spoil_at=spoil_at)
 
     report = firstdiff.diff(recorded(job, None), recorded(job, 0))
