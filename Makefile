@@ -13,6 +13,7 @@ BENCH_ARGS ?=
 ACCURACY_ARGS ?=
 VERDICTS_ARGS ?=
 ROUNDING_ARGS ?=
+GPU_CHECK_ARGS ?=
 FUZZ_SECONDS ?= 60
 CLANG ?= clang
 
@@ -77,7 +78,7 @@ gpu-check:
 	    $(MAKE) --no-print-directory $(addprefix $(VENV)/has-,build torch test) || exit; \
 	    python=$(tools)/python; \
 	fi; \
-	"$$python" tests/gpu/check.py --build $(BUILD)/gpu-check --jobs $(JOBS)
+	"$$python" tests/gpu/check.py --build $(BUILD)/gpu-check --jobs $(JOBS) $(if $(ZLIB),--zlib '$(ZLIB)') $(GPU_CHECK_ARGS)
 
 fuzz: $(VENV)/has-build
 	@command -v $(CLANG) >/dev/null || \
