@@ -6,6 +6,7 @@ CMake's list of commands is not enough: it lacks the hook, which is compiled ins
 import argparse
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -29,8 +30,8 @@ def arguments_for(source: Path, build: Path, built: set[Path]) -> list[str] | No
         return ["-p", str(build)]
     if source.is_relative_to(HOOK) or source.name == HOOK_UNIT:
         return ["--", *hook_build.compile_flags(source), "-Wall", "-Wextra"]
-    if "#include <cuda" in source.read_text():
-        return ["--", *C_FLAGS, "-isystem", str(CUDA_HEADERS)] if (CUDA_HEADERS / "cuda.h").exists() else None
+    if header := re.search(r"#include <((?:cuda|nccl)\w*\.h)>", source.read_text()):
+        return ["--", *C_FLAGS, "-isystem", str(CUDA_HEADERS)] if (CUDA_HEADERS / header[1]).exists() else None
     if not source.is_relative_to(ROOT / "src"):
         return ["--", *C_FLAGS, f"-I{ROOT}/tests", '-DFD_TEST_DATA="."']
     if source.stem.startswith("neon") and shutil.which(f"{ARM}-gcc"):

@@ -257,7 +257,7 @@ FD_API void *fd_hook_end_capture() {
     std::unique_ptr<firstdiff::CapturedGraph> graph;
     firstdiff::with_thread([&](firstdiff::Thread &thread) {
         // A capture may have begun before the recording did.
-        if (thread.session->captures > 0 && --thread.session->captures == 0) {
+        if (thread.session->captures > 0 && thread.session->captures.fetch_sub(1) == 1) {
             const std::lock_guard<std::mutex> held(firstdiff::capture_lock);
             graph.reset(std::exchange(firstdiff::under_way, nullptr));
         }
