@@ -7,6 +7,7 @@ import sys
 import analysis
 import fingerprinting
 import replicas
+import rollouts
 import torch
 import training
 
@@ -15,6 +16,7 @@ BENCHMARKS = {
     "training": training.run,
     "analysis": analysis.run,
     "replicas": replicas.run,
+    "rollouts": rollouts.run,
 }
 
 

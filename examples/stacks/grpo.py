@@ -3,50 +3,51 @@
 import sys
 import tempfile
 
+import pyarrow
 import torch
 from datasets import Dataset
 from peft import LoraConfig
 from trl import GRPOConfig, GRPOTrainer
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-PROMPTS = ["The capital of France is", "Once upon a time, in a small village by the sea, there lived", "Two plus two"]
+PROMPTS = ["The capital of France is", "Once upon a time, in a small village by the sea, there lived"]
 
 
 def shortness(completions, **_):
     return [-float(len(text)) for text in completions]
 
 
-def plant(trainer, fault):
-    """Each fault is in one of the two passes alone."""
+def plant(model, fault):
+    if fault == "mask":
+        # Only the trainer's pass has labels.
+        call = model._call_impl
+        model._call_impl = lambda **inputs: call(
+            **inputs | ({"attention_mask": torch.ones_like(inputs["attention_mask"])} if "labels" in inputs else {})
+        )
+    elif fault == "positions":
+        sampler = model.get_base_model() if hasattr(model, "get_base_model") else model
+        update = sampler._update_model_kwargs_for_generation
 
-    def change_inputs(_, args, inputs):
-        is_sampling = inputs.get("past_key_values") is not None
-        if fault == "mask" and not is_sampling:
-            inputs["attention_mask"] = torch.ones_like(inputs["attention_mask"])
-        if fault == "positions" and is_sampling and inputs["input_ids"].shape[1] == 1:
-            inputs["position_ids"] = inputs["position_ids"] + 1
-        return args, inputs
+        def skip_a_position(*args, **kwargs):
+            inputs = update(*args, **kwargs)
+            return inputs | {"position_ids": inputs["position_ids"] + 1}
 
-    if fault == "temperature":
-        trainer.temperature = 1.0
-    elif fault:
-        wrapper = trainer.model
-        model = wrapper.get_base_model() if hasattr(wrapper, "get_base_model") else wrapper
-        for module in {wrapper, model}:
-            module.register_forward_pre_hook(change_inputs, with_kwargs=True)
+        sampler._update_model_kwargs_for_generation = skip_a_position
 
 
-def train(uses_lora, fault=None, dtype="bfloat16"):
+def train(uses_lora, fault=None, steps=2):
     with tempfile.TemporaryDirectory() as folder:
         settings = GRPOConfig(
             output_dir=folder,
-            max_steps=2,
+            max_steps=steps,
+            shuffle_dataset=False,
             per_device_train_batch_size=4,
             num_generations=2,
-            max_completion_length=8,
+            max_completion_length=5,
             temperature=0.7,
+            generation_kwargs={"temperature": 1.0} if fault == "temperature" else None,
             learning_rate=1e-4,
-            model_init_kwargs={"dtype": dtype},
+            model_init_kwargs={"dtype": "bfloat16"},
             bf16=False,
             use_cpu=True,
             save_strategy="no",
@@ -56,10 +57,11 @@ def train(uses_lora, fault=None, dtype="bfloat16"):
             MODEL,
             shortness,
             settings,
-            Dataset.from_dict({"prompt": PROMPTS * 2}),
+            # With a fingerprint of its own, the table need not be pickled.
+            Dataset(pyarrow.table({"prompt": PROMPTS * 2}), fingerprint="prompts"),
             peft_config=LoraConfig(r=4, task_type="CAUSAL_LM") if uses_lora else None,
         )
-        plant(trainer, fault)
+        plant(trainer.model, fault)
         trainer.train()
 
 

@@ -124,6 +124,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     fd_report *report = NULL;
     check_report(fd_diff(runs[0].folder, runs[1].folder, NULL, &report, NULL), &report);
     check_report(fd_races(runs[0].folder, NULL, &report, NULL), &report);
+    check_report(fd_rollouts(runs[0].folder, NULL, &report, NULL), &report);
     check_report(fd_first_nan(runs[0].folder, NULL, &report, NULL), &report);
     check_report(fd_replicas(runs[0].folder, NULL, &report, NULL), &report);
     return 0;

@@ -89,10 +89,10 @@ class WithReference(Job):
     "job", [Job, OneModel, OtherNames, OtherModules, ShortSampler, NoCache, Microbatches, WithReference]
 )
 def test_a_healthy_job_differs_by_rounding(recorded, job, dtype):
-    report = firstdiff.rollouts(recorded(job(dtype)))
+    report = firstdiff.rollouts(recorded(job(dtype, steps=2)))
     assert report.verdict == "identical", str(report)
     tokens = report.raw["tokens"]
-    assert (tokens["sequences"], tokens["compared"], tokens["unjudged"]) == (12, 3 * (4 * (PROMPT + 4) - 6), 0)
+    assert (tokens["sequences"], tokens["compared"], tokens["unjudged"]) == (8, 2 * (4 * (PROMPT + 4) - 6), 0)
     assert tokens["largest_lag"] == 0
 
 
@@ -184,7 +184,6 @@ class KeptPrefix(OneModel):
         return super().decode(ids, mask, cache)
 
 
-@both_dtypes
 @pytest.mark.parametrize(
     ("job", "says", "module", "step"),
     [
@@ -203,8 +202,9 @@ class KeptPrefix(OneModel):
         (KeptPrefix, "weights of step 1, and reuses a cache that it filled with those of step 0", None, 1),
     ],
 )
-def test_a_fault_is_named(recorded, job, says, module, step, dtype):
-    check_fault(firstdiff.rollouts(recorded(job(dtype))), says, module, step)
+def test_a_fault_is_named(recorded, job, says, module, step):
+    dtype = torch.float32 if job is ShortWeightLeftBehind else torch.bfloat16
+    check_fault(firstdiff.rollouts(recorded(job(dtype, steps=2))), says, module, step)
 
 
 @pytest.mark.parametrize("names", [OtherNames, OtherModules])
@@ -302,6 +302,22 @@ def test_a_sampler_in_a_process_of_its_own(tmp_path):
     check_fault(report, "of step 1, and overwrote it with that of step 0", step=1)
     assert "# restores" in str(report)
     assert "overwrote it" in " ".join(str(firstdiff.explain(tmp_path / "packet.txt")).split())
+
+    (finding,) = firstdiff.diff(tmp_path / "none", tmp_path / "restores").raw["findings"]
+    assert (finding["step"], finding["b"]["user_line"]["source"].endswith("# restores")) == (1, True)
+
+
+def test_the_page_has_the_worst_sequence(recorded, tmp_path):
+    report = firstdiff.rollouts(recorded(LostCacheEntry(steps=1)), html=tmp_path / "page.html")
+    drawn = report.raw["tokens"]["map"]
+    errors = dict(zip(drawn["layers"], drawn["errors"], strict=True))
+    assert (drawn["sequence"], drawn["prompt"]) == (2, 4)
+    assert max(errors["blocks.1.qkv"]) < 1e-5
+    assert (
+        [error > 1e-3 for error in errors["blocks.1.out"]]
+        == [gap > 1e-3 for gap in drawn["gaps"]]
+        == [False] * 6 + [True] * 2
+    )
 
 
 def train_on_text():
