@@ -511,7 +511,7 @@ static void list_source(const fd_token_comparison *comparison, size_t layer) {
         if (error > 0 && !ops.ends[0]) {
             ops = region_of(comparison, pair, layer);
         }
-        if (isnan(error) || (pair->match == tainted && attends(&ops))) {
+        if (isnan(error) || (tainted && pair->match == tainted && attends(&ops))) {
             continue;
         }
         details.compared++;
@@ -520,7 +520,8 @@ static void list_source(const fd_token_comparison *comparison, size_t layer) {
         squares += error * error;
     }
     const double share = comparison->floor > FD_ERROR_FLOOR ? 0 : FD_LEAST_SHARE_OF_A_SOURCE;
-    if ((double)details.differing > share * (double)details.compared) {
+    if (ops.ends[0] && ops.ends[1] &&
+        (double)details.differing > share * (double)details.compared) {
         details.source = result_dtype(ops.ends[0]) != result_dtype(ops.ends[1]) ? FD_FROM_DTYPE
                          : decoded && attends(&ops)                             ? FD_FROM_CACHE
                                                                                 : FD_FROM_BATCH;

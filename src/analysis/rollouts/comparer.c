@@ -214,7 +214,7 @@ static void note_sampler_lag(rollout_search *state, const fd_match *match, const
                              const fd_weight_check *check) {
     int64_t later_steps = 0;
     for (size_t i = state->step_times.count;
-         i-- > 0 && state->step_times.items[i] >= sampler->time;) {
+         i > 0 && state->step_times.items[i - 1] >= sampler->time; i--) {
         later_steps++;
     }
     const int64_t behind = state->search.step + 1 - later_steps - check->held_until;

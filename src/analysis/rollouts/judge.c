@@ -48,8 +48,10 @@ static void measure_rows(fd_token_comparison *comparison, size_t layer) {
         fd_token_pair *pair = &comparison->pairs.items[i];
         const fd_row *a = fd_row_at(pair->sides[0], layer);
         const fd_row *b = fd_row_at(pair->sides[1], layer);
-        const double error =
-            a && b && pair->flipped_at > layer ? relative_error(a, b, found->least_norm) : NAN;
+        if (!a || !b || pair->flipped_at <= layer) {
+            continue;
+        }
+        const double error = relative_error(a, b, found->least_norm);
         if (isnan(error)) {
             continue;
         }
