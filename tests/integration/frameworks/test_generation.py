@@ -10,7 +10,7 @@ def test_the_report_says_that_a_cache_only_rounds_otherwise(runs_of):
     report = firstdiff.diff(*runs)
     assert report.verdict == "diverged"
     (tolerance,) = re.findall(r"no more than rounding.* --tolerance (\S+)\.$", "\n".join(report.warnings), re.MULTILINE)
-    assert firstdiff.diff(*runs, tolerance=float(tolerance)).verdict == "identical"
+    assert firstdiff.diff(*runs, tolerance=tolerance).verdict == "identical"
 
 
 def test_a_fault_is_not_taken_for_rounding(runs_of):
