@@ -117,6 +117,11 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
  * independent errors than this. Chosen. */
 #define FD_MOST_INDEPENDENT_ERRORS 1024.0
 
+/* A vector's gradient whose norm rests on no more elements than this has no gain apart from their
+ * errors. In pretrained GPT-2, that of the last norm rests on 6, and moves by 9% between two
+ * attention kernels in bfloat16. This one was set on seed 1. */
+#define FD_FEW_OUTLIERS 8.0
+
 /* A gradient's terms are taken to be at least this share of a typical gradient. That of a bias in
  * front of a norm, which is all noise, then passes in every healthy pair. */
 #define FD_CANCELLING_SHARE 0.3

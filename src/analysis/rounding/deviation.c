@@ -117,7 +117,12 @@ static double undirected_gain(const fd_step_judge *step, const fd_boundary *boun
             ? fmax(sqrt(fmax(0, found->own_error * found->own_error - shrinkage * shrinkage)),
                    fmin(found->own_error, step->level.error) / 2)
             : fmax(step->level.error * cancellation, bias_error);
-    return rest * rest + rest / sqrt(effective_count(boundary));
+    /* Where a few outliers make the norm of a long sum, its gain is simply their error. */
+    const double count = effective_count(boundary);
+    const double share =
+        fd_long_sum_factor(step, boundary) > 1 ? fmin(1, FD_FEW_OUTLIERS / count) : 0;
+    const double noise = fmax(rest, fmax(found->own_error, shrinkage) * share * share);
+    return rest * rest + noise / sqrt(count);
 }
 
 static double least_gain(const fd_step_judge *step, const fd_boundary *boundary,
