@@ -424,6 +424,23 @@ static bool is_made_by_both(const fd_value *write, const fd_value *other) {
            (counterpart->access->storage == other->access->storage || other_side_has(write));
 }
 
+/* The copy that this side alone made, in an earlier step, and has read since in place of what the
+ * other side reads; or NULL. It restarts an average, for one, and the search has seen through it.
+ */
+static fd_node *replacing_copy(fd_walk *walk, const fd_value *other_read,
+                               const fd_values *other_writes) {
+    fd_value *own_read = fd_counterpart(other_read);
+    const fd_values writes =
+        own_read ? fd_sources_of(&walk->flow, own_read).writes : (fd_values){0};
+    fd_node *copy =
+        writes.count == 1 && fd_copied_from(writes.items[0]) ? writes.items[0]->node : NULL;
+    return copy && !fd_partner(copy) && copy->graph != own_read->node->graph &&
+                   other_writes->count == 1 &&
+                   copy->graph->number == other_writes->items[0]->node->graph->number
+               ? copy
+               : NULL;
+}
+
 /* Chooses among the last four cases of fd_blame_code_path. */
 static fd_candidate *path_candidate(fd_walk *walk, fd_value *const reads[2],
                                     const fd_values writes[2], const fd_ancestry sides[2],
@@ -438,6 +455,9 @@ static fd_candidate *path_candidate(fd_walk *walk, fd_value *const reads[2],
         fd_value *later = writes[side].items[0];
         nodes[side] =
             step_gap && !is_made_by_both(later, writes[!side].items[0]) ? later->node : NULL;
+    }
+    for (int side = 0; side < 2 && !nodes[0] && !nodes[1]; side++) {
+        nodes[side] = replacing_copy(walk, reads[!side], &writes[!side]);
     }
     if (!nodes[0] && !nodes[1]) {
         fd_candidate *candidate =
@@ -595,8 +615,12 @@ void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values
         }
     }
     fd_candidate *candidate = path_candidate(walk, reads, writes, sides, query);
-    candidate->values[0] = reads[0];
-    candidate->values[1] = reads[1];
+    for (int side = 0; side < 2; side++) {
+        const bool is_replaced =
+            candidate->type == FD_OTHER_OPS &&
+            fd_candidate_node(candidate) == replacing_copy(walk, reads[!side], &writes[!side]);
+        candidate->values[side] = is_replaced ? fd_counterpart(reads[!side]) : reads[side];
+    }
     candidate->error = isnan(error) ? query->effect : error;
     if (candidate->type == FD_OTHER_TENSOR ||
         fd_op_is(fd_candidate_node(candidate)->op->site->node, FD_NODE_ACCUMULATES)) {

@@ -134,3 +134,14 @@ def test_an_average_is_not_paired_with_a_model_that_ran_while_a_step_stayed_open
 
     report = firstdiff.diff(recorded(job, 0), recorded(job, 1))
     assert (report.verdict, report.raw["offset"]) == ("identical", 2), str(report)
+
+
+@scenario("aten::clone runs only in run B")
+def test_an_average_that_starts_again_is_placed_at_its_copy(bad):
+    model, (inputs, labels) = mlp(), batches()
+    optimizer, average = adam(model), model[0].weight.detach().clone()
+    for step, (x, y) in enumerate(zip(inputs, labels, strict=True)):
+        if bad and step == 3:
+            average = model[0].weight.detach().clone()  # finds: code_path at step 3
+        learn(optimizer, model(x), y)
+        average.lerp_(model[0].weight.detach(), 0.1).sum().item()
