@@ -358,10 +358,11 @@ def test_a_checkpoint_that_differs_in_a_dropped_step_is_not_passed(tmp_path):
     assert report.verdict == "inconclusive" and "do not save the same tensors" in report.warnings[0]
 
 
-def test_a_comparison_at_boundaries_claims_only_training_state(recorded):
+def test_at_boundaries_only_a_number_leaves_these_results_out(recorded):
     saved, watched = ([recorded(exported, scale, kind) for scale in (2, 3)] for kind in ("saved", "watched"))
-    assert "what is saved or read out were not compared" in str(firstdiff.diff(*saved, boundaries=True))
-    assert firstdiff.diff(*watched, boundaries=True).verdict == "inconclusive"
+    assert "what is saved or read out were not compared" in str(firstdiff.diff(*saved, boundaries=True, tolerance=1e-4))
+    assert firstdiff.diff(*watched, boundaries=True, tolerance=1e-4).verdict == "inconclusive"
+    assert [firstdiff.diff(*runs, boundaries=True).verdict for runs in (saved, watched)] == ["diverged"] * 2
 
 
 def test_renamed_tensors_that_one_line_saves_for_two_callers_are_compared(recorded):

@@ -1,7 +1,5 @@
 """`generate` with a cache against `generate` without one: other ops on other shapes, for the same logits."""
 
-import re
-
 import firstdiff
 
 
@@ -9,8 +7,8 @@ def test_the_report_says_that_a_cache_only_rounds_otherwise(runs_of):
     runs = runs_of("cached") / "clean", runs_of("uncached") / "clean"
     report = firstdiff.diff(*runs)
     assert report.verdict == "diverged"
-    (tolerance,) = re.findall(r"no more than rounding.* --tolerance (\S+)\.$", "\n".join(report.warnings), re.MULTILINE)
-    assert firstdiff.diff(*runs, tolerance=tolerance).verdict == "identical"
+    assert any(warning.endswith("add --tolerance auto.") for warning in report.warnings)
+    assert firstdiff.diff(*runs, tolerance="auto").verdict == "identical"
 
 
 def test_a_fault_is_not_taken_for_rounding(runs_of):
