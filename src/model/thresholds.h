@@ -183,6 +183,9 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
 #define FD_AUDITED_ROUNDINGS 8.0
 /* And by this much in any dtype, since fast forms of exp, erf and the like are no fault. Chosen. */
 #define FD_LEAST_AUDITED_ERROR 1e-4
+/* PyTorch's own ops get one rounding more for each term of their longest sum, until those make this
+ * error. On the CPU a channels-last bias gradient of 70,000 terms is off by 280 roundings. */
+#define FD_LARGEST_SUM_DRIFT 0.02
 /* An element may be off by float16's smallest number or, in other dtypes, by one whose square
  * underflows in float32. */
 #define FD_SMALLEST_FLOAT16 0x1p-24

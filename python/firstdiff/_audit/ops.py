@@ -5,6 +5,7 @@ The arguments are copied before the job's own call, and every twin runs on copie
 
 import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -141,6 +142,8 @@ class _Comparison:
             return None
         self.outputs = [self._describe(result) for result in self.results]
         record = {"check": "op", "op": self.call.name, "runs": runs, "epsilon": self.epsilon, "outputs": self.outputs}
+        sizes = [tensor.numel() for tensor in self.inputs + self.results if tensor.ndim and tensor.numel()]
+        record["longest_sum"] = max(sizes, default=1) // min(sizes, default=1)
         if other is not None:
             if not are_same(self.call.used(self.call.live, "r"), self.call.used(self.call.arguments, "r")):
                 raise Unchecked("changing")
@@ -214,18 +217,22 @@ class _Comparison:
         change, base = (widened, self._wide) if self._wide else (contiguous, self._twin(contiguous))
         for output in self.outputs:
             output["sensitivity"] = 0 if base else math.inf
-        for seed in range(_NUDGES if base else 0):
+        # PyTorch may add up in order. Partial sums then grow with the terms' magnitudes, as a nudge upwards does.
+        seeds = [*range(_NUDGES), *([None] if self.call.is_aten else [])]
+        for seed in seeds if base else ():
             nudged = self._twin(functools.partial(self._nudged, change, seed))
             for output, a, b in zip(self.outputs, base or (), nudged or (), strict=False):
                 is_lost = a.shape != b.shape or bool((as_reals(a).isfinite() != as_reals(b).isfinite()).any())
                 output["sensitivity"] = max(output["sensitivity"], math.inf if is_lost else distance(a, b))
 
-    def _nudged(self, change: Callable[[Any], Any], seed: int, arguments: Any) -> Any:
-        seeds = iter(range(seed << 20, (seed + 1) << 20))
+    def _nudged(self, change: Callable[[Any], Any], seed: int | None, arguments: Any) -> Any:
+        seeds = itertools.count((seed or 0) << 20)
 
         def nudge(tensor: Tensor) -> Tensor:
             if tensor.dtype not in MEASURABLE:
                 return tensor
+            if seed is None:
+                return tensor + self.epsilon * tensor.abs()
             return (tensor * (1 + self.epsilon * tensors.noise_like(tensor, next(seeds)))).to(tensor.dtype)
 
         return mapped(change(arguments), nudge)

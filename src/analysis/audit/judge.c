@@ -48,13 +48,17 @@ static double allowed_error(const fd_json_node *op, const fd_json_node *output,
     const double norm = figure(output, "norm");
     const double epsilon = figure(op, "epsilon");
     /* Some of PyTorch's own kernels add up in a short dtype, by design. */
-    const bool may_add_naively =
-        epsilon < FD_LEAST_AUDITED_ERROR || fd_op_is(fd_json_text_at(op, "op", ""), FD_OP_ATEN);
+    const bool is_pytorchs = fd_op_is(fd_json_text_at(op, "op", ""), FD_OP_ATEN);
+    const bool may_add_naively = epsilon < FD_LEAST_AUDITED_ERROR || is_pytorchs;
     const double terms = may_add_naively ? (double)count_at(output, "terms") : 0;
     const double roundings = FD_AUDITED_ROUNDINGS + sqrt(terms);
     const double smallest = fd_equal(dtype, "float16") ? FD_SMALLEST_FLOAT16 : FD_SMALLEST_SQUARED;
     const double underflow = smallest * sqrt((double)count_at(output, "elements"));
-    return FD_LEAST_AUDITED_ERROR * norm + roundings * (epsilon * norm + sensitivity + underflow);
+    /* Equal terms round the same way each time, so the error of their sum grows with its length. */
+    const double longest = is_pytorchs ? (double)count_at(op, "longest_sum") : 0;
+    const double drift = fmin(longest, FD_LARGEST_SUM_DRIFT / epsilon);
+    return FD_LEAST_AUDITED_ERROR * norm +
+           (roundings + drift) * (epsilon * norm + sensitivity + underflow);
 }
 
 static bool exceeds(const fd_json_node *op, const fd_json_node *output, const char *key) {

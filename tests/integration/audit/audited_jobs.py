@@ -146,6 +146,10 @@ def healthy():
     train(lambda x: x + (x - x.mean(1, keepdim=True)).sum(1, keepdim=True) + (torch.arange(32) * 0.1 // 0.1) / 32)
     train(lambda x: x.sigmoid().cumprod(1) + (x.view(4, 6, 32).transpose(0, 1) @ x.new_ones(32, 32)).flatten(0, 1))
     block = nn.Sequential(nn.BatchNorm1d(32), nn.Dropout(), nn.TransformerEncoderLayer(32, 2, 16))
+    # On the CPU, these add up long rows of equal terms in order.
+    convolution = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
+    images = (torch.randn(8, 3, 96, 96) + 3).contiguous(memory_format=torch.channels_last)
+    F.cross_entropy(convolution(images).mean((2, 3)), torch.arange(8)).backward()
     with torch.autocast("cpu"):
         train(block, make_optimizer=torch.optim.AdamW)
     note(*block.buffers(), *torch.utils.data.DataLoader(torch.rand(4, 2), 2, shuffle=True, num_workers=1))
