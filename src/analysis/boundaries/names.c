@@ -108,8 +108,10 @@ const char *fd_common_module(const fd_layout_comparison *comparison, const fd_ra
 
 const char *fd_common_parameter(const fd_layout_comparison *comparison, const fd_rank_trace *trace,
                                 const char *name) {
-    const char *common =
-        comparison->aliases.count ? find_alias(comparison, trace, PARAMETER_ALIAS, name) : name;
+    if (!comparison->aliases.count) {
+        return name;
+    }
+    const char *common = find_alias(comparison, trace, PARAMETER_ALIAS, name);
     if (common) {
         return common;
     }
