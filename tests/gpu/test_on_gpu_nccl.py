@@ -72,11 +72,12 @@ def host_waits_on_another_stream(x, received):
         work.wait(timedelta(minutes=1))
 
 
-def job(communicate):
+def job(communicate, changes_input=True):
     x, received = nn.Identity()(numbers()), numbers(100)
     communicate(x, received)
     received.clone()
-    x.neg_()
+    if changes_input:
+        x.neg_()
     torch.cuda.synchronize()
 
 
@@ -106,8 +107,8 @@ def future_is_done(x, received):
 
 @pytest.mark.parametrize("communicate", [exchange, gather, future_is_done])
 def test_a_use_without_a_wait_is_a_race(recorded, communicate):
-    findings = jobs.report("races", recorded(job, communicate))["findings"]
-    assert any("received.clone()" in line_of(finding["b"] or finding["a"]) for finding in findings)
+    findings = jobs.report("races", recorded(job, communicate, changes_input=False))["findings"]
+    assert ["received.clone()" in line_of(finding["b"] or finding["a"]) for finding in findings] == [True]
 
 
 def test_starting_a_recording_launches_no_collective(recorded):
