@@ -187,6 +187,8 @@ FD_API fd_status fd_recorder_status(fd_recorder *recorder, fd_error *error);
 FD_API void fd_recorder_fail(fd_recorder *recorder, const char *reason);
 
 FD_API fd_id fd_recorder_string(fd_recorder *recorder, const char *text);
+/* For the text of an argument, which may hold a secret: that is masked. */
+FD_API fd_id fd_recorder_text(fd_recorder *recorder, const char *text);
 /* Also keeps a copy of `file` in the run, if it can be read. */
 FD_API fd_id fd_recorder_frame(fd_recorder *recorder, fd_id caller, const char *file,
                                const char *function, uint32_t line);

@@ -193,6 +193,27 @@ fd_id fd_recorder_string(fd_recorder *recorder, const char *text) {
     return args.result;
 }
 
+/* Masking is slow, and most texts come again and again. */
+static fd_status add_text(void *context, fd_error *error) {
+    (void)error;
+    call_args *args = context;
+    fd_recorder *recorder = args->recorder;
+    fd_tables *tables = &recorder->writer.tables;
+    const uint64_t hash = fd_hash_string(args->first);
+    args->result = fd_map_get(&recorder->masked_texts, hash);
+    if (!args->result && *args->first) {
+        args->result = fd_tables_string(tables, fd_mask_secrets(&recorder->scratch, args->first));
+        fd_map_put(tables->arena, &recorder->masked_texts, hash, args->result);
+    }
+    return FD_OK;
+}
+
+fd_id fd_recorder_text(fd_recorder *recorder, const char *text) {
+    call_args args = {.recorder = recorder, .first = text};
+    fd_locked(recorder, add_text, &args);
+    return args.result;
+}
+
 static fd_status add_frame(void *context, fd_error *error) {
     call_args *args = context;
     fd_recorder *recorder = args->recorder;

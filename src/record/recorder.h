@@ -43,6 +43,7 @@ struct fd_recorder {
     fd_streams *streams; /* NULL unless they are followed */
     fd_token_passes token_passes;
     fd_arena scratch;
+    fd_map masked_texts; /* the string of each argument's text, by the hash of that */
     fd_map stored_sources;
     fd_map launch_counts;
     FD_VECTOR(fd_inflight) inflight_ops; /* oldest first */

@@ -12,6 +12,7 @@ import contextlib
 import functools
 import inspect
 import linecache
+import os
 import re
 import sys
 import weakref
@@ -106,10 +107,20 @@ def _locate(file: str, line: int, text: str) -> int:
     return same[0] if len(same) == 1 else 0
 
 
+def _frame(file: str, function: str, line: int, text: str, loaded: set[object]) -> Frame:
+    """The cache may also have been filled by a copy of the program in another folder."""
+    name = os.path.basename(file)
+    files = (
+        [file] if file in loaded else [each for each in loaded if type(each) is str and each.endswith(os.sep + name)]
+    )
+    found = [Frame(each, function, at) for each in files if (at := _locate(each, line, text))]
+    return found[0] if len(found) == 1 else Frame(file, function, 0)
+
+
 def _frames(stack_trace: str, loaded: set[object]) -> list[Frame]:
     """Outermost first. Empty if any frame cannot be found in the source that this program has loaded."""
     frames = [
-        Frame(file, function, _locate(file, int(line), text.strip()) if file in loaded else 0)
+        _frame(file, function, int(line), text.strip(), loaded)
         for file, line, function, text in _FRAME.findall(stack_trace)
         if "/firstdiff/_" not in file
     ]

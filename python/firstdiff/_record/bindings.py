@@ -61,6 +61,7 @@ class Hook:
         self.fail = bind("fail", None, c_char_p)
         self.step = bind("step", c_int, c_void_p)
         self.string = bind("string", c_uint32, c_char_p)
+        self.text = bind("text", c_uint32, c_char_p)
         self.fact = bind("fact", None, c_char_p, c_char_p)
         self.environment = bind("environment", None)
         self.source = bind("source", None, c_char_p, c_char_p)

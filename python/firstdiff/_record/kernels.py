@@ -135,7 +135,7 @@ def _fields_of(trace: Trace, slot: int, use: Use, value: Any, depth: int = 0) ->
     elif issubclass(kind, float):
         yield slot, _Scalar.REAL, 0, value
     elif kind in (str, torch.dtype):
-        yield slot, _Scalar.TEXT, trace.id_of(str(value).removeprefix("torch.")), 0
+        yield slot, _Scalar.TEXT, trace.hook.text(encode(str(value).removeprefix("torch."))), 0
     elif issubclass(kind, (list, tuple)) and depth < _DEEPEST_NESTING:
         for part in value:
             yield from _fields_of(trace, slot, use, part, depth + 1)

@@ -88,6 +88,8 @@ class Models:
         self._is_stale = True
         self._changed: dict[int, weakref.ref[Module]] = {}  # since names were last given
         self._started: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
+        self._names: dict[int, tuple[str, Model]] = {}  # by a parameter's id; worked out again in each step
+        self._described: set[int] = set()  # the ids of the models whose sharding this step has recorded
         # Set only during the step of a framework that wraps optimizers, and may call each many times. By their ids.
         self.masters: dict[int, list[Master]] | None = None
         self._inferred = MasterTable()
@@ -159,7 +161,7 @@ class Models:
         return known.prefix, known.model.owner
 
     def _refresh(self) -> None:
-        self._is_stale, self._changed = False, {}
+        self._is_stale, self._changed, self._names, self._described = False, {}, {}, set()
         members: dict[int, Member] = {}
         models = []
         try:
@@ -186,7 +188,7 @@ class Models:
 
     def _infer_masters(self, optimizer: Any, step: int) -> None:
         if self._inferred.wants_reading(optimizer, step):
-            parameters = _tensors_of(self._named("_parameters"))
+            parameters = _tensors_of(self._named_for([optimizer])[0])
             with self._trace.muted(), torch._C._DisableTorchDispatch():
                 self._inferred.infer(optimizer, step, parameters)
 
@@ -216,6 +218,18 @@ class Models:
                 if (known := named.get(id(parameter)))
             ]
         return buffer_spans
+
+    def _named_for(self, optimizers: list[Any]) -> tuple[_Named, _SpansByBuffer]:
+        """At least these optimizers' parameters. With an optimizer for each, naming all each time is quadratic."""
+        own = [each for optimizer in optimizers for group in optimizer.param_groups for each in group["params"]]
+        is_plain = not (self._is_stale or self.masters or any(map(self._inferred.has_masters, optimizers)))
+        if is_plain and self._names and all(id(each) in self._names for each in own):
+            return {id(each): (*self._names[id(each)], each) for each in own}, {}
+        named = self._named("_parameters")
+        buffer_spans = self._spans_by_buffer(named, optimizers)
+        if not buffer_spans and 2 * len(own) < len(named):
+            self._names = {key: (name, model) for key, (name, model, _) in named.items()}
+        return named, buffer_spans
 
     def _trained(self, optimizer: Any, named: _Named) -> _Trained:
         trained = []
@@ -292,11 +306,14 @@ class Models:
     def _record_sharding(self, named: _Named, trained: _Trained, masters: list[Master]) -> None:
         """Only of the models that are trained: another of the same class would overwrite their facts."""
         owners = {id(named[id(parameter)][1]) for _, _, parameter in trained if id(parameter) in named}
+        if owners <= self._described and not masters:
+            return
+        self._described |= owners
         groups = _adapters.describe_groups(self._modules(), masters)
         for setting, value in _adapters.describe_settings(self._modules(), {id(each) for _, _, each in trained}):
             self._trace.fact(f"setting.{setting}", value)
         with self._trace.muted():
-            for key, (name, model, parameter) in named.items():
+            for key, (name, model, parameter) in self._named("_parameters").items():
                 words = _adapters.describe_sharding(parameter) + ([groups[key]] if key in groups else [])
                 if words and id(model) in owners:
                     self._trace.fact(f"sharding.{model.owner}.{name}", " ".join(words))
@@ -321,16 +338,14 @@ class Models:
     def before_step(self, optimizer: Any, step: int, has_gradients: bool = True) -> None:
         if self.masters is None:
             self._infer_masters(optimizer, step)
-        named = self._named("_parameters")
-        buffer_spans = self._spans_by_buffer(named, [optimizer])
+        named, buffer_spans = self._named_for([optimizer])
         if self.masters is None:
             self._mark_start(optimizer, named, buffer_spans)
         if has_gradients:
             self._mark_gradients(optimizer, named, buffer_spans)
 
     def mark_gradients(self, optimizer: Any) -> None:
-        named = self._named("_parameters")
-        self._mark_gradients(optimizer, named, self._spans_by_buffer(named, [optimizer]))
+        self._mark_gradients(optimizer, *self._named_for([optimizer]))
 
     def _mark_gradients(self, optimizer: Any, named: _Named, buffer_spans: _SpansByBuffer) -> None:
         for name, owner, parameter in self._trained(optimizer, named):
@@ -346,8 +361,7 @@ class Models:
                 self._trace.mark(Role.GRADIENT, name, owner, gradient)
 
     def mark_updated(self, optimizers: list[Any], step: int, with_state: bool) -> None:
-        named = self._named("_parameters")
-        self._mark_updated(optimizers, step, with_state, named, self._spans_by_buffer(named, optimizers))
+        self._mark_updated(optimizers, step, with_state, *self._named_for(optimizers))
 
     def _mark_updated(
         self, optimizers: list[Any], step: int, with_state: bool, named: _Named, buffer_spans: _SpansByBuffer
@@ -371,7 +385,7 @@ class Models:
         buffer_spans = self._spans_by_buffer(named, optimizers)
         for key in left_out | self._mark_updated(optimizers, called_since, True, named, buffer_spans):
             named.pop(key, None)
-        earlier, self._versions = self._versions, {}
+        earlier, self._versions, self._names, self._described = self._versions, {}, {}, set()
         # A model that was called while the last step stayed open would otherwise have been called in this one.
         called_since = max(called_since - self.follows_late_end, 0)
         self.follows_late_end = False

@@ -9,9 +9,10 @@ import functools
 import inspect
 import sys
 import threading
+import weakref
 from collections.abc import Callable
 from dataclasses import dataclass
-from types import FrameType, ModuleType
+from types import FrameType, FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -48,6 +49,7 @@ class _Progress(threading.local):
 
 
 _progress = _Progress()
+_finalizers: weakref.WeakSet[Function] = weakref.WeakSet()
 
 
 def _watch_module_call(call: Function) -> Function:
@@ -137,13 +139,16 @@ def _add_module(module: Module, *_: object) -> None:
 
 
 def _add_owner(module: Module, *_: object) -> None:
-    if not is_dynamo_compiling() and (session := sessions.current):
-        session.models.add_owner(module)
+    if not is_dynamo_compiling():
+        _watch_finalizer(type(module))
+        if session := sessions.current:
+            session.models.add_owner(module)
 
 
 def _watch_unpickling(set_state: Function) -> Function:
     def restore(self: Module, state: Any) -> None:
         set_state(self, state)
+        _add_owner(self)
         _add_module(self)
 
     return restore
@@ -160,21 +165,38 @@ def _watch_optimizer(patch_step: Function) -> Function:
     return patching
 
 
-def _finalize_module(
-    module: Module, is_exiting: Callable[[], bool] = sys.is_finalizing, base: type[Module] = Module
-) -> None:
-    """`Module.__del__`. A weak reference would tell us too late, and a strong one would keep the job's memory.
-
-    It takes what it needs as defaults, since an exiting interpreter empties this module's globals.
-    """
-    if not is_exiting() and (session := sessions.recording):
+def _mark_freed(module: Module) -> None:
+    if session := sessions.recording:
         try:
             session.safely(session.results.mark_freed_module, module)
         except BaseException as error:
             # It is a signal handler's. Python would print and drop it here, so the next module call raises it.
             _progress.interruption = error.with_traceback(None)
+
+
+def _watch_freeing(finalize: Function) -> Function:
+    """For `__del__`. A weak reference would tell us too late, and a strong one would keep the job's memory."""
+    # An exiting interpreter empties this module's globals.
+    is_exiting = sys.is_finalizing
+
+    def freeing(self: Any) -> None:
+        if not is_exiting() and isinstance(self, Module):
+            _mark_freed(self)
+        finalize(self)
+
+    _finalizers.add(freeing)
+    return freeing
+
+
+def _finalize_bases(module: Module, base: type[Module] = Module) -> None:
     if finalize := getattr(super(base, module), "__del__", None):
         finalize()
+
+
+def _watch_finalizer(kind: Any) -> None:
+    """A class's own `__del__` does not call ours, since PyTorch's modules have none."""
+    if isinstance(finalize := kind.__del__, FunctionType) and finalize not in _finalizers:
+        replace(_watch_freeing, "__del__", next(base for base in kind.__mro__ if "__del__" in vars(base)))
 
 
 def _mark_saved(value: object) -> None:
@@ -182,15 +204,19 @@ def _mark_saved(value: object) -> None:
         session.safely(session.results.mark_saved, value)
 
 
-def _watch_saving(save: Function) -> Function:
-    def saving(value: Any, *args: Any, **kwargs: Any) -> Any:
-        # The caller is the public function. A distributed checkpoint calls that for pieces which are marked already.
-        caller = sys._getframe(1).f_back
-        if caller is None or not caller.f_globals.get("__name__", "").startswith("torch.distributed."):
-            _mark_saved(value)
-        return save(value, *args, **kwargs)
+def _mark_unless_part(value: object, caller: FrameType | None) -> None:
+    """A distributed checkpoint saves pieces that are marked already."""
+    if caller is None or not caller.f_globals.get("__name__", "").startswith("torch.distributed."):
+        _mark_saved(value)
 
-    return saving
+
+def _watch_flattening(flatten: Function) -> Function:
+    def flattening(value: Any, *args: Any, **kwargs: Any) -> Any:
+        # Its caller is the public function.
+        _mark_unless_part(value, sys._getframe(1).f_back)
+        return flatten(value, *args, **kwargs)
+
+    return flattening
 
 
 def _watch_gathering(gather: Function) -> Function:
@@ -204,14 +230,16 @@ def _watch_gathering(gather: Function) -> Function:
 
 def _watch_safetensors(module: ModuleType) -> None:
     for name in {"_flatten", "_flatten_as_ptr"} & vars(module).keys():
-        replace(_watch_saving, name, module)
+        replace(_watch_flattening, name, module)
 
 
 def _install_results() -> None:
     """It patches the functions behind the public ones, which the job may have imported by name already."""
-    Module.__del__ = _finalize_module  # type: ignore[attr-defined]
-    for name in ("_save", "_legacy_save"):
-        replace(_watch_saving, name, torch.serialization)
+    Module.__del__ = _finalize_bases  # type: ignore[attr-defined]
+    kinds: list[type] = [Module]
+    for kind in kinds:
+        _watch_finalizer(kind)
+        kinds += type.__subclasses__(kind)
     when_imported("safetensors.torch", _watch_safetensors)
     when_imported(
         "torch.distributed.checkpoint.state_dict_saver",
@@ -390,6 +418,9 @@ class _Recorder(_events.Subscriber):
             session.safely(session.updates.end_step, optimizer)
             if stepping is not None:
                 session.hook.leave(stepping.depth)
+
+    def before_save(self, saved: Any, caller: FrameType) -> None:
+        _mark_unless_part(saved, caller)
 
     def muted(self) -> contextlib.AbstractContextManager[object]:
         return sessions.current.trace.muted() if sessions.current else contextlib.nullcontext()

@@ -6,8 +6,10 @@ It is, unless another optimizer has got gradients and has not stepped:
     backward   body.step()   head.step()   load a batch   model(x) ...
                waits         ends step 0   step 1
 
-If that optimizer never comes, the step ends at the next batch, training forward pass or backward pass. Calls inside a
-backward pass are judged together when it ends. State is marked as the calls return, so a wait does not change it.
+If that optimizer never comes, the step ends at the next batch, backward pass, or model call that begins a step. A model
+call may also be logging between the two optimizers, so it counts only if steps have begun at its place before, or if
+the awaited gradients are gone. Calls inside a backward pass are judged together when it ends. State is marked as the
+calls return, so a wait does not change it.
 
 Two kinds of call follow no new backward pass, and end no step. An idle call changes no parameter. A late call belongs
 to an update that has ended, and its state is marked with the next.
@@ -16,7 +18,9 @@ to an update that has ended, and its state is marked with the next.
 from __future__ import annotations
 
 import contextlib
+import sys
 import threading
+import traceback
 import weakref
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -108,6 +112,13 @@ class _Wait:
     thread: int
     stepped: set[int]
     awaited: dict[int, _History]
+    calls: list[tuple[int, bool]] = field(
+        default_factory=list
+    )  # of modules: the place, and whether it tracks gradients
+
+    def has_gradients(self) -> bool:
+        optimizers = (history.optimizer() for history in self.awaited.values())
+        return any(True for optimizer in optimizers if optimizer is not None for _ in _gradients(optimizer))
 
 
 class Updates:
@@ -123,7 +134,9 @@ class Updates:
         # The thread and optimizer of the last call, and the threads that were alive then.
         self._last_call: tuple[threading.Thread | None, int, list[threading.Thread]] = None, 0, []
         self._replayed_until = -1  # the count of steps after the last that a CUDA graph ended
-        self.expects_model_call = False  # none has come since the last update
+        self._begins_step: dict[int, bool] = {}  # by the place of a model call
+        self._first_place = 0  # that of this step's first
+        self.expects_model_call = True  # none has come since the last update
 
     def add_optimizer(self, optimizer: Any) -> None:
         """For one that is new, or has loaded a state."""
@@ -172,13 +185,24 @@ class Updates:
             self._session.hook.leave(depth)
 
     def before_model_call(self) -> None:
-        # One that tracks no gradients may be logging, between two optimizers' calls.
-        if torch.is_grad_enabled():
-            self.stop_waiting()
+        wait = self._wait
+        if len(self._histories) > 1:
+            place = hash(tuple((id(frame.f_code), line) for frame, line in traceback.walk_stack(sys._getframe())))
+            if wait is not None and not self._begins_step.get(place) and wait.has_gradients():
+                wait.calls.append((place, torch.is_grad_enabled()))
+                return
+            self._begins_step.setdefault(place, True)
+            self._first_place = place
+        self.stop_waiting()
         self.expects_model_call = self._wait is not None
 
     def before_backward(self, accumulates: bool) -> None:
-        self.stop_waiting()
+        if (wait := self._wait) is not None:
+            self.stop_waiting()
+            if self._wait is None and (places := [place for place, tracks in wait.calls if tracks]):
+                # That was this step's forward pass.
+                self._begins_step.setdefault(places[0], True)
+                self.expects_model_call = False
         is_first, self._has_backward = not self._has_backward, True
         # A pipeline first finds its shapes, with a pass that leaves no gradients.
         if is_first or (accumulates and not self._has_accumulated):
@@ -249,6 +273,7 @@ class Updates:
         self._unmarked[id(optimizer)] = optimizer
         if call.is_late:
             history.steps_apart = False
+            self._begins_step[self._first_place] = False
         elif is_in_backward():
             self._has_stepped_in_backward = True
         else:
@@ -257,6 +282,8 @@ class Updates:
     def _join(self, wait: _Wait, optimizer: Any) -> None:
         is_new = id(optimizer) not in wait.stepped
         wait.stepped.add(id(optimizer))
+        self._begins_step.update((place, False) for place, _ in wait.calls)
+        wait.calls.clear()
         for key in (id(optimizer), *self._inner):
             wait.awaited.pop(key, None)
         try:
@@ -346,6 +373,6 @@ class Updates:
             history.late_gradients = None
             if id(optimizer) in stepped and history.missed:
                 history.steps_apart = history.missed.isdisjoint(stepped)
-        self._follows_backward, self._has_backward = self._has_backward, False
+        self._follows_backward, self._has_backward, self._first_place = self._has_backward, False, 0
         self._wait, self._inner, self._has_stepped_in_backward, self.expects_model_call = None, set(), False, True
         self._session.advance()

@@ -97,6 +97,12 @@ FD_API fd_id fd_hook_string(const char *text) {
     return id;
 }
 
+FD_API fd_id fd_hook_text(const char *text) {
+    fd_id id = 0;
+    with_thread([&](Thread &thread) { id = fd_recorder_text(thread.recorder(), text); });
+    return id;
+}
+
 FD_API void fd_hook_fact(const char *key, const char *value) {
     with_thread([&](Thread &thread) { fd_recorder_fact(thread.recorder(), key, value); });
 }

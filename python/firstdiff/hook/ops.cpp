@@ -41,10 +41,17 @@ void report_tensor(Thread &thread, const at::TensorBase &tensor, uint32_t slot, 
             report_part(thread, part, operand, report);
         }
     }
+    // Under forward-mode AD the op also computes with the tangent that the tensor carries.
+    if (thread.place.kind == FD_COMPUTE && tensor.unsafeGetTensorImpl()->autograd_meta()) {
+        const at::Tensor &tangent = tensor.unsafeGetTensorImpl()->_fw_grad(0, tensor);
+        if (tangent.defined()) {
+            report_tensor(thread, tangent, slot, report);
+        }
+    }
 }
 
 void report_text(const Thread &thread, uint32_t slot, const char *text) {
-    fd_call_text(thread.call.get(), slot, fd_recorder_string(thread.recorder(), text));
+    fd_call_text(thread.call.get(), slot, fd_recorder_text(thread.recorder(), text));
 }
 
 void report_scalars(const Thread &thread, uint32_t slot, const c10::IValue &value) {
@@ -93,6 +100,13 @@ void report_argument(Thread &thread, uint32_t slot, Use use, const c10::IValue &
         report_text(thread, slot,
                     dtype ? fd_dtype_name(dtype) : c10::toString(value.toScalarType()));
         return;
+    }
+    // Such as packed quantized weights. What it holds counts as an input that could not be read.
+    if (value.isObject() && thread.place.kind == FD_COMPUTE) {
+        fd_operand unread{};
+        unread.slot = slot;
+        unread.device = FD_OTHER_DEVICE;
+        fd_call_read(thread.call.get(), &unread);
     }
     report_scalars(thread, slot, value);
     for_each_tensor(value, [&](const at::TensorBase &tensor) {
