@@ -2,6 +2,7 @@
 #ifndef FD_ALIGN_ALIGN_H
 #define FD_ALIGN_ALIGN_H
 
+#include "base/hash.h"
 #include "graph/graph.h"
 
 /* Hashes that say where in a program an op is, and are equal in two runs. They use the text of
@@ -15,6 +16,21 @@ typedef struct fd_site_keys {
     uint64_t stack;  /* the whole stack alone */
     uint64_t full;   /* all of those, and the phase */
 } fd_site_keys;
+
+/* A wrapper or a new name gives one run's modules other paths. This gives them the keys, and their
+ * state the names, that the other run has. Call it with run A's view, before any key is asked for.
+ */
+void fd_rename_modules(fd_arena *scratch, const fd_run_view *run_view);
+
+/* Without the word that a wrapper puts before every name, as in "module.head.bias". */
+static inline const char *fd_inner_path(const char *path) {
+    const char *dot = strchr(path, '.');
+    return dot ? dot + 1 : "";
+}
+
+static inline uint64_t fd_module_key(const fd_site *site) {
+    return fd_mix(fd_hash_string(site->module), site->class_hash);
+}
 
 /* The slow path of fd_keys_of. */
 const fd_site_keys *fd_find_keys(const fd_node *node);
@@ -78,8 +94,9 @@ uint64_t fd_state_roles(const fd_process *a, const fd_process *b);
  * them in another order. This gives run B's the names of run A's that start from the same values.
  * Call it for a trace of run A, before any step is aligned. It may load a step of both. */
 void fd_rename_listed_state(fd_arena *scratch, fd_rank_trace *trace);
-/* A hash of the name of marked state, which is the same in both runs. */
+/* Hashes of the name of marked state, and of its model's class, which are the same in both runs. */
 uint64_t fd_state_name(const fd_node *mark);
+uint64_t fd_state_owner(const fd_node *mark);
 
 /* Losses come first. */
 fd_state fd_pair_state(fd_arena *arena, fd_step_graph *const graphs[2], uint64_t roles);

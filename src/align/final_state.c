@@ -58,7 +58,7 @@ static final_mark note_mark(const fd_value *value) {
     const uint64_t form = fd_mix(value->position, access->layout->global_shape != NULL);
     return (final_mark){
         .address = {graph->number, (size_t)(value - graph->values)},
-        .name = fd_mix(fd_mix(site->name_hash, site->class_hash), form),
+        .name = fd_mix(fd_mix(fd_state_name(value->node), fd_state_owner(value->node)), form),
         .last_name = fd_mix(fd_hash_string(dot ? dot + 1 : site->name), access->layout->type_key),
         .value = fd_mix(access->layout->type_key, access->digest),
         .written_step = is_written_earlier ? access->earlier_step + graph->trace->run_view->shift

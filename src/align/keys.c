@@ -27,7 +27,10 @@ static uint64_t stack_key(const fd_process *process, const fd_frame *stack) {
     return key;
 }
 
-static fd_site_keys compute_keys(const fd_process *process, const fd_site *site) {
+static fd_site_keys compute_keys(const fd_rank_trace *trace, const fd_site *site) {
+    const fd_process *process = trace->process;
+    const uint64_t renamed = fd_map_get(&trace->run_view->module_names, fd_module_key(site));
+    const uint64_t path = renamed ? renamed : fd_hash_string(site->module) | 1;
     const fd_frame *stack = fd_defining_stack(site);
     fd_site_keys keys = {.name = fd_mix(site->name_hash, site->kind)};
     /* Generated kernels of one name may take their tensors in any order. */
@@ -35,8 +38,7 @@ static fd_site_keys compute_keys(const fd_process *process, const fd_site *site)
         keys.name = fd_mix(keys.name, fd_hash_string(site->overload));
     }
     keys.line = frame_key(process, fd_caller_frame(stack));
-    keys.module =
-        fd_mix(fd_mix(keys.name, fd_hash_string(site->module)), fd_hash_string(site->node));
+    keys.module = fd_mix(fd_mix(keys.name, path), fd_hash_string(site->node));
     keys.near = fd_mix(keys.module, keys.line);
     keys.stack = stack_key(process, stack);
     keys.full = fd_mix(fd_mix(keys.near, site->phase), keys.stack) | 1;
@@ -65,7 +67,7 @@ static void find_keys(void *context) {
     const uint64_t place = fd_mix(trace->sources_key, (uintptr_t)site);
     uint64_t number = fd_map_get(&run_view->key_numbers, place);
     if (!number) {
-        const fd_site_keys keys = compute_keys(trace->process, site);
+        const fd_site_keys keys = compute_keys(trace, site);
         FD_PUSH(run_view->arena, run_view->keys, fd_copy(run_view->arena, &keys, sizeof keys));
         number = run_view->keys.count;
         fd_map_put(run_view->arena, &run_view->key_numbers, place, number);

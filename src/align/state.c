@@ -17,7 +17,14 @@
 #include "trace/describe.h"
 #include "trace/extent.h"
 
-enum { BY_NAME = 1, BY_OWNER = 2, BY_SHAPE = 4, BY_DIGEST = 8, ONLY_LISTED = 16 };
+enum {
+    BY_NAME = 1,
+    BY_OWNER = 2,
+    BY_SHAPE = 4,
+    BY_DIGEST = 8,
+    ONLY_LISTED = 16,
+    OR_RENAMED = 32 /* also those whose name the other side lacks */
+};
 
 #define BIT(role) ((uint64_t)1 << (role))
 
@@ -41,10 +48,21 @@ static bool is_listed(const fd_site *mark) { return fd_starts_with(mark->name, "
 /* Of "param_groups[0][2]", also in "param_groups[0][2].exp_avg". */
 static uint64_t place_hash(const char *name) { return fd_hash_bytes(name, strcspn(name, ".")); }
 
+static uint64_t wrapped_class(const fd_node *mark) {
+    return fd_map_get(&fd_trace_of(mark)->run_view->wrapped_classes, mark->op->site->class_hash);
+}
+
+uint64_t fd_state_owner(const fd_node *mark) {
+    const uint64_t inner = wrapped_class(mark);
+    return inner ? inner : mark->op->site->class_hash;
+}
+
 uint64_t fd_state_name(const fd_node *mark) {
     const fd_site *site = mark->op->site;
     if (!is_listed(site)) {
-        return site->name_hash;
+        return wrapped_class(mark) && strchr(site->name, '.')
+                   ? fd_hash_string(fd_inner_path(site->name))
+                   : site->name_hash;
     }
     const uint64_t own = place_hash(site->name);
     const uint64_t other = fd_map_get(&fd_trace_of(mark)->listed_names, own);
@@ -52,10 +70,9 @@ uint64_t fd_state_name(const fd_node *mark) {
 }
 
 static uint64_t key_of(const fd_value *value, int by) {
-    const fd_site *site = value->node->op->site;
     uint64_t key = value->position;
     key = by & BY_NAME ? fd_mix(key, fd_state_name(value->node)) : key;
-    key = by & BY_OWNER ? fd_mix(key, site->class_hash) : key;
+    key = by & BY_OWNER ? fd_mix(key, fd_state_owner(value->node)) : key;
     key = by & BY_SHAPE ? fd_mix(key, value->access->layout->type_key) : key;
     return by & BY_DIGEST ? fd_mix(key, value->access->digest) : key;
 }
@@ -90,11 +107,19 @@ static void match(fd_arena *arena, fd_values unpaired[2], int by, fd_pairs *pair
     }
     uint64_t *keys[2];
     for (int side = 0; side < 2; side++) {
+        fd_map other_names = {0};
+        for (size_t i = 0; (by & OR_RENAMED) && i < unpaired[!side].count; i++) {
+            fd_map_put(arena, &other_names, key_of(unpaired[!side].items[i], BY_NAME | BY_OWNER),
+                       1);
+        }
         keys[side] = FD_NEW(arena, uint64_t, unpaired[side].count);
         for (size_t i = 0; i < unpaired[side].count; i++) {
             const fd_value *value = unpaired[side].items[i];
-            keys[side][i] =
-                !(by & ONLY_LISTED) || is_listed(value->node->op->site) ? key_of(value, by) | 1 : 0;
+            const bool is_renamed =
+                (by & OR_RENAMED) && !fd_map_get(&other_names, key_of(value, BY_NAME | BY_OWNER));
+            keys[side][i] = !(by & ONLY_LISTED) || is_renamed || is_listed(value->node->op->site)
+                                ? key_of(value, by) | 1
+                                : 0;
         }
     }
     fd_take_pairs(arena, unpaired, keys, pairs);
@@ -159,7 +184,7 @@ void fd_rename_listed_state(fd_arena *scratch, fd_rank_trace *trace) {
     }
 }
 
-/* A wrapper puts one more word before every name, as in "module.head.bias". */
+/* For the wrappers that fd_rename_modules does not know, such as one around an average. */
 static void match_unwrapped(fd_arena *arena, fd_values unpaired[2], int wrapped, fd_pairs *pairs) {
     if (!unpaired[0].count || !unpaired[1].count) {
         return;
@@ -170,8 +195,7 @@ static void match_unwrapped(fd_arena *arena, fd_values unpaired[2], int wrapped,
         for (size_t i = 0; i < unpaired[side].count; i++) {
             const fd_value *value = unpaired[side].items[i];
             const char *name = fd_name_of(value->node);
-            const char *dot = strchr(name, '.');
-            name = side == wrapped && dot ? dot + 1 : name;
+            name = side == wrapped && *fd_inner_path(name) ? fd_inner_path(name) : name;
             keys[side][i] = fd_mix(key_of(value, BY_SHAPE), fd_hash_string(name)) | 1;
         }
     }
@@ -192,7 +216,7 @@ static void pair_named(fd_arena *arena, fd_values unpaired[2], fd_role role,
                        bool is_after_last_step, fd_state *state) {
     match(arena, unpaired, BY_NAME | BY_OWNER | BY_SHAPE | BY_DIGEST, &state->pairs);
     match(arena, unpaired,
-          (may_have_other_models(unpaired) ? 0 : ONLY_LISTED) | BY_SHAPE | BY_DIGEST,
+          (may_have_other_models(unpaired) ? OR_RENAMED : 0) | ONLY_LISTED | BY_SHAPE | BY_DIGEST,
           &state->pairs);
     match(arena, unpaired, BY_NAME | BY_OWNER | BY_SHAPE, &state->pairs);
     match(arena, unpaired, BY_NAME | BY_OWNER, &state->pairs);

@@ -47,6 +47,20 @@ bool fd_ended_late(const fd_rank_trace *trace, int64_t step) {
     return entry && happens_in(trace->process, "record.ended_late", entry->number);
 }
 
+size_t fd_end_of_update(const fd_step_graph *graph) {
+    size_t end = fd_ended_late(graph->trace, graph->number) ? graph->step.op_count : 0;
+    while (end && !(graph->step.ops[end - 1].site->phase == FD_OPTIMIZER &&
+                    graph->step.ops[end - 1].site->kind == FD_COMPUTE)) {
+        end--;
+    }
+    return end ? end : graph->step.op_count;
+}
+
+int64_t fd_updates_before(const fd_node *node) {
+    return node->graph->number + (node->op->site->phase != FD_OPTIMIZER &&
+                                  fd_index_of(node) >= fd_end_of_update(node->graph));
+}
+
 bool fd_bounds_differ(const fd_rank_trace *trace, int64_t step) {
     return fd_ended_late(trace, step) != fd_ended_late(trace->partner, step) ||
            fd_ended_late(trace, step - 1) != fd_ended_late(trace->partner, step - 1);
@@ -162,6 +176,15 @@ bool fd_pair_attempts(fd_arena *arena, fd_run runs[2]) {
 
 /* Trials. */
 
+/* The weights are still the first ones if a scaler has skipped every update so far. */
+static bool has_updated_before(const fd_process *process, const fd_step_entry *entry) {
+    int64_t step = 0;
+    while (step < entry->number && happens_in(process, "record.skipped", step)) {
+        step++;
+    }
+    return step < entry->number;
+}
+
 /* The last later step in which `process` starts as `other` does in its first; 0 if there is none.
  * It takes a new optimizer to weights that are not where the step before left off. Or it is back at
  * the weights that both began with, and has as many steps to go: it repeats the other's first loss,
@@ -180,7 +203,7 @@ static int64_t find_restart(const fd_process *process, const fd_process *other) 
     }
     for (size_t i = process->steps.count; i-- > 1;) {
         const fd_step_entry *entry = &process->steps.items[i];
-        if (agree_on(entry, start, FD_INITIAL_PARAMETER) &&
+        if (agree_on(entry, start, FD_INITIAL_PARAMETER) && has_updated_before(process, entry) &&
             entry[-1].summary.digests[FD_PARAMETER] !=
                 start->summary.digests[FD_INITIAL_PARAMETER]) {
             return entry->number;

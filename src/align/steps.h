@@ -22,6 +22,12 @@ bool fd_was_skipped(const fd_step_graph *graph);
 /* Whether the step went on past its update, waiting for an optimizer that did not come. */
 bool fd_ended_late(const fd_rank_trace *trace, int64_t step);
 
+/* The index of the first op after the update in such a step; in any other, the number of its ops.
+ */
+size_t fd_end_of_update(const fd_step_graph *graph);
+/* The number of the op's step, or of the next if it follows the update. */
+int64_t fd_updates_before(const fd_node *node);
+
 /* Whether only one of two partners ended this step late, or the one before it. */
 bool fd_bounds_differ(const fd_rank_trace *trace, int64_t step);
 /* Whether either of them did. */

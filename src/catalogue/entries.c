@@ -288,6 +288,12 @@ fd_status fd_parse_catalogue(fd_arena *arena, const char *origin, const char *te
             FD_TRY(*line == '[' ? begin_entry(&parser, line) : read_pair(&parser, line));
         }
     }
+    if (!parser.entry_line) {
+        return FD_FAIL(error, FD_INVALID,
+                       "%s: this catalogue has no entry; add one that begins with [name], or leave "
+                       "the file out",
+                       origin);
+    }
     return end_entry(&parser);
 }
 

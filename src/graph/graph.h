@@ -95,6 +95,8 @@ typedef struct fd_run_view {
     fd_strings damage;  /* why steps could not be loaded */
     fd_map key_numbers; /* ranks have most sites in common, and so their keys */
     FD_VECTOR(const struct fd_site_keys *) keys;
+    fd_map module_names; /* these two: see fd_rename_modules */
+    fd_map wrapped_classes;
     fd_map group_numbers;
     FD_VECTOR(const struct fd_group *) groups;
 } fd_run_view;

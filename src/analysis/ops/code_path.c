@@ -552,7 +552,8 @@ static bool is_autograds_choice(const fd_candidate *candidate, bool inputs_diffe
 /* Whether the only write is an entry that the other side does not have. */
 static bool is_lone_entry(const fd_values *writes) {
     return writes->count == 1 && fd_is_entry(writes->items[0]->node) &&
-           !fd_partner(writes->items[0]->node) && fd_partner_graph(writes->items[0]->node->graph);
+           !trusted_counterpart(writes->items[0]) &&
+           fd_partner_graph(writes->items[0]->node->graph);
 }
 
 /* Whether both sides load the same bytes, on different lines, and only one of them then casts them.

@@ -27,6 +27,7 @@ static void *start(fd_analysis *analysis) {
 
 static bool begin_attempt(void *context, bool is_last) {
     comparison *state = context;
+    fd_rename_modules(&state->analysis->scratch, &state->analysis->run_views[0]);
     fd_line_up_steps(state->analysis, fd_first_paired(&state->analysis->run_views[0]), is_last,
                      &state->resume);
     fd_analysis *analysis = state->analysis;
@@ -107,7 +108,10 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
 
 static void end_steps(void *context) {
     comparison *state = context;
-    fd_search_final_state(state->analysis, &state->state_diff, &state->origins);
+    /* The final models differ by that update, and their steps do not correspond. */
+    if (!state->has_missed_update) {
+        fd_search_final_state(state->analysis, &state->state_diff, &state->origins);
+    }
 }
 
 /* What stays within the tolerance is mentioned, and is no finding, unless nothing else explains the

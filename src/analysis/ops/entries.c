@@ -128,7 +128,12 @@ void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *qu
         fd_map_get(&walk->past_state[1], pair_key(values))) {
         candidate->status = FD_DEPENDENT;
     }
-    /* It may be a generator's state, which no op makes and which any extra draw changes. */
+    if (fd_retype_for_generator_state(walk, candidate)) {
+        fd_add_candidate(walk, candidate);
+        return;
+    }
+    /* It may be the state of a GPU's generator, which no op makes and which any extra draw changes.
+     */
     if (fd_kind_of(values[0]->node) == FD_FIRST_SEEN &&
         values[0]->access->layout->dtype == FD_UINT8 &&
         fd_index_of(values[0]->node) + 1 < values[0]->node->graph->step.op_count &&

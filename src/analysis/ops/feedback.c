@@ -10,11 +10,12 @@
  *
  *   - A scalar that is the same in every step, or has few digits, is a setting.
  *   - A figure, such as a logged loss, does not turn into a batch or a count.
+ *   - Data that agrees again, while differing values keep going out, was one bad batch.
  *   - A value that differs by rounding does not cause a far larger difference.
  *
- * Where only the second speaks against it, the candidate stays an origin, with medium confidence.
- * All this runs after the walk from the state, so that an origin which is found only by way of
- * Python is known as such. */
+ * Where only the second or the third speaks against it, the candidate stays an origin, with medium
+ * confidence. All this runs after the walk from the state, so that an origin which is found only by
+ * way of Python is known as such. */
 #include <stdlib.h>
 
 #include "analysis/ops/results.h"
@@ -343,6 +344,42 @@ static feedback_query remembered_query(fd_walk *walk, const fd_candidate *candid
     return query;
 }
 
+static bool differs_in_next_step(fd_walk *walk, const fd_node *read) {
+    const python_reads next = reads_of_step(walk, fd_trace_of(read), read->graph->number + 1);
+    for (size_t i = 0; i < next.count; i++) {
+        if (next.items[i].values.sides[0]->node->op->site == read->op->site) {
+            return true;
+        }
+    }
+    return false;
+}
+
+/* Whether differing values keep going out at `read`, and yet the candidate's line supplies equal
+ * data again in the next step. A few numbers, or integers, could do so by chance. */
+static bool is_one_bad_batch(fd_walk *walk, const fd_candidate *candidate, const fd_node *read) {
+    fd_node *node = candidate->nodes[0];
+    const fd_layout *layout =
+        candidate->type == FD_OTHER_DATA ? candidate->values[0]->access->layout : NULL;
+    if (!layout || !fd_dtype_is_float(layout->dtype) || layout->ndim < 2 || !fd_is_entry(node) ||
+        read->graph->number >= node->graph->number || !differs_in_next_step(walk, read)) {
+        return false;
+    }
+    const fd_step_graph *next = fd_load_step(fd_trace_of(node), node->graph->number + 1);
+    size_t equal = 0;
+    for (size_t i = 0; next && i < next->value_count; i++) {
+        const fd_value *value = &next->values[i];
+        if (value->node->op->site == node->op->site &&
+            value->access->layout->type_key == layout->type_key) {
+            const fd_value *other = fd_counterpart(value);
+            if (!other || !fd_same_value(value->access, other->access)) {
+                return false;
+            }
+            equal += value->access->digest != 0;
+        }
+    }
+    return equal;
+}
+
 static void link_candidate(fd_walk *walk, fd_candidate *candidate) {
     const uint64_t place = place_of(candidate);
     const uint64_t known = fd_map_get(&walk->feedback_places, place);
@@ -360,7 +397,8 @@ static void link_candidate(fd_walk *walk, fd_candidate *candidate) {
                                      ? remembered_query(walk, candidate)
                                      : (feedback_query){0};
     const earlier_reads reads = query.node ? find_earlier_reads(walk, &query) : (earlier_reads){0};
-    const bool follows = reads.fitting.sides[0];
+    const bool follows =
+        reads.fitting.sides[0] && !is_one_bad_batch(walk, candidate, reads.fitting.sides[0]->node);
     fd_map_put(walk->arena, &walk->feedback_places, place,
                known | step | (follows ? FOLLOWS : STANDS));
     if (follows) {

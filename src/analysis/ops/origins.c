@@ -10,6 +10,7 @@
  * keys {line 10, sizes 8 and 16}, and the division of the loss {line 25, sizes 8 and 16}. They
  * share a key, so there is one finding, at line 10. */
 #include "analysis/ops/origins.h"
+#include "align/steps.h"
 #include "analysis/ops/rules.h"
 #include <inttypes.h>
 #include <stdlib.h>
@@ -94,7 +95,7 @@ static bool is_ignored(const fd_origins *origins, const fd_candidate *candidate)
  * the origin better, though it comes later. */
 static bool is_behind_code_path(const fd_candidate *candidate, const fd_finding *finding) {
     return candidate->selects_ops && finding->cause == FD_CAUSE_CODE_PATH &&
-           finding->step == candidate->step &&
+           finding->step == fd_updates_before(fd_candidate_node(candidate)) &&
            fd_equal(finding->module, fd_candidate_node(candidate)->op->site->module);
 }
 

@@ -11,6 +11,8 @@
 
 /* Each step that is searched has to be loaded. */
 enum { MOST_STEPS_SEARCHED = 16 };
+/* The size of PyTorch's CPUGeneratorImplState, which checkpoints hold and so cannot change. */
+enum { CPU_STATE_BYTES = 5056 };
 
 /* What one run did to a generator since the last draw on which the runs agreed. */
 typedef struct detour {
@@ -47,19 +49,36 @@ static bool add_to_detour(fd_node *node, const fd_node *other_draw, detour *foun
     return true;
 }
 
+/* The generator as an op finds it. For an op that does not draw, that is the default one as it was
+ * last left; all zeros if no draw or reseed shows that. */
+static fd_draw generator_at(const fd_node *user) {
+    if (user->op->draw) {
+        return *user->op->draw;
+    }
+    for (const fd_node *node = user;
+         node && user->graph->number - node->graph->number <= MOST_STEPS_SEARCHED;
+         node = fd_previous_node(node)) {
+        const fd_draw *event = node->op->draw;
+        if (event && !event->generator) {
+            return (fd_draw){0, event->seed, event->state_after, event->state_after};
+        }
+    }
+    return (fd_draw){0};
+}
+
 /* Follows the generator's state back, and so skips what was drawn and then undone, as it is under
  * fork_rng and in recomputation. */
 static detour detour_before(const fd_node *draw, const fd_node *other_draw) {
     detour found = {0};
-    uint64_t state = draw->op->draw->state_before;
+    const fd_draw start = generator_at(draw);
+    uint64_t state = start.state_before;
     const fd_node *restore = NULL;
     fd_node *node = fd_previous_node(draw);
     for (; node && draw->graph->number - node->graph->number <= MOST_STEPS_SEARCHED &&
            fd_partner_graph(node->graph);
          node = fd_previous_node(node)) {
         const fd_draw *event = node->op->draw;
-        if (!event || event->generator != draw->op->draw->generator ||
-            event->state_after != state) {
+        if (!event || event->generator != start.generator || event->state_after != state) {
             continue;
         }
         if (fd_node_is(node, FD_OP_RESTORES_GENERATOR)) {
@@ -159,11 +178,12 @@ static fd_generator_event find_event(fd_walk *walk, const fd_candidate *candidat
 static void add_generator_details(fd_walk *walk, const fd_candidate *candidate,
                                   fd_finding *finding) {
     fd_op_details *details = fd_new_op_details(walk, candidate, finding);
-    const fd_op *a = candidate->nodes[0]->op;
-    const fd_op *b = candidate->nodes[1]->op;
-    details->generator = (fd_generator_details){.seeds = {a->draw->seed, b->draw->seed},
-                                                .is_in_loader = a->loader != 0,
-                                                .is_default = !a->draw->generator};
+    const fd_draw a = generator_at(candidate->nodes[0]);
+    const fd_draw b = generator_at(candidate->nodes[1]);
+    details->generator =
+        (fd_generator_details){.seeds = {a.seed, b.seed},
+                               .is_in_loader = candidate->nodes[0]->op->loader != 0,
+                               .is_default = !a.generator};
     details->generator.event = find_event(walk, candidate, details, finding);
 }
 
@@ -173,6 +193,39 @@ fd_candidate *fd_random_candidate(fd_walk *walk, fd_node *a, fd_node *b, const f
     fd_add_generator_key(walk, candidate, a);
     fd_add_generator_key(walk, candidate, b);
     return candidate;
+}
+
+static void add_unknown_generator(fd_walk *walk, const fd_candidate *candidate,
+                                  fd_finding *finding) {
+    fd_new_op_details(walk, candidate, finding)->generator =
+        (fd_generator_details){.event = FD_UNSEEN_EVENT};
+}
+
+/* No op makes the tensor that `get_state` returns. */
+static bool is_generator_state(const fd_value *value) {
+    const fd_layout *layout = value->access->layout;
+    return fd_kind_of(value->node) == FD_FIRST_SEEN && layout->dtype == FD_UINT8 &&
+           layout->ndim == 1 && layout->elements == CPU_STATE_BYTES;
+}
+
+bool fd_retype_for_generator_state(fd_walk *walk, fd_candidate *candidate) {
+    if (!is_generator_state(candidate->values[0]) || !is_generator_state(candidate->values[1])) {
+        return false;
+    }
+    const uint64_t a = generator_at(candidate->nodes[0]).state_before;
+    const uint64_t b = generator_at(candidate->nodes[1]).state_before;
+    const bool is_default = a && b && a != b;
+    fd_retype(candidate, FD_OTHER_KEPT_GENERATOR_STATE,
+              is_default ? add_generator_details : add_unknown_generator);
+    candidate->error = NAN;
+    candidate->confidence = is_default ? FD_HIGH : FD_MEDIUM;
+    if (is_default) {
+        fd_add_key(walk, candidate, "generator", 0, 0);
+    } else {
+        /* It is not known which generator this is, so another finding may already be about it. */
+        candidate->status = FD_DEPENDENT;
+    }
+    return true;
 }
 
 /* A loader draws a seed for its workers even if it has none. */

@@ -141,6 +141,8 @@ void fd_link_feedback(fd_walk *walk);
 const fd_node *fd_first_extra_draw(const fd_candidate *candidate);
 
 fd_candidate *fd_random_candidate(fd_walk *walk, fd_node *a, fd_node *b, const fd_query *query);
+/* For a candidate at two entries: returns whether they are the states of a generator. */
+bool fd_retype_for_generator_state(fd_walk *walk, fd_candidate *candidate);
 void fd_add_loader_keys(fd_walk *walk, fd_candidate *candidate, const fd_node *node);
 /* If the candidate is in a data loader that made a differing draw, blames that and returns true. */
 bool fd_blame_loader_draw(fd_walk *walk, const fd_candidate *candidate);

@@ -386,6 +386,8 @@ fd_finding fd_finding_of(fd_walk *walk, const fd_candidate *candidate) {
         finding.ranks[side] =
             (candidate->nodes[side] || !trace->partner ? trace : trace->partner)->process->rank;
         finding.locations[side] = fd_location_of(report, candidate->nodes[side]);
+        const int64_t step = fd_updates_before(node);
+        finding.step = step > finding.step ? step : finding.step;
     }
     if (candidate->add_details) {
         candidate->add_details(walk, candidate, &finding);

@@ -180,6 +180,14 @@ void fd_word_generator_state(fd_wording *to) {
     advise(to, generator_advice(generator->event));
 }
 
+void fd_word_kept_generator_state(fd_wording *to) {
+    const fd_generator_details *generator = &details_of(to)->generator;
+    to->summary = fd_phrase(to, "This is the state of %s, and it differs: %s.",
+                            generator->is_default ? "the default generator" : "a generator",
+                            generator_event(to));
+    advise(to, generator_advice(generator->event));
+}
+
 /* Data, views and lists. */
 
 void fd_word_other_data(fd_wording *to) {

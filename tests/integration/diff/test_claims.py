@@ -34,6 +34,17 @@ def test_a_score_that_python_gives_to_sampled_text(bad):
         learn(optimizer, logits * scores, words[:, 0])
 
 
+@scenario("confidence: medium")
+def test_one_bad_batch_after_predictions_were_logged(bad):
+    model, (inputs, labels) = mlp(), batches()
+    optimizer = adam(model)
+    for step in range(STEPS):
+        x = torch.from_numpy(inputs.numpy()[step] * (1 + (bad and step == 2)))  # finds: input at step 2
+        logits = model(x) * (4.0 if bad else 1.0)  # finds: argument at step 0
+        logits.tolist()
+        learn(optimizer, logits, labels[step])
+
+
 @scenario("max = 9 against -9.* goes to Python.* confidence: medium")
 def test_an_origin_that_reaches_training_only_through_an_old_episode(bad):
     model, episodes = mlp(), []

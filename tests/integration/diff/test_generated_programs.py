@@ -1,7 +1,9 @@
 """A quick slice of the benchmark of generated programs, which fails on a wrong verdict or a confident wrong cause."""
 
 import re
+import shutil
 import sys
+from pathlib import Path
 
 from support import ROOT, jobs
 
@@ -14,3 +16,11 @@ def test_generated_pairs_get_the_verdict_of_their_tensors():
     assert (totals["right verdict"], totals["inconclusive"]) == (59, 1)
     assert 30 <= totals["results differ"] <= 40
     assert totals["right cause first"] >= 0.9 * totals["results differ"]
+
+
+def test_pairs_that_once_got_a_wrong_cause():
+    """Wrappers with other values, data from Python in one run, and a restart after an update that a scaler skips."""
+    done = jobs.run(sys.executable, ROOT / "bench" / "verdicts.py", "--show", 200375, 200525, 200804, 2065)
+    for folder in {Path(path).parent for path in re.findall(r"runs are in (.+)", done.stdout)}:
+        shutil.rmtree(folder)
+    assert re.search(r"^right cause first .* 4\nextra findings .* 0$", done.stdout, re.MULTILINE), done.stdout

@@ -45,6 +45,23 @@ def test_a_local_model_is_changed_after_training(bad):
     model[2].bias.data.clamp_(max=0.0 if bad else 0.1)  # finds: argument at step 5
 
 
+@scenario("the final weight")
+def test_a_model_with_a_finalizer_of_its_own(bad):
+    freed = []
+
+    class Closing:
+        def __del__(self):
+            freed.append(True)
+
+    class Layer(Closing, nn.Linear):
+        pass
+
+    model = trained(Layer(8, 4))
+    model.weight.data.mul_(0.5 if bad else 0.25)  # finds: argument at step 5
+    del model
+    assert freed == [True]
+
+
 @scenario("the final 0.weight")
 def test_an_untouched_copy_does_not_hide_the_change(bad):
     model = trained()
@@ -349,6 +366,13 @@ def test_results_count_in_light_runs_and_flight_recorders(tmp_path, options, kin
     assert firstdiff.diff(tmp_path / "a", tmp_path / "b").verdict == "diverged"
 
 
+def test_a_light_run_says_that_it_sees_nothing_that_is_read_out(tmp_path):
+    for name, batch in (("a", 0), ("b", 1)):
+        with firstdiff.record(tmp_path / name, level="light"):
+            score(trained(), batch).item()
+    assert "nothing that is read out" in " ".join(str(firstdiff.diff(tmp_path / "a", tmp_path / "b")).split())
+
+
 def test_a_checkpoint_that_differs_in_a_dropped_step_is_not_passed(tmp_path):
     for name, scale in (("a", 2), ("b", 3)):
         with firstdiff.record(tmp_path / name, last=2):
@@ -415,3 +439,17 @@ def test_saves_after_other_numbers_of_passes_are_not_paired_where_no_step_ends(r
                 torch.save(dict(model.state_dict()), io.BytesIO())
 
     assert firstdiff.diff(recorded(job, False), recorded(job, True)).verdict == "identical"
+
+
+@scenario("the state of the default generator, and it differs: run B made 1 draw")
+def test_a_checkpoint_with_another_state_of_the_generator(bad):
+    model = trained()
+    if bad:
+        torch.rand(2)
+    torch.save([model.state_dict(), torch.get_rng_state()], io.BytesIO())  # finds: random at step 5
+
+
+@scenario("the state of a generator.* confidence: low")
+def test_a_checkpoint_with_another_state_of_a_generator_of_its_own(bad):
+    trained()
+    torch.save(torch.Generator().manual_seed(int(bad)).get_state(), io.BytesIO())  # finds: random at step 5

@@ -13,6 +13,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import firstdiff
+from firstdiff._record.models import Models
 
 
 def headline(report):
@@ -28,6 +29,7 @@ def arranged(how, gain=1.0):
     model, (inputs, labels) = mlp(), batches()
     weights = list(model.parameters())
     parts = {"two": [weights[2:], weights[:2]], "each": [[weight] for weight in weights]}
+    parts["logged"] = parts["two"]
     optimizers = [torch.optim.Adam(part) for part in parts.get(how, parts["each"] if "hook" in how else [weights])]
     replaced = torch.optim.Adam(weights) if how == "replaced" else None
     for weight, optimizer in zip(weights, optimizers, strict=False) if "hook" in how else ():
@@ -40,19 +42,47 @@ def arranged(how, gain=1.0):
         F.cross_entropy(model(x), labels[step]).backward()
         for optimizer in {"hooks": [], "some hooks": optimizers[1::2]}.get(how, optimizers):
             optimizer.step()
-            if how == "each":
-                with torch.no_grad():
+            if how in ("each", "logged"):
+                with torch.set_grad_enabled(how == "logged"):
                     model(inputs[0])
         model.zero_grad()
     del replaced
 
 
-@pytest.mark.parametrize("how", ["two", "each", "hooks", "some hooks", "idle", "replaced"])
+@pytest.mark.parametrize("how", ["two", "each", "logged", "hooks", "some hooks", "idle", "replaced"])
 def test_the_arrangement_of_optimizers_moves_no_step(recorded, how):
     plain = recorded(arranged, "one")
     report = firstdiff.diff(plain, recorded(arranged, how))
     assert (report.verdict, report.compared.steps, report.warnings) == ("identical", STEPS, []), str(report)
     assert causes(firstdiff.diff(plain, recorded(arranged, how, gain=2.0))) == [("argument", 3)]
+
+
+def test_an_optimizer_that_never_steps_moves_no_finding(recorded):
+    def job(gain):
+        model, (inputs, labels) = mlp(), batches()
+        optimizer, _unused = adam(model[0]), adam(model[2])
+        for step in range(STEPS):
+            learn(optimizer, model(inputs[step] * (gain if step >= 3 else 1.0)), labels[step])
+
+    assert causes(firstdiff.diff(recorded(job, 1.0), recorded(job, 2.0))) == [("argument", 3)]
+
+
+def test_parameters_are_not_named_anew_for_each_optimizer(recorded, monkeypatch):
+    def count_namings(layers):
+        namings.clear()
+        model = nn.Sequential(*(nn.Linear(2, 2) for _ in range(layers)))
+        optimizers = [torch.optim.SGD([weight]) for weight in model.parameters()]
+        for _ in range(2):
+            model(torch.ones(2)).sum().backward()
+            for optimizer in optimizers:
+                optimizer.step()
+        counts.append(len(namings))
+
+    namings, counts, name = [], [], Models._named
+    monkeypatch.setattr(Models, "_named", lambda *args: namings.append(args) or name(*args))
+    for layers in (3, 30):
+        recorded(count_namings, layers)
+    assert counts[0] == counts[1]
 
 
 def test_a_range_of_steps_counts_updates(tmp_path):

@@ -1,9 +1,13 @@
 """Tensors are compared by their values, however these are stored."""
 
+import enum
+
+import numpy as np
 import pytest
 import torch
 from scenario import STEPS, batches, mlp, scenario
 from torch import nn
+from torch.autograd import forward_ad
 from torch.func import functional_call, functionalize, grad, grad_and_value, hessian, jacfwd, jacrev, jvp, vjp, vmap
 from torch.nn import functional as F
 from torch.testing._internal.two_tensor import TwoTensor
@@ -134,6 +138,15 @@ class Scaled(Box):
         return ["inner"], {"scale": self.scale}
 
 
+class Recipe:
+    def __init__(self, rounding):
+        self.rounding = rounding
+
+
+def scaled_by(*contexts):
+    return [lambda context=context: Scaled(thin(9), scale=context) for context in contexts]
+
+
 def thin(*shape):
     return torch.randn(shape).relu()
 
@@ -157,7 +170,8 @@ EQUAL = {
     "blocks by columns": (lambda: thin(6, 8).to_sparse_bsc((2, 4)), lambda: thin(6, 8)),
     "broadcast": (lambda: thin(96).expand(30000, 96), lambda: thin(96).repeat(30000, 1)),
     "huge broadcast": (lambda: thin(64).expand(2**40, 64),) * 2,
-    "wrapper": (lambda: Box(thin(9), label="a"), lambda: Box(thin(9), label="b")),
+    "wrapper": (lambda: Box(thin(9), is_cached=True), lambda: Box(thin(9), is_cached=False)),
+    "wrapper's context": scaled_by(*((Recipe("up"), {"a", "b"}, torch.device("cuda", rank)) for rank in (0, 1))),
 }
 DIFFERENT = {
     "conjugated": (waves, lambda: waves().conj()),
@@ -169,7 +183,16 @@ DIFFERENT = {
     "channel axis": (lambda: by_channel([1.0, 2, 3], 0), lambda: by_channel([1.0, 2, 3], 1)),
     "huge broadcast": (lambda: thin(2**18).expand(2**18, -1), lambda: thin(2**18).expand(2**18, -1).t()),
     "wrapper": (lambda: Box(thin(9)), lambda: Box(thin(9) + 1)),
-    "wrapper's scale": (lambda: Scaled(thin(9), scale=2.0), lambda: Scaled(thin(9), scale=3.0)),
+    "wrapper's label": (lambda: Box(thin(9), format="fp4"), lambda: Box(thin(9), format="nf4")),
+    "wrapper's scale": scaled_by(2.0, 3.0),
+    "wrapper's text": scaled_by("fp4", "nf4"),
+    "wrapper's enum": scaled_by(*enum.Enum("Rounding", "UP DOWN")),
+    "wrapper's flag": scaled_by(True, False),
+    "wrapper's dtype": scaled_by(torch.float16, torch.bfloat16),
+    "wrapper's object": scaled_by(Recipe("up"), Recipe("down")),
+    "wrapper's function": scaled_by(lambda x: x * 2, lambda x: x * 3),
+    "wrapper's array": scaled_by(np.arange(3), np.ones(3)),
+    "wrapper's gap": scaled_by((1, None), (None, 1)),
 }
 
 
@@ -193,6 +216,31 @@ def test_different_values(recorded, name):
 
 def test_a_wrapper_that_may_hold_more_than_its_tensors_is_not_called_equal(recorded):
     assert verdict(recorded, lambda: Box(thin(9), scale=2.0), lambda: Box(thin(9), scale=3.0)) == "inconclusive"
+
+
+def test_a_context_that_cannot_be_read_is_not_called_equal(recorded):
+    assert verdict(recorded, *scaled_by(iter([1]), iter([2]))) == "inconclusive"
+
+
+@scenario()
+def test_a_tangent_is_an_input(bad):
+    model, x = mlp(), torch.randn(3, 8)
+    with forward_ad.dual_level():
+        direction = torch.full_like(x, 2.0 if bad else 1.0)  # finds: argument at step 0
+        output = model(forward_ad.make_dual(x, direction).mul_(2)[1:]).exp()
+        firstdiff.watch("slope", forward_ad.unpack_dual(output).tangent)
+
+
+def test_an_op_is_not_blamed_for_packed_weights(recorded):
+    def job(scale):
+        torch.manual_seed(0)
+        packed = torch.ops.quantized.linear_prepack(torch.quantize_per_tensor(thin(4, 8), scale, 0, torch.qint8))
+        nn.Identity()(torch.ops.quantized.linear_dynamic(thin(3, 8), packed))
+
+    first = recorded(job, 0.1)
+    assert firstdiff.diff(first, recorded(job, 0.1)).verdict == "identical"
+    (finding,) = firstdiff.diff(first, recorded(job, 0.2)).findings
+    assert (finding.cause, finding.confidence) == ("upstream", "low")
 
 
 def test_jagged_tensors_differ_by_their_offsets(recorded):

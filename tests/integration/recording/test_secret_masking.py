@@ -1,9 +1,10 @@
 """No secret of a job's command or source reaches a run's files or a report. All of them are made up."""
 
 import pytest
+import torch
 
 from support import jobs
-from support.trace_reader import Process
+from support.trace_reader import Process, read_process
 
 SOURCE = """\
 import os
@@ -51,3 +52,14 @@ def test_confirm_tells_an_edited_source_from_a_masked_one(folder):
     assert "train.py has changed since run A" in said
     assert "run B is to run again" in said
     assert "has changed since run B" not in said
+
+
+def test_the_text_that_an_op_is_given_is_masked(recorded):
+    @torch.library.custom_op("masking::fetch", mutates_args=())
+    def fetch(x: torch.Tensor, address: str) -> torch.Tensor:
+        return x.clone()
+
+    run = recorded(lambda: torch.nn.Identity()(fetch(torch.ones(2), WORDS[2])))
+    (op,) = read_process(run).find(name="masking::fetch")
+    assert "db://" in repr(op)
+    assert "hush" not in repr(op)

@@ -46,7 +46,9 @@ static void slips_are_refused_with_their_line(void) {
         {"[a]\nop = mm\ntest = t\n", "f:1: [a] needs a summary"},
         {"# x\n[a]\n" WORDS "unless op = mm\n", "f:2: [a] needs a condition"},
         {"[a]\n" WORDS "op = mm\nversions = <2\n", "f:1: [a] needs the package"},
-        {"[a]\n" WORDS "op = mm\n[a]\n", "f:5: [a] is on line 1 too"}};
+        {"[a]\n" WORDS "op = mm\n[a]\n", "f:5: [a] is on line 1 too"},
+        {"", "f: this catalogue has no entry"},
+        {"# [a]\n\n", "f: this catalogue has no entry"}};
     for (size_t i = 0; i < FD_COUNT(slips); i++) {
         fd_error error;
         CHECK(fd_parse_catalogue(&arena, "f", slips[i][0], &(fd_catalogue){0}, &error) != FD_OK);
