@@ -11,6 +11,7 @@
 #include "align/align.h"
 
 #include "base/occurrence.h"
+#include "graph/dataflow.h"
 #include "graph/step_cache.h"
 
 enum {
@@ -21,7 +22,8 @@ enum {
     BY_LAST_WRITE = 1 << 4, /* its step */
     ONLY_TRAINED = 1 << 5,
     IF_EQUALLY_MANY = 1 << 6,
-    ONLY_LATEST = 1 << 7 /* of its name; not the model from before a resume */
+    ONLY_LATEST = 1 << 7, /* of its name; not the model from before a resume */
+    ONLY_AVERAGED = 1 << 8
 };
 
 typedef struct final_mark {
@@ -31,6 +33,7 @@ typedef struct final_mark {
     uint64_t value;
     int64_t written_step;
     bool is_trained;
+    bool is_averaged;
     bool is_latest;
     bool is_readable;
     bool is_paired;
@@ -48,7 +51,20 @@ static bool is_updated_by_hand(const fd_value *value) {
            write->reads_weights && !(write->site->traits & FD_COPIES);
 }
 
-static final_mark note_mark(const fd_value *value) {
+/* Whether no optimizer trains it, and yet its last write, in some later step than the first,
+ * computes from weights. A mere copy of a model does not. */
+static bool is_averaged(fd_arena *arena, fd_value *value, int64_t written_step) {
+    const fd_rank_trace *trace = fd_trace_of(value->node);
+    if ((value->node->op->site->traits & FD_TRAINED) ||
+        written_step <= trace->process->steps.items[0].number + trace->run_view->shift) {
+        return false;
+    }
+    const fd_values writes = fd_sources_of(&(fd_flow){.arena = arena}, value).writes;
+    const fd_op *write = writes.count ? writes.items[0]->node->op : NULL;
+    return write && write->reads_weights && !(write->site->traits & FD_COPIES);
+}
+
+static final_mark note_mark(fd_arena *arena, fd_value *value) {
     const fd_site *site = value->node->op->site;
     const fd_access *access = value->access;
     const fd_step_graph *graph = value->node->graph;
@@ -56,30 +72,34 @@ static final_mark note_mark(const fd_value *value) {
     const bool is_written_earlier = !value->previous_write && access->earlier_step >= 0;
     /* A model may be left with its shards gathered in one run, and not in the other. */
     const uint64_t form = fd_mix(value->position, access->layout->global_shape != NULL);
+    const int64_t written_step =
+        is_written_earlier ? access->earlier_step + graph->trace->run_view->shift : graph->number;
     return (final_mark){
         .address = {graph->number, (size_t)(value - graph->values)},
         .name = fd_mix(fd_mix(fd_state_name(value->node), fd_state_owner(value->node)), form),
         .last_name = fd_mix(fd_hash_string(dot ? dot + 1 : site->name), access->layout->type_key),
         .value = fd_mix(access->layout->type_key, access->digest),
-        .written_step = is_written_earlier ? access->earlier_step + graph->trace->run_view->shift
-                                           : graph->number,
+        .written_step = written_step,
+        .is_averaged = is_averaged(arena, value, written_step),
         .is_trained = (site->traits & FD_TRAINED) || is_updated_by_hand(value),
         .is_readable = fd_has_digest(access)};
 }
+
+static uint64_t latest_key(const final_mark *mark) { return fd_mix(mark->name, mark->is_averaged); }
 
 static void find_latest(fd_arena *arena, const final_marks *marks) {
     fd_map latest = {0};
     for (size_t i = 0; i < marks->count; i++) {
         const final_mark *mark = &marks->items[i];
-        const uint64_t known = fd_map_get(&latest, mark->name);
-        if (mark->is_trained &&
+        const uint64_t known = fd_map_get(&latest, latest_key(mark));
+        if ((mark->is_trained || mark->is_averaged) &&
             (!known || marks->items[known - 1].written_step <= mark->written_step)) {
-            fd_map_put(arena, &latest, mark->name, i + 1);
+            fd_map_put(arena, &latest, latest_key(mark), i + 1);
         }
     }
     for (size_t i = 0; i < marks->count; i++) {
         final_mark *mark = &marks->items[i];
-        const uint64_t known = fd_map_get(&latest, mark->name);
+        const uint64_t known = fd_map_get(&latest, latest_key(mark));
         mark->is_latest = known && marks->items[known - 1].written_step == mark->written_step;
     }
 }
@@ -99,15 +119,15 @@ static final_marks gather_marks(fd_arena *arena, fd_rank_trace *trace, int64_t f
         const fd_step_graph *graph = fd_load_step(trace, step);
         *is_complete &= graph != NULL;
         for (size_t k = 0; graph && k < graph->marked[FD_FINAL_STATE].count; k++) {
-            const fd_value *value = graph->marked[FD_FINAL_STATE].items[k];
+            fd_value *value = graph->marked[FD_FINAL_STATE].items[k];
             const fd_access *access = value->access;
             const uint64_t memory =
                 fd_mix(fd_mix(access->storage, (uint64_t)access->offset), access->layout->type_key);
             const uint64_t earlier = access->storage ? fd_map_get(&by_memory, memory) : 0;
             if (earlier) {
-                marks.items[earlier - 1] = note_mark(value);
+                marks.items[earlier - 1] = note_mark(arena, value);
             } else {
-                FD_PUSH(arena, marks, note_mark(value));
+                FD_PUSH(arena, marks, note_mark(arena, value));
                 fd_map_put(arena, &by_memory, memory, marks.count);
             }
         }
@@ -119,7 +139,7 @@ static final_marks gather_marks(fd_arena *arena, fd_rank_trace *trace, int64_t f
 
 static uint64_t key_of(const final_mark *mark, int by) {
     if (mark->is_paired || ((by & ONLY_TRAINED) && !mark->is_trained) ||
-        ((by & ONLY_LATEST) && !mark->is_latest)) {
+        ((by & ONLY_AVERAGED) && !mark->is_averaged) || ((by & ONLY_LATEST) && !mark->is_latest)) {
         return 0;
     }
     uint64_t key = fd_mix(0, by & BY_NAME ? mark->name : 0);
@@ -138,6 +158,7 @@ fd_final_state fd_pair_final_state(fd_arena *arena, fd_rank_trace *trace, int64_
                                  BY_NAME | IF_EQUALLY_MANY,
                                  BY_NAME | BY_TRAINING | BY_LAST_WRITE,
                                  BY_NAME | ONLY_TRAINED | ONLY_LATEST,
+                                 BY_NAME | ONLY_AVERAGED | ONLY_LATEST,
                                  BY_NAME | ONLY_TRAINED,
                                  BY_LAST_NAME | BY_TRAINING | BY_LAST_WRITE,
                                  BY_LAST_NAME | ONLY_TRAINED};

@@ -121,12 +121,32 @@ static void add_batch_key(fd_walk *walk, fd_candidate *candidate) {
     }
 }
 
+/* Whether both runs load a file just after saving other state. A sparse tensor is saved by value
+ * and loaded in parts, which then repeat no earlier value. */
+static bool may_reload_other_state(const fd_walk *walk, fd_value *const values[2]) {
+    const fd_node *nodes[] = {values[0]->node, values[1]->node};
+    bool has_saved = false;
+    for (int64_t back = 0; back < 2; back++) {
+        const fd_step_entry *a =
+            fd_step_entry_of(fd_trace_of(nodes[0]), nodes[0]->graph->number - back);
+        const fd_step_entry *b =
+            fd_step_entry_of(fd_trace_of(nodes[1]), nodes[1]->graph->number - back);
+        has_saved |= a && b && (a->summary.roles & b->summary.roles) >> FD_SAVED & 1 &&
+                     a->summary.digests[FD_SAVED] != b->summary.digests[FD_SAVED];
+    }
+    return has_saved && walk->past_state[0].count && source_of(nodes[0]) == FD_DATA_FROM_PROCESS &&
+           source_of(nodes[1]) == FD_DATA_FROM_PROCESS;
+}
+
 void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *query) {
     fd_candidate *candidate = candidate_at(walk, FD_OTHER_DATA, values, query);
     candidate->add_details = add_data_details;
     if (fd_map_get(&walk->past_state[0], pair_key(values)) ||
         fd_map_get(&walk->past_state[1], pair_key(values))) {
         candidate->status = FD_DEPENDENT;
+    }
+    if (may_reload_other_state(walk, values)) {
+        candidate->confidence = FD_MEDIUM;
     }
     if (fd_retype_for_generator_state(walk, candidate)) {
         fd_add_candidate(walk, candidate);

@@ -198,6 +198,14 @@ void fd_add_argument_finding(fd_rounding_judge *judge, fd_finding_type type,
     judge->has_fault = true;
 }
 
+static fd_node *repeated_forward_op(const fd_node *node) {
+    fd_node *forward = fd_linked(node);
+    return forward && forward->op->site->name_hash == node->op->site->name_hash &&
+                   has_scalars(forward)
+               ? forward
+               : NULL;
+}
+
 static void check_suspect(argument_search *search, fd_node *suspect) {
     fd_node *partner = find_partner(search, suspect);
     const int side = fd_side_of(suspect);
@@ -207,7 +215,10 @@ static void check_suspect(argument_search *search, fd_node *suspect) {
         fd_ignores_op(search->judge->comparison->analysis->options, suspect->op->site)) {
         return;
     }
-    fd_node *const nodes[] = {side ? partner : suspect, side ? suspect : partner};
+    fd_node *const found[] = {side ? partner : suspect, side ? suspect : partner};
+    /* A factor in forward comes again in backward, where its effect may look smaller. */
+    fd_node *const forward[] = {repeated_forward_op(found[0]), repeated_forward_op(found[1])};
+    fd_node *const *nodes = forward[0] && forward[1] ? forward : found;
     const fd_op *a = nodes[0]->op;
     const fd_op *b = nodes[1]->op;
     for (uint32_t i = 0, k = 0; i < a->argument_count && k < b->argument_count;) {

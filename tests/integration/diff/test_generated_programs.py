@@ -18,6 +18,12 @@ def test_generated_pairs_get_the_verdict_of_their_tensors():
     assert totals["right cause first"] >= 0.9 * totals["results differ"]
 
 
+def test_an_average_that_a_restart_has_replaced_is_still_compared():
+    done = jobs.run(sys.executable, ROOT / "bench" / "verdicts.py", "--show", 300185)
+    shutil.rmtree(Path(re.search(r"runs are in (.+)", done.stdout)[1]).parent)
+    assert (done.returncode, "but the final stem.weight" in done.stdout) == (0, True), done.stdout
+
+
 def test_pairs_that_once_got_a_wrong_cause():
     """Wrappers with other values, data from Python in one run, and a restart after an update that a scaler skips."""
     done = jobs.run(sys.executable, ROOT / "bench" / "verdicts.py", "--show", 200375, 200525, 200804, 2065)
