@@ -54,8 +54,9 @@ void fd_sort_findings(fd_report *report) {
 fd_finding_kind fd_difference_of(const fd_report *report) {
     fd_finding_kind gravest = report->largest_error > 0 ? FD_KIND_ROUNDING : FD_KIND_UNSET;
     for (size_t i = 0; i < report->findings.count; i++) {
-        gravest =
-            report->findings.items[i].kind > gravest ? report->findings.items[i].kind : gravest;
+        if (report->findings.items[i].kind > gravest) {
+            gravest = report->findings.items[i].kind;
+        }
     }
     return gravest;
 }
