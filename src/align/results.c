@@ -350,7 +350,10 @@ fd_results fd_pair_results(fd_arena *arena, fd_step_graph *const graphs[2]) {
         pair_groups(arena, saved, by_saved_name_and_time, &results);
         pair_groups(arena, saved, by_shape_and_place, &results);
         pair_groups(arena, saved, by_size_and_line, &results);
-        pair_edited_places(arena, read_out, &results);
+        if (!is_first_after_resume(graphs[0], graphs[1]) &&
+            !is_first_after_resume(graphs[1], graphs[0])) {
+            pair_edited_places(arena, read_out, &results);
+        }
         for (int side = 2; side-- > 0;) {
             if (watched[side].count && !is_first_after_resume(graphs[!side], graphs[side])) {
                 results.lone_watched = watched[side];

@@ -14,7 +14,12 @@
 #include "trace/describe.h"
 
 /* Each suspect is tried against every op of its name. This bounds that, for each step. */
-enum { MOST_PAIRS_TRIED = 1 << 22, MOST_RESCALINGS = 1 << 11, MOST_OPS_TO_SUM = 16 };
+enum {
+    MOST_PAIRS_TRIED = 1 << 22,
+    MOST_RESCALINGS = 1 << 11,
+    MOST_OPS_TO_SUM = 16,
+    MOST_READS_TRIED = 4
+};
 
 typedef struct argument_search {
     fd_rounding_judge *judge;
@@ -198,6 +203,33 @@ void fd_add_argument_finding(fd_rounding_judge *judge, fd_finding_type type,
     judge->has_fault = true;
 }
 
+/* The latest read of a tensor into Python since the phase began, or NULL. */
+static const fd_node *earlier_read(const fd_node *node, fd_phase phase) {
+    while (node > node->graph->nodes && (--node)->op->site->phase == phase) {
+        if (fd_kind_of(node) == FD_ESCAPE && node->op->access_count) {
+            return node;
+        }
+    }
+    return NULL;
+}
+
+/* Whether Python has just read differing numbers, from which it may have worked the scalar out, as
+ * a line search does. A read in another module, such as a logging hook's, does not count. */
+static bool follows_differing_read(fd_node *const nodes[2]) {
+    const fd_phase phase = nodes[0]->op->site->phase;
+    const fd_node *reads[] = {earlier_read(nodes[0], phase), earlier_read(nodes[1], phase)};
+    for (int i = 0; i < MOST_READS_TRIED && reads[0] && reads[1]; i++) {
+        if (reads[0]->op->module_call == nodes[0]->op->module_call &&
+            (nodes[0]->op->module_call || phase == FD_OPTIMIZER || !i) &&
+            fd_values_differ(reads[0]->op->accesses, reads[1]->op->accesses)) {
+            return true;
+        }
+        reads[0] = earlier_read(reads[0], phase);
+        reads[1] = earlier_read(reads[1], phase);
+    }
+    return false;
+}
+
 static fd_node *repeated_forward_op(const fd_node *node) {
     fd_node *forward = fd_linked(node);
     return forward && forward->op->site->name_hash == node->op->site->name_hash &&
@@ -224,6 +256,9 @@ static void check_suspect(argument_search *search, fd_node *suspect) {
     for (uint32_t i = 0, k = 0; i < a->argument_count && k < b->argument_count;) {
         const fd_argument *const scalars[] = {&a->arguments[i], &b->arguments[k]};
         if (is_conflict(search, nodes, scalars)) {
+            if (scalars[0]->type == FD_REAL && follows_differing_read(nodes)) {
+                return;
+            }
             const uint32_t slot = scalars[0]->slot;
             fd_add_argument_finding(
                 search->judge, FD_SMALL_ARGUMENT, nodes,

@@ -43,19 +43,25 @@ static bool splits_batch_otherwise(const fd_analysis *analysis, int64_t step) {
            count_marks(&views[0], step, FD_LOSS) != count_marks(&views[1], step, FD_LOSS);
 }
 
-/* Whether a run that ends no step trains all the same. Its passes cannot be told from microbatches.
- */
-static bool updates_by_hand(const fd_run_view *run_view, int64_t step) {
+/* Whether the weights change between the step's backward passes, as under L-BFGS, or in a run that
+ * trains and ends no step. Those passes cannot be told from microbatches. */
+static bool updates_between_passes(const fd_run_view *run_view, int64_t step) {
     const fd_step_graph *graph = fd_load_step(run_view->traces.items[0], step);
-    if (!graph || graph->entry->summary.ending == FD_STEPPED || graph->marked[FD_LOSS].count < 2) {
+    const fd_values *losses = graph ? &graph->marked[FD_LOSS] : NULL;
+    if (!losses || losses->count < 2) {
         return false;
     }
     const fd_values *parameters = fd_last_parameters(graph);
     for (size_t i = 0; i < parameters->count; i++) {
-        const fd_value *write = parameters->items[i]->previous_write;
-        if (write && write > graph->marked[FD_LOSS].items[0] &&
-            write->node->op->site->phase != FD_FORWARD) {
-            return true;
+        for (const fd_value *write = parameters->items[i]->previous_write;
+             write && write > losses->items[0]; write = write->previous_write) {
+            const fd_phase phase = write->node->op->site->phase;
+            if (write < losses->items[losses->count - 1] && phase != FD_FORWARD &&
+                phase != FD_BACKWARD && write->node->op->reads_weights &&
+                !(write->node->op->site->traits & FD_COPIES) &&
+                fd_kind_of(write->node) == FD_COMPUTE) {
+                return true;
+            }
         }
     }
     return false;
@@ -86,11 +92,12 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
         }
         return judge->has_fault ? FD_STEP_LAST : FD_STEP_SKIPPED;
     }
-    if (updates_by_hand(&comparison->analysis->run_views[0], step) ||
-        updates_by_hand(&comparison->analysis->run_views[1], step)) {
-        fd_add_message(report, &report->lacking,
-                       "Rounding cannot be told from a fault in a run that updates its weights by "
-                       "hand. Call firstdiff.step() after each update.");
+    if (updates_between_passes(&comparison->analysis->run_views[0], step) ||
+        updates_between_passes(&comparison->analysis->run_views[1], step)) {
+        fd_add_message(
+            report, &report->lacking,
+            "Rounding cannot be told from a fault where weights change between the backward passes "
+            "of one step. If they are updated by hand, call firstdiff.step() after each update.");
         search->is_abandoned = true;
         return FD_STEP_LAST;
     }

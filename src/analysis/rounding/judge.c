@@ -28,6 +28,10 @@ static bool is_judged(const fd_step_judge *step, const fd_boundary *boundary) {
         fd_ignores_state(comparison->analysis->options, fd_first_mark(boundary, 0)->op->site)) {
         return false;
     }
+    /* An optimizer that is made in mid-training starts from what rounding has left. */
+    if (boundary->role == FD_INITIAL_PARAMETER || boundary->role == FD_INITIAL_OPTIMIZER_STATE) {
+        return !step->judge->has_rounding || step->judge->cleared_until == INT64_MIN;
+    }
     if (!fd_is_forward(boundary) || fd_decides_verdict(comparison, boundary)) {
         return true;
     }
@@ -262,7 +266,8 @@ static const fd_boundary *first_before_clipping(const fd_step_judge *step, fd_bo
         const fd_deviation found = fd_deviation_by_role(&trial, &unclipped);
         if (found.score > FD_FAULT_SCORE) {
             for (size_t k = index; k < i; k++) {
-                step->all->items[k]->judgement = FD_PASSES;
+                fd_boundary *earlier = step->all->items[k];
+                earlier->judgement = is_judged(step, earlier) ? FD_PASSES : FD_NOT_JUDGED;
             }
             return step->all->items[i];
         }

@@ -45,6 +45,7 @@ void fd_note_state_digests(fd_rounding_judge *judge, const fd_boundaries *all) {
         if (state->judgement != FD_PASSES || fd_is_forward(state)) {
             continue;
         }
+        FD_ASSERT(state->method != FD_UNCOMPARED);
         const fd_pieces *pieces = state->pieces;
         const uint64_t wholes[] = {state->assembled[0].items->fingerprint.digest,
                                    state->assembled[1].items->fingerprint.digest};

@@ -176,6 +176,39 @@ def test_one_backward_pass_needs_no_optimizer(compare, gain):
     assert compare(job).verdict == ("identical" if gain == 1 else "diverged")
 
 
+def test_a_second_optimizer_starts_from_rounded_weights(compare):
+    assert_rounding(compare(lambda new: train(train(decoder(new, torch.bfloat16)))))
+
+
+def test_a_factor_that_python_works_out_from_rounded_values_is_no_other_argument(compare):
+    def job(new):
+        model = decoder(new, torch.bfloat16)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        for step in range(2):
+            loss = loss_of(model, tokens(step))
+            (loss * (1 / loss.item())).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert_rounding(compare(job))
+
+
+def test_what_a_line_search_makes_of_rounding_is_no_fault(compare):
+    def job(new):
+        model = decoder(new)
+        optimizer = torch.optim.LBFGS(model.parameters(), 0.1, max_iter=3)
+
+        def closure():
+            optimizer.zero_grad()
+            loss = loss_of(model, tokens(0))
+            loss.backward()
+            return loss
+
+        optimizer.step(closure)
+
+    assert compare(job).difference != "fault"
+
+
 def test_another_rate_is_a_fault_however_small_its_effect(compare):
     fault = only_fault(compare(lambda new: train(decoder(new, torch.bfloat16), rate=1.1e-5 if new else 1e-5)))
     assert (fault.cause, fault.phase) == ("argument", "optimizer")
