@@ -205,7 +205,8 @@ void fd_add_argument_finding(fd_rounding_judge *judge, fd_finding_type type,
 
 /* The latest read of a tensor into Python since the phase began, or NULL. */
 static const fd_node *earlier_read(const fd_node *node, fd_phase phase) {
-    while (node > node->graph->nodes && (--node)->op->site->phase == phase) {
+    while (node > node->graph->nodes && node[-1].op->site->phase == phase) {
+        node--;
         if (fd_kind_of(node) == FD_ESCAPE && node->op->access_count) {
             return node;
         }
