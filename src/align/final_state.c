@@ -151,6 +151,7 @@ static uint64_t key_of(const final_mark *mark, int by) {
 
 fd_final_state fd_pair_final_state(fd_arena *arena, fd_rank_trace *trace, int64_t first_step) {
     static const int passes[] = {BY_NAME | BY_TRAINING | BY_VALUE,
+                                 BY_NAME | ONLY_TRAINED | BY_LAST_WRITE | IF_EQUALLY_MANY,
                                  BY_NAME | ONLY_TRAINED | IF_EQUALLY_MANY,
                                  BY_VALUE | ONLY_TRAINED,
                                  BY_NAME | BY_TRAINING | IF_EQUALLY_MANY,

@@ -92,7 +92,7 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
  * such as clock readings, where it lies beside a value that is read out. Chosen. */
 #define FD_MOST_PACKED_NUMBERS 16
 /* Rounding against faults. "Healthy" means the healthy pairs of bench/rounding.py with seed 0, on
- * which these were set. docs/reference/benchmarks.md has the results on another seed. */
+ * which these were set. docs/reference/benchmarks.md has the results on seed 2. */
 
 /* The least error that a step is taken to have, in epsilons of its shortest dtype. One rounding
  * errs by at most half an epsilon, and by about a quarter on average. */

@@ -229,6 +229,9 @@ static bool pass_to_op_finding(const merge *merging, const fd_finding *by_values
             report->findings.items[i].step <= by_values->step ? &report->findings.items[i] : last;
     }
     if (last && last->kind < by_values->kind) {
+        const fd_remark *note =
+            last->notes.count ? &last->notes.items[last->notes.count - 1] : NULL;
+        last->notes.count -= note && note->type == FD_NOTE_ONLY_ROUNDING_REMAINS;
         last->kind = last->size == FD_ROUNDING ? FD_KIND_UNDECIDED : by_values->kind;
     }
     return last;
