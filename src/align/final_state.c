@@ -154,6 +154,7 @@ fd_final_state fd_pair_final_state(fd_arena *arena, fd_rank_trace *trace, int64_
                                  BY_NAME | ONLY_TRAINED | BY_LAST_WRITE | IF_EQUALLY_MANY,
                                  BY_NAME | ONLY_TRAINED | IF_EQUALLY_MANY,
                                  BY_VALUE | ONLY_TRAINED,
+                                 BY_NAME | BY_TRAINING | BY_LAST_WRITE | IF_EQUALLY_MANY,
                                  BY_NAME | BY_TRAINING | IF_EQUALLY_MANY,
                                  BY_VALUE,
                                  BY_NAME | IF_EQUALLY_MANY,
