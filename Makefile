@@ -70,7 +70,7 @@ test-python: build $(VENV)/has-torch $(VENV)/has-test
 	$(with_package) $(tools)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadgroup $(PYTEST_ARGS)
 
 test-stacks: build $(VENV)/has-torch $(VENV)/has-test $(VENV)/has-stacks $(VENV)/has-old
-	OLD_TRANSFORMERS=$(abspath $(VENV))/old $(with_package) $(tools)/python -m pytest -m '' tests/integration/frameworks tests/integration/audit $(PYTEST_ARGS)
+	OLD_TRANSFORMERS=$(abspath $(VENV))/old $(with_package) $(tools)/python -m pytest -m stacks $(PYTEST_ARGS)
 
 gpu-check:
 	@python='$(own_python)'; \

@@ -2,9 +2,12 @@
 
 import sys
 
+import pytest
+
 from support import ROOT, jobs
 
 
+@pytest.mark.stacks
 def test_planted_faults_are_placed_exactly():
     benchmark = ROOT / "bench" / "accuracy.py"
     done = jobs.run(sys.executable, benchmark, "--faults", 12, "--pairs", 2)

@@ -181,6 +181,7 @@ def test_an_operator_finding_shows_the_settings_that_differ(recorded):
     assert {"key": "setting.threads", "a": "1", "b": "2"} in report.raw["other_differences"]
 
 
+@pytest.mark.stacks
 def test_what_is_born_in_a_fused_kernel_is_placed_there(recorded):
     def job(gain):
         torch.compiler.reset()

@@ -52,6 +52,7 @@ def test_of_two_jobs_that_race_for_a_folder_one_gets_it(tmp_path):
     assert sorted([outcomes[0::2], outcomes[1::2]]) == [[0] * 8, [2] * 8]
 
 
+@pytest.mark.stacks
 def test_one_launch_for_each_rank(tmp_path):
     port = jobs.free_port()
 
@@ -64,6 +65,7 @@ def test_one_launch_for_each_rank(tmp_path):
     assert (report.verdict, report.compared.ranks) == ("identical", 2)
 
 
+@pytest.mark.stacks
 def test_a_restart_is_another_attempt(tmp_path):
     torchrun = f"--nproc-per-node 2 --max-restarts 1 --rdzv-backend c10d --rdzv-endpoint 127.0.0.1:{jobs.free_port()}"
     command = [sys.executable, "-m", "torch.distributed.run", *torchrun.split(), "--local-addr", "127.0.0.1"]

@@ -95,6 +95,7 @@ def test_a_wheel(wheel, tmp_path):
 
 
 @pytest.mark.parametrize("requirement", ["{}", "git+file://{}"])
+@pytest.mark.stacks
 def test_pip_builds_from_source(requirement, clone, tmp_path):
     scripts = install(requirement.format(clone), tmp_path / "env")
     shutil.rmtree(clone / "build", ignore_errors=True)

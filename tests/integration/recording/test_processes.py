@@ -69,6 +69,7 @@ def test_secrets_are_never_stored(elsewhere):
         assert facts[key].endswith("training.py --api-key *** db_password=*** --hub=***")
 
 
+@pytest.mark.stacks
 def test_portable_stacks_are_the_same_stacks(elsewhere, tmp_path):
     jobs.record(tmp_path, jobs.python(SCRIPT), env={"FIRSTDIFF_PORTABLE_STACKS": "1"})
     direct, portable = ([(op.name, op.stack) for op in read_process(run).ops] for run in (elsewhere[0], tmp_path))

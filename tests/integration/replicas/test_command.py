@@ -120,6 +120,7 @@ def test_a_missing_or_cut_rank_is_never_identical(four, tmp_path, kept):
     assert (report["verdict"], report["drifted"]) == ("inconclusive", [])
 
 
+@pytest.mark.stacks
 def test_the_example_with_a_nondeterministic_op(tmp_path):
     example = ROOT / "examples" / "replica_drift.py"
     jobs.record(tmp_path / "run", jobs.python(example, "--noise", "operator", "--steps", 3, ranks=4))
