@@ -236,6 +236,18 @@ static bool scales_like_loss(const fd_step_judge *step, double limit) {
                    .finding.type == FD_BOUNDARY_FACTOR;
 }
 
+/* Nothing lies between the loss and the first gradient that could magnify rounding. So where the
+ * batch is split otherwise, any jump there means that its pieces have other weights. */
+static bool weighs_pieces_otherwise(const fd_step_judge *step, const fd_boundary *boundary,
+                                    const fd_deviation *found) {
+    return step->judge->splits_batch_otherwise && boundary->role == FD_GRADIENT && !step->doubted &&
+           !step->judge->forward_flip.node && fd_long_sum_factor(step, boundary) == 1 &&
+           found->error > found->limit &&
+           fd_diagnose_boundary(step->comparison, step->all, boundary,
+                                fmin(found->limit, boundary->error / 2))
+                   .finding.type == FD_BOUNDARY_LOSS_WEIGHTS;
+}
+
 static bool is_scaled_after_backward(const fd_boundary *gradient, int side) {
     const fd_value *write = fd_first_mark(gradient, side)->values->previous_write;
     return write && write->node->op->site->phase != FD_BACKWARD &&
@@ -292,7 +304,8 @@ static void handle_failure(fd_step_judge *step, fd_boundary *boundary, const fd_
     } else if (boundary->role == FD_LOSS && step->judge->splits_batch_otherwise &&
                step->has_gradients) {
         step->odd_loss = boundary;
-    } else if (found->score > FD_FAULT_SCORE && !is_unconfirmed) {
+    } else if ((found->score > FD_FAULT_SCORE && !is_unconfirmed) ||
+               weighs_pieces_otherwise(step, boundary, found)) {
         /* If something was doubted on the way here, that is where it began. */
         const bool began_earlier = step->doubted && !step->has_fault;
         if (began_earlier) {

@@ -3,7 +3,11 @@
 import sys
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments
+
+# Their installed versions are too new for the old transformers, which imports them if it finds them.
+sys.modules.update(datasets=None, peft=None, deepspeed=None)
+
+from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArguments  # noqa: E402
 
 chance = torch.Generator().manual_seed(0)
 sizes = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 4}
