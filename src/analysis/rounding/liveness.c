@@ -7,10 +7,17 @@
 
 #include "graph/dataflow.h"
 
+/* Gradients that no optimizer takes count only where none does. A pipeline computes some from
+ * unwritten memory, to learn their shapes. */
 static bool is_training_state(const fd_layout_comparison *comparison, fd_role role) {
-    return role == FD_MODEL_OUTPUT
-               ? !comparison->has_loss
-               : role != FD_MODULE_OUTPUT && role != FD_MODEL_INPUT && role < FD_FINAL_STATE;
+    switch (role) {
+    case FD_MODEL_OUTPUT:
+        return !comparison->has_loss;
+    case FD_LEAF_GRADIENT:
+        return !comparison->has_gradients;
+    default:
+        return role != FD_MODULE_OUTPUT && role != FD_MODEL_INPUT && role < FD_FINAL_STATE;
+    }
 }
 
 static bool touches_wanted(const fd_op *op, const fd_map *wanted) {

@@ -112,6 +112,19 @@ def test_a_small_fault_shows_behind_another_kernel(compare, dtype, change, modul
     assert (fault.step, fault.module) == (0, module)
 
 
+def test_a_trial_pass_over_other_values_is_no_origin(compare):
+    """A pipeline learns its shapes from such a pass, over memory that nothing has written."""
+
+    def job(new):
+        model = decoder(new)
+        leftovers = (torch.randn(8, 16, WIDTH) * (1.001 if new else 1)).requires_grad_()
+        output = model[1](leftovers)
+        torch.autograd.grad(output, leftovers, torch.ones_like(output))
+        train(model)
+
+    assert_rounding(compare(job))
+
+
 def test_another_weight_of_a_small_term_is_a_fault(compare):
     class Penalised(nn.Module):
         def __init__(self, weight):
