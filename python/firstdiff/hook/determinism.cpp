@@ -43,7 +43,7 @@ private:
 // The strict mode would refuse such a call.
 bool asks_for_splits(const c10::FunctionSchema &schema, const torch::jit::Stack &stack) {
     const auto slot = schema.argumentIndexWithName("num_splits_key");
-    const Values inputs = last_of({stack.data(), stack.size()}, schema.arguments().size());
+    const Values inputs = last_of(Values(stack.data(), stack.size()), schema.arguments().size());
     return slot && inputs[*slot].isInt() && inputs[*slot].toInt() > 1;
 }
 
