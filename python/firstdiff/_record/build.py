@@ -4,6 +4,7 @@ import contextlib
 import fcntl
 import hashlib
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -16,6 +17,11 @@ from .._library import LIBRARY, PACKAGE
 
 OLDEST_TORCH = (2, 8)
 _SOURCES = PACKAGE / "hook"
+_HEADERS = PACKAGE / "include"
+# Little of their code runs for each op. They are compiled beside the rest and not optimised, which halves the wait.
+_RARELY_RUN = ("arguments", "audit", "collectives", "determinism", "graphs", "kernels", "light", "rules")
+# These leave out the declarations of some 3,000 operators.
+_SLIM_HEADERS = ["-DAT_PER_OPERATOR_HEADERS", f"-I{_SOURCES / 'slim'}"]
 _KNOWN_FRAME_LAYOUTS = ((3, 10), (3, 11), (3, 12), (3, 13))
 _INSTALL_COMPILER = "install one (apt install g++, dnf install gcc-c++ or conda install cxx-compiler)"
 
@@ -75,7 +81,7 @@ def compile_flags(source: Path) -> list[str]:
     import torch
 
     # The layout of PyTorch's classes depends on NDEBUG.
-    flags = ["-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", f"-I{PACKAGE / 'include'}"]
+    flags = ["-O2", "-DNDEBUG", "-fPIC", "-fvisibility=hidden", f"-I{_HEADERS}"]
     if source.suffix == ".c":
         return [*flags, "-x", "c", "-isystem", sysconfig.get_path("include")]
     return [
@@ -88,12 +94,21 @@ def compile_flags(source: Path) -> list[str]:
     ]
 
 
+def _inputs() -> list[Path]:
+    """The hook's files, and the public headers that they reach."""
+    found = sorted(path for path in _SOURCES.rglob("*") if path.is_file())
+    for path in found:
+        names = re.findall(r'#include "(firstdiff/.+)"', path.read_text(encoding="utf-8"))
+        found += [_HEADERS / name for name in names if _HEADERS / name not in found]
+    return found
+
+
 def _build_key(sources: list[Path]) -> str:
     import torch
 
     identity = (torch.__version__, torch.version.git_version, sys.version, os.uname().machine)
     digest = hashlib.sha256(repr((identity, [source.name for source in sources])).encode())
-    for path in sorted([*_SOURCES.iterdir(), *(PACKAGE / "include" / "firstdiff").iterdir(), Path(__file__)]):
+    for path in (*_inputs(), Path(__file__)):
         digest.update(path.read_bytes())
     return digest.hexdigest()[:24]
 
@@ -118,18 +133,31 @@ def _cache_folder() -> Path:
     return spare
 
 
-def _run(command: list[str], log: Path) -> None:
-    done = subprocess.run(
-        command, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace", check=False
+def _run(commands: list[list[str]], log: Path) -> None:
+    """All at once."""
+    with contextlib.ExitStack() as stack:
+        started = []
+        for command in commands:
+            output = stack.enter_context(tempfile.TemporaryFile("w+", errors="replace", dir=log.parent))
+            process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+            stack.enter_context(process)
+            stack.callback(process.kill)
+            started.append((command, process, output))
+        statuses = [process.wait() for _, process, _ in started]
+        for status, (command, _, output) in zip(statuses, started, strict=True):
+            if status:
+                output.seek(0)
+                raise _failure(command, status, output.read(), log)
+
+
+def _failure(command: list[str], status: int, output: str, log: Path) -> BuildError:
+    log.write_text(f"{shlex.join(command)}\n{output}", encoding="utf-8")
+    errors = [line for line in output.splitlines() if "error" in line]
+    standard, release = _standard()
+    return BuildError(
+        f"the C++ compiler could not build the hook ({errors[0][-200:] if errors else f'exit {status}'}); "
+        f"its output is in {log}. Set CXX to a compiler that has C++{standard}, such as g++ {release} or later"
     )
-    if done.returncode:
-        log.write_text(f"{shlex.join(command)}\n{done.stdout}{done.stderr}", encoding="utf-8")
-        errors = [line for line in done.stderr.splitlines() if "error" in line]
-        standard, release = _standard()
-        raise BuildError(
-            f"the C++ compiler could not build the hook ({errors[0][-200:] if errors else f'exit {done.returncode}'}); "
-            f"its output is in {log}. Set CXX to a compiler that has C++{standard}, such as g++ {release} or later"
-        )
 
 
 def _compile(sources: list[Path], target: Path) -> None:
@@ -137,15 +165,25 @@ def _compile(sources: list[Path], target: Path) -> None:
     log = target.with_suffix(".log")
     print("firstdiff: building the hook for this PyTorch; this happens once", file=sys.stderr, flush=True)
     with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-        objects = [f"{scratch}/hook.cpp.o", f"{scratch}/hook.c.o"]
-        for output in map(Path, objects):
-            # One unit for each language, since nearly all the time goes on reading PyTorch's headers.
-            unit = output.with_suffix("")
-            unit.write_text("".join(f'#include "{path.name}"\n' for path in sources if path.suffix == unit.suffix))
-            _run([*compiler, *compile_flags(unit), "-iquote", str(_SOURCES), "-c", str(unit), "-o", str(output)], log)
+        # Few units, since half of the time goes on reading PyTorch's headers. Of an inline function that two of them
+        # hold the linker keeps the first copy, so the optimised one leads.
+        often, rarely, stacks = (Path(scratch, name) for name in ("often.cpp", "rarely.cpp", "stacks.c"))
+        for path in sources:
+            unit = stacks if path.suffix == ".c" else rarely if path.stem in _RARELY_RUN else often
+            with unit.open("a") as lines:
+                print(f'#include "{path.name}"', file=lines)
+        objects = [f"{unit}.o" for unit in (often, rarely, stacks)]
+        commands = [
+            [*compiler, *compile_flags(unit), *level, "-iquote", str(_SOURCES), "-c", str(unit), "-o", f"{unit}.o"]
+            for unit, level in ((often, []), (rarely, ["-O0"]), (stacks, []))
+        ]
+        try:
+            _run([[*command, *_SLIM_HEADERS] for command in commands], log)
+        except BuildError:
+            _run(commands, log)
         # No run path: these libraries are loaded before the hook is, so one build serves every copy of them.
         libraries = [f"-L{_torch_folder() / 'lib'}", "-ltorch_cpu", "-lc10", f"-L{LIBRARY.parent}", "-lfirstdiff"]
-        _run([*compiler, "-shared", *objects, *libraries, "-ldl", "-pthread", "-o", f"{scratch}/hook.so"], log)
+        _run([[*compiler, "-shared", *objects, *libraries, "-ldl", "-pthread", "-o", f"{scratch}/hook.so"]], log)
         os.replace(f"{scratch}/hook.so", target)
 
 

@@ -262,12 +262,6 @@ Rule rule_without_schema(std::string_view name, fd_recorder *recorder) {
 
 } // namespace
 
-const std::vector<Use> &uses_of(const Rule &rule, c10::ArrayRef<const c10::IValue> inputs) {
-    const bool is_switched = rule.switch_slot >= 0 && inputs[rule.switch_slot].isScalar() &&
-                             inputs[rule.switch_slot].toScalar().toBool() == rule.switch_value;
-    return is_switched ? rule.switched_uses : rule.uses;
-}
-
 Rule make_rule(const at::RecordFunction &function, fd_recorder *recorder) {
     const auto operator_name = function.operator_name();
     const auto op =
@@ -309,22 +303,8 @@ Rule make_rule(const at::RecordFunction &function, fd_recorder *recorder) {
     return rule;
 }
 
-const Rule &RuleCache::find(const at::RecordFunction &function, fd_recorder *recorder) {
-    const char *name = function.name();
-    if (const Rule *known = aten_rules_.get(key_of(name))) {
-        return *known;
-    }
-    const std::hash<std::string_view> hash;
-    const uint64_t key = hash(name) * 31 + hash(function.overload_name());
-    auto found = rules_.find(key);
-    if (found == rules_.end()) {
-        found = rules_.emplace(key, make_rule(function, recorder)).first;
-    }
-    // Other schemas can be removed, and the addresses of their names used again.
-    if (found->second.has_schema && starts_with(name, "aten::")) {
-        aten_rules_.insert(key_of(name), &found->second);
-    }
-    return found->second;
+const Rule &RuleCache::add(const at::RecordFunction &function, fd_recorder *recorder) {
+    return rules_.emplace(hash_of(function), make_rule(function, recorder)).first->second;
 }
 
 } // namespace firstdiff

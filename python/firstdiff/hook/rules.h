@@ -4,6 +4,7 @@
 #include <ATen/record_function.h>
 
 #include <string>
+#include <string_view>
 #include <unordered_map>
 #include <vector>
 
@@ -59,16 +60,39 @@ struct Rule {
 };
 
 // For one call, since a few ops leave a tensor alone when another argument says so.
-const std::vector<Use> &uses_of(const Rule &rule, c10::ArrayRef<const c10::IValue> inputs);
+inline const std::vector<Use> &uses_of(const Rule &rule, c10::ArrayRef<const c10::IValue> inputs) {
+    const bool is_switched = rule.switch_slot >= 0 && inputs[rule.switch_slot].isScalar() &&
+                             inputs[rule.switch_slot].toScalar().toBool() == rule.switch_value;
+    return is_switched ? rule.switched_uses : rule.uses;
+}
 
 // Without a recorder, its names have no ids.
 Rule make_rule(const at::RecordFunction &function, fd_recorder *recorder);
 
+// Its code is here because it runs for each op, and rules.cpp is not optimised.
 class RuleCache {
 public:
-    const Rule &find(const at::RecordFunction &function, fd_recorder *recorder);
+    const Rule &find(const at::RecordFunction &function, fd_recorder *recorder) {
+        const char *name = function.name();
+        if (const Rule *known = aten_rules_.get(key_of(name))) {
+            return *known;
+        }
+        const auto found = rules_.find(hash_of(function));
+        const Rule &rule = found == rules_.end() ? add(function, recorder) : found->second;
+        // Other schemas can be removed, and the addresses of their names used again.
+        if (rule.is_aten) {
+            aten_rules_.insert(key_of(name), &rule);
+        }
+        return rule;
+    }
 
 private:
+    static uint64_t hash_of(const at::RecordFunction &function) {
+        const std::hash<std::string_view> hash;
+        return hash(function.name()) * 31 + hash(function.overload_name());
+    }
+    const Rule &add(const at::RecordFunction &function, fd_recorder *recorder);
+
     std::unordered_map<uint64_t, Rule> rules_; // by a hash of the name
     FlatMap<const Rule *> aten_rules_;         // the same, by the address of the name
 };
