@@ -70,15 +70,15 @@ def _train_all() -> None:
     """Under the audit. Every call gets all the measurements that otherwise only a suspect gets."""
     records: list[bridge.Record] = []
 
-    def keep(_: object, record: bridge.Record) -> bool:
+    def keep(_: object, record: bridge.Record) -> int:
         records.append(record)
-        return bridge.is_suspect(record)
+        return bridge.suspicion_of(record)
 
     rows = []
     with (
         mock.patch("firstdiff._audit.ops.is_suspect", bool),
         mock.patch("firstdiff._audit.backward.is_suspect", bool),
-        mock.patch.object(session.Session, "_is_worth_logging", keep),
+        mock.patch.object(session.Session, "_fault_to_log", keep),
     ):
         for precision in PRECISIONS:
             for job in JOBS:

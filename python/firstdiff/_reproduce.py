@@ -1,9 +1,11 @@
 """Runs one op on the inputs that `firstdiff confirm` or `audit` saved beside this file. It needs only PyTorch.
 
-python reproduce.py [MODULE...]    # imports each MODULE first, for an op that is not PyTorch's own
+python reproduce.py [MODULE...]    # imports each MODULE first, for an op or a backward that is not PyTorch's own
 """
 
+import contextlib
 import ctypes
+import enum
 import importlib
 import json
 import sys
@@ -15,6 +17,7 @@ import torch
 
 OP = ""
 TIMES = 10
+DIRECTIONS, STEP = 8, 2.0**-11
 Tensors = dict[str, torch.Tensor]
 
 
@@ -43,10 +46,28 @@ def rebuild(layout: dict[str, Any], saved: list[torch.Tensor]) -> torch.Tensor:
     return memory.to(layout["device"]).view(dtype).as_strided(shape, strides, offset)
 
 
+def find_class(base: Any, name: str) -> Any:
+    """None if no imported module has defined it."""
+    found = (kind if kind.__name__ == name else find_class(kind, name) for kind in reversed(base.__subclasses__()))
+    return next((kind for kind in found if kind is not None), None)
+
+
+def find_callable(name: str) -> Any:
+    """An op, or a `torch.autograd.Function`'s apply, or None."""
+    space, is_op, base = name.partition("::")
+    if is_op:
+        return getattr(getattr(torch.ops, space), base, None)
+    return getattr(find_class(torch.autograd.Function, name), "apply", None)
+
+
 def decode(value: Any, saved: list[torch.Tensor]) -> Any:
     match value:
         case list():
             return [decode(part, saved) for part in value]
+        case {"tuple": parts}:
+            return tuple(decode(parts, saved))
+        case {"enum": [kind, member]}:
+            return find_class(enum.Enum, kind)[member]
         case {"tensor": layout}:
             return rebuild(layout, saved)
         case {"float": text}:
@@ -95,17 +116,91 @@ def call_op(op: Any, values: list[Any]) -> Any:
     return op(*(value for argument, value in given if not argument.kwarg_only), **keywords)
 
 
+def inputs(call: dict[str, Any], saved: Tensors) -> dict[str, Any]:
+    return {key: decode(value, named(saved, f"input.{key}")) for key, value in call["arguments"].items()}
+
+
 def run(
     name: str, call: dict[str, Any], saved: Tensors, change: Callable[[Any], Any] = lambda value: value
 ) -> list[torch.Tensor]:
     """Calls the op on fresh inputs. Returns what it changed in place, and then its other results."""
-    space, _, base = name.partition("::")
-    op = getattr(getattr(getattr(torch.ops, space), base), call["overload"] or "default")
-    given = {key: change(decode(value, named(saved, f"input.{key}"))) for key, value in call["arguments"].items()}
+    op = getattr(find_callable(name), call["overload"] or "default")
+    given = {key: change(value) for key, value in inputs(call, saved).items()}
     with torch.no_grad():
         results = flatten(call_op(op, list(given.values())))
-    changed = flatten([value for key, value in given.items() if named(saved, f"output.{key}")])
+    written = [key for key in given if key in call.get("written", ()) or named(saved, f"output.{key}")]
+    changed = flatten([given[key] for key in written])
     return changed + [result for result in results if not any(result is tensor for tensor in changed)]
+
+
+def run_forward(call: dict[str, Any], given: dict[str, Any]) -> list[tuple[torch.Tensor, torch.Tensor]]:
+    """Each output that took a gradient, with that gradient. The forward gets copies, since it may write to them."""
+    positional, keywords = mapped([given["positional"], given["keywords"]], torch.clone)
+    outputs = flatten(find_callable(OP)(*positional, **dict(zip(call["keywords"], keywords, strict=True))))
+    pairs = zip(outputs, given["incoming"], strict=False)
+    return [(output, gradient) for output, gradient in pairs if gradient is not None and output.is_floating_point()]
+
+
+def checked_inputs(call: dict[str, Any], given: dict[str, Any]) -> list[torch.Tensor]:
+    return [x for x, is_checked in zip(flatten(given["positional"]), call["checked"], strict=False) if is_checked]
+
+
+def run_backward(call: dict[str, Any], saved: Tensors) -> list[torch.Tensor]:
+    given = inputs(call, saved)
+    leaves = [x.requires_grad_() for x in checked_inputs(call, given)]
+    with contextlib.ExitStack() as stack:
+        for device, dtype in call["autocast"].items():
+            stack.enter_context(torch.autocast(device, getattr(torch, dtype)))
+        outputs, incoming = zip(*(pair for pair in run_forward(call, given) if pair[0].requires_grad), strict=True)
+    return list(torch.autograd.grad(outputs, leaves, incoming, materialize_grads=True))
+
+
+def slope(call: dict[str, Any], given: dict[str, Any], number: int, direction: torch.Tensor) -> float:
+    """That of the sum of incoming gradient times output, as one input moves. The forward may refuse float64."""
+
+    def total(dtype: torch.dtype, step: float) -> float:
+        moved = {key: widened(value, dtype) for key, value in given.items()}
+        checked_inputs(call, moved)[number].add_(step * direction)
+        return sum(float((y.double() * g).nan_to_num(0, 0, 0).sum()) for y, g in run_forward(call, moved))
+
+    try:
+        return (total(torch.float64, STEP) - total(torch.float64, -STEP)) / (2 * STEP)
+    except Exception:
+        return (total(torch.float32, STEP) - total(torch.float32, -STEP)) / (2 * STEP)
+
+
+def compare_slopes(call: dict[str, Any], saved: Tensors) -> None:
+    given, generator = inputs(call, saved), torch.Generator().manual_seed(0)
+    for number, (x, gradient) in enumerate(zip(checked_inputs(call, given), run_backward(call, saved), strict=True)):
+        # Each element moves by a share of itself, since most kinks are at zero.
+        sizes = x.double().abs().nan_to_num(0, 0, 0) if x.any() else torch.ones_like(x).double()
+        directions = [sizes * torch.randn(x.shape, generator=generator).to(x.device) for _ in range(DIRECTIONS)]
+        claimed = torch.tensor([float((gradient * each).nan_to_num(0, 0, 0).sum()) for each in directions])
+        measured = torch.tensor([slope(call, given, number, each) for each in directions])
+        largest = int(measured.abs().argmax())
+        print(
+            f"  gradient {number}, {list(x.shape)}: relative error {relative_error(claimed, measured):.3g} over "
+            f"{DIRECTIONS} directions; in one the backward gives a slope of {claimed[largest]:.6g}, and the forward "
+            f"has {measured[largest]:.6g}"
+        )
+
+
+def lost_update(old: torch.Tensor, wide: torch.Tensor, gain: float) -> tuple[float, float]:
+    """The sum of the magnitudes of a float64 update, and that of its parts which would leave `old` as it is."""
+    change = (wide - old.double()).nan_to_num(0, 0, 0) * gain
+    sizes = change.abs()
+    return float(sizes.sum()), float(sizes[(old.double() + change).to(old.dtype) == old].sum())
+
+
+def compare_update(call: dict[str, Any], saved: Tensors) -> None:
+    weights, gain = flatten(next(iter(inputs(call, saved).values()))), call["gain"]
+    sums = [lost_update(old, new, gain) for old, new in zip(weights, run(OP, call, saved, widened), strict=False)]
+    intended, lost = map(sum, zip(*sums, strict=True))
+    rate = "" if gain == 1 else f", at the schedule's highest learning rate ({gain:.3g} times this call's)"
+    print(
+        f"  in {sum(map(torch.numel, weights))} sampled elements of {weights[0].dtype}, rounding drops "
+        f"{lost / intended:.0%} of the update that float64 makes{rate}"
+    )
 
 
 def joined(tensors: list[torch.Tensor]) -> bytes:
@@ -113,44 +208,61 @@ def joined(tensors: list[torch.Tensor]) -> bytes:
     return b"".join(ctypes.string_at(copy.data_ptr(), copy.nbytes) for copy in copies)
 
 
+def relative_error(own: torch.Tensor, twin: torch.Tensor) -> float:
+    return float(torch.dist(widened(own * 1.0), widened(twin * 1.0)) / widened(twin * 1.0).norm())
+
+
 def compare_twins(call: dict[str, Any], saved: Tensors) -> None:
-    own = run(OP, call, saved)[0]
+    """It tells of the result that is furthest off, among those that were saved: the others may be scratch memory."""
+    results, outputs = run(OP, call, saved), [joined([output]) for output in named(saved, "output")]
+    numbers = [number for number, result in enumerate(results) if joined([result]) in outputs] or [0]
     for title, change in (("on contiguous copies", contiguous), ("in float64", widened)):
         try:
-            twin = run(OP, call, saved, change)[0]
+            twins = run(OP, call, saved, change)
         except Exception as error:
             print(f"  {title}: {error!a:.200}")
             continue
-        error_size = torch.dist(widened(own * 1.0), widened(twin * 1.0)) / widened(twin * 1.0).norm()
+        own, twin = max(((results[each], twins[each]) for each in numbers), key=lambda pair: relative_error(*pair))
         counts = [
             f"{len(torch.unique(x))} distinct values and {int((x == 0).sum())} zeros" for x in (twin.real, own.real)
         ]
-        print(f"  {title}: relative error {float(error_size):.3g}; {counts[0]}, against {counts[1]}")
+        print(f"  {title}: relative error {relative_error(own, twin):.3g}; {counts[0]}, against {counts[1]}")
+
+
+CHECKS = {"twins": compare_twins, "backward": compare_slopes, "update": compare_update}
 
 
 def main() -> None:
     sys.path.insert(0, "")
-    for module in sys.argv[1:]:
-        importlib.import_module(module)
-    space, _, base = OP.partition("::")
-    if not hasattr(getattr(torch.ops, space), base):
-        sys.exit(f"{OP!a} is not registered here; name the module that registers it: python reproduce.py MODULE")
+    # A module may read the command line as it is imported.
+    modules, sys.argv[1:] = sys.argv[1:], []
+    for module in modules:
+        if module.endswith(".py"):
+            sys.path.insert(0, str(Path(module).parent))
+        importlib.import_module(Path(module).stem if module.endswith(".py") else module)
+    if find_callable(OP) is None:
+        sys.exit(f"{OP!a} is not defined here; name the module or file that defines it: python reproduce.py MODULE")
     runs = {path.parent.name.upper(): read(path.parent) for path in sorted(Path(__file__).parent.glob("?/call.json"))}
-    outputs = {side: joined(named(saved, "output")) for side, (_, saved) in runs.items()}
+    outputs = {side: [joined([each]) for each in named(saved, "output")] for side, (_, saved) in runs.items()}
     print(f"{OP!a} with PyTorch {torch.__version__} on {torch.backends.cpu.get_cpu_capability()}")
     for side, (call, saved) in runs.items():
-        settings = call["settings"]
+        settings, check = call["settings"], call.get("check")
         torch.set_num_threads(settings["threads"])
         torch.set_default_dtype(getattr(torch, settings["default_dtype"]))
         torch.use_deterministic_algorithms(settings["deterministic"], warn_only=True)
         torch._C._set_mkldnn_enabled(settings["mkldnn"])
         torch.set_float32_matmul_precision(settings["matmul_precision"])
-        results = [joined(run(OP, call, saved)) for _ in range(TIMES)]
+        calls = (run_backward(call, saved) if check == "backward" else run(OP, call, saved) for _ in range(TIMES))
+        results = [tuple(joined([each]) for each in tensors) for tensors in calls]
         print(f"run {side}, which had {settings!a}:")
-        matches = ", ".join(f"{results.count(output)} as saved from {other}" for other, output in outputs.items())
+        # Not every result need have been saved.
+        matches = ", ".join(
+            f"{sum(bool(output) and set(output) <= set(result) for result in results)} as saved from {other}"
+            for other, output in outputs.items()
+        )
         print(f"  {TIMES} calls; distinct results: {len(set(results))}; {matches}")
-        if call.get("has_twins"):
-            compare_twins(call, saved)
+        if check:
+            CHECKS[check](call, saved)
 
 
 if __name__ == "__main__":

@@ -15,11 +15,12 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.autograd.function import FunctionCtx, _is_setup_context_defined
+from torch.utils._pytree import tree_unflatten
 
 from .._record.sessions import comes_from_signal_handler
 from .._reproduce import flatten, mapped, widened
 from . import tensors
-from .bridge import Record, Trait, Unchecked, is_suspect, traits_of
+from .bridge import Record, SavedCall, Trait, Unchecked, is_suspect, traits_of
 from .isolation import Isolation
 from .ops import is_plain
 from .tensors import distance, norm
@@ -59,6 +60,14 @@ def _detached(values: Sequence[Tensor | None]) -> list[Any]:
     return list(tensors.copies(mapped(list(values), Tensor.detach)))
 
 
+def _arguments_of_op(args: list[Any]) -> tuple[list[Any], dict[str, Any]]:
+    """A custom op's function takes the op's arguments, with their lists flattened, and then what was taken off them."""
+    *values, last = args
+    if hasattr(last, "input_spec"):
+        *values, last = tree_unflatten(values, last.input_spec)
+    return values, last.keyword_only_args
+
+
 def _outputs(returned: Any) -> list[Tensor | None]:
     return [x if isinstance(x, Tensor) else None for x in (returned if isinstance(returned, tuple) else (returned,))]
 
@@ -82,9 +91,10 @@ class Application:
         # Megatron and its like add the true gradient to this attribute, and return a dummy.
         self._is_diverted = [hasattr(value, "main_grad") for value in args]
         devices = {tensor.device.type for tensor in flatten(args)}
-        self._dtypes = {torch.get_autocast_dtype(kind) for kind in devices if torch.is_autocast_enabled(kind)}
+        self._autocast = {kind: torch.get_autocast_dtype(kind) for kind in devices if torch.is_autocast_enabled(kind)}
         self.outputs: list[Tensor | None] = []
         self._incoming: list[Tensor | None] = []
+        self._given: dict[int, Tensor | None] = {}
         self.calls_collective = False
 
     def keep_outputs(self, returned: Any) -> None:
@@ -99,7 +109,7 @@ class Application:
         if self.calls_collective:
             return {"check": "backward", "op": name_of(self.function), "calls_collective": True}
         slots = [slot for slot, value in enumerate(self.args) if isinstance(value, Tensor)]
-        given = {
+        given = self._given = {
             slot: gradient
             for slot, gradient in zip(slots, _detached(gradients), strict=True)
             if self.needs_gradient[slot] and not self._is_diverted[slot] and self.args[slot].numel()
@@ -118,11 +128,23 @@ class Application:
             probe = _Probe(self, isolation, self._incoming)
             record["forward_error"] = math.hypot(*(distance(x, y) for x, y in _paired(self.outputs, probe.base)))
             record["forward_norm"] = math.hypot(*(norm(x) for x, _ in _paired(self.outputs, probe.base)))
-            dtypes = self._dtypes | isolation.ops.dtypes | {tensor.dtype for tensor in everything}
+            dtypes = {*self._autocast.values(), *isolation.ops.dtypes, *(tensor.dtype for tensor in everything)}
             record["epsilon"] = max(tensors.epsilon_of(dtypes), tensors.product_epsilon(everything))
             record["quantizes"] = isolation.ops.quantizes
             record["inputs"] = [self._measure_input(probe, record, slot, g) for slot, g in given.items()]
         return record
+
+    def saved(self) -> SavedCall:
+        """After `measure`."""
+        args, kwargs = self.args, self.kwargs
+        if self.function.__name__.startswith(_CUSTOM_OP):
+            args, kwargs = _arguments_of_op(args)
+        incoming = [g for x, g in zip(self.outputs, self._incoming, strict=False) if x is not None]
+        checked = [slot in self._given for slot, value in enumerate(self.args) for _ in flatten(value)]
+        autocast = {kind: tensors.name_of(dtype) for kind, dtype in self._autocast.items()}
+        details = {"check": "backward", "keywords": list(kwargs), "checked": checked, "autocast": autocast}
+        arguments = {"positional": list(args), "keywords": list(kwargs.values()), "incoming": incoming}
+        return SavedCall(name_of(self.function), arguments, flatten(list(self._given.values())), details)
 
     def _is_passed_on(self, gradient: Tensor, masked: bool) -> bool:
         return any(

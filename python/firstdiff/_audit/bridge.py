@@ -6,7 +6,7 @@ import enum
 import functools
 import json
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -14,6 +14,16 @@ from .. import _library
 from .._record import bindings, build
 
 Record = dict[str, Any]
+WARNING = 1
+
+
+class SavedCall(NamedTuple):
+    """What `_reproduce.py` needs to do a call again."""
+
+    op: str
+    arguments: dict[str, Any]
+    results: list[torch.Tensor]
+    details: Record  # further members of call.json
 
 
 class Trait(enum.IntFlag):
@@ -38,9 +48,14 @@ def traits_of(op: str) -> Trait:
     return Trait(_library.load().fd_audit_traits(bindings.encode(op)))
 
 
+def suspicion_of(record: Record) -> int:
+    """0 if the report will not speak of this measurement, WARNING, or a higher number for each type of finding."""
+    return int(_library.load().fd_audit_suspicion(json.dumps(record).encode()))
+
+
 def is_suspect(record: Record) -> bool:
-    """Whether the report may speak of this measurement, so that it is worth more work and a place in the log."""
-    return bool(_library.load().fd_audit_suspects(json.dumps(record).encode()))
+    """Whether it is worth more work."""
+    return suspicion_of(record) > 0
 
 
 class Hook:

@@ -3,10 +3,12 @@
 docs/internals/audit.md lists the records.
 """
 
+import enum
 import json
 import os
 import platform
 import sys
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -15,11 +17,10 @@ import torch.distributed as dist
 
 from .. import _reproduce
 from .._record import replay
-from .bridge import Record
-from .ops import Call
+from .bridge import Record, SavedCall
 from .tensors import name_of
 
-_MOST_SAVED_CALLS = 8
+_MOST_SAVED_BYTES = 2 << 30
 _STORED_AS = {"float": "F", "bfloat": "BF", "int": "I", "uint": "U"}
 
 
@@ -28,6 +29,10 @@ def _encode(value: Any) -> Any:
     match value:
         case list():
             return [_encode(part) for part in value]
+        case tuple():
+            return {"tuple": _encode(list(value))}
+        case enum.Enum():
+            return {"enum": [type(value).__name__, value.name]}
         case torch.Tensor():
             layout = {"shape": list(value.shape), "strides": list(value.stride()), "offset": value.storage_offset()}
             return {"tensor": {"dtype": name_of(value.dtype), "device": str(value.device), **layout}}
@@ -59,11 +64,23 @@ def _write_tensors(path: Path, named: dict[str, Any]) -> None:
     path.write_bytes(len(text).to_bytes(8, "little") + text + body)
 
 
+def _write_call(folder: Path, call: SavedCall) -> None:
+    side = folder / "a"
+    side.mkdir(parents=True, exist_ok=True)
+    inputs = {f"input.{key}": value for key, value in call.arguments.items()}
+    _write_tensors(side / "op.safetensors", {**inputs, "output": call.results})
+    arguments = {key: _encode(value) for key, value in call.arguments.items()}
+    described = {"op": call.op, "arguments": arguments, "settings": replay.settings(), **call.details}
+    (side / "call.json").write_text(json.dumps(described, indent=1), "utf-8")
+    script = Path(_reproduce.__file__).read_text("utf-8").replace('OP = ""', f"OP = {call.op!a}", 1)
+    (folder / "reproduce.py").write_text(script, "utf-8")
+
+
 class Log:
     def __init__(self, folder: str) -> None:
         self._folder, self._name = Path(folder), os.urandom(4).hex()
-        self._saved: set[tuple[str, str]] = set()
-        self._rank = self._world_size = 0
+        self._saved: dict[tuple[int, str], str] = {}
+        self._rank = self._world_size = self._saved_bytes = 0
 
     def write(self, record: Record) -> None:
         if dist.is_available() and dist.is_initialized():
@@ -74,29 +91,14 @@ class Log:
         with (self._folder / f"audit-{self._name}.jsonl").open("ab", buffering=0) as file:
             file.write(f"{line}\n".encode())
 
-    def save_call(self, check: str, call: Call, results: list[torch.Tensor]) -> str | None:
-        """Once for each op and check. Returns the name of a folder that is laid out as that of `confirm`."""
-        if (check, call.name) in self._saved or len(self._saved) == _MOST_SAVED_CALLS:
-            return None
-        self._saved.add((check, call.name))
-        name = f"call-{self._name}-{len(self._saved)}"
-        side = self._folder / name / "a"
-        side.mkdir(parents=True)
-        arguments = dict(zip(call.names, call.arguments, strict=True))
-        named = {f"input.{key}": value for key, value in arguments.items()}
-        written = [key for key, use in zip(call.names, call.uses, strict=True) if use in "ou"]
-        _write_tensors(side / "op.safetensors", {**named, f"output.{written[0] if written else 'result'}": results})
-        described = {
-            "op": call.name,
-            "overload": call.overload,
-            "arguments": {key: _encode(value) for key, value in arguments.items()},
-            "settings": replay.settings(),
-            "has_twins": True,
-        }
-        (side / "call.json").write_text(json.dumps(described, indent=1), "utf-8")
-        script = Path(_reproduce.__file__).read_text("utf-8").replace('OP = ""', f"OP = {call.name!a}", 1)
-        (side.parent / "reproduce.py").write_text(script, "utf-8")
-        return name
+    def save_call(self, fault: int, op: str, make: Callable[[], SavedCall | None]) -> str | None:
+        """Once for each fault of an op. Returns the name of a folder that is laid out as that of `confirm`."""
+        if (fault, op) not in self._saved and self._saved_bytes < _MOST_SAVED_BYTES and (call := make()):
+            name = f"call-{self._name}-{len(self._saved) + 1}"
+            _write_call(self._folder / name, call)
+            self._saved[fault, op] = name
+            self._saved_bytes += (self._folder / name / "a" / "op.safetensors").stat().st_size
+        return self._saved.get((fault, op))
 
 
 def environment() -> Record:

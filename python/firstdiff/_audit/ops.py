@@ -16,7 +16,7 @@ from torch import Tensor
 from .._record.sessions import comes_from_signal_handler
 from .._reproduce import call_op, contiguous, flatten, mapped, widened
 from . import tensors
-from .bridge import Record, Trait, Unchecked, is_suspect, traits_of
+from .bridge import Record, SavedCall, Trait, Unchecked, is_suspect, traits_of
 from .isolation import Isolation, draws
 from .tensors import MEASURABLE, are_same, as_reals, copies, distance, norm
 
@@ -98,6 +98,11 @@ class Call:
             if comes_from_signal_handler(error):
                 raise
             return None
+
+    def saved(self, results: list[Tensor], **details: Any) -> SavedCall:
+        written = [name for name, use in zip(self.names, self.uses, strict=True) if use in "ou"]
+        details.update(overload=self.overload, written=written)
+        return SavedCall(self.name, dict(zip(self.names, self.arguments, strict=True)), results, details)
 
     def check(self, results: list[Tensor], is_thorough: bool) -> Record | None:
         """None if there is nothing to judge."""

@@ -1,5 +1,6 @@
 """What a short dtype loses: distinct integers in a cast, and updates that are too small to change a weight."""
 
+import itertools
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,9 +10,9 @@ from torch import Tensor
 
 from .. import _adapters
 from .._adapters import dtensor
-from .._reproduce import flatten, mapped, widened
+from .._reproduce import contiguous, flatten, lost_update, mapped, widened
 from . import places, tensors
-from .bridge import Record, Trait
+from .bridge import Record, SavedCall, Trait
 from .ops import Call
 
 _SHORT = (torch.float16, torch.bfloat16)
@@ -74,12 +75,16 @@ class Updates:
 
     weights: dict[int, _Weight] = field(default_factory=dict)  # by the parameter's id
     rates: list[float] = field(default_factory=list)
-    place: Record | None = None  # of the op that intends the largest update
+    place: Record | None = None  # of the first op that intends an update
+    _series: int = field(default_factory=itertools.count(2).__next__)  # 1 is that of the tallies
     _by_address: dict[int, _Weight] = field(default_factory=dict)
-    _largest: float = 0
+    _worst: tuple[Call, float] | None = None  # the call that has lost the most, with its gain
+    _most_lost: float = 0  # in elements
 
     def begin_step(self, optimizer: Any) -> None:
         self._by_address, rate = {}, 0.0
+        # A new parameter may have the id of one that is gone.
+        self.weights = {key: weight for key, weight in self.weights.items() if weight.parameter() is not None}
         for group in optimizer.param_groups:
             present = float(group.get("lr") or 0)
             highest = max(present, *(float(group.get(key) or 0) for key in ("initial_lr", "max_lr")))
@@ -110,19 +115,28 @@ class Updates:
         if len(flatten(call.live)) == len(targets) or not _is_elementwise(call, targets):
             return False
         call.arguments = mapped(call.live, _sample)
-        results, total = call.try_twin(widened) or [], 0.0
+        results, total, lost_elements, gain = call.try_twin(widened) or [], 0.0, 0.0, 1.0
         for weight, old, new in zip(weights, flatten(call.arguments[0]), results, strict=False):
             if weight:
-                change = (new - old.double()).nan_to_num(0, 0, 0) * weight.gain
-                sizes = change.abs()
-                weight.intended += float(sizes.sum())
-                weight.lost += float(sizes[(old.double() + change).to(old.dtype) == old].sum())
+                intended, lost = lost_update(old, new, gain := weight.gain)
+                weight.intended += intended
+                weight.lost += lost
                 weight.is_written = True
-                total += float(sizes.sum())
-        self._largest = max(self._largest, total)
+                total += intended
+                lost_elements += lost and weight.elements * lost / intended
+        if lost_elements > self._most_lost:
+            call.live = []  # so that the job frees its gradients on time
+            self._worst, self._most_lost = (call, gain), lost_elements
         return total > 0 and self.place is None
 
-    def measurement(self) -> Record | None:
+    def saved(self) -> SavedCall | None:
+        """With the sampled elements only."""
+        if self._worst is None:
+            return None
+        call, gain = self._worst
+        return call.saved(call.try_twin(contiguous) or [], check="update", gain=gain)
+
+    def measurement(self) -> Record:
         """Of all its steps so far."""
         weights = [weight for weight in self.weights.values() if weight.intended and not weight.is_compensated]
         if any(not weight.name for weight in weights):
@@ -133,7 +147,7 @@ class Updates:
             {"name": each.name, "dtype": each.dtype, "elements": each.elements, "lost": each.lost / each.intended}
             for each in weights
         ]
-        return self.place and {"check": "update", "series": id(self), "rates": self.rates, "parameters": described}
+        return {"check": "update", "series": self._series, "rates": self.rates, "parameters": described}
 
 
 def _is_elementwise(call: Call, targets: list[Tensor]) -> bool:

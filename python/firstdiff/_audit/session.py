@@ -14,14 +14,14 @@ from types import FrameType
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _adapters, _events
 from .._library import report_problem, warn
 from .._record.sessions import comes_from_signal_handler
 from .._reproduce import flatten
 from . import backward, log, places, precision, tensors
-from .bridge import Hook, Record, Trait, Unchecked, is_suspect, traits_of
+from .bridge import WARNING, Hook, Record, SavedCall, Trait, Unchecked, suspicion_of, traits_of
 from .ops import Call
 from .places import Place
 
@@ -81,8 +81,8 @@ class Session(_events.Subscriber):
         self._checked: set[int] = set()
         self._unchecked: dict[str, set[str]] = collections.defaultdict(set)
         self._counts: collections.Counter[str] = collections.Counter()
-        self._records: collections.Counter[tuple[str, str]] = collections.Counter()
-        self._updates: dict[int, precision.Updates] = {}
+        self._records: collections.Counter[tuple[int, str]] = collections.Counter()
+        self._updates: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
         self._tally_due = 0.0
         self._enter_step()
 
@@ -166,8 +166,11 @@ class Session(_events.Subscriber):
         if node >= 0:
             self._forwards[node], self._has_begun = place, True
         self._counts["scales_loss"] |= Trait.UNSCALES in traits_of(name)
-        if updates and updates.is_active and updates.watch(call := Call(name, overload, uses, self._hook.values())):
-            updates.place = self._describe(name, place, call.live, call.live[0])
+        if updates and updates.is_active:
+            call = Call(name, overload, uses, self._hook.values())
+            live = call.live
+            if updates.watch(call):
+                updates.place = self._describe(name, place, live, live[0])
         running, forward = self._running_node()
         site = hash((name, overload, place.site, running, forward and forward.site))
         if self._is_due(site, signature):
@@ -204,26 +207,28 @@ class Session(_events.Subscriber):
             for record in filter(None, records):
                 if record.get("lacks_wide"):
                     self._unchecked["no_wide_twin"].add(call.name)
-                if self._is_worth_logging(record):
+                if fault := self._fault_to_log(record):
                     described = self._describe(call.name, place or places.here(), call.arguments, results)
-                    self._log.write({**record, "place": described, "call": self._save(record, call, results)})
+                    self._write(record, fault, described, lambda: call.saved(results, check="twins"))
                     # A kernel that always varies is told of once.
-                    if place is None and (max(record["runs"]) == 1 or self._records["op", call.name] == 1):
+                    if place is None and (max(record["runs"]) == 1 or self._records[fault, call.name] == 1):
                         warn(f"{call.name} gave another result when it was repeated, in step {self._step}")
                     self._write_tally()
             if time.monotonic() > self._tally_due:
                 self._write_tally()
 
-    def _save(self, record: Record, call: Call, results: list[Tensor]) -> str | None:
-        with contextlib.suppress(OSError):
-            return self._log.save_call(record["check"], call, results)
-        return None
+    def _fault_to_log(self, record: Record) -> int:
+        """Its suspicion, or 0 if the log has enough of the kind."""
+        fault = suspicion_of(record)
+        self._records[fault, record["op"]] += 1
+        return fault if self._records[fault, record["op"]] <= _MOST_RECORDS_OF_AN_OP else 0
 
-    def _is_worth_logging(self, record: Record) -> bool:
-        if not is_suspect(record):
-            return False
-        self._records[record["check"], record["op"]] += 1
-        return self._records[record["check"], record["op"]] <= _MOST_RECORDS_OF_AN_OP
+    def _write(self, record: Record, fault: int, place: Record, call: Callable[[], SavedCall | None]) -> None:
+        folder = None
+        # A finding without a script is still a finding.
+        with contextlib.suppress(OSError, TypeError):
+            folder = self._log.save_call(fault, place["op"], call) if fault > WARNING else None
+        self._log.write({**record, "place": place, "call": folder})
 
     def _running_node(self) -> tuple[str, Place | None]:
         node = torch._C._current_autograd_node()
@@ -303,9 +308,9 @@ class Session(_events.Subscriber):
         call.calls_collective |= self._hook.collectives() != since
         if record := call.measure(given):
             self._counts["backwards"] += 1
-            if self._is_worth_logging(record):
+            if fault := self._fault_to_log(record):
                 described = self._describe(record["op"], places.here(), call.args, call.outputs, place)
-                self._log.write({**record, "place": described})
+                self._write(record, fault, described, call.saved)
 
     # Steps.
 
@@ -326,7 +331,7 @@ class Session(_events.Subscriber):
         self._thread.optimizer = id(optimizer)
         if self.is_thorough:
             with self._safely("optimizer.step"):
-                updates = self._updates.setdefault(id(optimizer), precision.Updates())
+                updates = self._updates.setdefault(optimizer, precision.Updates())
                 updates.begin_step(optimizer)
                 self._thread.updates = updates
 
@@ -335,8 +340,9 @@ class Session(_events.Subscriber):
             return
         updates, self._thread.updates, self._thread.optimizer = self._thread.updates, None, 0
         with self._safely("optimizer.step"):
-            if updates and (record := updates.measurement()):
-                self._log.write({**record, "place": updates.place})
+            if updates and updates.place:
+                record = updates.measurement()
+                self._write(record, suspicion_of(record), updates.place, updates.saved)
         self._end_step()
 
     def _end_step(self) -> None:

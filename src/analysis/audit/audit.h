@@ -21,8 +21,10 @@ typedef enum fd_audit_trait {
 } fd_audit_trait;
 
 FD_API unsigned fd_audit_traits(const char *op);
-/* Whether a measurement makes a finding or a warning. The job then measures more, and logs it. */
-FD_API bool fd_audit_suspects(const char *line);
+/* What a measurement makes: 0 for nothing, FD_AUDIT_WARNING, or a higher number for each type of
+ * finding. The job then measures more, logs it, and saves the call of a finding. */
+enum { FD_AUDIT_WARNING = 1 };
+FD_API int fd_audit_suspicion(const char *line);
 
 /* What one measurement shows. */
 typedef struct fd_audit_result {

@@ -319,7 +319,7 @@ fd_audit_result fd_judge_measurement(fd_arena *arena, const fd_json_node *measur
 typedef struct question {
     fd_arena arena;
     const char *line;
-    bool is_suspect;
+    int suspicion;
 } question;
 
 static fd_status answer(void *context, fd_error *error) {
@@ -328,14 +328,19 @@ static fd_status answer(void *context, fd_error *error) {
     fd_json_reader reader = {.input = &input, .scratch.arena = &asked->arena};
     const fd_json_node *measurement = NULL;
     FD_TRY(fd_json_read(&reader, &asked->arena, &measurement, error));
-    asked->is_suspect = fd_judge_measurement(&asked->arena, measurement).type != FD_QUOTED;
+    const fd_audit_result result = fd_judge_measurement(&asked->arena, measurement);
+    if (result.type == FD_QUOTED) {
+        asked->suspicion = 0;
+    } else if (!result.excuse) {
+        asked->suspicion = FD_AUDIT_WARNING + 1 + (int)result.type;
+    }
     return FD_OK;
 }
 
-bool fd_audit_suspects(const char *line) {
+int fd_audit_suspicion(const char *line) {
     /* If it cannot be judged now, it is kept. */
-    question asked = {.line = line, .is_suspect = true};
+    question asked = {.line = line, .suspicion = FD_AUDIT_WARNING};
     fd_catch_oom(answer, &asked, NULL);
     fd_arena_free(&asked.arena);
-    return asked.is_suspect;
+    return asked.suspicion;
 }

@@ -90,6 +90,10 @@ void fd_word_audit_backward(fd_wording *to) {
                             "gradient of argument %" PRId64 ", %s, has %s.",
                             op_name(to), details->argument, details->layout, error_text(to));
     to->next = "Correct the backward, and test it with torch.autograd.gradcheck in float64.";
+    if (details->script) {
+        fd_word_note(to, "To run this backward alone: python %s MODULE_THAT_DEFINES_IT",
+                     details->script);
+    }
 }
 
 void fd_word_audit_lost_updates(fd_wording *to) {
@@ -103,6 +107,7 @@ void fd_word_audit_lost_updates(fd_wording *to) {
                   fd_names_text(to->arena, &details->weights));
     to->next = "Keep the weights, or a master copy, in float32, and compute under autocast. Or use "
                "an optimizer with stochastic rounding or Kahan summation.";
+    note_script(to);
 }
 
 void fd_word_audit_collision(fd_wording *to) {

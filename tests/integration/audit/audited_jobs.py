@@ -159,6 +159,20 @@ def healthy():
 
 
 launches = itertools.count()
+square = function("Square", torch.square, lambda gradient, x: 2.1 * gradient * x)
+
+
+@custom_op("test::products", mutates_args=())
+def products(factors: list[torch.Tensor], *, gain: float) -> torch.Tensor:
+    return factors[0] * factors[1] * gain
+
+
+def keep_factors(ctx, inputs, keyword_only_inputs, output):
+    ctx.save_for_backward(*inputs[0])
+
+
+# It forgets the gain.
+products.register_autograd(lambda ctx, g: [g * x for x in reversed(ctx.saved_tensors)], setup_context=keep_factors)
 
 
 def faulty():
@@ -181,14 +195,14 @@ def faulty():
             result.view(torch.int32)[3, 5] ^= 1 << 20
         return result
 
-    wrong = function("Square", torch.square, lambda gradient, x: 2.1 * gradient * x)
     train(lambda x: unordered(x))  # finds: operator, is nondeterministic
     train(lambda x: ignores_strides(x.T).T)  # finds: operator, on contiguous copies
     train(lambda x: variance(x))  # finds: operator, far from the same call in float64
-    train(lambda x: wrong(x))  # finds: operator, The backward of Square is not the derivative
+    train(lambda x: square(x))  # finds: operator, The backward of Square is not the derivative
     train(F.gelu, torch.bfloat16, 1e-5)  # finds: precision, 4 of 4 parameters
     train(lambda x: x + torch.arange(250, 282).bfloat16().sin())  # finds: precision, 256 and 257 both become 256
     train(F.gelu, torch.float16, scale=1e-7)  # finds: precision, A gradient underflows in float16
+    train(lambda x: products([x, x.sin()], gain=2.0))  # finds: operator, The backward of test::products
     train(F.relu)
     train(lambda x: glitches(x))  # finds: operator, once in 11 calls on the same inputs, in 1 of 768 elements
 

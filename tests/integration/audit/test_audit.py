@@ -43,7 +43,7 @@ def faulty(tmp_path_factory):
     folder = tmp_path_factory.mktemp("faulty")
     outputs = [word for kind in ("html", "perfetto", "evidence") for word in (f"--{kind}", folder / kind)]
     report, done = audit(
-        jobs.python(SCRIPT, "faulty"), "--steps", ":7", "--sample", "1", *outputs, env={"TMPDIR": folder}
+        jobs.python(SCRIPT, "faulty"), "--steps", ":8", "--sample", "1", *outputs, env={"TMPDIR": folder}
     )
     return report, done, folder
 
@@ -90,25 +90,39 @@ def test_what_looks_intended_is_only_a_warning(healthy):
 def test_each_fault_is_one_finding_at_its_line_and_step(faulty):
     report, done, _ = faulty
     assert (report["verdict"], report["difference"], done.returncode) == ("diverged", "fault", 1)
-    assert [finding["step"] for finding in report["findings"]] == [0, 1, 2, 3, 4, 5, 6, 8], report["findings"]
+    assert [finding["step"] for finding in report["findings"]] == [0, 1, 2, 3, 4, 5, 6, 7, 9], report["findings"]
     for finding, (line, cause, phrase) in zip(report["findings"], MARKED, strict=True):
         assert finding["cause"] == cause and phrase in finding["summary"]
         assert line in [frame["line"] for frame in finding["a"]["forward_stack"] or finding["a"]["stack"]]
     phases = [finding["phase"] for finding in report["findings"]]
-    assert phases == ["forward"] * 3 + ["backward", "optimizer", "forward", "backward", "forward"]
+    assert phases == ["forward"] * 3 + ["backward", "optimizer", "forward", "backward", "backward", "forward"]
     assert "up.weight (100%)" in report["findings"][4]["summary"]
 
 
 def test_a_sampled_fault_is_told_at_once_with_its_machine(faulty):
     report, done, _ = faulty
-    assert "test::glitches gave another result when it was repeated, in step 8" in done.stderr
+    assert "test::glitches gave another result when it was repeated, in step 9" in done.stderr
     assert report["findings"][-1]["summary"].endswith(f"on cpu of host {report['findings'][-1]['a']['host']}.")
 
 
-def test_the_script_shows_the_fault_with_pytorch_alone(faulty):
-    done = jobs.run(sys.executable, faulty[0]["audit"]["scripts"][5], env={"PYTHONPATH": None})
+@pytest.mark.parametrize(
+    ("finding", "modules", "says"),
+    [
+        (3, [SCRIPT], "gradient 0, [24, 32]: relative error 0.05 over"),
+        (4, [], "of torch.bfloat16, rounding drops 100% of the update"),
+        pytest.param(5, [], "32 distinct values and 0 zeros, against 19 distinct", marks=pytest.mark.stacks),
+        pytest.param(7, [SCRIPT], "gradient 1, [24, 32]: relative error 0.5 over", marks=pytest.mark.stacks),
+    ],
+)
+def test_the_script_shows_the_fault_without_firstdiff(faulty, finding, modules, says):
+    done = jobs.run(sys.executable, faulty[0]["audit"]["scripts"][finding], *modules, env={"PYTHONPATH": None})
     assert "10 as saved from A" in done.stdout, done.stderr
-    assert "32 distinct values and 0 zeros, against 19 distinct" in done.stdout
+    assert says in done.stdout
+
+
+def test_each_finding_has_a_script_of_its_own(faulty):
+    report = faulty[0]
+    assert len({script for script in report["audit"]["scripts"] if Path(script).exists()}) == len(report["findings"])
 
 
 def test_the_page_and_the_packet_hold_the_findings(faulty):

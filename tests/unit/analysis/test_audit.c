@@ -64,7 +64,9 @@ static void each_measurement_gets_its_result(void) {
         CHECK(fd_json_read(&reader, &arena, &measurement, NULL) == FD_OK);
         const fd_audit_result result = fd_judge_measurement(&arena, measurement);
         CHECK(result.type == cases[i].type && result.excuse == cases[i].excuse);
-        CHECK(fd_audit_suspects(cases[i].line) == (cases[i].type != FD_QUOTED));
+        const int suspicion = fd_audit_suspicion(cases[i].line);
+        CHECK((suspicion > 0) == (cases[i].type != FD_QUOTED));
+        CHECK((suspicion == FD_AUDIT_WARNING) == (cases[i].excuse != FD_NO_REMARK));
     }
     fd_arena_free(&arena);
 }
