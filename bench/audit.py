@@ -135,7 +135,7 @@ def check_cost(rounds: int) -> bool:
             rivals = {"plain": functools.partial(turn, plain, None), "audit": functools.partial(turn, audited, folder)}
             times = take_turns(rivals, rounds)
             ratio = sum(times["audit"]) / sum(times["plain"])
-            is_met &= case is CASES[0] or ratio <= SAMPLE_LIMIT
+            is_met &= ratio <= SAMPLE_LIMIT
             median = median_ratio(times["audit"], times["plain"])
             rows.append({"width": str(case.shape.width), "in all": f"{ratio:.3f}", "median": f"{median:.3f}"})
     print_table("A step with 1% of its ops repeated, over a plain one", rows)

@@ -59,20 +59,27 @@ def is_suspect(record: Record) -> bool:
 
 
 class Hook:
-    def __init__(self, before: Callable[[str, str, str, int, int], bool], after: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        before: Callable[[str, str, str, int, int], bool],
+        after: Callable[[], bool],
+        mismatch: Callable[[str, str, str], None],
+    ) -> None:
+        """`before` says if it wants `after`. That says if the hook may do such ops again itself, until a `mismatch`."""
         self.start_thread = bindings.load().start_thread
         library = ctypes.PyDLL(str(build.build_hook()))
-        self._callbacks = ctypes.py_object(before), ctypes.py_object(after)
+        self._callbacks = [ctypes.py_object(each) for each in (before, after, mismatch)]
         library.fd_hook_audit_open(*self._callbacks)
         self.listen, self.mute = library.fd_hook_audit_listen, library.fd_hook_audit_mute
-        self.listen.argtypes = (ctypes.c_double,)
+        self.listen.argtypes = (ctypes.c_double, ctypes.c_bool)
+        self.agreeing_repeats = library.fd_hook_audit_agreeing_repeats
         self.collectives = library.fd_hook_audit_collectives
         self.compiled_regions = library.fd_hook_audit_compiled_regions
-        self.collectives.restype = self.compiled_regions.restype = ctypes.c_uint64
+        self.agreeing_repeats.restype = self.collectives.restype = self.compiled_regions.restype = ctypes.c_uint64
         self._values = torch.ops.firstdiff_audit.values.default
 
     def values(self) -> list[Any]:
-        """The op's arguments in `before`, and its results in `after`."""
+        """The op's arguments in `before`, its results in `after`, and `Repeat::evidence` in `mismatch`."""
         try:
             return list(self._values())
         except RuntimeError:

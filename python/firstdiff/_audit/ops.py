@@ -51,6 +51,7 @@ class Call:
         self.is_aten = name.startswith("aten::")
         self.live = [getattr(torch, x) if use == "d" and x else x for use, x in zip(uses, values, strict=True)]
         self.arguments: list[Any] = []
+        self.earlier_repeats: list[list[Tensor]] = []  # the results of those that the hook has done
         self._isolation: Isolation | None = None
 
     def keep_arguments(self) -> None:
@@ -65,12 +66,18 @@ class Call:
             raise Unchecked("object")
         self.arguments = self._copied(self.live)
 
+    @property
+    def needs_no_care(self) -> bool:
+        """Whether, once it has been repeated, any call of the op with the same flags can be."""
+        may_draw = torch.Tag.nondeterministic_seeded in self.op.tags or "generator" in self.names
+        return self.is_aten and not may_draw and "storage_offset" not in self.names
+
     def used(self, values: list[Any], uses: str) -> list[Tensor]:
         return flatten([value for use, value in zip(self.uses, values, strict=True) if use in uses])
 
-    def results(self, arguments: list[Any], returned: Any) -> list[Tensor]:
+    def results(self, arguments: list[Any], parts: list[Any]) -> list[Tensor]:
         """After their first result, PyTorch's forward ops often return scratch memory, or one of several ties."""
-        parts = list(returned) if self._returns > 1 else [returned]
+
         if not self.is_aten or not flatten(parts):
             return flatten(parts) + self.used(arguments, "ou")
         if "output_mask" in self.names:
@@ -84,9 +91,12 @@ class Call:
     def run(self, arguments: list[Any], watches_ops: bool = False) -> list[Tensor]:
         """The arguments must be its own to change."""
         with self._isolation.running(flatten(arguments), watches_ops) if self._isolation else contextlib.nullcontext():
-            return self.results(arguments, call_op(self.op, arguments))
+            returned = call_op(self.op, arguments)
+            return self.results(arguments, list(returned) if self._returns > 1 else [returned])
 
     def repeat(self) -> list[Tensor]:
+        if self.earlier_repeats:
+            return self.earlier_repeats.pop()
         may_write = not self.is_aten or "o" in self.uses or "u" in self.uses or "backward" in self.name
         return self.run(self._copied(self.arguments) if may_write else self.arguments)
 

@@ -31,7 +31,7 @@ _MOST_RECORDS_OF_AN_OP = 32
 # Where no step ends, the first steps must end all the same.
 _MOST_OPS_OF_A_STEP = 2_000_000
 _SECONDS_BETWEEN_TALLIES = 5
-_MOST_SAMPLE_GAIN, _HIGHEST_RAISED_RATE = 10, 0.1
+_MOST_SAMPLE_GAIN, _HIGHEST_RAISED_RATE = 20, 0.2
 
 
 @dataclass(frozen=True)
@@ -58,7 +58,7 @@ def _must_not_run_ops() -> bool:
 class Session(_events.Subscriber):
     def __init__(self, options: Options) -> None:
         self._options = options
-        self._hook = Hook(self._before_op, self._after_op)
+        self._hook = Hook(self._before_op, self._after_op, self._on_mismatch)
         self._start()
 
     def after_fork(self) -> None:
@@ -96,7 +96,7 @@ class Session(_events.Subscriber):
     def _listen(self) -> None:
         self.is_thorough &= not self._is_stopped
         if not self._is_stopped:
-            self._hook.listen(1 if self.is_thorough else self._sample_rate())
+            self._hook.listen(1 if self.is_thorough else self._sample_rate(), not self.is_thorough)
 
     def _sample_rate(self) -> float:
         """Hearing an op costs even if it is not sampled, so a low rate is a higher one in only some of the steps."""
@@ -113,7 +113,7 @@ class Session(_events.Subscriber):
         with self._safely(""):
             self._write_tally()
         if not self._is_stopped:
-            self._hook.listen(0)
+            self._hook.listen(0, False)
         self._stop()
 
     @contextlib.contextmanager
@@ -190,32 +190,43 @@ class Session(_events.Subscriber):
         call.keep_arguments()
         self._thread.pending = call, key, place
 
-    def _after_op(self) -> None:
+    def _after_op(self) -> bool:
         pending, self._thread.pending = self._thread.pending, None
         if pending is None:
-            return
+            return False
         call, key, place = pending
         with self._safely(call.name):
-            returned = self._hook.values()
-            results = call.results(call.live, returned if len(returned) != 1 else returned[0])
-            records = [call.check(results, is_thorough=place is not None)]
-            if place is None:
-                self._counts["sampled"] += 1
-            else:
-                self._checked.add(key)
-                records.append(precision.measure_cast(call, results[0]))
-            for record in filter(None, records):
-                if record.get("lacks_wide"):
-                    self._unchecked["no_wide_twin"].add(call.name)
-                if fault := self._fault_to_log(record):
-                    described = self._describe(call.name, place or places.here(), call.arguments, results)
-                    self._write(record, fault, described, lambda: call.saved(results, check="twins"))
-                    # A kernel that always varies is told of once.
-                    if place is None and (max(record["runs"]) == 1 or self._records[fault, call.name] == 1):
-                        warn(f"{call.name} gave another result when it was repeated, in step {self._step}")
-                    self._write_tally()
-            if time.monotonic() > self._tally_due:
+            self._check(call, call.results(call.live, self._hook.values()), key, place)
+            return call.needs_no_care
+        return False
+
+    def _on_mismatch(self, name: str, overload: str, uses: str) -> None:
+        with self._safely(name):
+            *values, again, returned = self._hook.values()
+            starts = range(0, len(values), len(uses))
+            call, kept, repeat = (Call(name, overload, uses, values[start : start + len(uses)]) for start in starts)
+            call.arguments, call.earlier_repeats = kept.live, [call.results(repeat.live, again)]
+            self._check(call, call.results(call.live, returned), 0, None)
+
+    def _check(self, call: Call, results: list[torch.Tensor], key: int, place: Place | None) -> None:
+        records = [call.check(results, is_thorough=place is not None)]
+        if place is None:
+            self._counts["sampled"] += 1
+        else:
+            self._checked.add(key)
+            records.append(precision.measure_cast(call, results[0]))
+        for record in filter(None, records):
+            if record.get("lacks_wide"):
+                self._unchecked["no_wide_twin"].add(call.name)
+            if fault := self._fault_to_log(record):
+                described = self._describe(call.name, place or places.here(), call.arguments, results)
+                self._write(record, fault, described, lambda: call.saved(results, check="twins"))
+                # A kernel that always varies is told of once.
+                if place is None and (max(record["runs"]) == 1 or self._records[fault, call.name] == 1):
+                    warn(f"{call.name} gave another result when it was repeated, in step {self._step}")
                 self._write_tally()
+        if time.monotonic() > self._tally_due:
+            self._write_tally()
 
     def _fault_to_log(self, record: Record) -> int:
         """Its suspicion, or 0 if the log has enough of the kind."""
@@ -262,6 +273,7 @@ class Session(_events.Subscriber):
         if self._counts["heard"]:
             counts = {"collectives": self._hook.collectives(), "compiled_regions": self._hook.compiled_regions()}
             counts.update(self._counts, ops=len(self._checked), steps=self._steps)
+            counts["sampled"] = self._counts["sampled"] + self._hook.agreeing_repeats()
             unchecked = {reason: sorted(ops) for reason, ops in list(self._unchecked.items())}
             self._log.write({"check": "tally", **counts, "unchecked": unchecked, "environment": log.environment()})
 

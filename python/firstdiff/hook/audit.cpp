@@ -1,15 +1,18 @@
 // `firstdiff audit`: shows Python each op just before and after it runs, and lets it fetch the op's
 // values. A dispatch mode could do that without C++, but PyTorch takes other paths under one, and
 // the job's results would change. _audit/bridge.py is the other side.
+#include <ATen/TracerMode.h>
 #include <torch/library.h>
 
 #include <atomic>
 #include <cstring>
 #include <exception>
+#include <optional>
 
 #include "callbacks.h"
 #include "ops.h"
 #include "python_stack.h"
+#include "repeats.h"
 
 // Declared here, since a Python need not come with its headers.
 // NOLINTBEGIN(readability-identifier-naming, readability-redundant-declaration)
@@ -31,7 +34,10 @@ namespace {
 struct Listener {
     void *before = nullptr;
     void *after = nullptr;
+    void *mismatch = nullptr;
     std::atomic<double> rate{0};
+    std::atomic<bool> only_repeats{false};
+    std::atomic<uint64_t> agreeing_repeats{0};
     std::atomic<uint64_t> collectives{0};
     std::atomic<uint64_t> compiled_regions{0};
     at::CallbackHandle handle = 0;
@@ -42,12 +48,15 @@ struct ThreadState {
     bool is_autograd_worker = false;
     uint64_t random = 0x9e3779b97f4a7c15U; // its own, and the same on every rank
     RuleCache rules;
-    Values values; // what Python may fetch now
+    std::unordered_map<uint64_t, c10::OperatorHandle> repeatable; // without Python, by `form_of`
+    Values values;                                                // what Python may fetch now
     const std::vector<Use> *uses = nullptr;
 };
 
 struct Call : at::ObserverContext {
     bool is_wanted = false;
+    uint64_t form = 0;
+    std::optional<Repeat> repeat;
     int exceptions = std::uncaught_exceptions();
 };
 
@@ -117,7 +126,9 @@ c10::IValue plain(const c10::IValue &value, Use use) {
 void fetch_values(const c10::OperatorHandle & /*op*/, torch::jit::Stack *stack) {
     c10::impl::GenericList list(c10::AnyType::get());
     for (size_t slot = 0; slot < state.values.size(); slot++) {
-        list.push_back(plain(state.values[slot], state.uses ? (*state.uses)[slot] : Use::reads));
+        const bool has_use = state.uses && !state.uses->empty();
+        const Use use = has_use ? (*state.uses)[slot % state.uses->size()] : Use::reads;
+        list.push_back(plain(state.values[slot], use));
     }
     stack->emplace_back(list);
 }
@@ -131,6 +142,54 @@ bool is_sampled() {
 bool is_jobs_thread() {
     fd_python_frame frame;
     return state.is_autograd_worker || fd_python_frames(&frame, 1) > 0;
+}
+
+std::string letters_of(const std::vector<Use> &uses) {
+    std::string letters;
+    for (const Use use : uses) {
+        letters += "-rsoud"[static_cast<size_t>(use)];
+    }
+    return letters;
+}
+
+// An op with its flags, such as `non_blocking`, which decide whether it may be repeated.
+uint64_t form_of(const Rule &rule, Values inputs) {
+    auto form = static_cast<uint64_t>(reinterpret_cast<uintptr_t>(&rule));
+    for (const c10::IValue &input : inputs) {
+        form = form * 1000003 + (input.isBool() && input.toBool() ? 1 : 0);
+    }
+    return form;
+}
+
+bool begin_repeat(Call &call, const Rule &rule, Values inputs) {
+    const auto known = state.repeatable.find(call.form);
+    if (!listener.only_repeats || known == state.repeatable.end() ||
+        at::tracer::impl::is_dispatch_enabled() || !Repeat::takes(inputs)) {
+        return false;
+    }
+    call.repeat.emplace(known->second, uses_of(rule, inputs), inputs);
+    return true;
+}
+
+void end_repeat(const at::RecordFunction &function, Repeat &repeat) {
+    if (!repeat.differs(outputs_of(function))) {
+        listener.agreeing_repeats++;
+        return;
+    }
+    const std::vector<c10::IValue> evidence = repeat.evidence(outputs_of(function));
+    state.values = Values(evidence.data(), evidence.size());
+    state.uses = &repeat.uses();
+    call_python(listener.mismatch, "sss", function.name(), function.overload_name(),
+                letters_of(repeat.uses()).c_str());
+}
+
+void show_end(const at::RecordFunction &function, uint64_t form) {
+    state.values = outputs_of(function);
+    state.uses = nullptr;
+    if (call_python(listener.after, nullptr)) {
+        state.repeatable.emplace(form, c10::Dispatcher::singleton().findSchemaOrThrow(
+                                           function.name(), function.overload_name()));
+    }
 }
 
 bool show_start(const at::RecordFunction &function, const Rule &rule, Values inputs) {
@@ -150,10 +209,7 @@ bool show_start(const at::RecordFunction &function, const Rule &rule, Values inp
     }
     state.values = inputs;
     state.uses = &uses_of(rule, inputs);
-    std::string uses;
-    for (const Use use : *state.uses) {
-        uses += "-rsoud"[static_cast<size_t>(use)];
-    }
+    const std::string uses = letters_of(*state.uses);
     const long long node = requires_grad ? function.seqNr() : -1;
     return call_python(listener.before, "sssKL", function.name(), function.overload_name(),
                        uses.c_str(), static_cast<unsigned long long>(signature), node);
@@ -177,37 +233,47 @@ std::unique_ptr<at::ObserverContext> on_start(const at::RecordFunction &function
     auto call = std::make_unique<Call>();
     state.muted++;
     if (!is_collective && is_sampled() && is_jobs_thread()) {
-        call->is_wanted = show_start(function, rule, inputs);
+        call->form = form_of(rule, inputs);
+        try {
+            call->is_wanted =
+                begin_repeat(*call, rule, inputs) || show_start(function, rule, inputs);
+        } catch (const std::exception &) {
+            call->is_wanted = false; // there is no memory for the copies
+        }
     }
     return call;
 }
 
 void on_end(const at::RecordFunction &function, at::ObserverContext *context) {
-    const auto *call = static_cast<const Call *>(context);
+    auto *call = static_cast<Call *>(context);
     if (!call) {
         return;
     }
     if (call->is_wanted && call->exceptions == std::uncaught_exceptions()) {
-        state.values = outputs_of(function);
-        state.uses = nullptr;
-        call_python(listener.after, nullptr);
+        try {
+            call->repeat ? end_repeat(function, *call->repeat) : show_end(function, call->form);
+        } catch (const std::exception &) {
+            state.repeatable.erase(call->form); // Python takes the next, and says what fails
+        }
     }
     state.muted--;
 }
 
 } // namespace
 
-// Python keeps the two functions alive.
-extern "C" FD_API void fd_hook_audit_open(void *before, void *after) {
+// Python keeps the functions alive.
+extern "C" FD_API void fd_hook_audit_open(void *before, void *after, void *mismatch) {
     static torch::Library library(torch::Library::DEF, "firstdiff_audit", std::nullopt, __FILE__,
                                   __LINE__);
     library.def("values() -> Any[]", torch::CppFunction::makeFromBoxedFunction<fetch_values>());
     listener.before = before;
     listener.after = after;
+    listener.mismatch = mismatch;
 }
 
-// The share of ops that Python is shown.
-extern "C" FD_API void fd_hook_audit_listen(double rate) {
+// The share of ops that are checked, and whether a repeat is their only check.
+extern "C" FD_API void fd_hook_audit_listen(double rate, bool only_repeats) {
+    listener.only_repeats = only_repeats;
     listener.rate = rate;
     if (rate > 0 && !listener.handle) {
         listener.handle = at::addGlobalCallback(at::RecordFunctionCallback(on_start, on_end)
@@ -220,6 +286,7 @@ extern "C" FD_API void fd_hook_audit_listen(double rate) {
 }
 
 extern "C" FD_API void fd_hook_audit_mute(int change) { state.muted += change; }
+extern "C" FD_API uint64_t fd_hook_audit_agreeing_repeats() { return listener.agreeing_repeats; }
 extern "C" FD_API uint64_t fd_hook_audit_collectives() { return listener.collectives; }
 extern "C" FD_API uint64_t fd_hook_audit_compiled_regions() { return listener.compiled_regions; }
 

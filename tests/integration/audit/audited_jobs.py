@@ -1,5 +1,6 @@
-"""audited_jobs.py healthy|faulty|ranks: many small jobs in one process. A `# finds:` comment marks each faulty line."""
+"""audited_jobs.py JOB: many small jobs in one process. A `# finds:` comment marks each faulty line."""
 
+import functools
 import hashlib
 import itertools
 import os
@@ -207,6 +208,23 @@ def faulty():
     train(lambda x: glitches(x))  # finds: operator, once in 11 calls on the same inputs, in 1 of 768 elements
 
 
+def flipped_bit():
+    """PyTorch's own op, once the hook repeats it without Python. Call 4 is the job's third, and call 5 its repeat."""
+    odd_calls = {"hardsigmoid": 4, "hardswish_": 5}
+
+    def kernel(name, calls, x):
+        result = (x if name.endswith("_") else x.clone()).clamp_(0, 1)
+        if next(calls) == odd_calls[name]:
+            result.view(torch.int32)[3, 5] ^= 1 << 20
+        return result
+
+    library = torch.library.Library("aten", "IMPL")
+    name = sys.argv[2]
+    library.impl(name, functools.partial(kernel, name, itertools.count()), "CPU")
+    for _ in range(4):
+        getattr(torch.ops.aten, name)(torch.full((32, 32), 0.5))
+
+
 def ranks():
     def summed(x):
         dist.all_reduce(x := x.clone())
@@ -229,4 +247,4 @@ if __name__ == "__main__":
     torch.manual_seed(0)
     np.random.seed(0)
     random.seed(0)
-    {"healthy": healthy, "faulty": faulty, "ranks": ranks}[sys.argv[1]]()
+    {"healthy": healthy, "faulty": faulty, "flipped_bit": flipped_bit, "ranks": ranks}[sys.argv[1]]()

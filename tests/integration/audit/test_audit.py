@@ -125,6 +125,14 @@ def test_each_finding_has_a_script_of_its_own(faulty):
     assert len({script for script in report["audit"]["scripts"] if Path(script).exists()}) == len(report["findings"])
 
 
+@pytest.mark.parametrize("op", [pytest.param("hardsigmoid", marks=pytest.mark.stacks), "hardswish_"])
+def test_a_flipped_bit_in_the_jobs_call_or_in_the_hooks_repeat_is_found(op, tmp_path):
+    report, _ = audit(jobs.python(SCRIPT, "flipped_bit", op), "--steps", "5:", "--sample", "1", "--keep", tmp_path)
+    (finding,) = report["findings"]
+    assert finding["a"]["op"] == f"aten::{op}" and "once in 11 calls on the same inputs, in 1 of" in finding["summary"]
+    assert report["audit"]["sampled"] >= 8
+
+
 def test_the_page_and_the_packet_hold_the_findings(faulty):
     report, _, folder = faulty
     assert "def train(layer" in (folder / "html").read_text()
