@@ -82,7 +82,7 @@ class Session(_events.Subscriber):
         self._unchecked: dict[str, set[str]] = collections.defaultdict(set)
         self._counts: collections.Counter[str] = collections.Counter()
         self._records: collections.Counter[tuple[int, str]] = collections.Counter()
-        self._updates: Any = WeakIdKeyDictionary()  # type: ignore[no-untyped-call]
+        self._updates: Any = WeakIdKeyDictionary()
         self._tally_due = 0.0
         self._enter_step()
 

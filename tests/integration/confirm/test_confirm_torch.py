@@ -21,8 +21,8 @@ def at_once(function, values):
         return list(pool.map(function, values))
 
 
-def record_both(folder, ranks):
-    at_once(lambda run: jobs.record(folder / run, jobs.python(JOB, run, ranks=ranks)), ["good", "bad"])
+def record_both(folder, ranks, *options):
+    at_once(lambda run: jobs.record(folder / run, jobs.python(JOB, run, ranks=ranks), *options), ["good", "bad"])
     return [finding.a.op if finding.a else finding.b.op for finding in firstdiff.diff(*runs_in(folder)).findings]
 
 
@@ -96,6 +96,19 @@ def test_a_collective_is_saved_at_its_launch_and_at_its_wait(together):
     tensors = together["c10d::allreduce_"]["tensors"]
     assert tensors["input.tensors"]["equal"]
     assert tensors["output.tensors"]["worst"] == {"index": [0], "a": "3", "b": "2"}
+
+
+@pytest.mark.stacks
+def test_a_fault_is_confirmed_on_a_rank_that_was_recorded_in_full(tmp_path):
+    number = record_both(tmp_path, 2, "--ranks", "1").index("faulty::double") + 1
+    assert confirm(tmp_path, number)["tensors"]["output.result"]["only_bit"] == 20
+
+
+@pytest.mark.stacks
+def test_a_fault_on_a_light_rank_is_refused_with_the_rank_to_choose(tmp_path):
+    record_both(tmp_path, 2, "--ranks", "0")
+    done = jobs.run("firstdiff", "confirm", *runs_in(tmp_path), cwd=tmp_path)
+    assert done.returncode == 2 and "--ranks 1" in done.stderr, done.stdout + done.stderr
 
 
 def test_torchrun_and_its_ranks_are_gone(together):
