@@ -30,6 +30,8 @@ def arguments_for(source: Path, build: Path, built: set[Path]) -> list[str] | No
         return ["-p", str(build)]
     if source.is_relative_to(HOOK) or source.name == HOOK_UNIT:
         return ["--", *hook_build.compile_flags(source), "-Wall", "-Wextra"]
+    if "#include <ATen/cuda/" in source.read_text():
+        return None
     if header := re.search(r"#include <((?:cuda|nccl)\w*\.h)>", source.read_text()):
         return ["--", *C_FLAGS, "-isystem", str(CUDA_HEADERS)] if (CUDA_HEADERS / header[1]).exists() else None
     if not source.is_relative_to(ROOT / "src"):

@@ -141,7 +141,7 @@ def checksum(weights: Iterable[Tensor]) -> str:
     total = hashlib.sha256()
     for weight in weights:
         local = weight.to_local() if hasattr(weight, "to_local") else weight
-        total.update(local.detach().flatten().view(torch.uint8).numpy().tobytes())
+        total.update(local.detach().cpu().flatten().view(torch.uint8).numpy().tobytes())
     return total.hexdigest()[:16]
 
 

@@ -25,8 +25,11 @@ from typing import NamedTuple
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
 PROGRAMS = [path.stem for path in sorted(HERE.glob("test_*.c"))]
-# The quick and basic ones first, and Inductor's last.
-GPU_TESTS = [HERE / f"test_on_gpu{part}.py" for part in ("", "_nccl", "_training", "_extensions", "_graphs")]
+# The quick and basic ones first, and Inductor's and Megatron's last.
+GPU_TESTS = [
+    HERE / f"test_on_gpu{part}.py"
+    for part in ("", "_nccl", "_training", "_extensions", "_graphs", "_megatron", "_benchmark")
+]
 BENCHMARK_SHARE = 0.2
 NO_TIME = "NOT RUN: out of time"
 TIMED_OUT = "TIMED OUT"
@@ -224,7 +227,8 @@ def main():
     options.minutes = options.minutes or (9.5 if gpu else 60)
     path = os.pathsep.join([str(options.build), sysconfig.get_path("scripts"), os.environ["PATH"]])
     packages = os.pathsep.join(filter(None, [str(options.build / "python"), os.environ.get("PYTHONPATH")]))
-    checks = Checks({**os.environ, "PATH": path, "PYTHONPATH": packages}, start + options.minutes * 60, options.limit)
+    env = {**os.environ, "PATH": path, "PYTHONPATH": packages, "MAKEFLAGS": "--no-print-directory"}
+    checks = Checks(env, start + options.minutes * 60, options.limit)
     try:
         run_all(checks, options, bool(gpu))
     except KeyboardInterrupt:

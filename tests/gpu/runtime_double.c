@@ -60,7 +60,6 @@ SUCCEEDS(__cudaPopCallConfiguration);
 SUCCEEDS(cudaGraphDestroy);
 SUCCEEDS(cudaGraphExecDestroy);
 SUCCEEDS(cudaGraphGetNodes);
-SUCCEEDS(cudaEventElapsedTime);
 SUCCEEDS(cuCtxSetCurrent);
 SUCCEEDS(cuCtxGetLimit);
 SUCCEEDS(cuCtxSetLimit);
@@ -207,6 +206,12 @@ cudaError_t cudaStreamCreateWithPriority(cudaStream_t *pStream, unsigned flags, 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
     (void)flags;
     return cudaMalloc((void **)event, 1);
+}
+
+cudaError_t cudaEventElapsedTime(float *ms, cudaEvent_t start, cudaEvent_t end) {
+    (void)start, (void)end;
+    *ms = 1;
+    return cudaSuccess;
 }
 
 cudaError_t cudaStreamBeginCapture(cudaStream_t stream, enum cudaStreamCaptureMode mode) {

@@ -1,13 +1,18 @@
 """CUDA graphs, by hand and from Inductor. On the doubles a replay repeats its copies, and kernels do nothing."""
 
+import ctypes
+from pathlib import Path
+
 import pytest
+import toolkit
 import torch
-from devices import WIDTH, computes, line_of, needs_gpu, numbers
+from devices import IS_DOUBLE, WIDTH, computes, line_of, needs_gpu, numbers
 from torch import nn
 from torch.nn import functional
 
 import firstdiff
-from support import jobs
+from firstdiff._record import build
+from support import ROOT, jobs
 from support.trace_reader import read_process
 
 pytestmark = [needs_gpu, pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")]
@@ -18,23 +23,34 @@ def digest_of(first):
     return firstdiff.fingerprint(torch.arange(WIDTH) + float(first)).digest
 
 
-def capturing_in_cuda():
+def capturing_in_cuda(_):
     graph = torch.cuda.CUDAGraph()
     return graph, torch.cuda.graph(graph)
 
 
-def capturing_in_accelerator():
+def add_accelerator_backend(folder):
+    source, library, home = ROOT / "tests/gpu/accelerator_graph.cpp", folder / "graph.so", Path(torch.__file__).parent
+    flags = [*build.compile_flags(source), "-O0", *toolkit.include_flags(), f"-L{home}/lib"]
+    done = jobs.run(*build.find_compiler(), "-shared", *flags, source, "-ltorch_cuda", "-ltorch_cpu", "-o", library)
+    assert done.returncode == 0, done.stderr
+    ctypes.CDLL(library)
+
+
+def capturing_in_accelerator(folder):
     try:
         graph = torch.accelerator.Graph()
-    except (AttributeError, RuntimeError):
-        pytest.skip("this PyTorch has no torch.accelerator.Graph for CUDA")
+    except (AttributeError, RuntimeError) as error:
+        if isinstance(error, AttributeError) or not IS_DOUBLE:
+            pytest.skip("this PyTorch has no torch.accelerator.Graph for CUDA")
+        add_accelerator_backend(folder)
+        graph = torch.accelerator.Graph()
     return graph, graph
 
 
 @pytest.mark.parametrize("capturing", [capturing_in_cuda, capturing_in_accelerator])
-def test_a_replay_is_an_op_on_what_the_graph_takes_and_leaves(recorded, capturing):
+def test_a_replay_is_an_op_on_what_the_graph_takes_and_leaves(recorded, capturing, tmp_path):
     def job():
-        x, (graph, capture) = nn.Identity()(numbers()), capturing()
+        x, (graph, capture) = nn.Identity()(numbers()), capturing(tmp_path)
         with torch.cuda.stream(torch.cuda.Stream()), capture:
             functional.dropout(x, 0.5)
             y = x.clone().clone()

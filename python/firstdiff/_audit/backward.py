@@ -51,6 +51,9 @@ def _op_name(generated: str) -> str:
 
 
 def _is_setting(value: Any) -> bool:
+    """A process group is one, since the isolation stops its collectives."""
+    if torch.distributed.is_available() and isinstance(value, torch.distributed.ProcessGroup):
+        return True
     return is_plain(value) or isinstance(value, enum.Enum) or type(value).__module__.startswith("torch._library.")
 
 

@@ -65,13 +65,15 @@ def _write_tensors(path: Path, named: dict[str, Any]) -> None:
 
 
 def _write_call(folder: Path, call: SavedCall) -> None:
+    arguments = {key: _encode(value) for key, value in call.arguments.items()}
+    described = json.dumps(
+        {"op": call.op, "arguments": arguments, "settings": replay.settings(), **call.details}, indent=1
+    )
     side = folder / "a"
     side.mkdir(parents=True, exist_ok=True)
     inputs = {f"input.{key}": value for key, value in call.arguments.items()}
     _write_tensors(side / "op.safetensors", {**inputs, "output": call.results})
-    arguments = {key: _encode(value) for key, value in call.arguments.items()}
-    described = {"op": call.op, "arguments": arguments, "settings": replay.settings(), **call.details}
-    (side / "call.json").write_text(json.dumps(described, indent=1), "utf-8")
+    (side / "call.json").write_text(described, "utf-8")
     script = Path(_reproduce.__file__).read_text("utf-8").replace('OP = ""', f"OP = {call.op!a}", 1)
     (folder / "reproduce.py").write_text(script, "utf-8")
 

@@ -17,6 +17,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _adapters, _events
+from .._adapters.layout import FrameworkStep
 from .._library import report_problem, warn
 from .._record.sessions import comes_from_signal_handler
 from .._reproduce import flatten
@@ -236,7 +237,7 @@ class Session(_events.Subscriber):
 
     def _write(self, record: Record, fault: int, place: Record, call: Callable[[], SavedCall | None]) -> None:
         folder = None
-        # A finding without a script is still a finding.
+        # The disk may be full, or an argument such as a process group may have no form in JSON.
         with contextlib.suppress(OSError, TypeError):
             folder = self._log.save_call(fault, place["op"], call) if fault > WARNING else None
         self._log.write({**record, "place": place, "call": folder})
@@ -333,6 +334,11 @@ class Session(_events.Subscriber):
         return run()
 
     def run_scaled_step(self, optimizer: Any, run: Callable[[], Any]) -> Any:
+        result = run()
+        self._end_step()
+        return result
+
+    def run_framework_step(self, step: FrameworkStep, run: Callable[[], Any]) -> Any:
         result = run()
         self._end_step()
         return result

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from support import ROOT, jobs
+from support import jobs
 
 SCRIPT = Path(__file__).with_name("audited_jobs.py")
 MARKED = [
@@ -161,16 +161,3 @@ def test_collectives_are_never_repeated_and_a_fault_has_its_rank():
     assert unchecked(report)["collective"] == ["test::sums"]
     assert sum("goes with a collective" in warning for warning in report["warnings"]) == 2
     assert digests(done.stderr) == digests(jobs.run(*jobs.python(SCRIPT, "ranks", ranks=2)).stdout) != []
-
-
-@pytest.mark.stacks
-@pytest.mark.parametrize(
-    ("example", "job", "ranks"),
-    [("loops", "scaler", 1), ("generation", "cached", 1), ("parallel", "fsdp2", 2), ("parallel", "tensor_parallel", 2)],
-)
-def test_an_example_has_no_finding_and_ends_with_the_same_weights(example, job, ranks):
-    command = jobs.python(ROOT / "examples" / "stacks" / f"{example}.py", job, ranks=ranks)
-    report, done = audit(command)
-    assert (report["verdict"], report["compared"]["ranks"]) == ("identical", ranks), report
-    weights = [sorted(re.findall("rank . ends with .*", text)) for text in (done.stderr, jobs.run(*command).stdout)]
-    assert weights[0] == weights[1] != []

@@ -29,8 +29,15 @@ at::Tensor scale(pybind11::handle input, pybind11::handle holder, double factor)
     }
     return y;
 }
+// As its quantizers do, this returns an object that holds the tensor.
+pybind11::object pack(pybind11::handle input, pybind11::handle holder_class) {
+    at::Tensor x = input.cast<at::Tensor>(), data = at::empty_like(x);
+    memcpy(data.data_ptr(), x.data_ptr(), x.nbytes());
+    return holder_class(pybind11::arg("data") = data);
+}
 PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {
     m.def("scale", &scale, pybind11::arg("x"), pybind11::arg("copy"), pybind11::arg("factor"));
+    m.def("pack", &pack);
     m.def("set_slip", [](float value) { slip = value; });
 }
 """
@@ -165,7 +172,8 @@ def extension_variants(folder):
     def scale(x, factor, slip):
         copy = torch.zeros_like(x)
         extension.set_slip(slip)
-        return extension.scale(x, types.SimpleNamespace(data=copy), factor) + copy
+        packed = extension.pack(x, types.SimpleNamespace)
+        return extension.scale(packed.data, types.SimpleNamespace(data=copy), factor) + copy
 
     return variants_around(scale)
 

@@ -72,7 +72,7 @@ LAUNCHES = (
     Launch("zero", "stage3 stage3_offload stage3_init", deepspeed),
     Launch(
         "megatron_gpt",
-        "masters loss_scaling sharded sharded_float32 overlapped split_tensors stages chained",
+        "masters loss_scaling sharded sharded_float32 overlapped precision_aware split_tensors stages chained",
         torchrun,
         module="decoder.layers.1.mlp.linear_fc1",
     ),

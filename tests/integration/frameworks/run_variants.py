@@ -1,6 +1,8 @@
 """Runs an example's jobs in every variant within one launch, since importing a stack takes longer than training.
 
 run_variants.py EXAMPLE FOLDER JOB...   leaves FOLDER/JOB/VARIANT, and the final weights in FOLDER/weights-RANK.json
+
+With UNRECORDED=1 it runs each job only once, plainly.
 """
 
 import importlib
@@ -25,7 +27,7 @@ def run_variants(name, folder, *jobs):
     # All of these come first: a recording leaves its wrappers in PyTorch.
     weights = {job: {"unrecorded": harness.checksum(getattr(example, job)())} for job in jobs}
     for job in jobs:
-        for variant, fault in VARIANTS.items():
+        for variant, fault in {} if os.environ.get("UNRECORDED") else VARIANTS.items():
             with mock.patch.dict(os.environ, FAULT=fault), firstdiff.record(Path(folder, job, variant)):
                 result = getattr(example, job)()
             weights[job][variant] = harness.checksum(result)

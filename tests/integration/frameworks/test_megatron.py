@@ -20,6 +20,13 @@ def test_gradients_and_state_have_the_parameters_names(runs_of, job):
     assert state.keys() == {f"{name}.{kind}" for name in parameters for kind in kinds}
 
 
+def test_decoupled_gradients_are_those_that_masters_get(runs_of):
+    decoupled, usual = (marks(runs_of(job) / "clean", 0, "gradient") for job in ("precision_aware", "sharded"))
+    assert decoupled == usual != {}
+    state = marks(runs_of("precision_aware") / "clean", 1, "optimizer state")
+    assert state.keys() == {f"{name}.{kind}" for name in usual for kind in ("master_param", "exp_avg", "exp_avg_sq")}
+
+
 @each(["sharded", "overlapped"])
 def test_the_slices_add_up_to_what_one_optimizer_holds(runs_of, job):
     for role in ("initial optimizer state", "initial parameter"):
