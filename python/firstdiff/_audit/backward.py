@@ -213,7 +213,7 @@ class _Probe:
         x, base = self._application.args[slot].double(), self._terms(self.base)
         # Each element moves by a share of itself, so that zeros and signs stay: most kinks and poles are at zero.
         sizes = x.abs().nan_to_num(0, 0, 0) if x.any() else torch.ones_like(x)
-        squares = [dict.fromkeys(("error", "size", "kink", "gap"), 0.0) for _ in steps]
+        squares = [dict.fromkeys(("error", "slope", "size", "kink", "gap"), 0.0) for _ in steps]
         claimed_size = 0.0
         for seed in range(directions):
             direction = sizes * tensors.noise_like(x, seed)
@@ -224,6 +224,7 @@ class _Probe:
                 above, below = self._moved(slot, step * direction), self._moved(slot, -step * direction)
                 slopes.append((above - below) / (2 * step))
                 sums["error"] += float(claimed.sum() - slopes[-1].sum()) ** 2
+                sums["slope"] += float(slopes[-1].sum()) ** 2
                 sums["size"] += norm(slopes[-1]) ** 2
                 sums["kink"] += (norm(above + below - 2 * base) / (2 * step)) ** 2
             for sums, (wider, narrower) in zip(squares[1:], itertools.pairwise(slopes), strict=True):

@@ -163,7 +163,9 @@ static derivative judge_input(const fd_json_node *backward, const fd_json_node *
     double error = INFINITY;
     double doubt = widest && widest->next ? INFINITY : 0;
     double size = INFINITY;
+    double slope = 0;
     for (const fd_json_node *step = widest; step; step = step->next) {
+        slope = figure(step, "error") < error ? figure(step, "slope") : slope;
         error = fmin(error, figure(step, "error"));
         size = fmin(size, figure(step, "size"));
         if (step != widest) {
@@ -174,7 +176,9 @@ static derivative judge_input(const fd_json_node *backward, const fd_json_node *
     const double rounding = FD_AUDITED_ROUNDINGS * figure(backward, "epsilon") *
                             fmax(scale, figure(input, "output_size"));
     const double allowed = FD_LEAST_DERIVATIVE_ERROR * scale + rounding;
-    derivative found = {.relative_error = error / scale, .allowed = allowed / scale};
+    /* Against the slopes themselves, the luck of a few directions cancels in the reported error. */
+    const double unit = slope > error ? slope : scale;
+    derivative found = {.relative_error = error / unit, .allowed = allowed / unit};
     if (!widest || !(error > allowed)) {
         return found;
     }

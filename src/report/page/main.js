@@ -79,6 +79,7 @@ document.addEventListener("DOMContentLoaded", () => {
     opsSection,
     environmentSection,
     warningsSection,
+    uncheckedSection,
   ];
   const sections = [verdictSection(text.textContent), ...parts.map((part) => part())].filter(Boolean);
   document.body.prepend(topBar(sections), html("main", sections, footer(text)));

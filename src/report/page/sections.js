@@ -184,6 +184,19 @@ function environmentSection() {
   );
 }
 
+function uncheckedSection() {
+  if (!report.audit) return false;
+  const { unchecked, collectives, compiled_regions: compiled, further_shapes: shapes } = report.audit;
+  const lines = [
+    ...unchecked.map(({ ops, summary }) => `${ops.join(", ")}: ${summary}`),
+    collectives && counted(collectives, "collective"),
+    compiled && `${counted(compiled, "call")} of compiled code`,
+    shapes && `${counted(shapes, "call")} of lines that have many shapes`,
+    !report.compared.steps && "updates: no torch.optim optimizer ended a checked step",
+  ].filter(Boolean);
+  return lines.length > 0 && section("unchecked", "Not checked", sentences(lines));
+}
+
 function warningsSection() {
   const warnings = report.warnings.slice(report.lacking.length);
   return (

@@ -100,7 +100,7 @@ void fd_word_audit_lost_updates(fd_wording *to) {
     const fd_audit_details *details = details_of(to);
     to->summary =
         fd_phrase(to,
-                  "Updates vanish in %s: %zu of %" PRIu64 " parameters, with %.2g%% of the "
+                  "Updates vanish in %s: %zu of %" PRIu64 " parameters, with %.3g%% of the "
                   "elements, lose %.0f%% of their update to rounding: %s.",
                   details->dtype, details->weights.count, details->all_weights,
                   100 * (double)details->affected / (double)details->elements, 100 * details->share,

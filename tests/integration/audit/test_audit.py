@@ -96,7 +96,8 @@ def test_each_fault_is_one_finding_at_its_line_and_step(faulty):
         assert line in [frame["line"] for frame in finding["a"]["forward_stack"] or finding["a"]["stack"]]
     phases = [finding["phase"] for finding in report["findings"]]
     assert phases == ["forward"] * 3 + ["backward", "optimizer", "forward", "backward", "backward", "forward"]
-    assert "up.weight (100%)" in report["findings"][4]["summary"]
+    assert report["findings"][3]["relative_error"] == pytest.approx(0.05, rel=1e-2)
+    assert re.search(r"with 100% of the elements.*up.weight \(100%\)", report["findings"][4]["summary"])
 
 
 def test_a_sampled_fault_is_told_at_once_with_its_machine(faulty):

@@ -1,13 +1,15 @@
 """`check --against` compares with a stored run, and with `--bisect` serves `git bisect run`."""
 
 import json
+import re
 import shutil
+import sys
 from types import SimpleNamespace
 
 import pytest
 from console import assert_trouble
 
-from support import jobs
+from support import ROOT, jobs
 from support.jobs import run_firstdiff
 
 # It seeds nothing and runs past the stored steps, so it agrees only if it is recorded as the stored run was.
@@ -80,6 +82,14 @@ def test_a_comparison_that_is_inconclusive_is_skipped(project, tmp_path):
     done = run_firstdiff("check", *options, "--", *COMMAND, cwd=tmp_path)
     assert (done.returncode, json.loads(done.stdout)["verdict"]) == (125, "inconclusive")
     assert [path.name for path in (tmp_path / "kept").iterdir()] == ["b"]
+
+
+def test_the_sample_script_of_the_reference_names_the_line(project, tmp_path):
+    (script,) = re.findall("```python(.*?)```", (ROOT / "docs/reference/scripts.md").read_text(), re.DOTALL)
+    (tmp_path / "train.py").write_text(HISTORY["faulty"])
+    (tmp_path / "good").symlink_to(project.stored)
+    done = jobs.run(*jobs.python("-c", script.replace('"python"', repr(sys.executable))), cwd=tmp_path)
+    assert done.stdout.splitlines()[:2] == ["diverged", f"{tmp_path}/train.py:5"], done.stdout + done.stderr
 
 
 def test_the_stored_run_is_checked_before_the_job_runs(empty, tmp_path):

@@ -37,6 +37,17 @@ def test_a_runs_page_has_its_spike_and_its_gradients_before_clipping(recorded, v
         assert (tip["title"], float(tip["Gradient norm"])) == (f"Step {step}", pytest.approx(norms[step], rel=1e-3))
 
 
+def test_an_audits_page_has_the_line_the_script_and_what_was_not_checked(visit, tmp_path):
+    (tmp_path / "job.py").write_text("import torch\ntorch.rand(2)\ntorch.arange(300).bfloat16()\n")
+    options = "--keep", tmp_path / "kept", "--html", tmp_path / "page.html"
+    assert jobs.run_firstdiff("audit", *options, "--", *jobs.python(tmp_path / "job.py")).returncode == 1
+    page = visit(tmp_path / "page.html")
+    expect(page.locator("h1")).to_contain_text("1 fault in the job's own ops")
+    expect(page.locator("#origin .marked")).to_contain_text("arange(300)")
+    expect(page.locator("#origin")).to_contain_text("reproduce.py")
+    expect(page.locator("#unchecked")).to_contain_text("aten::rand: it draws random numbers")
+
+
 def test_a_notebook_shows_the_page_after_the_run_is_gone(recorded, visit, tmp_path, monkeypatch):
     run = recorded(spike_at_step_40, [])
     monkeypatch.setitem(sys.modules, "ipykernel", ModuleType("ipykernel"))
