@@ -4,6 +4,7 @@
 #include "base/text.h"
 #include "cli/cli.h"
 #include "cli/job.h"
+#include "record/token_key.h"
 #include "trace/launch.h"
 #include "trace/reader.h"
 #include "trace/scan.h"
@@ -140,6 +141,8 @@ static fd_status run_in_folder(fd_cli *cli, const fd_recording *recording, fd_jo
     fd_set_variable(cli, job, "FIRSTDIFF_RUN", fd_format(&cli->arena, "%s", folder));
     fd_set_variable(cli, job, "FIRSTDIFF_DETERMINISTIC", recording->deterministic ? "1" : NULL);
     fd_set_variable(cli, job, "FIRSTDIFF_STEPS", recording->steps);
+    /* Its processes may have other homes, or none. */
+    fd_set_variable(cli, job, FD_TOKEN_KEY_VARIABLE, fd_token_secret(&cli->arena));
     if (recording->deterministic) {
         pin_variables(cli, job);
     }

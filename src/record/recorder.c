@@ -70,6 +70,12 @@ static fd_status start(void *context, fd_error *error) {
     recorder->dumper = fd_dumper_new(recorder);
     const char *tokens = getenv("FIRSTDIFF_TOKENS");
     recorder->token_passes.is_off = tokens && strcmp(tokens, "0") == 0;
+    if (!recorder->token_passes.is_off) {
+        recorder->token_passes.key = fd_token_key_of(fd_token_secret(&recorder->scratch));
+        put_fact(recorder, FD_TOKEN_CHECK_FACT,
+                 fd_format(&recorder->scratch, "%016" PRIx64,
+                           fd_hash_token(&recorder->token_passes.key, UINT64_C(1) << 62)));
+    }
     char host[256] = "";
     put_fact(recorder, "process.host", gethostname(host, sizeof host - 1) ? "" : host);
     put_fact(recorder, "process.pid", fd_format(&recorder->scratch, "%ld", (long)getpid()));

@@ -191,13 +191,15 @@ static uint32_t add_masks_and_positions(const request *note, const integers *ids
 }
 
 /* A token is chosen by a hash of itself and the one before, so a smaller sample of the same text
- * is part of a larger one. */
-static void choose_sample(fd_token_pass *pass, size_t wanted) {
+ * is part of a larger one. It has no key, so that a report does not depend on who records. */
+static void choose_sample(fd_token_pass *pass, const int32_t *ids, size_t wanted) {
     const uint64_t threshold = ((uint64_t)wanted << 32) / pass->tokens.count;
     pass->sampled = 0;
     for (size_t i = 0; i < pass->tokens.count && pass->sampled < 2 * wanted; i++) {
         fd_token *token = &pass->tokens.items[i];
-        if (!token->flags && fd_mix(i ? token[-1].hash : 0, token->hash) >> 32 < threshold) {
+        const uint32_t before = i ? (uint32_t)fd_mix(0, (uint64_t)ids[i - 1]) : 0;
+        if (!token->flags &&
+            fd_mix(before, (uint32_t)fd_mix(0, (uint64_t)ids[i])) >> 32 < threshold) {
             token->flags = FD_TOKEN_SAMPLED;
             pass->sampled++;
         }
@@ -256,7 +258,8 @@ static void note_lookup(fd_token_passes *passes, const request *note) {
     pass->tokens.count = count;
     pass->columns = ids->columns;
     for (size_t i = 0; i < count; i++) {
-        pass->tokens.items[i].hash = (uint32_t)fd_mix(0, (uint64_t)ids->values.items[i]);
+        pass->tokens.items[i].hash =
+            (uint32_t)fd_hash_token(&passes->key, (uint64_t)ids->values.items[i]);
     }
     const fd_rows header = {.kind = FD_TOKENS,
                             .width = (uint32_t)pass->vocabulary,
@@ -265,9 +268,10 @@ static void note_lookup(fd_token_passes *passes, const request *note) {
                                      (ids->ndim == 1 ? FD_IS_FLAT : 0),
                             .count = count};
     passes->has_decoded |= ids->columns == 1 && !(op->place.traits & FD_GRAD_ENABLED);
-    choose_sample(pass, passes->has_decoded                  ? SAMPLE_OF_SAMPLER
-                        : op->place.traits & FD_GRAD_ENABLED ? SAMPLE_OF_TRAINING
-                                                             : SAMPLE_OF_INFERENCE);
+    choose_sample(pass, ids->values.items,
+                  passes->has_decoded                  ? SAMPLE_OF_SAMPLER
+                  : op->place.traits & FD_GRAD_ENABLED ? SAMPLE_OF_TRAINING
+                                                       : SAMPLE_OF_INFERENCE);
     memcpy(begin_rows(note->call, &header, sizeof(fd_token)), pass->tokens.items,
            count * sizeof(fd_token));
 }

@@ -3,12 +3,15 @@
 #define FD_RECORD_TOKENS_H
 
 #include "base/map.h"
+#include "record/token_key.h"
+#include "trace/rows.h"
 #include "trace/writer.h"
 
 /* What each thread's model is working on. The recorder's lock is over it. */
 typedef struct fd_token_passes {
     fd_arena arena;
     FD_VECTOR(struct fd_token_pass *) threads;
+    fd_token_key key;
     bool is_off;
     bool has_decoded; /* some pass has taken one token for each sequence, as a sampler does */
 } fd_token_passes;

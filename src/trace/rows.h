@@ -9,6 +9,9 @@
 #include "base/hash.h"
 #include "trace/model.h"
 
+/* This fact is equal in processes that hash their tokens under one key. */
+#define FD_TOKEN_CHECK_FACT "process.hash_check"
+
 typedef enum fd_rows_kind {
     FD_NO_ROWS = 0,
     FD_TOKENS = 1,
@@ -23,7 +26,7 @@ enum { FD_TOKEN_PADDING = 1, FD_TOKEN_SAMPLED = 2 };
 enum { FD_HAS_MASK = 1, FD_HAS_POSITIONS = 2, FD_IS_FLAT = 4 };
 
 typedef struct __attribute__((packed, may_alias)) fd_token {
-    uint32_t hash; /* of its id */
+    uint32_t hash; /* of its id, under a key */
     uint32_t position;
     uint8_t flags;
 } fd_token;

@@ -356,7 +356,16 @@ static const char *reason_for_no_rollouts(const rollout_search *state) {
 static void note_limits(const rollout_search *state) {
     fd_report *report = state->search.analysis->report;
     const fd_token_scope *scope = report->tokens;
-    if (!scope->tokens) {
+    bool has_other_keys = false;
+    for (size_t i = 1; i < state->view->traces.count; i++) {
+        has_other_keys |=
+            fd_have_other_token_keys(state->view->traces.items[0], state->view->traces.items[i]);
+    }
+    if (has_other_keys) {
+        fd_add_message(
+            report, &report->lacking,
+            "The run's processes hashed their tokens under different keys. " FD_SHARE_TOKEN_KEY);
+    } else if (!scope->tokens) {
         fd_add_message(report, &report->lacking, "%s", reason_for_no_rollouts(state));
     } else if (scope->unjudged == scope->tokens) {
         fd_add_message(report, &report->lacking,

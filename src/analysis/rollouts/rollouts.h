@@ -21,6 +21,7 @@
 #include "model/location.h"
 #include "model/tokens.h"
 #include "trace/describe.h"
+#include "trace/reader.h"
 #include "trace/rows.h"
 
 /* Passes and sequences outlive the loaded steps, so they name ops by serial number; 0 is none. */
@@ -131,6 +132,16 @@ typedef struct fd_token_place {
     bool is_padding;   /* by its looks, in a pass that was given no mask */
     bool is_matched;
 } fd_token_place;
+
+#define FD_SHARE_TOKEN_KEY \
+    "Give FIRSTDIFF_TOKEN_KEY the same secret value on every machine, and record again."
+
+/* If so, their equal tokens cannot be recognised. */
+static inline bool fd_have_other_token_keys(const fd_rank_trace *a, const fd_rank_trace *b) {
+    const char *checks[] = {fd_fact_at(&a->process->facts, FD_TOKEN_CHECK_FACT, INT64_MAX),
+                            fd_fact_at(&b->process->facts, FD_TOKEN_CHECK_FACT, INT64_MAX)};
+    return checks[0] && checks[1] && !fd_equal(checks[0], checks[1]);
+}
 
 static inline uint32_t fd_token_hash(const fd_token_place *place) {
     return place->pass->tokens.tokens[place->index].hash;
