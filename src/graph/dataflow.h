@@ -24,6 +24,12 @@ typedef struct fd_flow {
 /* A write is its own source. */
 fd_sources fd_sources_of(fd_flow *flow, fd_value *read);
 
+/* NULL unless the read sees just one write. */
+static inline fd_value *fd_only_source(fd_flow *flow, fd_value *read) {
+    const fd_values writes = fd_sources_of(flow, read).writes;
+    return writes.count == 1 ? writes.items[0] : NULL;
+}
+
 /* The reads that a write was computed from. In a `_foreach` op they are those of its own index. */
 fd_values fd_inputs_of(fd_arena *arena, const fd_value *write);
 /* Whether the op treats each tensor of its lists on its own. */

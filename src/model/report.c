@@ -40,16 +40,39 @@ fd_finding_kind fd_kind_by_size(const fd_finding *finding) {
     return may_be_rounding && finding->size == FD_SIZE_UNKNOWN ? FD_KIND_UNDECIDED : FD_KIND_FAULT;
 }
 
-void fd_sort_findings(fd_report *report) {
+static bool has_earlier_op(const fd_finding *a, const fd_finding *b) {
+    bool is_earlier = false;
+    for (int side = 0; side < 2; side++) {
+        const fd_location *own = a->locations[side];
+        const fd_location *other = b->locations[side];
+        if (own && other && own->rank == other->rank && own->attempt == other->attempt) {
+            if (own->serial >= other->serial) {
+                return false;
+            }
+            is_earlier = true;
+        }
+    }
+    return is_earlier;
+}
+
+static bool comes_before(const fd_finding *a, const fd_finding *b, bool by_op) {
+    return a->step < b->step || (by_op && a->step == b->step && has_earlier_op(a, b));
+}
+
+static void sort_findings(fd_report *report, bool by_op) {
     fd_finding *findings = report->findings.items;
     for (size_t i = 1; i < report->findings.count; i++) {
-        for (size_t k = i; k && findings[k].step < findings[k - 1].step; k--) {
+        for (size_t k = i; k && comes_before(&findings[k], &findings[k - 1], by_op); k--) {
             const fd_finding moved = findings[k];
             findings[k] = findings[k - 1];
             findings[k - 1] = moved;
         }
     }
 }
+
+void fd_sort_findings(fd_report *report) { sort_findings(report, false); }
+
+void fd_sort_findings_by_op(fd_report *report) { sort_findings(report, true); }
 
 fd_finding_kind fd_difference_of(const fd_report *report) {
     fd_finding_kind gravest = report->largest_error > 0 ? FD_KIND_ROUNDING : FD_KIND_UNSET;

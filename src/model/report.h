@@ -144,6 +144,8 @@ struct fd_report {
 fd_report *fd_new_report(fd_question question);
 /* By step. Within one, their order stays. */
 void fd_sort_findings(fd_report *report);
+/* The same, and within a step by the order of their ops, where one rank has run both. */
+void fd_sort_findings_by_op(fd_report *report);
 /* The gravest kind of any finding; FD_KIND_UNSET if no difference was seen. */
 fd_finding_kind fd_difference_of(const fd_report *report);
 /* A finding means diverged; failing that, anything lacking means inconclusive. Where rounding

@@ -4,6 +4,8 @@
 #define FD_MODEL_THRESHOLDS_H
 
 #include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
 
 #include "trace/describe.h"
 
@@ -91,8 +93,9 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
 /* A tensor of up to this many elements that no weight has touched is taken for Python's numbers,
  * such as clock readings, where it lies beside a value that is read out. Chosen. */
 #define FD_MOST_PACKED_NUMBERS 16
-/* Rounding against faults. "Healthy" means the healthy pairs of bench/rounding.py with seed 0, on
- * which these were set. docs/reference/benchmarks.md has the results on seed 2. */
+/* Rounding against faults. "Healthy" means the healthy pairs of bench/rounding.py with seeds 0 to
+ * 2, on which these were set. docs/reference/benchmarks.md has the results on another seed, and on
+ * other models. */
 
 /* The least error that a step is taken to have, in epsilons of its shortest dtype. One rounding
  * errs by at most half an epsilon, and by about a quarter on average. */
@@ -105,6 +108,10 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
 
 /* A deviation is undecided from its limit on, and a fault from this many times its limit. */
 #define FD_FAULT_SCORE 2.0
+
+/* Behind a fault, an error of this many times its limit may be a further origin. The consequences
+ * of the single faults of bench/rounding.py reached 2.8. */
+#define FD_FURTHER_JUMP 10.0
 
 /* A norm may move by this many times what an error without a direction moves it, by this many times
  * the floor, and by this many times the largest gain before it. With these, nine of ten healthy
@@ -145,7 +152,9 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
  * what unrelated ones give. */
 #define FD_MOST_FLIPPED 0.7
 
-/* The margin between the estimate of a flip's error and what it is allowed. Chosen. */
+/* The margin between the estimate of a flip's error and what it is allowed. What follows a flip
+ * also hands on no more than this many times the step's typical error; with 1, one more of 54
+ * healthy mixtures of experts was undecided. */
 #define FD_FLIP_MARGIN 2.0
 
 /* A module's output may differ harmlessly only by at least this much; a smaller error could have
@@ -305,6 +314,18 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
 
 /* People write settings with few digits, and what is computed from tensors has many. Chosen. */
 #define FD_MOST_DIGITS_OF_A_SETTING 5
+
+static inline bool fd_has_few_digits(double number) {
+    char text[32];
+    snprintf(text, sizeof text, "%.*g", FD_MOST_DIGITS_OF_A_SETTING, number);
+    return strtod(text, NULL) == number;
+}
+
+/* A whole number may be a count. */
+static inline bool fd_looks_like_settings(double a, double b) {
+    return fd_has_few_digits(a) && fd_has_few_digits(b) && a != floor(a);
+}
+
 /* A time that a job logs is packed, reduced and averaged in fewer reads than this. Chosen. */
 #define FD_MOST_OPS_ON_A_CLOCK_READING 32
 

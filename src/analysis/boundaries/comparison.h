@@ -67,6 +67,8 @@ typedef struct fd_boundary {
     const char *name;
     size_t order;         /* within its stage of the step, as a difference would reach it */
     bool is_model_output; /* an outermost module returns it */
+    uint32_t call; /* which of its module's calls in each microbatch, from 1; 0 unless there are
+                      several */
     fd_arrangement arrangement;
     fd_pieces pieces[2];
 

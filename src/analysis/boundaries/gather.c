@@ -17,6 +17,7 @@ typedef struct boundary_gatherer {
     fd_map by_key; /* indices into `all`, from 1 */
     fd_map calls;
     fd_map first_outputs; /* by module: the order of its first output */
+    uint32_t microbatches[2];
 } boundary_gatherer;
 
 /* What one rank does in a step, as far as it bears on which values are boundaries. */
@@ -241,29 +242,43 @@ static uint32_t most_calls(const fd_pieces *pieces) {
     return most;
 }
 
-static bool has_microbatches(const fd_boundaries *all) {
-    for (size_t i = 0; i < all->count; i++) {
-        const fd_boundary *loss = all->items[i];
-        if (loss->role == FD_LOSS &&
-            (most_calls(&loss->pieces[0]) > 1 || most_calls(&loss->pieces[1]) > 1)) {
-            return true;
+static void count_microbatches(boundary_gatherer *gatherer) {
+    for (int side = 0; side < 2; side++) {
+        gatherer->microbatches[side] = 1;
+        for (size_t i = 0; i < gatherer->all.count; i++) {
+            const fd_boundary *loss = gatherer->all.items[i];
+            const uint32_t calls = loss->role == FD_LOSS ? most_calls(&loss->pieces[side]) : 0;
+            gatherer->microbatches[side] =
+                calls > gatherer->microbatches[side] ? calls : gatherer->microbatches[side];
         }
     }
-    return false;
+}
+
+/* A block may call one activation or dropout twice. It is 1 unless both runs agree on the number.
+ */
+static uint32_t calls_in_microbatch(const boundary_gatherer *gatherer, const uint32_t calls[2]) {
+    const uint32_t each = calls[0] / gatherer->microbatches[0];
+    return each && calls[0] == each * gatherer->microbatches[0] &&
+                   calls[1] == each * gatherer->microbatches[1]
+               ? each
+               : 1;
 }
 
 /* A value that is marked several times in a step is one boundary for each call. But microbatches
- * are one more way to split a batch, so their calls stay together as the pieces of one. */
-static void split_by_call(boundary_gatherer *gatherer, fd_boundary *boundary, bool is_microbatched,
-                          fd_boundaries *out) {
+ * are one more way to split a batch, so their calls at one place stay together as the pieces of
+ * one. */
+static void split_by_call(boundary_gatherer *gatherer, fd_boundary *boundary, fd_boundaries *out) {
+    const bool is_microbatched = gatherer->microbatches[0] + gatherer->microbatches[1] > 2;
     const uint32_t calls[] = {most_calls(&boundary->pieces[0]), most_calls(&boundary->pieces[1])};
-    const uint32_t most = calls[calls[1] > calls[0]];
+
     const bool is_batch = fd_is_forward(boundary) || boundary->role == FD_LOSS;
     const bool calls_split_batch =
         calls[0] == calls[1]
             ? is_microbatched && gatherer->comparison->is_distributed
             : gatherer->comparison->has_loss || gatherer->comparison->is_distributed;
-    if (most == 1 || (is_batch && calls_split_batch)) {
+    const uint32_t most = is_batch && calls_split_batch ? calls_in_microbatch(gatherer, calls)
+                                                        : calls[calls[1] > calls[0]];
+    if (most <= 1) {
         FD_PUSH(gatherer->arena, *out, boundary);
         return;
     }
@@ -271,14 +286,15 @@ static void split_by_call(boundary_gatherer *gatherer, fd_boundary *boundary, bo
     for (uint32_t call = 0; call < most; call++) {
         parts[call] = *boundary;
         parts[call].key = fd_mix(boundary->key, call);
+        parts[call].call = is_batch && calls_split_batch ? call + 1 : 0;
         parts[call].pieces[0] = parts[call].pieces[1] = (fd_pieces){0};
         FD_PUSH(gatherer->arena, *out, &parts[call]);
     }
     for (int side = 0; side < 2; side++) {
         for (size_t i = 0; i < boundary->pieces[side].count; i++) {
             const fd_piece *piece = &boundary->pieces[side].items[i];
-            FD_ASSERT(piece->call < most);
-            FD_PUSH(gatherer->arena, parts[piece->call].pieces[side], *piece);
+
+            FD_PUSH(gatherer->arena, parts[piece->call % most].pieces[side], *piece);
         }
     }
 }
@@ -353,10 +369,10 @@ fd_boundaries fd_gather_boundaries(fd_layout_comparison *comparison, int64_t ste
             read_graph(&gatherer, graph);
         }
     }
-    const bool is_microbatched = has_microbatches(&gatherer.all);
+    count_microbatches(&gatherer);
     fd_boundaries all = {0};
     for (size_t i = 0; i < gatherer.all.count; i++) {
-        split_by_call(&gatherer, gatherer.all.items[i], is_microbatched, &all);
+        split_by_call(&gatherer, gatherer.all.items[i], &all);
     }
     put_in_order(&gatherer, &all);
     return all;

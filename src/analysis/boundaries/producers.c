@@ -182,6 +182,13 @@ bool fd_has_comparable_scalars(const fd_node *node) {
            !(node->op->site->traits & FD_COPIES);
 }
 
+/* A module may have many ops of one name. Layouts change their sizes, and ports their lines. */
+static bool can_be_partners(const fd_node *a, const fd_node *b) {
+    const fd_access *results[] = {fd_float_result(a), fd_float_result(b)};
+    return fd_keys_of(a)->line == fd_keys_of(b)->line || !results[0] || !results[1] ||
+           results[0]->layout->elements == results[1]->layout->elements;
+}
+
 fd_scalar_pair fd_find_other_scalar(fd_arena *arena, const fd_producers sides[2]) {
     const fd_occurrences ops = fd_occurrences_for(arena, sides[0].ops.count, sides[1].ops.count);
     for (int side = 0; side < 2; side++) {
@@ -197,7 +204,8 @@ fd_scalar_pair fd_find_other_scalar(fd_arena *arena, const fd_producers sides[2]
         }
         const fd_node *b = sides[1].ops.items[ops.matches[i]];
         for (uint32_t k = 0; k < a->op->argument_count && k < b->op->argument_count; k++) {
-            if (fd_scalars_conflict(arena, a, &a->op->arguments[k], &b->op->arguments[k])) {
+            if (fd_scalars_conflict(arena, a, &a->op->arguments[k], &b->op->arguments[k]) &&
+                can_be_partners(a, b)) {
                 return (fd_scalar_pair){{a, b},
                                         {a->op->arguments[k].slot, a->op->arguments[k].slot}};
             }
@@ -355,9 +363,8 @@ fd_op_change fd_change_by(fd_flow *flow, const fd_node *node) {
     const bool computes = fd_kind_of(node) == FD_COMPUTE && result < end && !fd_is_list_op(node) &&
                           fd_dtype_is_float(result->access->layout->dtype);
     for (fd_value *read = node->values; computes && read < result; read++) {
-        const fd_values writes =
-            read->access->use == FD_READS ? fd_sources_of(flow, read).writes : (fd_values){0};
-        const fd_access *input = writes.count == 1 ? writes.items[0]->access : NULL;
+        const fd_value *write = read->access->use == FD_READS ? fd_only_source(flow, read) : NULL;
+        const fd_access *input = write ? write->access : NULL;
         const bool is_alike = input && input->layout->dtype == result->access->layout->dtype &&
                               input->layout->elements == result->access->layout->elements;
         const double error = !is_alike ? NAN

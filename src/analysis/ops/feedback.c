@@ -225,9 +225,7 @@ static bool repeats_arguments(const fd_node *node) {
 }
 
 static bool has_few_digits(const fd_argument *argument) {
-    char text[32];
-    snprintf(text, sizeof text, "%.*g", FD_MOST_DIGITS_OF_A_SETTING, argument->real);
-    return argument->type != FD_REAL || strtod(text, NULL) == argument->real;
+    return argument->type != FD_REAL || fd_has_few_digits(argument->real);
 }
 
 static bool is_number(const fd_argument *argument) {
@@ -239,8 +237,8 @@ static bool is_setting(const fd_candidate *candidate) {
     if (!is_number(arguments[0]) || !is_number(arguments[1])) {
         return true;
     }
-    if (arguments[0]->type == FD_REAL && has_few_digits(arguments[0]) &&
-        has_few_digits(arguments[1]) && arguments[0]->real != floor(arguments[0]->real)) {
+    if (arguments[0]->type == FD_REAL &&
+        fd_looks_like_settings(arguments[0]->real, fd_argument_number(arguments[1]))) {
         return true;
     }
     return repeats_arguments(candidate->nodes[0]) && repeats_arguments(candidate->nodes[1]);

@@ -6,6 +6,7 @@
 #include "analysis/rollouts/by_token.h"
 
 #include "analysis/rollouts/rollouts.h"
+#include "base/occurrence.h"
 
 typedef struct output_error {
     double tokens;
@@ -17,7 +18,8 @@ typedef struct token_diff {
     fd_token_search search;
     const fd_map *unused;
     bool trains;
-    bool is_split; /* the runs have the same rows, in other batches */
+    bool is_split;  /* the runs have the same rows, in other batches */
+    bool lacks_key; /* they have other batches, whose tokens cannot be recognised */
     fd_sequences sequences[2];
     fd_matches matches;
     size_t unmatched[2];
@@ -29,6 +31,7 @@ typedef struct token_diff {
 
 typedef struct batching {
     uint64_t key; /* ranks that read the same tokens count once */
+    uint64_t shapes;
     fd_map seen;
 } batching;
 
@@ -43,6 +46,7 @@ static batching batching_of(token_diff *diff, const fd_run_view *view, int64_t s
             const fd_rows rows = fd_rows_of(graph->nodes[k].op);
             if (rows.kind == FD_TOKENS) {
                 of_pass = rows.columns;
+                found.shapes += fd_mix(rows.columns, rows.count);
                 for (size_t at = 0; at < rows.count; at++) {
                     of_pass = fd_mix(of_pass, rows.tokens[at].hash);
                 }
@@ -109,9 +113,13 @@ static bool has_same_rows(const fd_match *match) {
  * than one of its rows. */
 static bool line_up(token_diff *diff) {
     const fd_run_view *views = diff->search.analysis->run_views;
-    const uint64_t keys[] = {batching_of(diff, &views[0], diff->search.step).key,
-                             batching_of(diff, &views[1], diff->search.step).key};
-    if (!keys[0] || !keys[1] || keys[0] == keys[1]) {
+    const batching found[] = {batching_of(diff, &views[0], diff->search.step),
+                              batching_of(diff, &views[1], diff->search.step)};
+    if (!found[0].key || !found[1].key || found[0].key == found[1].key) {
+        return false;
+    }
+    if (fd_have_other_token_keys(views[0].traces.items[0], views[1].traces.items[0])) {
+        diff->lacks_key = found[0].shapes != found[1].shapes;
         return false;
     }
     find_sequences(diff, 0);
@@ -192,26 +200,36 @@ static void compare_temperatures(token_diff *diff) {
     }
 }
 
-static uint64_t output_key(const fd_site *site) {
-    return fd_mix(fd_hash_string(site->module), site->name_hash);
+/* Call 0 stands for all of the module's calls. */
+static uint64_t output_key(const fd_site *site, uint64_t call) {
+    return fd_mix(fd_mix(fd_hash_string(site->module), site->name_hash), call);
+}
+
+static void add_error(token_diff *diff, uint64_t key, const fd_layer_error *found) {
+    if (!fd_map_get(&diff->outputs, key)) {
+        FD_PUSH(diff->search.scratch, diff->errors, (output_error){0, 0, 0});
+        fd_map_put(diff->search.scratch, &diff->outputs, key, diff->errors.count);
+    }
+    output_error *total = &diff->errors.items[fd_map_get(&diff->outputs, key) - 1];
+    total->tokens += (double)found->tokens;
+    total->squares += (double)found->tokens * found->rms * found->rms;
+    total->gain += (double)found->tokens * found->gain;
 }
 
 static void keep_errors(token_diff *diff, const fd_token_comparison *comparison) {
+    fd_map calls = {0};
     for (size_t i = 0; i < comparison->layers->list.count; i++) {
         const fd_layer *layer = &comparison->layers->list.items[i];
         const fd_layer_error *found = &comparison->errors[i];
-        const uint64_t key = output_key(layer->sites[0]);
-        if (layer->is_choice || layer->is_positional || !found->tokens || found->is_harmless) {
+        if (layer->is_choice) {
             continue;
         }
-        if (!fd_map_get(&diff->outputs, key)) {
-            FD_PUSH(diff->search.scratch, diff->errors, (output_error){0, 0, 0});
-            fd_map_put(diff->search.scratch, &diff->outputs, key, diff->errors.count);
+        const uint64_t key = output_key(layer->sites[0], 0);
+        const uint64_t call = fd_count_occurrence(diff->search.scratch, &calls, key) + 1;
+        if (!layer->is_positional && found->tokens && !found->is_harmless) {
+            add_error(diff, key, found);
+            add_error(diff, output_key(layer->sites[0], call), found);
         }
-        output_error *total = &diff->errors.items[fd_map_get(&diff->outputs, key) - 1];
-        total->tokens += (double)found->tokens;
-        total->squares += (double)found->tokens * found->rms * found->rms;
-        total->gain += (double)found->tokens * found->gain;
     }
 }
 
@@ -264,7 +282,8 @@ static bool has_rows(const fd_boundary *boundary) {
 static const output_error *error_of(const token_diff *diff, const fd_boundary *boundary) {
     const uint64_t index =
         boundary->assembled[0].count && boundary->assembled[1].count
-            ? fd_map_get(&diff->outputs, output_key(fd_first_mark(boundary, 0)->op->site))
+            ? fd_map_get(&diff->outputs,
+                         output_key(fd_first_mark(boundary, 0)->op->site, boundary->call))
             : 0;
     return index && boundary->role == FD_MODULE_OUTPUT ? &diff->errors.items[index - 1] : NULL;
 }
@@ -305,6 +324,11 @@ fd_token_step fd_compare_by_token(fd_layout_comparison *comparison, int64_t step
     fd_report *report = analysis->report;
     token_diff diff = start_diff(analysis, step, &comparison->unused, comparison->has_loss);
     if (!line_up(&diff)) {
+        if (diff.lacks_key) {
+            fd_add_message(report, diff.trains ? &report->warnings : &report->lacking,
+                           "The runs batch their tokens otherwise, and hashed them under different "
+                           "keys, so they were not compared by token. " FD_SHARE_TOKEN_KEY);
+        }
         return (fd_token_step){0};
     }
     const size_t earlier = report->findings.count;

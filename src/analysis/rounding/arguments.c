@@ -136,9 +136,8 @@ static double input_size(argument_search *search, fd_node *node) {
             largest = value;
         }
     }
-    const fd_values writes =
-        largest ? fd_sources_of(&search->flow, largest).writes : (fd_values){0};
-    return writes.count == 1 ? rms_of(writes.items[0]->access) : NAN;
+    const fd_value *write = largest ? fd_only_source(&search->flow, largest) : NULL;
+    return write ? rms_of(write->access) : NAN;
 }
 
 /* x * 2 against (x * 1.9) * (2 / 1.9) has equal results from other scalars, and the inputs show it.
@@ -164,19 +163,23 @@ static bool is_conflict(argument_search *search, fd_node *const nodes[2],
            !inputs_make_up_for(search, nodes, scalars);
 }
 
+void fd_doubt_if_read(const fd_rounding_judge *judge, fd_finding *finding) {
+    if (judge->step > judge->fault_step && judge->python_has_read) {
+        finding->confidence = FD_MEDIUM;
+        fd_add_note(judge->comparison->analysis->report, finding,
+                    (fd_remark){.type = FD_NOTE_MAY_FOLLOW_FROM_PYTHON});
+    }
+}
+
 void fd_add_argument_finding(fd_rounding_judge *judge, fd_finding_type type,
                              fd_node *const nodes[2], const char *name,
                              const char *const values[2]) {
     fd_analysis *analysis = judge->comparison->analysis;
     fd_report *report = analysis->report;
     /* One line in every layer is one origin, and so is one constant on every line. */
-    const uint64_t keys[] = {fd_keys_of(nodes[0])->line,
-                             fd_mix(fd_hash_string(values[0]), fd_hash_string(values[1]))};
-    uint64_t number = fd_map_get(&judge->argument_keys, keys[0]);
-    number = number ? number : fd_map_get(&judge->argument_keys, keys[1]);
-    if (number) {
-        report->findings.items[number - 1].repeats++;
-    } else {
+    const uint64_t keys[] = {fd_keys_of(nodes[0])->line, fd_constants_key(values)};
+    size_t number = fd_count_repeat(judge, keys);
+    if (!number) {
         fd_finding finding = fd_new_finding(report, type, nodes[!judge->comparison->reference]);
         fd_boundary_details *details = FD_NEW(&report->arena, fd_boundary_details, 1);
         finding.details.boundary = details;
@@ -191,16 +194,18 @@ void fd_add_argument_finding(fd_rounding_judge *judge, fd_finding_type type,
             finding.ranks[side] = fd_rank_of(nodes[side]);
             details->argument.values[side] = fd_report_format(report, "%s", values[side]);
         }
+        fd_doubt_if_read(judge, &finding);
         FD_PUSH(&report->arena, report->findings, finding);
         number = report->findings.count;
     }
     for (int side = 0; side < 2; side++) {
-        fd_map_put(&analysis->arena, &judge->argument_keys, keys[side], number);
+        fd_map_put(&analysis->arena, &judge->origin_keys, keys[side], number);
+        fd_map_put(&analysis->arena, &judge->origin_keys, fd_keys_of(nodes[side])->line, number);
         fd_map_put(&analysis->arena, &judge->faulty_ops,
                    fd_op_key(side, fd_rank_of(nodes[side]), nodes[side]->op->serial), number);
         FD_PUSH(judge->comparison->scratch, judge->other_arguments, nodes[side]);
     }
-    judge->has_fault = true;
+    fd_note_fault(judge);
 }
 
 /* The latest read of a tensor into Python since the phase began, or NULL. */
@@ -231,6 +236,15 @@ static bool follows_differing_read(fd_node *const nodes[2]) {
     return false;
 }
 
+/* In the steps after a fault, Python may work out other numbers from what it has read. */
+static bool may_follow_from_fault(const fd_rounding_judge *judge,
+                                  const fd_argument *const scalars[2]) {
+    const bool is_setting = scalars[0]->type == FD_TEXT ||
+                            (scalars[0]->type == FD_REAL && scalars[1]->type == FD_REAL &&
+                             fd_looks_like_settings(scalars[0]->real, scalars[1]->real));
+    return judge->step > judge->fault_step && judge->python_has_read && !is_setting;
+}
+
 static fd_node *repeated_forward_op(const fd_node *node) {
     fd_node *forward = fd_linked(node);
     return forward && forward->op->site->name_hash == node->op->site->name_hash &&
@@ -257,7 +271,8 @@ static void check_suspect(argument_search *search, fd_node *suspect) {
     for (uint32_t i = 0, k = 0; i < a->argument_count && k < b->argument_count;) {
         const fd_argument *const scalars[] = {&a->arguments[i], &b->arguments[k]};
         if (is_conflict(search, nodes, scalars)) {
-            if (scalars[0]->type == FD_REAL && follows_differing_read(nodes)) {
+            if ((scalars[0]->type == FD_REAL && follows_differing_read(nodes)) ||
+                may_follow_from_fault(search->judge, scalars)) {
                 return;
             }
             const uint32_t slot = scalars[0]->slot;
@@ -273,7 +288,7 @@ static void check_suspect(argument_search *search, fd_node *suspect) {
     }
 }
 
-void fd_find_other_arguments(fd_rounding_judge *judge, bool includes_optimizer) {
+void fd_find_other_arguments(fd_rounding_judge *judge) {
     fd_arena *scratch = judge->comparison->scratch;
     argument_search search = {.judge = judge, .scratch = scratch, .flow.arena = scratch};
     judge->other_arguments = (fd_nodes){0};
@@ -283,7 +298,7 @@ void fd_find_other_arguments(fd_rounding_judge *judge, bool includes_optimizer) 
         for (size_t i = 0; i < judge->live[side].count; i++) {
             fd_node *node = judge->live[side].items[i];
             if (has_scalars(node) &&
-                (includes_optimizer || node->op->site->phase != FD_OPTIMIZER) &&
+                (!judge->settings_differ || node->op->site->phase != FD_OPTIMIZER) &&
                 !fd_map_get(&search.signatures[!side], signature_of(&search, node))) {
                 check_suspect(&search, node);
             }

@@ -20,11 +20,6 @@ typedef struct attention {
 
 typedef FD_VECTOR(attention) attentions;
 
-static fd_value *only_source(fd_flow *flow, fd_value *read) {
-    const fd_values writes = fd_sources_of(flow, read).writes;
-    return writes.count == 1 ? writes.items[0] : NULL;
-}
-
 static double named_number(fd_arena *arena, const fd_node *node, const char *name, double absent) {
     for (uint32_t i = 0; i < node->op->argument_count; i++) {
         const fd_argument *argument = &node->op->arguments[i];
@@ -44,7 +39,7 @@ static double factor_of(fd_flow *flow, fd_node *node) {
     }
     double other = named_number(flow->arena, node, "other", NAN);
     if (isnan(other) && node->op->access_count > 2 && node->op->accesses[1].layout->elements == 1) {
-        const fd_value *write = only_source(flow, &node->values[1]);
+        const fd_value *write = fd_only_source(flow, &node->values[1]);
         other = write ? fd_norm(write->access) : NAN;
     }
     return fd_node_is(node, FD_OP_DIVIDE) ? 1 / other : other;
@@ -52,10 +47,10 @@ static double factor_of(fd_flow *flow, fd_node *node) {
 
 /* Takes in the factors of the queries or the keys, and their size before those. */
 static void add_operand(fd_flow *flow, fd_value *read, attention *found) {
-    const fd_value *write = only_source(flow, read);
+    const fd_value *write = fd_only_source(flow, read);
     for (int hop = 0; write && hop < MOST_HOPS && !isnan(factor_of(flow, write->node)); hop++) {
         found->scale *= factor_of(flow, write->node);
-        write = only_source(flow, write->node->values);
+        write = fd_only_source(flow, write->node->values);
     }
     found->size *=
         write ? fd_norm(write->access) / sqrt((double)write->access->layout->elements) : NAN;
@@ -73,7 +68,7 @@ static attention fused_attention(fd_flow *flow, fd_node *node) {
 /* Its size is NaN if the softmax is no attention's. */
 static attention written_attention(fd_flow *flow, fd_node *softmax) {
     attention found = {softmax, false, 1, 1};
-    fd_value *write = only_source(flow, softmax->values);
+    fd_value *write = fd_only_source(flow, softmax->values);
     for (int hop = 0; write && hop < MOST_HOPS; hop++) {
         fd_node *node = write->node;
         const uint32_t count = node->op->access_count;
@@ -85,7 +80,7 @@ static attention written_attention(fd_flow *flow, fd_node *softmax) {
         }
         found.scale *= fd_node_is(node, FD_OP_APPLIES_MASK) ? 1 : factor_of(flow, node);
         found.node = found.node == softmax && fd_node_is(node, FD_OP_SCALE) ? node : found.node;
-        write = node->op->accesses->use == FD_READS ? only_source(flow, node->values) : NULL;
+        write = node->op->accesses->use == FD_READS ? fd_only_source(flow, node->values) : NULL;
     }
     found.size = NAN;
     return found;

@@ -1,5 +1,6 @@
-/* `--tolerance auto`: takes each step through the stages that rounding.h lists, until one holds a
- * fault or rounding has grown so large that it could hide any. */
+/* `--tolerance auto`: takes each step through the stages that rounding.h lists. Boundaries are
+ * judged until rounding has grown so large that it could hide any fault. The steps after a fault
+ * are searched for further origins. */
 #include <inttypes.h>
 
 #include "analysis/boundaries/boundaries.h"
@@ -9,15 +10,15 @@
 typedef struct value_search {
     fd_layout_search layouts;
     fd_rounding_judge judge;
-    bool settings_differ;
     bool is_abandoned;
 } value_search;
 
 static void *start(fd_analysis *analysis) {
     value_search *search = FD_NEW(&analysis->arena, value_search, 1);
     fd_start_layout_search(analysis, &search->layouts);
-    search->judge =
-        (fd_rounding_judge){.comparison = &search->layouts.comparison, .cleared_until = INT64_MIN};
+    search->judge = (fd_rounding_judge){.comparison = &search->layouts.comparison,
+                                        .fault_step = INT64_MAX,
+                                        .cleared_until = INT64_MIN};
     analysis->report->has_auto_tolerance = true;
     return search;
 }
@@ -67,15 +68,71 @@ static bool updates_between_passes(const fd_run_view *run_view, int64_t step) {
     return false;
 }
 
-static void check_settings(value_search *search, int64_t step) {
-    fd_report *report = search->layouts.analysis->report;
+static void check_settings(fd_rounding_judge *judge) {
+    fd_report *report = judge->comparison->analysis->report;
     fd_finding finding;
-    if (!search->settings_differ &&
-        fd_find_other_setting(&search->layouts.comparison, step, &finding)) {
+    if (!judge->settings_differ &&
+        fd_find_other_setting(judge->comparison, judge->step, &finding)) {
         finding.kind = FD_KIND_FAULT;
+        fd_doubt_if_read(judge, &finding);
         FD_PUSH(&report->arena, report->findings, finding);
-        search->settings_differ = search->judge.has_fault = true;
+        judge->settings_differ = true;
+        fd_note_fault(judge);
     }
+}
+
+static bool reads_out(const fd_analysis *analysis, int64_t step) {
+    uint64_t roles = 0;
+    for (int side = 0; side < 2; side++) {
+        const fd_rank_traces *traces = &analysis->run_views[side].traces;
+        for (size_t i = 0; i < traces->count; i++) {
+            roles |= fd_step_entry_of(traces->items[i], step)->summary.roles;
+        }
+    }
+    return roles >> FD_READ_OUT & 1;
+}
+
+/* Where the walk's findings all stay, it has found the further origins already. */
+static fd_step_outcome outcome_of_fault(const fd_rounding_judge *judge) {
+    const fd_analysis *analysis = judge->comparison->analysis;
+    const bool lists_origins = analysis->options->has_auto_tolerance || !analysis->by_ops ||
+                               judge->comparison->arrangements.count;
+    return lists_origins && !judge->starts_apart && !analysis->report->boundaries->has_vouched_step
+               ? FD_STEP_DONE
+               : FD_STEP_LAST;
+}
+
+static void judge_boundaries(fd_rounding_judge *judge, const fd_boundaries *all) {
+    fd_find_flips(judge);
+    fd_find_rescalings(judge);
+    fd_note_initial_parameters(judge, all);
+    fd_judge_rounding(judge, all);
+    fd_note_parameters(judge, all);
+    fd_note_state_digests(judge, all);
+}
+
+/* The boundaries come first here, since they show whether the runs still have the same data. */
+static fd_step_outcome compare_step_after_fault(value_search *search, int64_t step) {
+    fd_rounding_judge *judge = &search->judge;
+    fd_layout_comparison *comparison = judge->comparison;
+    if (!fd_is_comparable_step(comparison, step)) {
+        return FD_STEP_SKIPPED;
+    }
+    judge->step = step;
+    judge->python_has_read |= reads_out(comparison->analysis, step);
+    judge->splits_batch_otherwise = splits_batch_otherwise(comparison->analysis, step);
+    judge->other_arguments = (fd_nodes){0};
+    fd_find_live_ops(judge);
+    comparison->rounding = fmax(judge->floor, judge->forward.error);
+    fd_boundaries all = fd_gather_boundaries(comparison, step);
+    fd_measure_boundaries(comparison, &all);
+    fd_count_boundaries(&search->layouts, &all);
+    check_settings(judge);
+    judge_boundaries(judge, &all);
+    if (!judge->starts_apart) {
+        fd_find_other_arguments(judge);
+    }
+    return outcome_of_fault(judge);
 }
 
 static fd_step_outcome compare_step(void *context, int64_t step) {
@@ -83,6 +140,9 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
     fd_rounding_judge *judge = &search->judge;
     fd_layout_comparison *comparison = judge->comparison;
     fd_report *report = comparison->analysis->report;
+    if (judge->has_fault) {
+        return compare_step_after_fault(search, step);
+    }
     if (!fd_is_comparable_step(comparison, step)) {
         if (!report->boundaries->has_vouched_step) {
             judge->cleared_until = count_marks(comparison->analysis->run_views, step, FD_LOSS)
@@ -115,28 +175,24 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
     judge->has_split_batches |= tokens.is_rebatched;
     judge->has_compared |= tokens.has_compared;
     judge->forward.error = fmax(judge->forward.error, tokens.error);
-    judge->has_fault |= tokens.has_fault;
+    judge->rounding_error = fmax(judge->floor, judge->forward.error);
     if (tokens.has_fault) {
+        fd_note_fault(judge);
         return FD_STEP_LAST;
     }
     fd_count_boundaries(&search->layouts, &all);
-    check_settings(search, step);
-    judge->settings_differ = search->settings_differ;
-    fd_find_other_arguments(judge, !search->settings_differ);
+    check_settings(judge);
+    fd_find_other_arguments(judge);
     if (!report->boundaries->has_vouched_step) {
-        fd_find_flips(judge);
-        fd_find_rescalings(judge);
-        fd_note_initial_parameters(judge, &all);
-        fd_judge_rounding(judge, &all);
-        fd_note_parameters(judge, &all);
-        fd_note_state_digests(judge, &all);
+        judge_boundaries(judge, &all);
     }
     if (!judge->has_fault && !report->boundaries->has_vouched_step) {
         judge->cleared_until = step;
         fd_judge_results(judge, step);
     }
     if (judge->has_fault) {
-        return FD_STEP_LAST;
+        judge->python_has_read = reads_out(comparison->analysis, step);
+        return judge->result_finding ? FD_STEP_LAST : outcome_of_fault(judge);
     }
     fd_report_flip(judge);
 
@@ -172,7 +228,7 @@ static void conclude(void *context) {
     if (analysis->by_ops) {
         fd_merge_op_findings(&search->judge, analysis->by_ops);
     }
-    fd_sort_findings(analysis->report);
+    fd_sort_findings_by_op(analysis->report);
 }
 
 const fd_comparer fd_value_comparer = {.pairing = FD_WHOLE_RUNS,

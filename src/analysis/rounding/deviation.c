@@ -14,6 +14,30 @@
 
 enum { MOST_HOPS_TO_TERMS = 8 };
 
+/* Where a batch is split, a number that a module returns is the piece's own. And a model's loss may
+ * be divided further before backward. */
+bool fd_is_judged(const fd_step_judge *step, const fd_boundary *boundary) {
+    const fd_layout_comparison *comparison = step->comparison;
+    if (boundary->method == FD_UNCOMPARED ||
+        fd_ignores_state(comparison->analysis->options, fd_first_mark(boundary, 0)->op->site)) {
+        return false;
+    }
+    /* An optimizer that is made in mid-training starts from what rounding has left. */
+    if (boundary->role == FD_INITIAL_PARAMETER || boundary->role == FD_INITIAL_OPTIMIZER_STATE) {
+        return !step->judge->has_rounding || step->judge->cleared_until == INT64_MIN;
+    }
+    if (!fd_is_forward(boundary) || fd_decides_verdict(comparison, boundary)) {
+        return true;
+    }
+    const bool is_float = fd_dtype_is_float(fd_boundary_dtype(boundary, 0)) &&
+                          fd_dtype_is_float(fd_boundary_dtype(boundary, 1));
+    const bool is_data = boundary->role == FD_MODEL_INPUT &&
+                         fd_boundary_dtype(boundary, 0) == fd_boundary_dtype(boundary, 1);
+    const bool may_be_scaled = step->judge->splits_batch_otherwise || boundary->is_model_output;
+    return (is_float || is_data) && !(fd_is_scalar_boundary(boundary) && may_be_scaled) &&
+           !fd_ignores_op(comparison->analysis->options, fd_first_mark(boundary, 0)->op->site);
+}
+
 /* What a boundary's error is measured against. */
 
 static fd_value *largest_float_source(fd_step_judge *step, fd_value *value, bool must_be_finite) {
@@ -22,13 +46,13 @@ static fd_value *largest_float_source(fd_step_judge *step, fd_value *value, bool
                                  : fd_inputs_of(step->flow.arena, value);
     fd_value *best = NULL;
     for (size_t i = 0; i < inputs.count; i++) {
-        const fd_values writes = fd_sources_of(&step->flow, inputs.items[i]).writes;
-        const fd_access *write = writes.count == 1 ? writes.items[0]->access : NULL;
+        fd_value *source = fd_only_source(&step->flow, inputs.items[i]);
+        const fd_access *write = source ? source->access : NULL;
         if (write && fd_dtype_is_float(write->layout->dtype) &&
             (!must_be_finite || write->layout->elements == value->access->layout->elements) &&
             (!best || (must_be_finite ? fd_not_finite(best->access) != 0
                                       : fd_norm(write) > fd_norm(best->access)))) {
-            best = writes.items[0];
+            best = source;
         }
     }
     return best;
@@ -115,8 +139,8 @@ static double undirected_gain(const fd_step_judge *step, const fd_boundary *boun
     const double rest =
         boundary->method == FD_BY_SKETCH
             ? fmax(sqrt(fmax(0, found->own_error * found->own_error - shrinkage * shrinkage)),
-                   fmin(found->own_error, step->level.error) / 2)
-            : fmax(step->level.error * cancellation, bias_error);
+                   fmin(found->own_error, step->noise->level.error) / 2)
+            : fmax(step->noise->level.error * cancellation, bias_error);
     /* Where a few outliers make the norm of a long sum, its gain is simply their error. */
     const double count = effective_count(boundary);
     const double share =
@@ -153,16 +177,17 @@ static fd_deviation measure_deviation(fd_step_judge *step, const fd_boundary *bo
                             : fd_is_forward(boundary)   ? fd_vector_gap(judge, boundary->module)
                                                         : 0;
     const double bias_error = bias_gap > 0 ? bias_gap / scale : 0;
-    found.limit = FD_JUMP_LIMIT *
-                  fmax(step->level.error * sqrt(fd_long_sum_factor(step, boundary)), bias_error);
-    found.limit = fmax(found.limit, FD_GAIN_GROWTH * step->bias_error);
+    found.limit =
+        FD_JUMP_LIMIT *
+        fmax(step->noise->level.error * sqrt(fd_long_sum_factor(step, boundary)), bias_error);
+    found.limit = fmax(found.limit, FD_GAIN_GROWTH * step->noise->bias_error);
     found.score = found.error / found.limit;
     if (found.error > 0 && !fd_is_scalar_boundary(boundary) && !boundary->is_sum_of_terms) {
         found.gain = fabs(log(boundary->rms[1] / boundary->rms[0]));
         const double undirected = undirected_gain(step, boundary, &found, scale / own, bias_error);
         const double least = least_gain(step, boundary, scale / own, bias_error);
         const double score = fmin(found.gain, 1) / fmax(fmax(FD_GAIN_LIMIT * undirected, least),
-                                                        FD_GAIN_GROWTH * step->level.gain);
+                                                        FD_GAIN_GROWTH * step->noise->level.gain);
         found.gain_score = score;
         /* Only a gain that is no accident of this tensor's own error is handed on. */
         found.passed_gain =
@@ -172,8 +197,8 @@ static fd_deviation measure_deviation(fd_step_judge *step, const fd_boundary *bo
     }
     /* What a bias explains may be handed on, but seldom is: a softmax or a norm removes it. */
     if (found.error <= FD_JUMP_LIMIT * bias_error) {
-        step->bias_error = fmax(step->bias_error, found.error);
-        found.error = fmin(found.error, step->level.error);
+        step->noise->bias_error = fmax(step->noise->bias_error, found.error);
+        found.error = fmin(found.error, step->noise->level.error);
     }
 
     return found;
@@ -236,18 +261,19 @@ static fd_deviation moment_deviation(fd_step_judge *step, const fd_boundary *mom
     const double gap = fd_gap_of(moment);
     const double gradients =
         fd_is_scalar_boundary(moment) ? 0 : fd_update_input_of(step, moment)->error;
-    fd_deviation found = {.limit = FD_JUMP_LIMIT * fmax(step->judge->floor, isnan(gradients)
-                                                                                ? step->level.error
-                                                                                : gradients)};
+    fd_deviation found = {
+        .limit = FD_JUMP_LIMIT *
+                 fmax(step->judge->floor, isnan(gradients) ? step->noise->level.error : gradients)};
     if (gap > 0) {
         found.error = gap / fd_rounding_scale(step, moment);
         found.own_error = gap / fmax(moment->rms[0], moment->rms[1]);
     }
-    found.score = isinf(moment->error) ? INFINITY
-                                       : found.error / (fd_is_scalar_boundary(moment) &&
-                                                                fd_first_tensor(moment)->ndim
-                                                            ? FD_JUMP_LIMIT * step->level.error
-                                                            : found.limit);
+    found.score =
+        isinf(moment->error)
+            ? INFINITY
+            : found.error / (fd_is_scalar_boundary(moment) && fd_first_tensor(moment)->ndim
+                                 ? FD_JUMP_LIMIT * step->noise->level.error
+                                 : found.limit);
     return found;
 }
 
@@ -258,7 +284,7 @@ static fd_deviation parameter_deviation(fd_step_judge *step, const fd_boundary *
     if (isnan(input->error)) {
         const double drift =
             fmax(step->judge->weight_error, step->judge->vector_gap / parameter->rms[0]);
-        found.limit = FD_JUMP_LIMIT * fmax(step->level.error, drift);
+        found.limit = FD_JUMP_LIMIT * fmax(step->noise->level.error, drift);
         found.score = found.error / found.limit;
     } else {
         found.score = isinf(parameter->error) ? INFINITY

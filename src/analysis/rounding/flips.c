@@ -85,7 +85,7 @@ static double flip_error(const fd_rounding_judge *judge, const choice_site *a,
                      ? a->results.items[0]->layout->shape[a->results.items[0]->layout->ndim - 1]
                      : 1);
     if (!fd_dtype_is_float(a->results.items[0]->layout->dtype)) {
-        const bool has_flipped = isnan(measured) ? change > FD_SAME_NORM / 10 : measured > 0;
+        const bool has_flipped = isnan(measured) ? change > FD_ERROR_FLOOR : measured > 0;
         return has_flipped && !(measured > FD_MOST_FLIPPED) ? sqrt(noise) + 1 / sqrt(rows) : 0;
     }
     const double error = isnan(measured) ? sqrt(change) : measured;

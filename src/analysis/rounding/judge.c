@@ -1,9 +1,10 @@
 /* Takes a step's boundaries through the tests of deviation.c, in the order in which a difference
- * spreads, and has the first that fails diagnosed.
+ * spreads, and hands those that fail to origins.c.
  *
  * A score above 1 is undecided, and above FD_FAULT_SCORE a fault. What passes raises the noise
- * level for all that follows. For example, with a floor of 0.004, errors of 0.004, 0.009, 0.015 and
- * 0.021 are rounding, and so would a later 0.08 be; but 0.08 in second place is not.
+ * level for all that follows. A fault raises it only for what it reaches. For example, with a floor
+ * of 0.004, errors of 0.004, 0.009, 0.015 and 0.021 are rounding, and so would a later 0.08 be; but
+ * 0.08 in second place is not.
  *
  * A module's output is no result, and may differ harmlessly: at padded positions, or by a scale
  * that the next module undoes. So a large error there counts only if training state bears it out.
@@ -14,35 +15,10 @@
 #include "analysis/loss.h"
 #include "analysis/rounding/deviation.h"
 #include "graph/dataflow.h"
-#include "model/details.h"
 
 enum { MOST_POINTS = 6000 };
 
-/* Boundaries that are not judged. */
-
-/* Where a batch is split, a number that a module returns is the piece's own. And a model's loss may
- * be divided further before backward. */
-static bool is_judged(const fd_step_judge *step, const fd_boundary *boundary) {
-    const fd_layout_comparison *comparison = step->comparison;
-    if (boundary->method == FD_UNCOMPARED ||
-        fd_ignores_state(comparison->analysis->options, fd_first_mark(boundary, 0)->op->site)) {
-        return false;
-    }
-    /* An optimizer that is made in mid-training starts from what rounding has left. */
-    if (boundary->role == FD_INITIAL_PARAMETER || boundary->role == FD_INITIAL_OPTIMIZER_STATE) {
-        return !step->judge->has_rounding || step->judge->cleared_until == INT64_MIN;
-    }
-    if (!fd_is_forward(boundary) || fd_decides_verdict(comparison, boundary)) {
-        return true;
-    }
-    const bool is_float = fd_dtype_is_float(fd_boundary_dtype(boundary, 0)) &&
-                          fd_dtype_is_float(fd_boundary_dtype(boundary, 1));
-    const bool is_data = boundary->role == FD_MODEL_INPUT &&
-                         fd_boundary_dtype(boundary, 0) == fd_boundary_dtype(boundary, 1);
-    const bool may_be_scaled = step->judge->splits_batch_otherwise || boundary->is_model_output;
-    return (is_float || is_data) && !(fd_is_scalar_boundary(boundary) && may_be_scaled) &&
-           !fd_ignores_op(comparison->analysis->options, fd_first_mark(boundary, 0)->op->site);
-}
+/* Differences that are harmless. */
 
 static bool follows(const fd_boundary *boundary, const fd_node *node) {
     const fd_node *mark = fd_first_mark(boundary, fd_side_of(node));
@@ -133,8 +109,13 @@ static double weigh_ops(fd_step_judge *step, const fd_boundary *boundary,
         fd_update_input_of(step, boundary)->is_adaptive && has_same_optimizer(step, boundary)) {
         return 1;
     }
+    /* A small gradient has a wide limit, in case it is a sum that cancels. But that leaves noise.
+     */
+    const bool is_all_gain = boundary->method == FD_BY_SKETCH &&
+                             found->gain > FD_LEAST_ROUNDING_LIMIT &&
+                             FD_CHANGE_MATCH * found->gain > found->own_error;
     const bool may_be_rescaled = found->score <= FD_FAULT_SCORE &&
-                                 found->gain_score > FD_CORROBORATED_SCORE &&
+                                 (found->gain_score > FD_CORROBORATED_SCORE || is_all_gain) &&
                                  matches_a_rescaling(step, boundary);
     /* A few tokens may carry most of a gradient, so what a flip does to it has no sure bound. */
     if (!may_be_rescaled && boundary->role == FD_GRADIENT &&
@@ -161,196 +142,47 @@ static double weigh_ops(fd_step_judge *step, const fd_boundary *boundary,
                : found->score;
 }
 
-/* Findings. */
-
-static void raise_level(fd_noise_level *level, const fd_deviation *found) {
-    level->error = fmax(level->error, isfinite(found->error) ? found->error : 1);
-    level->gain = fmax(level->gain, isfinite(found->passed_gain) ? found->passed_gain : 1);
-}
-
-/* A gradient stems from all of forward too, which has passed. */
-static void note_faulty_ops(fd_step_judge *step, const fd_boundary *boundary,
-                            const fd_producers *producers, size_t number) {
-    const fd_node *passed = producers->last_agreeing;
-    for (size_t i = 0; i < producers->ops.count; i++) {
-        const fd_node *node = producers->ops.items[i];
-        if (fd_is_forward(boundary) || !passed || node > passed) {
-            fd_map_put(&step->comparison->analysis->arena, &step->judge->faulty_ops,
-                       fd_op_key(fd_side_of(node), fd_rank_of(node), node->op->serial), number);
-        }
-    }
-    const int side = fd_side_of(producers->mark);
-    if (!step->has_fault) {
-        step->cleared_before[side] = passed ? fd_index_of(passed) : 0;
-    }
-}
-
-static void add_finding(fd_step_judge *step, const fd_boundary *boundary, double limit,
-                        fd_finding_kind kind) {
-    fd_analysis *analysis = step->comparison->analysis;
-    fd_report *report = analysis->report;
-    fd_boundary_fault fault = fd_diagnose_boundary(step->comparison, step->all, boundary,
-                                                   fmin(limit, boundary->error / 2));
-    /* Without an op to name, a second jump may be the first fault's error, magnified. */
-    if (step->has_fault && fault.finding.confidence == FD_LOW) {
-        return;
-    }
-    step->judge->has_fault |= kind == FD_KIND_FAULT;
-    if (fd_ignores_op(analysis->options, fault.node->op->site)) {
-        fd_add_message(report, &report->lacking,
-                       "Training state differs because of 1 origin that --ignore leaves out.");
-        return;
-    }
-    fault.finding.kind = kind;
-    fault.finding.size = kind == FD_KIND_FAULT ? FD_BEYOND_ROUNDING : FD_SIZE_UNKNOWN;
-    if (kind == FD_KIND_UNDECIDED) {
-        fault.finding.confidence = FD_LOW;
-        fault.finding.advice =
-            (fd_remark){.type = FD_ADVICE_RAISE_PRECISION,
-                        .numbers = {step->judge->floor > FD_LEAST_ROUNDING_LIMIT}};
-    }
-    FD_PUSH(&report->arena, report->findings, fault.finding);
-    note_faulty_ops(step, boundary, &fault.producers[0], report->findings.count);
-    note_faulty_ops(step, boundary, &fault.producers[1], report->findings.count);
-}
-
-static bool follows_other_argument(const fd_step_judge *step, const fd_boundary *boundary) {
-    const fd_nodes *nodes = &step->judge->other_arguments;
-    const bool is_update = boundary->role == FD_PARAMETER || boundary->role == FD_OPTIMIZER_STATE;
-    for (size_t i = 0; i < nodes->count; i++) {
-        const fd_phase phase = nodes->items[i]->op->site->phase;
-
-        if (phase == FD_OPTIMIZER ? is_update : follows(boundary, nodes->items[i])) {
-            return true;
-        }
-    }
-    return step->judge->settings_differ && is_update;
-}
-
-/* Whether the loss that was held back has the same factor as the gradients, and so is their cause.
- */
-static bool scales_like_loss(const fd_step_judge *step, double limit) {
-    return step->odd_loss && !step->has_fault &&
-           fd_diagnose_boundary(step->comparison, step->all, step->odd_loss,
-                                fmin(limit, step->odd_loss->error / 2))
-                   .finding.type == FD_BOUNDARY_FACTOR;
-}
-
-/* Nothing lies between the loss and the first gradient that could magnify rounding. So where the
- * batch is split otherwise, any jump there means that its pieces have other weights. */
-static bool weighs_pieces_otherwise(const fd_step_judge *step, const fd_boundary *boundary,
-                                    const fd_deviation *found) {
-    return step->judge->splits_batch_otherwise && boundary->role == FD_GRADIENT && !step->doubted &&
-           !step->judge->forward_flip.node && fd_long_sum_factor(step, boundary) == 1 &&
-           found->error > found->limit &&
-           fd_diagnose_boundary(step->comparison, step->all, boundary,
-                                fmin(found->limit, boundary->error / 2))
-                   .finding.type == FD_BOUNDARY_LOSS_WEIGHTS;
-}
-
-static bool is_scaled_after_backward(const fd_boundary *gradient, int side) {
-    const fd_value *write = fd_first_mark(gradient, side)->values->previous_write;
-    return write && write->node->op->site->phase != FD_BACKWARD &&
-           (fd_node_is(write->node, FD_OP_SCALE) || fd_is_list_op(write->node));
-}
-
-/* Clipping by the norm hands one wrong gradient's error on to all the others, as a common factor.
- * So this gives the first gradient that fails with that factor taken out, or else `first`. */
-static const fd_boundary *first_before_clipping(const fd_step_judge *step, fd_boundary *first,
-                                                double limit) {
-    const double factor = first->rms[1] / first->rms[0];
-    if (first->role != FD_GRADIENT || !(fd_error_beside_factor(first, factor) <= limit) ||
-        !is_scaled_after_backward(first, 0) || !is_scaled_after_backward(first, 1)) {
-        return first;
-    }
-    fd_step_judge trial = *step;
-    size_t index = 0;
-    while (step->all->items[index] != first) {
-        index++;
-    }
-    for (size_t i = index; i < step->all->count && step->all->items[i]->role == FD_GRADIENT; i++) {
-        fd_boundary unclipped = *step->all->items[i];
-        if (!is_judged(step, &unclipped)) {
-            continue;
-        }
-        unclipped.error = fd_error_beside_factor(&unclipped, factor);
-        unclipped.rms[1] /= factor;
-        const fd_deviation found = fd_deviation_by_role(&trial, &unclipped);
-        if (found.score > FD_FAULT_SCORE) {
-            for (size_t k = index; k < i; k++) {
-                fd_boundary *earlier = step->all->items[k];
-                earlier->judgement = is_judged(step, earlier) ? FD_PASSES : FD_NOT_JUDGED;
-            }
-            return step->all->items[i];
-        }
-        raise_level(&trial.level, &found);
-    }
-    return first;
-}
-
-/* Behind a fault, only another great jump in forward is a second origin. The first boundary behind
- * a scalar that differs is that scalar's. */
-static void handle_failure(fd_step_judge *step, fd_boundary *boundary, const fd_deviation *found) {
-    const bool is_second = step->has_fault && !step->starts_apart && fd_is_forward(boundary) &&
-                           found->error > FD_JUMP_FACTOR * step->level.error;
-    const bool is_explained = step->has_fault || follows_other_argument(step, boundary);
-    const bool is_unconfirmed = fd_is_forward(boundary) &&
-                                !fd_decides_verdict(step->comparison, boundary) &&
-                                found->error >= FD_LEAST_HARMLESS_ERROR &&
-                                found->error > FD_UNCONFIRMED_RATIO * step->result_error &&
-                                step->result_error <= found->limit && found->gain_score <= 1;
-    if (is_explained && !is_second) {
-        step->has_fault = true;
-    } else if (boundary->role == FD_LOSS && step->judge->splits_batch_otherwise &&
-               step->has_gradients) {
-        step->odd_loss = boundary;
-    } else if ((found->score > FD_FAULT_SCORE && !is_unconfirmed) ||
-               weighs_pieces_otherwise(step, boundary, found)) {
-        /* If something was doubted on the way here, that is where it began. */
-        const bool began_earlier = step->doubted && !step->has_fault;
-        if (began_earlier) {
-            add_finding(step, step->doubted, step->doubted_limit, FD_KIND_FAULT);
-        } else {
-            add_finding(step,
-                        scales_like_loss(step, found->limit)
-                            ? step->odd_loss
-                            : first_before_clipping(step, boundary, found->limit),
-                        found->limit, FD_KIND_FAULT);
-        }
-        step->has_fault = true;
-    } else if (!step->doubted) {
-        step->doubted = boundary;
-        step->doubted_limit = found->limit;
-    }
-}
+/* A boundary. */
 
 static void add_point(const fd_step_judge *step, const fd_boundary *boundary,
                       const fd_deviation *found) {
     fd_report *report = step->comparison->analysis->report;
     const bool is_telling = boundary->role != FD_OPTIMIZER_STATE || found->score > 1;
-    if (step->comparison->analysis->options->wants_page && is_telling) {
+    if (step->comparison->analysis->options->wants_page && is_telling &&
+        step->judge->step <= step->judge->fault_step) {
         FD_PUSH(&report->arena, report->points,
                 (fd_boundary_point){
                     step->judge->step,
                     fd_boundary_title(&report->arena, fd_name_of_boundary(boundary)), found->error,
-                    step->has_fault ? NAN : found->limit, step->has_fault ? 0 : found->score});
+                    step->is_behind_fault && step->has_failed ? NAN : found->limit,
+                    step->is_behind_fault ? 0 : found->score});
     }
 }
 
 static void take_in_flip(fd_step_judge *step, const fd_flip *flip) {
-    step->level.error = fmax(step->level.error, flip->error / FD_FLIP_MARGIN);
+    step->noise->level.error = fmax(step->noise->level.error, flip->error / FD_FLIP_MARGIN);
+}
+
+static void raise_noise(fd_noise *noise, const fd_boundary *boundary, const fd_deviation *found) {
+    fd_raise_level(&noise->level, found);
+    if (boundary->role == FD_GRADIENT || fd_is_forward(boundary)) {
+        fd_raise_level(fd_is_forward(boundary) ? &noise->forward : &noise->backward, found);
+    }
 }
 
 static void judge_boundary(fd_step_judge *step, fd_boundary *boundary) {
     fd_rounding_judge *judge = step->judge;
+    step->is_behind_fault = judge->starts_apart || fd_is_behind_fault(step, boundary);
+    step->with_faults.bias_error = fmax(step->with_faults.bias_error, step->rounding.bias_error);
+    fd_noise *noise = step->noise = step->is_behind_fault ? &step->with_faults : &step->rounding;
     const bool is_exact = fd_has_had_no_arithmetic(step, boundary);
     if (judge->forward_flip.node && !is_exact && follows(boundary, judge->forward_flip.node)) {
         take_in_flip(step, &judge->forward_flip);
     }
     if (fd_is_gradient_or_moment(boundary)) {
         take_in_flip(step, &judge->backward_flip);
-        raise_level(&step->level, &(fd_deviation){.error = judge->backward.error,
-                                                  .passed_gain = judge->backward.gain});
+        fd_raise_level(&noise->level, &(fd_deviation){.error = noise->backward.error,
+                                                      .passed_gain = noise->backward.gain});
     }
     fd_deviation found =
         is_exact ? fd_exact_deviation(boundary) : fd_deviation_by_role(step, boundary);
@@ -358,7 +190,7 @@ static void judge_boundary(fd_step_judge *step, fd_boundary *boundary) {
         fd_update_input *input = fd_update_input_of(step, boundary);
         const double error = boundary->method == FD_BY_SKETCH
                                  ? found.own_error
-                                 : fmax(found.own_error, step->level.error);
+                                 : fmax(found.own_error, noise->level.error);
         input->error = boundary->role == FD_GRADIENT || found.score <= 1 ? fmax(input->error, error)
                                                                          : input->error;
         input->is_adaptive |= fd_is_second_moment(boundary);
@@ -366,29 +198,46 @@ static void judge_boundary(fd_step_judge *step, fd_boundary *boundary) {
     if (found.score > 1 && is_harmless(step, boundary, &found)) {
         return;
     }
-    if (!is_exact && !step->has_fault) {
+    if (!is_exact && !(step->is_behind_fault && step->has_failed)) {
         found.score = weigh_ops(step, boundary, &found);
     }
     boundary->judgement = found.score > 1 ? FD_FAILS : FD_PASSES;
-    judge->has_rounding |= found.score <= 1 && boundary->error > 0 && !step->has_fault &&
-                           !follows_other_argument(step, boundary);
+    judge->has_rounding |=
+        found.score <= 1 && boundary->error > 0 && !step->has_failed && !step->is_behind_fault;
     add_point(step, boundary, &found);
-    if (found.score > 1) {
-        handle_failure(step, boundary, &found);
-        step->starts_apart |= is_exact;
-    }
+
+    const bool is_fault = found.score > 1 && fd_handle_failure(step, boundary, &found);
+    judge->starts_apart |= found.score > 1 && is_exact;
     if (boundary == step->odd_loss || is_exact || boundary->role == FD_PARAMETER ||
         boundary->role == FD_OPTIMIZER_STATE || boundary->role == FD_BUFFER ||
         (fd_long_sum_factor(step, boundary) > 1 && found.score <= 1)) {
         return;
     }
-    raise_level(&step->level, &found);
-    if (boundary->role == FD_GRADIENT || fd_is_forward(boundary)) {
-        raise_level(fd_is_forward(boundary) ? &judge->forward : &judge->backward, &found);
+    /* A flip moves an expert with few tokens far more than it moves the model. */
+    if (!is_fault && judge->forward_flip.node && follows(boundary, judge->forward_flip.node)) {
+        found.error = fmin(found.error, FD_FLIP_MARGIN * step->typical_error);
+    }
+    raise_noise(&step->with_faults, boundary, &found);
+    if (!is_fault && !step->is_behind_fault) {
+        raise_noise(&step->rounding, boundary, &found);
     }
 }
 
 /* A step. */
+
+static double typical_error(const fd_boundaries *all) {
+    double logs = 0;
+    double count = 0;
+    for (size_t i = 0; i < all->count; i++) {
+        const fd_boundary *boundary = all->items[i];
+        if ((boundary->role == FD_GRADIENT || fd_is_forward(boundary)) && boundary->error > 0 &&
+            isfinite(boundary->error)) {
+            logs += log(boundary->error);
+            count++;
+        }
+    }
+    return count > 0 ? exp(logs / count) : 0;
+}
 
 static void measure_results(fd_step_judge *step) {
     fd_report *report = step->comparison->analysis->report;
@@ -409,9 +258,10 @@ static void measure_results(fd_step_judge *step) {
             boundary->role == FD_LOSS || fd_is_forward(boundary) ? fmax(outputs, error) : outputs;
     }
     step->result_error = step->has_gradients ? gradients : outputs;
-    report->largest_error = isfinite(step->result_error)
-                                ? fmax(report->largest_error, step->result_error)
-                                : report->largest_error;
+    report->largest_error =
+        isfinite(step->result_error) && step->judge->step <= step->judge->fault_step
+            ? fmax(report->largest_error, step->result_error)
+            : report->largest_error;
 }
 
 static void note_cleared_sites(const fd_step_judge *step) {
@@ -448,11 +298,18 @@ void fd_judge_rounding(fd_rounding_judge *judge, const fd_boundaries *all) {
                           .comparison = judge->comparison,
                           .all = all,
                           .flow.arena = judge->comparison->scratch,
+                          .typical_error = typical_error(all),
+                          .spread.is_everywhere = judge->step > judge->fault_step,
                           .cleared_before = {SIZE_MAX, SIZE_MAX}};
-    step.level = (fd_noise_level){
-        fmax(fmax(judge->floor, judge->forward.error), judge->weight_error), judge->forward.gain};
+    const double error = fmax(fmax(judge->floor, judge->forward.error), judge->weight_error);
+    step.rounding = step.with_faults =
+        (fd_noise){{error, judge->forward.gain}, judge->forward, judge->backward, 0};
+    step.noise = &step.rounding;
+    step.has_failed = step.spread.is_everywhere;
+    fd_spread_from_arguments(&step);
     /* The page gets the first steps, those in which something failed, and the last. */
-    if (report->points.count > MOST_POINTS && !judge->keeps_points) {
+    if (report->points.count > MOST_POINTS && !judge->keeps_points &&
+        judge->step <= judge->fault_step) {
         report->points.count = judge->points_before_step;
     }
     judge->points_before_step = report->points.count;
@@ -461,7 +318,7 @@ void fd_judge_rounding(fd_rounding_judge *judge, const fd_boundaries *all) {
     for (int round = 0; round < 2; round++) {
         for (size_t i = 0; i < all->count; i++) {
             fd_boundary *boundary = all->items[i];
-            if (is_judged(&step, boundary) &&
+            if (fd_is_judged(&step, boundary) &&
                 (boundary->role == FD_BUFFER && fd_is_constant_buffer(&step, boundary)) ==
                     (round == 0)) {
                 judge_boundary(&step, boundary);
@@ -473,19 +330,26 @@ void fd_judge_rounding(fd_rounding_judge *judge, const fd_boundaries *all) {
             }
         }
     }
+    judge->forward = step.with_faults.forward;
+    judge->backward = step.with_faults.backward;
+    if (judge->has_fault && !judge->has_odd_losses && (step.has_failed || !step.odd_loss)) {
+        fd_compare_run_losses(judge->comparison->analysis, judge->step,
+                              judge->comparison->tolerance);
+    }
+    if (judge->step > judge->fault_step) {
+        return;
+    }
+    judge->rounding_error = fmax(judge->floor, step.rounding.forward.error);
     judge->keeps_points = !judge->points_before_step || (step.doubted && !judge->has_doubt);
-    if (step.doubted && !step.has_fault && !judge->has_doubt) {
+    if (step.doubted && !step.has_failed && !judge->has_doubt) {
         judge->has_doubt = true;
-        add_finding(&step, step.doubted, step.doubted_limit, FD_KIND_UNDECIDED);
+        fd_report_doubt(&step);
     }
     note_cleared_sites(&step);
-    if (step.odd_loss && !step.has_fault) {
+    if (step.odd_loss && !step.has_failed) {
         judge->has_odd_losses = true;
         fd_add_message(
             report, &report->warnings,
             "The ranks' losses do not add up to the other run's, though the gradients agree.");
-    } else if (step.has_fault && !judge->has_odd_losses) {
-        fd_compare_run_losses(judge->comparison->analysis, judge->step,
-                              judge->comparison->tolerance);
     }
 }

@@ -8,7 +8,7 @@
  *   faulty    It lies among the ops that made a boundary fail. The more exact of the two stays.
  *   cleared   The boundaries behind it passed, so it is rounding or changes nothing.
  *   exact     The runs agree to the bit up to a fault, so nothing was hidden from the walk.
- *   unjudged  It comes after the last step that was judged, and has only its own size to go by.
+ *   unjudged  It comes after the step of the first fault, and has only its own size to go by.
  *
  * Without --tolerance auto, the runs differ and every finding stays. With it, a cleared finding
  * stays only if it is a source of rounding. */
@@ -32,6 +32,11 @@ static const fd_node *node_at(const merge *merging, const fd_location *location)
             ? fd_find_rank(&merging->analysis->run_views[location->side].traces, location->rank)
             : NULL;
     return trace ? fd_load_node(trace, location->serial) : NULL;
+}
+
+/* Later ones were only searched for further origins. */
+static int64_t last_judged_step(const merge *merging) {
+    return merging->judge->has_fault ? merging->judge->fault_step : merging->judge->step;
 }
 
 static uint64_t clearance_of(const merge *merging, const fd_location *location) {
@@ -126,7 +131,8 @@ static bool is_cleared(const merge *merging, const fd_finding *finding) {
     const uint64_t clearance = clearance_of_both(merging, finding);
     return finding->step <= merging->judge->cleared_until ||
            (clearance == FD_CLEARED_ALONE && finding->cause == FD_CAUSE_CODE_PATH) ||
-           (clearance && finding->step == merging->judge->step && finding->size == FD_ROUNDING);
+           (clearance && finding->step == last_judged_step(merging) &&
+            finding->size == FD_ROUNDING);
 }
 
 static bool is_source_of_rounding(const merge *merging, const fd_finding *finding) {
@@ -135,8 +141,7 @@ static bool is_source_of_rounding(const merge *merging, const fd_finding *findin
                            finding->cause == FD_CAUSE_COLLECTIVE || finding->size == FD_ROUNDING;
     const fd_node *node = node_at(merging, finding->locations[!finding->locations[0]]);
     return can_round && !(node && fd_kind_of(node) == FD_VIEW) && finding->confidence != FD_LOW &&
-           finding->relative_error <=
-               FD_JUMP_LIMIT * fmax(merging->judge->floor, merging->judge->forward.error);
+           finding->relative_error <= FD_JUMP_LIMIT * merging->judge->rounding_error;
 }
 
 /* The walk names the first op that only one run has. An op that is seen to change the value by just
@@ -147,6 +152,7 @@ static bool is_less_exact(const merge *merging, const fd_finding *by_ops,
                           by_values->type == FD_SMALL_ARGUMENT ||
                           by_values->type == FD_BOUNDARY_ARGUMENT;
     if ((merging->is_auto && by_ops->cause == FD_CAUSE_UPSTREAM) ||
+        (names_op && by_ops->step > by_values->step) ||
         (by_values->type == FD_ATTENTION_SCALE && by_ops->cause == FD_CAUSE_CODE_PATH) ||
         (by_ops->cause == FD_CAUSE_CODE_PATH && by_ops->locations[0] && by_ops->locations[1] &&
          names_op && !is_same_line(by_ops->locations[0], by_values->locations[0]) &&
@@ -155,15 +161,6 @@ static bool is_less_exact(const merge *merging, const fd_finding *by_ops,
     }
     return merging->is_auto && (!merging->is_same_program || (by_ops->confidence == FD_LOW &&
                                                               by_ops->cause != FD_CAUSE_ARGUMENT));
-}
-
-static int64_t first_step_with_fault(const fd_report *report) {
-    int64_t first = INT64_MAX;
-    for (size_t i = 0; i < report->findings.count; i++) {
-        const fd_finding *finding = &report->findings.items[i];
-        first = finding->kind == FD_KIND_FAULT && finding->step < first ? finding->step : first;
-    }
-    return first;
 }
 
 /* Returns whether it stays. */
@@ -188,6 +185,9 @@ static bool classify(const merge *merging, fd_finding *finding, bool is_first) {
                                      finding->size == FD_BEYOND_ROUNDING;
         finding->kind = is_other_scalar ? FD_KIND_FAULT : by_values->kind;
         finding->advice = finding->kind == FD_KIND_UNDECIDED ? by_values->advice : finding->advice;
+        /* The walk has no module for a hook's ops. */
+        finding->module =
+            *finding->module || finding->phase != FD_BACKWARD ? finding->module : by_values->module;
         merging->replaced[number - 1] = true;
         return true;
     }
@@ -198,16 +198,16 @@ static bool classify(const merge *merging, fd_finding *finding, bool is_first) {
     }
     if (is_too_small || is_cleared(merging, finding)) {
         finding->kind = FD_KIND_ROUNDING;
-        if (finding->size == FD_BEYOND_ROUNDING) {
-            fd_add_note(merging->analysis->report, finding,
-                        (fd_remark){.type = FD_NOTE_ONLY_ROUNDING_REMAINS});
-        }
+
         return !merging->is_auto || is_source_of_rounding(merging, finding);
     }
     finding->kind = fd_kind_by_size(finding);
-    /* With no boundary to go by, other code may have been another way to the same values. */
+    /* With no boundary to go by, other code or other sizes may be another way to the same values.
+     */
     if (merging->is_auto && !merging->judge->has_compared) {
-        const bool may_be_harmless = finding->cause == FD_CAUSE_CODE_PATH &&
+        const bool has_other_size =
+            finding->cause == FD_CAUSE_ARGUMENT && isnan(finding->relative_error);
+        const bool may_be_harmless = (finding->cause == FD_CAUSE_CODE_PATH || has_other_size) &&
                                      finding->kind == FD_KIND_FAULT &&
                                      !merging->analysis->by_ops->differing_result;
         finding->kind = may_be_harmless ? FD_KIND_UNDECIDED : finding->kind;
@@ -215,7 +215,7 @@ static bool classify(const merge *merging, fd_finding *finding, bool is_first) {
     }
     return !merging->is_auto ||
            (merging->is_same_program && finding->confidence == FD_HIGH &&
-            finding->cause == FD_CAUSE_ARGUMENT && finding->step > merging->judge->step);
+            finding->cause == FD_CAUSE_ARGUMENT && finding->step > last_judged_step(merging));
 }
 
 /* Where every finding stays, one by value that names no op adds nothing to the walk's. It shows
@@ -229,9 +229,7 @@ static bool pass_to_op_finding(const merge *merging, const fd_finding *by_values
             report->findings.items[i].step <= by_values->step ? &report->findings.items[i] : last;
     }
     if (last && last->kind < by_values->kind) {
-        const fd_remark *note =
-            last->notes.count ? &last->notes.items[last->notes.count - 1] : NULL;
-        last->notes.count -= note && note->type == FD_NOTE_ONLY_ROUNDING_REMAINS;
+
         last->kind = last->size == FD_ROUNDING ? FD_KIND_UNDECIDED : by_values->kind;
     }
     return last;
@@ -268,6 +266,15 @@ static bool values_decide(const fd_rounding_judge *judge, const fd_report *by_va
                judge->has_fault == (by_values->largest_error > options->tolerance);
     }
     return options->has_auto_tolerance || judge->comparison->arrangements.count;
+}
+
+static void note_large_rounding(fd_report *report) {
+    for (size_t i = 0; i < report->findings.count; i++) {
+        fd_finding *finding = &report->findings.items[i];
+        if (finding->kind == FD_KIND_ROUNDING && finding->size == FD_BEYOND_ROUNDING) {
+            fd_add_note(report, finding, (fd_remark){.type = FD_NOTE_ONLY_ROUNDING_REMAINS});
+        }
+    }
 }
 
 /* With no tolerance, a port that agrees up to rounding still differs. */
@@ -324,14 +331,20 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
         report->differing_result ? report->differing_result : by_ops->differing_result;
     memset(&report->findings, 0, sizeof report->findings);
 
+    /* Numbers cannot tell a further fault from the consequences of one that only the walk sees. */
+    int64_t first_fault = INT64_MAX;
     for (size_t i = 0; i < by_ops->findings.count; i++) {
         fd_finding finding = by_ops->findings.items[i];
-        if (classify(&merging, &finding, i == 0)) {
-            FD_PUSH(&report->arena, report->findings, finding);
+        if (!classify(&merging, &finding, i == 0)) {
+            continue;
+        }
+        FD_PUSH(&report->arena, report->findings, finding);
+        const size_t region = is_auto ? faulty_region_of(&merging, &finding) : 0;
+        if (finding.kind == FD_KIND_FAULT && !(region && merging.replaced[region - 1]) &&
+            finding.step < first_fault) {
+            first_fault = finding.step;
         }
     }
-    /* Numbers cannot tell a second fault from the consequences of one that the walk has proven. */
-    const int64_t first_fault = first_step_with_fault(report);
     for (size_t i = 0; i < by_values.findings.count; i++) {
         const fd_finding *finding = &by_values.findings.items[i];
         const bool stands_alone =
@@ -344,6 +357,7 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
             FD_PUSH(&report->arena, report->findings, *finding);
         }
     }
+    note_large_rounding(report);
     if (!analysis->options->has_auto_tolerance && !(analysis->options->tolerance > 0)) {
         require_equal_bits(report, by_ops);
     }

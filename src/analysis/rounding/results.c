@@ -240,7 +240,9 @@ static void add_finding(result_judge *results, fd_node *const nodes[2], double e
         judge->result_finding = report->findings.count;
     }
     report->findings.items[judge->result_finding - 1] = finding;
-    judge->has_fault = is_fault;
+    if (is_fault) {
+        fd_note_fault(judge);
+    }
     report->differing_result = is_fault ? details->result.title : NULL;
 }
 

@@ -10,7 +10,8 @@
  *   arguments.c  finds ops that take matching tensors and another scalar, however small the effect
  *   attention.c  does so for the scale of a fused attention against a written one
  *   flips.c      finds where rounding has flipped a ReLU or a top-k, which explains a jump
- *   judge.c      tests each boundary with deviation.c, and has the first that fails diagnosed
+ *   judge.c      tests each boundary with deviation.c
+ *   origins.c    has those that fail diagnosed, unless spread.c shows them to follow from another
  *   updates.c    tests what the optimizer added to each parameter
  *   results.c    tests what is saved, read out or watched
  *
@@ -56,7 +57,7 @@ typedef struct fd_rounding_judge {
     FD_VECTOR(struct fd_parameter_sketches) parameters;
     fd_map known_inputs; /* likewise, into `update_inputs` */
     FD_VECTOR(fd_update_input) update_inputs;
-    fd_map argument_keys; /* those of the scalars that have been reported */
+    fd_map origin_keys;   /* the lines and constants of faults: indices of findings, from 1 */
     fd_map cleared_sites; /* by fd_site_key, and by fd_known_op_key */
     fd_map faulty_ops;    /* by fd_op_key: indices of findings, from 1 */
     /* Of the last two steps, the latest first: the digests of state that has passed, in pairs. */
@@ -67,6 +68,11 @@ typedef struct fd_rounding_judge {
     bool keeps_points;         /* those of the last step */
     bool has_compared;
     bool has_fault;
+    int64_t fault_step;    /* of the first; INT64_MAX until then */
+    double rounding_error; /* the largest in forward up to there, and at least the floor */
+    bool starts_apart;     /* in their weights or their data, so that anything may follow */
+    bool python_has_read;  /* values that the weights computed, from the fault's step on */
+    int jumps_tried;
     bool has_rounding;      /* a boundary has passed with an error, before any fault */
     bool has_doubt;         /* a finding is undecided */
     bool has_split_batches; /* otherwise, in any step */
@@ -100,12 +106,34 @@ static inline uint64_t fd_op_key(int side, int64_t rank, uint64_t serial) {
     return fd_mix(fd_mix(serial, (uint64_t)rank), (uint64_t)side);
 }
 
+static inline uint64_t fd_constants_key(const char *const values[2]) {
+    return fd_mix(fd_hash_string(values[0]), fd_hash_string(values[1]));
+}
+
+static inline void fd_note_fault(fd_rounding_judge *judge) {
+    judge->fault_step = judge->has_fault ? judge->fault_step : judge->step;
+    judge->has_fault = true;
+}
+
+/* If either key is an earlier fault's, counts one more place for it and returns its index, from 1.
+ * Else 0. */
+static inline size_t fd_count_repeat(const fd_rounding_judge *judge, const uint64_t keys[2]) {
+    uint64_t number = fd_map_get(&judge->origin_keys, keys[0]);
+    number = number ? number : fd_map_get(&judge->origin_keys, keys[1]);
+    if (number) {
+        judge->comparison->analysis->report->findings.items[number - 1].repeats++;
+    }
+    return number;
+}
+
 /* liveness.c: fills `live` and `floor`, and the comparison's `unused`. */
 void fd_find_live_ops(fd_rounding_judge *judge);
 
 /* arguments.c: fills `other_arguments`, and adds a finding for each new one. */
-void fd_find_other_arguments(fd_rounding_judge *judge, bool includes_optimizer);
+void fd_find_other_arguments(fd_rounding_judge *judge);
 
+/* For another number in a step after the first fault's, which a scheduler may have chosen. */
+void fd_doubt_if_read(const fd_rounding_judge *judge, fd_finding *finding);
 void fd_add_argument_finding(fd_rounding_judge *judge, fd_finding_type type,
                              fd_node *const nodes[2], const char *name,
                              const char *const values[2]);

@@ -112,6 +112,101 @@ def test_a_small_fault_shows_behind_another_kernel(compare, dtype, change, modul
     assert (fault.step, fault.module) == (0, module)
 
 
+def faults_of(report):
+    return [(f.step, f.phase, f.module) for f in report.findings if f.kind != "rounding"]
+
+
+def scale_gradient_of_output(module, gain):
+    def hook(_module, _inputs, output):
+        output.register_hook(lambda gradient: gradient * gain())
+
+    module.register_forward_hook(hook)
+
+
+class Towers(nn.Module):
+    def __init__(self, left_gain, right_shift):
+        super().__init__()
+        torch.manual_seed(0)
+        self.words, self.head = nn.Embedding(WORDS, WIDTH), nn.Linear(WIDTH, WORDS)
+        self.left, self.right = Block(left_gain != 1, gain=left_gain), nn.Linear(WIDTH, WIDTH)
+        if right_shift:
+            self.right.register_forward_hook(lambda _module, _inputs, output: output.roll(right_shift, -1))
+
+    def forward(self, tokens):
+        x = self.words(tokens)
+        return self.head(self.left(x) + self.right(x))
+
+
+@pytest.mark.parametrize("boundaries", [False, True])
+class TestEveryOrigin:
+    def test_in_two_branches(self, compare, boundaries):
+        report = compare(lambda new: train(Towers(1.2, 1) if new else Towers(1, 0)), boundaries=boundaries)
+        assert faults_of(report) == [(0, "forward", "left"), (0, "forward", "right")], str(report)
+
+    def test_in_forward_and_in_backward(self, compare, boundaries):
+        def job(new):
+            model = decoder(new, eps=1e-6 if new else 1e-5)
+            if new:
+                scale_gradient_of_output(model[1].down, lambda: 1.05)
+            train(model)
+
+        report = compare(job, boundaries=boundaries)
+        assert faults_of(report) == [(0, "forward", "2.norm"), (0, "backward", "1.down")], str(report)
+
+    def test_in_a_later_step(self, compare, boundaries):
+        def job(new):
+            model, steps = decoder(new, gain=1.0001 if new else 1), []
+            scale_gradient_of_output(model[1].up, lambda: 1.2 if new and len(steps) == 2 else 1)
+            train(model, 4, after_step=lambda: steps.append(1))
+
+        report = compare(job, boundaries=boundaries)
+        assert faults_of(report) == [(0, "forward", "2"), (2, "backward", "1.up")], str(report)
+
+    def test_in_the_optimizer(self, compare, boundaries):
+        def job(new):
+            model = decoder(new, gain=1.1 if new else 1)
+            optimizer = torch.optim.AdamW(model.parameters(), 1e-3)
+            for step in range(3):
+                optimizer.param_groups[0]["lr"] = 2e-3 if new and step == 2 else 1e-3
+                loss_of(model, tokens(step)).backward()
+                optimizer.step()
+
+        report = compare(job, boundaries=boundaries)
+        assert [fault[:2] for fault in faults_of(report)] == [(0, "forward"), (2, "optimizer")], str(report)
+
+    def test_but_not_what_python_makes_of_the_first(self, compare, boundaries):
+        def job(new):
+            model, weight = decoder(new, gain=1.1 if new else 1), 1.0
+            optimizer = torch.optim.SGD(model.parameters(), 0.1)
+            for step in range(3):
+                loss = loss_of(model, tokens(step))
+                (loss * weight).backward()
+                optimizer.step()
+                weight = 1 / loss.item()
+
+        assert faults_of(compare(job, boundaries=boundaries)) == [(0, "forward", "2")]
+
+
+def test_a_module_that_is_called_twice_is_not_blamed_for_what_lies_between(compare):
+    def job(new):
+        torch.manual_seed(0)
+        shared, middle = nn.Tanh(), nn.Linear(WIDTH, WIDTH)
+        middle.register_forward_hook(lambda _module, _inputs, output: output * 1.05 if new else output)
+        model = nn.Sequential(nn.Embedding(WORDS, WIDTH), shared, middle, shared, nn.Linear(WIDTH, WORDS))
+        train(model, parts=2 if new else 1)
+
+    assert only_fault(compare(job)).module == "2"
+
+
+def test_the_report_says_up_to_which_step_it_vouches(compare):
+    """With so large a rate, training magnifies any rounding until the runs are unrelated."""
+    report = compare(lambda new: train(decoder(new, torch.bfloat16), steps=30, rate=0.03))
+    assert_rounding(report)
+    step = report.raw["boundaries"]["vouched_until_step"]
+    assert 0 < step < 29
+    assert f"after step {step} rounding has grown" in str(report)
+
+
 def test_a_trial_pass_over_other_values_is_no_origin(compare):
     """A pipeline learns its shapes from such a pass, over memory that nothing has written."""
 

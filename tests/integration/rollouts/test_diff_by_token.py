@@ -110,6 +110,15 @@ def test_tokens_that_agree_do_not_clear_the_loss(recorded):
     assert report.verdict == "diverged"
 
 
+def test_tokens_under_another_key_are_not_taken_for_other_text(recorded, monkeypatch):
+    first = recorded(infer, padded)
+    monkeypatch.setenv("FIRSTDIFF_TOKEN_KEY", "that of another machine")
+    assert firstdiff.diff(first, recorded(infer, padded), tolerance="auto").verdict == "identical"
+    report = firstdiff.diff(first, recorded(infer, packed), tolerance="auto")
+    assert report.verdict == "inconclusive", str(report)
+    assert "FIRSTDIFF_TOKEN_KEY" in str(report)
+
+
 def test_other_texts_are_not_lined_up(recorded):
     report = firstdiff.diff(recorded(infer, padded), recorded(infer, packed, seed=1), tolerance="auto")
     assert report.verdict != "identical"
