@@ -39,8 +39,8 @@ def record(corpus: Corpus, part: str) -> None:
 
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--healthy", type=int, default=500, help="healthy pairs in all parts together (default: 500)")
-    parser.add_argument("--faults", type=int, default=300, help="faulty pairs in all parts together (default: 300)")
+    parser.add_argument("--healthy", type=int, default=600, help="healthy pairs in all parts together (default: 600)")
+    parser.add_argument("--faults", type=int, default=360, help="faulty pairs in all parts together (default: 360)")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--part", choices=PARTS, action="append", help="take only this part")
     parser.add_argument("--skip", choices=PARTS, action="append", default=[], help="leave this part out")
@@ -57,7 +57,8 @@ def main() -> int:
     corpus = Corpus(folder, options.seed, options.healthy, options.faults)
     has_passed = True
     if options.check_twins:
-        for part in parts:
+        # Most of transformers' models compute some ops in float32, whatever their own dtype.
+        for part in (part for part in parts if part != "unseen"):
             run_worker(corpus, part, 2 if part == "ranks" else 1, "--check")
     else:
         if not options.judge_only:

@@ -37,6 +37,10 @@ class Result:
         return any(finding.get("kind") == "fault" for finding in self._at_module(self.auto))
 
     @property
+    def origins(self) -> int:
+        return sum(finding["kind"] != "rounding" for finding in self.auto["findings"])
+
+    @property
     def is_found_by_fixed(self) -> bool:
         return bool(self._at_module(self.fixed))
 
@@ -114,11 +118,12 @@ def _targets(healthy: list[Result], faulty: list[Result]) -> dict[str, bool]:
             calls["undecided"] < UNDECIDED_LIMIT * len(healthy)
         ),
     }
-    for size in dict.fromkeys(TARGET_SIZE.values()):
-        precisions = " and ".join(name for name in PRECISIONS if TARGET_SIZE[name] == size)
-        found = [r.is_found for r in faulty if r.has_target_size and r.pair["fault"]["size"] == size]
-        title = f"{_percent(DETECTION_TARGET)} of gains of {_percent(size)} in {precisions} are found"
+    for precision, size in TARGET_SIZE.items():
+        found = [r.is_found for r in faulty if r.has_target_size and r.pair["precision"] == precision]
+        title = f"{_percent(DETECTION_TARGET)} of gains of {_percent(size)} in {precision} are found"
         targets[f"{title}: {sum(found)} of {len(found)}"] = bool(found) and sum(found) >= DETECTION_TARGET * len(found)
+    split = sum(result.origins > 1 for result in faulty)
+    targets[f"no single fault gets several findings: {split} of {len(faulty)}"] = split == 0
     return targets
 
 
@@ -137,6 +142,8 @@ def judge(pairs: list[dict[str, Any]]) -> bool:
         if result.call != "rounding":
             print(f"healthy, but {result.call}: {result}")
     for result in faulty:
+        if result.origins > 1:
+            print(f"several findings: {result}")
         if not result.is_found:
             is_small = result.pair["fault"]["size"] < TARGET_SIZE[result.pair["precision"]]
             print(f"{'missed, below the target size' if is_small else 'missed'}: {result}")
@@ -144,6 +151,8 @@ def judge(pairs: list[dict[str, Any]]) -> bool:
     _print_healthy(healthy)
     _print_faults(faulty)
     print(f"\n{len(pairs) - len(reached)} gains changed no value, and are left out.")
+    unseen = [result.is_found for result in faulty if result.has_target_size and result.pair["part"] == "unseen"]
+    print(f"In the models that set no threshold, {sum(unseen)} of {len(unseen)} gains of the target size are found.")
     targets = _targets(healthy, faulty)
     for title, is_met in targets.items():
         print(f"{'met' if is_met else 'MISSED':8}{title}")

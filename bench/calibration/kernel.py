@@ -19,6 +19,7 @@ class State:
     gain: Gain | None = None
     step: int = 0
     has_changed_values: bool = False
+    reaches_loss: bool = False  # a router may return logits that nothing reads
 
 
 state = State()
@@ -26,6 +27,7 @@ state = State()
 
 def _apply(x: Tensor, direction: str) -> Tensor:
     gain = state.gain
+    state.reaches_loss |= direction == "backward"
     if gain is None or not gain.size or (gain.direction, gain.step) != (direction, state.step):
         return x.clone()
     exact = x.double()

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-PRETRAINED = "distilbert/distilgpt2"
 CLASSES = 10
 CHOSEN_EXPERTS = 2
 
@@ -219,23 +218,7 @@ class Recurrent(nn.Module):
         return self.head(x)
 
 
-def _pretrained(other_kernel: bool) -> nn.Module:
-    from transformers import AutoModelForCausalLM
-
-    model: nn.Module = AutoModelForCausalLM.from_pretrained(
-        PRETRAINED,
-        attn_implementation="sdpa" if other_kernel else "eager",
-        attn_pdrop=0.0,
-        embd_pdrop=0.0,
-        resid_pdrop=0.0,
-        use_cache=False,
-    )
-    return model.train()
-
-
 def build(architecture: str, shape: Shape, other_kernel: bool) -> nn.Module:
-    if architecture == "distilgpt2":
-        return _pretrained(other_kernel)
     if architecture == "convolutional":
         return Convolutional(shape, other_kernel)
     if architecture == "recurrent":

@@ -19,7 +19,8 @@ TARGET_SIZE = {"float32": 1e-4, "bfloat16": 1e-2, "autocast": 1e-2}
 TARGET_SIZE_SHARE = 0.6
 
 # A part is recorded by one command. These are their shares of the pairs.
-PARTS = {"single": 0.78, "ranks": 0.15, "pretrained": 0.02, "inductor": 0.05}
+PARTS = {"single": 0.65, "ranks": 0.125, "pretrained": 0.017, "inductor": 0.042, "unseen": 0.166}
+PRETRAINED = {"distilgpt2": "distilbert/distilgpt2", "minilm": "sentence-transformers/all-MiniLM-L6-v2"}
 
 # BatchNorm's statistics depend on how the batch is split, so that model has no twin that splits it.
 TWINS: dict[str, dict[str, tuple[str, ...]]] = {
@@ -38,6 +39,14 @@ TWINS: dict[str, dict[str, tuple[str, ...]]] = {
     },
     "pretrained": {"distilgpt2": ("kernel", "accumulation")},
     "inductor": {"decoder": ("inductor",)},
+    # No threshold is set on these.
+    "unseen": {
+        "vit": ("kernel", "accumulation"),
+        "bart": ("kernel", "accumulation"),
+        "olmoe": ("kernel", "accumulation"),
+        "mamba": ("accumulation",),
+        "minilm": ("kernel", "accumulation"),
+    },
 }
 
 
@@ -80,8 +89,8 @@ class Run:
         return self.folder(corpus).with_suffix(".json")
 
 
-def _steps(part: str, number: int, chance: random.Random) -> int:
-    if part == "pretrained":
+def _steps(architecture: str, number: int, chance: random.Random) -> int:
+    if architecture in PRETRAINED:
         return chance.randint(1, 2)
     # 13 and 29 share no factor with the number of architectures or precisions, so the long runs visit them all.
     return 50 if number % 29 == 10 else 20 if number % 13 == 6 else chance.randint(2, 5)
@@ -94,7 +103,7 @@ def _healthy_runs(part: str, seed: int) -> Iterator[Run]:
         job_seed = chance.getrandbits(31)
         shape_seed = 0 if part == "inductor" else job_seed  # other sizes would be compiled again
         optimizer = chance.choice(("adamw", "sgd"))
-        job = Job(architecture, precision, optimizer, _steps(part, number, chance), job_seed, shape_seed)
+        job = Job(architecture, precision, optimizer, _steps(architecture, number, chance), job_seed, shape_seed)
         for twin in TWINS[part][architecture]:
             # The kernel is in some healthy twins too, so that its presence gives no fault away.
             yield Run(job, twin, Gain(chance.random()) if chance.random() < 0.4 else None)

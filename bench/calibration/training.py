@@ -12,8 +12,8 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn import functional
 
-from . import kernel, models, rewrite
-from .plan import Job, Run
+from . import kernel, library_models, models, rewrite
+from .plan import PRETRAINED, TWINS, Job, Run
 
 Batch = tuple[Tensor, Tensor]
 DTYPES = {"float64": torch.float64, "float32": torch.float32, "bfloat16": torch.bfloat16, "autocast": torch.float32}
@@ -28,21 +28,22 @@ TEXT = (
 
 
 @functools.cache
-def _text_tokens() -> Tensor:
+def _text_tokens(architecture: str) -> Tensor:
     from transformers import AutoTokenizer
 
-    tokenizer: Any = AutoTokenizer.from_pretrained(models.PRETRAINED)
+    tokenizer: Any = AutoTokenizer.from_pretrained(PRETRAINED[architecture])
     return torch.tensor(tokenizer(TEXT).input_ids)
 
 
 def batches(job: Job) -> list[Batch]:
     """Inputs and targets for each step. There is something to learn in them, so the loss falls as a real one does."""
     shape, generator = models.Shape.draw(job.shape_seed), torch.Generator().manual_seed(job.seed)
-    if job.architecture == "distilgpt2":
-        windows = _text_tokens().unfold(0, 17, 1)
+    if job.architecture in PRETRAINED:
+        windows = _text_tokens(job.architecture).unfold(0, 17, 1)
         rows = windows[torch.randint(len(windows), (job.steps, 4), generator=generator)]
-        return [(row[:, :-1].clone(), row[:, 1:].clone()) for row in rows]
-    if job.architecture == "convolutional":
+        targets = rows[..., 1:] if job.architecture == "distilgpt2" else rows[..., 1:] % models.CLASSES
+        return [(x.clone(), y.clone()) for x, y in zip(rows[..., :-1], targets, strict=True)]
+    if job.architecture in ("convolutional", "vit"):
         patterns = torch.randn(models.CLASSES, 3, 12, 12, generator=generator)
         labels = torch.randint(models.CLASSES, (job.steps, shape.batch), generator=generator)
         images = 0.5 * patterns[labels] + torch.randn(*labels.shape, 3, 12, 12, generator=generator)
@@ -88,7 +89,8 @@ def _build(run: Run) -> tuple[nn.Module, list[str]]:
     """The run's model, and the names that it and the reference have for the module that holds the kernel."""
     job = run.job
     torch.manual_seed(job.seed)
-    model: Any = models.build(job.architecture, models.Shape.draw(job.shape_seed), run.twin == "kernel")
+    build = models.build if job.architecture in TWINS["single"] else library_models.build
+    model: Any = build(job.architecture, models.Shape.draw(job.shape_seed), run.twin == "kernel")
     model.to(DTYPES[job.precision])
     reference_names: dict[str, list[str]] = {}
     if run.twin == "rewrite":
@@ -112,7 +114,7 @@ def _build(run: Run) -> tuple[nn.Module, list[str]]:
 
 
 def _optimizer(job: Job, model: nn.Module) -> torch.optim.Optimizer:
-    scale = random.Random(job.seed).choice((0.3, 1.0, 2.0)) * (0.03 if job.architecture == "distilgpt2" else 1)
+    scale = random.Random(job.seed).choice((0.3, 1.0, 2.0)) * (0.03 if job.architecture in PRETRAINED else 1)
     if job.optimizer == "adamw":
         return torch.optim.AdamW(model.parameters(), lr=1e-3 * scale, weight_decay=0.1)
     return torch.optim.SGD(model.parameters(), lr=0.03 * scale, momentum=0.9)

@@ -31,7 +31,7 @@ def record(run: Run, corpus: Path) -> None:
     data = training.batches(run.job)
     with firstdiff.record(run.folder(corpus)):
         _, names = training.train(run, data)
-    has_changed_values = torch.tensor(int(kernel.state.has_changed_values))
+    has_changed_values = torch.tensor(int(kernel.state.has_changed_values and kernel.state.reaches_loss))
     if dist.is_initialized():
         dist.all_reduce(has_changed_values)
     if RANK == 0:
