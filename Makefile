@@ -60,7 +60,7 @@ test-c: $(VENV)/has-build
 	$(tools)/ctest --test-dir $(BUILD)/sanitize --parallel $(JOBS) --output-on-failure --no-tests=error
 
 # The tests that start threads. ThreadSanitizer cannot run where addresses are too random.
-threaded_tests = test_record_recorder test_gpu_recorder test_fingerprint_layout test_diff_ranks
+threaded_tests = test_record_recorder test_gpu_recorder test_fingerprint_layout test_diff_ranks test_spill
 test-threads: $(VENV)/has-build
 	$(call compile,$(BUILD)/threads,-DFIRSTDIFF_SANITIZE_THREADS=ON -DCMAKE_BUILD_TYPE=Debug,$(threaded_tests))
 	$$(setarch -R true 2>/dev/null && echo setarch -R) $(tools)/ctest --test-dir $(BUILD)/threads \

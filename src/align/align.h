@@ -36,8 +36,10 @@ static inline uint64_t fd_module_key(const fd_site *site) {
 const fd_site_keys *fd_find_keys(const fd_node *node);
 
 static inline const fd_site_keys *fd_keys_of(const fd_node *node) {
-    const fd_site_keys *const *known = fd_trace_of(node)->site_keys;
-    const fd_site_keys *keys = known ? known[node->op->site->index] : NULL;
+    /* Another thread may be at another step of the trace. */
+    const fd_site_keys **known = __atomic_load_n(&fd_trace_of(node)->site_keys, __ATOMIC_ACQUIRE);
+    const fd_site_keys *keys =
+        known ? __atomic_load_n(&known[node->op->site->index], __ATOMIC_ACQUIRE) : NULL;
     return keys ? keys : fd_find_keys(node);
 }
 
@@ -65,12 +67,6 @@ fd_value *fd_counterpart(const fd_value *value);
 
 /* The same step of the other run, or NULL. */
 fd_step_graph *fd_partner_graph(const fd_step_graph *graph);
-
-/* Loads and aligns the steps of several ranks at once, on threads. */
-
-/* Does, for the steps from `first` to `last` of these traces of run A and of their partners, what
- * would otherwise be done on demand. So it changes no result. */
-void fd_prepare_steps(const fd_rank_traces *traces, int64_t first, int64_t last);
 
 /* Which loss, gradient, parameter, buffer or optimizer state of one run is which of the other. */
 

@@ -53,7 +53,9 @@ static void index_sources(fd_rank_trace *trace) {
             trace->sources_key += fd_mix(fd_hash_string(fact->key), fd_hash_string(fact->value));
         }
     }
-    trace->site_keys = FD_NEW(trace->run_view->arena, const fd_site_keys *, process->sites.count);
+    __atomic_store_n(&trace->site_keys,
+                     FD_NEW(trace->run_view->arena, const fd_site_keys *, process->sites.count),
+                     __ATOMIC_RELEASE);
 }
 
 static void find_keys(void *context) {
@@ -72,12 +74,13 @@ static void find_keys(void *context) {
         number = run_view->keys.count;
         fd_map_put(run_view->arena, &run_view->key_numbers, place, number);
     }
-    trace->site_keys[site->index] = run_view->keys.items[number - 1];
+    __atomic_store_n(&trace->site_keys[site->index], run_view->keys.items[number - 1],
+                     __ATOMIC_RELEASE);
 }
 
 const fd_site_keys *fd_find_keys(const fd_node *node) {
     fd_with_lock(fd_trace_of(node)->run_view->lock, find_keys, (void *)node);
-    return fd_trace_of(node)->site_keys[node->op->site->index];
+    return __atomic_load_n(&fd_trace_of(node)->site_keys[node->op->site->index], __ATOMIC_ACQUIRE);
 }
 
 uint64_t fd_mix_arguments(uint64_t key, const fd_op *op) {

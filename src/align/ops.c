@@ -20,7 +20,6 @@
 #include "base/assert.h"
 #include "base/hash.h"
 #include "base/occurrence.h"
-#include "base/workers.h"
 
 typedef FD_VECTOR(fd_node *) node_list;
 
@@ -273,7 +272,7 @@ fd_node *fd_partner(fd_node *node) {
         fd_step_graph *other = fd_partner_graph(graph);
         if (other) {
             other->is_aligned = true;
-            alignment state = {0};
+            alignment state = {.scratch.spill = graph->step.arena.spill};
             state.graphs[fd_side_of(node)] = graph;
             state.graphs[1 - fd_side_of(node)] = other;
             const fd_status status = fd_catch_oom(align, &state, NULL);
@@ -325,44 +324,4 @@ size_t fd_count_calls(const fd_node *node, bool in_other_run) {
         count += fd_keys_of(&graph->nodes[i])->near == line;
     }
     return count;
-}
-
-/* Aligning fewer records than this takes less time than starting a thread. */
-enum { RECORDS_FOR_A_THREAD = 1000 };
-
-typedef struct step_range {
-    const fd_rank_traces *traces;
-    int64_t first;
-    int64_t last;
-} step_range;
-
-static void prepare_rank(void *context, size_t index) {
-    const step_range *range = context;
-    for (int64_t step = range->first; step <= range->last; step++) {
-        const fd_step_graph *graph = fd_load_step(range->traces->items[index], step);
-        if (graph && graph->step.op_count) {
-            fd_partner(graph->nodes);
-        }
-    }
-}
-
-void fd_prepare_steps(const fd_rank_traces *traces, int64_t first, int64_t last) {
-    size_t records = 0;
-    for (size_t i = 0; i < traces->count; i++) {
-        const fd_step_entry *entry = fd_step_entry_of(traces->items[i], last);
-        records += entry ? entry->op_count : 0;
-    }
-    if (traces->count < 2 || records < (size_t)2 * RECORDS_FOR_A_THREAD) {
-        return;
-    }
-    const size_t cores = fd_core_count();
-    const size_t worthwhile = records / RECORDS_FOR_A_THREAD;
-    fd_run_view *const run_views[] = {traces->items[0]->run_view,
-                                      traces->items[0]->partner->run_view};
-    pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-    run_views[0]->lock = run_views[1]->lock = &lock;
-    fd_share_work(traces->count, worthwhile < cores ? worthwhile : cores, prepare_rank,
-                  &(step_range){traces, first, last});
-    run_views[0]->lock = run_views[1]->lock = NULL;
-    pthread_mutex_destroy(&lock);
 }

@@ -9,17 +9,24 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "base/spill.h"
+
 enum {
     SHARED_BLOCK = 32 << 10,
     SIZE_CLASSES = 48,
     MOST_SPARE_BYTES = 128 << 20,
-    HUGE_PAGE = 2 << 20
+    HUGE_PAGE = 2 << 20,
+    SMALLEST_FILE = 256 << 10,
+    LARGEST_SHARED_FILE = 64 << 20
 };
 
+/* In an arena that has spilled, a large request gets a part of a file, after a header that is in
+ * no list and has no capacity. */
 typedef struct fd_block {
     _Alignas(FD_ALIGNMENT) struct fd_block *previous;
     struct fd_block *next;
     size_t capacity;
+    void *file; /* if it is not NULL, the block stands for that and holds nothing itself */
 } fd_block;
 
 struct fd_spares {
@@ -55,6 +62,16 @@ static void free_blocks(fd_block *block) {
     }
 }
 
+static void free_spares(fd_spares *spares) {
+    pthread_mutex_lock(&spares->lock);
+    for (int i = 0; i < SIZE_CLASSES; i++) {
+        free_blocks(spares->by_class[i]);
+        spares->by_class[i] = NULL;
+    }
+    spares->bytes = 0;
+    pthread_mutex_unlock(&spares->lock);
+}
+
 fd_status fd_catch_oom_recycling(fd_status (*body)(void *context, fd_error *error), void *context,
                                  fd_error *error) {
     fd_spares own = {.lock = PTHREAD_MUTEX_INITIALIZER};
@@ -65,9 +82,7 @@ fd_status fd_catch_oom_recycling(fd_status (*body)(void *context, fd_error *erro
 #endif
     const fd_status status = fd_catch_oom(body, context, error);
     recycled = outer;
-    for (int i = 0; i < SIZE_CLASSES; i++) {
-        free_blocks(own.by_class[i]);
-    }
+    free_spares(&own);
     return status;
 }
 
@@ -126,6 +141,17 @@ static fd_block *allocate_block(size_t capacity) {
     return block;
 }
 
+static void add_block(fd_arena *arena, fd_block *block, size_t capacity, void *file) {
+    *block = (fd_block){.next = arena->blocks, .capacity = capacity, .file = file};
+    if (block->next) {
+        block->next->previous = block;
+    }
+    arena->blocks = block;
+    if (arena->spill && !file) {
+        arena->spill->heap_bytes += capacity;
+    }
+}
+
 static void *new_block(fd_arena *arena, size_t size) {
     const int number = recycled ? class_of(size) : SIZE_CLASSES;
     const size_t capacity = number < SIZE_CLASSES ? class_size(number) : size;
@@ -134,11 +160,7 @@ static void *new_block(fd_arena *arena, size_t size) {
     if (!block) {
         fd_throw_oom();
     }
-    *block = (fd_block){.next = arena->blocks, .capacity = capacity};
-    if (block->next) {
-        block->next->previous = block;
-    }
-    arena->blocks = block;
+    add_block(arena, block, capacity, NULL);
     arena->bytes += size;
     return block + 1;
 }
@@ -147,6 +169,9 @@ static void *resize_block(fd_arena *arena, void *items, size_t old_size, size_t 
     fd_block *block = realloc((fd_block *)items - 1, sizeof *block + size);
     if (!block) {
         fd_throw_oom();
+    }
+    if (arena->spill) {
+        arena->spill->heap_bytes += size - block->capacity;
     }
     block->capacity = size;
     *(block->previous ? &block->previous->next : &arena->blocks) = block;
@@ -157,13 +182,80 @@ static void *resize_block(fd_arena *arena, void *items, size_t old_size, size_t 
     return block + 1;
 }
 
+/* NULL if there can be none. */
+static char *new_file(fd_arena *arena, size_t size) {
+    fd_block *block = malloc(sizeof *block);
+    char *file = block ? fd_spill_map(arena->spill, size) : NULL;
+    if (!file) {
+        free(block);
+        return NULL;
+    }
+    add_block(arena, block, size, file);
+    if (recycled) {
+        free_spares(recycled);
+    }
+    return file;
+}
+
+/* Makes a file the place that requests are served from. Returns whether it could. */
+static bool share_file(fd_arena *arena, size_t wanted) {
+    size_t size = SMALLEST_FILE;
+    while (size < wanted && size < LARGEST_SHARED_FILE) {
+        size *= 2;
+    }
+    char *start = new_file(arena, size);
+    if (start) {
+        arena->file_next = start;
+        arena->file_room = size;
+    }
+    return start;
+}
+
+void fd_arena_expect(fd_arena *arena, size_t size) {
+    if (arena->spill && size > fd_shared_heap_bytes(arena->spill)) {
+        share_file(arena, size);
+    }
+}
+
+/* An arena that has gone to files stays there. */
+static bool needs_file(const fd_arena *arena, size_t size) {
+    return arena->spill && (arena->file_next || !fd_fits_in_heap(arena->spill, size));
+}
+
+static size_t aligned(size_t size) {
+    return (size + FD_ALIGNMENT - 1) & ~(size_t)(FD_ALIGNMENT - 1);
+}
+
+static void *take_from_file(fd_arena *arena, size_t size) {
+    const size_t total = sizeof(fd_block) + aligned(size);
+    fd_block *header = NULL;
+    if (total > arena->file_room && total > LARGEST_SHARED_FILE / 4) {
+        header = (fd_block *)new_file(arena, total);
+    } else if (total <= arena->file_room || share_file(arena, arena->bytes + total)) {
+        header = (fd_block *)arena->file_next;
+        arena->file_next += total;
+        arena->file_room -= total;
+    }
+    if (!header) {
+        return NULL;
+    }
+    *header = (fd_block){0};
+    arena->bytes += size;
+    return header + 1;
+}
+
+static void *take_block(fd_arena *arena, size_t size) {
+    void *start = needs_file(arena, size) ? take_from_file(arena, size) : NULL;
+    return start ? start : new_block(arena, size);
+}
+
 static void *take(fd_arena *arena, size_t size) {
     if (size >= FD_OWN_BLOCK) {
-        return new_block(arena, size);
+        return take_block(arena, size);
     }
-    size = (size + FD_ALIGNMENT - 1) & ~(size_t)(FD_ALIGNMENT - 1);
+    size = aligned(size);
     if (!arena->next || size > arena->room) {
-        arena->next = new_block(arena, SHARED_BLOCK);
+        arena->next = take_block(arena, SHARED_BLOCK);
         arena->room = SHARED_BLOCK;
     }
     char *start = arena->next;
@@ -220,7 +312,8 @@ void *fd_grow(fd_arena *arena, void *items, size_t *capacity, size_t needed, siz
     const size_t old_size = *capacity * size;
     const size_t new_size = total_size(grown, size);
     void *moved = NULL;
-    if (items && old_size >= FD_OWN_BLOCK) {
+    if (items && old_size >= FD_OWN_BLOCK && ((fd_block *)items - 1)->capacity &&
+        !needs_file(arena, new_size - old_size)) {
         moved = resize_block(arena, items, old_size, new_size);
     } else {
         moved = take(arena, new_size);
@@ -250,10 +343,15 @@ static bool recycle(fd_block *block) {
 
 void fd_arena_free(fd_arena *arena) {
     fd_block *block = arena->blocks;
-    *arena = (fd_arena){0};
+    *arena = (fd_arena){.spill = arena->spill};
     while (block) {
         fd_block *next = block->next;
-        if (!recycle(block)) {
+        if (block->file) {
+            fd_spill_unmap(arena->spill, block->file, block->capacity);
+        } else if (arena->spill) {
+            arena->spill->heap_bytes -= block->capacity;
+        }
+        if (block->file || !recycle(block)) {
             free(block);
         }
         block = next;

@@ -21,6 +21,11 @@ typedef struct fd_arena {
     char *next;
     size_t room;
     size_t bytes;
+    /* If this is set before its first use, the arena keeps to that budget, also after it is freed.
+     */
+    struct fd_spill *spill;
+    char *file_next; /* NULL until it has gone to files */
+    size_t file_room;
 } fd_arena;
 
 fd_status fd_catch_oom(fd_status (*body)(void *context, fd_error *error), void *context,
@@ -50,6 +55,9 @@ char *fd_copy_string(fd_arena *arena, const char *text, size_t length)
 char *fd_format(fd_arena *arena, const char *format, ...) FD_PRINTF(2);
 char *fd_vformat(fd_arena *arena, const char *format, va_list arguments);
 void fd_arena_free(fd_arena *arena);
+/* Says that an arena will grow by about so much. If that is over half of its budget, it goes to
+ * files from the start, and leaves the heap to smaller ones. */
+void fd_arena_expect(fd_arena *arena, size_t size);
 
 /* As fd_allocate, but not zeroed. */
 static inline void *fd_take_room(fd_arena *arena, size_t count, size_t size) {

@@ -2,6 +2,7 @@
 #include <stdlib.h>
 #include <unistd.h>
 
+#include "base/paging.h"
 #include "base/text.h"
 #include "cli/cli.h"
 #include "cli/job.h"
@@ -131,6 +132,7 @@ int main(int argc, char **argv) {
     fd_cli cli = {.argc = argc - 1, .argv = argv + 1};
     reserve_standard_streams();
     fd_prepare_signals(&cli);
+    fd_allow_paging();
     fd_open_terminal(&cli);
 
     fd_error error = {{0}};

@@ -6,6 +6,7 @@
 #include "analysis/ops/results.h"
 #include "analysis/ops/walk.h"
 #include "analysis/rollouts/by_token.h"
+#include "base/spill.h"
 #include "catalogue/catalogue.h"
 #include "driver/loop.h"
 #include "firstdiff/replicas.h"
@@ -51,7 +52,8 @@ static bool fits_in_memory(const fd_analysis *analysis, int64_t step) {
             bytes += fd_graph_bytes(fd_step_entry_of(traces->items[i], step));
         }
     }
-    return bytes <= analysis->budget || analysis->run_views[0].traces.count == 1;
+    return bytes <= fd_search_budget(analysis->run_views) ||
+           analysis->run_views[0].traces.count == 1;
 }
 
 /* Whether the op comparer has left open if the runs differ by rounding or by a fault. */
@@ -96,6 +98,7 @@ static fd_status analyze(void *context, fd_error *error) {
     fd_analysis *analysis = &call->analysis;
     fd_report *report = analysis->report;
     FD_TRY(fd_memory_budget(&analysis->budget, error));
+    analysis->arena.spill->budget = analysis->budget;
     for (int side = 0; side < 2; side++) {
         report->runs[side] =
             fd_report_format(report, "%s", call->folders[side] ? call->folders[side] : "");
@@ -103,6 +106,7 @@ static fd_status analyze(void *context, fd_error *error) {
             continue;
         }
         fd_run *run = &analysis->runs[side];
+        run->spill = analysis->arena.spill;
         FD_TRY(fd_run_open(call->folders[side], run, error));
         fd_measure_coverage(report, run);
         for (size_t i = 0; i < run->problems.count; i++) {
@@ -154,6 +158,8 @@ static fd_status ask(const char *const folders[2], fd_question question, const f
     request call = {.analysis = {.options = fd_options_or_defaults(options), .report = report},
                     .folders = folders};
     fd_analysis *analysis = &call.analysis;
+    fd_spill spill = {0};
+    analysis->arena.spill = analysis->scratch.spill = &spill;
     fd_walk walk = fd_new_walk(&analysis->arena, &analysis->scratch, report);
     analysis->walk = &walk;
     const fd_status status = fd_catch_oom_recycling(analyze, &call, error);
@@ -163,6 +169,7 @@ static fd_status ask(const char *const folders[2], fd_question question, const f
     fd_run_close(&analysis->runs[1]);
     fd_arena_free(&analysis->scratch);
     fd_arena_free(&analysis->arena);
+
     if (status == FD_OK) {
         *out = report;
     } else {

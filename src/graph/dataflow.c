@@ -5,8 +5,10 @@
  * write and x's write, and an allocation for the two elements that nothing wrote. */
 #include "graph/dataflow.h"
 
+#include "graph/write_index.h"
+
 /* A buffer that gets one row in each step would otherwise load the whole run. */
-enum { MOST_STEPS_BACK = 64, MOST_WRITES_TRIED = 1 << 16 };
+enum { MOST_STEPS_BACK = 64, MOST_TRIES = 1 << 17 };
 
 static fd_value *last_write_before_step(const fd_value *latest, fd_sources *sources) {
     const int64_t step = latest->access->earlier_step;
@@ -23,10 +25,8 @@ static fd_value *last_write_before_step(const fd_value *latest, fd_sources *sour
 
 /* Takes the write's bytes from those still wanted. Returns whether it had any of them. */
 static bool take_bytes(fd_flow *flow, const fd_value *read, const fd_value *write, bool *is_exact) {
-    if (!fd_span_overlaps(fd_access_hull(read->access), fd_access_hull(write->access))) {
-        return false;
-    }
-    if (fd_same_view(read->access, write->access)) {
+
+    if (fd_covers(write->access, read->access)) {
         flow->wanted.count = 0;
         return true;
     }
@@ -44,27 +44,10 @@ static bool take_bytes(fd_flow *flow, const fd_value *read, const fd_value *writ
     return true;
 }
 
-static bool covers(const fd_access *write, const fd_access *read) {
-    const fd_span written = fd_access_hull(write);
-    const fd_span wanted = fd_access_hull(read);
-    return wanted.start < wanted.end && written.start <= wanted.start &&
-           wanted.end <= written.end && (write->layout->is_dense || fd_same_view(read, write));
-}
-
-/* Most reads see just one write of their own step, and that takes no spans. Returns where a pointer
- * to it lies, or NULL. */
-static fd_value **only_source(fd_value *read) {
-    const fd_span wanted = fd_access_hull(read->access);
-    fd_value **link = &read->previous_write;
-    for (int tried = 0; *link && tried < MOST_WRITES_TRIED &&
-                        !fd_span_overlaps(wanted, fd_access_hull((*link)->access));
-         tried++) {
-        link = &(*link)->previous_write;
-    }
-    const fd_value *write = *link;
-    return write && covers(write->access, read->access) && fd_kind_of(write->node) != FD_ALLOCATE
-               ? link
-               : NULL;
+/* Most reads see just one write, and that takes no spans. */
+static bool is_only_source(const fd_value *write, const fd_value *read) {
+    return write && fd_covers(write->access, read->access) &&
+           fd_kind_of(write->node) != FD_ALLOCATE;
 }
 
 fd_sources fd_sources_of(fd_flow *flow, fd_value *read) {
@@ -77,23 +60,28 @@ fd_sources fd_sources_of(fd_flow *flow, fd_value *read) {
         sources.is_lost = true;
         return sources;
     }
-    fd_value **only = only_source(read);
-    if (only) {
-        sources.writes = (fd_values){only, 1, 1};
+    if (is_only_source(read->previous_write, read)) {
+        sources.writes = (fd_values){&read->previous_write, 1, 1};
         return sources;
     }
     bool is_exact = fd_access_spans(flow->arena, read->access, &flow->wanted);
-    const fd_value *latest = read;
-    for (int steps = 0, tried = 0; flow->wanted.count; tried++) {
-        fd_value *write = latest->previous_write;
-        if (tried == MOST_WRITES_TRIED || (!write && steps++ == MOST_STEPS_BACK)) {
+    const fd_value *in_step = read;
+    fd_value *next = read->previous_write;
+    for (int steps = 0, tries = MOST_TRIES; flow->wanted.count;) {
+        const fd_span hull = {flow->wanted.items[0].start,
+                              flow->wanted.items[flow->wanted.count - 1].end};
+        fd_value *write = fd_latest_overlap(next, hull, &tries);
+        if (!write && (tries <= 0 || steps++ == MOST_STEPS_BACK)) {
             sources.is_lost = true;
             break;
         }
-        write = write ? write : last_write_before_step(latest, &sources);
         if (!write) {
-            sources.has_gap = is_exact && !sources.is_lost;
-            break;
+            in_step = next = last_write_before_step(in_step, &sources);
+            if (!next) {
+                sources.has_gap = is_exact && !sources.is_lost;
+                break;
+            }
+            continue;
         }
         if (take_bytes(flow, read, write, &is_exact)) {
             if (fd_kind_of(write->node) != FD_ALLOCATE) {
@@ -102,7 +90,7 @@ fd_sources fd_sources_of(fd_flow *flow, fd_value *read) {
                 sources.allocation = write;
             }
         }
-        latest = write;
+        next = write->previous_write;
     }
     return sources;
 }

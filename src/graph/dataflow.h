@@ -21,6 +21,14 @@ typedef struct fd_flow {
     fd_spans rest;
 } fd_flow;
 
+/* Whether a write is sure to hold all the bytes of a read of its storage. */
+static inline bool fd_covers(const fd_access *write, const fd_access *read) {
+    const fd_span written = fd_access_hull(write);
+    const fd_span wanted = fd_access_hull(read);
+    return wanted.start < wanted.end && written.start <= wanted.start &&
+           wanted.end <= written.end && (write->layout->is_dense || fd_same_view(read, write));
+}
+
 /* A write is its own source. */
 fd_sources fd_sources_of(fd_flow *flow, fd_value *read);
 

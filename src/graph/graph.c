@@ -132,12 +132,14 @@ static void list_graph(void *context) {
     load_request *request = context;
     fd_run_view *run_view = request->trace->run_view;
     FD_RESERVE(run_view->arena, run_view->loaded, run_view->loaded.count + 1);
-    fd_arena arena = {0};
+    fd_arena arena = {.spill = request->trace->process->run->spill};
     request->graph = FD_NEW(&arena, fd_step_graph, 1);
-    *request->graph = (fd_step_graph){.step.arena = arena,
-                                      .trace = request->trace,
-                                      .entry = request->entry,
-                                      .number = request->entry->number + run_view->shift};
+    *request->graph =
+        (fd_step_graph){.step.arena = arena,
+                        .trace = request->trace,
+                        .entry = request->entry,
+                        .cache_slot = fd_cache_slot_of(request->trace, request->entry),
+                        .number = request->entry->number + run_view->shift};
     run_view->loaded.items[run_view->loaded.count++] = request->graph;
 }
 
@@ -208,16 +210,9 @@ fd_node *fd_next_node(const fd_node *node) {
                : fd_load_node(fd_trace_of(node), node->op->serial + 1);
 }
 
-bool fd_was_seen(const fd_value *value) {
-    const fd_step_graph *graph = value->node->graph;
-    const uint8_t *seen = fd_cache_slot_of(graph->trace, graph->entry)->seen;
-    const size_t index = (size_t)(value - graph->values);
-    return seen && (seen[index / 8] >> (index % 8) & 1);
-}
-
 void fd_set_seen(const fd_value *value) {
     const fd_step_graph *graph = value->node->graph;
-    fd_cache_slot *cache_slot = fd_cache_slot_of(graph->trace, graph->entry);
+    fd_cache_slot *cache_slot = graph->cache_slot;
     if (!cache_slot->seen) {
         cache_slot->seen =
             FD_NEW(graph->trace->run_view->arena, uint8_t, graph->value_count / 8 + 1);

@@ -47,15 +47,20 @@ typedef struct fd_step_graph {
     fd_step step;
     struct fd_rank_trace *trace;
     const fd_step_entry *entry;
+    struct fd_cache_slot *cache_slot;
     int64_t number; /* in run A's count */
     fd_node *nodes;
     fd_value *values;
     size_t value_count;
     fd_values marked[FD_ROLE_COUNT];
-    fd_map last_writes; /* by storage; indices into `values`, from 1 */
-    fd_map contents;    /* every value that it holds, filled on demand */
-    fd_map results;     /* by content: their storage from 1, or all ones; filled on demand */
-    fd_map launches;    /* filled on demand */
+    fd_map last_writes;      /* by storage; indices into `values`, from 1 */
+    fd_map contents;         /* every value that it holds, filled on demand */
+    fd_map results;          /* by content: their storage from 1, or all ones; filled on demand */
+    fd_map launches;         /* filled on demand */
+    fd_map indexed_storages; /* these two: see write_index.c */
+    FD_VECTOR(struct fd_write_index) write_indexes;
+    uint8_t *plain; /* one for each value, or NULL; see analysis/ops/plain.c */
+    bool has_links; /* a value has a `downstream` or an `ancestry` */
     bool is_aligned;
     bool races_are_marked;
     bool was_used; /* since the end of the last step */
@@ -74,9 +79,10 @@ typedef struct fd_rank_trace {
     struct fd_rank_trace *partner;
     fd_cache_slot *cache_slots; /* one for each of the process's steps */
     const struct fd_site_keys **site_keys;
-    fd_map listed_names;  /* see fd_rename_listed_state */
-    uint64_t sources_key; /* a hash of its source files */
-    bool is_pinned;       /* its graphs stay loaded when its batch of ranks is done */
+    fd_map listed_names;               /* see fd_rename_listed_state */
+    struct fd_carried_writes *carried; /* see analysis/ops/plain.c */
+    uint64_t sources_key;              /* a hash of its source files */
+    bool is_pinned;                    /* its graphs stay loaded when its batch of ranks is done */
 } fd_rank_trace;
 
 typedef FD_VECTOR(fd_rank_trace *) fd_rank_traces;
@@ -128,7 +134,13 @@ fd_node *fd_load_node(fd_rank_trace *trace, uint64_t serial);
 /* Tests a step's checksums, until the run view has read enough for that to take a while. */
 void fd_verify_step(fd_rank_trace *trace, int64_t number);
 
-bool fd_was_seen(const fd_value *value);
+static inline bool fd_was_seen(const fd_value *value) {
+    const fd_step_graph *graph = value->node->graph;
+    const uint8_t *seen = graph->cache_slot->seen;
+    const size_t index = (size_t)(value - graph->values);
+    return seen && (seen[index / 8] >> (index % 8) & 1);
+}
+
 void fd_set_seen(const fd_value *value);
 
 /* A hash of dtype, size and digest. Equal for equal values, however they are reshaped. */

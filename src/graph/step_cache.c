@@ -5,8 +5,9 @@
 
 #include <stdlib.h>
 
-/* BYTES_FOR_A_RECORD is a decoded op with its node and values, as measured on transformer steps. */
-enum { DEFAULT_MEGABYTES = 256, MOST_MEGABYTES = 1 << 30, BYTES_FOR_A_RECORD = 600, MOST_FAR = 64 };
+#include "base/spill.h"
+
+enum { DEFAULT_MEGABYTES = 256, MOST_MEGABYTES = 1 << 30, MOST_FAR = 64 };
 
 fd_status fd_memory_budget(size_t *bytes, fd_error *error) {
     const char *text = getenv("FIRSTDIFF_MEMORY_MB");
@@ -22,8 +23,9 @@ fd_status fd_memory_budget(size_t *bytes, fd_error *error) {
     return FD_OK;
 }
 
-size_t fd_graph_bytes(const fd_step_entry *entry) {
-    return entry && !entry->is_dropped ? entry->op_count * BYTES_FOR_A_RECORD : 0;
+size_t fd_search_budget(const fd_run_view *run_view) {
+    const size_t least = (size_t)DEFAULT_MEGABYTES << 20;
+    return run_view->budget > least ? run_view->budget : least;
 }
 
 static void clear_dangling_links(const fd_step_graph *graph) {
@@ -44,7 +46,7 @@ static void free_dropped(fd_run_view *run_view) {
         if (graph->stays) {
             run_view->loaded.items[kept++] = graph;
         } else {
-            fd_cache_slot_of(graph->trace, graph->entry)->graph = NULL;
+            graph->cache_slot->graph = NULL;
             fd_arena arena = graph->step.arena;
             fd_arena_free(&arena);
         }
@@ -67,7 +69,7 @@ static void drop_graphs(fd_run_view *const run_views[2]) {
     for (size_t i = 0; graph_at(run_views, i); i++) {
         fd_step_graph *graph = graph_at(run_views, i);
 
-        if (graph->stays) {
+        if (graph->stays && graph->has_links) {
             clear_dangling_links(graph);
         }
     }
@@ -92,6 +94,13 @@ void fd_run_view_release(fd_run_view *run_view, fd_run_view *other) {
     drop_graphs(run_views);
 }
 
+void fd_run_view_shrink(fd_run_view *run_view, fd_run_view *other) {
+    const fd_spill *spill = run_view->arena->spill;
+    if (run_view->traces.count > 1 && spill->heap_bytes + spill->file_bytes > spill->budget / 2) {
+        fd_run_view_release(run_view, other);
+    }
+}
+
 /* Earlier steps that are read again and again, such as the one that loaded frozen weights. */
 typedef struct far_steps {
     int64_t numbers[MOST_FAR];
@@ -105,6 +114,15 @@ static bool is_among(const far_steps *far, int64_t number) {
         }
     }
     return false;
+}
+
+static bool is_prepared_ahead(const fd_step_graph *graph, int64_t current_step) {
+    const fd_rank_trace *trace =
+        graph->trace->run_view->side ? graph->trace->partner : graph->trace;
+    const fd_step_entry *entry =
+        graph->number > current_step ? fd_step_entry_of(trace, graph->number) : NULL;
+    const fd_step_graph *of_run_a = entry ? fd_cache_slot_of(trace, entry)->graph : NULL;
+    return of_run_a && of_run_a->plain;
 }
 
 void fd_run_view_trim(fd_run_view *run_view, fd_run_view *other, int64_t current_step) {
@@ -133,7 +151,7 @@ void fd_run_view_trim(fd_run_view *run_view, fd_run_view *other, int64_t current
         fd_step_graph *graph = graph_at(run_views, i);
 
         graph->stays = graph->number == current_step || graph->number == current_step + 1 ||
-                       is_among(&far, graph->number);
+                       is_prepared_ahead(graph, current_step) || is_among(&far, graph->number);
     }
     drop_graphs(run_views);
 }

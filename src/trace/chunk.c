@@ -38,8 +38,6 @@ typedef struct __attribute__((packed)) chunk_header {
 _Static_assert(sizeof(file_header) == FD_FILE_HEADER_BYTES, "the format fixes this size");
 _Static_assert(sizeof(chunk_header) == FD_CHUNK_HEADER_BYTES, "the format fixes this size");
 
-uint32_t fd_checksum(const void *bytes, size_t size) { return crc32(0, bytes, size); }
-
 static fd_status pack(fd_output *output, const fd_bytes *source, uint32_t *size, fd_error *error) {
     if (!output->deflater) {
         z_stream *fresh = FD_NEW(output->arena, z_stream, 1);
@@ -228,22 +226,15 @@ fd_status fd_input_chunk(fd_input *input, uint64_t position, fd_chunk *chunk, fd
     return FD_OK;
 }
 
-static fd_status read_stored(fd_input *input, uint64_t position, const fd_chunk *chunk,
-                             fd_arena *arena, uint8_t **stored, fd_error *error) {
-    const size_t size = (size_t)chunk->packed_size + chunk->plain_size;
-    if (!arena) {
-        fd_bytes_reserve(&input->arena, &input->stored, size);
-    }
-    *stored = arena ? fd_take_room(arena, size, 1) : input->stored.items;
-    FD_TRY(read_at(input, position + FD_CHUNK_HEADER_BYTES, *stored, size, error));
-    return fd_checksum(*stored, size) == chunk->checksum ? FD_OK
-                                                         : FD_DAMAGE(error, input->path, position);
-}
-
+/* Leaves the bytes in `stored`. */
 fd_status fd_input_check(fd_input *input, uint64_t position, const fd_chunk *chunk,
                          fd_error *error) {
-    uint8_t *stored = NULL;
-    return read_stored(input, position, chunk, NULL, &stored, error);
+    const size_t size = (size_t)chunk->packed_size + chunk->plain_size;
+    fd_bytes_reserve(&input->arena, &input->stored, size);
+    FD_TRY(read_at(input, position + FD_CHUNK_HEADER_BYTES, input->stored.items, size, error));
+    return fd_checksum(input->stored.items, size) == chunk->checksum
+               ? FD_OK
+               : FD_DAMAGE(error, input->path, position);
 }
 
 /* zlib's own header and checksum are passed over, since ours covers them. */
@@ -272,12 +263,13 @@ static bool unpack(fd_input *input, const fd_chunk *chunk, uint8_t *stored) {
 fd_status fd_input_payload(fd_input *input, uint64_t position, const fd_chunk *chunk,
                            fd_arena *arena, fd_cursor *unpacked, fd_cursor *plain,
                            fd_error *error) {
-    uint8_t *stored = NULL;
-    FD_TRY(read_stored(input, position, chunk, arena, &stored, error));
+    FD_TRY(fd_input_check(input, position, chunk, error));
+    uint8_t *stored = input->stored.items;
     if (chunk->packed_size < ZLIB_HEADER_BYTES || !unpack(input, chunk, stored)) {
         return FD_DAMAGE(error, input->path, position);
     }
     *unpacked = (fd_cursor){.at = input->unpacked.items, .left = chunk->unpacked_size};
     *plain = (fd_cursor){.at = stored + chunk->packed_size, .left = chunk->plain_size};
+    plain->at = arena ? fd_copy(arena, plain->at, plain->left) : plain->at;
     return FD_OK;
 }

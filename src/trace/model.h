@@ -253,6 +253,7 @@ typedef struct fd_run {
     size_t helper_processes; /* processes left out because they ran ops and did not train */
     fd_strings problems;     /* sentences: damaged files, and why a process could not be recorded */
     struct fd_source_cache *sources;
+    struct fd_spill *spill; /* the budget that its loaded steps keep to, or NULL */
 } fd_run;
 
 #endif

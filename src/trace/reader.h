@@ -13,8 +13,11 @@ void fd_run_close(fd_run *run);
 const fd_step_entry *fd_find_step(const fd_process *process, int64_t number);
 const fd_step_entry *fd_find_step_of(const fd_process *process, uint64_t serial);
 
-/* Fills a zeroed `step`. Free `step->arena` even after a failure.
- * A step that is dropped gives FD_MISSING, which is no damage. */
+/* About what a step will take once it is loaded and indexed. */
+size_t fd_graph_bytes(const fd_step_entry *entry);
+
+/* Fills a zeroed `step`, within the run's budget. Free `step->arena` even after a
+ * failure. A step that is dropped gives FD_MISSING, which is no damage. */
 fd_status fd_step_load(const fd_process *process, const fd_step_entry *entry, fd_step *step,
                        fd_error *error);
 /* Fails as fd_step_load would on damage, many times as fast. Threads may call both at once. */

@@ -132,11 +132,9 @@ bool fd_is_dropped_now(const fd_process *process, const fd_step_entry *entry) {
     return stat(path, &file) != 0 && (errno == ENOENT || errno == ESTALE);
 }
 
-static fd_status open_segment(const fd_process *process, const fd_step_entry *entry,
-                              fd_arena *arena, fd_input *input, fd_error *error) {
-    char buffer[PATH_MAX];
-    segment_path(buffer, process->path, process->identity, entry->segment);
-    const char *path = fd_format(arena, "%s", buffer);
+static fd_status open_segment(const fd_process *process, const fd_step_entry *entry, char *path,
+                              fd_input *input, fd_error *error) {
+    segment_path(path, process->path, process->identity, entry->segment);
     const fd_status status = fd_input_open(input, path, error);
     if (status == FD_MISSING ||
         (status == FD_OK && (input->size < entry->end || input->size < entry->op_count))) {
@@ -145,13 +143,13 @@ static fd_status open_segment(const fd_process *process, const fd_step_entry *en
     return status;
 }
 
-fd_status fd_open_ops(const fd_process *process, const fd_step_entry *entry, fd_arena *arena,
+fd_status fd_open_ops(const fd_process *process, const fd_step_entry *entry, char *path,
                       fd_input *input, fd_error *error) {
     if (!entry->segment) {
         return fd_input_open(input, process->path, error);
     }
     const fd_status status =
-        entry->is_dropped ? FD_MISSING : open_segment(process, entry, arena, input, error);
+        entry->is_dropped ? FD_MISSING : open_segment(process, entry, path, input, error);
     if (status != FD_OK && fd_is_dropped_now(process, entry)) {
         return FD_FAIL(error, FD_MISSING,
                        "%s keeps only a summary of step %" PRId64 "; record that step with --steps",

@@ -47,8 +47,8 @@ fd_status fd_settle_segments(fd_process *process, uint64_t first_kept, fd_error 
 /* Unlike `is_dropped`, it also knows of a step that a running job has dropped since the scan. */
 bool fd_is_dropped_now(const fd_process *process, const fd_step_entry *entry);
 /* Opens the file that has a step's ops, or gives FD_MISSING if they are dropped. Close the input
- * even after a failure. */
-fd_status fd_open_ops(const fd_process *process, const fd_step_entry *entry, fd_arena *arena,
+ * even after a failure. `path` has room for PATH_MAX bytes, and must last as long as the input. */
+fd_status fd_open_ops(const fd_process *process, const fd_step_entry *entry, char *path,
                       fd_input *input, fd_error *error);
 
 #endif

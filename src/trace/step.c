@@ -1,4 +1,6 @@
 /* Decodes the ops of one step. */
+#include <limits.h>
+
 #include "trace/reader.h"
 #include "trace/segments.h"
 
@@ -8,6 +10,7 @@ typedef struct decoder {
     fd_step *step;
     bool decodes; /* else it only checks */
     fd_input input;
+    char *path; /* room for that of a segment */
     fd_cursor values;
     uint64_t last_storage;
     uint64_t last_module_call;
@@ -216,7 +219,7 @@ static fd_status read_step(void *context, fd_error *error) {
     const fd_step_entry *entry = state->entry;
     fd_step *step = state->step;
     step->number = entry->number;
-    FD_TRY(fd_open_ops(state->process, entry, &step->arena, &state->input, error));
+    FD_TRY(fd_open_ops(state->process, entry, state->path, &state->input, error));
     step->ops = state->decodes ? fd_take_room(&step->arena, entry->op_count, sizeof(fd_op)) : NULL;
     for (uint64_t position = entry->start; position < entry->end;) {
         fd_chunk chunk;
@@ -237,13 +240,25 @@ static fd_status read_step(void *context, fd_error *error) {
 }
 
 static fd_status visit_step(decoder *state, fd_error *error) {
+    char path[PATH_MAX];
+    state->path = path;
     const fd_status status = fd_catch_oom(read_step, state, error);
     fd_input_close(&state->input);
+    state->path = NULL;
     return status;
+}
+
+/* A decoded op with its node and values, as measured on transformer steps. */
+enum { BYTES_FOR_A_RECORD = 600 };
+
+size_t fd_graph_bytes(const fd_step_entry *entry) {
+    return entry && !entry->is_dropped ? entry->op_count * BYTES_FOR_A_RECORD : 0;
 }
 
 fd_status fd_step_load(const fd_process *process, const fd_step_entry *entry, fd_step *step,
                        fd_error *error) {
+    step->arena.spill = process->run->spill;
+    fd_arena_expect(&step->arena, fd_graph_bytes(entry));
     return visit_step(&(decoder){.process = process, .entry = entry, .step = step, .decodes = true},
                       error);
 }

@@ -176,12 +176,14 @@ static void *start(fd_analysis *analysis) { return analysis; }
 
 static fd_step_outcome search_step(void *context, int64_t step) {
     fd_analysis *analysis = context;
-    const fd_run_view *run_view = &analysis->run_views[0];
+    fd_run_view *run_view = &analysis->run_views[0];
     fd_verify_all_ranks(run_view, step);
     for (size_t i = 0; i < run_view->traces.count; i++) {
         if (fd_find_nan(analysis, run_view->traces.items[i], step)) {
             return FD_STEP_LAST;
         }
+        fd_walk_end_step(analysis->walk);
+        fd_run_view_shrink(run_view, NULL);
     }
     return FD_STEP_DONE;
 }

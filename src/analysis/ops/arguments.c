@@ -27,6 +27,10 @@ static argument_list arguments_of(fd_arena *arena, const fd_value *write, bool s
     argument_list list = {0};
     for (uint32_t start = 0, end = 0; start < op->argument_count; start = end) {
         const uint32_t slot = op->arguments[start].slot;
+        /* A list is as long as the tensors', and counting it for each of them would take long. */
+        const uint32_t last = start + write->siblings - 1;
+        end =
+            by_index && last < op->argument_count && op->arguments[last].slot == slot ? last : end;
         while (end < op->argument_count && op->arguments[end].slot == slot) {
             end++;
         }
@@ -36,17 +40,16 @@ static argument_list arguments_of(fd_arena *arena, const fd_value *write, bool s
             continue;
         }
         const bool takes_one = by_index && end - start == write->siblings;
-        for (uint32_t i = start; i < end; i++) {
-            if (!takes_one || i - start == write->position) {
-                FD_PUSH(arena, list, &op->arguments[i]);
-            }
+        const uint32_t first = takes_one ? start + write->position : start;
+        for (uint32_t i = first; i < (takes_one ? first + 1 : end); i++) {
+            FD_PUSH(arena, list, &op->arguments[i]);
         }
     }
     return list;
 }
 
 static const fd_value *tensor_in(const fd_node *node, uint32_t slot) {
-    for (uint32_t i = 0; i < node->op->access_count; i++) {
+    for (uint32_t i = 0; i < node->op->access_count; i += node->values[i].siblings) {
         if (node->values[i].access->slot == slot && node->values[i].access->use == FD_READS) {
             return &node->values[i];
         }
@@ -91,12 +94,8 @@ static void add_argument_details(fd_walk *walk, const fd_candidate *candidate,
     }
 }
 
-/* A quick test for the usual case. False only means that a closer look is needed. */
-static bool have_same_scalars(fd_value *const writes[2]) {
-    const fd_op *a = writes[0]->node->op;
-    const fd_op *b = writes[1]->node->op;
-    bool same = a->argument_count == b->argument_count && !a->site->is_list_op &&
-                !b->site->is_list_op &&
+bool fd_have_same_scalars(const fd_op *a, const fd_op *b) {
+    bool same = a->argument_count == b->argument_count &&
                 (!a->argument_count || fd_equal(a->site->parameters, b->site->parameters));
     for (uint32_t i = 0; same && i < a->argument_count; i++) {
         same = a->arguments[i].slot == b->arguments[i].slot &&
@@ -108,7 +107,8 @@ static bool have_same_scalars(fd_value *const writes[2]) {
 /* Sets the candidate's slot and arguments to the first that differ. A side may have none there. */
 static bool find_differing_scalar(fd_walk *walk, fd_value *const writes[2],
                                   fd_candidate *candidate) {
-    if (have_same_scalars(writes)) {
+    if (!fd_is_list_op(writes[0]->node) && !fd_is_list_op(writes[1]->node) &&
+        fd_have_same_scalars(writes[0]->node->op, writes[1]->node->op)) {
         return false;
     }
     const bool same_type =

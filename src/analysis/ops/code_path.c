@@ -50,6 +50,7 @@ static void merge_ancestry(fd_ancestry *into, const fd_ancestry *other) {
 static fd_ancestry *attach_ancestry(fd_value *write) {
     write->ancestry = FD_NEW(&write->node->graph->step.arena, fd_ancestry, 1);
     write->ancestry->priority = NO_OP;
+    write->node->graph->has_links = true;
     return write->ancestry;
 }
 

@@ -175,7 +175,8 @@ typedef struct earlier_reads {
 static earlier_reads find_earlier_reads(fd_walk *walk, const feedback_query *query) {
     const int side = fd_side_of(query->node);
     fd_rank_trace *trace = side ? fd_trace_of(query->node)->partner : fd_trace_of(query->node);
-    const size_t budget = trace->run_view->budget / BUDGET_DIVISOR / trace->run_view->traces.count;
+    const size_t budget =
+        fd_search_budget(trace->run_view) / BUDGET_DIVISOR / trace->run_view->traces.count;
     earlier_reads found = {0};
     size_t bytes = 0;
     for (int64_t step = query->node->graph->number, searched = 0;

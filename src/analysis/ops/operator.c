@@ -68,15 +68,20 @@ void fd_blame_operator(fd_walk *walk, fd_value *const writes[2], const fd_query 
     fd_add_candidate(walk, candidate);
 }
 
+bool fd_may_jump(const fd_value *write) {
+    const fd_node *node = write->node;
+    return write->access->layout->elements >= FD_FEWEST_ELEMENTS_OF_JUMP &&
+           node->op->site->phase != FD_OPTIMIZER &&
+           (!fd_node_is(node, FD_OP_ATEN) || fd_node_is(node, FD_OP_SMOOTH));
+}
+
 void fd_check_jump(fd_walk *walk, fd_value *const writes[2], const fd_read_diff *inputs,
                    const fd_query *query) {
     const fd_node *node = writes[0]->node;
     const fd_layout *layout = writes[0]->access->layout;
-    const char *name = fd_name_of(node);
+
     const double magnification = query->effect / fmax(inputs->error, FD_ERROR_FLOOR);
-    if (!inputs->error_is_whole || isnan(inputs->error) || !isfinite(magnification) ||
-        layout->elements < FD_FEWEST_ELEMENTS_OF_JUMP || node->op->site->phase == FD_OPTIMIZER ||
-        (fd_op_is(name, FD_OP_ATEN) && !fd_op_is(name, FD_OP_SMOOTH))) {
+    if (!inputs->error_is_whole || isnan(inputs->error) || !isfinite(magnification)) {
         return;
     }
     const uint64_t key = fd_mix(fd_keys_of(node)->full, layout->type_key + writes[0]->position);

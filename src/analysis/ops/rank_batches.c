@@ -9,6 +9,7 @@
 #include "align/align.h"
 #include "analysis/boundaries/boundaries.h"
 #include "analysis/loss.h"
+#include "analysis/ops/prepare.h"
 #include "analysis/ops/results.h"
 #include "analysis/ops/rules.h"
 #include "graph/step_cache.h"
@@ -22,12 +23,20 @@ typedef struct step_search {
     int64_t step;
     fd_state_diff *state_diff;
     fd_origins *origins;
-    bool follows_difference; /* the walk will look into the step before */
+    bool follows_difference; /* the runs have parted, so the steps are likely to be walked */
     fd_pair first_differing;
     fd_deferred_collectives deferred;
 } step_search;
 
-static fd_pairs compare_ranks(step_search *search, const fd_rank_traces *traces) {
+/* `needed` has the traces, and those that the walk is known to come to. */
+static fd_pairs compare_ranks(step_search *search, const fd_rank_traces *traces,
+                              const fd_rank_traces *needed) {
+    fd_walk *walk = search->analysis->walk;
+    if (search->follows_difference) {
+        fd_prepare_walk(walk->scratch, needed, search->step, !walk->deferred);
+    } else {
+        fd_load_steps(walk->scratch, needed, search->step);
+    }
     fd_pairs differing = {0};
     for (size_t i = 0; i < traces->count; i++) {
         fd_compare_rank_loss(search->analysis, traces->items[i], search->step);
@@ -36,6 +45,9 @@ static fd_pairs compare_ranks(step_search *search, const fd_rank_traces *traces)
         for (size_t k = 0; k < found.count; k++) {
             FD_PUSH(&search->analysis->scratch, differing, found.items[k]);
         }
+    }
+    if (differing.count) {
+        fd_prepare_walk(walk->scratch, needed, search->step, false);
     }
     return differing;
 }
@@ -61,6 +73,13 @@ static void walk_back(step_search *search, const fd_pairs *differing) {
                 walk->stops_at = NULL;
             }
         }
+    }
+}
+
+/* Only once the walk is done with the step, since this replaces what was carried into it. */
+static void carry_writes(fd_walk *walk, const fd_pairs *differing) {
+    for (size_t i = 0; i < differing->count; i++) {
+        fd_carry_writes(walk, &differing->items[i]);
     }
 }
 
@@ -100,6 +119,7 @@ static void search_loaded(step_search *search, const fd_pairs *differing) {
     walk->met_light_rank = false;
     walk_back(search, &by_level[false]);
     fd_link_feedback(walk);
+    carry_writes(walk, &by_level[false]);
     if (by_level[true].count && (walk->met_light_rank || !by_level[false].count) &&
         !has_independent_candidate(walk) && !fd_has_any_candidate(search->origins)) {
         fd_take_candidates(walk);
@@ -129,8 +149,8 @@ static bool search_batch(step_search *search, size_t start, size_t end, bool *is
         }
         is_pending[i] = false;
     }
-    fd_prepare_steps(&needed, search->step - search->follows_difference, search->step);
-    const fd_pairs differing = compare_ranks(search, &compared);
+
+    const fd_pairs differing = compare_ranks(search, &compared, &needed);
     walk_back(search, &differing);
     bool has_contributed = false;
     for (size_t i = start; i < end; i++) {
@@ -141,6 +161,7 @@ static bool search_batch(step_search *search, size_t start, size_t end, bool *is
         queries_seen[i] = search->deferred.queries.count;
     }
     fd_link_feedback(walk);
+    carry_writes(walk, &differing);
     fd_group_batch_candidates(search->origins, walk);
     fd_walk_end_batch(walk);
     fd_run_view_release(&analysis->run_views[0], &analysis->run_views[1]);
@@ -213,8 +234,8 @@ void fd_search_step(fd_analysis *analysis, const fd_rank_traces *traces, int64_t
         !is_light) {
         search_in_batches(&search, traces, ranks_that_fit);
     } else {
-        fd_prepare_steps(traces, step, step);
-        const fd_pairs differing = compare_ranks(&search, traces);
+
+        const fd_pairs differing = compare_ranks(&search, traces, traces);
         search_loaded(&search, &differing);
     }
     fd_unpin_all(run_view);

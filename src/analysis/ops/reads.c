@@ -405,6 +405,9 @@ fd_read_diff fd_explain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_
     if (fd_stops_at(walk, (fd_value *const[]){a, b}, query)) {
         return (fd_read_diff){.differs = true, .error = NAN};
     }
+    if (fd_follow_plain_reads(walk, a, b, query, &diff)) {
+        return diff;
+    }
     read_pair pair;
     find_sources(walk, &pair, 0, a);
     find_sources(walk, &pair, 1, b);

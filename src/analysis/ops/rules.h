@@ -11,6 +11,8 @@
 
 /* Queues two writes that differ, unless the walk has been at both. */
 void fd_follow(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream);
+void fd_follow_measured(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream,
+                        double error);
 /* Explains the queued writes, and those that they lead to. */
 void fd_drain_queue(fd_walk *walk);
 /* As fd_walk_end_step, but keeps what the step's other batches of ranks need. */
@@ -60,6 +62,32 @@ fd_read_diff fd_explain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_
 /* Finds why two ops that correspond wrote different values. */
 void fd_explain_writes(fd_walk *walk, fd_value *a, fd_value *b);
 
+static inline bool fd_generators_differ(const fd_op *a, const fd_op *b) {
+    return a->draw && b->draw && a->draw->state_before != b->draw->state_before;
+}
+
+/* An op with several results is blamed once, unless each has inputs of its own. */
+static inline bool fd_take_turn_for_blame(fd_node *a, fd_node *b) {
+    if (a->is_blamed && b->is_blamed) {
+        return false;
+    }
+    a->is_blamed = b->is_blamed = !fd_is_list_op(a);
+    return true;
+}
+
+/* plain.c */
+
+/* For the nodes from `first` up to `end` of an aligned graph of run A that has its `plain`. Threads
+ * may share a graph. */
+void fd_find_plain_ops(fd_step_graph *graph, size_t first, size_t end);
+/* If the two are plain, these do what fd_explain_reads and fd_explain_writes would, and return
+ * true. */
+bool fd_follow_plain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_query *query,
+                           fd_read_diff *diff);
+bool fd_follow_plain_writes(fd_walk *walk, fd_value *const writes[2], const fd_query *query);
+/* After the walk from two marks, keeps what the next step needs of the writes that they see. */
+void fd_carry_writes(fd_walk *walk, const fd_pair *state);
+
 /* arguments.c */
 
 /* NULL if the two ops were given the same. It is not filed yet. */
@@ -71,6 +99,8 @@ void fd_retype_for_hyperparameters(fd_walk *walk, fd_candidate *candidate);
 /* Whether only the learning rate differs, as a scheduler that watches a metric leaves it: no
  * schedule is attached, and one run has just changed the rate while the other has kept it. */
 bool fd_is_sudden_rate_change(fd_walk *walk, const fd_candidate *candidate);
+/* A quick test for the usual case. False only means that a closer look is needed. */
+bool fd_have_same_scalars(const fd_op *a, const fd_op *b);
 bool fd_inputs_agree(const fd_op *a, const fd_op *b);
 
 static inline double fd_argument_number(const fd_argument *argument) {
@@ -80,7 +110,10 @@ static inline double fd_argument_number(const fd_argument *argument) {
 /* operator.c */
 
 void fd_blame_operator(fd_walk *walk, fd_value *const writes[2], const fd_query *query);
-/* For an op whose inputs differ: blames it if it magnifies their error as it never did before. */
+/* Whether a large error of this write would be a sign of anything. */
+bool fd_may_jump(const fd_value *write);
+/* For such a write, whose inputs differ: blames the op if it magnifies their error as it never did
+ * before. */
 void fd_check_jump(fd_walk *walk, fd_value *const writes[2], const fd_read_diff *inputs,
                    const fd_query *query);
 /* Corrects the type of a candidate that lies at a kernel, or behind unseen work. */

@@ -12,6 +12,13 @@ double fd_error_between(fd_walk *walk, fd_value *a, fd_value *b) {
 }
 
 void fd_follow(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream) {
+    if (!fd_was_seen(a) || !fd_was_seen(b)) {
+        fd_follow_measured(walk, a, b, downstream, fd_error_between(walk, a, b));
+    }
+}
+
+void fd_follow_measured(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream,
+                        double error) {
     if (fd_was_seen(a) && fd_was_seen(b)) {
         return;
     }
@@ -20,8 +27,9 @@ void fd_follow(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream) {
     /* Keep the first path to this value: it is the shortest, and a second could close a loop. */
     if (!a->downstream && a != downstream) {
         a->downstream = downstream;
+        a->node->graph->has_links = true;
     }
-    a->error = fd_error_between(walk, a, b);
+    a->error = error;
     FD_PUSH(walk->scratch, walk->queue, (fd_pair){{a, b}});
 }
 

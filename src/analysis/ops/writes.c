@@ -225,10 +225,6 @@ static fd_candidate_status argument_status(const fd_candidate *candidate, const 
     return is_plain ? FD_INDEPENDENT : FD_DEPENDENT;
 }
 
-static bool generators_differ(const fd_op *a, const fd_op *b) {
-    return a->draw && b->draw && a->draw->state_before != b->draw->state_before;
-}
-
 /* Lists of different lengths: what feeds them is found as it is for one-sided ops. */
 static void blame_lists(fd_walk *walk, fd_value *const writes[2], const fd_query *query) {
     const fd_values alone[2] = {{(fd_value **)&writes[0], 1, 1}, {(fd_value **)&writes[1], 1, 1}};
@@ -240,12 +236,10 @@ static void blame_op(fd_walk *walk, fd_value *const writes[2], const operands *f
                      const fd_query *query) {
     fd_node *a = writes[0]->node;
     fd_node *b = writes[1]->node;
-    /* An op with several results is blamed once, unless each has inputs of its own. */
-    if (a->is_blamed && b->is_blamed) {
+    if (!fd_take_turn_for_blame(a, b)) {
         return;
     }
-    a->is_blamed = b->is_blamed = !fd_is_list_op(a);
-    if (generators_differ(a->op, b->op)) {
+    if (fd_generators_differ(a->op, b->op)) {
         fd_candidate *candidate = fd_random_candidate(walk, a, b, query);
         candidate->values[0] = writes[0];
         candidate->values[1] = writes[1];
@@ -262,7 +256,9 @@ static void blame_op(fd_walk *walk, fd_value *const writes[2], const operands *f
                                  !*a->op->site->node;
         fd_add_candidate(walk, candidate);
     } else if (found->inputs.differs) {
-        fd_check_jump(walk, writes, &found->inputs, query);
+        if (fd_may_jump(writes[0])) {
+            fd_check_jump(walk, writes, &found->inputs, query);
+        }
     } else if (found->some_are_unread) {
         fd_add_dead_end(walk, writes, query);
     } else {
@@ -303,7 +299,8 @@ void fd_explain_writes(fd_walk *walk, fd_value *a, fd_value *b) {
         fd_explain_collective(walk, writes, NULL, &query);
         return;
     }
-    if (fd_blame_race(walk, a->node, &query) || fd_blame_race(walk, b->node, &query)) {
+    if (fd_blame_race(walk, a->node, &query) || fd_blame_race(walk, b->node, &query) ||
+        fd_follow_plain_writes(walk, writes, &query)) {
         return;
     }
     fd_pair copied = {{fd_copied_from(a), fd_copied_from(b)}};

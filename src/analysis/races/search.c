@@ -93,11 +93,12 @@ static void *start(fd_analysis *analysis) {
 
 static fd_step_outcome search_step(void *context, int64_t step) {
     race_search *search = context;
-    const fd_run_view *run_view = &search->analysis->run_views[0];
+    fd_run_view *run_view = &search->analysis->run_views[0];
     fd_verify_all_ranks(run_view, step);
     for (size_t i = 0; i < run_view->traces.count; i++) {
         fd_find_races(&search->analysis->scratch, run_view->traces.items[i], step, add_race,
                       search);
+        fd_run_view_shrink(run_view, NULL);
     }
     return FD_STEP_DONE;
 }

@@ -408,7 +408,8 @@ void fd_find_stream_races(fd_rank_trace *trace, int64_t step, fd_race_found *fou
     if (!own || !(streams & (streams - 1))) {
         return;
     }
-    sweep state = {.graphs = {fd_load_step(trace, step - 1), fd_load_step(trace, step)},
+    sweep state = {.arena.spill = trace->run_view->arena->spill,
+                   .graphs = {fd_load_step(trace, step - 1), fd_load_step(trace, step)},
                    .found = found,
                    .context = context};
     state.buffers.arena = &state.arena;

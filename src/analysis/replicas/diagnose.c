@@ -183,6 +183,7 @@ static void explain_local_gradients(fd_drift_diagnosis *diagnosis, const fd_drif
                 {drift->paths[0].sources.items[k], drift->paths[1].sources.items[k]}};
             if (fd_values_differ(source.sides[0]->access, source.sides[1]->access)) {
                 source.sides[0]->downstream = state;
+                source.sides[0]->node->graph->has_links = true;
                 fd_walk_from(walk, &source);
             }
         }

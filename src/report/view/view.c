@@ -272,7 +272,10 @@ void fd_collect_view(fd_analysis *analysis) {
 
     fd_report *report = analysis->report;
     report->view = FD_NEW(&report->arena, fd_view, 1);
-    fd_sampler sampler = {.analysis = analysis, .report = report, .view = report->view};
+    fd_sampler sampler = {.analysis = analysis,
+                          .report = report,
+                          .view = report->view,
+                          .scratch.spill = analysis->scratch.spill};
     const fd_status status = fd_catch_oom(collect, &sampler, NULL);
     fd_run_view_close(&sampler.run_views[0]);
     fd_run_view_close(&sampler.run_views[1]);
