@@ -118,9 +118,16 @@ class Report:
         return self.text
 
     def _repr_html_(self) -> str | None:
-        """The frame keeps the page's script and styles apart from the notebook's."""
+        """The frame keeps the page's script and styles apart from the notebook's.
+
+        A notebook that is not trusted drops the frame and keeps what is inside it, so that is the text report.
+        """
         frame = 'title="firstdiff report" sandbox="allow-scripts allow-popups" width="100%" height="760"'
-        return f'<iframe {frame} style="border: 0" srcdoc="{escape(self._page)}"></iframe>' if self._page else None
+        if not self._page:
+            return None
+        return (
+            f'<iframe {frame} style="border: 0" srcdoc="{escape(self._page)}"><pre>{escape(self.text)}</pre></iframe>'
+        )
 
     def _repr_pretty_(self, printer: Any, _is_cycle: bool) -> None:
         """For IPython where it shows no HTML."""

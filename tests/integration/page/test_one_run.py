@@ -56,6 +56,7 @@ def test_a_notebook_shows_the_page_after_the_run_is_gone(recorded, visit, tmp_pa
     (tmp_path / "notebook.html").write_text(f"<meta charset=utf-8>{report._repr_html_()}<h1>The next cell</h1>")
     notebook = visit(tmp_path / "notebook.html")
     expect(notebook.locator("h1")).to_have_text("The next cell")
+    assert "cause[spike]" in notebook.locator("iframe").text_content()
     page = notebook.frame_locator("iframe")
     expect(page.locator(".origins button")).to_contain_text(report.findings[0].summary)
     chart(page, "Loss by step")
