@@ -32,6 +32,11 @@ needs_stacks = deepspeed lightning peft trl megatron-core setuptools torchtitan 
 # A second transformers, which test-stacks compares with the first. It is kept in a folder of its own.
 needs_old = transformers==4.45.2 tokenizers==0.20.3 huggingface_hub==0.36.0 accelerate==1.0.1 requests urllib3 \
             charset_normalizer certifi idna
+# SGLang needs a third, and gets a folder too. Its own requirements are CUDA's, so it is installed without them.
+needs_sglang = transformers==4.57.1 IPython aiohttp einops fastapi gguf loguru msgspec nvidia-ml-py openai==2.6.1 \
+               openai-harmony==0.0.4 orjson partial_json_parser pillow prometheus-client psutil pybase64 \
+               python-multipart pyzmq sentencepiece setproctitle uvicorn uvloop
+sglang_itself = sglang==0.5.9 compressed-tensors==0.13.0 xgrammar==0.1.27
 needs_lint = clang-format clang-tidy mypy ruff
 
 c_files = $(shell find include src tests examples python $(wildcard bench) \
@@ -69,8 +74,9 @@ test-threads: $(VENV)/has-build
 test-python: build $(VENV)/has-torch $(VENV)/has-test
 	$(with_package) $(tools)/python -m pytest --numprocesses $(TEST_JOBS) --dist loadgroup $(PYTEST_ARGS)
 
-test-stacks: build $(VENV)/has-torch $(VENV)/has-test $(VENV)/has-stacks $(VENV)/has-old
-	OLD_TRANSFORMERS=$(abspath $(VENV))/old $(with_package) $(tools)/python -m pytest -m stacks $(PYTEST_ARGS)
+test-stacks: build $(VENV)/has-torch $(VENV)/has-test $(VENV)/has-stacks $(VENV)/has-old $(VENV)/has-sglang
+	OLD_TRANSFORMERS=$(abspath $(VENV))/old SGLANG=$(abspath $(VENV))/sglang \
+	    $(with_package) $(tools)/python -m pytest -m stacks $(PYTEST_ARGS)
 
 gpu-check:
 	@python='$(own_python)'; \
@@ -122,6 +128,11 @@ $(VENV)/has-pip:
 
 $(VENV)/has-old: Makefile | $(VENV)/has-pip
 	$(tools)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/old $(needs_old)
+	@touch $@
+
+$(VENV)/has-sglang: Makefile | $(VENV)/has-pip
+	$(tools)/python -m pip install --quiet --upgrade --target $(VENV)/sglang $(needs_sglang)
+	$(tools)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/sglang $(sglang_itself)
 	@touch $@
 
 $(addprefix $(VENV)/has-,build torch test stacks lint): $(VENV)/has-%: constraints.txt Makefile | $(VENV)/has-pip

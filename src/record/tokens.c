@@ -161,6 +161,13 @@ static bool can_be_positions(const request *note, const integers *input, const i
     return ids->columns == 1 || is_served || 2 * even > changes;
 }
 
+/* A server casts them on the way to the lookup. */
+static bool are_the_ids(const fd_token_pass *pass, const integers *input, const integers *ids) {
+    return input->storage == ids->storage ||
+           (input == pass->inputs && ids->ndim == 1 && input->values.count == ids->values.count &&
+            !memcmp(input->values.items, ids->values.items, ids->values.count * sizeof(int32_t)));
+}
+
 static uint32_t add_masks_and_positions(const request *note, const integers *ids) {
     const fd_token_pass *pass = note->pass;
     const integers *mask = NULL;
@@ -172,7 +179,7 @@ static uint32_t add_masks_and_positions(const request *note, const integers *ids
         most_ones = ones > most_ones ? ones : most_ones;
     }
     for (const integers *input = pass->inputs; input < pass->inputs + pass->input_count; input++) {
-        if (input->storage != ids->storage && input != mask &&
+        if (!are_the_ids(pass, input, ids) && input != mask &&
             (!positions || input->ndim > positions->ndim) && can_be_positions(note, input, ids)) {
             positions = input;
         }
@@ -221,11 +228,11 @@ static void *begin_rows(fd_call *call, const fd_rows *header, size_t item_bytes)
 }
 
 /* Positions and token types are looked up too, before any other module has returned. */
-static bool begins_pass(const request *note, uint64_t table) {
+static bool begins_pass(const request *note, uint64_t table, const integers *ids) {
     fd_token_pass *pass = note->pass;
     bool reads_input = false;
     for (size_t i = 0; i < pass->input_count; i++) {
-        reads_input |= pass->inputs[i].storage == note->access->storage;
+        reads_input |= are_the_ids(pass, &pass->inputs[i], ids);
     }
     const bool has_gone_on = pass->outputs > pass->lookups;
     const bool begins = !pass->tokens.count ||
@@ -241,19 +248,27 @@ static void note_lookup(fd_token_passes *passes, const request *note) {
     fd_token_pass *pass = note->pass;
     const fd_new_op *op = &note->call->op;
     const fd_tensor *tensor = &note->operand->tensor;
-    if (op->accesses.count != 2 || !begins_pass(note, op->accesses.items[0].storage)) {
+    if (op->accesses.count != 2) {
+        return;
+    }
+    size_t count =
+        is_readable(note) && tensor->ndim <= 2 ? rows_of(tensor) * columns_of(tensor) : 0;
+    count = count > FD_MOST_TOKENS ? 0 : count;
+    integers *ids = &pass->inputs[MOST_INPUTS - 1];
+    ids->storage = note->access->storage;
+    ids->ndim = 0;
+    if (count) {
+        read_integers(&passes->arena, note, ids);
+    }
+    if (!begins_pass(note, op->accesses.items[0].storage, ids)) {
         return;
     }
     pass->table = op->accesses.items[0].storage;
     pass->vocabulary = note->call->first_rows;
     pass->outputs = pass->tokens.count = pass->last_summarized = 0;
-    const size_t count =
-        is_readable(note) && tensor->ndim <= 2 ? rows_of(tensor) * columns_of(tensor) : 0;
-    if (!count || count > FD_MOST_TOKENS) {
+    if (!count) {
         return;
     }
-    integers *ids = &pass->inputs[MOST_INPUTS - 1];
-    read_integers(&passes->arena, note, ids);
     FD_RESERVE(&passes->arena, pass->tokens, count);
     pass->tokens.count = count;
     pass->columns = ids->columns;
@@ -267,7 +282,9 @@ static void note_lookup(fd_token_passes *passes, const request *note) {
                             .flags = add_masks_and_positions(note, ids) |
                                      (ids->ndim == 1 ? FD_IS_FLAT : 0),
                             .count = count};
-    passes->has_decoded |= ids->columns == 1 && !(op->place.traits & FD_GRAD_ENABLED);
+    const bool is_served = ids->ndim == 1 && header.flags & FD_HAS_POSITIONS;
+    passes->has_decoded |=
+        (ids->columns == 1 || is_served) && !(op->place.traits & FD_GRAD_ENABLED);
     choose_sample(pass, ids->values.items,
                   passes->has_decoded                  ? SAMPLE_OF_SAMPLER
                   : op->place.traits & FD_GRAD_ENABLED ? SAMPLE_OF_TRAINING

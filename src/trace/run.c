@@ -77,17 +77,57 @@ static int activity_level(const fd_process *process) {
     return process->roles & training ? 1 : 0;
 }
 
+/* By its sites, since a server is usually killed, and then has no summary. */
+static bool only_infers(const fd_process *process) {
+    bool runs_model = false;
+    for (size_t i = 0; i < process->sites.count; i++) {
+        const fd_site *site = process->sites.items[i];
+        const bool is_output = site && site->role == FD_MODEL_OUTPUT;
+        if (site && (site->role == FD_LOSS || site->phase == FD_OPTIMIZER ||
+                     (is_output && site->traits & FD_GRAD_ENABLED))) {
+            return false;
+        }
+        runs_model |= is_output;
+    }
+    return runs_model && process->steps.items[0].summary.ending != FD_STEPPED;
+}
+
+/* A server has a process group of its own, so it looks like a rank. But the trainers' group has no
+ * place for it. */
+static bool is_server(const fd_run *run, const fd_process *process) {
+    if (!only_infers(process)) {
+        return false;
+    }
+    bool has_trainer = false;
+    bool has_its_size = false;
+    for (size_t i = 0; i < run->processes.count; i++) {
+        const fd_process *other = run->processes.items[i];
+        if (other->roles & 1U << FD_LOSS) {
+            if (other->rank == process->rank) {
+                return true;
+            }
+            has_trainer = true;
+            has_its_size |= other->world_size == process->world_size;
+        }
+    }
+    return has_trainer && !has_its_size;
+}
+
 static void drop_helper_processes(fd_run *run) {
     int most = 0;
     for (size_t i = 0; i < run->processes.count; i++) {
         const int level = activity_level(run->processes.items[i]);
         most = level > most ? level : most;
     }
+    bool *serves = FD_NEW(&run->arena, bool, run->processes.count);
+    for (size_t i = 0; i < run->processes.count; i++) {
+        serves[i] = is_server(run, run->processes.items[i]);
+    }
     size_t kept = 0;
     for (size_t i = 0; i < run->processes.count; i++) {
-        if (activity_level(run->processes.items[i]) == most) {
+        if (!serves[i] && activity_level(run->processes.items[i]) == most) {
             run->processes.items[kept++] = run->processes.items[i];
-        } else if (run->processes.items[i]->roles & 1U << FD_MODEL_OUTPUT) {
+        } else if (serves[i] || run->processes.items[i]->roles & 1U << FD_MODEL_OUTPUT) {
             run->processes.items[i]->attempt = FD_HELPER_ATTEMPT;
             FD_PUSH(&run->arena, run->model_helpers, run->processes.items[i]);
         }

@@ -238,7 +238,12 @@ fd_status fd_writer_op(fd_writer *writer, const fd_new_op *op, fd_error *error) 
     summarise(writer, op);
 
     const bool is_full = writer->structure.count + writer->values.count >= FULL_CHUNK;
-    return is_full ? fd_writer_flush_tables(writer, error) : FD_OK;
+    /* A server ends no step, and is killed once its tokens have been taken. */
+    writer->has_new_rows |= op->flags & FD_OP_ROWS && !(op->place.traits & FD_GRAD_ENABLED);
+    const bool sends_tokens =
+        writer->has_new_rows && op->place.role == FD_READ_OUT && !writer->step;
+    writer->has_new_rows &= !sends_tokens;
+    return is_full || sends_tokens ? fd_writer_flush_tables(writer, error) : FD_OK;
 }
 
 static fd_status queue_step(fd_writer *writer, fd_ending ending, fd_error *error) {

@@ -100,6 +100,7 @@ typedef struct fd_writer {
     uint64_t last_storage;
     uint64_t last_module_call;
     uint64_t last_time;
+    bool has_new_rows; /* of a pass without gradients, since tokens were last read out */
 } fd_writer;
 
 uint64_t fd_microseconds(void);

@@ -459,8 +459,7 @@ bool fd_check_scored_temperature(fd_token_search *search, const fd_pass *const p
 }
 
 bool fd_check_temperature(fd_token_search *search, const fd_match *match) {
-    const fd_pass *const passes[] = {fd_matched_token(match, 0, 0)->pass,
-                                     fd_matched_token(match, 1, 0)->pass};
+    const fd_pass *const passes[] = {fd_fullest_pass(match, 0), fd_fullest_pass(match, 1)};
     return compare_temperatures(search, passes, &passes[0]->drawn, FD_TOKEN_TEMPERATURE) ||
            fd_check_scored_temperature(search, passes);
 }

@@ -18,6 +18,7 @@ typedef struct rollout_search {
     fd_sequences sampled; /* by time */
     fd_sequences trained; /* by step */
     fd_sequence_index index;
+    fd_served_index served;
     size_t indexed;
     size_t recent[STEPS_OF_WAITING]; /* `indexed` before each of the last steps */
     size_t steps;
@@ -29,6 +30,8 @@ typedef struct rollout_search {
     bool lacks_logits;
     bool lacks_temperature;
     size_t partial;
+    size_t doubtful;  /* tokens */
+    size_t unsampled; /* sequences of the trainer's that a server was not seen to read */
     /* Whether the sampler ever takes new weights. */
     int64_t first_held;
     bool has_advanced;
@@ -127,6 +130,7 @@ static void find_sequences(rollout_search *state) {
         }
         state->has_lookup_without_tokens |= finder->has_lookup_without_tokens;
         fd_add_sequences(arena, &finder->passes, &all);
+        fd_index_served(arena, &state->served, &finder->passes);
     }
     int most = 1;
     for (size_t i = 0; i < all.count; i++) {
@@ -157,6 +161,18 @@ static bool is_rollout(const fd_match *match) {
     return end > sampled->prompt || end == sampled->count;
 }
 
+static void count_omitted(rollout_search *state, const fd_sequences *trained,
+                          const fd_matches *matches) {
+    for (size_t i = 0; state->served.tokens.count && i < trained->count; i++) {
+        state->unsampled += !trained->items[i]->uses;
+    }
+    for (size_t i = 0; i < matches->count; i++) {
+        for (size_t k = 0; k < matches->items[i].count; k++) {
+            state->doubtful += fd_matched_token(&matches->items[i], 0, k)->is_doubtful;
+        }
+    }
+}
+
 static fd_matches match_step(rollout_search *state, const fd_sequences *trained) {
     fd_token_search *search = &state->search;
     const int64_t now = fd_first_pass(trained->items[trained->count - 1])->time;
@@ -169,7 +185,10 @@ static fd_matches match_step(rollout_search *state, const fd_sequences *trained)
     fd_matches matches = {0};
     fd_sequences unmatched[2] = {{0}, {0}};
     for (size_t i = 0; i < trained->count; i++) {
-        const fd_match match = fd_match_beginning(&state->index, trained->items[i], 1);
+        fd_match match = fd_match_beginning(&state->index, trained->items[i], 1);
+        if (!match.count || fd_is_flat_batch(fd_first_pass(match.sides[0]))) {
+            match = fd_match_served(search->arena, &state->served, trained->items[i]);
+        }
         if (match.count && is_rollout(&match)) {
             state->partial += match.is_partial;
             fd_accept_match(search->scratch, match, &matches);
@@ -180,7 +199,8 @@ static fd_matches match_step(rollout_search *state, const fd_sequences *trained)
     }
     for (size_t i = state->recent[state->steps % STEPS_OF_WAITING];
          unmatched[1].count && i < state->indexed; i++) {
-        if (!state->sampled.items[i]->uses) {
+        if (!state->sampled.items[i]->uses &&
+            !fd_is_flat_batch(fd_first_pass(state->sampled.items[i]))) {
             FD_PUSH(search->scratch, unmatched[0], state->sampled.items[i]);
         }
     }
@@ -193,6 +213,7 @@ static fd_matches match_step(rollout_search *state, const fd_sequences *trained)
         kept += is_rollout(&matches.items[i]);
     }
     matches.count = kept;
+    count_omitted(state, trained, &matches);
     return matches;
 }
 
@@ -231,7 +252,11 @@ static void note_sampler_lag(rollout_search *state, const fd_match *match, const
  * start from is kept on purpose, and must be dropped when they do. */
 static void check_kept_cache(rollout_search *state, fd_match *match, const fd_pass *const passes[2],
                              const int64_t held[2]) {
-    if (held[0] < held[1] && passes[0]->continuations > 1 && !match->is_explained) {
+    const fd_sequence *sampled = match->sides[0];
+    const bool is_kept =
+        passes[0]->continuations > 1 ||
+        (sampled->is_served && passes[1] == sampled->tokens[sampled->prompt - 1].pass);
+    if (held[0] < held[1] && is_kept && !match->is_explained) {
         const fd_node *const nodes[] = {fd_node_in(passes[1], passes[1]->first), NULL};
         fd_report *report = state->search.analysis->report;
         fd_finding *finding =
@@ -251,6 +276,9 @@ static void date_weights(rollout_search *state, fd_match *match) {
     const fd_pass *passes[2] = {NULL, NULL};
     int64_t held[2] = {0, 0};
     for (size_t i = 0; i < match->starts[0] + match->count; i++) {
+        if (sampled->tokens[i].is_doubtful) {
+            continue;
+        }
         passes[0] = passes[1];
         passes[1] = sampled->tokens[i].pass;
         if (passes[0] && passes[0]->weights == passes[1]->weights) {
@@ -306,8 +334,7 @@ static void compare_step(rollout_search *state, const fd_sequences *trained) {
     for (fd_match *match = matches.items; match && match < matches.items + matches.count; match++) {
         match->layers = fd_pair_layers(search, match);
         if (match->layers) {
-            const fd_pass *const passes[] = {fd_first_pass(match->sides[0]),
-                                             fd_first_pass(match->sides[1])};
+            const fd_pass *const passes[] = {fd_fullest_pass(match, 0), fd_fullest_pass(match, 1)};
             state->lacks_logits |= !passes[0]->has_logits || !passes[1]->has_logits;
             state->lacks_temperature |= passes[0]->drawn.count && !passes[1]->scored.count;
             date_weights(state, match);
@@ -368,10 +395,11 @@ static void note_limits(const rollout_search *state) {
     } else if (!scope->tokens) {
         fd_add_message(report, &report->lacking, "%s", reason_for_no_rollouts(state));
     } else if (scope->unjudged == scope->tokens) {
-        fd_add_message(report, &report->lacking,
-                       "No token's values could be judged: the sampler's weights lag too far, or "
-                       "its model has no module in common with the trainer's. Record the job from "
-                       "its first step.");
+        fd_add_message(
+            report, &report->lacking,
+            "No token's values could be judged: the sampler's weights lag too far, or "
+            "its model has too few modules in common with the trainer's. Record the job from "
+            "its first step.");
     }
     if (state->lacks_logits) {
         fd_add_message(report, &report->warnings,
@@ -388,6 +416,18 @@ static void note_limits(const rollout_search *state) {
             report, &report->warnings,
             "Some of the sampler's weights are of no recorded step, and were taken to be "
             "from before the recording.");
+    }
+    if (state->unsampled && scope->tokens) {
+        fd_add_message(report, &report->warnings,
+                       "%zu of the trainer's sequences were not found among the server's tokens at "
+                       "the same positions, and were not compared.",
+                       state->unsampled);
+    }
+    if (state->doubtful) {
+        fd_add_message(report, &report->warnings,
+                       "%zu tokens were not compared, since several of the server's requests have "
+                       "each at the same position.",
+                       state->doubtful);
     }
     if (state->partial) {
         fd_add_message(report, &report->warnings,

@@ -162,8 +162,8 @@ static void add_pairs(fd_token_comparison *comparison, const fd_match *match) {
         bool counts = true;
         for (int side = 0; side < 2 && counts; side++) {
             const fd_token_place *place = pair.sides[side] = fd_matched_token(match, side, i);
-            counts =
-                !place->is_padding && fd_load_rows(search, comparison->layers, place->pass, side);
+            counts = !place->is_padding && !place->is_doubtful &&
+                     fd_load_rows(search, comparison->layers, place->pass, side);
             comparison->floor =
                 fmax(comparison->floor, counts ? fd_rounding_floor(place->pass) : 0);
         }
@@ -186,7 +186,8 @@ static void compare(fd_token_comparison *comparison) {
             comparison->last = layer;
         }
     }
-    if (comparison->last != FD_NO_LAYER &&
+    /* Early layers that agree say nothing of the rest. */
+    if (comparison->last != FD_NO_LAYER && comparison->last >= layers->first_late &&
         FD_JUMP_LIMIT * comparison->weight_error <= FD_LARGEST_JUDGED_ERROR) {
         comparison->kind = FD_KIND_ROUNDING;
         judge_layers(comparison);

@@ -232,6 +232,32 @@ static void pair_by_value(const pairing *state) {
     }
 }
 
+/* From 1; 0 if it has none. Of several modules that return the same logits, it is the first. */
+static size_t find_logits(const pairing *state, int side) {
+    const output *outputs = state->sides[side]->outputs.items;
+    size_t found = 0;
+    for (size_t i = 0; i < state->sides[side]->outputs.count; i++) {
+        const bool is_new = !found || outputs[i].rows.rows != outputs[found - 1].rows.rows;
+        const bool are_logits = outputs[i].rows.kind == FD_LAST_ROWS &&
+                                outputs[i].rows.width == state->passes[side]->tokens.width;
+        found = are_logits && is_new ? i + 1 : found;
+    }
+    return found;
+}
+
+/* A server computes them in a module of another name. */
+static void pair_logits(const pairing *state) {
+    const size_t logits[] = {find_logits(state, 0), find_logits(state, 1)};
+    bool is_paired = false;
+    for (size_t i = 0; i < state->sides[1]->outputs.count; i++) {
+        is_paired |= state->partners[i] >= logits[0];
+    }
+    if (logits[1] && !is_paired &&
+        state->passes[0]->tokens.width == state->passes[1]->tokens.width) {
+        state->partners[logits[1] - 1] = logits[0];
+    }
+}
+
 static fd_layers *list_layers(fd_arena *arena, const pairing *state) {
     fd_layers *layers = FD_NEW(arena, fd_layers, 1);
     for (size_t i = 0; i < state->sides[1]->outputs.count; i++) {
@@ -248,6 +274,7 @@ static fd_layers *list_layers(fd_arena *arena, const pairing *state) {
                            .is_positional = a->is_positional && b->is_positional});
         fd_map_put(arena, &layers->modules, fd_hash_string(a->node->op->site->module),
                    layers->list.count);
+        layers->first_late += 2 * (i + 1) < state->sides[1]->outputs.count;
     }
     return layers;
 }
@@ -256,7 +283,7 @@ const fd_layers *fd_pair_layers(fd_token_search *search, const fd_match *match) 
     pairing state = {.arena = search->scratch, .match = match};
     uint64_t key = 0;
     for (int side = 0; side < 2; side++) {
-        const fd_pass *pass = state.passes[side] = fd_matched_token(match, side, 0)->pass;
+        const fd_pass *pass = state.passes[side] = fd_fullest_pass(match, side);
         key = fd_mix(fd_mix(key, fd_hash_string(pass->lookup->module)),
                      fd_mix(pass->model, pass->output_count));
     }
@@ -274,6 +301,7 @@ const fd_layers *fd_pair_layers(fd_token_search *search, const fd_match *match) 
     if (2 * pair_by_name(&state) <= counts[counts[1] < counts[0]] && !pair_by_order(&state)) {
         pair_by_value(&state);
     }
+    pair_logits(&state);
     FD_PUSH(search->arena, search->layers, list_layers(search->arena, &state));
     fd_map_put(search->arena, &search->known_layers, key, search->layers.count);
     return search->layers.items[search->layers.count - 1];

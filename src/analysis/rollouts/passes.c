@@ -89,10 +89,10 @@ static fd_pass *later(fd_pass *a, fd_pass *b) { return !a || (b && b->number > a
 /* Weights. */
 
 static fd_value *whole_source(fd_flow *flow, fd_value *read) {
-    const fd_values writes = fd_sources_of(flow, read).writes;
-    return writes.count == 1 && fd_has_digest(writes.items[0]->access) &&
-                   writes.items[0]->access->layout->elements == read->access->layout->elements
-               ? writes.items[0]
+    fd_value *write = fd_only_source(flow, read);
+    return write && fd_has_digest(write->access) &&
+                   write->access->layout->elements == read->access->layout->elements
+               ? write
                : NULL;
 }
 
@@ -104,7 +104,8 @@ static fd_value *copied_read(const fd_value *write) {
                : NULL;
 }
 
-static const fd_weight *new_weight(sweep *state, fd_value *read) {
+/* `write` is NULL if none is known. */
+static const fd_weight *new_weight(sweep *state, const fd_value *read, const fd_value *write) {
     fd_weight *weight = FD_NEW(state->finder->arena, fd_weight, 1);
     *weight = (fd_weight){.reader = read->node->op->site,
                           .storage = read->access->storage,
@@ -112,10 +113,11 @@ static const fd_weight *new_weight(sweep *state, fd_value *read) {
                           .keys = {fd_content_key(read->access)},
                           .elements = read->access->layout->elements,
                           .dtype = read->access->layout->dtype};
-    const fd_value *write = whole_source(&state->flow, read);
     if (!write) {
         return weight;
     }
+    weight->is_part = write->access->layout->elements < weight->elements;
+    weight->elements = write->access->layout->elements;
     weight->write = write->node->op->serial;
     weight->keys[1] = fd_content_key(write->access);
     fd_access_fingerprint(write->access, &weight->fingerprint);
@@ -127,6 +129,29 @@ static const fd_weight *new_weight(sweep *state, fd_value *read) {
         write = whole_source(&state->flow, copied_read(write));
     }
     return weight;
+}
+
+/* A server copies the queries', keys' and values' weights into one. Each is then a weight. */
+static void add_new_weights(sweep *state, fd_value *read) {
+    fd_pass_finder *finder = state->finder;
+    const fd_values writes = fd_sources_of(&state->flow, read).writes;
+    int64_t copied = 0;
+    for (size_t i = 0; i < writes.count; i++) {
+        const fd_value *write = writes.items[i];
+        copied +=
+            fd_has_digest(write->access) && copied_read(write) && write->access->layout->ndim == 2
+                ? write->access->layout->elements
+                : 0;
+    }
+    if (writes.count > 1 && copied == read->access->layout->elements) {
+        for (size_t i = writes.count; i-- > 0;) {
+            const fd_weight *part = new_weight(state, read, writes.items[i]);
+            FD_PUSH(finder->arena, finder->weights, part);
+        }
+    } else {
+        const fd_weight *whole = new_weight(state, read, whole_source(&state->flow, read));
+        FD_PUSH(finder->arena, finder->weights, whole);
+    }
 }
 
 /* A matrix that is made within the pass counts too, as one that FSDP gathers does. */
@@ -147,12 +172,17 @@ static void note_weight(sweep *state, open_pass *open, fd_value *read) {
     const uint64_t key = fd_mix(fd_mix(fd_mix(access->storage, access->digest), written),
                                 (uintptr_t)op->site->module);
     if (!fd_map_get(&finder->known_weights, key)) {
-        const fd_weight *weight = new_weight(state, read);
-        FD_PUSH(finder->arena, finder->weights, weight);
-        fd_map_put(finder->arena, &finder->known_weights, key, finder->weights.count);
+        fd_map_put(finder->arena, &finder->known_weights, key, finder->weights.count + 1);
+        add_new_weights(state, read);
     }
-    FD_PUSH(state->scratch, open->weights,
-            finder->weights.items[fd_map_get(&finder->known_weights, key) - 1]);
+    const size_t first = fd_map_get(&finder->known_weights, key) - 1;
+    const fd_weight *const *weights = finder->weights.items;
+    for (size_t i = first;
+         i < finder->weights.count &&
+         (i == first || (weights[i]->is_part && weights[i]->read == weights[first]->read));
+         i++) {
+        FD_PUSH(state->scratch, open->weights, weights[i]);
+    }
     open->weighted_call = op->module_call;
 }
 

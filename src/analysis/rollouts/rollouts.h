@@ -3,6 +3,7 @@
  *
  *   passes.c       finds each pass of a model over some tokens: its cache, weights and temperature
  *   sequences.c    joins passes into sequences, and lines up those of the two sides
+ *   served.c       finds a sequence among the passes of a server, which cannot be joined alone
  *   layers.c       finds which module's output on one side is which on the other
  *   weights.c      finds of which step each of the sampler's weights is
  *   judge.c        measures each token at each layer, and finds the first that jumps
@@ -38,6 +39,7 @@ typedef struct fd_weight {
     uint64_t replaced_key;         /* of what a copy had put there before the last write */
     int64_t elements;
     fd_dtype dtype;
+    bool is_part;               /* of a fused weight, into which it was copied */
     fd_fingerprint fingerprint; /* of the write; without statistics if there is none */
 } fd_weight;
 
@@ -99,6 +101,12 @@ static inline bool fd_has_gradients(const fd_pass *pass) {
     return pass->lookup->traits & FD_GRAD_ENABLED;
 }
 
+/* A server puts the tokens of all its requests in one row. */
+static inline bool fd_is_flat_batch(const fd_pass *pass) {
+    return (pass->tokens.flags & FD_IS_FLAT) && (pass->tokens.flags & FD_HAS_POSITIONS) &&
+           !fd_has_gradients(pass);
+}
+
 /* passes.c. Start one as `{.arena = ..., .trace = ...}`, and give it the steps in order. */
 
 typedef struct fd_pass_finder {
@@ -130,6 +138,7 @@ typedef struct fd_token_place {
     uint32_t index;
     uint32_t position; /* as given, or else its column after the cache */
     bool is_padding;   /* by its looks, in a pass that was given no mask */
+    bool is_doubtful;  /* it may be another request's */
     bool is_matched;
 } fd_token_place;
 
@@ -157,6 +166,7 @@ typedef struct fd_sequence {
     size_t preceded; /* other tokens in front of it in its row, as when documents are packed */
     bool is_guessed; /* its passes have other batches, and might be joined wrongly */
     bool is_sampled;
+    bool is_served; /* served.c has put it together */
     uint32_t uses;
 } fd_sequence;
 
@@ -184,6 +194,17 @@ static inline fd_token_place *fd_matched_token(const fd_match *match, int side, 
     return &match->sides[side]->tokens[match->starts[side] + offset];
 }
 
+/* The first pass that has logits, or else the first. A server's prompts have only the last token's.
+ */
+static inline fd_pass *fd_fullest_pass(const fd_match *match, int side) {
+    for (size_t i = 0; i < match->count; i++) {
+        if (fd_matched_token(match, side, i)->pass->has_logits) {
+            return fd_matched_token(match, side, i)->pass;
+        }
+    }
+    return fd_matched_token(match, side, 0)->pass;
+}
+
 /* Sequences by each of their beginnings. All zeros is an empty one. */
 typedef struct fd_sequence_index {
     fd_map latest; /* indices into `entries`, from 1 */
@@ -202,6 +223,18 @@ void fd_accept_match(fd_arena *arena, fd_match match, fd_matches *out);
 /* Tokens that are neither matched nor padding. */
 size_t fd_count_unmatched(const fd_sequence *sequence);
 
+/* served.c */
+
+/* The tokens of flat batches, by hash and position. All zeros is an empty one. */
+typedef struct fd_served_index {
+    fd_map latest; /* indices into `tokens`, from 1 */
+    FD_VECTOR(struct fd_served_token) tokens;
+} fd_served_index;
+
+void fd_index_served(fd_arena *arena, fd_served_index *index, const fd_passes *passes);
+/* For a sequence of the trainer's. The count is 0 unless the server has read all of it. */
+fd_match fd_match_served(fd_arena *arena, const fd_served_index *index, fd_sequence *text);
+
 /* layers.c */
 
 /* A module's output, or a choice of experts, that both sides have. */
@@ -216,6 +249,7 @@ typedef struct fd_layer {
 typedef struct fd_layers {
     FD_VECTOR(fd_layer) list; /* in side 1's order */
     fd_map modules;           /* by the hash of side 0's module: indices into `list`, from 1 */
+    size_t first_late;        /* the first that lies in the second half of side 1's pass */
 } fd_layers;
 
 /* What the stages share. `scratch` lasts for one step. */

@@ -8,7 +8,7 @@
 
 #include "base/occurrence.h"
 
-enum { MOST_VERSIONS_TRIED = 256 };
+enum { MOST_VERSIONS_TRIED = 256, ANY_MODULE = 1 };
 
 typedef struct fd_weight_version {
     const fd_weight *weight;
@@ -48,8 +48,11 @@ void fd_note_trainer_weights(fd_token_search *search, const fd_pass *pass) {
         }
         known->last = pass->step;
         for (size_t k = 0; k < FD_WEIGHT_KEYS; k++) {
+            const uint64_t number = (uint64_t)(known - search->versions.items) + 1;
             fd_map_put(search->arena, &search->versions_by_key, fd_mix(module, weight->keys[k]),
-                       (uint64_t)(known - search->versions.items) + 1);
+                       number);
+            fd_map_put(search->arena, &search->versions_by_key, fd_mix(ANY_MODULE, weight->keys[k]),
+                       number);
         }
     }
 }
@@ -171,6 +174,24 @@ static const fd_weight *next_counterpart(fd_arena *arena, counterparts *all,
                : NULL;
 }
 
+/* The trainer's weight of which a part of a fused one is some version, or NULL. Only its value
+ * tells which that is, so a constant has none. */
+static const fd_weight *source_of_part(const fd_token_search *search, const fd_pass *trainer,
+                                       const fd_weight *part) {
+    const fd_weight_version *version = NULL;
+    for (size_t k = 1; k < FD_WEIGHT_KEYS && !version; k++) {
+        version = version_with(search, ANY_MODULE, part->keys[k]);
+    }
+    const bool varies = rms_of(part) < FD_CONSTANT_TENSOR_RATIO * part->fingerprint.max_abs;
+    for (size_t i = 0; version && varies && i < trainer->weights->count; i++) {
+        const fd_weight *weight = trainer->weights->items[i];
+        if (weight->elements == part->elements && module_of(weight) == module_of(version->weight)) {
+            return weight;
+        }
+    }
+    return NULL;
+}
+
 /* The weights are by side, and the second may be NULL. */
 static void add_weight_finding(fd_token_search *search, fd_finding_type type,
                                const fd_pass *const passes[2], const fd_weight *const weights[2],
@@ -211,9 +232,11 @@ fd_weight_check fd_check_weights(fd_token_search *search, const fd_layers *layer
     int64_t newest = INT64_MIN;
     for (size_t i = 0; i < sampler->weights->count; i++) {
         const fd_weight *weight = sampler->weights->items[i];
-        const uint64_t module = paired_module(layers, weight);
-        const fd_weight *const weights[] = {weight,
-                                            next_counterpart(search->scratch, &all, weight)};
+        const fd_weight *const weights[] = {
+            weight, weight->is_part ? source_of_part(search, trainer, weight)
+                                    : next_counterpart(search->scratch, &all, weight)};
+        const uint64_t module =
+            weight->is_part && weights[1] ? module_of(weights[1]) : paired_module(layers, weight);
         const held_steps held = find_steps(search, module, weight);
         const fd_weight_version *replaced = version_with(search, module, weight->replaced_key);
         if (!held.version && is_other_weight(trainer, weights) && has_earlier_steps) {

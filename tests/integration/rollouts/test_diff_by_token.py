@@ -3,6 +3,7 @@
 import itertools
 import random
 
+import context_shards
 import pytest
 import torch
 from policy import VOCABULARY, Policy, positions_of
@@ -11,6 +12,7 @@ from torch.nn import functional as F
 from torch.nn.utils.rnn import pad_sequence
 
 import firstdiff
+from support import jobs
 
 
 def documents(seed=0):
@@ -103,6 +105,15 @@ def test_padding_that_is_not_hidden(recorded, tolerance):
     assert firstdiff.diff(reference, recorded(infer, left_padded), tolerance=tolerance).verdict == "identical"
     report = firstdiff.diff(reference, recorded(infer, padded, side="left", hides=False), tolerance=tolerance)
     check_fault(report, "a mask is missing", "blocks.0")
+
+
+def test_context_shards_are_lined_up_with_the_whole_text(recorded, tmp_path):
+    done = jobs.run(*jobs.python(context_shards.__file__, tmp_path, ranks=2))
+    assert done.returncode == 0, done.stderr
+    whole = recorded(torch.no_grad()(lambda: padded(Policy(), list(context_shards.texts()))))
+    report = firstdiff.diff(whole, tmp_path / "right")
+    assert (report.verdict, report.raw["tokens"]["compared"]) == ("identical", 32), str(report)
+    check_fault(firstdiff.diff(whole, tmp_path / "restarted"), "position")
 
 
 def test_tokens_that_agree_do_not_clear_the_loss(recorded):
