@@ -46,6 +46,7 @@ struct fd_request {
     const char *keep;
     const char *python;
     bool deterministic;
+    bool gpu_tokens;
     fd_step_range steps;
     const char *level;
     const char *ranks;

@@ -13,6 +13,8 @@ static const char help[] =
     "  --deterministic   seed every generator, and pin what PyTorch and its libraries let us pin\n"
     "  --steps A:B       record only the steps from A up to but not including B; steps count\n"
     "                    optimizer steps from 0, and either end may be left out\n" FD_HELP_LEVEL
+    "  --gpu-tokens      on a GPU too, record tokens and their rows, which `rollouts` needs; the\n"
+    "                    host then waits for the GPU after each module\n"
     "  --dump PATTERN    also save, in RUN/tensors, the real tensors of the ops, modules and\n"
     "                    state that match this shell pattern; may be repeated. At most 1G is\n"
     "                    saved, or what --dump-limit gives, such as 500M\n"
@@ -29,6 +31,7 @@ static const fd_option accepted_options[] = {
     FD_OPTION("steps", FD_TAKES_STEPS, steps),
     FD_OPTION("dump", FD_TAKES_LIST, dump_patterns),
     FD_OPTION("dump-limit", FD_TAKES_TEXT, dump_limit),
+    FD_OPTION("gpu-tokens", FD_TAKES_NOTHING, gpu_tokens),
     FD_OPTION("level", FD_TAKES_TEXT, level),
     FD_OPTION("ranks", FD_TAKES_TEXT, ranks),
     FD_OPTION("last", FD_TAKES_TEXT, last),

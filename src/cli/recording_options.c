@@ -1,4 +1,5 @@
-/* --level, --ranks, --last and --dump. They reach the recorder in the job's environment. */
+/* --level, --ranks, --last, --gpu-tokens and --dump. They reach the recorder in the job's
+ * environment. */
 #include "base/files.h"
 #include "base/text.h"
 #include "cli/cli.h"
@@ -53,6 +54,7 @@ fd_status fd_export_level(fd_cli *cli, const fd_request *request, fd_error *erro
     const bool is_set =
         set_or_clear("FIRSTDIFF_LEVEL", is_light ? level : NULL) &&
         set_or_clear("FIRSTDIFF_RANKS", request->ranks) &&
+        (!request->gpu_tokens || set_or_clear("FIRSTDIFF_TOKENS", "gpu")) &&
         set_or_clear("FIRSTDIFF_LAST", last ? fd_format(&cli->arena, "%" PRId64, last) : NULL);
     return is_set ? FD_OK : FD_OUT_OF_MEMORY(error);
 }

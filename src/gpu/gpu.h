@@ -71,6 +71,10 @@ fd_status fd_gpu_fingerprint(fd_gpu *gpu, fd_arena *arena, fd_cu_stream stream,
                              const fd_tensor *tensors, size_t count, fd_detail detail,
                              fd_fingerprint *out, fd_error *error);
 
+/* copy.c: waits for the stream. FD_INVALID if that is capturing a graph. */
+fd_status fd_gpu_copy_to_host(fd_gpu *gpu, fd_cu_stream stream, void *to, const void *from,
+                              size_t size, fd_error *error);
+
 /* self_test.c: `scratch` is FD_GPU_TEST_BYTES of the GPU's memory. Call it under fd_catch_oom. */
 enum { FD_GPU_TEST_BYTES = 1 << 18 };
 fd_status fd_gpu_self_test(fd_gpu *gpu, fd_arena *arena, fd_cu_stream stream, fd_cu_pointer scratch,

@@ -70,6 +70,7 @@ static fd_status start(void *context, fd_error *error) {
     recorder->dumper = fd_dumper_new(recorder);
     const char *tokens = getenv("FIRSTDIFF_TOKENS");
     recorder->token_passes.is_off = tokens && strcmp(tokens, "0") == 0;
+    recorder->token_passes.waits_for_gpus = tokens && strcmp(tokens, "gpu") == 0;
     if (!recorder->token_passes.is_off) {
         recorder->token_passes.key = fd_token_key_of(fd_token_secret(&recorder->scratch));
         put_fact(recorder, FD_TOKEN_CHECK_FACT,

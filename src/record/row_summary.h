@@ -16,10 +16,14 @@ typedef struct fd_row_layout {
     int64_t stride;
 } fd_row_layout;
 
+/* In bytes. */
+static inline int64_t fd_row_offset(const fd_row_layout *layout, size_t row, size_t column) {
+    return ((int64_t)row * layout->batch_stride + (int64_t)column * layout->column_stride) *
+           (int64_t)fd_dtype_size(layout->dtype);
+}
+
 static inline const char *fd_row_start(const fd_row_layout *layout, size_t row, size_t column) {
-    return layout->data +
-           ((int64_t)row * layout->batch_stride + (int64_t)column * layout->column_stride) *
-               (int64_t)fd_dtype_size(layout->dtype);
+    return layout->data + fd_row_offset(layout, row, column);
 }
 
 fd_row fd_summarize_row(const fd_row_layout *layout, size_t row, size_t column);

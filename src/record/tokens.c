@@ -5,11 +5,17 @@
  * rows if its leading sizes are those of the tokens.
  *
  * Logits and a model's outputs are summarised for every token, and other modules for a sample. The
- * sample depends on the ids alone, so two batchings of the same text choose the same tokens. */
+ * sample depends on the ids alone, so two batchings of the same text choose the same tokens.
+ *
+ * All this reads the host's memory. A GPU's tensors are copied there first, which waits for their
+ * stream, and so is done only on request. */
 #include "record/tokens.h"
+
+#include <stdlib.h>
 
 #include "record/recorder.h"
 #include "record/row_summary.h"
+#include "trace/extent.h"
 #include "trace/op_classes.h"
 
 /* Training seldom needs more than the layer of a fault. A process that samples is likely to be
@@ -48,6 +54,9 @@ typedef struct request {
     const fd_operand *operand;
     const fd_new_access *access;
     fd_token_pass *pass;
+    bool is_on_gpu;
+    char *copy;      /* of such a tensor, as far as it is needed */
+    bool needs_copy; /* before it can be noted. No GPU is waited for under the lock. */
     /* Rows that are to be summarised once the lock is released. */
     fd_row_layout layout;
     size_t columns;
@@ -67,9 +76,16 @@ static int64_t stride_of(const fd_tensor *tensor, int dim) {
 
 static bool is_readable(const request *note) {
     const fd_operand *operand = note->operand;
-    return operand->device == FD_CPU && operand->tensor.data && !operand->sparse &&
-           !operand->signs && !operand->tensor.global_shape && operand->tensor.ndim > 0 &&
-           operand->tensor.dtype < FD_COMPLEX32 && note->access->evidence >= FD_DIGEST;
+    const bool has_values = note->is_on_gpu
+                                ? note->access->is_pending || note->access->evidence >= FD_DIGEST
+                                : operand->device == FD_CPU && note->access->evidence >= FD_DIGEST;
+    return has_values && operand->tensor.data && !operand->sparse && !operand->signs &&
+           !operand->tensor.global_shape && operand->tensor.ndim > 0 &&
+           operand->tensor.dtype < FD_COMPLEX32;
+}
+
+static const char *host_data(const request *note) {
+    return note->is_on_gpu ? note->copy : note->operand->tensor.data;
 }
 
 /* For a tensor of one or two dimensions. */
@@ -83,7 +99,7 @@ static size_t rows_of(const fd_tensor *tensor) {
 static void read_integers(fd_arena *arena, const request *note, integers *out) {
     const fd_tensor *tensor = &note->operand->tensor;
     const fd_row_layout layout = {
-        .data = tensor->data, .dtype = tensor->dtype, .batch_stride = stride_of(tensor, 0)};
+        .data = host_data(note), .dtype = tensor->dtype, .batch_stride = stride_of(tensor, 0)};
     const int64_t step =
         stride_of(tensor, tensor->ndim - 1) * (int64_t)fd_dtype_size(tensor->dtype);
     out->storage = note->access->storage;
@@ -336,7 +352,7 @@ static bool lay_out_rows(request *note) {
         return false;
     }
     fd_row_layout *layout = &note->layout;
-    layout->data = tensor->data;
+    layout->data = host_data(note);
     layout->dtype = tensor->dtype;
     layout->parts = first < last ? tensor->shape[first] : 1;
     layout->part_stride = stride_of(tensor, first);
@@ -376,7 +392,8 @@ static void note_output(request *note) {
     const uint64_t key =
         fd_mix(fd_mix(note->access->fingerprint.digest, note->access->type_key), note->is_sampled);
     fd_rows header = {.kind = FD_SAME_ROWS};
-    if (key != pass->last_summarized) {
+    /* A GPU's digest has not arrived yet. */
+    if (note->is_on_gpu || key != pass->last_summarized) {
         pass->last_summarized = key;
         note->count =
             note->is_sampled ? pass->sampled : pass->tokens.count / pass->columns * note->columns;
@@ -404,16 +421,58 @@ static fd_status note_under_lock(void *context, fd_error *error) {
     fd_token_pass **pass = &passes->threads.items[place->thread];
     note->pass = *pass = *pass ? *pass : FD_NEW(&passes->arena, fd_token_pass, 1);
     const char *name = place->name ? recorder->writer.tables.texts.items[place->name - 1] : "";
+    const bool is_lookup = note->access->use == FD_READS && fd_op_is(name, FD_OP_TOKEN_LOOKUP);
+    const bool is_choice = note->access->use == FD_WRITES && fd_op_is(name, FD_OP_TOP_K);
+    const bool reads_integers = (place->role == FD_MODEL_INPUT || is_lookup || is_choice) &&
+                                !fd_dtype_is_float(note->operand->tensor.dtype);
+    note->needs_copy = note->is_on_gpu && !note->copy && reads_integers && is_readable(note);
+    if (note->needs_copy) {
+        return FD_OK;
+    }
     if (place->role == FD_MODEL_INPUT) {
         note_input(&passes->arena, note);
     } else if (place->kind == FD_MARK) {
         note_output(note);
-    } else if (note->access->use == FD_READS && fd_op_is(name, FD_OP_TOKEN_LOOKUP)) {
+    } else if (is_lookup) {
         note_lookup(passes, note);
-    } else if (note->access->use == FD_WRITES && fd_op_is(name, FD_OP_TOP_K)) {
+    } else if (is_choice) {
         note_choices(note);
     }
     return FD_OK;
+}
+
+/* The copy has the tensor's strides. Pages of it that nothing is copied to take no memory. */
+static bool copy_bytes(request *note, fd_span bytes) {
+    const fd_operand *operand = note->operand;
+    const fd_call *call = note->call;
+    note->copy = note->copy ? note->copy : malloc((size_t)fd_tensor_hull(&operand->tensor, 0).end);
+    const bool is_own = call->has_stream && call->stream.device_index == operand->device_index;
+    fd_gpu *gpu = NULL;
+    fd_error error;
+    return note->copy && fd_gpu_open(operand->device_index, &gpu, &error) == FD_OK &&
+           fd_gpu_copy_to_host(gpu,
+                               is_own ? call->stream.handle
+                                      : call->recorder->streams->current(operand->device_index),
+                               note->copy + bytes.start,
+                               (const char *)operand->tensor.data + bytes.start,
+                               (size_t)(bytes.end - bytes.start), &error) == FD_OK;
+}
+
+static bool copy_rows(request *note) {
+    fd_row_layout *layout = &note->layout;
+    const int64_t size = (int64_t)fd_dtype_size(layout->dtype);
+    const int64_t width =
+        ((layout->parts - 1) * layout->part_stride + (layout->length - 1) * layout->stride + 1) *
+        size;
+    bool is_copied =
+        note->is_sampled || copy_bytes(note, fd_tensor_hull(&note->operand->tensor, 0));
+    for (size_t i = 0; is_copied && note->is_sampled && i < note->pass->tokens.count; i++) {
+        const int64_t start = fd_row_offset(layout, i / note->columns, i % note->columns);
+        is_copied = !(note->pass->tokens.items[i].flags & FD_TOKEN_SAMPLED) ||
+                    copy_bytes(note, (fd_span){start, start + width});
+    }
+    layout->data = note->copy;
+    return is_copied;
 }
 
 static void summarize_some(void *context, size_t task) {
@@ -460,8 +519,21 @@ void fd_note_tokens(fd_call *call, const fd_operand *operand) {
     }
     request note = {.call = call,
                     .operand = operand,
-                    .access = &call->op.accesses.items[call->op.accesses.count - 1]};
-    if (fd_locked(call->recorder, note_under_lock, &note) && note.count) {
+                    .access = &call->op.accesses.items[call->op.accesses.count - 1],
+                    .is_on_gpu = operand->device == FD_CUDA && call->recorder->streams &&
+                                 call->recorder->token_passes.waits_for_gpus &&
+                                 fd_tensor_hull(tensor, 0).start == 0 &&
+                                 fd_tensor_hull(tensor, 0).end > 0};
+    bool is_noted = fd_locked(call->recorder, note_under_lock, &note);
+    if (is_noted && note.needs_copy) {
+        note.is_on_gpu = copy_bytes(&note, fd_tensor_hull(tensor, 0));
+        is_noted = fd_locked(call->recorder, note_under_lock, &note);
+    }
+    if (is_noted && note.count && note.is_on_gpu && !copy_rows(&note)) {
+        call->op.flags &= ~(uint32_t)FD_OP_ROWS;
+        call->op.rows.count = 0;
+    } else if (is_noted && note.count) {
         summarize(&note);
     }
+    free(note.copy);
 }

@@ -13,6 +13,7 @@ typedef struct fd_token_passes {
     FD_VECTOR(struct fd_token_pass *) threads;
     fd_token_key key;
     bool is_off;
+    bool waits_for_gpus;
     bool has_decoded; /* some pass has taken one token for each sequence, or a flat batch */
 } fd_token_passes;
 

@@ -28,7 +28,7 @@ PROGRAMS = [path.stem for path in sorted(HERE.glob("test_*.c"))]
 # The quick and basic ones first, and Inductor's and Megatron's last.
 GPU_TESTS = [
     HERE / f"test_on_gpu{part}.py"
-    for part in ("", "_nccl", "_training", "_extensions", "_graphs", "_megatron", "_benchmark")
+    for part in ("", "_nccl", "_training", "_tokens", "_extensions", "_graphs", "_megatron", "_benchmark")
 ]
 BENCHMARK_SHARE = 0.2
 NO_TIME = "NOT RUN: out of time"

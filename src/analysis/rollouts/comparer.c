@@ -363,12 +363,12 @@ static void note_unchanged_weights(rollout_search *state) {
 
 static const char *reason_for_no_rollouts(const rollout_search *state) {
     if (!state->sampled.count && !state->trained.count) {
-        return state->has_lookup_without_tokens ? "The trace has no tokens. They are recorded on "
-                                                  "the CPU, unless FIRSTDIFF_TOKENS "
-                                                  "is 0; a trace of an earlier firstdiff has none."
-                                                : "No module was seen to look up tokens in an "
-                                                  "embedding. Record the job in full, "
-                                                  "and without torch.compile.";
+        return state->has_lookup_without_tokens
+                   ? "The trace has no tokens. On a GPU, record with --gpu-tokens. There are none "
+                     "either if FIRSTDIFF_TOKENS is 0, or from an earlier firstdiff."
+                   : "No module was seen to look up tokens in an "
+                     "embedding. Record the job in full, "
+                     "and without torch.compile.";
     }
     if (!state->sampled.count) {
         return "No sampler was seen: no pass without gradients reads a cache or has a token drawn "
