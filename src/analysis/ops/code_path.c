@@ -195,7 +195,7 @@ static bool resolve_from_inputs(fd_walk *walk, fd_value *write, const fd_query *
                 forks |= is_data;
                 add_differing_input(sum, source->error);
             } else {
-                forks |= is_data && !source->ancestry->first;
+                forks |= is_data && source->ancestry->priority >= ONLY_COPIES;
                 merge_ancestry(sum, source->ancestry);
             }
         }
@@ -487,12 +487,18 @@ static fd_candidate *path_candidate(fd_walk *walk, fd_value *const reads[2],
     candidate->add_details = add_path_details;
     const fd_dtype dtypes[] = {reads[0]->access->layout->dtype, reads[1]->access->layout->dtype};
     fd_add_dtype_key(walk, candidate, dtypes[0], dtypes[1]);
-    if (sides[0].priority >= ONLY_COPIES && sides[1].priority >= ONLY_COPIES) {
+    /* Under autocast in one run, the ops behind the casts may have found no partners. */
+    const bool is_one_op = nodes[0] && nodes[1] &&
+                           fd_keys_of(nodes[0])->name == fd_keys_of(nodes[1])->name &&
+                           (is_same_op(nodes[0], nodes[1]) ||
+                            fd_keys_of(nodes[0])->line == fd_keys_of(nodes[1])->line);
+    if (is_one_op || (sides[0].priority >= ONLY_COPIES && sides[1].priority >= ONLY_COPIES)) {
         /* Only copies differ, so this may be a cast. One there and back ends in the dtype that it
          * began with, so then look at the first copy. */
         for (int side = 0; side < 2; side++) {
-            candidate->evidence[side] =
-                dtypes[0] == dtypes[1] && sides[side].first ? sides[side].first : reads[side];
+            candidate->evidence[side] = (is_one_op || dtypes[0] == dtypes[1]) && sides[side].first
+                                            ? sides[side].first
+                                            : reads[side];
         }
         const fd_dtype a = candidate->evidence[0]->access->layout->dtype;
         const fd_dtype b = candidate->evidence[1]->access->layout->dtype;

@@ -25,8 +25,9 @@ def test_an_average_that_a_restart_has_replaced_is_still_compared():
 
 
 def test_pairs_that_once_got_a_wrong_cause():
-    """Wrappers with other values, data from Python in one run, and a restart after an update that a scaler skips."""
-    done = jobs.run(sys.executable, ROOT / "bench" / "verdicts.py", "--show", 200375, 200525, 200804, 2065)
+    """Wrappers with other values, data from Python in one run, a restart after a skipped update, and autocast."""
+    seeds = 200375, 200525, 200804, 2065, 501005, 501122
+    done = jobs.run(sys.executable, ROOT / "bench" / "verdicts.py", "--show", *seeds)
     for folder in {Path(path).parent for path in re.findall(r"runs are in (.+)", done.stdout)}:
         shutil.rmtree(folder)
-    assert re.search(r"^right cause first .* 4\nextra findings .* 0$", done.stdout, re.MULTILINE), done.stdout
+    assert re.search(r"^right cause first .* 6\nextra findings .* 0$", done.stdout, re.MULTILINE), done.stdout
