@@ -80,11 +80,13 @@ typedef struct fd_storage {
     uint64_t serial;
     uint64_t written_step;  /* from 1; 0 if nothing has written it */
     uint64_t previous_step; /* the same, before written_step */
-    uint32_t launches;      /* in flight */
-    bool has_data;          /* an op or an entry has filled some of it */
-    bool expects_data;      /* code that runs no op may fill it, so its first read is an entry */
-    bool is_pinned;         /* page-locked memory of the host's that a queued copy uses */
-    uint8_t lineage;        /* the host may add FD_FROM_WEIGHTS; both sides change it atomically */
+    uint64_t epoch;         /* these two are for reusing its fingerprints */
+    uint64_t last_kept;
+    uint32_t launches; /* in flight */
+    bool has_data;     /* an op or an entry has filled some of it */
+    bool expects_data; /* code that runs no op may fill it, so its first read is an entry */
+    bool is_pinned;    /* page-locked memory of the host's that a queued copy uses */
+    uint8_t lineage;   /* the host may add FD_FROM_WEIGHTS; both sides change it atomically */
 } fd_storage;
 
 enum {                           /* fd_storage.lineage */
@@ -201,6 +203,10 @@ FD_API void fd_recorder_environment(fd_recorder *recorder);
 /* Ends the current step, and puts it on disk. */
 FD_API void fd_recorder_step(fd_recorder *recorder);
 
+/* Code that is not recorded may have got the address of any tensor that exists, or written it. So
+ * they are all read at each use from now on. Any thread may call it, and it takes no lock. */
+FD_API void fd_recorder_expose(fd_recorder *recorder);
+
 /* A launch is over: fingerprints its results. Only the first wait for it counts. */
 FD_API void fd_recorder_wait(fd_recorder *recorder, uint64_t launch, const fd_place *place);
 /* The same, for each launch whose results go to `storage`. */
@@ -236,6 +242,10 @@ FD_API uint64_t fd_recorder_lost(fd_recorder *recorder, fd_error *why);
 FD_API fd_call *fd_call_new(void);
 FD_API void fd_call_free(fd_call *call);
 FD_API void fd_call_begin(fd_call *call, fd_recorder *recorder, const fd_place *place);
+/* Before its tensors, for an op that writes only what it reports and hands no address on. What such
+ * ops have only just computed is not read again: src/record/reuse.h has the rules. A host that
+ * calls this must call fd_recorder_expose too. Returns false if FIRSTDIFF_REREAD forbids it. */
+FD_API bool fd_call_trust(fd_call *call);
 /* A list is several arguments in one slot. None is no argument. */
 FD_API void fd_call_integer(fd_call *call, uint32_t slot, int64_t value);
 FD_API void fd_call_real(fd_call *call, uint32_t slot, double value);
@@ -243,6 +253,13 @@ FD_API void fd_call_flag(fd_call *call, uint32_t slot, bool value);
 FD_API void fd_call_text(fd_call *call, uint32_t slot, fd_id value);
 /* Before the op runs. For a view it notes the base, and reads nothing. */
 FD_API void fd_call_read(fd_call *call, const fd_operand *operand);
+/* The same, for an op that takes only these rows of the table. If that is huge, only they are read.
+ */
+FD_API void fd_call_read_rows(fd_call *call, const fd_operand *table, const fd_operand *indices);
+/* For a mark, in place of fd_call_read. Each becomes a mark of its own, whose place is the call's
+ * but for these three fields. A GPU reads them all in one launch. */
+FD_API void fd_call_mark(fd_call *call, fd_id name, fd_id module_class, uint32_t traits,
+                         const fd_operand *operand);
 /* For a tensor of which the op takes only the shape and dtype. */
 FD_API void fd_call_refer(fd_call *call, const fd_operand *operand);
 /* Before the op runs, for a destination that it does not read. */
@@ -250,7 +267,8 @@ FD_API void fd_call_will_write(fd_call *call, const fd_operand *operand);
 /* Before its tensors, for an op that is queued on this stream and not waited for, such as a
  * non-blocking copy. The GPU then reads its pinned tensors too, at their turn in the stream. */
 FD_API void fd_call_stream(fd_call *call, const fd_stream *stream);
-/* Between its reads and the op itself, where streams are followed: launches their fingerprints. */
+/* Between its reads and the op itself, where streams are followed: launches their fingerprints.
+ * If the op leaves its inputs alone and they outlive the call, omitting this saves a launch. */
 FD_API void fd_call_start(fd_call *call);
 /* After the op has run. A view, an allocation and a launch have nothing to fingerprint yet. */
 FD_API void fd_call_write(fd_call *call, const fd_operand *operand);

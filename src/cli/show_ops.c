@@ -156,6 +156,9 @@ static void add_tensor(fd_json *json, const row *item, const fd_access *access) 
     /* Text, since many JSON readers round integers of 64 bits. */
     fd_json_string(json, "digest",
                    known ? fd_format(item->arena, "%016" PRIx64, fingerprint.digest) : NULL);
+    if (access->is_reused) {
+        fd_json_flag(json, "reused", true);
+    }
     if (known && (fingerprint.flags & FD_HAS_STATISTICS)) {
         fd_json_real(json, "norm", fingerprint.norm);
         fd_json_real(json, "max_abs", fingerprint.max_abs);

@@ -56,7 +56,6 @@ enum {
     X(cuEventCreate, fd_cu_event *, unsigned)                                                     \
     X(cuEventRecord, fd_cu_event, fd_cu_stream)                                                   \
     X(cuEventQuery, fd_cu_event)                                                                  \
-    X(cuEventSynchronize, fd_cu_event)                                                            \
     X(cuLaunchKernel, fd_cu_function, unsigned, unsigned, unsigned, unsigned, unsigned, unsigned, \
       unsigned, fd_cu_stream, void **, void **)
 

@@ -1,5 +1,6 @@
-/* Fingerprints on a GPU. A launch goes on its caller's stream, and is followed by an event that no
- * stream waits for. So nothing here holds up the host, or orders one stream after another. */
+/* Fingerprints on a GPU. A launch goes on its caller's stream, and the host sees in its own memory
+ * when the results have come. So nothing here holds up the host, or orders one stream after
+ * another. */
 #ifndef FD_GPU_GPU_H
 #define FD_GPU_GPU_H
 
@@ -13,9 +14,11 @@ enum { FD_MOST_GPUS = 128 };
 /* One launch, from fd_gpu_launch to fd_gpu_release. It owns some adjacent slots of the ring. */
 typedef struct fd_gpu_batch {
     struct fd_gpu *gpu;
-    fd_cu_event event;
+    fd_cu_stream stream;
+    uint64_t number;
     uint32_t slots;
-    uint32_t count; /* of its results */
+    uint32_t count;   /* of its results */
+    uint32_t arrived; /* the first so many */
     bool is_over;
     bool is_released;
 } fd_gpu_batch;
@@ -25,6 +28,7 @@ typedef struct fd_gpu {
     fd_driver driver;
     fd_cu_context context;
     fd_cu_function kernel;
+    fd_cu_event probe; /* never waited for: asking about it shows whether the GPU has failed */
     uint32_t most_blocks;
     /* All but the first have a part for each slot. */
     fd_cu_pointer constants;
@@ -37,8 +41,7 @@ typedef struct fd_gpu {
     pthread_mutex_t lock; /* over the rest */
     uint32_t oldest;
     uint32_t used;
-    uint32_t spare_event_count;
-    fd_cu_event spare_events[FD_GPU_SLOTS];
+    uint64_t launches;
     fd_gpu_batch batches[FD_GPU_SLOTS]; /* each at its first slot */
 } fd_gpu;
 

@@ -78,6 +78,7 @@ typedef struct fd_gpu_result {
     fd_gpu_sums sums;
     uint8_t bytes[16];
     fd_gpu_form form;
+    uint64_t launch; /* the number of its launch, which is written after the rest */
 } fd_gpu_result;
 
 /* The kernel's parameter. A list of n jobs starts with n + 1 words, each a job's first thread block
@@ -88,6 +89,7 @@ typedef struct fd_gpu_launch_args {
     uint64_t results;   /* in the host's memory, one for each job */
     uint64_t long_list; /* on the device; 0 if the list is short */
     uint64_t count;
+    uint64_t number; /* among the GPU's launches, from 1 */
     uint64_t short_list[FD_GPU_SHORT_LIST];
 } fd_gpu_launch_args;
 

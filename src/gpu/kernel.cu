@@ -1,7 +1,8 @@
 /* The fingerprints of a list of tensors, in one launch and one pass.
  *
  * Each tensor has some thread blocks. A block adds up its threads' sums, and then adds those to the
- * tensor's; the last block to arrive writes the result to the host, and leaves zeros behind.
+ * tensor's; the last block to arrive writes the result to the host, and leaves zeros behind. It
+ * then adds the launch's number, by which the host knows that the result is whole.
  *
  * This is CUDA C++ and also C11. It is written as stages that all of a block's threads pass through
  * together, so the tests run it on the host by giving the primitives below other definitions. */
@@ -55,6 +56,8 @@ INLINE void atomic_max(uint32_t *most, uint32_t value) { atomicMax(most, value);
 INLINE void atomic_or(uint32_t *flags, uint32_t value) { atomicOr(flags, value); }
 INLINE uint64_t atomic_take(uint64_t *word) { return atomicExch((unsigned long long *)word, 0); }
 INLINE void fence(void) { __threadfence(); }
+INLINE void fence_for_host(void) { __threadfence_system(); }
+INLINE void store_for_host(uint64_t *word, uint64_t value) { *(volatile uint64_t *)word = value; }
 #endif
 
 #include "numbers.cuh"
@@ -218,10 +221,19 @@ INLINE void arrive(uint32_t thread, block_state *state, fd_gpu_sums *total) {
 
 INLINE void deliver(uint32_t thread, const block_state *state, fd_gpu_sums *total,
                     fd_gpu_result *result) {
-    if (state->is_last && thread < RESULT_WORDS) {
+    if (state->is_last && thread < RESULT_WORDS - 1) {
         const bool is_shared = state->block_count > 1 && thread < SUMS_WORDS;
         ((uint64_t *)result)[thread] =
             is_shared ? atomic_take((uint64_t *)total + thread) : state->result_words[thread];
+        fence_for_host();
+    }
+}
+
+INLINE void announce(uint32_t thread, const block_state *state, fd_gpu_result *result,
+                     uint64_t launch) {
+    if (state->is_last && thread == 0) {
+        fence_for_host();
+        store_for_host(&result->launch, launch);
     }
 }
 
@@ -236,7 +248,9 @@ INLINE void run_block(block_state *state, const fd_gpu_launch_args *args, uint32
         STAGE(contribute, state, total);
         STAGE(arrive, state, total);
     }
-    STAGE(deliver, state, total, (fd_gpu_result *)args->results + state->slot);
+    fd_gpu_result *result = (fd_gpu_result *)args->results + state->slot;
+    STAGE(deliver, state, total, result);
+    STAGE(announce, state, result, args->number);
 }
 /* NOLINTEND(performance-no-int-to-ptr) */
 

@@ -12,6 +12,9 @@ _Static_assert((int)FD_GPU_GROUP == FD_GROUP && FD_GPU_GROUP * FD_GPU_GROUPS == 
                    (int)FD_GPU_HAS_INF == FD_HAS_INF && (int)FD_UINT8 < FD_GPU_BYTE_DTYPES,
                "the kernel has its own copies of these");
 
+_Static_assert(offsetof(fd_gpu_result, launch) + sizeof(uint64_t) == sizeof(fd_gpu_result),
+               "the kernel writes the last word last");
+
 /* With less to read, a thread block spends most of its time on gathering its sums. */
 enum { FEWEST_RUNS_IN_BLOCK = 2 * FD_GPU_THREADS, VECTOR_BYTES = 16 };
 

@@ -34,15 +34,21 @@ static size_t first_slot(const fd_gpu_batch *batch) {
     return (size_t)(batch - batch->gpu->batches);
 }
 
+/* The kernel is then done with the batch's slots, too. */
+static bool has_arrived(fd_gpu_batch *batch) {
+    const fd_gpu_result *results = &batch->gpu->results[first_slot(batch)];
+    while (batch->arrived < batch->count &&
+           __atomic_load_n(&results[batch->arrived].launch, __ATOMIC_ACQUIRE) == batch->number) {
+        batch->arrived++;
+    }
+    return batch->arrived == batch->count;
+}
+
 static void reclaim(fd_gpu *gpu) {
     while (gpu->used) {
-        const fd_gpu_batch *batch = &gpu->batches[gpu->oldest];
-        if (!batch->is_released ||
-            (!batch->is_over && gpu->driver.cuEventQuery(batch->event) == FD_CU_ERROR_NOT_READY)) {
+        fd_gpu_batch *batch = &gpu->batches[gpu->oldest];
+        if (!batch->is_released || !(batch->is_over || has_arrived(batch))) {
             return;
-        }
-        if (batch->event) {
-            gpu->spare_events[gpu->spare_event_count++] = batch->event;
         }
         gpu->oldest = (gpu->oldest + batch->slots) % FD_GPU_SLOTS;
         FD_ASSERT(batch->slots <= gpu->used);
@@ -75,7 +81,7 @@ static fd_gpu_batch *reserve(fd_gpu *gpu, const fd_gpu_list *list) {
         }
         batch = append(gpu, (fd_gpu_batch){.gpu = gpu, .slots = slots});
         batch->count = (uint32_t)list->starts.count;
-        batch->event = gpu->spare_event_count ? gpu->spare_events[--gpu->spare_event_count] : NULL;
+        batch->number = ++gpu->launches;
     }
     pthread_mutex_unlock(&gpu->lock);
     return batch;
@@ -86,15 +92,12 @@ static fd_status enqueue(const launch *request, fd_error *error) {
     const fd_driver *driver = &gpu->driver;
     fd_gpu_batch *batch = request->batch;
     const size_t slot = first_slot(batch);
-    if (!batch->event) {
-        fd_cu_event event = NULL;
-        FD_CU(driver, cuEventCreate, &event, FD_CU_EVENT_DISABLE_TIMING);
-        batch->event = event;
-    }
+    batch->stream = request->stream;
     fd_gpu_launch_args args = {.constants = gpu->constants,
                                .sums = gpu->sums + slot * sizeof(fd_gpu_sums),
                                .results = gpu->mapped_results + slot * sizeof(fd_gpu_result),
-                               .count = batch->count};
+                               .count = batch->count,
+                               .number = batch->number};
     const size_t words = fd_gpu_list_words(request->list);
     if (words <= FD_GPU_SHORT_LIST) {
         fd_gpu_list_write(request->list, args.short_list);
@@ -107,7 +110,6 @@ static fd_status enqueue(const launch *request, fd_error *error) {
     }
     FD_CU(driver, cuLaunchKernel, gpu->kernel, request->list->blocks, 1, 1, FD_GPU_THREADS, 1, 1, 0,
           request->stream, (void *[]){&args}, NULL);
-    FD_CU(driver, cuEventRecord, batch->event, request->stream);
     return FD_OK;
 }
 
@@ -142,25 +144,27 @@ fd_status fd_gpu_launch(fd_gpu *gpu, fd_cu_stream stream, const fd_gpu_list *lis
     return status;
 }
 
-static fd_status query(void *context, fd_error *error) {
-    fd_gpu_batch *batch = context;
-    const fd_driver *driver = &batch->gpu->driver;
-    const fd_cu_result result = driver->cuEventQuery(batch->event);
-    batch->is_over = result != FD_CU_ERROR_NOT_READY;
+static fd_status probe(void *context, fd_error *error) {
+    const fd_gpu *gpu = context;
+    const fd_cu_result result = gpu->driver.cuEventQuery(gpu->probe);
     return result == FD_CU_SUCCESS || result == FD_CU_ERROR_NOT_READY
                ? FD_OK
-               : fd_driver_failure(driver, "cuEventQuery", result, error);
+               : fd_driver_failure(&gpu->driver, "cuEventQuery", result, error);
 }
 
 fd_status fd_gpu_poll(fd_gpu_batch *batch, fd_error *error) {
-    batch->is_over = true;
-    return fd_gpu_within(batch->gpu, query, batch, error);
+    const fd_status status =
+        has_arrived(batch) ? FD_OK : fd_gpu_within(batch->gpu, probe, batch->gpu, error);
+    batch->is_over = status != FD_OK || has_arrived(batch);
+    return status;
 }
 
 static fd_status synchronize(void *context, fd_error *error) {
-    const fd_gpu_batch *batch = context;
-    FD_CU(&batch->gpu->driver, cuEventSynchronize, batch->event);
-    return FD_OK;
+    fd_gpu_batch *batch = context;
+    FD_CU(&batch->gpu->driver, cuStreamSynchronize, batch->stream);
+    return has_arrived(batch)
+               ? FD_OK
+               : FD_FAIL(error, FD_INVALID, "the kernel ended without giving all its results");
 }
 
 fd_status fd_gpu_await(fd_gpu_batch *batch, fd_error *error) {

@@ -2,6 +2,7 @@
  * does.
  */
 #include <stdlib.h>
+#include <string.h>
 
 #include "gpu/compile.h"
 #include "gpu/gpu.h"
@@ -59,13 +60,15 @@ static fd_status allocate(start *job, fd_error *error) {
     void *pinned = NULL;
     FD_CU(driver, cuMemHostAlloc, &pinned, result_bytes + list_bytes, FD_CU_MEMHOSTALLOC_DEVICEMAP);
     FD_CU(driver, cuMemHostGetDevicePointer_v2, &gpu->mapped_results, pinned, 0);
-    gpu->results = pinned;
+    gpu->results = memset(pinned, 0, result_bytes);
     gpu->staged_lists = (uint64_t *)((char *)pinned + result_bytes);
 
     fd_gpu_constants *constants = FD_NEW(&job->arena, fd_gpu_constants, 1);
     fd_gpu_fill_constants(constants);
     FD_CU(driver, cuMemcpyHtoDAsync_v2, gpu->constants, constants, sizeof *constants, job->stream);
     FD_CU(driver, cuMemsetD8Async, gpu->sums, 0, sum_bytes, job->stream);
+    FD_CU(driver, cuEventCreate, &gpu->probe, FD_CU_EVENT_DISABLE_TIMING);
+    FD_CU(driver, cuEventRecord, gpu->probe, job->stream);
     return FD_OK;
 }
 

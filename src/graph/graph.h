@@ -154,10 +154,18 @@ static inline bool fd_same_value(const fd_access *a, const fd_access *b) {
            a->layout->type_key == b->layout->type_key;
 }
 
+static inline bool fd_table_rows_differ(const fd_access *a, const fd_access *b) {
+    const fd_table_rows *first = (const fd_table_rows *)a->values;
+    const fd_table_rows *second = (const fd_table_rows *)b->values;
+    return a->has_table_rows && b->has_table_rows && first->indices == second->indices &&
+           first->digest != second->digest;
+}
+
 /* Not the opposite of fd_same_value: a tensor that was not fingerprinted is neither. */
 static inline bool fd_values_differ(const fd_access *a, const fd_access *b) {
     return a->layout->type_key != b->layout->type_key ||
-           (fd_has_digest(a) && fd_has_digest(b) && a->digest != b->digest);
+           (fd_has_digest(a) && fd_has_digest(b) ? a->digest != b->digest
+                                                 : fd_table_rows_differ(a, b));
 }
 
 static inline fd_kind fd_kind_of(const fd_node *node) { return node->op->site->kind; }

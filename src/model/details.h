@@ -103,6 +103,7 @@ typedef struct fd_collective_call {
 typedef struct fd_operator_details {
     fd_numeric_diffs environment;
     const char *restrided_input; /* the first whose strides differ, or NULL */
+    const char *reused_input;    /* the first that a run did not read again, or NULL */
     double constants[2];
     bool is_nondeterministic; /* by PyTorch's own list */
     bool is_pinned;           /* both were recorded with --deterministic */

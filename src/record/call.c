@@ -4,6 +4,7 @@
 #include "fingerprint/signs.h"
 #include "record/dump.h"
 #include "record/recorder.h"
+#include "record/table_rows.h"
 #include "trace/extent.h"
 
 /* An entry may be a whole dataset mapped from disk. Above this size it is fingerprinted only where
@@ -46,6 +47,8 @@ void fd_call_begin(fd_call *call, fd_recorder *recorder, const fd_place *place) 
     op->flags = 0;
     op->link = op->module_call = op->loader = 0;
     op->arguments.count = op->accesses.count = op->rows.count = 0;
+    op->is_mark_list = false;
+    fd_reuse_begin(call);
     if (recorder->streams || call->gpu_pending.gpu) {
         begin_on_streams(call);
     }
@@ -155,6 +158,10 @@ static fd_status append_access(void *context, fd_error *error) {
     if (!tensor_entry->is_describable) {
         return FD_FAIL(error, FD_INVALID, "an op was given a tensor with an impossible layout");
     }
+    if (call->op.is_mark_list && !fd_tables_know(&writer->tables, &call->op.place)) {
+        return FD_FAIL(error, FD_INVALID, "a mark names what this recorder does not know");
+    }
+    const bool is_new = operand->storage && !operand->storage->serial;
     tensor_entry->access.layout = fd_tables_layout(&writer->tables, operand);
     tensor_entry->access.type_key = fd_type_key(&operand->tensor);
     if (operand->storage) {
@@ -168,22 +175,43 @@ static fd_status append_access(void *context, fd_error *error) {
     if (call->recorder->streams) {
         fd_streams_note_access(call, operand, &tensor_entry->access);
     }
-    if (tensor_entry->on_gpu) {
+    if (tensor_entry->on_gpu && !tensor_entry->access.is_reused) {
         fd_tensor tensor = operand->tensor;
         tensor.data = tensor_entry->on_gpu;
         fd_pending_add(call, &tensor, operand->device, tensor_entry->detail, &tensor_entry->access);
     }
+    if (!tensor_entry->access.is_reused) {
+        fd_reuse_keep(call, operand, tensor_entry->detail, is_new, &tensor_entry->access);
+    }
+    tensor_entry->access.mark.name = call->op.place.name;
+    tensor_entry->access.mark.module_class = call->op.place.module_class;
+    tensor_entry->access.mark.traits = call->op.place.traits;
     FD_PUSH(&call->arena, call->op.accesses, tensor_entry->access);
     return FD_OK;
 }
 
-/* One that a GPU is to give counts as unreadable until it comes. */
+static fd_status append_if_kept(void *context, fd_error *error) {
+    new_tensor *tensor_entry = context;
+    return fd_reuse_find(tensor_entry->call, tensor_entry->operand, tensor_entry->detail,
+                         &tensor_entry->access)
+               ? append_access(context, error)
+               : FD_OK;
+}
+
+/* One that a GPU is to give counts as unreadable until it comes. One that is reused is appended. */
 static fd_evidence take_fingerprint(new_tensor *tensor_entry) {
-    const fd_recorder *recorder = tensor_entry->call->recorder;
+    fd_call *call = tensor_entry->call;
+    fd_recorder *recorder = call->recorder;
     const fd_operand *operand = tensor_entry->operand;
-    if (recorder->streams && fd_is_gpu_operand(tensor_entry->call, operand)) {
-        tensor_entry->on_gpu =
-            operand->signs ? NULL : fd_pending_prepare(tensor_entry->call, operand);
+    const bool is_on_gpu = recorder->streams && fd_is_gpu_operand(call, operand);
+    if (is_on_gpu) {
+        tensor_entry->on_gpu = operand->signs ? NULL : fd_pending_prepare(call, operand);
+    }
+    if (fd_reuse_may_find(call, operand, tensor_entry->access.use) &&
+        fd_locked(recorder, append_if_kept, tensor_entry) && tensor_entry->access.is_reused) {
+        return tensor_entry->access.evidence;
+    }
+    if (is_on_gpu) {
         return FD_UNREADABLE;
     }
     /* That leaves a GPU's tensors only if they have no elements. */
@@ -210,7 +238,9 @@ static bool is_huge(const fd_operand *operand) {
     return hull.end - hull.start > LARGEST_ENTRY;
 }
 
-static void add_access(fd_call *call, const fd_operand *operand, fd_use use) {
+/* `indices` is NULL unless the op takes only those rows. */
+static void add_access(fd_call *call, const fd_operand *operand, fd_use use,
+                       const fd_operand *indices) {
     const fd_kind kind = call->op.place.kind;
     new_tensor tensor_entry = {
         .call = call,
@@ -220,8 +250,11 @@ static void add_access(fd_call *call, const fd_operand *operand, fd_use use) {
     const bool is_entry = kind == FD_ENTRY || kind == FD_FIRST_SEEN;
     /* With no ops, a wait is inferred so late that its results may have been overwritten. */
     const bool is_stale = (call->op.flags & FD_OP_INFERRED) && call->recorder->is_light;
-    if ((use == FD_READS || use == FD_WRITES) && kind != FD_ALLOCATE &&
-        tensor_entry.is_describable && !is_stale && !(is_entry && is_huge(operand))) {
+    if (indices && tensor_entry.is_describable && is_describable(indices) &&
+        fd_read_table_rows(operand, indices, &tensor_entry.access.table_rows)) {
+        tensor_entry.access.has_table_rows = true;
+    } else if ((use == FD_READS || use == FD_WRITES) && kind != FD_ALLOCATE &&
+               tensor_entry.is_describable && !is_stale && !(is_entry && is_huge(operand))) {
         /* An op's inputs have their statistics where they were written. */
         const bool is_plain_input = use == FD_READS && kind != FD_MARK && kind != FD_ESCAPE;
         tensor_entry.detail = is_plain_input ? FD_DIGEST_ONLY : FD_FULL;
@@ -230,7 +263,7 @@ static void add_access(fd_call *call, const fd_operand *operand, fd_use use) {
     if (call->dump && tensor_entry.is_describable) {
         fd_dump_tensor(call, operand, use);
     }
-    if (fd_locked(call->recorder, append_access, &tensor_entry)) {
+    if (tensor_entry.access.is_reused || fd_locked(call->recorder, append_access, &tensor_entry)) {
         fd_note_tokens(call, operand);
     }
 }
@@ -262,7 +295,7 @@ static void add_first_sight(const fd_call *reader, const fd_operand *operand) {
     fd_operand local = *operand;
     local.slot = FD_RESULT_SLOT;
     local.tensor.global_shape = local.tensor.global_offset = NULL;
-    add_access(&entry, &local, FD_WRITES);
+    add_access(&entry, &local, FD_WRITES, NULL);
     fd_call_end(&entry, false);
     fd_arena_free(&entry.arena);
 }
@@ -272,14 +305,14 @@ static bool is_written_elsewhere(fd_recorder *recorder, const fd_operand *operan
            !fd_streams_have_written(recorder, operand);
 }
 
-void fd_call_read(fd_call *call, const fd_operand *operand) {
+static void add_read(fd_call *call, const fd_operand *operand, const fd_operand *indices) {
     const fd_kind kind = call->op.place.kind;
     if (!call->recorder->is_light &&
         (is_first_sight(operand) || (kind != FD_VIEW && was_filled_unseen(operand)))) {
         add_first_sight(call, operand);
     }
     if (kind == FD_VIEW) {
-        add_access(call, operand, FD_VIEW_BASE);
+        add_access(call, operand, FD_VIEW_BASE, NULL);
         return;
     }
     const bool is_changing =
@@ -287,7 +320,39 @@ void fd_call_read(fd_call *call, const fd_operand *operand) {
     /* A mark is a read of ours, not the job's, so it could catch a collective or another stream in
      * the middle of a write. */
     if (kind != FD_MARK || !(is_changing || is_written_elsewhere(call->recorder, operand))) {
-        add_access(call, operand, FD_READS);
+        add_access(call, operand, FD_READS, indices);
+    }
+}
+
+void fd_call_read(fd_call *call, const fd_operand *operand) { add_read(call, operand, NULL); }
+
+void fd_call_read_rows(fd_call *call, const fd_operand *table, const fd_operand *indices) {
+    /* A collective may be changing the indices under us. */
+    const bool has_rows = call->op.place.kind == FD_COMPUTE && !is_in_flight(indices);
+    add_read(call, table, has_rows ? indices : NULL);
+}
+
+void fd_call_mark(fd_call *call, fd_id name, fd_id module_class, uint32_t traits,
+                  const fd_operand *operand) {
+    fd_new_op *op = &call->op;
+    if (op->place.kind != FD_MARK || op->arguments.count ||
+        (op->accesses.count && !op->is_mark_list)) {
+        fd_recorder_fail(call->recorder, "fd_call_mark needs a mark that has nothing else");
+        return;
+    }
+    op->place.name = name;
+    op->place.module_class = module_class;
+    op->place.traits = traits;
+    op->is_mark_list = true;
+    if (call->recorder->dumper) {
+        fd_dump_begin(call);
+    }
+    fd_call_read(call, operand);
+    /* Saved tensors and the rows of tokens belong to one op. */
+    if (call->recorder->dumper || (op->flags & FD_OP_ROWS)) {
+        fd_call_end(call, false);
+        op->flags = 0;
+        op->accesses.count = op->rows.count = 0;
     }
 }
 
@@ -297,7 +362,7 @@ void fd_call_refer(fd_call *call, const fd_operand *operand) {
     if (is_first_sight(operand)) {
         shape.storage = NULL;
     }
-    add_access(call, &shape, FD_VIEW_BASE);
+    add_access(call, &shape, FD_VIEW_BASE, NULL);
 }
 
 void fd_call_will_write(fd_call *call, const fd_operand *operand) {
@@ -316,7 +381,7 @@ void fd_call_start(fd_call *call) { fd_pending_launch(call); }
 void fd_call_write(fd_call *call, const fd_operand *operand) {
     const fd_kind kind = call->op.place.kind;
     const fd_use use = kind == FD_LAUNCH ? FD_WILL_RECEIVE : FD_WRITES;
-    add_access(call, operand, kind == FD_VIEW ? FD_VIEW_RESULT : use);
+    add_access(call, operand, kind == FD_VIEW ? FD_VIEW_RESULT : use, NULL);
 }
 
 void fd_call_draw(fd_call *call, const fd_draw *draw) {
@@ -361,7 +426,8 @@ static fd_status append_op(void *context, fd_error *error) {
     }
     const bool is_launch = op->place.kind == FD_LAUNCH;
     op->sequence = is_launch ? fd_inflight_sequence(recorder, &op->launch) : 0;
-    call->inflight.serial = ++recorder->op_count;
+    recorder->op_count += op->is_mark_list ? op->accesses.count : 1;
+    call->inflight.serial = recorder->op_count;
     if (recorder->streams) {
         fd_streams_note_op(call, call->inflight.serial);
     }
@@ -381,6 +447,7 @@ uint64_t fd_call_end(fd_call *call, bool threw) {
         fd_pending_launch(call);
     }
     const uint64_t serial = fd_locked(call->recorder, append_op, call) ? call->inflight.serial : 0;
+    fd_reuse_end(call);
     if (call->recorder->streams) {
         fd_pending_forget(&call->gpu_pending);
         fd_queue_trim(call->recorder);

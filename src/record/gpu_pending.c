@@ -35,6 +35,7 @@ const void *fd_pending_prepare(fd_call *call, const fd_operand *operand) {
         gpu_pending->stream =
             is_own ? call->stream.handle : call->recorder->streams->current(device);
         gpu_pending->first_access = call->op.accesses.count;
+        fd_reuse_note_stream(call->recorder, device, gpu_pending->stream);
     }
     return operand->device == FD_CUDA ? operand->tensor.data
                                       : fd_gpu_map(gpu, operand->tensor.data);

@@ -1,5 +1,5 @@
-/* The fingerprints that a call asks of GPUs. Its tensors gather in a list, which is launched once
- * before the op and once after it. */
+/* The fingerprints that a call asks of GPUs. Its tensors gather in a list, which is launched after
+ * the op, and also before it if the host says so. */
 #ifndef FD_RECORD_GPU_PENDING_H
 #define FD_RECORD_GPU_PENDING_H
 

@@ -77,6 +77,7 @@ static fd_status start(void *context, fd_error *error) {
                  fd_format(&recorder->scratch, "%016" PRIx64,
                            fd_hash_token(&recorder->token_passes.key, UINT64_C(1) << 62)));
     }
+    fd_reuse_start(&recorder->reuse);
     char host[256] = "";
     put_fact(recorder, "process.host", gethostname(host, sizeof host - 1) ? "" : host);
     put_fact(recorder, "process.pid", fd_format(&recorder->scratch, "%ld", (long)getpid()));
@@ -296,6 +297,7 @@ void fd_recorder_environment(fd_recorder *recorder) {
 static fd_status end_step(void *context, fd_error *error) {
     fd_recorder *recorder = context;
     fd_inflight_expire(recorder);
+    fd_recorder_expose(recorder);
     __atomic_store_n(&recorder->step, recorder->step + 1, __ATOMIC_RELAXED);
     return fd_queue_step(recorder, error);
 }

@@ -6,6 +6,7 @@
 
 #include "record/gpu_pending.h"
 #include "record/position.h"
+#include "record/reuse.h"
 #include "record/streams.h"
 #include "record/tokens.h"
 #include "record/write_queue.h"
@@ -42,6 +43,7 @@ struct fd_recorder {
     fd_position position;
     fd_streams *streams; /* NULL unless they are followed */
     fd_token_passes token_passes;
+    fd_reuse reuse;
     fd_arena scratch;
     fd_map masked_texts; /* the string of each argument's text, by the hash of that */
     fd_map stored_sources;
@@ -59,6 +61,9 @@ struct fd_call {
     fd_gpu_pending gpu_pending;
     fd_stream stream;
     size_t first_rows; /* the first size of its first tensor */
+    uint64_t epoch;    /* in which it began, if it is trusted; else 0 */
+    bool has_read;
+    bool has_kept; /* a fingerprint for reuse */
     bool has_stream;
     bool is_queued;       /* the host said so, and named the stream */
     bool orders_stream;   /* a wait that the current stream makes */

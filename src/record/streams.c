@@ -114,6 +114,7 @@ static void note_memory(fd_call *call, const fd_operand *operand, fd_new_access 
     if (access->use == FD_WRITES) {
         allocation->written = call->op.order.time;
         allocation->writer = (uint8_t)lane;
+        call->recorder->streams->lanes[lane].written = call->op.order.time;
     }
     access->memory.address = start_of(operand);
     access->memory.born = allocation->born;
@@ -151,6 +152,18 @@ void fd_streams_note_access(fd_call *call, const fd_operand *operand, fd_new_acc
     if (access->memory.is_followed && operand->tensor.data) {
         note_memory(call, operand, access);
     }
+}
+
+bool fd_streams_are_quiet(const fd_call *call) {
+    fd_streams *streams = call->recorder->streams;
+    const uint64_t *clock = clock_of(streams, lane_of(call->recorder, &call->stream));
+    for (uint32_t i = HOST + 1; i < streams->lane_count; i++) {
+        if (streams->lanes[i].written > clock[i] &&
+            streams->lanes[i].stream.device_index == call->stream.device_index) {
+            return false;
+        }
+    }
+    return true;
 }
 
 static void number_lane(fd_recorder *recorder, fd_stream_state *lane, const fd_stream *stream) {

@@ -12,6 +12,7 @@ enum { FD_REMEMBERED_EVENTS = 4096 };
 typedef struct fd_stream_state {
     uint32_t number; /* in the trace, from its first op on; the host's is 0 */
     fd_stream stream;
+    uint64_t written;                /* the time of its last op that wrote */
     uint64_t clock[FD_MOST_STREAMS]; /* by lane */
 } fd_stream_state;
 
@@ -44,6 +45,8 @@ typedef struct fd_streams {
 
 /* These need the recorder's lock, and a recorder that follows streams. */
 void fd_streams_note_access(fd_call *call, const fd_operand *operand, fd_new_access *access);
+/* Whether all that other streams have been given to write is over before the call starts. */
+bool fd_streams_are_quiet(const fd_call *call);
 /* Gives the op, which is to have this serial number, its stream and its order. */
 void fd_streams_note_op(fd_call *call, uint64_t serial);
 

@@ -75,16 +75,32 @@ static void *move_array(char **room, const void *items, size_t bytes) {
 #define BYTES_OF(vector) ((vector).count * sizeof(__typeof__(*(vector).items)))
 #define MOVE(room, vector) ((vector).items = move_array(room, (vector).items, BYTES_OF(vector)))
 
-static fd_status write_op(fd_recorder *recorder, const fd_new_op *op, fd_error *error) {
+static fd_status write_marks(fd_writer *writer, const fd_new_op *list, fd_error *error) {
+    fd_new_op op = *list;
+    op.ended = op.ended ? op.ended : fd_microseconds();
+    op.accesses.count = 1;
+    for (size_t i = 0; i < list->accesses.count; i++, op.accesses.items++) {
+        op.place.name = op.accesses.items->mark.name;
+        op.place.module_class = op.accesses.items->mark.module_class;
+        op.place.traits = op.accesses.items->mark.traits;
+        FD_TRY(fd_writer_op(writer, &op, error));
+    }
+    return FD_OK;
+}
+
+static fd_status write_op(fd_recorder *recorder, fd_new_op *op, fd_error *error) {
+    if (recorder->streams) {
+        fd_reuse_settle(&recorder->reuse, op);
+    }
     if (op->place.kind == FD_WAIT && op->link) {
         fd_position_complete(&recorder->position, op->link);
     }
-    return fd_writer_op(&recorder->writer, op, error);
+    return (op->is_mark_list ? write_marks : fd_writer_op)(&recorder->writer, op, error);
 }
 
 fd_status fd_queue_op(fd_call *call, fd_error *error) {
     fd_recorder *recorder = call->recorder;
-    const fd_new_op *op = &call->op;
+    fd_new_op *op = &call->op;
     fd_gpu_batches *batches = &call->gpu_pending.batches;
     fd_position_end(call);
     if (!recorder->write_queue.first && !batches->count) {
@@ -196,7 +212,7 @@ static bool collect(fd_queue_entry *entry, const char *reason_to_give_up) {
 }
 
 static fd_status write_entry(void *context, fd_error *error) {
-    const fd_queue_entry *entry = context;
+    fd_queue_entry *entry = context;
     return entry->is_step ? write_step(entry->recorder, error)
                           : write_op(entry->recorder, &entry->op, error);
 }

@@ -1,5 +1,5 @@
 /* Ops whose fingerprints a GPU has yet to give, and all that came after them. A thread writes each
- * to the trace when its events have happened, so the trace is in the order in which the ops ended.
+ * to the trace when they have come, so the trace is in the order in which the ops ended.
  */
 #ifndef FD_RECORD_WRITE_QUEUE_H
 #define FD_RECORD_WRITE_QUEUE_H

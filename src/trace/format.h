@@ -54,8 +54,10 @@ enum { FD_MEMORY_FOLLOWED = 1, FD_MEMORY_HELD = 2, FD_MEMORY_BITS = 2 };
 enum {
     FD_SITE_FIELDS = 15,
     FD_SLOT_LIMIT = 128,
-    FD_TYPE_BITS = 2, /* an argument's slot lies above its type */
-    FD_USE_BITS = 3,  /* an access's evidence lies above its use */
+    FD_TYPE_BITS = 2,          /* an argument's slot lies above its type */
+    FD_USE_BITS = 3,           /* an access's evidence lies above its use */
+    FD_ACCESS_REUSED = 1 << 6, /* these two lie above the evidence */
+    FD_ACCESS_TABLE_ROWS = 1 << 7,
     FD_STATISTICS_BYTES = 8 + 1 + 4 + 4 + 4 * FD_SKETCH_LANES
 };
 

@@ -81,9 +81,17 @@ typedef struct fd_access {
     uint64_t digest;
     const uint8_t *values; /* read with fd_access_fingerprint */
     uint8_t slot;
-    uint8_t use;      /* fd_use */
-    uint8_t evidence; /* fd_evidence */
+    uint8_t use;         /* fd_use */
+    uint8_t evidence;    /* fd_evidence */
+    bool is_reused;      /* the fingerprint was taken a few ops earlier, and not read again */
+    bool has_table_rows; /* only those were read, and the evidence is FD_NOT_READ */
 } fd_access;
+
+/* What the `values` of such an access point to: hashes of the rows that an op took from a table. */
+typedef struct __attribute__((packed, may_alias)) fd_table_rows {
+    uint64_t indices;
+    uint64_t digest;
+} fd_table_rows;
 
 /* What the `values` of an access with FD_STATISTICS point to. */
 typedef struct __attribute__((packed, may_alias)) fd_statistics {

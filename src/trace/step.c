@@ -103,15 +103,19 @@ static bool read_values(decoder *state, fd_access *access) {
         if (access->evidence == FD_STATISTICS) {
             fd_take(&state->values, FD_STATISTICS_BYTES - sizeof access->digest);
         }
+    } else if (access->has_table_rows) {
+        access->values = fd_take(&state->values, sizeof(fd_table_rows));
     }
     return !state->values.failed;
 }
 
 static bool read_access(decoder *state, fd_cursor *record, fd_access *access) {
     *access = (fd_access){.slot = fd_take_below(record, FD_SLOT_LIMIT)};
-    const uint64_t tag = fd_take_below(record, (FD_BYTES + 1) << FD_USE_BITS);
+    const uint64_t tag = fd_take_below(record, FD_ACCESS_TABLE_ROWS << 1);
     access->use = tag & ((1U << FD_USE_BITS) - 1);
-    access->evidence = tag >> FD_USE_BITS;
+    access->evidence = tag % FD_ACCESS_REUSED >> FD_USE_BITS;
+    access->is_reused = tag & FD_ACCESS_REUSED;
+    access->has_table_rows = tag & FD_ACCESS_TABLE_ROWS;
     access->layout =
         state->process->layouts.items[fd_take_below(record, state->process->layouts.count)];
     const uint64_t storage = fd_take_varint(record);
@@ -122,7 +126,9 @@ static bool read_access(decoder *state, fd_cursor *record, fd_access *access) {
     access->offset = (int64_t)fd_take_below(record, FD_NUMBER_LIMIT);
     const int64_t age = (int64_t)fd_take_below(record, (uint64_t)state->step->number + 1);
     access->earlier_step = age ? state->step->number - age : -1;
-    return access->layout && access->use <= FD_WILL_RECEIVE && read_values(state, access);
+    return access->layout && access->use <= FD_WILL_RECEIVE &&
+           access->evidence <= (access->has_table_rows ? FD_NOT_READ : FD_BYTES) &&
+           read_values(state, access);
 }
 
 static fd_memory read_memory(fd_cursor *record, uint64_t time) {

@@ -20,9 +20,10 @@ static void define_fields(fd_tables *tables, fd_table table, const uint64_t *fie
 
 static fd_id number_fields(fd_tables *tables, fd_table table, const uint64_t *fields,
                            size_t count) {
-    uint64_t key = table;
+    /* Every op and tensor comes here, and fd_mix for each field takes three times as long. */
+    uint64_t key = count;
     for (size_t i = 0; i < count; i++) {
-        key = fd_mix(key, fields[i]);
+        key = key * 0x9e3779b97f4a7c15U + (fields[i] ^ fields[i] >> 29);
     }
     fd_id id = fd_map_get(&tables->numbers[table], key);
     if (!id) {

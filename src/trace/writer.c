@@ -118,6 +118,9 @@ static void put_argument(fd_bytes *record, const fd_new_argument *argument) {
 
 static void put_values(fd_bytes *values, const fd_new_access *access) {
     const fd_fingerprint *print = &access->fingerprint;
+    if (access->has_table_rows) {
+        fd_put(values, &access->table_rows, sizeof access->table_rows);
+    }
     if (access->evidence == FD_BYTES) {
         fd_put(values, print->bytes, print->byte_count);
     }
@@ -136,7 +139,9 @@ static void put_values(fd_bytes *values, const fd_new_access *access) {
 static void put_access(fd_writer *writer, const fd_new_access *access) {
     fd_bytes *record = &writer->record;
     fd_put_varint(record, access->slot);
-    fd_put_varint(record, access->evidence << FD_USE_BITS | access->use);
+    fd_put_varint(record, access->evidence << FD_USE_BITS | access->use |
+                              (access->is_reused ? FD_ACCESS_REUSED : 0) |
+                              (access->has_table_rows ? FD_ACCESS_TABLE_ROWS : 0));
     fd_put_varint(record, access->layout);
     if (access->storage > writer->first_new_storage) {
         fd_put_varint(record,

@@ -41,9 +41,20 @@ typedef struct fd_new_access {
     uint32_t slot;
     fd_use use;
     fd_evidence evidence;
-    fd_fingerprint fingerprint;
+    bool is_reused;
+    bool has_table_rows;
+    union {
+        fd_fingerprint fingerprint;
+        fd_table_rows table_rows;
+    };
     fd_memory memory;
     /* The rest is the recorder's. */
+    uint64_t kept; /* the number under which a GPU's fingerprint is kept, or found; or 0 */
+    struct {
+        fd_id name;
+        fd_id module_class;
+        uint32_t traits;
+    } mark;
     bool is_pending; /* a GPU is to give its fingerprint */
     bool is_shard;
     bool is_on_host;
@@ -71,7 +82,8 @@ typedef struct fd_new_op {
     } order;
     FD_VECTOR(fd_new_argument) arguments;
     FD_VECTOR(fd_new_access) accesses;
-    fd_bytes rows; /* with FD_OP_ROWS */
+    fd_bytes rows;     /* with FD_OP_ROWS */
+    bool is_mark_list; /* the recorder writes an op for each access */
 } fd_new_op;
 
 /* It must not move after fd_writer_start. */

@@ -8,7 +8,7 @@
 
 #include "double/double.h"
 
-enum { MOST_PINNED = 4096, MOST_IN_GRAPH = 256 };
+enum { MOST_PINNED = 4096, MOST_IN_GRAPH = 256, PAGE = 4096 };
 
 struct CUgraph_st {
     struct {
@@ -116,8 +116,17 @@ cudaError_t cudaDeviceGetAttribute(int *value, enum cudaDeviceAttr attr, int dev
 
 cudaError_t cudaFuncGetAttributes(struct cudaFuncAttributes *attr, const void *func) {
     (void)func;
-    *attr = (struct cudaFuncAttributes){.maxThreadsPerBlock = 1024, .binaryVersion = 90};
+    *attr = (struct cudaFuncAttributes){
+        .maxThreadsPerBlock = 1024, .ptxVersion = 90, .binaryVersion = 90};
     return cudaSuccess;
+}
+
+cudaError_t cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int *numBlocks, const void *func,
+                                                                   int blockSize,
+                                                                   size_t dynamicSMemSize,
+                                                                   unsigned flags) {
+    (void)func, (void)blockSize, (void)dynamicSMemSize, (void)flags;
+    return give(numBlocks, 1);
 }
 
 cudaError_t cudaMemGetInfo(size_t *free, size_t *total) {
@@ -155,8 +164,12 @@ cudaError_t cudaPointerGetAttributes(struct cudaPointerAttributes *attributes, c
     return cudaSuccess;
 }
 
+static size_t touched(size_t count) {
+    return double_is_only_counting() && count > PAGE ? 0 : count;
+}
+
 cudaError_t cudaMemset(void *devPtr, int value, size_t count) {
-    memset(devPtr, value, count);
+    memset(devPtr, value, touched(count));
     return cudaSuccess;
 }
 
@@ -169,7 +182,7 @@ cudaError_t cudaMemcpyAsync(void *dst, const void *src, size_t count, enum cudaM
                             cudaStream_t stream) {
     (void)kind;
     if (!stream || stream != capturing) {
-        memmove(dst, src, count);
+        memmove(dst, src, touched(count));
         return cudaSuccess;
     }
     if (captured->count == MOST_IN_GRAPH) {

@@ -310,6 +310,114 @@ static void a_collective_is_read_at_its_wait_and_a_mark_skips_what_is_being_writ
     end_run(&run, &opened, &step);
 }
 
+/* to = from + 1, with one launch for both. */
+static uint64_t add_trusted(const scratch_run *run, view from, view to) {
+    begin_at(run, (fd_place){0}, "add", 2);
+    fd_call_trust(run->call);
+    read_view(run, from);
+    const addition op = {from, to, 1};
+    double_queue(current_stream(0), run_addition, &op, sizeof op);
+    write_view(run, to);
+    return fd_call_end(run->call, false);
+}
+
+static void a_fingerprint_is_reused_before_it_has_come(void) {
+    enum { CHAIN = 300 };
+    static float data[CHAIN + 1][WIDTH];
+    static fd_storage storages[CHAIN + 1];
+    scratch_run run = start_gpu_run();
+    double_set_pace(DOUBLE_HELD);
+    fill(&run, 1, whole(data[0], storages, WIDTH), 0);
+    const double_counts before = double_count();
+    for (int i = 1; i <= CHAIN; i++) {
+        const view result = whole(data[i], &storages[i], WIDTH);
+        add_trusted(&run, whole(data[i - 1], &storages[i - 1], WIDTH), result);
+        mark(&run, FD_MODULE_OUTPUT, result);
+    }
+    CHECK(double_count().launches == before.launches + CHAIN &&
+          double_count().events == before.events);
+    double_finish_all();
+    fd_run opened = {0};
+    fd_step step = load_step(reopen(&run, &opened), 0);
+    for (size_t i = 1; i <= CHAIN; i++) {
+        const fd_access *read = step.ops[2 * i - 1].accesses;
+        const fd_access *marked = step.ops[2 * i].accesses;
+        CHECK(read->is_reused == (i > 1) && read->digest == digest_of_fill((float)i - 1, WIDTH));
+        CHECK(marked->is_reused && marked->digest == digest_of_fill((float)i, WIDTH));
+        CHECK(read->evidence == FD_DIGEST && fd_statistics_of(marked)->max_abs == (float)i);
+    }
+    end_run(&run, &opened, &step);
+}
+
+static void nothing_is_reused_across_streams_or_while_another_is_writing(void) {
+    enum { ALONE, READ_ELSEWHERE, OTHER_IS_WRITING, OTHER_WAS_AWAITED, DROPPED, CASES };
+    for (int kind = 0; kind < CASES; kind++) {
+        scratch_run run = start_gpu_run();
+        float data[4][WIDTH];
+        fd_storage storages[4] = {0};
+        view x[4];
+        for (int i = 0; i < 4; i++) {
+            x[i] = whole(data[i], &storages[i], WIDTH);
+        }
+        const fd_stream side = new_stream(0);
+        double_set_pace(DOUBLE_AT_ONCE);
+        if (kind == OTHER_IS_WRITING || kind == OTHER_WAS_AWAITED) {
+            switch_to(side);
+            fill(&run, 1, x[3], 0);
+            switch_to((fd_stream){0, NULL});
+        }
+        if (kind == OTHER_WAS_AWAITED) {
+            fd_recorder_synchronize(run.recorder, &side);
+        }
+        fill(&run, 1, x[0], 0);
+        add_trusted(&run, x[0], x[1]);
+        if (kind == READ_ELSEWHERE) {
+            switch_to(side);
+        }
+        const view half = part(x[1], 0, WIDTH / 2, 1);
+        if (kind == DROPPED) {
+            begin_at(&run, (fd_place){0}, "dropped", 3);
+            fd_call_trust(run.call);
+            read_view(&run, half);
+        }
+        const view input = kind == DROPPED ? half : x[1];
+        const uint64_t last = add_trusted(&run, input, part(x[2], 0, input.count, 1));
+        fd_run opened = {0};
+        fd_step step = load_step(reopen(&run, &opened), 0);
+        const fd_access *read = op_at(&step, last)->accesses;
+        CHECK(read->is_reused == (kind == ALONE || kind == OTHER_WAS_AWAITED));
+        CHECK(read->digest == digest_of_fill(1, input.count));
+        end_run(&run, &opened, &step);
+    }
+}
+
+static void many_marks_take_one_launch(void) {
+    scratch_run run = start_gpu_run();
+    float data[WIDTH];
+    const view x = whole(data, &(fd_storage){0}, WIDTH);
+    double_set_pace(DOUBLE_HELD);
+    fill(&run, 1, x, 3);
+    const uint64_t before = double_count().launches;
+    const char *const names[] = {"first", "second", "third"};
+    begin_at(&run, (fd_place){.kind = FD_MARK, .role = FD_PARAMETER}, "", 2);
+    for (int i = 0; i < 3; i++) {
+        const view marked = part(x, 0, 10 + i, 1);
+        const fd_operand operand = operand_of(&marked, 0);
+        fd_call_mark(run.call, fd_recorder_string(run.recorder, names[i]), 0, 0, &operand);
+    }
+    CHECK(fd_call_end(run.call, false) == 4 && double_count().launches == before + 1);
+    CHECK(fill(&run, 3, x, 4) == 5);
+    double_finish_all();
+    fd_run opened = {0};
+    fd_step step = load_step(reopen(&run, &opened), 0);
+    for (int i = 0; i < 3; i++) {
+        const fd_op *op = &step.ops[1 + i];
+        CHECK(!strcmp(op->site->name, names[i]) && op->access_count == 1);
+        CHECK(op->accesses[0].digest == digest_of_fill(3, 10 + i));
+    }
+    end_run(&run, &opened, &step);
+}
+
 /* No GPU is of use after this. */
 static void a_crash_of_the_gpu_keeps_the_ops(void) {
     scratch_run run = start_gpu_run();
@@ -351,6 +459,9 @@ int main(void) {
     RUN(a_capture_is_left_alone);
     RUN(a_queued_copy_to_the_host_is_read_when_it_is_there);
     RUN(a_collective_is_read_at_its_wait_and_a_mark_skips_what_is_being_written);
+    RUN(a_fingerprint_is_reused_before_it_has_come);
+    RUN(nothing_is_reused_across_streams_or_while_another_is_writing);
+    RUN(many_marks_take_one_launch);
     RUN(a_crash_of_the_gpu_keeps_the_ops);
     return finish();
 }

@@ -134,6 +134,8 @@ class Access:
     largest: float | None = None
     sketch: tuple = ()
     memory: Memory | None = None
+    is_reused: bool = False
+    table_rows: tuple | None = None
 
     @property
     def content(self):
@@ -294,9 +296,12 @@ class Process:
         if is_relative:
             storage = self._last.storage = self._last.storage + unzigzag(storage)
         access = Access(
-            _slot_name(op, slot), USES[tag % 8], EVIDENCE[tag // 8], storage, offset, age, *self._layouts[layout]
+            _slot_name(op, slot), USES[tag % 8], EVIDENCE[tag // 8 % 8], storage, offset, age, *self._layouts[layout]
         )
-        if access.evidence == "values":
+        access.is_reused = bool(tag & 64)
+        if tag & 128:
+            access.table_rows = plain.unpack("QQ")
+        elif access.evidence == "values":
             access.values = plain.take(math.prod(access.shape) * WIDTHS[access.dtype])
         elif access.evidence == "digest":
             (access.digest,) = plain.unpack("Q")

@@ -47,7 +47,7 @@ def _zero3_span(parameter: Any) -> Span | None:
 
 
 def partition_of(parameter: Any) -> tuple[torch.Tensor, Span] | None:
-    span = _zero3_span(parameter)
+    span = _zero3_span(parameter) if "ds_tensor" in parameter.__dict__ else None
     return span and (parameter.ds_tensor, span)
 
 

@@ -19,8 +19,8 @@ PACKAGE = "torch.distributed.fsdp."
 
 def flat_buffers(modules: Iterable[Module]) -> Iterator[tuple[torch.Tensor, list[tuple[Module, str, Span]]]]:
     """Each tensor that FSDP1 shows as a parameter, with the module, key and span of the real parameters in it."""
-    for wrapper in modules:
-        flat = getattr(vars(wrapper).get("_handle"), "flat_param", None)
+    for wrapper in [module for module in modules if "_handle" in module.__dict__]:
+        flat = getattr(vars(wrapper)["_handle"], "flat_param", None)
         if flat is None or not hasattr(flat, "_shard_param_infos"):
             continue
         spans = []

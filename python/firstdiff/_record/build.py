@@ -19,7 +19,18 @@ OLDEST_TORCH = (2, 8)
 _SOURCES = PACKAGE / "hook"
 _HEADERS = PACKAGE / "include"
 # Little of their code runs for each op. They are compiled beside the rest and not optimised, which halves the wait.
-_RARELY_RUN = ("arguments", "audit", "collectives", "determinism", "graphs", "kernels", "light", "rules")
+_RARELY_RUN = (
+    "arguments",
+    "audit",
+    "collectives",
+    "determinism",
+    "exposure",
+    "graphs",
+    "kernels",
+    "light",
+    "repeats",
+    "rules",
+)
 # These leave out the declarations of some 3,000 operators.
 _SLIM_HEADERS = ["-DAT_PER_OPERATOR_HEADERS", f"-I{_SOURCES / 'slim'}"]
 _KNOWN_FRAME_LAYOUTS = ((3, 10), (3, 11), (3, 12), (3, 13))

@@ -25,7 +25,7 @@ from torch.compiler import is_dynamo_compiling
 
 from .._adapters.wrappers import is_wrapper
 from .._patching import Function, apply_patch, hide_members_from_dynamo, replace, when_imported
-from . import sessions
+from . import exposure, sessions
 from .bindings import encode
 from .trace import Trace
 
@@ -207,8 +207,12 @@ class _ExtensionFunction:
         self._parameters = parameters
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or sessions.recording_ops is None or not _holds_tensors(*args, *kwargs.values()):
+        if is_dynamo_compiling() or (session := sessions.recording_ops) is None:
             return self._function(*args, **kwargs)
+        if not _holds_tensors(*args, *kwargs.values()):
+            # It may still reach one: in a module, say, or as the result of an op that it calls.
+            with session.trace.untrusted():
+                return self._function(*args, **kwargs)
         call = functools.partial(self._function, *args, **kwargs)
         return run_as_op(self._kernel, opaque_arguments(self._parameters, args, kwargs), call)
 
@@ -224,22 +228,31 @@ def _links_to_torch(module: ModuleType) -> bool:
         return False
 
 
-def _patch_functions(module: ModuleType, takes_any_value: bool) -> None:
-    """pybind11 puts a function's signature in its docstring, where a tensor may be called an `object`."""
+def _patch_functions(module: ModuleType, takes_any_value: bool) -> bool:
+    """pybind11 puts a function's signature in its docstring, where a tensor may be called an `object`.
+
+    Returns whether nothing else in the module can be called, such as a class's methods.
+    """
+    is_whole = True
     for name, member in list(vars(module).items()):
+        signatures = _PYBIND_SIGNATURE.findall(member.__doc__ or "") if type(member) is BuiltinFunctionType else []
         if type(member) is ModuleType and member.__name__ == f"{module.__name__}.{name}":
-            _patch_functions(member, takes_any_value)
-        elif type(member) is BuiltinFunctionType:
-            signatures = _PYBIND_SIGNATURE.findall(member.__doc__ or "")
-            if any(takes_any_value or "torch.Tensor" in signature for signature in signatures):
-                # Which of several overloads a call takes is not known.
-                parameters = _PYBIND_PARAMETER.findall(signatures[0]) if len(signatures) == 1 else []
-                setattr(module, name, _ExtensionFunction(module.__name__, name, member, parameters))
+            is_whole &= _patch_functions(member, takes_any_value)
+        elif any(takes_any_value or "torch.Tensor" in signature for signature in signatures):
+            # Which of several overloads a call takes is not known.
+            parameters = _PYBIND_PARAMETER.findall(signatures[0]) if len(signatures) == 1 else []
+            setattr(module, name, _ExtensionFunction(module.__name__, name, member, parameters))
+        elif callable(member) and type(member) is not _ExtensionFunction:
+            is_whole = False
+    return is_whole
 
 
-def _patch_extension(module: ModuleType) -> None:
+def _patch_extension(module: ModuleType, is_new: bool = True) -> None:
+    """The job may have imported an older one's functions by name, and then calls them unwrapped."""
     if module.__name__.partition(".")[0] not in ("torch", "functorch"):
-        _patch_functions(module, _links_to_torch(module))
+        takes_tensors = _links_to_torch(module)
+        if not (_patch_functions(module, takes_tensors) and is_new) and takes_tensors:
+            exposure.stop_trusting()
 
 
 def _watch_extension_loading(execute: Function) -> Function:
@@ -257,7 +270,7 @@ def _watch_extensions() -> None:
     # One that cpp_extension.load made is not in sys.modules.
     for module in gc.get_objects():
         if type(module) is ModuleType and isinstance(vars(module).get("__loader__"), loader):
-            apply_patch(_patch_extension, module)
+            apply_patch(functools.partial(_patch_extension, is_new=False), module)
 
 
 def _keep_dispatching(enable: Function) -> Function:

@@ -5,6 +5,8 @@ parameters in flat buffers, the adapters say which spans are whose, and each is 
 Nothing here refers to a tensor, and only weakly to modules, so the job frees its memory on time.
 """
 
+import itertools
+import operator
 import weakref
 from dataclasses import dataclass, field
 from typing import Any
@@ -16,7 +18,7 @@ from .. import _adapters
 from .._adapters.layout import Master, Span, part_of
 from .._adapters.masters import MasterTable
 from .bindings import Role
-from .trace import Trace
+from .trace import Named, Trace, named_tensors
 
 # Adam's state is twice the size of the parameters, and a difference in it soon shows in them.
 _STEPS_BETWEEN_LIGHT_STATES = 32
@@ -27,6 +29,7 @@ class Model:
     """A module that no other holds."""
 
     owner: str
+    owner_id: int
     members: list[tuple[weakref.ref[Module], str]] = field(default_factory=list)
     last_called: int = -1
     size: int = 0  # how many modules it holds, with those that a larger model holds too
@@ -44,7 +47,7 @@ class Member:
 # By the tensor's id: its name, its model and itself.
 _Named = dict[int, tuple[str, Model, torch.Tensor]]
 # The name, the owner and the tensor of each of an optimizer's parameters.
-_Trained = list[tuple[str, int, Any]]
+_Trained = list[Named]
 # The name, the owner and the span of each parameter in a flat buffer; and those by the buffer's id.
 _Spans = list[tuple[str, int, Span]]
 _SpansByBuffer = dict[int, _Spans]
@@ -57,10 +60,6 @@ def _trees(modules: list[Module]) -> list[_Tree]:
     child_ids = {id(child) for module in modules for _, child in _adapters.children(module)}
     trees = [list(_adapters.walk(module, "", set())) for module in modules if id(module) not in child_ids]
     return sorted(trees, key=len, reverse=True)
-
-
-def _model_of(tree: _Tree) -> Model:
-    return Model(_adapters.class_name([module for module, name in tree if not name][-1]))
 
 
 def _tensors_of(named: _Named) -> dict[int, torch.Tensor]:
@@ -122,6 +121,10 @@ class Models:
         known = self._members.get(id(module))
         return known if known is not None and known.module() is module else None
 
+    def _model_of(self, tree: _Tree) -> Model:
+        owner = _adapters.class_name([module for module, name in tree if not name][-1])
+        return Model(owner, self._trace.id_of(owner))
+
     def _name_changed(self) -> None:
         """Its cost is that of what has changed, since a job may make modules in every layer's forward."""
         changed = [module for reference in list(self._changed.values()) if (module := reference()) is not None]
@@ -132,7 +135,7 @@ class Models:
                         tree = list(_adapters.walk(child, _adapters.child_name(module, parent.prefix[:-1], key), set()))
                         self._claim(self._members, parent.model, tree, parent.model.size + len(tree))
         for tree in _trees([module for module in changed if self._known(module) is None]):
-            self._claim(self._members, _model_of(tree), tree, len(tree))
+            self._claim(self._members, self._model_of(tree), tree, len(tree))
         self._changed = {}
 
     def _claim(self, members: dict[int, Member], model: Model, tree: _Tree, size: int) -> None:
@@ -166,7 +169,7 @@ class Models:
         models = []
         try:
             for tree in _trees(self._modules()):
-                models.append(_model_of(tree))
+                models.append(self._model_of(tree))
                 self._claim(members, models[-1], tree, len(tree))
         except BaseException:
             # A signal's handler has interrupted it.
@@ -207,13 +210,13 @@ class Models:
         buffer_spans: _SpansByBuffer = {}
         for buffer, spans in _adapters.flat_buffers(self._modules()):
             buffer_spans[id(buffer)] = [
-                (member.prefix + key, self._trace.id_of(member.model.owner), span)
+                (member.prefix + key, member.model.owner_id, span)
                 for module, key, span in spans
                 if (member := self.member(module))
             ]
         for master in (master for optimizer in optimizers for master in self._masters(optimizer, named)):
             buffer_spans[id(master.buffer)] = [
-                (known[0], self._trace.id_of(known[1].owner), span)
+                (known[0], known[1].owner_id, span)
                 for parameter, span in master.spans
                 if (known := named.get(id(parameter)))
             ]
@@ -232,13 +235,14 @@ class Models:
         return named, buffer_spans
 
     def _trained(self, optimizer: Any, named: _Named) -> _Trained:
-        trained = []
-        for number, group in enumerate(optimizer.param_groups):
-            for index, parameter in enumerate(group["params"]):
-                known = named.get(id(parameter))
-                name = known[0] if known else f"param_groups[{number}][{index}]"
-                trained.append((name, self._trace.id_of(known[1].owner if known else "optimizer"), parameter))
-        return trained
+        id_of = self._trace.id_of
+        return [
+            (known[0], known[1].owner_id, parameter)
+            if (known := named.get(id(parameter)))
+            else (f"param_groups[{number}][{index}]", id_of("optimizer"), parameter)
+            for number, group in enumerate(optimizer.param_groups)
+            for index, parameter in enumerate(group["params"])
+        ]
 
     def _held_directly(self, optimizer: Any, named: _Named, masters: list[Master]) -> _Trained:
         """ZeRO lends the optimizer other buffers for a moment, so beside a framework's masters only names count."""
@@ -252,56 +256,60 @@ class Models:
         if not (masters := self._masters(optimizer, named)):
             return self._trained(optimizer, named)
         found = (named.get(id(parameter)) for master in masters for parameter, _ in master.spans)
-        copied = [(name, self._trace.id_of(model.owner), tensor) for name, model, tensor in filter(None, found)]
+        copied = [(name, model.owner_id, tensor) for name, model, tensor in filter(None, found)]
         return copied + self._held_directly(optimizer, named, masters)
 
-    def _mark_spans(self, role: Role, spans: _Spans, suffix: str, buffer: Any, only_if_written: bool = False) -> None:
+    def _parts(self, spans: _Spans, suffix: str, buffer: Any) -> _Trained:
         with self._trace.muted(), torch._C._DisableTorchDispatch():
-            parts = [(name, owner, part_of(buffer, span)) for name, owner, span in spans if span.length]
-        for name, owner, part in parts:
-            if part is not None:
-                self._trace.mark(role, name + suffix, owner, part, only_if_written)
+            parts = [(name + suffix, owner, part_of(buffer, span)) for name, owner, span in spans if span.length]
+        return [each for each in parts if each[2] is not None]
 
-    def _mark_parameters(
-        self, role: Role, parameters: _Trained, buffer_spans: _SpansByBuffer, only_if_written: bool = False
-    ) -> None:
-        for name, owner, parameter in parameters:
+    def _values(self, parameters: _Trained, buffer_spans: _SpansByBuffer) -> _Trained:
+        """What this rank holds of them."""
+        values = []
+        for each in parameters:
+            name, owner, parameter = each
             if id(parameter) in buffer_spans:
-                self._mark_spans(role, buffer_spans[id(parameter)], "", parameter, only_if_written)
+                values += self._parts(buffer_spans[id(parameter)], "", parameter)
             elif partition := _adapters.partition_of(parameter):
                 buffer, span = partition
-                self._mark_spans(role, [(name, owner, span)], "", buffer, only_if_written)
+                values += self._parts([(name, owner, span)], "", buffer)
             else:
-                self._trace.mark(role, name, owner, parameter, only_if_written)
+                values.append(each)
+        return values
 
     def _mark_trained(self, role: Role, optimizer: Any, named: _Named, buffer_spans: _SpansByBuffer) -> _Trained:
         """Of a parameter that is gathered later, only this rank's span is up to date."""
         updated = self._updated(optimizer, named)
         late = (master for master in self._masters(optimizer, named) if master.is_gathered_late)
         own = {id(parameter): span for master in late for parameter, span in master.spans}
-        for name, owner, parameter in updated:
+        values = [] if own else self._values(updated, buffer_spans)
+        for name, owner, parameter in updated if own else ():
             if span := own.get(id(parameter)):
-                self._mark_spans(role, [(name, owner, span._replace(start_in_buffer=span.first))], "", parameter)
+                values += self._parts([(name, owner, span._replace(start_in_buffer=span.first))], "", parameter)
             else:
-                self._mark_parameters(role, [(name, owner, parameter)], buffer_spans)
+                values += self._values([(name, owner, parameter)], buffer_spans)
+        self._trace.mark(role, values)
         return updated
 
     def _mark_state(self, role: Role, optimizer: Any, named: _Named, buffer_spans: _SpansByBuffer) -> None:
         masters = self._masters(optimizer, named)
+        values = []
         for master in masters:
             if master.is_copy:
-                self._mark_spans(role, buffer_spans[id(master.buffer)], ".master", master.buffer)
+                values += self._parts(buffer_spans[id(master.buffer)], ".master", master.buffer)
         holders = [("", 0, master.buffer) for master in masters] + self._held_directly(optimizer, named, masters)
         for name, owner, holder in holders:
             state, spans = optimizer.state.get(holder), buffer_spans.get(id(holder))
             for key, value in state.items() if isinstance(state, dict) else ():
                 if spans is None:
-                    self._trace.mark_all(role, f"{name}.{key}", value, owner)
+                    values += named_tensors(f"{name}.{key}", owner, value)
                 elif isinstance(value, torch.Tensor) and value.ndim and value.shape == holder.shape:
-                    self._mark_spans(role, spans, f".{key}", value)
+                    values += self._parts(spans, f".{key}", value)
                 else:
                     for part, model in ((part, model) for part, model, span in spans if span.length):
-                        self._trace.mark_all(role, f"{part}.{key}", value, model)
+                        values += named_tensors(f"{part}.{key}", model, value)
+        self._trace.mark(role, values)
 
     def _record_sharding(self, named: _Named, trained: _Trained, masters: list[Master]) -> None:
         """Only of the models that are trained: another of the same class would overwrite their facts."""
@@ -348,6 +356,7 @@ class Models:
         self._mark_gradients(optimizer, *self._named_for([optimizer]))
 
     def _mark_gradients(self, optimizer: Any, named: _Named, buffer_spans: _SpansByBuffer) -> None:
+        values = []
         for name, owner, parameter in self._trained(optimizer, named):
             # A framework gives a gradient also to a slice of a parameter, which is no leaf.
             may_have_one = (
@@ -356,9 +365,10 @@ class Models:
             if not may_have_one or (gradient := _adapters.gradient_for_optimizer(parameter)) is None:
                 continue
             if id(parameter) in buffer_spans:
-                self._mark_spans(Role.GRADIENT, buffer_spans[id(parameter)], "", gradient)
+                values += self._parts(buffer_spans[id(parameter)], "", gradient)
             else:
-                self._trace.mark(Role.GRADIENT, name, owner, gradient)
+                values.append((name, owner, gradient))
+        self._trace.mark(Role.GRADIENT, values)
 
     def mark_updated(self, optimizers: list[Any], step: int, with_state: bool) -> None:
         self._mark_updated(optimizers, step, with_state, *self._named_for(optimizers))
@@ -390,6 +400,7 @@ class Models:
         called_since = max(called_since - self.follows_late_end, 0)
         self.follows_late_end = False
         for role, tensors in ((Role.PARAMETER, named), (Role.BUFFER, self._named("_buffers"))):
+            due: list[tuple[bool, Named]] = []
             for key, (name, model, tensor) in tensors.items():
                 is_idle = model.last_called < called_since
                 if is_idle and self._is_light:
@@ -404,4 +415,6 @@ class Models:
                     if left_out:
                         self._versions[key] = version
                 if follows_a_step or not is_idle:
-                    self._mark_parameters(role, [(name, self._trace.id_of(model.owner), tensor)], buffer_spans, is_idle)
+                    due.append((is_idle, (name, model.owner_id, tensor)))
+            for is_idle, alike in itertools.groupby(due, operator.itemgetter(0)):
+                self._trace.mark(role, self._values([each for _, each in alike], buffer_spans), is_idle)

@@ -28,7 +28,7 @@ from .._adapters.layout import FrameworkStep
 from .._events import Backward, StepArguments
 from .._patching import Function, hide_from_dynamo, hide_members_from_dynamo, replace, when_imported
 from .._report import Error
-from . import collectives, cuda, facts, generators, graphs, kernels, results, sessions, steps, trace
+from . import collectives, cuda, exposure, facts, generators, graphs, kernels, results, sessions, steps, trace
 from .bindings import Phase, Role
 
 
@@ -49,6 +49,7 @@ class _Progress(threading.local):
 
 
 _progress = _Progress()
+_has_function_mode = torch._C._is_torch_function_mode_enabled
 _finalizers: weakref.WeakSet[Function] = weakref.WeakSet()
 
 
@@ -67,7 +68,7 @@ def _watch_module_call(call: Function) -> Function:
                 session.safely(cuda.start_gpus, session)
             return call(self, *args, **kwargs)
         # A signal's handler may raise an error before the depth is known. No scope must stay open for good.
-        depth = 0
+        depth, has_left = 0, False
         try:
             depth, is_model = divmod(session.enter_module(self), 2)
             if is_model:
@@ -77,10 +78,16 @@ def _watch_module_call(call: Function) -> Function:
                     depth = stepping.depth
                 session.safely(session.trace.mark_all, Role.MODEL_INPUT, "", (args, kwargs))
             output = call(self, *args, **kwargs)
-            session.safely(session.trace.mark_all, Role.MODEL_OUTPUT if is_model else Role.MODULE_OUTPUT, "", output)
+            # Most outputs are one plain tensor, which takes a single call. A mode would see us ask for `_cdata`.
+            if type(output) is torch.Tensor and not _has_function_mode():
+                has_left = session.hook.leave_module(2 * depth + is_model, output._cdata)
+            if not has_left:
+                role = Role.MODEL_OUTPUT if is_model else Role.MODULE_OUTPUT
+                session.safely(session.trace.mark_all, role, "", output)
             return output
         finally:
-            session.hook.leave(depth)
+            if not has_left:
+                session.hook.leave(depth)
 
     return _call_impl
 
@@ -451,6 +458,7 @@ def install() -> None:
     inductor.install()
     triton.install()
     kernels.install()
+    exposure.install()
     if torch.version.cuda:
         cuda.install()
     if torch.distributed.is_available():

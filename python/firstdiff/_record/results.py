@@ -90,7 +90,7 @@ class Results:
                     tensor = cut(*partition)
             if tensor is not None:
                 is_older = id(module) in self._older
-                self._trace.mark(Role.FINAL_STATE, prefix + key, self._trace.id_of(owner), tensor, is_older)
+                self._trace.mark(Role.FINAL_STATE, [(prefix + key, self._trace.id_of(owner), tensor)], is_older)
 
     def mark_freed_module(self, module: Module) -> None:
         self._mark_final(module)
@@ -101,8 +101,7 @@ class Results:
             self._mark_final(module)
 
     def mark_saved(self, value: object) -> None:
-        for path, tensor in _saved_tensors(value, "", {}):
-            self._trace.mark(Role.SAVED, path, 0, tensor)
+        self._trace.mark(Role.SAVED, [(path, 0, tensor) for path, tensor in _saved_tensors(value, "", {})])
 
     def mark_watched(self, name: str, tensor: torch.Tensor) -> None:
-        self._trace.mark(Role.WATCHED, name, 0, tensor)
+        self._trace.mark(Role.WATCHED, [(name, 0, tensor)])

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "exposure.h"
 #include "gpu.h"
 #include "graphs.h"
 #include "ops.h"
@@ -206,6 +207,7 @@ void close_call(Thread &thread, const OpenCall &call, const at::RecordFunction &
 Context on_op_start(const at::RecordFunction &function) {
     with_thread([&](Thread &thread) {
         if (function.isAsync() || (thread.muted && !thread.in_op)) {
+            fd_recorder_expose(thread.recorder());
             return;
         }
         const Rule &rule = thread.rules.find(function, thread.recorder());
@@ -213,7 +215,12 @@ Context on_op_start(const at::RecordFunction &function) {
         if (!thread.muted) {
             const Treatment treatment =
                 rule.has_schema ? decide(thread, rule, inputs) : rule.treatment;
-            thread.open.push_back({&function, &rule, treatment, thread.scopes.size()});
+            thread.open.push_back({&function, &rule, treatment, thread.scopes.size(),
+                                   is_trusted(rule, treatment, inputs.size())});
+            if (!thread.open.back().is_trusted) {
+                thread.untrusted_calls++;
+                fd_recorder_expose(thread.recorder());
+            }
             open_call(thread, rule, treatment, inputs);
         }
         if (thread.in_op && rule.draws) {
@@ -233,6 +240,7 @@ void on_op_end(const at::RecordFunction &function, at::ObserverContext * /*conte
             const OpenCall call = *found;
             thread.open.erase(std::next(found).base());
             close_call(thread, call, function);
+            thread.untrusted_calls -= call.is_trusted ? 0 : 1;
         } else if (thread.in_op) {
             note_inner_outputs(thread, function);
         }
@@ -269,6 +277,10 @@ Context on_node_start(const at::RecordFunction &function) {
         scope.node_stack = thread.capture_stack();
         scope.forward = thread.session->forwards.find(function.forwardThreadId(), function.seqNr());
         scope.is_compiled = std::string_view(function.name()) == "CompiledFunctionBackward";
+        scope.is_foreign = !is_builtin_node(function.name());
+        if (scope.is_foreign) {
+            fd_recorder_expose(thread.recorder());
+        }
         if (scope.is_compiled) {
             report_region(thread, fd_recorder_string(thread.recorder(), "torch.compile"));
         }

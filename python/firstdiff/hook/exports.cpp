@@ -2,6 +2,8 @@
 // `_cdata`.
 #include <ATen/CPUGeneratorImpl.h>
 
+#include <algorithm>
+
 #include "callbacks.h"
 #include "gpu.h"
 #include "host.h"
@@ -167,18 +169,36 @@ FD_API void fd_hook_mute(int change) {
     with_thread([&](Thread &thread) { thread.muted = std::max(0, thread.muted + change); });
 }
 
-FD_API void fd_hook_mark(fd_role role, fd_id name, fd_id owner, const c10::TensorImpl *tensor,
-                         const Shard *shard, bool only_if_written) {
+// It may change the list.
+FD_API void fd_hook_mark(fd_role role, NamedTensor *tensors, size_t count, bool only_if_written) {
     with_thread([&](Thread &thread) {
-        if (thread.muted || is_tracing() ||
-            (only_if_written && !was_written(thread, role, tensor))) {
+        if (thread.muted || is_tracing()) {
             return;
         }
-        fd_place place = place_here(thread, FD_MARK, name);
+        const auto is_left_out = [&](const NamedTensor &named) {
+            return only_if_written && !was_written(thread, role, named.tensor);
+        };
+        fd_place place = place_here(thread, FD_MARK, 0);
         place.role = role;
-        place.module_class = owner ? owner : place.module_class;
-        mark(thread, place, tensor, shard);
+        mark_each(thread, place, {tensors, std::remove_if(tensors, tensors + count, is_left_out)});
     });
+}
+
+// Marks a module's output, and leaves its scope. `entered` is what fd_hook_enter_module returned.
+// Returns false, with nothing done, for a tensor that Python must unwrap.
+FD_API bool fd_hook_leave_module(size_t entered, const c10::TensorImpl *output) {
+    if (is_wrapper(output)) {
+        return false;
+    }
+    with_thread([&](Thread &thread) {
+        if (!thread.muted && !is_tracing()) {
+            fd_place place = place_here(thread, FD_MARK, 0);
+            place.role = entered % 2 ? FD_MODEL_OUTPUT : FD_MODULE_OUTPUT;
+            mark(thread, place, output, nullptr);
+        }
+        thread.leave_scopes(entered / 2);
+    });
+    return true;
 }
 
 // Whether a leaf has got a wrapper for a gradient, and no mark, since the last call.

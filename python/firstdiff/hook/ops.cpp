@@ -8,6 +8,7 @@
 
 #include "arguments.h"
 #include "encodings.h"
+#include "exposure.h"
 #include "gpu.h"
 #ifdef FIRSTDIFF_DISTRIBUTED
 #include "collectives.h"
@@ -31,6 +32,9 @@ void report_part(const Thread &thread, const c10::TensorImpl *part, const fd_ope
 void report_tensor(Thread &thread, const at::TensorBase &tensor, uint32_t slot, Report report) {
     for (const c10::TensorImpl *part : parts_of(tensor.unsafeGetTensorImpl())) {
         const fd_operand operand = operand_of(thread.session->storages, part, slot);
+        if (thread.reads_late && report == fd_call_read && operand.device == FD_CUDA) {
+            thread.inputs.push_back(part->unsafe_storage());
+        }
         if (thread.is_queued_copy) {
             note_pinning(operand);
         }
@@ -141,6 +145,37 @@ bool report_foreign_buffer(Thread &thread, const std::string &name, uint32_t slo
         return true;
     }
     return false;
+}
+
+// NULL unless the op takes whole rows of its first argument, by one tensor of indices.
+const c10::TensorImpl *row_indices(const Rule &rule, Values inputs) {
+    if (rule.indices_slot < 0 || (inputs[1].isInt() && inputs[1].toInt() != 0)) {
+        return nullptr;
+    }
+    const c10::IValue &given = inputs[rule.indices_slot];
+    const bool is_single = given.isList() && given.toListRef().size() == 1;
+    const c10::IValue &indices = is_single ? given.toListRef()[0] : given;
+    return indices.isTensor() && indices.toTensor().defined()
+               ? indices.toTensor().unsafeGetTensorImpl()
+               : nullptr;
+}
+
+// Returns whether it has reported the first argument.
+bool report_table(Thread &thread, const Rule &rule, Values inputs) {
+    const c10::TensorImpl *indices = row_indices(rule, inputs);
+    if (!indices || !dense_storage(indices) || !inputs[0].isTensor()) {
+        return false;
+    }
+    const at::TensorBase &tensor = inputs[0].toTensor();
+    const c10::TensorImpl *table = tensor.unsafeGetTensorImpl();
+    if (!dense_storage(table) || !table->is_cpu() || table->is_quantized() ||
+        (table->autograd_meta() && table->_fw_grad(0, tensor).defined())) {
+        return false;
+    }
+    const fd_operand rows = operand_of(thread.session->storages, table, 0);
+    const fd_operand chosen = operand_of(thread.session->storages, indices, rule.indices_slot);
+    fd_call_read_rows(thread.call.get(), &rows, &chosen);
+    return true;
 }
 
 bool has_data(const Thread &thread, const at::TensorBase &tensor) {
@@ -342,6 +377,22 @@ bool mark_dense_value(const Thread &thread, const fd_place &where, const c10::Te
     return true;
 }
 
+uint32_t partial_trait(const Shard *shard) { return shard && shard->is_partial ? FD_PARTIAL : 0; }
+
+// A storage that FSDP has shrunk holds no value, which is not the same as one we missed.
+std::optional<fd_operand> marked_operand(const Thread &thread, const c10::TensorImpl *tensor,
+                                         const Shard *shard) {
+    fd_operand operand = operand_of(thread.session->storages, tensor, 0);
+    if (operand.device != FD_OTHER_DEVICE && !operand.tensor.data && tensor->numel()) {
+        return std::nullopt;
+    }
+    if (shard && operand.tensor.ndim) {
+        operand.tensor.global_shape = shard->global_shape;
+        operand.tensor.global_offset = shard->global_offset;
+    }
+    return operand;
+}
+
 } // namespace
 
 void begin_op(Thread &thread, const Rule &rule, Treatment treatment, Values inputs) {
@@ -352,6 +403,9 @@ void begin_op(Thread &thread, const Rule &rule, Treatment treatment, Values inpu
     thread.place.traits |= rule.traits;
     thread.exposes_result = exposes_result(thread, rule, inputs);
     thread.begin(thread.place);
+    const bool is_trusted = trusts_op(thread) && fd_call_trust(thread.call.get());
+    thread.reads_late =
+        is_trusted && thread.session->follows_gpus && treatment == Treatment::compute;
     if (thread.place.kind == FD_ENTRY || thread.place.kind == FD_ALLOCATE) {
         return;
     }
@@ -371,7 +425,7 @@ void begin_op(Thread &thread, const Rule &rule, Treatment treatment, Values inpu
             is_foreign && thread.session->follows_gpus ? gpu_of(inputs) : std::nullopt) {
         assume_generator(thread, *gpu);
     }
-    for (uint32_t slot = 0; slot < inputs.size(); slot++) {
+    for (uint32_t slot = report_table(thread, rule, inputs) ? 1 : 0; slot < inputs.size(); slot++) {
         const Use use = uses[slot];
         if (is_foreign &&
             report_foreign_buffer(thread, rule.names[slot], slot, use, inputs[slot])) {
@@ -379,7 +433,10 @@ void begin_op(Thread &thread, const Rule &rule, Treatment treatment, Values inpu
         }
         report_argument(thread, slot, use == Use::updates ? updating : use, inputs[slot]);
     }
-    fd_call_start(thread.call.get());
+    // Inputs that the op leaves alone share the launch of its results.
+    if (!thread.reads_late || !thread.destinations.empty()) {
+        fd_call_start(thread.call.get());
+    }
 }
 
 void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &function) {
@@ -412,7 +469,8 @@ void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &funct
         }
         thread.last_launch = treatment == Treatment::collective ? serial : thread.last_launch;
     }
-    thread.is_queued_copy = false;
+    thread.is_queued_copy = thread.reads_late = false;
+    thread.inputs.clear();
     thread.destinations.clear();
     thread.inner.clear();
     thread.generator = at::Generator();
@@ -464,25 +522,46 @@ void mark(Thread &thread, fd_place where, const c10::TensorImpl *tensor, const S
     if ((!is_wrapper(tensor) && tensor->is_meta()) || thread.session->captures > 0) {
         return;
     }
-    where.traits |= shard && shard->is_partial ? FD_PARTIAL : 0;
+    where.traits |= partial_trait(shard);
     const auto parts = parts_of(tensor);
     if (parts.size() > 1 && mark_dense_value(thread, where, tensor)) {
         return;
     }
     thread.begin(where);
     for (const c10::TensorImpl *part : parts) {
-        fd_operand operand = operand_of(thread.session->storages, part, 0);
-        // A storage that FSDP has shrunk holds no value, which is not the same as one we missed.
-        if (operand.device != FD_OTHER_DEVICE && !operand.tensor.data && part->numel()) {
+        const auto operand = marked_operand(thread, part, part == tensor ? shard : nullptr);
+        if (!operand) {
             return;
         }
-        if (shard && part == tensor && operand.tensor.ndim) {
-            operand.tensor.global_shape = shard->global_shape;
-            operand.tensor.global_offset = shard->global_offset;
-        }
-        report_part(thread, part, operand, fd_call_read);
+        report_part(thread, part, *operand, fd_call_read);
     }
     fd_call_end(thread.call.get(), false);
+}
+
+void mark_each(Thread &thread, fd_place where, c10::ArrayRef<NamedTensor> tensors) {
+    const fd_id module_class = where.module_class;
+    bool has_begun = false;
+    for (const NamedTensor &named : tensors) {
+        where.name = static_cast<fd_id>(named.name);
+        where.module_class = named.owner ? static_cast<fd_id>(named.owner) : module_class;
+        // Tokens are followed through one tensor at a time.
+        if (where.phase == FD_FORWARD || !dense_storage(named.tensor) ||
+            named.tensor->is_quantized() || thread.session->captures > 0) {
+            if (std::exchange(has_begun, false)) {
+                fd_call_end(thread.call.get(), false);
+            }
+            mark(thread, where, named.tensor, named.shard);
+        } else if (const auto operand = marked_operand(thread, named.tensor, named.shard)) {
+            if (!std::exchange(has_begun, true)) {
+                thread.begin(where);
+            }
+            fd_call_mark(thread.call.get(), where.name, where.module_class,
+                         where.traits | partial_trait(named.shard), &*operand);
+        }
+    }
+    if (has_begun) {
+        fd_call_end(thread.call.get(), false);
+    }
 }
 
 } // namespace firstdiff

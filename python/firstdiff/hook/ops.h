@@ -57,4 +57,14 @@ struct Shard {
 // `shard` is NULL for a whole tensor.
 void mark(Thread &thread, fd_place where, const c10::TensorImpl *tensor, const Shard *shard);
 
+// _record/trace.py has the other side.
+struct NamedTensor {
+    uint64_t name;
+    uint64_t owner; // its model's class, or 0
+    const c10::TensorImpl *tensor;
+    const Shard *shard;
+};
+
+void mark_each(Thread &thread, fd_place where, c10::ArrayRef<NamedTensor> tensors);
+
 } // namespace firstdiff

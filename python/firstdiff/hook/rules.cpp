@@ -39,6 +39,11 @@ const Names scale_self_by_beta = {"addmm",   "addmm_",  "addmv",    "addmv_", "a
                                   "addbmm_", "baddbmm", "baddbmm_", "addr",   "addr_"};
 const Names copies = {"copy_",      "clone",           "_to_copy",   "_foreach_copy_",
                       "_copy_from", "lift_fresh_copy", "_pin_memory"};
+// These use an input as scratch memory, which their schemas do not say.
+const Names spoil_an_input = {"_cudnn_rnn_backward", "miopen_rnn_backward",
+                              "mkldnn_rnn_layer_backward"};
+const Names take_rows = {"embedding", "_embedding_bag", "_embedding_bag_forward_only", "index",
+                         "index_select"};
 // These say where a result lives or how long to wait, and never what its values are.
 const Names incidental_arguments = {"layout",       "device",        "pin_memory", "implicit",
                                     "non_blocking", "memory_format", "async_op",   "timeout",
@@ -249,6 +254,13 @@ fd_id id_of(fd_recorder *recorder, const char *text) {
     return recorder ? fd_recorder_string(recorder, text) : 0;
 }
 
+bool is_trusted(const Rule &rule, std::string_view name) {
+    const Treatment kinds[] = {Treatment::compute, Treatment::view,   Treatment::allocate,
+                               Treatment::entry,   Treatment::escape, Treatment::ignore};
+    return rule.is_aten && !among(name, spoil_an_input) &&
+           std::find(std::begin(kinds), std::end(kinds), rule.treatment) != std::end(kinds);
+}
+
 Rule rule_without_schema(std::string_view name, fd_recorder *recorder) {
     Rule rule;
     if (starts_with(name, "autograd::engine::evaluate_function")) {
@@ -257,6 +269,8 @@ Rule rule_without_schema(std::string_view name, fd_recorder *recorder) {
         rule.treatment = Treatment::compiled_region;
         rule.name = id_of(recorder, "torch.compile");
     }
+    // Another name is that of a range in C++ that we do not know, or of a Function in Python.
+    rule.is_trusted = rule.treatment == Treatment::backward_task;
     return rule;
 }
 
@@ -290,6 +304,10 @@ Rule make_rule(const at::RecordFunction &function, fd_recorder *recorder) {
         rule.names.push_back(argument.name());
     }
     describe_switches(rule, aten_name);
+    rule.is_trusted = is_trusted(rule, aten_name);
+    if (among(aten_name, take_rows)) {
+        rule.indices_slot = aten_name == "index_select" ? 2 : 1;
+    }
     const bool is_listed = among(aten_name, nondeterministic);
     rule.traits =
         (among(aten_name, copies) ? FD_COPIES : 0) | (is_listed ? FD_NONDETERMINISTIC : 0);

@@ -46,8 +46,10 @@ struct Rule {
     uint32_t traits = 0;
     fd_pattern pattern = FD_EXCHANGE;
     int non_blocking_slot = -1;
+    int indices_slot = -1; // of an op that takes rows of its first argument
     bool has_schema = false;
     bool is_aten = false;
+    bool is_trusted = false; // it writes only what its uses say, and hands no address on
     bool draws = false;
     bool is_nondeterministic_on_cuda = false;
     // A composite op is made of others, except on the devices that have a kernel for it.

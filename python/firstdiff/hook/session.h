@@ -44,6 +44,7 @@ struct Scope {
     fd_id node = 0;
     fd_id node_stack = 0;
     bool accumulates = false; // the node gives a leaf its gradient, and runs the leaf's hooks
+    bool is_foreign = false;  // the node is not PyTorch's, and may run C++ of its own between ops
     bool is_compiled = false; // the node is a whole graph, whose ops have their own forward lines
     Forward forward;
 };
@@ -64,6 +65,7 @@ struct OpenCall {
     const Rule *rule;
     Treatment treatment; // this time
     size_t scope_count;  // before it
+    bool is_trusted;
 };
 
 struct Thread {
@@ -80,6 +82,7 @@ struct Thread {
     uint64_t next_sequence_number = 0; // of the first node that no op has claimed for good
     uint64_t claimed_until = 0;
     int wrapper_calls = 0;
+    int untrusted_calls = 0;         // among the open ones
     bool is_autograd_worker = false; // each GPU has one, which runs nothing but backward passes
 
     // The op being recorded. There is one at most, since those inside it are muted.
@@ -89,6 +92,8 @@ struct Thread {
     fd_place place{};
     std::vector<Destination> destinations;
     std::vector<Inner> inner;
+    std::vector<c10::Storage> inputs; // kept alive, where a GPU reads them after the op
+    bool reads_late = false;
     at::Generator generator;
     bool is_generator_assumed = false;
     fd_draw draw{};

@@ -28,6 +28,21 @@ static const char *restrided_input(fd_walk *walk, const fd_op *a, const fd_op *b
     return NULL;
 }
 
+/* The name of the first input that either side did not read again, or NULL. */
+static const char *reused_input(fd_walk *walk, fd_node *const nodes[2]) {
+    for (int side = 0; side < 2; side++) {
+        const fd_op *op = nodes[side]->op;
+        for (uint32_t i = 0; i < op->access_count; i++) {
+            if (op->accesses[i].is_reused) {
+                return fd_report_format(
+                    walk->report, "%s",
+                    fd_slot_name(walk->scratch, op->site, op->accesses[i].slot));
+            }
+        }
+    }
+    return NULL;
+}
+
 static bool is_pinned(const fd_node *node) {
     return fd_fact_at(&fd_trace_of(node)->process->facts, "setting.pinned", INT64_MAX);
 }
@@ -39,6 +54,7 @@ static void add_operator_details(fd_walk *walk, const fd_candidate *candidate,
     details->op = (fd_operator_details){
         .environment = fd_numeric_env_diffs(walk->report, nodes[0], nodes[1]),
         .restrided_input = restrided_input(walk, nodes[0]->op, nodes[1]->op),
+        .reused_input = reused_input(walk, nodes),
         .is_nondeterministic = nodes[0]->op->site->traits & FD_NONDETERMINISTIC,
         .is_pinned = is_pinned(nodes[0]) && is_pinned(nodes[1]),
         .is_opaque = !fd_node_is(nodes[0], FD_OP_ATEN),

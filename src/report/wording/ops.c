@@ -478,8 +478,16 @@ static const char *environment_text(const fd_wording *to) {
 
 void fd_word_other_result(fd_wording *to) {
     const fd_operator_details *op = &details_of(to)->op;
-    to->summary = fd_phrase(to, "%s gives another result from the same inputs: %s.", op_name(to),
-                            both_values(to));
+    to->summary =
+        fd_phrase(to, "%s gives another result from %s: %s.", op_name(to),
+                  op->reused_input ? "inputs that were equal just before" : "the same inputs",
+                  both_values(to));
+    if (op->reused_input) {
+        fd_word_note(to,
+                     "Its input `%s` had only just been fingerprinted, and was not read again. "
+                     "To rule out a fault of its memory since, record with FIRSTDIFF_REREAD=1.",
+                     op->reused_input);
+    }
     if (op->is_nondeterministic) {
         fd_word_note(to, "PyTorch lists this op as nondeterministic.");
     }

@@ -18,7 +18,7 @@ FD_NVRTC_FUNCTIONS(DECLARE_FUNCTION)
 typedef enum double_pace {
     DOUBLE_AT_ONCE, /* for hosts that change memory without queueing the change */
     DOUBLE_HELD,    /* until something waits */
-    DOUBLE_SLOW,    /* a piece of work is done when its event has been queried many times */
+    DOUBLE_SLOW,    /* each stream does a piece of work when events have been queried many times */
     DOUBLE_AT_RANDOM
 } double_pace;
 
@@ -26,7 +26,8 @@ typedef struct double_counts {
     uint64_t launches;
     uint64_t blocks; /* of those */
     uint64_t waits;  /* by the host */
-    uint64_t events;
+    uint64_t events; /* that were recorded */
+    uint64_t bytes;  /* that the launches would have read, if they are only counted */
 } double_counts;
 
 /* Makes firstdiff load this library in place of the real ones. */
@@ -43,6 +44,10 @@ void double_set_capturing(fd_cu_stream stream, bool is_capturing);
 /* Every thread then has GPU 0's context, as it does under CUDA's runtime, and a launch of another
  * kernel than ours does nothing. */
 void double_serve_runtime(void);
+/* For a model that is larger than the host's memory: no tensor is touched, and every digest is 0.
+ */
+void double_only_count(void);
+bool double_is_only_counting(void);
 /* The GPU gives wrong digests. */
 void double_spoil(int device);
 /* As after a kernel's illegal access: every later launch and query fails. */
@@ -51,5 +56,7 @@ double_counts double_count(void);
 
 /* kernel.c: runs blocks and threads in an order that `seed` picks. */
 void double_run_kernel(const fd_gpu_launch_args *order, uint32_t blocks, uint64_t seed);
+/* Gives results of zeros. Returns the bytes of the tensors, without their repeats. */
+uint64_t double_skip_kernel(const fd_gpu_launch_args *order);
 
 #endif

@@ -37,7 +37,6 @@ struct CUevent_st {
     fd_cu_context context;
     fd_cu_stream stream;
     uint64_t position;
-    uint64_t queries;
 };
 
 typedef struct kernel_call {
@@ -64,6 +63,8 @@ static uint64_t seed = 1;
 static int captures;
 static bool has_crashed;
 static bool serves_runtime;
+static bool only_counts;
+static uint64_t queries;
 static _Thread_local fd_cu_context stack[DEEPEST_STACK];
 static _Thread_local int depth;
 static _Thread_local unsigned capture_mode;
@@ -124,8 +125,14 @@ static void queue(fd_cu_stream stream, void (*run)(void *), const void *argument
 
 static void run_kernel(void *argument) {
     const kernel_call *call = argument;
+    if (only_counts) {
+        counts.bytes += double_skip_kernel(&call->order);
+        return;
+    }
     double_run_kernel(&call->order, call->blocks, next_random(&seed));
-    ((fd_gpu_result *)call->order.results)->sums.digest += call->is_spoilt;
+    if (call->is_spoilt) {
+        ((fd_gpu_result *)call->order.results)->sums.digest++;
+    }
 }
 
 static void run_copy(void *argument) {
@@ -188,6 +195,10 @@ void double_set_capturing(fd_cu_stream stream, bool is_capturing) {
 }
 
 void double_serve_runtime(void) { serves_runtime = true; }
+
+void double_only_count(void) { only_counts = true; }
+
+bool double_is_only_counting(void) { return only_counts; }
 
 void double_spoil(int device) { contexts[device].is_spoilt = true; }
 
@@ -334,7 +345,6 @@ fd_cu_result cuEventCreate(fd_cu_event *event, unsigned flags) {
     *event = calloc(1, sizeof **event);
     CHECK(*event && flags == FD_CU_EVENT_DISABLE_TIMING);
     (*event)->context = current();
-    counts.events++;
     return 0;
 }
 
@@ -342,6 +352,7 @@ fd_cu_result cuEventRecord(fd_cu_event event, fd_cu_stream stream) {
     LOCKED;
     event->stream = resolve(stream);
     event->position = event->stream->queued;
+    counts.events++;
     CHECK(event->context == event->stream->context && !event->stream->is_capturing);
     return 0;
 }
@@ -350,21 +361,14 @@ fd_cu_result cuEventQuery(fd_cu_event event) {
     LOCKED;
     check_safe();
     let_time_pass();
-    if (pace == DOUBLE_SLOW && event->stream && ++event->queries % SLOW_QUERIES == 0) {
-        advance(event->stream, event->position);
+    const bool is_due = pace == DOUBLE_SLOW && ++queries % SLOW_QUERIES == 0;
+    for (size_t i = 0; is_due && i < stream_count; i++) {
+        advance(&streams[i], streams[i].done + 1);
     }
     if (has_crashed) {
         return ILLEGAL_ADDRESS;
     }
     return event->stream && event->stream->done < event->position ? FD_CU_ERROR_NOT_READY : 0;
-}
-
-fd_cu_result cuEventSynchronize(fd_cu_event event) {
-    LOCKED;
-    check_safe();
-    counts.waits++;
-    advance(event->stream, event->position);
-    return 0;
 }
 
 fd_cu_result cuLaunchKernel(fd_cu_function function, unsigned blocks, unsigned rows,

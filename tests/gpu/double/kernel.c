@@ -1,6 +1,7 @@
 /* The GPU's kernel on the host. A load that a GPU would fault on for its alignment ends the
  * program, and AddressSanitizer sees any that is outside a tensor. */
 #include <math.h>
+#include <stddef.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -65,6 +66,11 @@ INLINE uint64_t atomic_add(uint64_t *sum, uint64_t value) { return (*sum += valu
 INLINE void atomic_max(uint32_t *most, uint32_t value) { *most = value > *most ? value : *most; }
 INLINE void atomic_or(uint32_t *flags, uint32_t value) { *flags |= value; }
 INLINE void fence(void) {}
+INLINE void fence_for_host(void) {}
+/* NOLINTNEXTLINE(readability-non-const-parameter): it does not see that the builtin writes */
+INLINE void store_for_host(uint64_t *word, uint64_t value) {
+    __atomic_store_n(word, value, __ATOMIC_RELEASE);
+}
 
 INLINE uint64_t atomic_take(uint64_t *word) {
     const uint64_t value = load_number((uint64_t)word, sizeof *word);
@@ -75,6 +81,29 @@ INLINE uint64_t atomic_take(uint64_t *word) {
 /* NOLINTEND(performance-no-int-to-ptr) */
 
 #include "gpu/kernel.cu" /* NOLINT(bugprone-suspicious-include) */
+
+/* NOLINTBEGIN(performance-no-int-to-ptr) */
+uint64_t double_skip_kernel(const fd_gpu_launch_args *order) {
+    uint64_t bytes = 0;
+    for (uint64_t slot = 0; slot < order->count; slot++) {
+        const uint64_t *list =
+            order->long_list ? (const uint64_t *)order->long_list : order->short_list;
+        const fd_gpu_job *job =
+            (const fd_gpu_job *)(list + order->count + 1 + (uint32_t)list[slot]);
+        uint64_t numbers = job->row_length;
+        for (uint8_t axis = 0; axis < job->axis_count; axis++) {
+            numbers *=
+                axis == job->row_axis || !job->axes[axis].stride ? 1 : job->axes[axis].length;
+        }
+        bytes += job->step ? numbers * job->size : 0;
+        fd_gpu_result *result = (fd_gpu_result *)order->results + slot;
+        memset(result, 0, offsetof(fd_gpu_result, launch));
+        result->form = job->form;
+        store_for_host(&result->launch, order->number);
+    }
+    return bytes;
+}
+/* NOLINTEND(performance-no-int-to-ptr) */
 
 void double_run_kernel(const fd_gpu_launch_args *order, uint32_t blocks, uint64_t seed) {
     static block_state state;
