@@ -31,9 +31,9 @@ def compiler(tmp_path_factory):
         for name, file in parts.items():
             numbers = ",".join(map(str, (ROOT / "src/gpu" / file).read_bytes()))
             print(f"const unsigned char fd_gpu_{name}_source[] = {{{numbers},0}};", file=embedded)
-    names = "tests/gpu/compiler src/gpu/compile src/gpu/driver src/base/arena src/base/error src/base/text"
-    sources = [ROOT / f"{name}.c" for name in names.split()]
-    done = jobs.run(*C_COMPILER, *sources, folder / "embedded.c", "-ldl", "-o", folder / "compiler")
+    names = "tests/gpu/compiler src/gpu/compile src/gpu/driver"
+    sources = [*(ROOT / f"{name}.c" for name in names.split()), *(ROOT / "src" / "base").glob("*.c")]
+    done = jobs.run(*C_COMPILER, *sources, folder / "embedded.c", "-ldl", "-lm", "-lz", "-o", folder / "compiler")
     assert done.returncode == 0, done.stderr
     return folder / "compiler"
 
