@@ -37,6 +37,8 @@ needs_sglang = transformers==4.57.1 IPython aiohttp einops fastapi gguf loguru m
                openai-harmony==0.0.4 orjson partial_json_parser pillow prometheus-client psutil pybase64 \
                python-multipart pyzmq sentencepiece setproctitle uvicorn uvloop
 sglang_itself = sglang==0.5.9 compressed-tensors==0.13.0 xgrammar==0.1.27
+# The benchmark's rival, in a folder of its own too. Its own switches leave out what needs CUDA.
+needs_opguard = opguard==0.1.0 astor==0.8.1 libcst==1.10.0 orjson==3.13.0 pyyaml
 needs_lint = clang-format clang-tidy mypy ruff
 
 c_files = $(shell find include src tests examples python $(wildcard bench) \
@@ -93,9 +95,9 @@ fuzz: $(VENV)/has-build
 	    -DFIRSTDIFF_TESTS=OFF -DCMAKE_BUILD_TYPE=RelWithDebInfo)
 	tests/fuzz/run $(BUILD)/fuzz $(FUZZ_SECONDS)
 
-bench: build $(VENV)/has-torch $(VENV)/has-test
+bench: build $(VENV)/has-torch $(VENV)/has-test $(VENV)/has-opguard
 	@$(tools)/cmake --build $(BUILD) --target bench_replay
-	$(with_package) $(tools)/python bench/run.py $(BENCH_ARGS)
+	OPGUARD_FOLDER=$(abspath $(VENV))/opguard $(with_package) $(tools)/python bench/run.py $(BENCH_ARGS)
 
 accuracy: build $(VENV)/has-torch $(VENV)/has-test
 	$(with_package) $(tools)/python bench/verdicts.py $(VERDICTS_ARGS)
@@ -133,6 +135,11 @@ $(VENV)/has-old: Makefile | $(VENV)/has-pip
 $(VENV)/has-sglang: Makefile | $(VENV)/has-pip
 	$(tools)/python -m pip install --quiet --upgrade --target $(VENV)/sglang $(needs_sglang)
 	$(tools)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/sglang $(sglang_itself)
+	@touch $@
+
+$(VENV)/has-opguard: Makefile | $(VENV)/has-pip
+	OPGUARD_TRACING_BUILD=0 OPGUARD_CALLSITE_TRACER=0 \
+	    $(tools)/python -m pip install --quiet --upgrade --no-deps --target $(VENV)/opguard $(needs_opguard)
 	@touch $@
 
 $(addprefix $(VENV)/has-,build torch test stacks lint): $(VENV)/has-%: constraints.txt Makefile | $(VENV)/has-pip

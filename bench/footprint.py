@@ -1,7 +1,11 @@
 """The memory that a long recording adds to a job whose shapes change in every step."""
 
+import collections
 import contextlib
+import json
+import math
 import multiprocessing
+import subprocess
 import tempfile
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
@@ -12,6 +16,7 @@ from timing import print_table
 from torch import nn
 
 import firstdiff
+from firstdiff._library import PACKAGE
 
 WAYS: dict[str, dict[str, Any]] = {"full": {}, "last 4": {"last": 4}, "light": {"level": "light"}}
 STEPS = (2_000, 10_000)
@@ -21,6 +26,18 @@ MOST_GROWTH = 2
 
 def recording(way: str, run: Path) -> contextlib.AbstractContextManager[None]:
     return firstdiff.record(run, **WAYS[way]) if way in WAYS else contextlib.nullcontext()
+
+
+def megabytes_read(run: Path) -> dict[str, float]:
+    """By the fingerprints of step 1, and what each was taken for. Those that were reused are left out."""
+    command = [str(PACKAGE / "bin" / "firstdiff"), "show", "--json", "--all", "--step", "1", str(run)]
+    read: dict[str, float] = collections.defaultdict(float)
+    for op in json.loads(subprocess.check_output(command))["ops"]:
+        for side in ("outputs", "inputs"):
+            purpose = "marks" if op["kind"] == "mark" else "outputs" if side == "outputs" else f"{op['phase']} inputs"
+            for tensor in (tensor for tensor in op[side] if tensor["digest"] and not tensor.get("reused")):
+                read[purpose] += math.prod(tensor["shape"]) * getattr(torch, tensor["dtype"]).itemsize / 1e6
+    return read
 
 
 def _peak_megabytes() -> float:

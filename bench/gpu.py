@@ -19,7 +19,7 @@ Level = Literal["full", "light"]
 ROUNDS = 7
 COLUMNS = 8192
 LEAST_BANDWIDTH = 0.8
-MOST_COST: dict[Level, float] = {"full": 1.5, "light": 1.1}
+MOST_COST: dict[Level, float] = {"full": 1.3, "light": 1.05}
 LARGE = Shape(width=2048, hidden=5632, heads=16, layers=8, vocabulary=32000, batch=4, tokens=2048)
 SMALL = Shape(width=1024, hidden=2816, heads=8, layers=4, vocabulary=8000, batch=2, tokens=1024)
 
@@ -55,21 +55,29 @@ def _bandwidth(dtype: torch.dtype, size: int) -> dict[str, str]:
     }
 
 
-def _step_seconds(shape: Shape) -> float:
+def training_step(shape: Shape) -> Callable[[], None]:
     torch.manual_seed(0)
     with torch.device("cuda"):
         model = Llama(shape).bfloat16()
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4, fused=True)
-    start = 0.0
-    for step in range(-2, ROUNDS):
-        if step == 0:
-            torch.cuda.synchronize()
-            start = time.perf_counter()
+
+    def step() -> None:
         tokens = torch.randint(shape.vocabulary, (shape.batch, shape.tokens + 1), device="cuda")
         logits = model(tokens[:, :-1])
         torch.autograd.backward(functional.cross_entropy(logits.flatten(0, 1), tokens[:, 1:].flatten()))
         optimizer.step()
         optimizer.zero_grad()
+
+    return step
+
+
+def _step_seconds(shape: Shape) -> float:
+    step, start = training_step(shape), 0.0
+    for number in range(-2, ROUNDS):
+        if number == 0:
+            torch.cuda.synchronize()
+            start = time.perf_counter()
+        step()
     torch.cuda.synchronize()
     return (time.perf_counter() - start) / ROUNDS
 

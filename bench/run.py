@@ -6,6 +6,8 @@ import sys
 
 import analysis
 import fingerprinting
+import first_use
+import gpu_counts
 import replicas
 import rollouts
 import torch
@@ -14,6 +16,8 @@ import training
 BENCHMARKS = {
     "fingerprint": fingerprinting.run,
     "training": training.run,
+    "gpu": gpu_counts.run,
+    "first-use": first_use.run,
     "analysis": analysis.run,
     "replicas": replicas.run,
     "rollouts": rollouts.run,

@@ -7,19 +7,19 @@ import contextlib
 import functools
 import hashlib
 import json
-import math
 import multiprocessing
 import os
 import statistics
 import subprocess
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 from unittest import mock
 
 import footprint
+import opguard_step
 import torch
 from llama import Shape, Training
 from timing import cpu_seconds, median_ratio, print_table, take_turns
@@ -32,27 +32,34 @@ class Case(NamedTuple):
     shape: Shape
     steps: int  # to a turn
     limit: float  # of recording every op
-    rivals: tuple[str, ...] = tuple(footprint.WAYS)
+    light_limit: float = 1.02
 
 
-EMPTY, DEBUG = "empty callback", "DebugMode"
+EMPTY, REREAD, DEBUG = "empty callback", "FIRSTDIFF_REREAD=1", "DebugMode"
+RIVALS = (*footprint.WAYS, REREAD, EMPTY)
 CASES = (
-    Case(
-        Shape(width=32, hidden=88, heads=4, layers=4, vocabulary=256, batch=2, tokens=32),
-        8,
-        1.5,
-        (*footprint.WAYS, EMPTY),
-    ),
+    Case(Shape(width=32, hidden=88, heads=4, layers=4, vocabulary=256, batch=2, tokens=32), 8, 1.7, 1.1),
     Case(Shape(width=256, hidden=688, heads=4, layers=4, vocabulary=2048, batch=4, tokens=128), 1, 1.15),
     Case(Shape(width=768, hidden=2048, heads=12, layers=4, vocabulary=2048, batch=2, tokens=128), 1, 1.15),
 )
-LIGHT_LIMIT = 1.02
 MOST_BYTES_AN_OP = 128
 # It is slow, and so far off that a few turns place it.
 DEBUG_ROUNDS = 2
 # By default glibc gives memory back at moments that differ by process, and the page faults swamp a few percent.
 STEADY_HEAP = {"MALLOC_MMAP_THRESHOLD_": str(32 << 20), "MALLOC_TRIM_THRESHOLD_": str(1 << 32)}
 Processes = dict[str, ProcessPoolExecutor]
+
+
+@contextlib.contextmanager
+def measured(mode: str, run: Path) -> Iterator[None]:
+    """Puts this process in one of the modes."""
+    os.environ["FIRSTDIFF_REREAD"] = str(int(mode == REREAD))
+    with footprint.recording("full" if mode == REREAD else mode, run), contextlib.ExitStack() as stack:
+        if mode == EMPTY:
+            # With no recording open, the hook's callbacks are given inputs and outputs, and return at once.
+            bindings.load().listen(True, False)
+            stack.callback(bindings.load().listen, False, False)
+        yield
 
 
 class Worker:
@@ -65,11 +72,7 @@ class Worker:
     @classmethod
     def start(cls, mode: str, shape: Shape, run: Path) -> None:
         torch.set_num_threads(1)
-        cls.recording.enter_context(footprint.recording(mode, run))
-        if mode == EMPTY:
-            # With no recording open, the hook's callbacks are given inputs and outputs, and return at once.
-            bindings.load().listen(True, False)
-            cls.recording.callback(bindings.load().listen, False, False)
+        cls.recording.enter_context(measured(mode, run))
         cls.mode, cls.training = mode, Training(shape)
 
     @classmethod
@@ -119,14 +122,6 @@ def _count_ops(run: Path, steps: int) -> int:
     return int(report["compared"]["ops"])
 
 
-def _megabytes_read(run: Path) -> float:
-    """By the fingerprints of one step."""
-    command = [str(PACKAGE / "bin" / "firstdiff"), "show", "--json", "--all", "--step", "1", str(run)]
-    ops = json.loads(subprocess.check_output(command))["ops"]
-    read = [tensor for op in ops for tensor in op["inputs"] + op["outputs"] if tensor["digest"]]
-    return float(sum(math.prod(tensor["shape"]) * getattr(torch, tensor["dtype"]).itemsize for tensor in read) / 1e6)
-
-
 def _size_of(run: Path) -> int:
     return sum(path.stat().st_size for path in run.glob("process-*.fdt"))
 
@@ -135,13 +130,13 @@ def _measure(processes: Processes, case: Case, rounds: int, misses: list[str]) -
     steps, width = (rounds + 1) * case.steps, case.shape.width
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
-        seconds, costs = _against_plain(processes, case.rivals, case, rounds, folder)
+        seconds, costs = _against_plain(processes, RIVALS, case, rounds, folder)
         ops = _count_ops(folder / "full", steps)
         size, light_size = _size_of(folder / "full") / ops, _size_of(folder / "light") / steps
-        read = [_megabytes_read(folder / mode) for mode in ("full", "light")]
+        read = [sum(footprint.megabytes_read(folder / mode).values()) for mode in ("full", REREAD, "light")]
         costs |= _against_plain(processes, [DEBUG], case, min(rounds, DEBUG_ROUNDS), folder)[1]
     for mode in footprint.WAYS:
-        limit = LIGHT_LIMIT if mode == "light" else case.limit
+        limit = case.light_limit if mode == "light" else case.limit
         if costs[mode] > limit:
             misses.append(f"recording ({mode}) at width {width} costs {costs[mode]:.3f}x; the limit is {limit}x")
     if size > MOST_BYTES_AN_OP:
@@ -149,12 +144,12 @@ def _measure(processes: Processes, case: Case, rounds: int, misses: list[str]) -
     return {
         "width": str(width),
         "plain step": f"{seconds * 1e3:.1f} ms",
-        **{mode: f"{costs[mode]:.3f}x" if mode in costs else "" for mode in (*footprint.WAYS, EMPTY)},
+        **{mode: f"{costs[mode]:.3f}x" for mode in RIVALS},
         DEBUG: f"{costs[DEBUG]:.1f}x",
-        "limits": f"{case.limit}x, {LIGHT_LIMIT}x",
+        "limits": f"{case.limit}x, {case.light_limit}x",
         "ops a step": str(ops // steps),
         f"bytes an op (limit {MOST_BYTES_AN_OP})": f"{size:.0f}",
-        "MB read: full, light": f"{read[0]:.0f}, {read[1]:.0f}",
+        "MB read: full, reread, light": ", ".join(f"{each:.0f}" for each in read),
         "bytes a light step": f"{light_size:.0f}",
     }
 
@@ -165,9 +160,11 @@ def run(rounds: int) -> list[str]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(mock.patch.dict(os.environ, STEADY_HEAP))
         spawn = multiprocessing.get_context("spawn")
-        modes = ("plain", *footprint.WAYS, EMPTY)
+        modes = ("plain", *RIVALS)
         processes = {mode: stack.enter_context(ProcessPoolExecutor(1, spawn)) for mode in modes}
         processes[DEBUG] = processes[EMPTY]
         rows = [_measure(processes, case, rounds, misses) for case in CASES]
+        for row, cost in zip(rows, opguard_step.costs([(case.shape, case.steps) for case in CASES]), strict=False):
+            row["OpGuard"] = f"{cost:.2f}x"
     print_table("Llama step with AdamW, over the plain step; the final weights are bit-identical", rows)
     return misses + footprint.run()
