@@ -127,8 +127,8 @@ static fd_node *find_partner(argument_search *search, const fd_node *suspect) {
     return best;
 }
 
-/* The size of the op's largest input, from the write that it sees; NaN if that is not known. */
-static double input_size(argument_search *search, fd_node *node) {
+/* The write that the op's largest input sees, which has its statistics; NULL if it is not known. */
+static const fd_access *main_input(argument_search *search, fd_node *node) {
     fd_value *largest = NULL;
     for (fd_value *value = node->values; value < node->values + node->op->access_count; value++) {
         if (value->access->use == FD_READS &&
@@ -137,7 +137,21 @@ static double input_size(argument_search *search, fd_node *node) {
         }
     }
     const fd_value *write = largest ? fd_only_source(&search->flow, largest) : NULL;
-    return write ? rms_of(write->access) : NAN;
+    return write ? write->access : NULL;
+}
+
+static double input_size(argument_search *search, fd_node *node) {
+    const fd_access *input = main_input(search, node);
+    return input ? rms_of(input) : NAN;
+}
+
+/* A port may have no boundary before the fault at which its rounding would show. */
+static void note_rounded_inputs(argument_search *search, fd_node *const nodes[2]) {
+    fd_rounding_judge *judge = search->judge;
+    const fd_access *inputs[] = {main_input(search, nodes[0]), main_input(search, nodes[1])};
+    judge->has_rounding |=
+        !judge->has_fault && inputs[0] && inputs[1] && !fd_same_value(inputs[0], inputs[1]) &&
+        fd_relative_error(inputs[0], inputs[1]) <= FD_JUMP_LIMIT * judge->rounding_error;
 }
 
 /* x * 2 against (x * 1.9) * (2 / 1.9) has equal results from other scalars, and the inputs show it.
@@ -276,6 +290,7 @@ static void check_suspect(argument_search *search, fd_node *suspect) {
                 return;
             }
             const uint32_t slot = scalars[0]->slot;
+            note_rounded_inputs(search, nodes);
             fd_add_argument_finding(
                 search->judge, FD_SMALL_ARGUMENT, nodes,
                 fd_slot_name(search->scratch, a->site, slot),

@@ -207,6 +207,24 @@ def test_the_report_says_up_to_which_step_it_vouches(compare):
     assert f"after step {step} rounding has grown" in str(report)
 
 
+@pytest.mark.parametrize("tolerance", ["auto", 1e-5])
+def test_a_scalar_shows_behind_a_kernel_where_no_module_can_be_paired(compare, tolerance):
+    class Functions(nn.Module):
+        def __init__(self, new):
+            super().__init__()
+            self.block, self.eps = Block(new), 1e-3 if new else 1e-5
+
+        def forward(self, x):
+            return F.layer_norm(self.block.attend(x, x, x), (WIDTH,), eps=self.eps)
+
+    def job(new):
+        torch.manual_seed(0)
+        with torch.no_grad():
+            Functions(new)(torch.randn(2, 16, WIDTH) / 4)
+
+    assert "eps = 1e-05 against 0.001" in only_fault(compare(job, tolerance=tolerance)).summary
+
+
 def test_a_trial_pass_over_other_values_is_no_origin(compare):
     """A pipeline learns its shapes from such a pass, over memory that nothing has written."""
 
