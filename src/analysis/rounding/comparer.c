@@ -191,7 +191,7 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
         fd_judge_results(judge, step);
     }
     if (judge->has_fault) {
-        judge->python_has_read = reads_out(comparison->analysis, step);
+        judge->python_has_read |= reads_out(comparison->analysis, step);
         return judge->result_finding ? FD_STEP_LAST : outcome_of_fault(judge);
     }
     fd_report_flip(judge);

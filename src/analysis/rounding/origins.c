@@ -64,10 +64,17 @@ static bool holds_faulty_op(const fd_step_judge *step, const fd_boundary_fault *
     return false;
 }
 
-/* Without an op to name, it may be an earlier fault's error, magnified or come another way. */
+/* Without an op to name, it may be an earlier fault's error, magnified or come another way. And
+ * Python may have worked a scalar out from what it read, as Adam does from its count of steps. */
 static bool is_further_origin(const fd_step_judge *step, const fd_boundary *boundary,
                               const fd_boundary_fault *fault) {
     const fd_finding *finding = &fault->finding;
+    if (finding->type == FD_BOUNDARY_ARGUMENT && step->judge->python_has_read) {
+        const char *const *texts = finding->details.boundary->argument.values;
+        const double values[] = {strtod(texts[0], NULL), strtod(texts[1], NULL)};
+        return fd_looks_like_settings(values[0], values[1]) ||
+               fd_looks_like_settings(values[1], values[0]);
+    }
     if (fd_names_faulty_op(finding->type) || finding->type == FD_BOUNDARY_NOT_REDUCED) {
         return true;
     }

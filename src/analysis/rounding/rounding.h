@@ -71,7 +71,7 @@ typedef struct fd_rounding_judge {
     int64_t fault_step;    /* of the first; INT64_MAX until then */
     double rounding_error; /* the largest in forward up to there, and at least the floor */
     bool starts_apart;     /* in their weights or their data, so that anything may follow */
-    bool python_has_read;  /* values that the weights computed, from the fault's step on */
+    bool python_has_read;  /* a value that a fault may have reached */
     int jumps_tried;
     bool has_rounding;      /* a boundary has passed with an error, before any fault */
     bool has_doubt;         /* a finding is undecided */

@@ -42,7 +42,9 @@ static bool reads_spoilt(const fd_spread *spread, const fd_node *node, bool has_
     return false;
 }
 
-static void spread_through(fd_arena *arena, fd_spread *spread, const fd_step_graph *graph) {
+static void spread_through(fd_step_judge *step, const fd_step_graph *graph) {
+    fd_arena *arena = step->comparison->scratch;
+    fd_spread *spread = &step->spread;
     bool has_any = false;
     bool has_all = false;
     for (size_t i = 0; i < graph->step.op_count; i++) {
@@ -56,6 +58,7 @@ static void spread_through(fd_arena *arena, fd_spread *spread, const fd_step_gra
         }
         has_any = true;
         has_all |= op->site->kind == FD_ESCAPE;
+        step->judge->python_has_read |= op->site->kind == FD_ESCAPE;
         for (uint32_t k = 0; k < op->access_count; k++) {
             const fd_access *access = &op->accesses[k];
             fd_map_put(arena, &spread->accesses, (uintptr_t)access, 1);
@@ -75,7 +78,7 @@ static void spread_again(fd_step_judge *step) {
         for (size_t i = 0; i < traces->count; i++) {
             const fd_step_graph *graph = fd_load_step(traces->items[i], step->judge->step);
             if (graph) {
-                spread_through(step->comparison->scratch, spread, graph);
+                spread_through(step, graph);
             }
         }
     }

@@ -225,6 +225,19 @@ def test_a_scalar_shows_behind_a_kernel_where_no_module_can_be_paired(compare, t
     assert "eps = 1e-05 against 0.001" in only_fault(compare(job, tolerance=tolerance)).summary
 
 
+def test_what_adam_works_out_from_another_count_is_no_further_origin(compare):
+    def job(new):
+        model = decoder()
+        optimizer = torch.optim.AdamW(model.parameters(), 1e-2)
+        for step in range(3):
+            loss_of(model, tokens(step)).backward()
+            optimizer.step()
+            for state in optimizer.state.values() if new and not step else ():
+                state["step"].add_(5)
+
+    only_fault(compare(job, boundaries=True))
+
+
 def test_a_trial_pass_over_other_values_is_no_origin(compare):
     """A pipeline learns its shapes from such a pass, over memory that nothing has written."""
 
