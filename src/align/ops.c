@@ -52,10 +52,12 @@ static const pass passes[] = {
 
 /* Hashes of what an op computes. */
 typedef struct contents {
+    const fd_site_keys *keys;
     uint64_t arguments;
     uint64_t inputs;
     uint64_t outputs;
     uint64_t names;
+    uint8_t phase;
     bool may_agree_by_chance; /* a constant, or a draw: an extra one equals the other run's next */
 } contents;
 
@@ -76,7 +78,8 @@ static void join_nodes(fd_node *a, fd_node *b) {
 }
 
 static uint64_t memory_key(const fd_access *access) {
-    return fd_mix(access->storage, (uint64_t)access->offset);
+    /* A map mixes its keys. */
+    return access->storage * 0x9e3779b97f4a7c15U + (uint64_t)access->offset;
 }
 
 /* An optimizer runs one line for every parameter, and only their names tell its ops apart. */
@@ -97,8 +100,11 @@ static uint64_t state_changed_by(const fd_map *state_names, const fd_op *op) {
                : 0;
 }
 
-static contents contents_of(const fd_map *state_names, const fd_op *op) {
-    contents found = {.arguments = fd_mix_arguments(0, op),
+static contents contents_of(const fd_map *state_names, const fd_node *node) {
+    const fd_op *op = node->op;
+    contents found = {.keys = fd_keys_of(node),
+                      .phase = op->site->phase,
+                      .arguments = fd_mix_arguments(0, op),
                       .names = state_changed_by(state_names, op)};
     bool reads = false;
     for (uint32_t i = 0; i < op->access_count; i++) {
@@ -116,18 +122,18 @@ static contents contents_of(const fd_map *state_names, const fd_op *op) {
 }
 
 /* 0 if this pass must not pair the op. */
-static uint64_t key_of(const fd_node *node, const contents *computed, const pass *current_pass) {
+static uint64_t key_of(const contents *computed, const pass *current_pass) {
     if (current_pass->place != BY_FULL && (current_pass->contents & INPUTS) &&
         computed->may_agree_by_chance) {
         return 0;
     }
-    const fd_site_keys *keys = fd_keys_of(node);
+    const fd_site_keys *keys = computed->keys;
     const uint64_t places[] = {keys->full, keys->near, keys->module, keys->name};
     const uint64_t sum = (current_pass->contents & ARGUMENTS ? computed->arguments : 0) +
                          (current_pass->contents & INPUTS ? 3 * computed->inputs : 0) +
                          (current_pass->contents & OUTPUTS ? 5 * computed->outputs : 0) +
                          (current_pass->contents & NAMES ? 7 * computed->names : 0);
-    return fd_mix(places[current_pass->place] + node->op->site->phase, sum) | 1;
+    return fd_mix(places[current_pass->place] + computed->phase, sum) | 1;
 }
 
 static void drop_paired(node_list *nodes, contents *computed) {
@@ -145,8 +151,7 @@ static void run_pass(alignment *state, const pass *current_pass) {
     const node_list *unpaired = state->unpaired;
     for (int side = 0; side < 2; side++) {
         for (size_t i = 0; i < unpaired[side].count; i++) {
-            state->occurrences.keys[side][i] =
-                key_of(unpaired[side].items[i], &state->contents[side][i], current_pass);
+            state->occurrences.keys[side][i] = key_of(&state->contents[side][i], current_pass);
         }
     }
     fd_pair_by_occurrence(&state->occurrences, unpaired[0].count, unpaired[1].count,
@@ -246,8 +251,7 @@ static fd_status align(void *context, fd_error *error) {
         const node_list *unpaired = &state->unpaired[side];
         state->contents[side] = fd_take_room(&state->scratch, unpaired->count, sizeof(contents));
         for (size_t i = 0; i < unpaired->count; i++) {
-            state->contents[side][i] =
-                contents_of(&state->state_names[side], unpaired->items[i]->op);
+            state->contents[side][i] = contents_of(&state->state_names[side], unpaired->items[i]);
         }
     }
     state->occurrences =

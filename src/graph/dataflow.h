@@ -41,7 +41,7 @@ static inline fd_value *fd_only_source(fd_flow *flow, fd_value *read) {
 /* The reads that a write was computed from. In a `_foreach` op they are those of its own index. */
 fd_values fd_inputs_of(fd_arena *arena, const fd_value *write);
 /* Whether the op treats each tensor of its lists on its own. */
-static inline bool fd_is_list_op(const fd_node *node) { return node->op->site->is_list_op; }
+static inline bool fd_is_list_op(const fd_node *node) { return fd_node_is(node, FD_OP_PER_TENSOR); }
 
 /* If the write is an exact copy of one of its op's reads, that read; else NULL. */
 fd_value *fd_copied_from(const fd_value *write);

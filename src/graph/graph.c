@@ -143,11 +143,12 @@ static void list_graph(void *context) {
     run_view->loaded.items[run_view->loaded.count++] = request->graph;
 }
 
-static fd_step_graph *read_graph(fd_rank_trace *trace, const fd_step_entry *entry) {
+static fd_step_graph *read_graph(fd_rank_trace *trace, const fd_step_entry *entry,
+                                 fd_unpacked_parts *known) {
     load_request request = {.trace = trace, .entry = entry};
     fd_with_lock(trace->run_view->lock, list_graph, &request);
     const fd_status status =
-        fd_step_load(trace->process, entry, &request.graph->step, &request.error);
+        fd_step_load_beside(trace->process, entry, &request.graph->step, known, &request.error);
     if (status == FD_NO_MEMORY) {
         fd_throw_oom();
     }
@@ -159,12 +160,13 @@ static fd_step_graph *read_graph(fd_rank_trace *trace, const fd_step_entry *entr
     return request.graph;
 }
 
-static fd_step_graph *load(fd_rank_trace *trace, const fd_step_entry *entry) {
+static fd_step_graph *load(fd_rank_trace *trace, const fd_step_entry *entry,
+                           fd_unpacked_parts *known) {
     fd_cache_slot *cache_slot = entry ? fd_cache_slot_of(trace, entry) : NULL;
     if (!cache_slot || cache_slot->is_unreadable || entry->is_dropped) {
         return NULL;
     }
-    cache_slot->graph = cache_slot->graph ? cache_slot->graph : read_graph(trace, entry);
+    cache_slot->graph = cache_slot->graph ? cache_slot->graph : read_graph(trace, entry, known);
     if (cache_slot->graph) {
         cache_slot->graph->was_used = true;
     }
@@ -176,7 +178,32 @@ const fd_step_entry *fd_step_entry_of(const fd_rank_trace *trace, int64_t number
 }
 
 fd_step_graph *fd_load_step(fd_rank_trace *trace, int64_t number) {
-    return trace ? load(trace, fd_step_entry_of(trace, number)) : NULL;
+    return trace ? load(trace, fd_step_entry_of(trace, number), NULL) : NULL;
+}
+
+typedef struct pair_request {
+    fd_rank_trace *trace;
+    int64_t number;
+    fd_unpacked_parts known;
+} pair_request;
+
+static fd_status load_pair(void *context, fd_error *error) {
+    (void)error;
+    pair_request *request = context;
+    fd_rank_trace *trace = request->trace;
+    load(trace, fd_step_entry_of(trace, request->number), &request->known);
+    request->known.is_filled = true;
+    load(trace->partner, fd_step_entry_of(trace->partner, request->number), &request->known);
+    return FD_OK;
+}
+
+void fd_load_both_steps(fd_rank_trace *trace, int64_t number) {
+    pair_request request = {.trace = trace, .number = number};
+    const fd_status status = fd_catch_oom(load_pair, &request, NULL);
+    fd_arena_free(&request.known.arena);
+    if (status != FD_OK) {
+        fd_throw_oom();
+    }
 }
 
 void fd_verify_step(fd_rank_trace *trace, int64_t number) {
@@ -193,7 +220,7 @@ void fd_verify_step(fd_rank_trace *trace, int64_t number) {
 }
 
 fd_node *fd_load_node(fd_rank_trace *trace, uint64_t serial) {
-    const fd_step_graph *graph = load(trace, fd_find_step_of(trace->process, serial));
+    const fd_step_graph *graph = load(trace, fd_find_step_of(trace->process, serial), NULL);
     return graph ? &graph->nodes[serial - graph->entry->first_serial] : NULL;
 }
 

@@ -131,6 +131,9 @@ const fd_step_entry *fd_step_entry_of(const fd_rank_trace *trace, int64_t number
 fd_step_graph *fd_load_step(fd_rank_trace *trace, int64_t number);
 fd_node *fd_load_node(fd_rank_trace *trace, uint64_t serial);
 
+/* Loads a step of a trace and of its partner, in less time than one after the other. */
+void fd_load_both_steps(fd_rank_trace *trace, int64_t number);
+
 /* Tests a step's checksums, until the run view has read enough for that to take a while. */
 void fd_verify_step(fd_rank_trace *trace, int64_t number);
 
@@ -181,7 +184,7 @@ static inline size_t fd_index_of(const fd_node *node) {
 }
 
 static inline bool fd_node_is(const fd_node *node, fd_op_class op_class) {
-    return fd_op_is(fd_name_of(node), op_class);
+    return fd_has_class(&node->op->site->classes, op_class);
 }
 
 static inline bool fd_is_entry(const fd_node *node) {

@@ -102,7 +102,32 @@ static bool is_version(const char *key) {
     return fd_starts_with(key, "package.") || fd_ends_with(key, "version");
 }
 
-static void add_facts(fd_report *report, const fd_process *a, const fd_process *b, bool versions) {
+/* A process may have facts about each of its parameters. */
+typedef struct facts_by_key {
+    fd_map numbers;
+    FD_VECTOR(fd_facts) lists;
+} facts_by_key;
+
+static facts_by_key index_facts(fd_arena *arena, const fd_facts *facts) {
+    facts_by_key index = {0};
+    for (size_t i = 0; i < facts->count; i++) {
+        const uint64_t key = fd_hash_string(facts->items[i].key);
+        if (!fd_map_get(&index.numbers, key)) {
+            FD_PUSH(arena, index.lists, (fd_facts){0});
+            fd_map_put(arena, &index.numbers, key, index.lists.count);
+        }
+        FD_PUSH(arena, index.lists.items[fd_map_get(&index.numbers, key) - 1], facts->items[i]);
+    }
+    return index;
+}
+
+static const char *value_beside(const facts_by_key *index, const fd_fact *fact) {
+    const uint64_t number = fd_map_get(&index->numbers, fd_hash_string(fact->key));
+    return number ? fd_fact_at(&index->lists.items[number - 1], fact->key, fact->step) : NULL;
+}
+
+static void add_facts(fd_report *report, const fd_process *a, const fd_process *b,
+                      const facts_by_key indexes[2], bool versions) {
     for (int side = 0; side < 2; side++) {
         const fd_facts *facts = side ? &b->facts : &a->facts;
         for (size_t i = 0; i < facts->count; i++) {
@@ -110,8 +135,8 @@ static void add_facts(fd_report *report, const fd_process *a, const fd_process *
             if (!is_compared(fact->key) || is_version(fact->key) != versions) {
                 continue;
             }
-            const char *values[] = {fd_fact_at(&a->facts, fact->key, fact->step),
-                                    fd_fact_at(&b->facts, fact->key, fact->step)};
+            const char *values[] = {value_beside(&indexes[0], fact),
+                                    value_beside(&indexes[1], fact)};
             /* A package is known only to the run that imports it, and a kernel likewise. */
             if ((values[0] && values[1]) ||
                 !(fd_starts_with(fact->key, "package.") || fd_starts_with(fact->key, TUNING_KEY))) {
@@ -125,8 +150,10 @@ static void add_facts(fd_report *report, const fd_process *a, const fd_process *
 void fd_add_env_diffs(fd_report *report, const fd_process *a, const fd_process *b) {
     add(report, "command", fd_fact_at(&a->facts, "process.command", 0),
         fd_fact_at(&b->facts, "process.command", 0));
-    add_facts(report, a, b, true);
-    add_facts(report, a, b, false);
+    const facts_by_key indexes[] = {index_facts(&report->arena, &a->facts),
+                                    index_facts(&report->arena, &b->facts)};
+    add_facts(report, a, b, indexes, true);
+    add_facts(report, a, b, indexes, false);
     for (size_t i = 0; i < a->facts.count; i++) {
         if (fd_starts_with(a->facts.items[i].key, FD_SOURCE_KEY)) {
             add_source(report, a, b, &a->facts.items[i]);

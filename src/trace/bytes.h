@@ -78,6 +78,11 @@ static inline uint64_t fd_take_varint(fd_cursor *cursor) {
         cursor->left--;
         return *cursor->at++;
     }
+    if (cursor->left > 1 && cursor->at[1] < 0x80) {
+        cursor->left -= 2;
+        cursor->at += 2;
+        return (cursor->at[-2] & 0x7fU) | (uint64_t)cursor->at[-1] << 7;
+    }
     uint64_t value = 0;
     for (unsigned shift = 0; shift < 64 && cursor->left; shift += 7) {
         const uint8_t byte = *cursor->at++;

@@ -119,7 +119,7 @@ void fd_output_close(fd_output *output) {
     }
 }
 
-enum { DEFLATE_BEST_RATIO = 1032, ZLIB_HEADER_BYTES = 2 };
+enum { DEFLATE_BEST_RATIO = 1032, ZLIB_HEADER_BYTES = 2, MOST_BYTES_KEPT = 8 << 20 };
 
 static fd_status read_exactly(const fd_input *input, uint64_t position, void *buffer, size_t size,
                               fd_error *error) {
@@ -260,15 +260,46 @@ static bool unpack(fd_input *input, const fd_chunk *chunk, uint8_t *stored) {
     return outcome == Z_STREAM_END && !stream->avail_out;
 }
 
+typedef struct fd_unpacked_part {
+    const uint8_t *packed;
+    const uint8_t *unpacked;
+    uint32_t packed_size;
+    uint32_t unpacked_size;
+} fd_unpacked_part;
+
+/* NULL if it is damaged. */
+static const uint8_t *unpack_once(fd_input *input, const fd_chunk *chunk, uint8_t *stored) {
+    fd_unpacked_parts *known = input->known;
+    for (size_t i = 0; known && known->is_filled && i < known->parts.count; i++) {
+        const fd_unpacked_part *part = &known->parts.items[i];
+        if (part->packed_size == chunk->packed_size &&
+            part->unpacked_size == chunk->unpacked_size &&
+            memcmp(part->packed, stored, chunk->packed_size) == 0) {
+            return part->unpacked;
+        }
+    }
+    if (chunk->packed_size < ZLIB_HEADER_BYTES || !unpack(input, chunk, stored)) {
+        return NULL;
+    }
+    if (known && !known->is_filled && known->arena.bytes < MOST_BYTES_KEPT) {
+        const fd_unpacked_part part = {
+            fd_copy(&known->arena, stored, chunk->packed_size),
+            fd_copy(&known->arena, input->unpacked.items, chunk->unpacked_size), chunk->packed_size,
+            chunk->unpacked_size};
+        FD_PUSH(&known->arena, known->parts, part);
+    }
+    return input->unpacked.items;
+}
+
 fd_status fd_input_payload(fd_input *input, uint64_t position, const fd_chunk *chunk,
                            fd_arena *arena, fd_cursor *unpacked, fd_cursor *plain,
                            fd_error *error) {
     FD_TRY(fd_input_check(input, position, chunk, error));
     uint8_t *stored = input->stored.items;
-    if (chunk->packed_size < ZLIB_HEADER_BYTES || !unpack(input, chunk, stored)) {
+    *unpacked = (fd_cursor){.at = unpack_once(input, chunk, stored), .left = chunk->unpacked_size};
+    if (!unpacked->at) {
         return FD_DAMAGE(error, input->path, position);
     }
-    *unpacked = (fd_cursor){.at = input->unpacked.items, .left = chunk->unpacked_size};
     *plain = (fd_cursor){.at = stored + chunk->packed_size, .left = chunk->plain_size};
     plain->at = arena ? fd_copy(arena, plain->at, plain->left) : plain->at;
     return FD_OK;

@@ -55,6 +55,14 @@ void fd_output_close(fd_output *output);
 /* Enough for a step's summary and the header after it, so that a scan reads once for each step. */
 enum { FD_WINDOW_BYTES = 1024 };
 
+/* Two runs of one program mostly have the same compressed parts in a step. This keeps those of one,
+ * with what they unpack to, while the other is read. All zeros is empty. */
+typedef struct fd_unpacked_parts {
+    fd_arena arena;
+    FD_VECTOR(struct fd_unpacked_part) parts;
+    bool is_filled;
+} fd_unpacked_parts;
+
 typedef struct fd_input {
     const char *path;
     int descriptor;
@@ -66,6 +74,7 @@ typedef struct fd_input {
     fd_bytes stored;
     fd_bytes unpacked;
     struct z_stream_s *inflater;
+    fd_unpacked_parts *known; /* or NULL; set it after opening */
 } fd_input;
 
 /* Checks the file's header. Close the input even after a failure. */

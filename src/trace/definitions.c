@@ -93,6 +93,16 @@ static void read_layout(const fd_definitions *tables, fd_cursor *record) {
     }
 }
 
+static fd_op_classes classes_of(fd_pool *pool, const char *name) {
+    uint64_t number = fd_map_get(&pool->op_names, (uintptr_t)name);
+    if (!number) {
+        FD_PUSH(&pool->index, pool->op_classes, fd_classes_of(name));
+        number = pool->op_classes.count;
+        fd_map_put(&pool->index, &pool->op_names, (uintptr_t)name, number);
+    }
+    return pool->op_classes.items[number - 1];
+}
+
 static void read_site(const fd_definitions *tables, fd_cursor *record) {
     fd_process *process = tables->process;
     fd_site site;
@@ -115,7 +125,9 @@ static void read_site(const fd_definitions *tables, fd_cursor *record) {
     site.stream = fd_take_varint(record);
     site.name_hash = fd_hash_string(site.name);
     site.class_hash = fd_hash_string(site.module_class);
-    site.is_list_op = fd_op_is(site.name, FD_OP_PER_TENSOR);
+    if (site.kind != FD_MARK) {
+        site.classes = classes_of(tables->pool, site.name);
+    }
     FD_PUSH(tables->drafts, process->sites, pool_share(tables->pool, &site, sizeof site));
 }
 

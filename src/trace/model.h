@@ -4,6 +4,7 @@
 
 #include "base/arena.h"
 #include "firstdiff/record.h"
+#include "trace/op_classes.h"
 
 enum { FD_ROLE_COUNT = FD_WATCHED + 1 };
 
@@ -33,7 +34,7 @@ typedef struct fd_site {
     const char *module_class;
     uint64_t name_hash;
     uint64_t class_hash;
-    bool is_list_op; /* it does the same to each tensor of its lists, as aten::_foreach_add_ does */
+    fd_op_classes classes; /* of its name; a mark has none */
     fd_dtype autocast;
     uint32_t traits;
     uint32_t thread;

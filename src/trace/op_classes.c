@@ -150,3 +150,11 @@ bool fd_op_is(const char *name, fd_op_class op_class) {
     }
     return false;
 }
+
+fd_op_classes fd_classes_of(const char *name) {
+    fd_op_classes classes = {{0}};
+    for (unsigned each = 0; each < FD_OP_CLASS_COUNT; each++) {
+        classes.bits[each / 8] |= (unsigned)fd_op_is(name, each) << (each % 8);
+    }
+    return classes;
+}

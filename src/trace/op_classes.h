@@ -3,6 +3,7 @@
 #define FD_TRACE_OP_CLASSES_H
 
 #include <stdbool.h>
+#include <stdint.h>
 
 typedef enum fd_op_class {
     /* Who implements it. */
@@ -81,5 +82,16 @@ typedef enum fd_op_class {
 } fd_op_class;
 
 bool fd_op_is(const char *name, fd_op_class op_class);
+
+/* A bit for each class. */
+typedef struct fd_op_classes {
+    uint8_t bits[(FD_OP_CLASS_COUNT + 7) / 8];
+} fd_op_classes;
+
+fd_op_classes fd_classes_of(const char *name);
+
+static inline bool fd_has_class(const fd_op_classes *classes, fd_op_class op_class) {
+    return classes->bits[op_class / 8] >> (op_class % 8) & 1;
+}
 
 #endif

@@ -20,6 +20,10 @@ size_t fd_graph_bytes(const fd_step_entry *entry);
  * failure. A step that is dropped gives FD_MISSING, which is no damage. */
 fd_status fd_step_load(const fd_process *process, const fd_step_entry *entry, fd_step *step,
                        fd_error *error);
+/* The same, for the two runs' steps of one number in turn, which share `known`. */
+struct fd_unpacked_parts;
+fd_status fd_step_load_beside(const fd_process *process, const fd_step_entry *entry, fd_step *step,
+                              struct fd_unpacked_parts *known, fd_error *error);
 /* Fails as fd_step_load would on damage, many times as fast. Threads may call both at once. */
 fd_status fd_step_verify(const fd_process *process, const fd_step_entry *entry, fd_error *error);
 

@@ -19,6 +19,8 @@ typedef struct fd_pool {
     fd_arena index;  /* for the rest; free it when nothing more is to be added */
     fd_map by_hash;
     FD_VECTOR(fd_pool_item) items;
+    fd_map op_names; /* by address; indices into `op_classes`, from 1 */
+    FD_VECTOR(fd_op_classes) op_classes;
 } fd_pool;
 
 /* Reads the tables of a trace: its strings, frames, layouts, sites and facts. */

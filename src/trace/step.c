@@ -9,7 +9,8 @@ typedef struct decoder {
     const fd_step_entry *entry;
     fd_step *step;
     bool decodes; /* else it only checks */
-    fd_input input;
+    fd_input *input;
+    fd_unpacked_parts *known;
     char *path; /* room for that of a segment */
     fd_cursor values;
     uint64_t last_storage;
@@ -194,30 +195,37 @@ static bool read_op(decoder *state, fd_cursor *record, fd_op *op) {
     return op->site && !record->failed && !state->values.failed;
 }
 
-static fd_status read_ops(decoder *state, const fd_chunk *chunk, uint64_t position,
-                          fd_error *error) {
-    fd_step *step = state->step;
-    fd_cursor structure;
-    FD_TRY(fd_input_payload(&state->input, position, chunk, &step->arena, &structure,
-                            &state->values, error));
-    state->last_storage = fd_take_varint(&structure);
-    state->last_module_call = state->time = 0;
-    for (uint32_t i = 0; i < chunk->op_count; i++) {
+/* The state is a copy, and all is inlined, so that the cursors can stay in registers. */
+__attribute__((flatten)) static bool read_records(decoder state, fd_cursor structure,
+                                                  uint32_t count) {
+    fd_step *step = state.step;
+    state.last_storage = fd_take_varint(&structure);
+    for (uint32_t i = 0; i < count; i++) {
         fd_cursor record = fd_take_record(&structure);
         fd_op *op = &step->ops[step->op_count];
-        *op = (fd_op){.serial = state->entry->first_serial + step->op_count};
-        if (!read_op(state, &record, op)) {
-            return FD_DAMAGE(error, state->input.path, position);
+        *op = (fd_op){.serial = state.entry->first_serial + step->op_count};
+        if (!read_op(&state, &record, op)) {
+            return false;
         }
         step->op_count++;
     }
-    return FD_OK;
+    return true;
+}
+
+static fd_status read_ops(decoder *state, const fd_chunk *chunk, uint64_t position,
+                          fd_error *error) {
+    fd_cursor structure;
+    FD_TRY(fd_input_payload(state->input, position, chunk, &state->step->arena, &structure,
+                            &state->values, error));
+    return read_records(*state, structure, chunk->op_count)
+               ? FD_OK
+               : FD_DAMAGE(error, state->input->path, position);
 }
 
 static fd_status check_ops(decoder *state, const fd_chunk *chunk, uint64_t position,
                            fd_error *error) {
     state->step->op_count += chunk->op_count;
-    return fd_input_check(&state->input, position, chunk, error);
+    return fd_input_check(state->input, position, chunk, error);
 }
 
 static fd_status read_step(void *context, fd_error *error) {
@@ -225,32 +233,36 @@ static fd_status read_step(void *context, fd_error *error) {
     const fd_step_entry *entry = state->entry;
     fd_step *step = state->step;
     step->number = entry->number;
-    FD_TRY(fd_open_ops(state->process, entry, state->path, &state->input, error));
+    FD_TRY(fd_open_ops(state->process, entry, state->path, state->input, error));
+    state->input->known = state->known;
     step->ops = state->decodes ? fd_take_room(&step->arena, entry->op_count, sizeof(fd_op)) : NULL;
     for (uint64_t position = entry->start; position < entry->end;) {
         fd_chunk chunk;
-        FD_TRY(fd_input_chunk(&state->input, position, &chunk, error));
+        FD_TRY(fd_input_chunk(state->input, position, &chunk, error));
         if (chunk.kind == FD_CHUNK_OPS) {
             /* The file may have been replaced since the scan, or be another process's segment. */
             if (chunk.identity != state->process->identity ||
                 chunk.first_serial != entry->first_serial + step->op_count ||
                 chunk.op_count > entry->op_count - step->op_count) {
-                return FD_DAMAGE(error, state->input.path, position);
+                return FD_DAMAGE(error, state->input->path, position);
             }
             FD_TRY((state->decodes ? read_ops : check_ops)(state, &chunk, position, error));
         }
         position += fd_chunk_bytes(&chunk);
     }
     return step->op_count == entry->op_count ? FD_OK
-                                             : FD_DAMAGE(error, state->input.path, entry->end);
+                                             : FD_DAMAGE(error, state->input->path, entry->end);
 }
 
 static fd_status visit_step(decoder *state, fd_error *error) {
     char path[PATH_MAX];
+    fd_input input = {0};
     state->path = path;
+    state->input = &input;
     const fd_status status = fd_catch_oom(read_step, state, error);
-    fd_input_close(&state->input);
+    fd_input_close(state->input);
     state->path = NULL;
+    state->input = NULL;
     return status;
 }
 
@@ -263,10 +275,17 @@ size_t fd_graph_bytes(const fd_step_entry *entry) {
 
 fd_status fd_step_load(const fd_process *process, const fd_step_entry *entry, fd_step *step,
                        fd_error *error) {
+    return fd_step_load_beside(process, entry, step, NULL, error);
+}
+
+fd_status fd_step_load_beside(const fd_process *process, const fd_step_entry *entry, fd_step *step,
+                              fd_unpacked_parts *known, fd_error *error) {
     step->arena.spill = process->run->spill;
     fd_arena_expect(&step->arena, fd_graph_bytes(entry));
-    return visit_step(&(decoder){.process = process, .entry = entry, .step = step, .decodes = true},
-                      error);
+    return visit_step(
+        &(decoder){
+            .process = process, .entry = entry, .step = step, .decodes = true, .known = known},
+        error);
 }
 
 fd_status fd_step_verify(const fd_process *process, const fd_step_entry *entry, fd_error *error) {

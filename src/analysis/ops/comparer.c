@@ -36,7 +36,7 @@ static bool begin_attempt(void *context, bool is_last) {
         fd_rank_trace *trace = analysis->run_views[0].traces.items[i];
         if (trace->partner) {
             fd_rename_listed_state(&analysis->scratch, trace);
-            fd_run_view_release(&analysis->run_views[0], &analysis->run_views[1]);
+            fd_run_view_shrink(&analysis->run_views[0], &analysis->run_views[1]);
         }
     }
     return true;

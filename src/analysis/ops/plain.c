@@ -157,6 +157,9 @@ static bool have_same_form(const fd_node *a, const fd_node *b) {
 }
 
 static uint8_t kind_of_read(fd_value *a, const fd_value *b) {
+    if (a->access->use == FD_READS && !(fd_has_digest(a->access) && fd_has_digest(b->access))) {
+        return OTHER_READ;
+    }
     if (!fd_values_differ(a->access, b->access)) {
         return NOT_PLAIN;
     }

@@ -8,10 +8,10 @@
 #include "trace/reader.h"
 
 enum {
-    RECORDS_FOR_A_THREAD = 2000, /* fewer take less time than starting one */
-    RECORDS_AHEAD_FOR_A_CORE = 16000,
-    BUDGET_DIVISOR = 4,       /* for the steps ahead */
-    MOST_THREADS_ON_FILES = 4 /* more would need more windows than the budget holds */
+    RECORDS_FOR_A_THREAD = 2000,     /* fewer take less time than starting one */
+    RECORDS_AHEAD_FOR_A_CORE = 3000, /* many more would have left the cache before the walk */
+    BUDGET_DIVISOR = 4,              /* for the steps ahead */
+    MOST_THREADS_ON_FILES = 4        /* more would need more windows than the budget holds */
 };
 
 typedef struct job {
@@ -102,10 +102,11 @@ static void search_part(void *context, size_t index) {
 }
 
 static void do_whole_job(void *context, size_t index) {
+    const job *own = &((const job_list *)context)->all.items[index];
+    fd_load_both_steps(own->trace, own->step);
     align_job(context, index);
-    fd_step_graph *graph = ((const job_list *)context)->all.items[index].graph;
-    if (graph) {
-        fd_find_plain_ops(graph, 0, graph->step.op_count);
+    if (own->graph) {
+        fd_find_plain_ops(own->graph, 0, own->graph->step.op_count);
     }
 }
 

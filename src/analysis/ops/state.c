@@ -224,8 +224,10 @@ void fd_line_up_steps(fd_analysis *analysis, fd_rank_trace *trace_a, bool may_us
         offset = offset ? offset : -fd_find_offset(&analysis->scratch, trace_b, trace_a);
     }
     /* A graph holds its step number, so those loaded before the shift must be dropped. */
-    fd_run_view_close(&analysis->run_views[0]);
-    fd_run_view_close(&analysis->run_views[1]);
+    if (offset != analysis->run_views[1].shift) {
+        fd_run_view_close(&analysis->run_views[0]);
+        fd_run_view_close(&analysis->run_views[1]);
+    }
     analysis->run_views[1].shift = offset;
     analysis->report->offset = offset ? offset : analysis->report->offset;
     if (offset && offset != trial) {

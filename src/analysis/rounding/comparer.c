@@ -7,9 +7,12 @@
 #include "analysis/rollouts/by_token.h"
 #include "analysis/rounding/rounding.h"
 
+enum { EQUAL_STEPS_JUDGED = 16 };
+
 typedef struct value_search {
     fd_layout_search layouts;
     fd_rounding_judge judge;
+    int64_t steps_met;
     bool is_abandoned;
 } value_search;
 
@@ -135,6 +138,20 @@ static fd_step_outcome compare_step_after_fault(value_search *search, int64_t st
     return outcome_of_fault(judge);
 }
 
+/* The walk has shown that all results agree to the bit before its first finding. Judging those
+ * steps only teaches names and sites, for which the first few and the last few do. */
+static bool is_known_to_pass(value_search *search, int64_t step) {
+    const fd_analysis *analysis = search->layouts.analysis;
+    const fd_report *by_ops = analysis->by_ops;
+    bool is_known = search->steps_met++ >= EQUAL_STEPS_JUDGED && by_ops && by_ops->findings.count &&
+                    !by_ops->lacking.count && !analysis->options->ignored.count &&
+                    !(analysis->options->tolerance > 0);
+    for (size_t i = 0; is_known && i < by_ops->findings.count; i++) {
+        is_known = step + EQUAL_STEPS_JUDGED < by_ops->findings.items[i].step;
+    }
+    return is_known;
+}
+
 static fd_step_outcome compare_step(void *context, int64_t step) {
     value_search *search = context;
     fd_rounding_judge *judge = &search->judge;
@@ -142,6 +159,10 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
     fd_report *report = comparison->analysis->report;
     if (judge->has_fault) {
         return compare_step_after_fault(search, step);
+    }
+    if (is_known_to_pass(search, step)) {
+        judge->cleared_until = step;
+        return FD_STEP_DONE;
     }
     if (!fd_is_comparable_step(comparison, step)) {
         if (!report->boundaries->has_vouched_step) {
