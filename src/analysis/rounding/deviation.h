@@ -3,6 +3,7 @@
 #define FD_ANALYSIS_ROUNDING_DEVIATION_H
 
 #include "analysis/rounding/rounding.h"
+#include "base/number_set.h"
 
 /* What a boundary is judged against. */
 typedef struct fd_noise {
@@ -14,9 +15,9 @@ typedef struct fd_noise {
 
 /* What the faults that are known can reach. */
 typedef struct fd_spread {
-    fd_map sources;  /* the ops that may be at fault: by address, by line or by class */
-    fd_map storages; /* by graph and storage */
-    fd_map accesses; /* by address */
+    fd_map sources;         /* the ops that may be at fault: by address, by line or by class */
+    fd_number_set storages; /* by graph and storage */
+    fd_number_set accesses; /* by address */
     int passes;
     bool is_everywhere;
 } fd_spread;

@@ -4,6 +4,7 @@
  * One pass goes back through the step with a set of wanted storages. A mark of state wants its
  * storage, and an op that writes a wanted one wants its inputs. */
 #include "analysis/rounding/rounding.h"
+#include "base/number_set.h"
 
 #include "graph/dataflow.h"
 
@@ -20,11 +21,11 @@ static bool is_training_state(const fd_layout_comparison *comparison, fd_role ro
     }
 }
 
-static bool touches_wanted(const fd_op *op, const fd_map *wanted) {
+static bool touches_wanted(const fd_op *op, const fd_number_set *wanted) {
     for (uint32_t i = 0; i < op->access_count; i++) {
         const fd_access *access = &op->accesses[i];
         const bool counts = op->site->kind == FD_MARK || access->use == FD_WRITES;
-        if (counts && (!access->storage || fd_map_get(wanted, access->storage))) {
+        if (counts && (!access->storage || fd_set_has(wanted, access->storage))) {
             return true;
         }
     }
@@ -45,7 +46,7 @@ static void add_live_ops(fd_rounding_judge *judge, const fd_step_graph *graph, f
     fd_layout_comparison *comparison = judge->comparison;
     const bool keeps_all = has_gaps(comparison->analysis->report, graph);
     bool *is_live = FD_NEW(comparison->scratch, bool, graph->step.op_count);
-    fd_map wanted = {0};
+    fd_number_set wanted = {0};
     for (size_t i = graph->step.op_count; i-- > 0;) {
         const fd_op *op = graph->nodes[i].op;
         const bool is_mark = op->site->kind == FD_MARK;
@@ -55,7 +56,7 @@ static void add_live_ops(fd_rounding_judge *judge, const fd_step_graph *graph, f
         is_live[i] = keeps_all || is_root || touches_wanted(op, &wanted);
         for (uint32_t k = 0; is_live[i] && k < op->access_count; k++) {
             if (op->accesses[k].use == FD_READS) {
-                fd_map_put(comparison->scratch, &wanted, op->accesses[k].storage, 1);
+                fd_set_add(comparison->scratch, &wanted, op->accesses[k].storage);
             }
         }
         if (is_mark && !is_live[i]) {

@@ -23,8 +23,10 @@ static uint64_t class_key(const fd_node *node) {
 }
 
 static uint64_t storage_key(const fd_node *node, const fd_access *access) {
-    return fd_mix((uintptr_t)node->graph, access->storage);
+    return fd_mix((uintptr_t)node->graph, 0) + access->storage;
 }
+
+static uint64_t access_key(const fd_access *access) { return (uintptr_t)access / sizeof *access; }
 
 static bool is_source(const fd_spread *spread, const fd_node *node) {
     return fd_map_get(&spread->sources, (uintptr_t)node) ||
@@ -35,7 +37,7 @@ static bool is_source(const fd_spread *spread, const fd_node *node) {
 static bool reads_spoilt(const fd_spread *spread, const fd_node *node, bool has_any) {
     for (uint32_t i = 0; i < node->op->access_count; i++) {
         const fd_access *access = &node->op->accesses[i];
-        if (access->storage ? fd_map_get(&spread->storages, storage_key(node, access)) : has_any) {
+        if (access->storage ? fd_set_has(&spread->storages, storage_key(node, access)) : has_any) {
             return true;
         }
     }
@@ -61,9 +63,9 @@ static void spread_through(fd_step_judge *step, const fd_step_graph *graph) {
         step->judge->python_has_read |= op->site->kind == FD_ESCAPE;
         for (uint32_t k = 0; k < op->access_count; k++) {
             const fd_access *access = &op->accesses[k];
-            fd_map_put(arena, &spread->accesses, (uintptr_t)access, 1);
+            fd_set_add(arena, &spread->accesses, access_key(access));
             if (access->use == FD_WRITES || access->use == FD_WILL_RECEIVE) {
-                fd_map_put(arena, &spread->storages, storage_key(node, access), 1);
+                fd_set_add(arena, &spread->storages, storage_key(node, access));
             }
         }
     }
@@ -103,7 +105,7 @@ void fd_spread_from_fault(fd_step_judge *step, const fd_boundary *boundary,
     for (int side = 0; side < 2; side++) {
         for (size_t i = 0; i < boundary->pieces[side].count; i++) {
             const fd_piece *piece = &boundary->pieces[side].items[i];
-            fd_map_put(arena, &spread->storages, storage_key(piece->mark, piece->access), 1);
+            fd_set_add(arena, &spread->storages, storage_key(piece->mark, piece->access));
         }
     }
     if (fd_names_faulty_op(fault->finding.type)) {
@@ -123,8 +125,8 @@ bool fd_is_behind_fault(const fd_step_judge *step, const fd_boundary *boundary) 
     bool is_behind = step->spread.is_everywhere || fd_follows_settings(step, boundary);
     for (int side = 0; side < 2; side++) {
         for (size_t i = 0; !is_behind && i < boundary->pieces[side].count; i++) {
-            is_behind = fd_map_get(&step->spread.accesses,
-                                   (uintptr_t)boundary->pieces[side].items[i].access);
+            is_behind = fd_set_has(&step->spread.accesses,
+                                   access_key(boundary->pieces[side].items[i].access));
         }
     }
     return is_behind;
