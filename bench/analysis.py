@@ -1,6 +1,7 @@
-"""What `firstdiff diff` takes in time and memory, on long, wide and hostile runs.
+"""What `firstdiff diff` and the other analyses take in time and memory, on long, wide and hostile runs.
 
-bench/replay.c makes them from a few really recorded steps of a Llama under DDP, with tiny tensors.
+bench/replay.c makes most from a few really recorded steps of a Llama under DDP, with tiny tensors. The rest are
+recordings of bench/analysis_jobs.py.
 """
 
 import argparse
@@ -25,6 +26,7 @@ REPLAY = PACKAGE.parent.parent / "bench_replay"
 OPEN_FILES = 256
 MOST_SECONDS, MOST_MEGABYTES, FEWEST_OPS_A_SECOND, MOST_GROWTH = 5, 500, 2e6, 12
 STEPS, RANKS, FAULTY_RANK, STEPS_OF_EACH_RANK = 10_000, 1024, 700, 10
+WIDE = 256
 
 PATTERN = """
 import sys, torch, firstdiff
@@ -51,7 +53,7 @@ print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_max
 
 @dataclass(frozen=True)
 class Cost:
-    runs: tuple[Path, Path]
+    runs: tuple[Path, ...]
     report: dict[str, Any]
     seconds: float
     cpu_seconds: float
@@ -60,18 +62,28 @@ class Cost:
 
     @property
     def ops(self) -> int:
-        return 2 * int(self.report["compared"]["ops"])
+        return len(self.runs) * int(self.report["compared"]["ops"])
 
 
 def _free_all_cores() -> None:
     os.sched_setaffinity(0, range(os.cpu_count() or 1))
 
 
-def _diff(a: Path, b: Path) -> Cost:
-    command = [sys.executable, "-S", "-c", METER, str(OPEN_FILES), str(COMMAND), "diff", "--json", str(a), str(b)]
+def _measure(*runs: Path, words: str = "diff") -> Cost:
+    command = [
+        sys.executable,
+        "-S",
+        "-c",
+        METER,
+        str(OPEN_FILES),
+        str(COMMAND),
+        *words.split(),
+        "--json",
+        *map(str, runs),
+    ]
     done = subprocess.run(command, capture_output=True, text=True, preexec_fn=_free_all_cores, check=True)
     seconds, cpu_seconds, megabytes = map(float, done.stderr.splitlines()[-1].split())
-    return Cost((a, b), json.loads(done.stdout), seconds, cpu_seconds, megabytes)
+    return Cost(runs, json.loads(done.stdout), seconds, cpu_seconds, megabytes)
 
 
 class Bench:
@@ -83,10 +95,14 @@ class Bench:
         self.pattern = folder / "pattern"
         script = folder / "train.py"
         script.write_text(PATTERN)
-        path = os.pathsep.join([str(Path(__file__).resolve().parent), str(PACKAGE.parent)])
-        subprocess.run([sys.executable, script, self.pattern], env=os.environ | {"PYTHONPATH": path}, check=True)
+        self._python(script, self.pattern)
 
-    def _replay(self, options: str) -> Path:
+    def _python(self, *arguments: Path | str) -> None:
+        path = os.pathsep.join([str(Path(__file__).resolve().parent), str(PACKAGE.parent)])
+        subprocess.run([sys.executable, *arguments], env=os.environ | {"PYTHONPATH": path}, check=True)
+
+    def replay(self, options: str) -> Path:
+        (self.folder / "runs").mkdir(exist_ok=True)
         run = self.folder / "runs" / options.replace(" ", "")
         if not run.exists():
             command = [str(REPLAY), str(self.pattern), str(run), *options.split()]
@@ -98,24 +114,37 @@ class Bench:
 
     def compare(self, name: str, a: str, b: str, origin: tuple[int, int] | None) -> Cost:
         """`a` and `b` are options of the replay, and `origin` is the step and rank of the fault that they plant."""
-        (self.folder / "runs").mkdir(exist_ok=True)
         with ThreadPoolExecutor() as pool:
-            runs = list(pool.map(self._replay, (a, b)))
-        costs = [_diff(*runs)]
-        while len(costs) < self.rounds and sum(cost.seconds for cost in costs) < 2:
-            costs.append(_diff(*runs))
-        cost = sorted(costs, key=lambda cost: cost.cpu_seconds)[(len(costs) - 1) // 2]
-        cost = replace(cost, records=sum(self.records[run] for run in runs))
+            cost = self.measure(name, list(pool.map(self.replay, (a, b))))
         found = [
             (one["cause"], (one["a"] or one["b"])["op"], one["step"], one["rank"]) for one in cost.report["findings"]
         ]
         if not found or (origin and found != [("operator", "aten::silu", *origin)]):
             self.misses.append(f"{name}: the fault was not placed: {found[:3]}")
+        return cost
+
+    def compare_job(self, name: str, job: str, size: int) -> Cost:
+        runs = [self.folder / "runs" / f"{job}{size}{side}" for side in "ab"]
+        self._python(Path(__file__).with_name("analysis_jobs.py"), job, str(size), *runs)
+        cost = self.measure(name, runs)
+        causes = [one["cause"] for one in cost.report["findings"]]
+        if causes[:1] != ["argument"]:
+            self.misses.append(f"{name}: the fault was not placed: {causes[:3]}")
+        return cost
+
+    def measure(self, name: str, runs: list[Path], words: str = "diff") -> Cost:
+        """It also checks the memory."""
+        costs = [_measure(*runs, words=words)]
+        while len(costs) < self.rounds and sum(cost.seconds for cost in costs) < 2:
+            costs.append(_measure(*runs, words=words))
+        cost = sorted(costs, key=lambda cost: cost.cpu_seconds)[(len(costs) - 1) // 2]
+        cost = replace(cost, records=sum(self.records.get(run, 0) for run in runs))
+        self.limit(f"{name}, {cost.ops:,} ops", cost.megabytes, "MB", most=MOST_MEGABYTES)
         self.rows.append(
             {
                 "runs": name,
                 "ops": f"{cost.ops:,}",
-                "records": f"{cost.records:,}",
+                "records": f"{cost.records:,}" if cost.records else "",
                 "seconds": f"{cost.seconds:.2f}",
                 "CPU seconds": f"{cost.cpu_seconds:.2f}",
                 "MB": f"{cost.megabytes:.0f}",
@@ -133,14 +162,14 @@ class Bench:
         rate = cost.ops / cost.cpu_seconds
         self.limit(name, rate / 1e6, "million ops a CPU second", least=FEWEST_OPS_A_SECOND / 1e6)
         print(f"{name}: {cost.records / cost.cpu_seconds / 1e6:.3g} million records a CPU second")
-        self.limit(name, cost.megabytes, "MB", most=MOST_MEGABYTES)
+        print(f"{name}: {cost.ops / cost.seconds / 1e6:.3g} million ops a second of wall time")
 
-    def check_growth(self, name: str, small: Cost, large: Cost) -> None:
+    def check_growth(self, name: str, small: Cost, large: Cost, of: str = "ops") -> None:
         """The two take turns, for as long as that is quick."""
         ratios = [large.cpu_seconds / small.cpu_seconds]
         while len(ratios) < self.rounds and len(ratios) * large.seconds < 20:
-            ratios.append(_diff(*large.runs).cpu_seconds / _diff(*small.runs).cpu_seconds)
-        self.limit(f"{name}, 10 times the ops", statistics.median(ratios), "times the time", most=MOST_GROWTH)
+            ratios.append(_measure(*large.runs).cpu_seconds / _measure(*small.runs).cpu_seconds)
+        self.limit(f"{name}, 10 times the {of}", statistics.median(ratios), "times the time", most=MOST_GROWTH)
 
 
 def _many_steps(bench: Bench) -> None:
@@ -167,16 +196,40 @@ def _one_step(bench: Bench) -> None:
     def compare(name: str, size: int, a: str, b: str, origin: tuple[int, int] | None) -> None:
         sizes = [{"n": n, "more": n + n // 100} for n in (size, 10 * size)]
         costs = [bench.compare(name, a.format(**size), b.format(**size), origin) for size in sizes]
-        bench.check_growth(name, *costs)
+        bench.check_growth(name, costs[0], costs[1])
 
     long = "--one-step --steps {n}"
-    compare("one long step", 20, long, f"{long} --fault 0", (0, 0))
-    compare("one long step, unrelated", 20, long, f"{long} --unrelated", None)
-    compare("identical ops", 40_000, "--steps 1 --repeat {n}", "--steps 1 --repeat {more} --fault 0", None)
+    compare("one long step", 46, long, f"{long} --fault 0", (0, 0))
+    compare("one long step, unrelated", 46, long, f"{long} --unrelated", None)
+    compare("identical ops", 50_000, "--steps 1 --repeat {n}", "--steps 1 --repeat {more} --fault 0", None)
     compare("unrelated steps", 50, "--steps {n}", "--steps {n} --unrelated", None)
 
 
-PARTS = {"steps": _many_steps, "ranks": _many_ranks, "growth": _one_step}
+def _real_jobs(bench: Bench) -> None:
+    for name, job, size, of in (
+        ("an optimizer written by hand", "by_hand", 81, "ops"),
+        ("a generation loop", "generation", 250, "ops"),
+        ("DDP with foreach AdamW", "parameters", 400, "parameters"),
+    ):
+        small, large = (bench.compare_job(name, job, each) for each in (size, 10 * size))
+        bench.check_growth(name, small, large, of)
+
+
+def _other_analyses(bench: Bench) -> None:
+    """Each loads a step of every rank."""
+    sound = f"--ranks {WIDE} --steps 2"
+    for name, words, runs in (
+        ("races", "races", [f"{sound} --nan --visible-waits"]),
+        ("show --nan", "show --nan", [f"{sound} --nan --visible-waits"]),
+        ("light runs", "diff", [f"{sound} --light", f"{sound} --light --fault 0"]),
+        ("layouts", "diff --boundaries", [sound, f"{sound} --fault 0"]),
+    ):
+        cost = bench.measure(f"{name}, {WIDE} ranks", [bench.replay(run) for run in runs], words)
+        if cost.report["verdict"] == "inconclusive":
+            bench.misses.append(f"{name}: the verdict is inconclusive")
+
+
+PARTS = {"steps": _many_steps, "ranks": _many_ranks, "growth": _one_step, "jobs": _real_jobs, "others": _other_analyses}
 
 
 def run(rounds: int, only: str | None = None) -> list[str]:
@@ -188,7 +241,7 @@ def run(rounds: int, only: str | None = None) -> list[str]:
             if only in (None, name):
                 part(bench)
                 bench.clear()
-    print_table(f"firstdiff diff on {os.cpu_count()} cores, with at most {OPEN_FILES} open files", bench.rows)
+    print_table(f"firstdiff on {os.cpu_count()} cores, with at most {OPEN_FILES} open files", bench.rows)
     return bench.misses
 
 

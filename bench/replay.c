@@ -5,6 +5,7 @@
  * a value comes from the rank's own data, the other that the fault has reached it. So values
  * differ between two runs, and between two ranks, just where they would in training. */
 #include <getopt.h>
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -24,6 +25,9 @@ static const char usage[] =
     "  --one-step         leave out the ends of steps, so that the run is one step\n"
     "  --repeat N         each step's first aten::silu runs N more times, in place\n"
     "  --unrelated        other data, and each op under the name and line of a random other\n"
+    "  --light            record only marks and collectives\n"
+    "  --nan              each step has an op whose result is NaN, and reaches nothing\n"
+    "  --visible-waits    record each collective's wait, so that races are searched for\n"
     "It prints how many records it wrote: ops, views, allocations and marks.\n";
 
 typedef struct request {
@@ -34,6 +38,9 @@ typedef struct request {
     long repeats;
     bool is_one_step;
     bool is_unrelated;
+    bool is_light;
+    bool has_nan;
+    bool has_visible_waits;
 } request;
 
 typedef struct memory {
@@ -175,13 +182,15 @@ static void add_context(const replay *state, const fd_op *op) {
                      &(fd_draw){.state_before = position_op, .state_after = position_op + 1});
     }
     if (op->collective) {
-        fd_call_launch(state->call, &(fd_launch){.pattern = op->collective->pattern,
-                                                 .group = fd_recorder_string(state->recorder,
-                                                                             op->collective->group),
-                                                 .group_size = (uint32_t)state->settings.ranks,
-                                                 .group_rank = (uint32_t)state->rank,
-                                                 .peer = op->collective->peer,
-                                                 .visible_wait = op->collective->visible_wait});
+        fd_call_launch(
+            state->call,
+            &(fd_launch){.pattern = op->collective->pattern,
+                         .group = fd_recorder_string(state->recorder, op->collective->group),
+                         .group_size = (uint32_t)state->settings.ranks,
+                         .group_rank = (uint32_t)state->rank,
+                         .peer = op->collective->peer,
+                         .visible_wait =
+                             op->collective->visible_wait || state->settings.has_visible_waits});
     }
     const uint64_t calls_before = (uint64_t)state->step << 10;
     fd_call_belongs(state->call, op->module_call ? calls_before + op->module_call : 0, op->loader,
@@ -201,16 +210,31 @@ static void write_result(const replay *state, const fd_op *op, const fd_access *
     }
 }
 
+static void run_unrecorded(const replay *state, const fd_op *op, uint32_t tags) {
+    for (const fd_access *access = op->accesses; access < op->accesses + op->access_count;
+         access++) {
+        if (access->use == FD_READS) {
+            tags |= words_in(access) ? *words_of(state, access) & TAGS : 0;
+        } else if (access->use == FD_WRITES && op->site->kind != FD_ALLOCATE) {
+            write_result(state, op, access, tags);
+        }
+    }
+}
+
 static void run_op(replay *state, const fd_op *op, uint32_t tags) {
     const fd_site *site = op->site;
     if (state->settings.is_unrelated && site->kind == FD_COMPUTE) {
         const uint64_t pick = fd_mix(op->serial, (uint64_t)state->step);
         site = state->computing_sites.items[pick % state->computing_sites.count];
     }
+    tags |= op->draw && site->phase != FD_SETUP ? OWN_DATA : 0;
+    if (state->settings.is_light && site->kind != FD_MARK && site->kind != FD_LAUNCH) {
+        run_unrecorded(state, op, tags);
+        return;
+    }
     fd_call_begin(state->call, state->recorder, place_of(state, site));
     add_arguments(state, op);
     add_context(state, op);
-    tags |= op->draw && site->phase != FD_SETUP ? OWN_DATA : 0;
     for (uint32_t i = 0; i < op->access_count; i++) {
         const fd_access *access = &op->accesses[i];
         const fd_operand operand = operand_of(state, access);
@@ -247,6 +271,13 @@ static void repeat_op(replay *state, const fd_op *op) {
     state->records += (uint64_t)state->settings.repeats;
 }
 
+static void add_nan(const replay *state, const fd_op *op) {
+    const float value = NAN;
+    fd_call_begin(state->call, state->recorder, &state->places[op->site->index]);
+    fd_call_write(state->call, &(fd_operand){.tensor = {.data = &value, .dtype = FD_FLOAT32}});
+    fd_call_end(state->call, false);
+}
+
 static void run_step(replay *state, const fd_step *step) {
     bool has_met_target = false;
     for (size_t i = 0; i < step->op_count; i++) {
@@ -259,12 +290,15 @@ static void run_step(replay *state, const fd_step *step) {
             write_result(state, op, op->accesses, 0);
         } else if (op->site->kind != FD_WAIT) {
             run_op(state, op, is_faulty ? FAULTY : 0);
-        } else if (!op->inferred) {
+        } else if (!op->inferred || state->settings.has_visible_waits) {
             fd_recorder_wait(state->recorder, state->serials[op->link], NULL);
         }
         if (is_target) {
             has_met_target = true;
             repeat_op(state, op);
+            if (state->settings.has_nan) {
+                add_nan(state, op);
+            }
         }
     }
     state->records += step->op_count;
@@ -288,6 +322,9 @@ static void add_facts(replay *state) {
                              fd_starts_with(fact->key, "group.") ? fd_text_string(&all)
                                                                  : fact->value);
         }
+    }
+    if (state->settings.is_light) {
+        fd_recorder_fact(state->recorder, "record.level", "light");
     }
     fd_recorder_fact(state->recorder, "process.rank", fd_format(&state->arena, "%ld", state->rank));
     fd_recorder_fact(state->recorder, "process.world_size",
@@ -361,11 +398,17 @@ static void load_pattern(replay *state) {
 }
 
 static bool read_options(int argc, char **argv, request *settings) {
-    static const struct option options[] = {
-        {"ranks", required_argument, NULL, 0},  {"steps", required_argument, NULL, 0},
-        {"fault", required_argument, NULL, 0},  {"faulty-rank", required_argument, NULL, 0},
-        {"repeat", required_argument, NULL, 0}, {"one-step", no_argument, NULL, 'o'},
-        {"unrelated", no_argument, NULL, 'u'},  {0}};
+    static const struct option options[] = {{"ranks", required_argument, NULL, 0},
+                                            {"steps", required_argument, NULL, 0},
+                                            {"fault", required_argument, NULL, 0},
+                                            {"faulty-rank", required_argument, NULL, 0},
+                                            {"repeat", required_argument, NULL, 0},
+                                            {"one-step", no_argument, NULL, 'o'},
+                                            {"unrelated", no_argument, NULL, 'u'},
+                                            {"light", no_argument, NULL, 'l'},
+                                            {"nan", no_argument, NULL, 'n'},
+                                            {"visible-waits", no_argument, NULL, 'w'},
+                                            {0}};
     long *const numbers[] = {&settings->ranks, &settings->steps, &settings->fault_step,
                              &settings->faulty_rank, &settings->repeats};
     for (int index = 0, letter = 0;
@@ -375,6 +418,9 @@ static bool read_options(int argc, char **argv, request *settings) {
         }
         settings->is_one_step |= letter == 'o';
         settings->is_unrelated |= letter == 'u';
+        settings->is_light |= letter == 'l';
+        settings->has_nan |= letter == 'n';
+        settings->has_visible_waits |= letter == 'w';
         if (!letter) {
             *numbers[index] = strtol(optarg, NULL, 10);
         }

@@ -199,10 +199,8 @@ static char *new_file(fd_arena *arena, size_t size) {
 
 /* Makes a file the place that requests are served from. Returns whether it could. */
 static bool share_file(fd_arena *arena, size_t wanted) {
-    size_t size = SMALLEST_FILE;
-    while (size < wanted && size < LARGEST_SHARED_FILE) {
-        size *= 2;
-    }
+    const size_t size = wanted < LARGEST_SHARED_FILE ? (wanted / SMALLEST_FILE + 1) * SMALLEST_FILE
+                                                     : LARGEST_SHARED_FILE;
     char *start = new_file(arena, size);
     if (start) {
         arena->file_next = start;
@@ -231,7 +229,7 @@ static void *take_from_file(fd_arena *arena, size_t size) {
     fd_block *header = NULL;
     if (total > arena->file_room && total > LARGEST_SHARED_FILE / 4) {
         header = (fd_block *)new_file(arena, total);
-    } else if (total <= arena->file_room || share_file(arena, arena->bytes + total)) {
+    } else if (total <= arena->file_room || share_file(arena, arena->bytes / 4 + total)) {
         header = (fd_block *)arena->file_next;
         arena->file_next += total;
         arena->file_room -= total;

@@ -60,3 +60,19 @@ def test_the_budget_changes_no_report(job, tmp_path):
             reports.append((done.returncode, json.loads(done.stdout), page.read_text()))
         assert reports[0] == reports[1]
         assert reports[0][1]["findings"] or "--html" not in command
+
+
+@pytest.mark.parametrize("kind, scale", [("fault", 2.0), ("rounding", 1.0)])
+def test_a_difference_after_many_equal_steps_gets_its_kind(kind, scale, tmp_path):
+    """Most of those steps are not loaded."""
+    for bad in (False, True):
+        with firstdiff.record(tmp_path / str(bad)):
+            network = model()
+            optimizer = torch.optim.SGD(network.parameters(), lr=0.1)
+            for step in range(50):
+                output = network(torch.randint(16, (64,)))
+                (output / 7 * (3 * scale) if bad and step == 47 else output * (3 / 7)).square().mean().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+    report = jobs.report("diff", tmp_path / "False", tmp_path / "True")
+    assert (report["difference"], report["findings"][0]["step"], report["compared"]["steps"]) == (kind, 47, 50)

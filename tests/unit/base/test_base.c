@@ -1,5 +1,6 @@
 /* Arenas, vectors, maps and the masking of secrets. */
 #include "base/map.h"
+#include "base/number_set.h"
 #include "base/secrets.h"
 #include "base/text.h"
 #include "support/check.h"
@@ -109,7 +110,18 @@ static void only_variables_that_bear_on_numerics_are_kept(void) {
     CHECK(!fd_is_relevant_variable("NCCL_API_KEY=x", 12) && !fd_is_relevant_variable("HOME=/", 4));
 }
 
+static void a_set_has_just_the_numbers_that_were_added(void) {
+    fd_number_set set = {0};
+    for (uint64_t number = UINT64_MAX - 299; number != 300; number += 3) {
+        fd_set_add(&arena, &set, number);
+    }
+    for (uint64_t i = 0; i < 700; i++) {
+        CHECK(fd_set_has(&set, UINT64_MAX - 299 + i) == (i < 600 && i % 3 == 0));
+    }
+}
+
 int main(void) {
+    RUN(a_set_has_just_the_numbers_that_were_added);
     RUN(allocations_are_zeroed_aligned_and_apart);
     RUN(vectors_that_grow_in_turns_keep_their_items);
     RUN(running_out_of_memory_returns_to_the_innermost_guard);

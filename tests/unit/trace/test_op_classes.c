@@ -41,7 +41,19 @@ static void no_class_takes_an_empty_or_unknown_name(void) {
     }
 }
 
+static void a_name_has_the_classes_that_it_is_in(void) {
+    static const char *const names[] = {"aten::add_", "aten::_foreach_mul_", "c10d::allreduce_",
+                                        "empty", ""};
+    for (size_t i = 0; i < FD_COUNT(names); i++) {
+        const fd_op_classes classes = fd_classes_of(names[i]);
+        for (unsigned each = 0; each < FD_OP_CLASS_COUNT; each++) {
+            CHECK(fd_has_class(&classes, each) == fd_op_is(names[i], each));
+        }
+    }
+}
+
 int main(void) {
+    RUN(a_name_has_the_classes_that_it_is_in);
     RUN(members_match_and_look_alikes_do_not);
     RUN(no_class_takes_an_empty_or_unknown_name);
     return finish();
