@@ -1,4 +1,4 @@
-"""What the replica guard and the cure add to a training step, on two gloo ranks.
+"""What the replica guard and the gradient sync add to a training step, on two gloo ranks.
 
 The Llama's MLPs are tensor parallel, so each rank holds its own copy of every other parameter. One step differs from
 the next by more than the guard costs, so each rival is timed inside its own steps: its hooks on the training thread,
@@ -112,14 +112,14 @@ class Job(Training):
 
     @contextlib.contextmanager
     def under(self, rival: str) -> Iterator[None]:
-        """After one step, in which the guard and the cure work out what to do."""
+        """After one step, in which the guard and the gradient sync work out what to do."""
         undo = self._set_up(rival)
         self.step()
         yield
         undo()
 
     def check_results(self) -> None:
-        """With other tokens on each rank, the guard must notice the drift, and the cure must prevent it."""
+        """With other tokens on each rank, the guard must notice the drift, and the gradient sync must prevent it."""
         with self.under(SYNC), self.under(GUARD):
             torch.manual_seed(dist.get_rank())
             self.step()
@@ -193,10 +193,10 @@ def run(rounds: int) -> list[str]:
     step = statistics.median(step.whole for step in steps[PLAIN])
     title = f"Step of {step * 1e3:.0f} ms on each of {RANKS} ranks, with {copied} replicated parameters"
     print_table(title, [_row(steps, rival) for rival in (GUARD, EACH, SYNC)])
-    guard, each, cure = (_added(steps, rival) for rival in (GUARD, EACH, SYNC))
+    guard, each, sync = (_added(steps, rival) for rival in (GUARD, EACH, SYNC))
     limits = (
         (step < SHORTEST_STEP_S, f"the step is under {SHORTEST_STEP_S} s, which the limits are not meant for"),
         (1 + guard > GUARD_LIMIT, f"the guard costs {1 + guard:.3f}x; the limit is {GUARD_LIMIT}x"),
-        (cure > each * SYNC_LIMIT, f"the cure adds {cure:.1%}, over a third of the all-reduces' {each:.1%}"),
+        (sync > each * SYNC_LIMIT, f"the gradient sync adds {sync:.1%}, over a third of the all-reduces' {each:.1%}"),
     )
     return [miss for is_missed, miss in limits if is_missed]

@@ -103,7 +103,7 @@ static void write_row(writer *to, const fd_row *row) {
 
 static void write_op_tables(writer *to, const fd_op_tables *op_tables) {
     fd_json *json = &to->json;
-    fd_json_array(json, "passages", FD_JSON_LINES);
+    fd_json_array(json, "opTables", FD_JSON_LINES);
     for (size_t i = 0; i < fd_share_of(op_tables->count, MOST_OP_TABLES, to->halvings); i++) {
         const fd_op_table *op_table = &op_tables->items[i];
         fd_json_object(json, NULL, FD_JSON_ONE_LINE);

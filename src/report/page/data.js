@@ -8,7 +8,7 @@ const PARTS = ["loss", "gradients", "parameters", "buffers", "optimizer state"];
 let report; // the JSON report
 let sampled; // what html_view.c writes
 
-function readingOf([step, rank, races, lossA, lossB, norm, ...errors]) {
+function stepMetricsOf([step, rank, races, lossA, lossB, norm, ...errors]) {
   const [gradientNorm, ...losses] = [norm, lossA, lossB].map((value) => (value === null ? null : Number(value)));
   return { step, rank, races, losses, gradientNorm, errors };
 }
@@ -28,10 +28,10 @@ function loadData() {
   const read = (id) => JSON.parse(document.getElementById(id).textContent);
   report = read("report-data");
   sampled = read("view-data");
-  sampled.curve = sampled.curve.map(readingOf);
-  sampled.map = sampled.map.map(readingOf);
-  sampled.passages.sort((x, y) => x.step - y.step || x.ranks[0] - y.ranks[0]);
-  for (const passage of sampled.passages) passage.rows = passage.rows.map(rowOf);
+  sampled.curve = sampled.curve.map(stepMetricsOf);
+  sampled.map = sampled.map.map(stepMetricsOf);
+  sampled.opTables.sort((x, y) => x.step - y.step || x.ranks[0] - y.ranks[0]);
+  for (const opTable of sampled.opTables) opTable.rows = opTable.rows.map(rowOf);
 }
 
 const isAbout = (...questions) => questions.includes(report.question);

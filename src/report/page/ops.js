@@ -4,7 +4,7 @@ const ROWS_AT_ONCE = 25;
 const STATUS_STYLES = { equal: "same", rounding: "close", different: "far", only_a: "side0", only_b: "side1" };
 
 // The elements that change, and what they show.
-const ops = { passage: null, selected: null, rows: [], first: 0 };
+const ops = { opTable: null, selected: null, rows: [], first: 0 };
 
 function errorBar(error, text) {
   const bar = html(`span.fill.${shadeOf(error)}`);
@@ -14,7 +14,7 @@ function errorBar(error, text) {
 }
 
 function statusText(row) {
-  const only = (side) => `only ${isAbout("diff") ? "in run " + "AB"[side] : "on rank " + ops.passage.ranks[side]}`;
+  const only = (side) => `only ${isAbout("diff") ? "in run " + "AB"[side] : "on rank " + ops.opTable.ranks[side]}`;
   const words = { uncompared: "", equal: "equal", racing: "in a race", only_a: only(0), only_b: only(1) };
   return words[row.status] ?? differenceText(row.error);
 }
@@ -26,7 +26,7 @@ function rowError(row) {
 }
 
 function phaseBands(box, x) {
-  const rows = ops.passage.rows;
+  const rows = ops.opTable.rows;
   const starts = rows.filter((row, i) => row.phase !== rows[i - 1]?.phase);
   return starts.map((row, i) => {
     const [from, to] = [x(row.position), x(starts[i + 1]?.position ?? rows.at(-1).position)];
@@ -40,8 +40,8 @@ function phaseBands(box, x) {
 }
 
 function drawOps(box) {
-  const rows = ops.passage.rows.filter((row) => rowError(row) !== null);
-  const { x, shapes: xShapes } = countAxis(box, 1, ops.passage.length, "ops, in order");
+  const rows = ops.opTable.rows.filter((row) => rowError(row) !== null);
+  const { x, shapes: xShapes } = countAxis(box, 1, ops.opTable.length, "ops, in order");
   const { y, shapes: yShapes } = errorAxis(box, rows.map(rowError));
   const at = (row) => ({ x: x(row.position), y: y(rowError(row)) });
   const describe = (row) => () => [
@@ -50,7 +50,7 @@ function drawOps(box) {
     row.place && ["line", row.place],
     ["error", statusText(row)],
   ];
-  const named = ops.passage.rows.filter((row) => row.origin);
+  const named = ops.opTable.rows.filter((row) => row.origin);
   const born = named.filter((row) => named.find(({ origin }) => origin === row.origin) === row).slice(0, MOST_MARKERS);
   const shapes = [
     yShapes,
@@ -69,10 +69,10 @@ function drawOps(box) {
 }
 
 function opsChart() {
-  const has = (status) => ops.passage.rows.some((row) => row.status === status);
+  const has = (status) => ops.opTable.rows.some((row) => row.status === status);
   const key = (status, label) => has(status) && [STATUS_STYLES[status], label ?? statusText({ status })];
   return (
-    !ops.passage.ranks.includes(-1) && [
+    !ops.opTable.ranks.includes(-1) && [
       chart("Relative error along the ops of a step", 270, drawOps),
       legend(
         key("equal"),
@@ -96,7 +96,7 @@ function opRow(row) {
     field === "op" && tags,
     row.other &&
       row.other[field] !== row[field] &&
-      html("small", `${sideName(1, ops.passage.ranks[1])}: ${row.other[field]}`),
+      html("small", `${sideName(1, ops.opTable.ranks[1])}: ${row.other[field]}`),
   ];
   const isSized = ["rounding", "different"].includes(row.status);
   return html(
@@ -133,7 +133,7 @@ function filterRows() {
   const isWanted = (row) =>
     (!ops.onlyOdd.checked || rowError(row)) &&
     words.every((word) => textOf(row).includes(word) || textOf(row.other).includes(word));
-  ops.rows = ops.passage.rows.filter(isWanted);
+  ops.rows = ops.opTable.rows.filter(isWanted);
   showRows(ops.rows.indexOf(ops.selected) - Math.floor(ROWS_AT_ONCE / 3));
 }
 
@@ -144,40 +144,40 @@ function selectRow(row) {
   filterRows();
 }
 
-function passageCaption({ rows, length }) {
+function opTableCaption({ rows, length }) {
   const replicas = isAbout("replicas") ? "Values rightly differ between ranks that read different data. " : "";
   const thinned = `Of its ${counted(length, "op")}, ${grouped(rows.length)} are kept: those near the origin, and the worst of each stretch.`;
   return `${replicas}Views and allocations are left out. ${rows.length < length ? thinned : ""}`;
 }
 
-function showPassage(passage, row) {
-  ops.passage = passage;
-  ops.selected = row ?? passage.rows.find((each) => each.origin) ?? passage.rows.find(rowError);
-  ops.choice.value = sampled.passages.indexOf(passage);
-  fill(ops.caption, passageCaption(passage));
+function showOpTable(opTable, row) {
+  ops.opTable = opTable;
+  ops.selected = row ?? opTable.rows.find((each) => each.origin) ?? opTable.rows.find(rowError);
+  ops.choice.value = sampled.opTables.indexOf(opTable);
+  fill(ops.caption, opTableCaption(opTable));
   fill(ops.chart, opsChart());
   filterRows();
 }
 
 function showOpsAroundOrigin(number) {
-  for (const passage of sampled.passages) {
-    const row = passage.rows.find((each) => each.origin === number);
+  for (const opTable of sampled.opTables) {
+    const row = opTable.rows.find((each) => each.origin === number);
     if (row) {
-      showPassage(passage, row);
+      showOpTable(opTable, row);
       return selectRow(row);
     }
   }
 }
 
 function openStep(step, rank) {
-  const passage = sampled.passages.find((each) => each.step === step && each.ranks.includes(rank));
-  if (passage) {
-    showPassage(passage);
+  const opTable = sampled.opTables.find((each) => each.step === step && each.ranks.includes(rank));
+  if (opTable) {
+    showOpTable(opTable);
     goTo("ops");
   }
 }
 
-function passageName({ step, ranks, rows }) {
+function opTableName({ step, ranks, rows }) {
   const present = distinct(ranks.filter((rank) => rank >= 0));
   const origins = distinct(rows.map((row) => row.origin).filter(Boolean));
   const alone = isAbout("diff") && ranks.includes(-1) && `only run ${ranks[0] < 0 ? "B" : "A"} has it`;
@@ -185,12 +185,12 @@ function passageName({ step, ranks, rows }) {
 }
 
 function opsSection() {
-  if (!sampled.passages.length) return false;
-  const options = sampled.passages.map((passage, i) => html("option", { value: i }, passageName(passage)));
+  if (!sampled.opTables.length) return false;
+  const options = sampled.opTables.map((opTable, i) => html("option", { value: i }, opTableName(opTable)));
   Object.assign(ops, {
     choice: html(
       "select",
-      { "aria-label": "Step", change: () => showPassage(sampled.passages[ops.choice.value]) },
+      { "aria-label": "Step", change: () => showOpTable(sampled.opTables[ops.choice.value]) },
       options,
     ),
     search: html("input", {
@@ -208,7 +208,7 @@ function opsSection() {
     chart: html("div"),
     table: html("div"),
   });
-  showPassage(sampled.passages.findLast(({ ranks }) => !ranks.includes(-1)) ?? sampled.passages[0]);
+  showOpTable(sampled.opTables.findLast(({ ranks }) => !ranks.includes(-1)) ?? sampled.opTables[0]);
   const title = isAbout("races") ? "The ops of a step" : "Relative error along the ops of a step";
   return section(
     "ops",
