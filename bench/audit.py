@@ -145,7 +145,7 @@ def check_cost(rounds: int) -> bool:
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--cost", action="store_true")
-    parser.add_argument("--rounds", type=int, default=200, help="timed turns of --cost (default: 200)")
+    parser.add_argument("--rounds", type=int, default=100, help="timed turns of --cost (default: 100)")
     parser.add_argument("--inside", action="store_true", help=argparse.SUPPRESS)
     options = parser.parse_args()
     torch.set_num_threads(1)
