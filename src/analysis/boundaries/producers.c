@@ -189,11 +189,33 @@ static bool can_be_partners(const fd_node *a, const fd_node *b) {
            results[0]->layout->elements == results[1]->layout->elements;
 }
 
-fd_scalar_pair fd_find_other_scalar(fd_arena *arena, const fd_producers sides[2]) {
+/* A gradient has a module's backward ops once for each microbatch. So those of one line that have
+ * the same numbers count once: this gives 0 for all but the first that it is asked about. */
+static uint64_t key_of_all_microbatches(fd_arena *arena, fd_map *seen, const fd_node *node) {
+    if (node->op->site->phase != FD_BACKWARD || !*node->op->site->module) {
+        return 0;
+    }
+    const uint64_t key = fd_mix(kind_key(node), fd_keys_of(node)->line);
+    uint64_t call = key;
+    for (uint32_t i = 0; i < node->op->argument_count; i++) {
+        const fd_argument *argument = &node->op->arguments[i];
+        const double number = argument->type == FD_TEXT ? 0 : number_of(argument);
+        uint64_t bits = 0;
+        memcpy(&bits, &number, sizeof bits);
+        call = fd_mix(call, bits);
+    }
+    return fd_count_occurrence(arena, seen, call) ? 0 : key;
+}
+
+static fd_scalar_pair find_other_scalar(fd_arena *arena, const fd_producers sides[2],
+                                        bool merges_microbatches) {
     const fd_occurrences ops = fd_occurrences_for(arena, sides[0].ops.count, sides[1].ops.count);
     for (int side = 0; side < 2; side++) {
+        fd_map seen = {0};
         for (size_t i = 0; i < sides[side].ops.count; i++) {
-            ops.keys[side][i] = kind_key(sides[side].ops.items[i]);
+            const fd_node *node = sides[side].ops.items[i];
+            ops.keys[side][i] =
+                merges_microbatches ? key_of_all_microbatches(arena, &seen, node) : kind_key(node);
         }
     }
     fd_pair_by_occurrence(&ops, sides[0].ops.count, sides[1].ops.count, true);
@@ -212,6 +234,11 @@ fd_scalar_pair fd_find_other_scalar(fd_arena *arena, const fd_producers sides[2]
         }
     }
     return (fd_scalar_pair){0};
+}
+
+fd_scalar_pair fd_find_other_scalar(fd_arena *arena, const fd_producers sides[2]) {
+    const fd_scalar_pair pair = find_other_scalar(arena, sides, false);
+    return pair.nodes[0] ? pair : find_other_scalar(arena, sides, true);
 }
 
 static bool has_constant_near(const fd_producers *among, const char *module, double value,

@@ -39,11 +39,12 @@ def test_a_healthy_job_is_left_alone(guarded, example, job):
 
 @pytest.mark.parametrize(("example", "job"), REPLICATED)
 def test_a_flipped_bit_is_caught_under_the_models_own_name(guarded, example, job):
-    """Where parameters are gathered late, they are checked before the next step."""
+    """Where parameters are gathered late, they are checked before the next step. A skipped step flips nothing."""
     name = "head.weight" if example == "zero" else "decoder.final_layernorm.weight"
+    step = {"overlapped": 1, "loss_scaling": 3}.get(job, 2)
     for rank in guarded(example, job):
         assert rank["flipped"].get("drifts") == [["output_layer.weight" if job == "stages" else name, None]], rank
-        assert f"after step {1 if job == 'overlapped' else 2}" in rank["flipped"]["error"]
+        assert f"after step {step}" in rank["flipped"]["error"]
 
 
 def test_stage_3_has_no_replicas_and_the_guard_says_so(guarded):
