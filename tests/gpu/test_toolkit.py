@@ -32,8 +32,10 @@ def compiler(tmp_path_factory):
             numbers = ",".join(map(str, (ROOT / "src/gpu" / file).read_bytes()))
             print(f"const unsigned char fd_gpu_{name}_source[] = {{{numbers},0}};", file=embedded)
     names = "tests/gpu/compiler src/gpu/compile src/gpu/driver"
-    sources = [*(ROOT / f"{name}.c" for name in names.split()), *(ROOT / "src" / "base").glob("*.c")]
-    done = jobs.run(*C_COMPILER, *sources, folder / "embedded.c", "-ldl", "-lm", "-lz", "-o", folder / "compiler")
+    # Without what reads through zlib, whose headers a machine with a GPU may lack.
+    base = [path for path in (ROOT / "src" / "base").glob("*.c") if path.stem not in ("input_stream", "json_reader")]
+    sources = [*(ROOT / f"{name}.c" for name in names.split()), *base]
+    done = jobs.run(*C_COMPILER, *sources, folder / "embedded.c", "-ldl", "-lm", "-o", folder / "compiler")
     assert done.returncode == 0, done.stderr
     return folder / "compiler"
 
