@@ -1,7 +1,7 @@
 """The steps of llama.py under OpGuard, whose folder OPGUARD_FOLDER names.
 
 OpGuard rewrites source files. Its automation protocol keeps to those in the job's folder, so that is a copy here, and
-PyTorch is left alone. It then sees the calls that llama.py makes, and nothing inside backward or the optimizer.
+PyTorch is left alone. Of nested calls it records the outermost, so it sees a few calls where firstdiff sees every op.
 """
 
 import dataclasses
@@ -10,6 +10,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tarfile
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
@@ -17,21 +18,28 @@ from typing import Any
 
 from llama import Shape
 
-STEPS = 3
-# The pause lets OpGuard's thread write what the steps have queued.
+ROUNDS = 5
+# `plain` is the same module, from outside the job's folder. All the time that is not its own is OpGuard's step's, and
+# the pause lets OpGuard's thread write what it has queued.
 JOB = """
-import json, pathlib, time, torch, llama
+import json, pathlib, runpy, time, torch, llama
 torch.set_num_threads(1)
-seconds = []
-for shape, steps in json.loads(pathlib.Path("shapes.json").read_text()):
-    training = llama.Training(llama.Shape(**shape))
-    for count in (1, steps):
-        start = time.process_time()
+plain_source, rounds, turns = json.loads(pathlib.Path("turns.json").read_text())
+plain, ratios = runpy.run_path(plain_source, run_name="llama"), []
+for shape, steps in turns:
+    traced, untraced = llama.Training(llama.Shape(**shape)), plain["Training"](plain["Shape"](**shape))
+    for count in (1, rounds):
+        start, own = time.process_time(), 0
         for _ in range(count):
-            training.step()
+            for _ in range(steps):
+                traced.step()
+            own -= time.thread_time()
+            for _ in range(steps):
+                untraced.step()
+            own += time.thread_time()
         time.sleep(1)
-    seconds.append((time.process_time() - start) / steps)
-pathlib.Path("seconds.json").write_text(json.dumps(seconds))
+    ratios.append((time.process_time() - start - own) / own)
+pathlib.Path("ratios.json").write_text(json.dumps(ratios))
 """
 
 
@@ -55,22 +63,30 @@ def _ask(folder: Path, action: str, **request: Any) -> Any:
     return json.loads(done.stdout)["result"]
 
 
-def costs(turns: Sequence[tuple[Shape, int]]) -> list[float]:
-    """For each shape, with the steps of its turn, the ratio to a plain step. Empty if OpGuard is not there."""
+def _count_calls(capture: Path) -> int:
+    count = 0
+    for path in capture.rglob("*.tar"):
+        with tarfile.open(path) as bundle:
+            files = filter(None, map(bundle.extractfile, bundle.getmembers()))
+            count += sum(line.startswith(b'{"counter"') for file in files for line in file)
+    return count
+
+
+def costs(turns: Sequence[tuple[Shape, int]]) -> list[str]:
+    """For each shape and the steps of its turn, the ratio to a plain step. Empty if OpGuard is not there."""
     if not os.environ.get("OPGUARD_FOLDER"):
         return []
     with tempfile.TemporaryDirectory() as name:
         folder, job = Path(name), Path(name, "job")
         job.mkdir()
-        shutil.copy(Path(__file__).with_name("llama.py"), job)
+        source = Path(__file__).resolve().with_name("llama.py")
+        shutil.copy(source, job)
         (job / "job.py").write_text(JOB)
-        shapes = [(dataclasses.asdict(shape), STEPS * steps) for shape, steps in turns]
-        # All shapes make the same calls, so one step finds them.
-        (job / "shapes.json").write_text(json.dumps([(shapes[0][0], 1)]))
+        shapes = [(dataclasses.asdict(shape), steps) for shape, steps in turns]
+        # All shapes make the same calls, so one finds them.
+        (job / "turns.json").write_text(json.dumps([str(source), 1, [(shapes[0][0], 1)]]))
         plan = _ask(folder, "prepare", discovery=_ask(folder, "discover"))
-        (job / "shapes.json").write_text(json.dumps(shapes))
-        subprocess.run([sys.executable, "job.py"], cwd=job, check=True)
-        plain = json.loads((job / "seconds.json").read_text())
+        (job / "turns.json").write_text(json.dumps([str(source), ROUNDS, shapes]))
         _ask(folder, "trace", plan=plan)
-        traced = json.loads((job / "seconds.json").read_text())
-    return [seconds / base for seconds, base in zip(traced, plain, strict=True)]
+        calls = _count_calls(folder / "trace") // sum((1 + ROUNDS) * steps for _, steps in shapes)
+        return [f"{ratio:.2f}x, {calls} calls" for ratio in json.loads((job / "ratios.json").read_text())]

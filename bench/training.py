@@ -165,6 +165,6 @@ def run(rounds: int) -> list[str]:
         processes[DEBUG] = processes[EMPTY]
         rows = [_measure(processes, case, rounds, misses) for case in CASES]
         for row, cost in zip(rows, opguard_step.costs([(case.shape, case.steps) for case in CASES]), strict=False):
-            row["OpGuard"] = f"{cost:.2f}x"
+            row["OpGuard"] = cost
     print_table("Llama step with AdamW, over the plain step; the final weights are bit-identical", rows)
     return misses + footprint.run()
