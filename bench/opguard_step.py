@@ -45,7 +45,13 @@ pathlib.Path("ratios.json").write_text(json.dumps(ratios))
 
 def _ask(folder: Path, action: str, **request: Any) -> Any:
     job = folder / "job"
-    workload = {"cwd": str(job), "launcher": [sys.executable], "script": str(job / "job.py"), "args": [], "ranks": [0]}
+    workload: dict[str, object] = {
+        "cwd": str(job),
+        "launcher": [sys.executable],
+        "script": str(job / "job.py"),
+        "args": [],
+        "ranks": [0],
+    }
     workload["env"] = {
         "OPGUARD_CALLSITE_INCLUDE_CPU": "1",
         "OPGUARD_CALLSITE_CUPTI": "0",
