@@ -81,6 +81,8 @@ class Models:
         self.follows_late_end = False
         # The version counters of idle models' tensors, by id. At the light level nothing else shows a write to one.
         self._versions: dict[int, int] = {}
+        # Their models. Once one is freed, its tensors' ids may go to others.
+        self._version_owners: dict[int, weakref.ref[Module]] = {}
         self._alive: weakref.WeakValueDictionary[int, Module] = weakref.WeakValueDictionary()
         self._members: dict[int, Member] = {}
         self._models: list[Model] = []
@@ -395,7 +397,8 @@ class Models:
         buffer_spans = self._spans_by_buffer(named, optimizers)
         for key in left_out | self._mark_updated(optimizers, called_since, True, named, buffer_spans):
             named.pop(key, None)
-        earlier, self._versions, self._names, self._described = self._versions, {}, {}, set()
+        earlier = {key: version for key, version in self._versions.items() if self._version_owners[key]() is not None}
+        self._versions, self._version_owners, self._names, self._described = {}, {}, {}, set()
         # A model that was called while the last step stayed open would otherwise have been called in this one.
         called_since = max(called_since - self.follows_late_end, 0)
         self.follows_late_end = False
@@ -405,6 +408,7 @@ class Models:
                 is_idle = model.last_called < called_since
                 if is_idle and self._is_light:
                     version = self._versions[key] = _version_of(tensor)
+                    self._version_owners[key] = model.members[0][0]
                     if earlier.get(key, version) == version:
                         continue
                     is_idle = False
@@ -413,7 +417,7 @@ class Models:
                     version = _version_of(tensor)
                     is_idle = earlier.get(key, version) == version
                     if left_out:
-                        self._versions[key] = version
+                        self._versions[key], self._version_owners[key] = version, model.members[0][0]
                 if follows_a_step or not is_idle:
                     due.append((is_idle, (name, model.owner_id, tensor)))
             for is_idle, alike in itertools.groupby(due, operator.itemgetter(0)):

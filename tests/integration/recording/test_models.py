@@ -144,3 +144,26 @@ def test_what_a_signal_handler_raises_reaches_the_job(recorded, monkeypatch, is_
     finally:
         signal.signal(signal.SIGUSR1, earlier)
     assert (last.step, last.phase) == (1, "other")
+
+
+def test_which_idle_models_are_marked_does_not_depend_on_reused_ids(recorded):
+    def train_in_turn(value):
+        models = [nn.Linear(2, 2) for _ in range(2)]
+        optimizers = [optim.SGD(model.parameters(), 0.1) for model in models]
+        idle = [nn.ParameterList(torch.zeros(1) for _ in range(8)) for _ in range(3)]
+        with torch.no_grad():
+            for weight in idle[value].parameters():
+                weight.add_(1)
+        for _ in range(1 + value):
+            for model, optimizer in zip(models, optimizers, strict=True):
+                model(models[0](torch.ones(2))).sum().backward()
+                optimizer.step()
+
+    def marks(count):
+        spacers = [nn.Parameter(torch.zeros(1)) for _ in range(count)][::2]
+        process = read_process(recorded(lambda: [train_in_turn(value) for value in range(3)]))
+        del spacers
+        return [(op.step, op.name) for op in process.find(kind="mark") if op.role == "parameter"]
+
+    first = marks(0)
+    assert first and all(marks(count) == first for count in range(5, 40, 5))
