@@ -27,6 +27,7 @@ OPEN_FILES = 256
 MOST_SECONDS, MOST_MEGABYTES, FEWEST_OPS_A_SECOND, MOST_GROWTH = 5, 500, 2e6, 12
 STEPS, RANKS, FAULTY_RANK, STEPS_OF_EACH_RANK = 10_000, 1024, 700, 10
 WIDE = 256
+AMPLE_MEGABYTES = "4000"
 
 PATTERN = """
 import sys, torch, firstdiff
@@ -69,7 +70,7 @@ def _free_all_cores() -> None:
     os.sched_setaffinity(0, range(os.cpu_count() or 1))
 
 
-def _measure(*runs: Path, words: str = "diff") -> Cost:
+def _measure(*runs: Path, words: str = "diff", budget: str = "") -> Cost:
     command = [
         sys.executable,
         "-S",
@@ -81,7 +82,8 @@ def _measure(*runs: Path, words: str = "diff") -> Cost:
         "--json",
         *map(str, runs),
     ]
-    done = subprocess.run(command, capture_output=True, text=True, preexec_fn=_free_all_cores, check=True)
+    env = os.environ | {"FIRSTDIFF_MEMORY_MB": budget}
+    done = subprocess.run(command, env=env, capture_output=True, text=True, preexec_fn=_free_all_cores, check=True)
     seconds, cpu_seconds, megabytes = map(float, done.stderr.splitlines()[-1].split())
     return Cost(runs, json.loads(done.stdout), seconds, cpu_seconds, megabytes)
 
@@ -170,6 +172,10 @@ class Bench:
         while len(ratios) < self.rounds and len(ratios) * large.seconds < 20:
             ratios.append(_measure(*large.runs).cpu_seconds / _measure(*small.runs).cpu_seconds)
         self.limit(f"{name}, 10 times the {of}", statistics.median(ratios), "times the time", most=MOST_GROWTH)
+        if statistics.median(ratios) > MOST_GROWTH:
+            whole = _measure(*large.runs, budget=AMPLE_MEGABYTES)
+            ratio = whole.cpu_seconds / _measure(*small.runs).cpu_seconds
+            print(f"{name}, with no temporary files: {ratio:.3g} times the time, in {whole.megabytes:.0f} MB")
 
 
 def _many_steps(bench: Bench) -> None:
