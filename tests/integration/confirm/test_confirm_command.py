@@ -240,7 +240,7 @@ def test_names_from_a_trace_stay_data(bench):
     assert done.returncode == 1
     assert "\x1b" not in done.stdout + done.stderr
     script = ast.parse((bench.elsewhere / "firstdiff-confirm" / "reproduce.py").read_text())
-    constants = {node.targets[0].id: node.value for node in script.body if isinstance(node, ast.Assign)}
+    constants = {ast.unparse(node.targets[0]): node.value for node in script.body if isinstance(node, ast.Assign)}
     assert constants["OP"].value == name
 
 
