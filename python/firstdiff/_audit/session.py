@@ -32,7 +32,7 @@ _MOST_RECORDS_OF_AN_OP = 32
 # Where no step ends, the first steps must end all the same.
 _MOST_OPS_OF_A_STEP = 2_000_000
 _SECONDS_BETWEEN_TALLIES = 5
-_MOST_SAMPLE_GAIN, _HIGHEST_RAISED_RATE = 20, 0.2
+_MOST_SAMPLE_GAIN, _HIGHEST_RAISED_RATE = 50, 0.5
 
 
 @dataclass(frozen=True)
@@ -100,10 +100,14 @@ class Session(_events.Subscriber):
             self._hook.listen(1 if self.is_thorough else self._sample_rate(), not self.is_thorough)
 
     def _sample_rate(self) -> float:
-        """Hearing an op costs even if it is not sampled, so a low rate is a higher one in only some of the steps."""
+        """Hearing an op costs even if it is not sampled, so a low rate is a higher one in one step of each `gain`.
+
+        That is the first that it can be, for a short job's sake, and then any, so as not to keep time with the job.
+        """
         rate = self._options.rate
         gain = min(_MOST_SAMPLE_GAIN, int(_HIGHEST_RAISED_RATE / rate) or 1) if rate and self._step else 1
-        return rate * gain if hash((self._step,)) % gain == 0 else 0
+        block, place = divmod(self._step - (self._options.end_step or 0), gain)
+        return rate * gain if place == (block and hash((block,)) % gain) else 0
 
     def _stop(self) -> None:
         """It leaves the callback in place: removing it takes a lock, which a fork may have left taken."""
@@ -357,8 +361,8 @@ class Session(_events.Subscriber):
         if self._thread.optimizer != id(optimizer):
             return
         updates, self._thread.updates, self._thread.optimizer = self._thread.updates, None, 0
-        with self._safely("optimizer.step"):
-            if updates and updates.place:
+        if updates and updates.place:
+            with self._safely("optimizer.step"):
                 record = updates.measurement()
                 self._write(record, suspicion_of(record), updates.place, updates.saved)
         self._end_step()

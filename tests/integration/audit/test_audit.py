@@ -134,6 +134,14 @@ def test_a_flipped_bit_in_the_jobs_call_or_in_the_hooks_repeat_is_found(op, tmp_
     assert report["audit"]["sampled"] >= 8
 
 
+@pytest.mark.stacks
+def test_a_low_rate_is_that_share_of_the_ops_from_the_first_sampled_step_on():
+    job = "import sys, torch\nw = torch.ones(4, requires_grad=True)\no = torch.optim.SGD([w])\n"
+    job += "for _ in range(int(sys.argv[1])): w.sum().backward(); [w.grad.neg() for _ in range(200)]; o.step()"
+    counts = [audit(jobs.python("-c", job, steps), "--sample", "1%")[0]["audit"]["sampled"] for steps in (4, 503)]
+    assert counts == [pytest.approx(100, rel=0.3), pytest.approx(1000, rel=0.15)]
+
+
 def test_the_page_and_the_packet_hold_the_findings(faulty):
     report, _, folder = faulty
     assert "def train(layer" in (folder / "html").read_text()
