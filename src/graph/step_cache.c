@@ -137,16 +137,19 @@ void fd_run_view_trim(fd_run_view *run_view, fd_run_view *other, int64_t current
             !is_among(&far, graph->number)) {
             far.numbers[far.count++] = graph->number;
         }
-        bytes += graph->step.arena.bytes;
-        used_bytes += graph->was_used ? graph->step.arena.bytes : 0;
+        /* A step that is loaded again can add repeats to a finding. So when steps are dropped
+         * depends neither on a small budget, nor on how many the cores have prepared. */
+        const size_t own_bytes = graph->number <= current_step ? graph->step.arena.bytes : 0;
+        bytes += own_bytes;
+        used_bytes += graph->was_used ? own_bytes : 0;
         graph->was_used = false;
     }
     /* Trim long before the budget is reached: memory that is reused soon is still in the CPU's
      * cache. */
-    if (bytes <= run_view->budget / 16) {
+    if (bytes <= fd_search_budget(run_view) / 16) {
         return;
     }
-    far.count = used_bytes <= run_view->budget ? far.count : 0;
+    far.count = used_bytes <= fd_search_budget(run_view) ? far.count : 0;
     for (size_t i = 0; graph_at(run_views, i); i++) {
         fd_step_graph *graph = graph_at(run_views, i);
 
