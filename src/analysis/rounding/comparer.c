@@ -138,8 +138,22 @@ static fd_step_outcome compare_step_after_fault(value_search *search, int64_t st
     return outcome_of_fault(judge);
 }
 
-/* The walk has shown that all results agree to the bit before its first finding. Judging those
- * steps only teaches names and sites, for which the first few and the last few do. */
+static bool results_agree(const fd_run_view views[2], int64_t step) {
+    bool agree = views[0].traces.count == views[1].traces.count;
+    for (size_t i = 0; agree && i < views[0].traces.count; i++) {
+        const fd_step_entry *a = fd_step_entry_of(views[0].traces.items[i], step);
+        const fd_step_entry *b = fd_step_entry_of(views[1].traces.items[i], step);
+        agree = a && b && a->summary.ending == FD_STEPPED && b->summary.ending == FD_STEPPED;
+        for (int role = FD_LOSS; agree && role < FD_ROLE_COUNT; role++) {
+            agree =
+                role == FD_MODULE_OUTPUT || a->summary.digests[role] == b->summary.digests[role];
+        }
+    }
+    return agree;
+}
+
+/* Judging steps that agree to the bit, before the walk's first finding, only teaches names and
+ * sites. The first few and the last few do for that. */
 static bool is_known_to_pass(value_search *search, int64_t step) {
     const fd_analysis *analysis = search->layouts.analysis;
     const fd_report *by_ops = analysis->by_ops;
@@ -149,7 +163,7 @@ static bool is_known_to_pass(value_search *search, int64_t step) {
     for (size_t i = 0; is_known && i < by_ops->findings.count; i++) {
         is_known = step + EQUAL_STEPS_JUDGED < by_ops->findings.items[i].step;
     }
-    return is_known;
+    return is_known && results_agree(analysis->run_views, step);
 }
 
 static fd_step_outcome compare_step(void *context, int64_t step) {
