@@ -38,7 +38,8 @@ class Result:
 
     @property
     def origins(self) -> int:
-        return sum(finding["kind"] != "rounding" for finding in self.auto["findings"])
+        """A healthy twin may be undecided by itself, so only faults count."""
+        return sum(finding["kind"] == "fault" for finding in self.auto["findings"])
 
     @property
     def is_found_by_fixed(self) -> bool:

@@ -67,7 +67,10 @@ static choice_sites find_sites(fd_arena *scratch, const fd_nodes *live) {
 static double error_by_sketch(const choice_site *a, const choice_site *b) {
     double worst = a->results.count == b->results.count ? 0 : NAN;
     for (size_t i = 0; i < a->results.count && !isnan(worst); i++) {
-        worst = fd_worse(worst, fd_relative_error(a->results.items[i], b->results.items[i]));
+        const fd_access *const two[] = {a->results.items[i], b->results.items[i]};
+        /* Two flips of whole numbers can cancel in a sketch. */
+        const double least = fd_values_differ(two[0], two[1]) ? FD_ERROR_FLOOR : 0;
+        worst = fd_worse(fd_worse(worst, least), fd_relative_error(two[0], two[1]));
     }
     return worst;
 }
