@@ -71,7 +71,10 @@ fd_producers fd_find_producers(fd_arena *arena, const fd_node *mark, const fd_ma
         const fd_use shown = op->site->kind == FD_MARK ? FD_READS
                              : op->collective          ? FD_WILL_RECEIVE
                                                        : FD_WRITES;
-        if (fd_map_get(agreeing, (uintptr_t)node) && uses_wanted(op, shown, &storages)) {
+        /* Gradients may lie side by side in one buffer, and none is made from another. */
+        const bool is_neighbour = role == FD_GRADIENT && op->site->role == FD_GRADIENT;
+        if (!is_neighbour && fd_map_get(agreeing, (uintptr_t)node) &&
+            uses_wanted(op, shown, &storages)) {
             set_storages(arena, op, shown, &storages, SETTLED);
             producers.last_agreeing =
                 producers.last_agreeing || shown == FD_WRITES ? producers.last_agreeing : node;
