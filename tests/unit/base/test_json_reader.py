@@ -30,7 +30,7 @@ PIECES = [*'{}[],:"\\-+.eE01 \n\tu', "null", "true", "NaN", "Infinity", "\\u00e9
 @pytest.fixture(scope="module")
 def read(tmp_path_factory):
     driver = tmp_path_factory.mktemp("json") / "driver"
-    names = ["arena", "error", "input_stream", "json_reader", "text"]
+    names = ["arena", "error", "input_stream", "json_reader", "paging", "spill", "text"]
     sources = [ROOT / f"src/base/{name}.c" for name in names]
     flags = ["-std=c11", "-D_GNU_SOURCE", f"-I{ROOT}/src", f"-I{ROOT}/include"]
     subprocess.run(["cc", *flags, HERE / "json_driver.c", *sources, "-lz", "-lm", "-o", driver], check=True)
