@@ -93,9 +93,15 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
 /* A tensor of up to this many elements that no weight has touched is taken for Python's numbers,
  * such as clock readings, where it lies beside a value that is read out. Chosen. */
 #define FD_MOST_PACKED_NUMBERS 16
+
 /* Rounding against faults. "Healthy" means the healthy pairs of bench/rounding.py with seeds 0 to
  * 2, on which these were set. docs/reference/benchmarks.md has the results on another seed, and on
  * other models. */
+
+/* Of the steps that agree to the bit before the walk's first finding, so many are judged at either
+ * end. They only teach which code has passed, and few loops take longer to run all theirs. Chosen.
+ */
+#define FD_EQUAL_STEPS_JUDGED 16
 
 /* The least error that a step is taken to have, in epsilons of its shortest dtype. One rounding
  * errs by at most half an epsilon, and by about a quarter on average. */
@@ -246,6 +252,10 @@ static inline double fd_noise_share_of_matrix(double rounding) { return 0.25 + 3
 /* Rounding of relative size e may send this many times e of the tokens to other experts. Chosen:
  * with a hundred experts, the two at the cut are about a fiftieth of their spread apart. */
 #define FD_FLIPS_FOR_AN_ERROR 50.0
+
+/* Early layers that agree say nothing of the rest. So two passes are judged only if a layer that is
+ * compared lies at least this far through the outputs. Chosen: the second half. */
+#define FD_LEAST_COMPARED_DEPTH 0.5
 
 /* Fewer equal tokens in the middle of a text may be chance. Chosen. */
 #define FD_FEWEST_MATCHED_TOKENS 4

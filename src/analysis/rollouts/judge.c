@@ -186,7 +186,6 @@ static void compare(fd_token_comparison *comparison) {
             comparison->last = layer;
         }
     }
-    /* Early layers that agree say nothing of the rest. */
     if (comparison->last != FD_NO_LAYER && comparison->last >= layers->first_late &&
         FD_JUMP_LIMIT * comparison->weight_error <= FD_LARGEST_JUDGED_ERROR) {
         comparison->kind = FD_KIND_ROUNDING;

@@ -274,7 +274,8 @@ static fd_layers *list_layers(fd_arena *arena, const pairing *state) {
                            .is_positional = a->is_positional && b->is_positional});
         fd_map_put(arena, &layers->modules, fd_hash_string(a->node->op->site->module),
                    layers->list.count);
-        layers->first_late += 2 * (i + 1) < state->sides[1]->outputs.count;
+        layers->first_late +=
+            (double)(i + 1) < FD_LEAST_COMPARED_DEPTH * (double)state->sides[1]->outputs.count;
     }
     return layers;
 }

@@ -249,7 +249,7 @@ typedef struct fd_layer {
 typedef struct fd_layers {
     FD_VECTOR(fd_layer) list; /* in side 1's order */
     fd_map modules;           /* by the hash of side 0's module: indices into `list`, from 1 */
-    size_t first_late;        /* the first that lies in the second half of side 1's pass */
+    size_t first_late;        /* the first at FD_LEAST_COMPARED_DEPTH of side 1's pass */
 } fd_layers;
 
 /* What the stages share. `scratch` lasts for one step. */

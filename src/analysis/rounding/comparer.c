@@ -7,8 +7,6 @@
 #include "analysis/rollouts/by_token.h"
 #include "analysis/rounding/rounding.h"
 
-enum { EQUAL_STEPS_JUDGED = 16 };
-
 typedef struct value_search {
     fd_layout_search layouts;
     fd_rounding_judge judge;
@@ -157,11 +155,11 @@ static bool results_agree(const fd_run_view views[2], int64_t step) {
 static bool is_known_to_pass(value_search *search, int64_t step) {
     const fd_analysis *analysis = search->layouts.analysis;
     const fd_report *by_ops = analysis->by_ops;
-    bool is_known = search->steps_met++ >= EQUAL_STEPS_JUDGED && by_ops && by_ops->findings.count &&
-                    !by_ops->lacking.count && !analysis->options->ignored.count &&
-                    !(analysis->options->tolerance > 0);
+    bool is_known = search->steps_met++ >= FD_EQUAL_STEPS_JUDGED && by_ops &&
+                    by_ops->findings.count && !by_ops->lacking.count &&
+                    !analysis->options->ignored.count && !(analysis->options->tolerance > 0);
     for (size_t i = 0; is_known && i < by_ops->findings.count; i++) {
-        is_known = step + EQUAL_STEPS_JUDGED < by_ops->findings.items[i].step;
+        is_known = step + FD_EQUAL_STEPS_JUDGED < by_ops->findings.items[i].step;
     }
     return is_known && results_agree(analysis->run_views, step);
 }
