@@ -177,24 +177,24 @@ static void add_arguments(const replay *state, const fd_op *op) {
 
 static void add_context(const replay *state, const fd_op *op) {
     const uint64_t position_op = fd_mix(op->serial, (uint64_t)state->step);
-    if (op->draw) {
+    if (op->extras->draw) {
         fd_call_draw(state->call,
                      &(fd_draw){.state_before = position_op, .state_after = position_op + 1});
     }
-    if (op->collective) {
-        fd_call_launch(
-            state->call,
-            &(fd_launch){.pattern = op->collective->pattern,
-                         .group = fd_recorder_string(state->recorder, op->collective->group),
-                         .group_size = (uint32_t)state->settings.ranks,
-                         .group_rank = (uint32_t)state->rank,
-                         .peer = op->collective->peer,
-                         .visible_wait =
-                             op->collective->visible_wait || state->settings.has_visible_waits});
+    if (op->extras->collective) {
+        fd_call_launch(state->call,
+                       &(fd_launch){.pattern = op->extras->collective->pattern,
+                                    .group = fd_recorder_string(state->recorder,
+                                                                op->extras->collective->group),
+                                    .group_size = (uint32_t)state->settings.ranks,
+                                    .group_rank = (uint32_t)state->rank,
+                                    .peer = op->extras->collective->peer,
+                                    .visible_wait = op->extras->collective->visible_wait ||
+                                                    state->settings.has_visible_waits});
     }
     const uint64_t calls_before = (uint64_t)state->step << 10;
-    fd_call_belongs(state->call, op->module_call ? calls_before + op->module_call : 0, op->loader,
-                    state->serials[op->link]);
+    fd_call_belongs(state->call, op->module_call ? calls_before + op->module_call : 0,
+                    op->extras->loader, state->serials[op->link]);
 }
 
 static void write_result(const replay *state, const fd_op *op, const fd_access *access,
@@ -227,7 +227,7 @@ static void run_op(replay *state, const fd_op *op, uint32_t tags) {
         const uint64_t pick = fd_mix(op->serial, (uint64_t)state->step);
         site = state->computing_sites.items[pick % state->computing_sites.count];
     }
-    tags |= op->draw && site->phase != FD_SETUP ? OWN_DATA : 0;
+    tags |= op->extras->draw && site->phase != FD_SETUP ? OWN_DATA : 0;
     if (state->settings.is_light && site->kind != FD_MARK && site->kind != FD_LAUNCH) {
         run_unrecorded(state, op, tags);
         return;
@@ -252,8 +252,9 @@ static void run_op(replay *state, const fd_op *op, uint32_t tags) {
         }
     }
     state->serials[op->serial] = fd_call_end(state->call, op->threw);
-    for (uint32_t i = 0; op->collective && i < op->access_count; i++) {
-        if (op->accesses[i].use == FD_WILL_RECEIVE && op->collective->pattern == FD_ELEMENTWISE) {
+    for (uint32_t i = 0; op->extras->collective && i < op->access_count; i++) {
+        if (op->accesses[i].use == FD_WILL_RECEIVE &&
+            op->extras->collective->pattern == FD_ELEMENTWISE) {
             reduce(state, &op->accesses[i], op->serial);
         }
     }

@@ -69,11 +69,11 @@ static final_mark note_mark(fd_arena *arena, fd_value *value) {
     const fd_access *access = value->access;
     const fd_step_graph *graph = value->node->graph;
     const char *dot = strrchr(site->name, '.');
-    const bool is_written_earlier = !value->previous_write && access->earlier_step >= 0;
+    const bool is_written_earlier = !value->previous_write && access->steps_back;
     /* A model may be left with its shards gathered in one run, and not in the other. */
     const uint64_t form = fd_mix(value->position, access->layout->global_shape != NULL);
     const int64_t written_step =
-        is_written_earlier ? access->earlier_step + graph->trace->run_view->shift : graph->number;
+        is_written_earlier ? graph->number - access->steps_back : graph->number;
     return (final_mark){
         .address = {graph->number, (size_t)(value - graph->values)},
         .name = fd_mix(fd_mix(fd_state_name(value->node), fd_state_owner(value->node)), form),

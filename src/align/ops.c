@@ -117,7 +117,7 @@ static contents contents_of(const fd_map *state_names, const fd_node *node) {
                                  fd_map_get(state_names, memory_key(access)));
         }
     }
-    found.may_agree_by_chance = !reads || op->draw;
+    found.may_agree_by_chance = !reads || op->extras->draw;
     return found;
 }
 

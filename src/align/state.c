@@ -335,7 +335,7 @@ fd_value *fd_untrained_counterpart(const fd_value *parameter) {
     fd_step_graph *graph = shared->node->graph;
     /* An update by hand comes after the optimizer's, and so in the next step. */
     const fd_step_graph *next = fd_load_step(graph->trace, graph->number + 1);
-    if (next && fd_map_get(&next->last_writes, shared->access->storage)) {
+    if (next && fd_last_write(next, shared->access->storage)) {
         return NULL;
     }
     for (size_t i = graph->value_count; i-- > 0;) {

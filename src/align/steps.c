@@ -273,8 +273,7 @@ static const fd_value *first_update(const fd_step_graph *graph, const fd_value *
     const fd_values *parameters = &graph->marked[FD_PARAMETER];
     for (const fd_value *read = graph->values; read < graph->values + graph->value_count; read++) {
         const uint64_t storage = read->access->storage;
-        const uint64_t last = is_forward_read(read) ? fd_map_get(&graph->last_writes, storage) : 0;
-        const fd_value *write = last ? &graph->values[last - 1] : NULL;
+        const fd_value *write = is_forward_read(read) ? fd_last_write(graph, storage) : NULL;
         if (!write || write->node->op->site->phase != FD_OPTIMIZER) {
             continue;
         }
@@ -296,8 +295,8 @@ static bool keeps_weight(const fd_value *loss, const fd_value *next_loss, const 
          read < (next_loss ? next_loss : loss); read++) {
         if (is_forward_read(read) && fd_same_value(read->access, weight->access) &&
             read->node->op->site->name_hash == weight->node->op->site->name_hash) {
-            const uint64_t last = fd_map_get(&graph->last_writes, read->access->storage);
-            return next_loss || !last || &graph->values[last - 1] < loss;
+            const fd_value *last = fd_last_write(graph, read->access->storage);
+            return next_loss || !last || last < loss;
         }
     }
     return false;

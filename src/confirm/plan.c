@@ -12,8 +12,10 @@ static void target_op(fd_confirmation *confirmation, int side, fd_part part, con
     const fd_step *step = &confirmation->steps[side];
     fd_saved_op *saved_op = &confirmation->reruns[side].saved_ops[part];
     fd_target *target = &confirmation->reruns[side].dump_request.targets[part];
-    *saved_op = (fd_saved_op){
-        .site = op->site, .step = step->number, .serial = op->serial, .draws = op->draw != NULL};
+    *saved_op = (fd_saved_op){.site = op->site,
+                              .step = step->number,
+                              .serial = op->serial,
+                              .draws = op->extras->draw != NULL};
     *target = (fd_target){.step = (uint64_t)step->number, .key = fd_site_key(op->site)};
     for (const fd_op *earlier = step->ops; earlier <= op; earlier++) {
         target->occurrence += fd_site_key(earlier->site) == target->key;

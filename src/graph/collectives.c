@@ -58,7 +58,7 @@ static const char *listed_ranks(const fd_process *process, const char *name) {
 static const fd_group *group_of(const fd_node *launch) {
     const fd_rank_trace *trace = fd_trace_of(launch);
     fd_run_view *run_view = trace->run_view;
-    const char *name = launch->op->collective->group;
+    const char *name = launch->op->extras->collective->group;
     const uint64_t own_key = fd_mix((uintptr_t)trace, (uintptr_t)name);
     uint64_t number = fd_map_get(&run_view->group_numbers, own_key);
     if (!number) {
@@ -82,7 +82,7 @@ static bool has_one_source(const fd_collective *collective) {
 }
 
 fd_rank_traces fd_sources_of_launch(const fd_node *launch) {
-    const fd_collective *collective = launch->op->collective;
+    const fd_collective *collective = launch->op->extras->collective;
     const fd_group *group = group_of(launch);
     const fd_rank_traces *members = &group->in_group_order;
     if (members->count != collective->group_size || collective->group_rank >= members->count ||
@@ -98,7 +98,7 @@ fd_rank_traces fd_sources_of_launch(const fd_node *launch) {
 }
 
 size_t fd_contributor_count(const fd_node *launch) {
-    const fd_collective *collective = launch->op->collective;
+    const fd_collective *collective = launch->op->extras->collective;
     return has_one_source(collective) ? 1 : collective->group_size;
 }
 
@@ -128,17 +128,18 @@ static fd_node *find_launch(const fd_node *launch, fd_rank_trace *trace, size_t 
     if (!graph->launches.capacity) {
         fd_map_reserve(&graph->step.arena, &graph->launches, 1);
         for (size_t i = 0; i < graph->step.op_count; i++) {
-            const fd_collective *collective = graph->step.ops[i].collective;
+            const fd_collective *collective = graph->step.ops[i].extras->collective;
             if (collective) {
                 fd_map_put(&graph->step.arena, &graph->launches, collective_key(collective), i + 1);
             }
         }
     }
-    const fd_collective *wanted = launch->op->collective;
+    const fd_collective *wanted = launch->op->extras->collective;
     const uint64_t index = fd_map_get(&graph->launches, collective_key(wanted));
     fd_node *member = index ? &graph->nodes[index - 1] : NULL;
-    const bool is_other_receiver = member && has_one_source(wanted) &&
-                                   member->op->collective->group_rank != (uint32_t)wanted->peer;
+    const bool is_other_receiver =
+        member && has_one_source(wanted) &&
+        member->op->extras->collective->group_rank != (uint32_t)wanted->peer;
     return is_other_receiver ? NULL : member;
 }
 

@@ -11,16 +11,16 @@
 enum { MOST_STEPS_BACK = 64, MOST_TRIES = 1 << 17 };
 
 static fd_value *last_write_before_step(const fd_value *latest, fd_sources *sources) {
-    const int64_t step = latest->access->earlier_step;
+    const int64_t step = fd_earlier_step(latest);
     if (step < 0) {
         return NULL;
     }
     fd_rank_trace *trace = fd_trace_of(latest->node);
     const fd_step_graph *graph = fd_load_step(trace, step + trace->run_view->shift);
-    const uint64_t index = graph ? fd_map_get(&graph->last_writes, latest->access->storage) : 0;
-    sources->is_lost |= !index;
+    fd_value *write = graph ? fd_last_write(graph, latest->access->storage) : NULL;
+    sources->is_lost |= !write;
     sources->is_cut_off |= !graph;
-    return index ? &graph->values[index - 1] : NULL;
+    return write;
 }
 
 /* Takes the write's bytes from those still wanted. Returns whether it had any of them. */

@@ -78,15 +78,38 @@ static void number_siblings(fd_value *values, uint32_t count) {
     }
 }
 
-static void index_graph(fd_step_graph *graph) {
-    fd_arena *arena = &graph->step.arena;
-    size_t total = 0;
-    for (size_t i = 0; i < graph->step.op_count; i++) {
-        total += graph->step.ops[i].access_count;
+/* NULL if the storage is not among the latest. */
+static uint32_t *last_new_write(const fd_step_graph *graph, uint64_t storage) {
+    const uint64_t age = graph->step.highest_storage - storage;
+    return age < graph->step.write_count ? &graph->last_new_writes[age] : NULL;
+}
+
+fd_value *fd_last_write(const fd_step_graph *graph, uint64_t storage) {
+    const uint32_t *last = last_new_write(graph, storage);
+    const uint64_t number = last ? *last : fd_map_get(&graph->last_old_writes, storage);
+    return number ? &graph->values[number - 1] : NULL;
+}
+
+/* Makes the graph's latest value the last write to its storage, and returns the one that was. */
+static fd_value *add_write(fd_step_graph *graph, uint64_t storage) {
+    uint32_t *last = last_new_write(graph, storage);
+    const uint64_t number =
+        last ? *last
+             : fd_map_put(&graph->step.arena, &graph->last_old_writes, storage, graph->value_count);
+    if (last) {
+        *last = (uint32_t)graph->value_count;
     }
-    fd_map_reserve(arena, &graph->last_writes, graph->step.op_count / 2);
+    return number ? &graph->values[number - 1] : NULL;
+}
+
+__attribute__((flatten)) static void index_graph(fd_step_graph *graph) {
+    fd_arena *arena = &graph->step.arena;
+    if (graph->step.access_count >= UINT32_MAX) {
+        fd_throw_oom();
+    }
+    graph->last_new_writes = FD_NEW(arena, uint32_t, graph->step.write_count);
     graph->nodes = fd_take_room(arena, graph->step.op_count, sizeof(fd_node));
-    graph->values = fd_take_room(arena, total, sizeof(fd_value));
+    graph->values = fd_take_room(arena, graph->step.access_count, sizeof(fd_value));
     for (size_t i = 0; i < graph->step.op_count; i++) {
         const fd_op *op = &graph->step.ops[i];
         fd_node *node = &graph->nodes[i];
@@ -94,13 +117,11 @@ static void index_graph(fd_step_graph *graph) {
         for (uint32_t a = 0; a < op->access_count; a++) {
             const fd_access *access = &op->accesses[a];
             fd_value *value = &graph->values[graph->value_count++];
-            const uint64_t previous =
-                access->use == FD_WRITES && access->storage
-                    ? fd_map_put(arena, &graph->last_writes, access->storage, graph->value_count)
-                    : fd_map_get(&graph->last_writes, access->storage);
             *value = (fd_value){.access = access,
                                 .node = node,
-                                .previous_write = previous ? &graph->values[previous - 1] : NULL};
+                                .previous_write = access->use == FD_WRITES && access->storage
+                                                      ? add_write(graph, access->storage)
+                                                      : fd_last_write(graph, access->storage)};
             if (op->site->kind == FD_MARK || op->site->role == FD_READ_OUT) {
                 FD_PUSH(arena, graph->marked[op->site->role], value);
             }
@@ -247,6 +268,14 @@ void fd_set_seen(const fd_value *value) {
     const size_t index = (size_t)(value - graph->values);
     FD_ASSERT(index < graph->value_count);
     cache_slot->seen[index / 8] |= 1U << (index % 8);
+}
+
+fd_race_marks *fd_edit_race_marks(const fd_node *node) {
+    fd_step_graph *graph = node->graph;
+    if (!graph->race_marks) {
+        graph->race_marks = FD_NEW(&graph->step.arena, fd_race_marks, graph->step.op_count);
+    }
+    return &graph->race_marks[fd_index_of(node)];
 }
 
 uint64_t fd_content_key(const fd_access *access) {

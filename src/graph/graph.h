@@ -19,11 +19,13 @@ typedef struct fd_value {
     struct fd_value *previous_write; /* to its storage, within the step */
     uint32_t position;               /* among the op's tensors of this slot and use */
     uint32_t siblings;               /* how many of those there are */
-    /* The rest is scratch space for the walk in analysis/ops. */
-    struct fd_value *downstream;
-    struct fd_ancestry *ancestry;
-    double error;
 } fd_value;
+
+/* What the walk in analysis/ops notes about a value. */
+typedef struct fd_link {
+    fd_value *downstream; /* the next on the way to training state */
+    double error;
+} fd_link;
 
 typedef FD_VECTOR(fd_value *) fd_values;
 
@@ -34,13 +36,16 @@ typedef struct fd_node {
     struct fd_node *partner; /* read it with fd_partner */
 
     uint32_t call_number; /* read it with fd_call_number */
-
-    bool is_blamed;
-    uint64_t stamp;
-    uint64_t raced_launch;   /* the serial of a launch in flight whose buffer it uses */
-    uint64_t first_racer;    /* for a launch, the serial of the first such op */
-    uint64_t stream_race[2]; /* the serials of the two ops that show a wait which it lacks */
+    uint32_t stamp : 31;
+    bool is_blamed : 1;
 } fd_node;
+
+/* The races that an op is in, by serials. */
+typedef struct fd_race_marks {
+    uint64_t raced_launch;   /* a launch in flight whose buffer it uses */
+    uint64_t first_racer;    /* for a launch, the first such op */
+    uint64_t stream_race[2]; /* the two ops that show a wait which it lacks */
+} fd_race_marks;
 
 /* One step of one process. */
 typedef struct fd_step_graph {
@@ -53,14 +58,20 @@ typedef struct fd_step_graph {
     fd_value *values;
     size_t value_count;
     fd_values marked[FD_ROLE_COUNT];
-    fd_map last_writes;      /* by storage; indices into `values`, from 1 */
+    /* Indices into `values`, from 1. Storages are numbered as they are made, so an array has the
+     * latest, down from the step's highest, and a map the others. */
+    uint32_t *last_new_writes;
+    fd_map last_old_writes;
     fd_map contents;         /* every value that it holds, filled on demand */
     fd_map results;          /* by content: their storage from 1, or all ones; filled on demand */
     fd_map launches;         /* filled on demand */
     fd_map indexed_storages; /* these two: see write_index.c */
     FD_VECTOR(struct fd_write_index) write_indexes;
     uint8_t *plain; /* one for each value, or NULL; see analysis/ops/plain.c */
-    bool has_links; /* a value has a `downstream` or an `ancestry` */
+    /* These three are NULL until one of their items is set. */
+    fd_link *links;                  /* one for each value */
+    struct fd_ancestry **ancestries; /* one for each value; see analysis/ops/code_path.c */
+    fd_race_marks *race_marks;       /* one for each node */
     bool is_aligned;
     bool races_are_marked;
     bool was_used; /* since the end of the last step */
@@ -137,6 +148,33 @@ void fd_load_both_steps(fd_rank_trace *trace, int64_t number);
 /* Tests a step's checksums, until the run view has read enough for that to take a while. */
 void fd_verify_step(fd_rank_trace *trace, int64_t number);
 
+/* The step's last write to a storage, or NULL. */
+fd_value *fd_last_write(const fd_step_graph *graph, uint64_t storage);
+
+/* The last step before the value's own that wrote its storage, in the run's own count; -1 if none
+ * did. */
+static inline int64_t fd_earlier_step(const fd_value *value) {
+    const uint32_t steps_back = value->access->steps_back;
+    return steps_back ? value->node->graph->step.number - steps_back : -1;
+}
+
+static inline fd_link fd_link_of(const fd_value *value) {
+    const fd_step_graph *graph = value->node->graph;
+    return graph->links ? graph->links[value - graph->values] : (fd_link){0};
+}
+
+static inline fd_value *fd_downstream(const fd_value *value) {
+    return fd_link_of(value).downstream;
+}
+
+static inline fd_link *fd_edit_link(const fd_value *value) {
+    fd_step_graph *graph = value->node->graph;
+    if (!graph->links) {
+        graph->links = FD_NEW(&graph->step.arena, fd_link, graph->value_count);
+    }
+    return &graph->links[value - graph->values];
+}
+
 static inline bool fd_was_seen(const fd_value *value) {
     const fd_step_graph *graph = value->node->graph;
     const uint8_t *seen = graph->cache_slot->seen;
@@ -182,6 +220,13 @@ static inline bool fd_is_in_helper(const fd_node *node) {
 static inline size_t fd_index_of(const fd_node *node) {
     return (size_t)(node - node->graph->nodes);
 }
+
+static inline fd_race_marks fd_race_marks_of(const fd_node *node) {
+    return node->graph->race_marks ? node->graph->race_marks[fd_index_of(node)]
+                                   : (fd_race_marks){0};
+}
+
+fd_race_marks *fd_edit_race_marks(const fd_node *node);
 
 static inline bool fd_node_is(const fd_node *node, fd_op_class op_class) {
     return fd_has_class(&node->op->site->classes, op_class);

@@ -29,11 +29,15 @@ size_t fd_search_budget(const fd_run_view *run_view) {
 }
 
 static void clear_dangling_links(const fd_step_graph *graph) {
-    for (size_t i = 0; i < graph->value_count; i++) {
-        fd_value *value = &graph->values[i];
-        value->ancestry = NULL;
-        if (value->downstream && !value->downstream->node->graph->stays) {
-            value->downstream = NULL;
+    if (graph->ancestries) {
+        memset((void *)graph->ancestries, 0, graph->value_count * sizeof(struct fd_ancestry *));
+    }
+    for (size_t i = 0; graph->links && i < graph->value_count; i++) {
+        fd_value **downstream = &graph->links[i].downstream;
+        const bool is_own = (uintptr_t)*downstream - (uintptr_t)graph->values <
+                            graph->value_count * sizeof(fd_value);
+        if (*downstream && !is_own && !(*downstream)->node->graph->stays) {
+            *downstream = NULL;
         }
     }
 }
@@ -69,7 +73,7 @@ static void drop_graphs(fd_run_view *const run_views[2]) {
     for (size_t i = 0; graph_at(run_views, i); i++) {
         fd_step_graph *graph = graph_at(run_views, i);
 
-        if (graph->stays && graph->has_links) {
+        if (graph->stays) {
             clear_dangling_links(graph);
         }
     }

@@ -49,8 +49,7 @@ static const fd_write_index *index_for(const fd_value *write) {
     const uint64_t storage = write->access->storage;
     uint64_t number = fd_map_get(&graph->indexed_storages, storage);
     if (!number) {
-        const fd_write_index index =
-            build_index(arena, &graph->values[fd_map_get(&graph->last_writes, storage) - 1]);
+        const fd_write_index index = build_index(arena, fd_last_write(graph, storage));
         FD_PUSH(arena, graph->write_indexes, index);
         number = graph->write_indexes.count;
         fd_map_put(arena, &graph->indexed_storages, storage, number);

@@ -78,14 +78,14 @@ typedef struct fd_access {
     const fd_layout *layout;
     uint64_t storage; /* 0 if it has none */
     int64_t offset;
-    int64_t earlier_step; /* the last earlier step that wrote the storage; -1 if none did */
     uint64_t digest;
     const uint8_t *values; /* read with fd_access_fingerprint */
+    uint32_t steps_back;   /* to the last earlier step that wrote the storage; 0 if none did */
     uint8_t slot;
-    uint8_t use;         /* fd_use */
-    uint8_t evidence;    /* fd_evidence */
-    bool is_reused;      /* the fingerprint was taken a few ops earlier, and not read again */
-    bool has_table_rows; /* only those were read, and the evidence is FD_NOT_READ */
+    uint8_t use;             /* fd_use */
+    uint8_t evidence;        /* fd_evidence */
+    bool is_reused : 1;      /* the fingerprint was taken a few ops earlier, and not read again */
+    bool has_table_rows : 1; /* only those were read, and the evidence is FD_NOT_READ */
 } fd_access;
 
 /* What the `values` of such an access point to: hashes of the rows that an op took from a table. */
@@ -155,25 +155,31 @@ typedef struct fd_stream_order {
     const fd_memory *memory; /* one for each access */
 } fd_stream_order;
 
-typedef struct fd_op {
-    const fd_site *site;
-    uint64_t serial;
-    uint64_t link; /* the serial of a backward op's forward op, or of a wait's launch; or 0 */
-    uint64_t module_call;
+/* What few ops have. The others share one that is all zeros. */
+typedef struct fd_op_extras {
     uint64_t loader;
-    uint64_t microseconds; /* when it ended, since the recording began */
-    const fd_argument *arguments;
-    const fd_access *accesses;
-    uint32_t argument_count;
-    uint32_t access_count;
     const fd_draw *draw;             /* or NULL */
     const fd_collective *collective; /* of a launch, else NULL */
     const fd_stream_order *order;    /* if it uses a GPU's memory or pinned memory, else NULL */
     const uint8_t *rows;             /* read with fd_rows_of */
     uint32_t row_bytes;
-    bool threw;
-    bool inferred;      /* a wait that we did not see */
-    bool reads_weights; /* or something computed from them; false in formats 1 and 2 */
+} fd_op_extras;
+
+/* A step may have millions of ops and accesses, so each byte of these two counts. */
+typedef struct fd_op {
+    const fd_site *site;
+    uint64_t serial;
+    uint64_t link; /* the serial of a backward op's forward op, or of a wait's launch; or 0 */
+    uint64_t module_call;
+    uint64_t microseconds; /* when it ended, since the recording began */
+    const fd_argument *arguments;
+    const fd_access *accesses;
+    const fd_op_extras *extras;
+    uint32_t access_count;
+    uint32_t argument_count : 29; /* a chunk has fewer bytes than that */
+    bool threw : 1;
+    bool inferred : 1;      /* a wait that we did not see */
+    bool reads_weights : 1; /* or something computed from them; false in formats 1 and 2 */
 } fd_op;
 
 typedef struct fd_step {
@@ -181,6 +187,9 @@ typedef struct fd_step {
     int64_t number;
     fd_op *ops; /* serials are consecutive */
     size_t op_count;
+    size_t access_count;
+    size_t write_count;
+    uint64_t highest_storage; /* of those that are written */
 } fd_step;
 
 /* What a step holds, in figures that can be read without its ops. */

@@ -8,7 +8,7 @@ fd_rows fd_rows_of(const fd_op *op) {
                                    [FD_LAST_ROWS] = sizeof(fd_row),
                                    [FD_SAME_ROWS] = 1,
                                    [FD_CHOICES] = sizeof(fd_choice)};
-    fd_cursor record = {op->rows, op->row_bytes, false};
+    fd_cursor record = {op->extras->rows, op->extras->row_bytes, false};
     fd_rows rows = {.kind = fd_take_below(&record, FD_COUNT(sizes))};
     if (!rows.kind) {
         return rows;

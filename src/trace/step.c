@@ -4,6 +4,8 @@
 #include "trace/reader.h"
 #include "trace/segments.h"
 
+enum { EXTRA_FLAGS = FD_OP_LOADER | FD_OP_DRAW | FD_OP_COLLECTIVE | FD_OP_ORDER | FD_OP_ROWS };
+
 typedef struct decoder {
     const fd_process *process;
     const fd_step_entry *entry;
@@ -58,9 +60,6 @@ static uint64_t read_context(decoder *state, fd_cursor *record, fd_op *op) {
         state->last_module_call += (uint64_t)fd_unzigzag(fd_take_varint(record));
         op->module_call = state->last_module_call;
     }
-    op->loader = flags & FD_OP_LOADER ? fd_take_varint(record) : 0;
-    op->draw = flags & FD_OP_DRAW ? read_draw(state, record) : NULL;
-    op->collective = flags & FD_OP_COLLECTIVE ? read_collective(state, record) : NULL;
     return flags;
 }
 
@@ -125,8 +124,14 @@ static bool read_access(decoder *state, fd_cursor *record, fd_access *access) {
     }
     access->storage = storage & 1 ? state->last_storage : storage >> 1;
     access->offset = (int64_t)fd_take_below(record, FD_NUMBER_LIMIT);
-    const int64_t age = (int64_t)fd_take_below(record, (uint64_t)state->step->number + 1);
-    access->earlier_step = age ? state->step->number - age : -1;
+    const uint64_t age = fd_take_below(record, (uint64_t)state->step->number + 1);
+    access->steps_back = age < UINT32_MAX ? age : UINT32_MAX;
+    if (access->use == FD_WRITES) {
+        fd_step *step = state->step;
+        step->write_count++;
+        step->highest_storage =
+            access->storage > step->highest_storage ? access->storage : step->highest_storage;
+    }
     return access->layout && access->use <= FD_WILL_RECEIVE &&
            access->evidence <= (access->has_table_rows ? FD_NOT_READ : FD_BYTES) &&
            read_values(state, access);
@@ -165,12 +170,24 @@ static const fd_stream_order *read_order(decoder *state, fd_cursor *record, cons
     return order;
 }
 
+/* Those of the extras that come before the op's arguments. */
+static fd_op_extras *read_extras(decoder *state, fd_cursor *record, uint64_t flags) {
+    fd_op_extras *extras = FD_NEW(&state->step->arena, fd_op_extras, 1);
+    extras->loader = flags & FD_OP_LOADER ? fd_take_varint(record) : 0;
+    extras->draw = flags & FD_OP_DRAW ? read_draw(state, record) : NULL;
+    extras->collective = flags & FD_OP_COLLECTIVE ? read_collective(state, record) : NULL;
+    return extras;
+}
+
 static bool read_op(decoder *state, fd_cursor *record, fd_op *op) {
     fd_arena *arena = &state->step->arena;
     op->site = state->process->sites.items[fd_take_below(record, state->process->sites.count)];
     state->time += fd_take_varint(&state->values);
     op->microseconds = state->time;
     const uint64_t flags = read_context(state, record, op);
+    static const fd_op_extras no_extras;
+    fd_op_extras *extras = flags & EXTRA_FLAGS ? read_extras(state, record, flags) : NULL;
+    op->extras = extras ? extras : &no_extras;
 
     op->argument_count = fd_take_below(record, record->left);
     fd_argument *arguments = fd_take_room(arena, op->argument_count, sizeof(fd_argument));
@@ -186,11 +203,14 @@ static bool read_op(decoder *state, fd_cursor *record, fd_op *op) {
             return false;
         }
     }
-    op->order = flags & FD_OP_ORDER ? read_order(state, record, op) : NULL;
-    if (flags & FD_OP_ROWS) {
+    state->step->access_count += op->access_count;
+    if (extras && (flags & FD_OP_ORDER)) {
+        extras->order = read_order(state, record, op);
+    }
+    if (extras && (flags & FD_OP_ROWS)) {
         const fd_cursor rows = fd_take_record(&state->values);
-        op->rows = rows.at;
-        op->row_bytes = (uint32_t)rows.left;
+        extras->rows = rows.at;
+        extras->row_bytes = (uint32_t)rows.left;
     }
     return op->site && !record->failed && !state->values.failed;
 }

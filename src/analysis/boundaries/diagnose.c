@@ -48,7 +48,7 @@ static const fd_producers *trusted_ops(const boundary_diagnosis *diagnosis) {
 
 static bool is_visible_op(const fd_node *node) { return fd_kind_of(node) != FD_REGION; }
 
-static bool is_draw(const fd_node *node) { return node->op->draw != NULL; }
+static bool is_draw(const fd_node *node) { return node->op->extras->draw != NULL; }
 
 static bool is_batch_norm(const fd_node *node) { return fd_node_is(node, FD_OP_BATCH_NORM); }
 
@@ -208,7 +208,7 @@ static bool wrong_shards(boundary_diagnosis *diagnosis) {
 static const fd_node *own_draw(const fd_producers *producers) {
     for (size_t i = 0; i < producers->ops.count; i++) {
         const fd_op *op = producers->ops.items[i]->op;
-        if (op->draw && op->access_count &&
+        if (op->extras->draw && op->access_count &&
             op->accesses[op->access_count - 1].storage == producers->mark->op->accesses->storage) {
             return producers->ops.items[i];
         }
@@ -283,8 +283,8 @@ static bool other_draw(boundary_diagnosis *diagnosis) {
     const fd_node *own = fd_latest_op(suspect_ops(diagnosis), is_draw);
     const fd_node *other = fd_latest_op(trusted_ops(diagnosis), is_draw);
     if (!own || !other ||
-        (own->op->draw->state_before == other->op->draw->state_before &&
-         own->op->draw->state_after == other->op->draw->state_after)) {
+        (own->op->extras->draw->state_before == other->op->extras->draw->state_before &&
+         own->op->extras->draw->state_after == other->op->extras->draw->state_after)) {
         return false;
     }
     start_finding(diagnosis, FD_BOUNDARY_DRAW, FD_HIGH, own);

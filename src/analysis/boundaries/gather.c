@@ -53,9 +53,10 @@ static rank_activity activity_of(fd_arena *arena, const fd_step_graph *graph) {
     rank_activity found = {.nameless = find_nameless_outputs(arena, graph)};
     for (size_t i = 0; i < graph->value_count; i++) {
         const fd_op *op = graph->values[i].node->op;
-        if (op->collective) {
+        if (op->extras->collective) {
             fd_map_put(arena, &found.messages,
-                       fd_mix(graph->values[i].access->storage, op->collective->pattern), 1);
+                       fd_mix(graph->values[i].access->storage, op->extras->collective->pattern),
+                       1);
         } else if (op->site->role == FD_MODULE_OUTPUT || op->site->role == FD_MODEL_OUTPUT) {
             fd_map_put(arena, &found.returned, op->module_call, 1);
         }

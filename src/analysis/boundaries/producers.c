@@ -69,7 +69,7 @@ fd_producers fd_find_producers(fd_arena *arena, const fd_node *mark, const fd_ma
             continue;
         }
         const fd_use shown = op->site->kind == FD_MARK ? FD_READS
-                             : op->collective          ? FD_WILL_RECEIVE
+                             : op->extras->collective  ? FD_WILL_RECEIVE
                                                        : FD_WRITES;
         /* Gradients may lie side by side in one buffer, and none is made from another. */
         const bool is_neighbour = role == FD_GRADIENT && op->site->role == FD_GRADIENT;
@@ -325,7 +325,7 @@ static uint64_t op_family_key(const fd_node *node) {
 }
 
 static bool is_receive(const fd_node *node) {
-    return node->op->collective && node->op->collective->pattern == FD_RECEIVE;
+    return node->op->extras->collective && node->op->extras->collective->pattern == FD_RECEIVE;
 }
 
 /* The producers are those of one rank, and an earlier pipeline stage may have run any of its ops.

@@ -32,7 +32,7 @@ static bool is_deliberate(const fd_value *write) {
 
 static fd_values reads_behind(fd_walk *walk, const fd_value *value) {
     fd_node *launch = fd_kind_of(value->node) == FD_WAIT ? fd_linked(value->node) : NULL;
-    if (!launch || !launch->op->collective) {
+    if (!launch || !launch->op->extras->collective) {
         return fd_inputs_of(walk->scratch, value);
     }
     bool is_complete = false;

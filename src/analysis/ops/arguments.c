@@ -194,8 +194,8 @@ fd_candidate *fd_argument_candidate(fd_walk *walk, fd_value *const writes[2],
     add_value_keys(walk, candidate);
     fd_add_layout_keys(walk, candidate, a, b);
     /* A draw of another size leaves the generator in another state. */
-    if (nodes[0]->op->draw && nodes[1]->op->draw &&
-        nodes[0]->op->draw->state_after != nodes[1]->op->draw->state_after) {
+    if (nodes[0]->op->extras->draw && nodes[1]->op->extras->draw &&
+        nodes[0]->op->extras->draw->state_after != nodes[1]->op->extras->draw->state_after) {
         fd_add_generator_key(walk, candidate, nodes[0]);
     }
     return candidate;

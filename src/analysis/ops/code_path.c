@@ -47,18 +47,28 @@ static void merge_ancestry(fd_ancestry *into, const fd_ancestry *other) {
     }
 }
 
+/* NULL until it has been worked out. */
+static fd_ancestry *known_ancestry(const fd_value *write) {
+    const fd_step_graph *graph = write->node->graph;
+    return graph->ancestries ? graph->ancestries[write - graph->values] : NULL;
+}
+
 static fd_ancestry *attach_ancestry(fd_value *write) {
-    write->ancestry = FD_NEW(&write->node->graph->step.arena, fd_ancestry, 1);
-    write->ancestry->priority = NO_OP;
-    write->node->graph->has_links = true;
-    return write->ancestry;
+    fd_step_graph *graph = write->node->graph;
+    if (!graph->ancestries) {
+        graph->ancestries = FD_NEW(&graph->step.arena, fd_ancestry *, graph->value_count);
+    }
+    fd_ancestry *ancestry = FD_NEW(&graph->step.arena, fd_ancestry, 1);
+    ancestry->priority = NO_OP;
+    graph->ancestries[write - graph->values] = ancestry;
+    return ancestry;
 }
 
 static bool other_side_has(const fd_value *value) {
     fd_step_graph *partner_graph = fd_partner_graph(value->node->graph);
     /* Zeros and single numbers are equal by chance. */
     if (!partner_graph || !value->access->digest || value->access->layout->elements <= 1 ||
-        value->node->op->draw) {
+        value->node->op->extras->draw) {
         return false;
     }
     if (fd_graph_holds(partner_graph, value->access)) {
@@ -118,7 +128,7 @@ static bool resolve_directly(fd_walk *walk, fd_value *write, bool is_start, cons
     }
     /* The walk of an earlier step found a difference here. Its graphs have been reloaded since, so
      * the size is lost. */
-    if (fd_was_seen(write) && !is_start && !write->downstream) {
+    if (fd_was_seen(write) && !is_start && !fd_downstream(write)) {
         add_differing_input(attach_ancestry(write), NAN);
         return true;
     }
@@ -159,7 +169,7 @@ static fd_values feeding_reads(fd_walk *walk, const fd_value *write) {
 static bool is_already_blamed(const fd_value *source, const fd_value *write) {
     const bool enters_optimizer = write->node->op->site->phase == FD_OPTIMIZER &&
                                   source->node->op->site->phase != FD_OPTIMIZER;
-    return source->ancestry->is_accounted_for &&
+    return known_ancestry(source)->is_accounted_for &&
            (enters_optimizer || source->node->graph != write->node->graph);
 }
 
@@ -187,16 +197,16 @@ static bool resolve_from_inputs(fd_walk *walk, fd_value *write, const fd_query *
         sum->is_cut_off |= sources.is_cut_off;
         for (size_t k = 0; k < writes.count; k++) {
             fd_value *source = writes.items[k];
-            if (!source->ancestry && !resolve_directly(walk, source, false, query)) {
+            if (!known_ancestry(source) && !resolve_directly(walk, source, false, query)) {
                 FD_PUSH(walk->scratch, *pending, source);
                 continue;
             }
             if (is_already_blamed(source, write)) {
                 forks |= is_data;
-                add_differing_input(sum, source->error);
+                add_differing_input(sum, fd_link_of(source).error);
             } else {
-                forks |= is_data && source->ancestry->priority >= ONLY_COPIES;
-                merge_ancestry(sum, source->ancestry);
+                forks |= is_data && known_ancestry(source)->priority >= ONLY_COPIES;
+                merge_ancestry(sum, known_ancestry(source));
             }
         }
     }
@@ -206,7 +216,7 @@ static bool resolve_from_inputs(fd_walk *walk, fd_value *write, const fd_query *
     fd_ancestry own = {.first = write, .priority = forks ? FORKS : COMPUTES};
     own.priority = write->node->op->site->traits & FD_COPIES ? ONLY_COPIES : own.priority;
     own.priority = fd_kind_of(write->node) == FD_WAIT ? COMMUNICATES : own.priority;
-    own.draw = write->node->op->draw ? write->node : NULL;
+    own.draw = write->node->op->extras->draw ? write->node : NULL;
     if (!untouched) {
         merge_ancestry(sum, &own);
     }
@@ -221,11 +231,11 @@ static bool resolve_from_inputs(fd_walk *walk, fd_value *write, const fd_query *
 static fd_ancestry ancestry_of(fd_walk *walk, fd_value *write, bool as_one_sided,
                                const fd_query *query) {
     if (!as_one_sided && trusted_counterpart(write) &&
-        (write->ancestry || resolve_directly(walk, write, true, query))) {
-        return *write->ancestry;
+        (known_ancestry(write) || resolve_directly(walk, write, true, query))) {
+        return *known_ancestry(write);
     }
-    if (!as_one_sided && write->ancestry && write->ancestry->first) {
-        return *write->ancestry;
+    if (!as_one_sided && known_ancestry(write) && known_ancestry(write)->first) {
+        return *known_ancestry(write);
     }
     if (!fd_partner_graph(write->node->graph)) {
         return (fd_ancestry){.is_cut_off = partner_step_is_lost(write->node->graph),
@@ -238,7 +248,7 @@ static fd_ancestry ancestry_of(fd_walk *walk, fd_value *write, bool as_one_sided
     fd_ancestry sum = {0};
     while (pending.count) {
         fd_value *top = pending.items[pending.count - 1];
-        if (top != write && top->ancestry) {
+        if (top != write && known_ancestry(top)) {
             pending.count--;
         } else if (resolve_from_inputs(walk, top, query, &pending, &sum)) {
             pending.count--;
@@ -272,7 +282,7 @@ bool fd_has_differing_source(fd_walk *walk, fd_value *read, const fd_query *quer
 static bool adds_to_an_old_gradient(const fd_node *node) {
     return fd_op_is(node->op->site->node, FD_NODE_ACCUMULATES) &&
            fd_node_is(node, FD_OP_ADD_IN_PLACE) && node->op->access_count &&
-           !node->values->previous_write && node->op->accesses->earlier_step >= 0;
+           !node->values->previous_write && node->op->accesses->steps_back;
 }
 
 static size_t count_backward_ops(const fd_node *forward) {
@@ -477,8 +487,8 @@ static fd_candidate *path_candidate(fd_walk *walk, fd_value *const reads[2],
     if (nodes[0] == reads[0]->node && nodes[1] == reads[1]->node &&
         fd_partner(nodes[0]) == nodes[1]) {
         fd_candidate *candidate = fd_new_candidate(
-            walk, nodes[0]->op->loader ? FD_OTHER_BATCH_LENGTH : FD_OTHER_LIST_LENGTH, nodes[0],
-            nodes[1], query);
+            walk, nodes[0]->op->extras->loader ? FD_OTHER_BATCH_LENGTH : FD_OTHER_LIST_LENGTH,
+            nodes[0], nodes[1], query);
         candidate->add_details = add_list_lengths;
         fd_add_layout_keys(walk, candidate, reads[0]->access->layout, reads[1]->access->layout);
         return candidate;
@@ -525,8 +535,10 @@ static bool goes_on_summing(const fd_node *node) {
 
 /* Two ways of grouping a sum have quite different partial sums. What counts is the total. */
 static double error_of_total(double error, const fd_value *downstream) {
-    for (; downstream && goes_on_summing(downstream->node); downstream = downstream->downstream) {
-        error = downstream->error < error ? downstream->error : error;
+    for (; downstream && goes_on_summing(downstream->node);
+         downstream = fd_downstream(downstream)) {
+        const double own = fd_link_of(downstream).error;
+        error = own < error ? own : error;
     }
     return error;
 }
@@ -536,9 +548,9 @@ static void account_for(const fd_values writes[2], double error) {
     for (int side = 0; side < 2; side++) {
         for (size_t i = 0; i < writes[side].count; i++) {
             fd_value *write = writes[side].items[i];
-            if (write->ancestry && write->ancestry->first) {
-                write->ancestry->is_accounted_for = true;
-                write->error = error;
+            if (known_ancestry(write) && known_ancestry(write)->first) {
+                known_ancestry(write)->is_accounted_for = true;
+                fd_edit_link(write)->error = error;
             }
         }
     }

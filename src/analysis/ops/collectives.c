@@ -61,7 +61,7 @@ static bool is_bucket(const fd_value *contributions) {
 static bool explain_member(fd_walk *walk, const collective_query *request,
                            fd_node *const member[2]) {
     const fd_values reads[] = {reads_of(walk, member[0]), reads_of(walk, member[1])};
-    const fd_pattern pattern = member[0]->op->collective->pattern;
+    const fd_pattern pattern = member[0]->op->extras->collective->pattern;
     const bool by_index = pattern == FD_ELEMENTWISE || pattern == FD_BROADCAST;
     const fd_query query = {request->query->downstream, request->query->effect, false};
     bool differs = false;
@@ -104,8 +104,8 @@ static bool explain_member(fd_walk *walk, const collective_query *request,
 
 static fd_collective_call call_of(fd_walk *walk, const fd_op *op) {
     fd_report *report = walk->report;
-    fd_collective_call call = {.group_size = op->collective->group_size,
-                               .sequence = op->collective->sequence};
+    fd_collective_call call = {.group_size = op->extras->collective->group_size,
+                               .sequence = op->extras->collective->sequence};
     for (uint32_t i = 0; i < op->argument_count; i++) {
         const uint32_t slot = op->arguments[i].slot;
         if (!i || slot != op->arguments[i - 1].slot) {
@@ -132,8 +132,8 @@ static void add_call_details(fd_walk *walk, const fd_candidate *candidate, fd_fi
 }
 
 static bool calls_differ(const fd_op *a, const fd_op *b) {
-    return fd_mix_arguments(a->collective->group_size, a) !=
-           fd_mix_arguments(b->collective->group_size, b);
+    return fd_mix_arguments(a->extras->collective->group_size, a) !=
+           fd_mix_arguments(b->extras->collective->group_size, b);
 }
 
 static void blame_collective(fd_walk *walk, const collective_query *request, fd_finding_type type,
@@ -153,7 +153,7 @@ static void blame_collective(fd_walk *walk, const collective_query *request, fd_
 static uint64_t query_key(const collective_query *request) {
     uint64_t key = fd_hash_string("crossed");
     for (int side = 0; side < 2; side++) {
-        const fd_collective *collective = request->launches[side]->op->collective;
+        const fd_collective *collective = request->launches[side]->op->extras->collective;
         const fd_value *part = request->parts ? request->parts[side] : request->results[side];
         key = fd_mix(fd_mix(key, fd_hash_string(collective->group)), collective->sequence);
         if (collective->pattern != FD_EXCHANGE) {
@@ -167,7 +167,7 @@ static uint64_t query_key(const collective_query *request) {
 }
 
 static bool is_bytewise(const fd_node *launch) {
-    const fd_pattern pattern = launch->op->collective->pattern;
+    const fd_pattern pattern = launch->op->extras->collective->pattern;
     return pattern == FD_ELEMENTWISE || pattern == FD_BROADCAST;
 }
 
@@ -189,8 +189,8 @@ static fd_node *member_on(const fd_launches *members, size_t hint, const fd_rank
 
 /* Two ranks of one group took these results from different collectives of it. */
 static bool blame_order(fd_walk *walk, const collective_query *request) {
-    const fd_collective *a = request->launches[0]->op->collective;
-    const fd_collective *b = request->launches[1]->op->collective;
+    const fd_collective *a = request->launches[0]->op->extras->collective;
+    const fd_collective *b = request->launches[1]->op->extras->collective;
     if (!fd_equal(a->group, b->group) || a->sequence == b->sequence || a->pattern == FD_RECEIVE) {
         return false;
     }
@@ -228,8 +228,9 @@ static void judge_collective(fd_walk *walk, const collective_query *request,
     if (calls_differ(request->launches[0]->op, request->launches[1]->op) ||
         (is_whole && members_seen->has_other_members)) {
         /* Split sizes follow from the data, as in a mixture of experts. */
-        const bool may_follow = members_seen->any_differs &&
-                                request->launches[0]->op->collective->pattern == FD_EXCHANGE;
+        const bool may_follow =
+            members_seen->any_differs &&
+            request->launches[0]->op->extras->collective->pattern == FD_EXCHANGE;
         blame_collective(walk, request, FD_OTHER_COLLECTIVE_CALL,
                          may_follow ? FD_DEPENDENT : FD_INDEPENDENT);
     } else if (!members_seen->any_differs && is_whole) {
@@ -314,7 +315,7 @@ static void defer_query(fd_walk *walk, const collective_query *request) {
 
 static bool is_too_wide(const fd_walk *walk, const collective_query *request) {
     const fd_node *launch = request->launches[0];
-    const fd_pattern pattern = launch->op->collective->pattern;
+    const fd_pattern pattern = launch->op->extras->collective->pattern;
     return walk->deferred && (pattern == FD_ELEMENTWISE || pattern == FD_EXCHANGE) &&
            fd_sources_of_launch(launch).count > walk->deferred->most_members;
 }
@@ -377,8 +378,9 @@ void fd_explain_collective(fd_walk *walk, fd_value *const results[2], fd_value *
                            const fd_query *query) {
     const collective_query request = {
         results, parts, {fd_linked(results[0]->node), fd_linked(results[1]->node)}, query};
-    if (!request.launches[0] || !request.launches[1] || !request.launches[0]->op->collective ||
-        !request.launches[1]->op->collective) {
+    if (!request.launches[0] || !request.launches[1] ||
+        !request.launches[0]->op->extras->collective ||
+        !request.launches[1]->op->extras->collective) {
         fd_add_dead_end(walk, results, query);
     } else if (is_too_wide(walk, &request)) {
         defer_query(walk, &request);

@@ -178,7 +178,7 @@ void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *qu
     }
     /* Workers finish in any order, so a batch may arrive some steps early. It belongs to the step
      * that uses it. */
-    const fd_value *user = query->downstream ? query->downstream->downstream : NULL;
+    const fd_value *user = query->downstream ? fd_downstream(query->downstream) : NULL;
     if (user && values[0]->node->op->site->phase == FD_DATA &&
         user->node->graph->number > candidate->step) {
         candidate->step = user->node->graph->number;

@@ -68,8 +68,9 @@ static bool is_from_training(fd_walk *walk, fd_value *read) {
         const fd_values writes = fd_sources_of(&walk->flow, pending.items[next]).writes;
         for (size_t i = 0; i < writes.count; i++) {
             const fd_op *op = writes.items[i]->node->op;
-            if (op->module_call || op->draw || op->loader || op->site->phase == FD_BACKWARD ||
-                op->site->phase == FD_OPTIMIZER || pending.count > FD_MOST_OPS_ON_A_CLOCK_READING) {
+            if (op->module_call || op->extras->draw || op->extras->loader ||
+                op->site->phase == FD_BACKWARD || op->site->phase == FD_OPTIMIZER ||
+                pending.count > FD_MOST_OPS_ON_A_CLOCK_READING) {
                 return true;
             }
             const fd_values inputs = fd_inputs_of(walk->scratch, writes.items[i]);
@@ -103,7 +104,7 @@ static double error_between(fd_walk *walk, const fd_pair *reads) {
 
 /* An optimizer's step count and a sampler's indices stay inside PyTorch. */
 static bool reads_for_the_job(const fd_node *node) {
-    return fd_kind_of(node) == FD_ESCAPE && node->op->access_count && !node->op->loader &&
+    return fd_kind_of(node) == FD_ESCAPE && node->op->access_count && !node->op->extras->loader &&
            node->op->site->phase != FD_OPTIMIZER;
 }
 
@@ -262,7 +263,8 @@ static feedback_query query_for_data(const fd_candidate *candidate) {
         layout->ndim <= 1 && layout->elements <= (is_float ? FD_MOST_ELEMENTS_FROM_A_NUMBER : 1);
     const unsigned kinds = holds_figures ? ANY_READ : DATA_READS;
     /* A loader's data is nearly always there before training starts. */
-    return (feedback_query){node, node->op->loader ? 0 : kinds, is_float ? candidate->error : NAN};
+    return (feedback_query){node, node->op->extras->loader ? 0 : kinds,
+                            is_float ? candidate->error : NAN};
 }
 
 /* A loop that runs until a token or an action says stop runs one place more often in one run. */
@@ -323,7 +325,7 @@ static uint64_t place_of(const fd_candidate *candidate) {
     const fd_node *node = fd_candidate_node(candidate);
     uint64_t place = fd_keys_of(node)->full;
     if (candidate->type == FD_OTHER_GENERATOR_STATE) {
-        place = node->op->draw->generator;
+        place = node->op->extras->draw->generator;
     } else if (candidate->type == FD_OTHER_HYPERPARAMETERS) {
         place = candidate->settings_key;
     }

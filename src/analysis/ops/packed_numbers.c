@@ -77,8 +77,8 @@ static int follow_inputs(packing_search *search, const fd_node *a, const fd_node
 /* In a wide collective, the first few ranks stand for all. */
 static bool follow_collective(packing_search *search, fd_value *const results[2]) {
     const fd_node *const launches[] = {fd_linked(results[0]->node), fd_linked(results[1]->node)};
-    if (!launches[0] || !launches[1] || !launches[0]->op->collective ||
-        !launches[1]->op->collective) {
+    if (!launches[0] || !launches[1] || !launches[0]->op->extras->collective ||
+        !launches[1]->op->extras->collective) {
         return false;
     }
     const fd_rank_traces members = fd_sources_of_launch(launches[0]);

@@ -15,7 +15,7 @@
 enum {
     NOT_PLAIN, /* also a read that agrees */
     OTHER_READ,
-    PLAIN_READ,   /* its `error` is that of its source */
+    PLAIN_READ,   /* the error of its link is that of its source */
     EARLIER_READ, /* of something that its step has not written */
     PLAIN_WRITE,
     MAY_JUMP, /* a plain write for fd_check_jump */
@@ -68,8 +68,8 @@ static const carried_write *carried_source(const fd_value *a, const fd_value *b)
     const fd_rank_trace *trace = fd_trace_of(a->node);
     const fd_carried_writes *carried = trace->carried;
     if (!carried || a->previous_write || b->previous_write ||
-        trace->partner != fd_trace_of(b->node) || a->access->earlier_step != carried->steps[0] ||
-        b->access->earlier_step != carried->steps[1]) {
+        trace->partner != fd_trace_of(b->node) || fd_earlier_step(a) != carried->steps[0] ||
+        fd_earlier_step(b) != carried->steps[1]) {
         return NULL;
     }
     const uint64_t number = fd_map_get(&carried->by_storage, a->access->storage);
@@ -108,9 +108,7 @@ bool fd_follow_plain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_que
 }
 
 static bool is_last_write(const fd_value *write) {
-    const fd_step_graph *graph = write->node->graph;
-    return fd_map_get(&graph->last_writes, write->access->storage) ==
-           (uint64_t)(write - graph->values) + 1;
+    return fd_last_write(write->node->graph, write->access->storage) == write;
 }
 
 /* A pair of marks that are of other steps than those carried so far replaces them. */
@@ -169,7 +167,8 @@ static uint8_t kind_of_read(fd_value *a, const fd_value *b) {
     if (!are_plain_reads(a, b)) {
         return OTHER_READ;
     }
-    a->error = fd_relative_error(a->previous_write->access, b->previous_write->access);
+    fd_edit_link(a)->error =
+        fd_relative_error(a->previous_write->access, b->previous_write->access);
     return PLAIN_READ;
 }
 
@@ -267,7 +266,8 @@ static bool measure_inputs(const fd_value *write, const uint8_t *plain, fd_read_
             if (is_needed && (carried || plain[i] == PLAIN_READ)) {
                 const fd_read_diff diff =
                     carried ? diff_of(a->access, b->access, &carried->sides[0], carried->error)
-                            : diff_of(a->access, b->access, a->previous_write->access, a->error);
+                            : diff_of(a->access, b->access, a->previous_write->access,
+                                      fd_link_of(a).error);
                 inputs->error = fd_worse(inputs->error, diff.error);
                 inputs->error_is_whole &= diff.error_is_whole;
             }
@@ -283,7 +283,7 @@ static void follow_inputs(fd_walk *walk, fd_value *write, const uint8_t *plain) 
         for (uint32_t i = range.start; i < range.end; i++) {
             if (plain[i] == PLAIN_READ) {
                 fd_follow_measured(walk, values[i].previous_write, others[i].previous_write, write,
-                                   values[i].error);
+                                   fd_link_of(&values[i]).error);
             }
         }
     }

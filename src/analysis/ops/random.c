@@ -26,11 +26,11 @@ typedef struct detour {
 
 /* Adds a draw or a reseed to the detour. Returns whether the detour began earlier still. */
 static bool add_to_detour(fd_node *node, const fd_node *other_draw, detour *found) {
-    const fd_draw *draw = node->op->draw;
+    const fd_draw *draw = node->op->extras->draw;
     const fd_node *partner = fd_partner(node);
     /* An extra draw equals the other run's next one, and may have been paired with it. */
     const fd_draw *other =
-        partner && partner->op->serial < other_draw->op->serial ? partner->op->draw : NULL;
+        partner && partner->op->serial < other_draw->op->serial ? partner->op->extras->draw : NULL;
     const bool is_reseed = fd_kind_of(node) == FD_RESEED;
     if (other && other->state_after == draw->state_after) {
         return false;
@@ -52,13 +52,13 @@ static bool add_to_detour(fd_node *node, const fd_node *other_draw, detour *foun
 /* The generator as an op finds it. For an op that does not draw, that is the default one as it was
  * last left; all zeros if no draw or reseed shows that. */
 static fd_draw generator_at(const fd_node *user) {
-    if (user->op->draw) {
-        return *user->op->draw;
+    if (user->op->extras->draw) {
+        return *user->op->extras->draw;
     }
     for (const fd_node *node = user;
          node && user->graph->number - node->graph->number <= MOST_STEPS_SEARCHED;
          node = fd_previous_node(node)) {
-        const fd_draw *event = node->op->draw;
+        const fd_draw *event = node->op->extras->draw;
         if (event && !event->generator) {
             return (fd_draw){0, event->seed, event->state_after, event->state_after};
         }
@@ -77,7 +77,7 @@ static detour detour_before(const fd_node *draw, const fd_node *other_draw) {
     for (; node && draw->graph->number - node->graph->number <= MOST_STEPS_SEARCHED &&
            fd_partner_graph(node->graph);
          node = fd_previous_node(node)) {
-        const fd_draw *event = node->op->draw;
+        const fd_draw *event = node->op->extras->draw;
         if (!event || event->generator != start.generator || event->state_after != state) {
             continue;
         }
@@ -117,7 +117,8 @@ const fd_node *fd_first_extra_draw(const fd_candidate *candidate) {
     const detour a = detour_before(candidate->nodes[0], candidate->nodes[1]);
     const detour b = detour_before(candidate->nodes[1], candidate->nodes[0]);
     if (a.reseed || b.reseed ||
-        candidate->nodes[0]->op->draw->seed != candidate->nodes[1]->op->draw->seed) {
+        candidate->nodes[0]->op->extras->draw->seed !=
+            candidate->nodes[1]->op->extras->draw->seed) {
         return NULL;
     }
     return a.extra_draws > b.extra_draws ? a.extra_draw : b.extra_draw;
@@ -182,7 +183,7 @@ static void add_generator_details(fd_walk *walk, const fd_candidate *candidate,
     const fd_draw b = generator_at(candidate->nodes[1]);
     details->generator =
         (fd_generator_details){.seeds = {a.seed, b.seed},
-                               .is_in_loader = candidate->nodes[0]->op->loader != 0,
+                               .is_in_loader = candidate->nodes[0]->op->extras->loader != 0,
                                .is_default = !a.generator};
     details->generator.event = find_event(walk, candidate, details, finding);
 }
@@ -238,11 +239,11 @@ static bool only_seeds_workers(const fd_node *draw) {
 static size_t find_differing_draw(fd_step_graph *graph, const fd_node *user, bool has_workers) {
     for (size_t i = 0; i < graph->step.op_count; i++) {
         fd_node *node = &graph->nodes[i];
-        if (node->op->draw && node->op->loader == user->op->loader &&
+        if (node->op->extras->draw && node->op->extras->loader == user->op->extras->loader &&
             fd_kind_of(node) != FD_RESEED && (has_workers || !only_seeds_workers(node))) {
             const fd_node *partner = fd_partner(node);
-            if (partner && partner->op->draw &&
-                partner->op->draw->state_before != node->op->draw->state_before) {
+            if (partner && partner->op->extras->draw &&
+                partner->op->extras->draw->state_before != node->op->extras->draw->state_before) {
                 return i;
             }
         }
@@ -256,8 +257,8 @@ static fd_node *first_differing_draw(fd_walk *walk, fd_step_graph *graph, const 
     if (!graph) {
         return NULL;
     }
-    const uint64_t memo_key =
-        fd_mix(fd_mix(fd_hash_string("draw") + has_workers, (uintptr_t)graph), user->op->loader);
+    const uint64_t memo_key = fd_mix(fd_mix(fd_hash_string("draw") + has_workers, (uintptr_t)graph),
+                                     user->op->extras->loader);
     if (!fd_map_get(&walk->memo, memo_key)) {
         fd_map_put(walk->scratch, &walk->memo, memo_key,
                    find_differing_draw(graph, user, has_workers) + 1);
@@ -269,10 +270,10 @@ static fd_node *first_differing_draw(fd_walk *walk, fd_step_graph *graph, const 
 
 /* The draw that this op's loader made last, if no draw of the other side is its partner. */
 static fd_node *last_unpaired_draw(const fd_node *user) {
-    for (fd_node *node = user && user->op->loader ? fd_previous_node(user) : NULL;
+    for (fd_node *node = user && user->op->extras->loader ? fd_previous_node(user) : NULL;
          node && user->graph->number - node->graph->number <= FD_MOST_PREFETCHED_STEPS;
          node = fd_previous_node(node)) {
-        if (node->op->draw && node->op->loader == user->op->loader &&
+        if (node->op->extras->draw && node->op->extras->loader == user->op->extras->loader &&
             fd_kind_of(node) != FD_RESEED && !only_seeds_workers(node)) {
             return fd_partner(node) ? NULL : node;
         }
@@ -290,7 +291,7 @@ static bool blame_shuffles_of_two_steps(fd_walk *walk, const fd_candidate *candi
     fd_node *const draws[] = {last_unpaired_draw(users[fd_side_of(user)]),
                               last_unpaired_draw(users[!fd_side_of(user)])};
     if (!draws[0] || !draws[1] || fd_keys_of(draws[0])->near != fd_keys_of(draws[1])->near ||
-        draws[0]->op->draw->seed == draws[1]->op->draw->seed) {
+        draws[0]->op->extras->draw->seed == draws[1]->op->extras->draw->seed) {
         return false;
     }
     if (!draws[0]->is_blamed) {
@@ -303,7 +304,7 @@ static bool blame_shuffles_of_two_steps(fd_walk *walk, const fd_candidate *candi
 
 bool fd_blame_loader_draw(fd_walk *walk, const fd_candidate *candidate) {
     const fd_node *node = fd_candidate_node(candidate);
-    if (!node->op->loader) {
+    if (!node->op->extras->loader) {
         return false;
     }
     const bool has_workers = fd_node_is(node, FD_OP_FROM_WORKER);
@@ -323,16 +324,17 @@ bool fd_blame_loader_draw(fd_walk *walk, const fd_candidate *candidate) {
 }
 
 void fd_add_loader_keys(fd_walk *walk, fd_candidate *candidate, const fd_node *node) {
-    fd_add_key(walk, candidate, "loader", node->op->loader, (uint64_t)fd_side_of(node));
+    fd_add_key(walk, candidate, "loader", node->op->extras->loader, (uint64_t)fd_side_of(node));
     const uint64_t key =
-        fd_mix(fd_mix(fd_hash_string("loader"), (uintptr_t)node->graph), node->op->loader);
+        fd_mix(fd_mix(fd_hash_string("loader"), (uintptr_t)node->graph), node->op->extras->loader);
     if (fd_map_put(walk->scratch, &walk->memo, key, 1)) {
         return;
     }
     /* A loader that works otherwise also draws otherwise, which shifts the draws after it. */
     for (size_t i = 0; i < node->graph->step.op_count; i++) {
         fd_node *other = &node->graph->nodes[i];
-        if (other->op->draw && other->op->loader == node->op->loader && !fd_partner(other)) {
+        if (other->op->extras->draw && other->op->extras->loader == node->op->extras->loader &&
+            !fd_partner(other)) {
             fd_add_generator_key(walk, candidate, other);
             return;
         }

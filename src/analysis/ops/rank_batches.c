@@ -88,7 +88,7 @@ static void conclude(step_search *search) {
     fd_walk *walk = search->analysis->walk;
     fd_value *const *first = search->first_differing.sides;
     if (first[0] && !walk->candidates.count && !fd_has_any_candidate(search->origins)) {
-        fd_add_dead_end(walk, first, &(fd_query){first[0], first[0]->error, true});
+        fd_add_dead_end(walk, first, &(fd_query){first[0], fd_link_of(first[0]).error, true});
     }
     fd_group_candidates(search->origins, walk);
 }

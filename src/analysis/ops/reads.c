@@ -56,7 +56,7 @@ static bool descends_from(fd_walk *walk, fd_value *write, const fd_node *ancesto
         ancestor->op->serial >= write->node->op->serial) {
         return false;
     }
-    const uint64_t stamp = ++walk->stamp;
+    const uint32_t stamp = ++walk->stamp;
     fd_values pending = {0};
     FD_PUSH(walk->scratch, pending, write);
     for (size_t next = 0; next < pending.count && next < MOST_ANCESTORS; next++) {
@@ -99,7 +99,7 @@ static bool is_parted_from(const fd_node *node, const fd_node *other) {
 }
 
 static bool is_same_draw(const fd_op *a, const fd_op *b) {
-    return a->draw && b->draw && fd_mix_arguments(0, a) == fd_mix_arguments(0, b);
+    return a->extras->draw && b->extras->draw && fd_mix_arguments(0, a) == fd_mix_arguments(0, b);
 }
 
 /* Whether two calls of one line, each of which agrees with its own partner, feed the reads in
@@ -148,7 +148,7 @@ static bool correspond(fd_walk *walk, fd_value *a, fd_value *b) {
         /* The writes are of different steps: one side went on updating a tensor that the other left
          * alone. Only two draws at one place still correspond, and two ops that a late end of a
          * step has parted. */
-        return (x->near == y->near && a->node->op->draw && b->node->op->draw) ||
+        return (x->near == y->near && a->node->op->extras->draw && b->node->op->extras->draw) ||
                (x->near == y->near &&
                 (is_parted_from(a->node, b->node) || is_parted_from(b->node, a->node)));
     }
@@ -304,7 +304,7 @@ static bool is_part_of_reduction(const read_pair *pair, const fd_pair *writes) {
     for (int side = 0; side < 2; side++) {
         const fd_value *write = writes->sides[side];
         const fd_node *launch = fd_kind_of(write->node) == FD_WAIT ? fd_linked(write->node) : NULL;
-        const fd_collective *collective = launch ? launch->op->collective : NULL;
+        const fd_collective *collective = launch ? launch->op->extras->collective : NULL;
         if (!collective || !sole_write(&pair->sources[side]) ||
             (collective->pattern != FD_ELEMENTWISE && collective->pattern != FD_BROADCAST)) {
             return false;

@@ -63,7 +63,8 @@ fd_read_diff fd_explain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_
 void fd_explain_writes(fd_walk *walk, fd_value *a, fd_value *b);
 
 static inline bool fd_generators_differ(const fd_op *a, const fd_op *b) {
-    return a->draw && b->draw && a->draw->state_before != b->draw->state_before;
+    return a->extras->draw && b->extras->draw &&
+           a->extras->draw->state_before != b->extras->draw->state_before;
 }
 
 /* An op with several results is blamed once, unless each has inputs of its own. */

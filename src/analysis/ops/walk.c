@@ -25,19 +25,20 @@ void fd_follow_measured(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downs
     fd_set_seen(a);
     fd_set_seen(b);
     /* Keep the first path to this value: it is the shortest, and a second could close a loop. */
-    if (!a->downstream && a != downstream) {
-        a->downstream = downstream;
-        a->node->graph->has_links = true;
+    fd_link *link = fd_edit_link(a);
+    if (!link->downstream && a != downstream) {
+        link->downstream = downstream;
     }
-    a->error = error;
+    link->error = error;
     FD_PUSH(walk->scratch, walk->queue, (fd_pair){{a, b}});
 }
 
 void fd_walk_from(fd_walk *walk, const fd_pair *state) {
     fd_value *mark = state->sides[0];
-    mark->error = fd_relative_error(mark->access, state->sides[1]->access);
+    const double error = fd_relative_error(mark->access, state->sides[1]->access);
+    fd_edit_link(mark)->error = error;
     fd_remember_state(walk, state);
-    const fd_query query = {mark, mark->error, true};
+    const fd_query query = {mark, error, true};
     const fd_read_diff diff = fd_explain_reads(walk, mark, state->sides[1], &query);
     if (diff.unwritten) {
         fd_add_candidate(walk, diff.unwritten);
@@ -96,7 +97,7 @@ fd_candidate *fd_new_candidate(fd_walk *walk, fd_finding_type type, fd_node *a, 
     }
     /* A helper counts no steps. Its work belongs to the step that uses it. */
     for (const fd_value *user = query->downstream;
-         user && fd_is_in_helper(fd_candidate_node(candidate)); user = user->downstream) {
+         user && fd_is_in_helper(fd_candidate_node(candidate)); user = fd_downstream(user)) {
         if (!fd_is_in_helper(user->node)) {
             candidate->step = user->node->graph->number;
             break;
@@ -135,7 +136,7 @@ static void add_last_to_derived_keys(fd_walk *walk, fd_candidate *candidate) {
 }
 
 void fd_add_generator_key(fd_walk *walk, fd_candidate *candidate, const fd_node *draw) {
-    const uint64_t generator = draw->op->draw->generator;
+    const uint64_t generator = draw->op->extras->draw->generator;
     /* Only the default generator has the same number in both runs. */
     fd_add_key(walk, candidate, "generator", generator, generator ? (uint64_t)fd_side_of(draw) : 0);
     add_last_to_derived_keys(walk, candidate);
@@ -176,7 +177,7 @@ void fd_add_place_keys(fd_walk *walk, fd_candidate *candidate, const fd_node *no
                    (uint64_t)node->graph->number);
     }
     /* What a loader does otherwise shows in each field of each batch, and in what it prefetches. */
-    if (node->op->loader &&
+    if (node->op->extras->loader &&
         (candidate->cause == FD_CAUSE_INPUT || candidate->cause == FD_CAUSE_RANDOM ||
          candidate->cause == FD_CAUSE_CODE_PATH)) {
         fd_add_loader_keys(walk, candidate, node);
@@ -292,8 +293,8 @@ static void add_chain(fd_report *report, const fd_candidate *candidate, fd_findi
         fd_add_chain_link(report, finding, origin, NAN);
     }
     for (const fd_value *value = candidate->downstream;
-         value && finding->chain.count < LONGEST_CHAIN; value = value->downstream) {
-        fd_add_chain_link(report, finding, value->node, value->error);
+         value && finding->chain.count < LONGEST_CHAIN; value = fd_downstream(value)) {
+        fd_add_chain_link(report, finding, value->node, fd_link_of(value).error);
     }
     fd_shorten_chain(finding);
 }
@@ -302,7 +303,7 @@ static void add_chain(fd_report *report, const fd_candidate *candidate, fd_findi
  * that multiplies or divides an equal tensor by another number. */
 static void add_scaling(fd_report *report, const fd_candidate *candidate, fd_finding *finding) {
     const fd_value *value = candidate->downstream;
-    for (size_t hops = 0; value && hops < LONGEST_CHAIN; hops++, value = value->downstream) {
+    for (size_t hops = 0; value && hops < LONGEST_CHAIN; hops++, value = fd_downstream(value)) {
         fd_node *node = value->node;
         const fd_node *other = fd_node_is(node, FD_OP_SCALE) ? fd_partner(node) : NULL;
         if (!other || node == candidate->nodes[0] || node->op->access_count < 3 ||

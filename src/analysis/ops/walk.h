@@ -102,7 +102,7 @@ struct fd_walk {
     fd_map reordered;       /* the sites whose lists or operands were seen in another order */
     fd_map lent;            /* the arguments of kernels that have proved to be no inputs */
     fd_map feedback_places; /* see feedback.c */
-    uint64_t stamp;         /* the last that a search has marked nodes with */
+    uint32_t stamp : 31;    /* the last that a search has marked nodes with */
 
     /* These last for a step. */
     struct fd_deferred_collectives *deferred; /* NULL unless its ranks are searched in batches */

@@ -25,7 +25,8 @@ static bool is_reordered(const fd_values inputs[2]) {
  * would send the walk off to compare unrelated values. Returns whether that is the case. */
 static bool blame_list_order(fd_walk *walk, fd_value *const writes[2], const fd_values inputs[2],
                              const fd_query *query) {
-    if (inputs[0].count < 2 || inputs[0].count != inputs[1].count || writes[0]->node->op->loader) {
+    if (inputs[0].count < 2 || inputs[0].count != inputs[1].count ||
+        writes[0]->node->op->extras->loader) {
         return false;
     }
     /* In later steps the tensors themselves differ, which hides their order. So remember the site.
@@ -40,7 +41,8 @@ static bool blame_list_order(fd_walk *walk, fd_value *const writes[2], const fd_
     candidate->values[0] = writes[0];
     candidate->values[1] = writes[1];
     /* The order often matters only to the rounding of a sum. */
-    candidate->error = query->downstream->downstream ? query->downstream->downstream->error : NAN;
+    const fd_value *sum = fd_downstream(query->downstream);
+    candidate->error = sum ? fd_link_of(sum).error : NAN;
     fd_add_candidate(walk, candidate);
     return true;
 }
@@ -118,11 +120,11 @@ static bool may_be_padding(const fd_value *buffer) {
         return false;
     }
     for (int hop = 0; buffer && hop < FD_MOST_HOPS_FROM_PADDING;
-         hop++, buffer = buffer->downstream) {
+         hop++, buffer = fd_downstream(buffer)) {
         const fd_node *node = buffer->node;
         const fd_node *launch = fd_kind_of(node) == FD_WAIT ? fd_linked(buffer->node) : node;
-        if (launch && launch->op->collective) {
-            return launch->op->collective->pattern == FD_EXCHANGE;
+        if (launch && launch->op->extras->collective) {
+            return launch->op->extras->collective->pattern == FD_EXCHANGE;
         }
     }
     return false;
@@ -211,7 +213,7 @@ static fd_candidate_status argument_status(const fd_candidate *candidate, const 
         shapes_differ(candidate->values[0]->access->layout, candidate->values[1]->access->layout);
     if (found->shapes_differ || (is_reshaped && fills_borrowed_shape(candidate->values[0]))) {
         /* A draw of another size moves the generator, and that follows from the shape too. */
-        return node->op->draw ? FD_DERIVED : FD_DEPENDENT;
+        return node->op->extras->draw ? FD_DERIVED : FD_DEPENDENT;
     }
     if (is_backward && forward_ops_differ_in_form(node)) {
         return FD_DEPENDENT;
@@ -282,7 +284,7 @@ static bool has_uneven_list(const fd_values inputs[2], const fd_pairs *pairs) {
  *    the generator, an argument, the growth of the error, or with equal inputs the op itself. */
 void fd_explain_writes(fd_walk *walk, fd_value *a, fd_value *b) {
     fd_value *const writes[] = {a, b};
-    const fd_query query = {a, a->error, true};
+    const fd_query query = {a, fd_link_of(a).error, true};
     if (fd_stops_at(walk, writes, &query)) {
         return;
     }

@@ -66,7 +66,8 @@ static const fd_access *conflicting_access(fd_arena *scratch, const fd_node *lau
 
 /* Marks the ops that race with a launch, and returns how many there are. */
 static uint64_t mark_racers(fd_arena *scratch, fd_node *launch, fd_race *first) {
-    if (!launch->op->collective || !launch->op->collective->visible_wait || launch->op->threw) {
+    if (!launch->op->extras->collective || !launch->op->extras->collective->visible_wait ||
+        launch->op->threw) {
         return 0;
     }
     bool is_cut = false;
@@ -78,9 +79,10 @@ static uint64_t mark_racers(fd_arena *scratch, fd_node *launch, fd_race *first) 
     for (fd_node *node = fd_next_node(launch); is_in_flight(launch, node);
          node = fd_next_node(node)) {
         if (conflicting_access(scratch, launch, node)) {
-            node->raced_launch = node->raced_launch ? node->raced_launch : launch->op->serial;
+            fd_race_marks *marks = fd_edit_race_marks(node);
+            marks->raced_launch = marks->raced_launch ? marks->raced_launch : launch->op->serial;
             if (!count++) {
-                launch->first_racer = node->op->serial;
+                fd_edit_race_marks(launch)->first_racer = node->op->serial;
                 *first = (fd_race){launch, node, FD_COLLECTIVE_RACE};
             }
         }
@@ -128,11 +130,12 @@ fd_race fd_race_of(fd_arena *scratch, fd_node *node) {
         fd_find_stream_races(trace, step + 1, NULL, NULL);
     }
     fd_race race = {0};
-    if (node->raced_launch) {
-        race = (fd_race){fd_load_node(trace, node->raced_launch), node, FD_COLLECTIVE_RACE};
-    } else if (node->first_racer) {
-        race = (fd_race){node, fd_load_node(trace, node->first_racer), FD_COLLECTIVE_RACE};
-    } else if (node->stream_race[0]) {
+    const fd_race_marks marks = fd_race_marks_of(node);
+    if (marks.raced_launch) {
+        race = (fd_race){fd_load_node(trace, marks.raced_launch), node, FD_COLLECTIVE_RACE};
+    } else if (marks.first_racer) {
+        race = (fd_race){node, fd_load_node(trace, marks.first_racer), FD_COLLECTIVE_RACE};
+    } else if (marks.stream_race[0]) {
         race = fd_stream_race_of(scratch, node);
     }
     return race.earlier && race.later ? race : (fd_race){0};

@@ -43,9 +43,9 @@ static bool is_write(const mem_access *use) { return use->access->use != FD_READ
 
 static void add_accesses(fd_arena *arena, fd_node *node, const fd_op *op, bool reads_only,
                          mem_accesses *uses) {
-    for (uint32_t i = 0; op->order && i < op->access_count; i++) {
+    for (uint32_t i = 0; op->extras->order && i < op->access_count; i++) {
         const fd_access *access = &op->accesses[i];
-        const fd_memory *memory = &op->order->memory[i];
+        const fd_memory *memory = &op->extras->order->memory[i];
         const fd_span hull = fd_access_hull(access);
         const uint64_t base =
             memory->address ? memory->address : access->storage << 40 | 1ULL << 63;
@@ -59,7 +59,8 @@ static void add_accesses(fd_arena *arena, fd_node *node, const fd_op *op, bool r
 }
 
 static void add_node_accesses(fd_arena *arena, fd_node *node, mem_accesses *uses) {
-    const fd_node *launch = node->op->order && fd_kind_of(node) == FD_WAIT ? fd_linked(node) : NULL;
+    const fd_node *launch =
+        node->op->extras->order && fd_kind_of(node) == FD_WAIT ? fd_linked(node) : NULL;
     if (launch) {
         add_accesses(arena, node, launch->op, true, uses);
     }
@@ -132,7 +133,7 @@ static conflict_kind find_conflict(fd_arena *arena, fd_node *earlier, fd_node *l
 
 /* The time up to which the ops of `stream` are over before this op, which has an order, starts. */
 static uint64_t waited_until(const fd_node *node, uint32_t stream) {
-    const fd_stream_order *order = node->op->order;
+    const fd_stream_order *order = node->op->extras->order;
     for (uint32_t i = 0; i < order->after_count; i++) {
         if (order->after[i].stream == stream) {
             return order->after[i].time;
@@ -145,7 +146,7 @@ static uint64_t waited_until(const fd_node *node, uint32_t stream) {
 static bool happens_before(const fd_node *earlier, const fd_node *later) {
     const uint32_t stream = stream_of(earlier);
     return !stream || stream == stream_of(later) ||
-           waited_until(later, stream) >= earlier->op->order->time;
+           waited_until(later, stream) >= earlier->op->extras->order->time;
 }
 
 /* The sweep. */
@@ -230,7 +231,7 @@ static const mem_access *last_hold(const sweep *state, const mem_access *use) {
 
 static const fd_collective *collective_of(const fd_node *node) {
     const fd_node *launch = fd_kind_of(node) == FD_WAIT ? fd_linked(node) : node;
-    return launch ? launch->op->collective : NULL;
+    return launch ? launch->op->extras->collective : NULL;
 }
 
 /* Whether the allocator waited for this access before it gave the memory away. PyTorch has it do so
@@ -251,15 +252,16 @@ static bool was_held(const sweep *state, const mem_access *use) {
 /* NCCL runs a group's collectives one after another, whichever streams they come from. */
 static bool queue_in_one_group(const fd_node *earlier, const fd_node *later) {
     const fd_collective *a = collective_of(earlier);
-    const fd_collective *b = later->op->collective;
+    const fd_collective *b = later->op->extras->collective;
     return a && b && a->group == b->group;
 }
 
 /* An op that races with a collective in flight is reported as that. */
 static conflict_kind race_between(sweep *state, const mem_access *earlier,
                                   const mem_access *later) {
-    if (happens_before(earlier->node, later->node) || earlier->node->raced_launch ||
-        later->node->raced_launch) {
+    if (happens_before(earlier->node, later->node) ||
+        fd_race_marks_of(earlier->node).raced_launch ||
+        fd_race_marks_of(later->node).raced_launch) {
         return NO_CONFLICT;
     }
     const conflict_kind conflict = conflict_between(&state->buffers, earlier, later);
@@ -361,11 +363,11 @@ static void visit(sweep *state, const mem_access *use, const mem_access **last_o
 /* Marks the ops that are in a race, and reports each missing wait. */
 static void mark_and_report(const sweep *state) {
     for (size_t i = 0; i < state->racing_nodes.count; i++) {
-        fd_node *node = state->racing_nodes.items[i].node;
+        uint64_t *serials = fd_edit_race_marks(state->racing_nodes.items[i].node)->stream_race;
         const fd_race *race = &state->waits.items[state->racing_nodes.items[i].wait].race;
-        if (!node->stream_race[0]) {
-            node->stream_race[0] = race->earlier->op->serial;
-            node->stream_race[1] = race->later->op->serial;
+        if (!serials[0]) {
+            serials[0] = race->earlier->op->serial;
+            serials[1] = race->later->op->serial;
         }
     }
     for (size_t i = 0; state->found && i < state->waits.count; i++) {
@@ -421,8 +423,9 @@ void fd_find_stream_races(fd_rank_trace *trace, int64_t step, fd_race_found *fou
 }
 
 fd_race fd_stream_race_of(fd_arena *scratch, const fd_node *node) {
-    fd_race race = {fd_load_node(fd_trace_of(node), node->stream_race[0]),
-                    fd_load_node(fd_trace_of(node), node->stream_race[1]), FD_STREAM_RACE};
+    const fd_race_marks marks = fd_race_marks_of(node);
+    fd_race race = {fd_load_node(fd_trace_of(node), marks.stream_race[0]),
+                    fd_load_node(fd_trace_of(node), marks.stream_race[1]), FD_STREAM_RACE};
     mem_access uses[2];
     if (race.earlier && race.later &&
         find_conflict(scratch, race.earlier, race.later, uses) == REUSED_MEMORY) {

@@ -93,9 +93,10 @@ static void find_paths(fd_walk *walk, fd_drift_case *drift) {
     }
     fd_strings shared = {0};
     for (size_t i = 0; i < own[0].collectives.count; i++) {
-        const char *process_group = own[0].collectives.items[i]->op->collective->group;
+        const char *process_group = own[0].collectives.items[i]->op->extras->collective->group;
         for (size_t k = 0; k < own[1].collectives.count; k++) {
-            if (fd_equal(process_group, own[1].collectives.items[k]->op->collective->group)) {
+            if (fd_equal(process_group,
+                         own[1].collectives.items[k]->op->extras->collective->group)) {
                 fd_add_once(walk->scratch, &shared, process_group);
             }
         }
@@ -177,13 +178,13 @@ static void explain_local_gradients(fd_drift_diagnosis *diagnosis, const fd_drif
         const fd_drift_case *drift = cases->items[i];
         FD_ASSERT(drift->paths[0].sources.count == drift->paths[1].sources.count);
         fd_value *state = drift->state.sides[0];
-        state->error = fd_relative_error(state->access, drift->state.sides[1]->access);
+        fd_edit_link(state)->error =
+            fd_relative_error(state->access, drift->state.sides[1]->access);
         for (size_t k = 0; k < drift->paths[0].sources.count; k++) {
             const fd_pair source = {
                 {drift->paths[0].sources.items[k], drift->paths[1].sources.items[k]}};
             if (fd_values_differ(source.sides[0]->access, source.sides[1]->access)) {
-                source.sides[0]->downstream = state;
-                source.sides[0]->node->graph->has_links = true;
+                fd_edit_link(source.sides[0])->downstream = state;
                 fd_walk_from(walk, &source);
             }
         }
@@ -201,7 +202,7 @@ static void explain_local_gradients(fd_drift_diagnosis *diagnosis, const fd_drif
  * along that way, so one that feeds a larger tensor, as a norm does, is only an input to it. */
 static bool is_on_update_path(const fd_candidate *candidate) {
     const fd_value *value = candidate->values[0] ? candidate->values[0] : candidate->downstream;
-    for (const fd_value *next = candidate->downstream; value && next; next = next->downstream) {
+    for (const fd_value *next = candidate->downstream; value && next; next = fd_downstream(next)) {
         if (next->access->layout->elements > value->access->layout->elements) {
             return false;
         }

@@ -102,7 +102,7 @@ static fd_values reads_of(fd_arena *arena, const fd_node *node) {
 /* What one member gave for a part of a reduction's result on the rank of `launch`. */
 static void enter_member(path_tracer *tracer, element_range result, const fd_node *launch,
                          const fd_node *member) {
-    const fd_collective *collective = launch->op->collective;
+    const fd_collective *collective = launch->op->extras->collective;
     const fd_values reads = reads_of(tracer->walk->scratch, member);
     size_t index = result.value->position;
     int64_t shift = 0;
@@ -130,7 +130,7 @@ static bool is_stop_group(const path_tracer *tracer, const char *group) {
 static void trace_collective(path_tracer *tracer, element_range result) {
     fd_arena *scratch = tracer->walk->scratch;
     fd_node *launch = fd_linked(result.value->node);
-    if (!launch || !launch->op->collective) {
+    if (!launch || !launch->op->extras->collective) {
         return;
     }
     tracer->path.has_race |= fd_race_of(scratch, launch).earlier != NULL;
@@ -141,7 +141,7 @@ static void trace_collective(path_tracer *tracer, element_range result) {
         tracer->path.is_received = true;
         return;
     }
-    if (is_stop_group(tracer, launch->op->collective->group)) {
+    if (is_stop_group(tracer, launch->op->extras->collective->group)) {
         return;
     }
     bool is_complete = false;
@@ -261,7 +261,7 @@ fd_launches fd_later_reductions(fd_arena *scratch, const fd_value *gradient) {
     const fd_step_graph *graph = gradient->node->graph;
     const fd_node *end = graph->nodes + graph->step.op_count;
     for (fd_node *node = gradient->node + 1; node < end && holders.count < MOST_COPIES; node++) {
-        const bool reduces = node->op->collective && fd_node_is(node, FD_OP_REDUCTION);
+        const bool reduces = node->op->extras->collective && fd_node_is(node, FD_OP_REDUCTION);
         if (!(reduces || node->op->site->traits & FD_COPIES) || !reads_any_of(node, &holders)) {
             continue;
         }

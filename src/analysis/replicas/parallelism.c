@@ -71,7 +71,7 @@ static activation activation_of_reads(const usage_scan *scan, const fd_op *op) {
 
 static void set_activation(usage_scan *scan, const fd_op *op, activation output) {
     FD_PUSH(scan->arena, scan->activations, output);
-    if (op->collective) {
+    if (op->extras->collective) {
         fd_map_put(scan->arena, &scan->by_launch, op->serial, scan->activations.count);
     }
     for (uint32_t i = 0; i < op->access_count; i++) {
@@ -84,10 +84,10 @@ static void set_activation(usage_scan *scan, const fd_op *op, activation output)
 
 /* The second all-to-all brings the tokens back. */
 static void scan_collective(usage_scan *scan, const fd_op *op) {
-    activation output = op->collective ? activation_of_reads(scan, op)
-                                       : activation_at(scan, &scan->by_launch, op->link);
-    if (op->collective && fd_op_is(op->site->name, FD_OP_ALL_TO_ALL)) {
-        output.expert_rank = output.expert_rank ? 0 : op->collective->group_rank + 1;
+    activation output = op->extras->collective ? activation_of_reads(scan, op)
+                                               : activation_at(scan, &scan->by_launch, op->link);
+    if (op->extras->collective && fd_op_is(op->site->name, FD_OP_ALL_TO_ALL)) {
+        output.expert_rank = output.expert_rank ? 0 : op->extras->collective->group_rank + 1;
     }
     set_activation(scan, op, (activation){NULL, output.expert_rank});
 }
@@ -180,7 +180,7 @@ void fd_note_peers(fd_param_table *table, fd_rank_params *rank_params, const fd_
     fd_map known = {0};
     for (size_t i = 0; i < graph->step.op_count; i++) {
         const fd_op *op = &graph->step.ops[i];
-        const fd_collective *message = op->collective;
+        const fd_collective *message = op->extras->collective;
         if (op->site->role == FD_LOSS && op->access_count) {
             rank_params->has_scalar_loss |= op->accesses->layout->elements == 1;
         }
@@ -253,10 +253,10 @@ bool fd_uses_join(const fd_run_view *run_view) {
 static const fd_collective *last_join_notice(const fd_step_graph *graph) {
     for (size_t i = graph ? graph->step.op_count : 0; i-- > 0;) {
         const fd_op *op = &graph->step.ops[i];
-        for (const fd_frame *frame = op->site->stack; op->collective && frame;
+        for (const fd_frame *frame = op->site->stack; op->extras->collective && frame;
              frame = frame->caller) {
             if (fd_equal(frame->function, join_function)) {
-                return op->collective;
+                return op->extras->collective;
             }
         }
     }

@@ -225,7 +225,7 @@ fd_value *fd_start_of(fd_value *mark) {
 static void note_start(fd_param_copy *copy, const fd_value *start) {
     fd_access_fingerprint(start->access, &copy->start);
     const fd_value *write = start->access->use == FD_WRITES ? start : start->previous_write;
-    const fd_draw *draw = write ? write->node->op->draw : NULL;
+    const fd_draw *draw = write ? write->node->op->extras->draw : NULL;
     copy->was_drawn = draw && !draw->generator;
 }
 
@@ -244,11 +244,11 @@ static void note_gradient(fd_param_table *table, fd_param_copy *copy, fd_value *
     copy->gradient_is_received = path.is_received;
     for (size_t i = 0; i < path.collectives.count; i++) {
         fd_add_once(table->arena, &copy->reductions,
-                    path.collectives.items[i]->op->collective->group);
+                    path.collectives.items[i]->op->extras->collective->group);
     }
     const fd_launches later = fd_later_reductions(&table->analysis->scratch, gradient);
     for (size_t i = 0; i < later.count; i++) {
-        fd_add_once(table->arena, &copy->reductions, later.items[i]->op->collective->group);
+        fd_add_once(table->arena, &copy->reductions, later.items[i]->op->extras->collective->group);
     }
 }
 

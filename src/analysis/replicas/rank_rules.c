@@ -110,7 +110,7 @@ static void add_sibling(const sync_candidate *sync, fd_replica_details *details,
     FD_ASSERT(process_group);
     const fd_launches launches = fd_trace_gradient(walk, sibling->value, NULL).collectives;
     for (size_t i = 0; i < launches.count; i++) {
-        if (fd_equal(launches.items[i]->op->collective->group, process_group)) {
+        if (fd_equal(launches.items[i]->op->extras->collective->group, process_group)) {
             fd_add_related(walk->report, finding, (fd_remark){.type = FD_LABEL_SIBLING_REDUCTION},
                            launches.items[i]);
             details->sibling.name = fd_report_format(walk->report, "%s", sibling->copy->name);
@@ -133,8 +133,8 @@ static fd_rank_difference difference_between(const fd_batches batches[2]) {
  */
 static bool is_reduced_in_part(const fd_drift_case *drift) {
     return drift->paths[0].collectives.count && drift->paths[1].collectives.count &&
-           fd_equal(drift->paths[0].collectives.items[0]->op->collective->group,
-                    drift->paths[1].collectives.items[0]->op->collective->group);
+           fd_equal(drift->paths[0].collectives.items[0]->op->extras->collective->group,
+                    drift->paths[1].collectives.items[0]->op->extras->collective->group);
 }
 
 static void add_gradient_details(fd_walk *walk, const fd_candidate *candidate,
@@ -168,7 +168,8 @@ void fd_blame_missing_sync(fd_drift_diagnosis *diagnosis, const fd_drift_cases *
         const fd_drift_case *drift = cases->items[i];
         fd_value *const *gradients = drift->gradient.sides;
         fd_value *state = drift->state.sides[0];
-        state->error = fd_relative_error(state->access, drift->state.sides[1]->access);
+        fd_edit_link(state)->error =
+            fd_relative_error(state->access, drift->state.sides[1]->access);
         sync_candidate *sync = new_sync_candidate(
             diagnosis, FD_UNREDUCED_GRADIENT,
             (fd_node *const[]){fd_first_reader(gradients[0]), fd_first_reader(gradients[1])},
@@ -205,15 +206,15 @@ static void add_factor_details(fd_walk *walk, const fd_candidate *candidate, fd_
 void fd_blame_local_factor(fd_drift_diagnosis *diagnosis) {
     FD_ASSERT(diagnosis->stop_set.first_hit != FD_NO_STOP);
     fd_value *entry = diagnosis->stop_set.first_hit_reader;
-    for (const fd_value *value = entry; value->downstream; value = value->downstream) {
-        if (value->downstream->access->layout->elements > value->access->layout->elements) {
-            entry = value->downstream;
+    for (const fd_value *value = entry; fd_downstream(value); value = fd_downstream(value)) {
+        if (fd_downstream(value)->access->layout->elements > value->access->layout->elements) {
+            entry = fd_downstream(value);
         }
     }
     sync_candidate *sync =
         new_sync_candidate(diagnosis, FD_UNREDUCED_FACTOR,
                            (fd_node *const[]){entry->node, fd_partner(entry->node)}, entry);
-    sync->base.error = entry->error;
+    sync->base.error = fd_link_of(entry).error;
     sync->base.add_details = add_factor_details;
     fd_add_candidate(diagnosis->walk, &sync->base);
 }
@@ -275,8 +276,8 @@ static int side_that_acted_alone(const fd_drift_diagnosis *diagnosis, const fd_d
     }
     const fd_launches *a = &drift->paths[0].collectives;
     const fd_launches *b = &drift->paths[1].collectives;
-    const bool is_behind = a->count && b->count ? a->items[0]->op->collective->sequence !=
-                                                      b->items[0]->op->collective->sequence
+    const bool is_behind = a->count && b->count ? a->items[0]->op->extras->collective->sequence !=
+                                                      b->items[0]->op->extras->collective->sequence
                                                 : batches[0].first == batches[1].first;
     return is_behind ? batches[1].losses < batches[0].losses : -1;
 }

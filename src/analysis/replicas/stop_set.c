@@ -39,7 +39,7 @@ static uint64_t kind_of_inputs(const batch_scan *scan, const fd_op *op) {
         kind = op->accesses[i].use == FD_READS && input_kind > kind ? input_kind : kind;
     }
     /* A dropout mask is drawn while the pass is under way, and a batch before it. */
-    return kind < NOISE && op->draw && scan->is_mid_pass ? NOISE : kind ? kind : DATA;
+    return kind < NOISE && op->extras->draw && scan->is_mid_pass ? NOISE : kind ? kind : DATA;
 }
 
 static bool is_target(const batch_scan *scan, const fd_value *read) {
@@ -64,7 +64,7 @@ static void scan_op(batch_scan *scan, const fd_node *node, bool is_in_model) {
             fd_map_put(scan->arena, &scan->kinds, op->accesses[i].storage, kind);
         }
     }
-    if (op->collective) {
+    if (op->extras->collective) {
         fd_map_put(scan->arena, &scan->launches, op->serial, kind);
     }
     scan->is_mid_pass |= kind == MODEL_MADE && op->site->phase == FD_FORWARD;
@@ -209,11 +209,12 @@ static bool are_scattered(fd_value *const values[2]) {
     for (int side = 0; side < 2; side++) {
         const fd_node *node = values[side]->node;
         launches[side] = fd_kind_of(node) == FD_WAIT ? fd_linked(node) : NULL;
-        if (!launches[side] || !launches[side]->op->collective) {
+        if (!launches[side] || !launches[side]->op->extras->collective) {
             return false;
         }
     }
-    return fd_equal(launches[0]->op->collective->group, launches[1]->op->collective->group) &&
+    return fd_equal(launches[0]->op->extras->collective->group,
+                    launches[1]->op->extras->collective->group) &&
            !fd_node_is(launches[0], FD_OP_SAME_ON_ALL_RANKS);
 }
 

@@ -273,7 +273,7 @@ static bool has_rows(const fd_boundary *boundary) {
     bool has = false;
     for (int side = 0; side < 2; side++) {
         for (size_t i = 0; i < boundary->pieces[side].count; i++) {
-            has |= boundary->pieces[side].items[i].mark->op->row_bytes > 0;
+            has |= boundary->pieces[side].items[i].mark->op->extras->row_bytes > 0;
         }
     }
     return has;

@@ -415,7 +415,8 @@ static void note_op(sweep *state, open_pass *open, fd_node *node) {
     if (logits.pass) {
         follow_logits(state, node, logits);
     }
-    const bool draws = op->draw && op->draw->state_before != op->draw->state_after;
+    const bool draws =
+        op->extras->draw && op->extras->draw->state_before != op->extras->draw->state_after;
     if (draws && of_floats && writes_integers(op) && fd_node_is(node, FD_OP_PICKS_TOKEN)) {
         of_floats->samples = true;
     } else if (draws && pass && !pass->dropout && op->access_count &&

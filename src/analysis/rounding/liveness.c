@@ -51,8 +51,8 @@ static void add_live_ops(fd_rounding_judge *judge, const fd_step_graph *graph, f
         const fd_op *op = graph->nodes[i].op;
         const bool is_mark = op->site->kind == FD_MARK;
         /* What a collective is given may reach a result on another rank. */
-        const bool is_root =
-            is_mark ? is_training_state(comparison, op->site->role) : op->collective != NULL;
+        const bool is_root = is_mark ? is_training_state(comparison, op->site->role)
+                                     : op->extras->collective != NULL;
         is_live[i] = keeps_all || is_root || touches_wanted(op, &wanted);
         for (uint32_t k = 0; is_live[i] && k < op->access_count; k++) {
             if (op->accesses[k].use == FD_READS) {

@@ -144,7 +144,8 @@ static value_status status_of_reads(result_judge *results, fd_value *a, fd_value
 static bool is_same_function(const fd_node *a, const fd_node *b) {
     return fd_node_is(a, FD_OP_ATEN) && a->op->site->name_hash == b->op->site->name_hash &&
            fd_mix_arguments(0, a->op) == fd_mix_arguments(0, b->op) &&
-           (!a->op->draw || !b->op->draw || a->op->draw->state_before == b->op->draw->state_before);
+           (!a->op->extras->draw || !b->op->extras->draw ||
+            a->op->extras->draw->state_before == b->op->extras->draw->state_before);
 }
 
 /* A choice may be a draw from probabilities, or the cast of a float to an integer. */

@@ -52,9 +52,10 @@ static void spread_through(fd_step_judge *step, const fd_step_graph *graph) {
     for (size_t i = 0; i < graph->step.op_count; i++) {
         const fd_node *node = &graph->nodes[i];
         const fd_op *op = node->op;
-        const bool is_receive = op->collective && op->collective->pattern == FD_RECEIVE;
+        const bool is_receive =
+            op->extras->collective && op->extras->collective->pattern == FD_RECEIVE;
         has_all |= has_any && fd_hides_work(op->site);
-        if (!(has_all || is_receive || (has_any && op->draw) || is_source(spread, node) ||
+        if (!(has_all || is_receive || (has_any && op->extras->draw) || is_source(spread, node) ||
               reads_spoilt(spread, node, has_any))) {
             continue;
         }

@@ -332,7 +332,7 @@ static double largest_element_sent(fd_walk *walk, const fd_node *launch) {
 static const fd_node *sender_of(fd_analysis *analysis, const origin *found) {
     const fd_node *wait = found->value ? found->value->node : NULL;
     const fd_node *launch = wait && fd_kind_of(wait) == FD_WAIT ? fd_linked(wait) : NULL;
-    if (!launch || !launch->op->collective) {
+    if (!launch || !launch->op->extras->collective) {
         return NULL;
     }
     bool is_complete = false;

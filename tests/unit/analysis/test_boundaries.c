@@ -43,7 +43,8 @@ static const uint8_t *statistics_of(const fd_fingerprint *fingerprint) {
 
 static fd_piece piece_of(const matrix *original, const grid *cut, int64_t cell) {
     static const fd_site site = {.kind = FD_MARK, .role = FD_GRADIENT, .name = "weight"};
-    static const fd_op op = {.site = &site};
+    static const fd_op_extras extras;
+    static const fd_op op = {.site = &site, .extras = &extras};
     static fd_node mark = {.op = &op};
     const int64_t index[] = {cell / cut->parts[1], cell % cut->parts[1]};
     int64_t *shape = FD_NEW(&arena, int64_t, 2);

@@ -25,7 +25,7 @@ static void write_pieces(fd_step_graph *graph, fd_node *node, size_t count, uint
                                       .node = node,
                                       .previous_write = i ? &graph->values[i - 1] : NULL};
     }
-    fd_map_put(arena, &graph->last_writes, STORAGE, count);
+    fd_map_put(arena, &graph->last_old_writes, STORAGE, count);
 }
 
 static void it_finds_the_latest_overlap(void) {

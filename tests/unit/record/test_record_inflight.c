@@ -96,7 +96,7 @@ static void a_barrier_ends_its_groups_collectives(void) {
     expect(0, "LLLLWW");
     CHECK(step.ops[5].link == ours && storage.launches == 1);
     for (size_t i = 0; i < 4; i++) {
-        CHECK(step.ops[i].collective->sequence == (i == 3));
+        CHECK(step.ops[i].extras->collective->sequence == (i == 3));
     }
     end();
 }

@@ -135,7 +135,7 @@ static void check_access(const fd_access *access, const made_tensor *made, histo
     CHECK(!layout->global_shape || !memcmp(layout->global_offset, made->dims[3], size));
 
     const int64_t earlier = past->written == step + 1 ? past->written_before : past->written;
-    CHECK(access->earlier_step == earlier - 1);
+    CHECK(access->steps_back == (earlier ? step + 1 - earlier : 0));
     if (is_written) {
         *past = (history){past->serial, step + 1, earlier};
     }
@@ -153,8 +153,9 @@ static void check_op(const fd_op *op, const made_op *made, history *histories, i
     CHECK(site->phase == made->phase && site->thread == made->thread);
     CHECK(site->stack->line == made->line && fd_equal(site->stack->caller->function, "main"));
     CHECK(op->link == made->link && op->module_call == made->module_call);
-    CHECK(op->loader == made->loader && op->threw == made->threw && !op->draw == !made->draws);
-    CHECK(!op->draw || !memcmp(op->draw, &made->draw, sizeof made->draw));
+    CHECK(op->extras->loader == made->loader && op->threw == made->threw &&
+          !op->extras->draw == !made->draws);
+    CHECK(!op->extras->draw || !memcmp(op->extras->draw, &made->draw, sizeof made->draw));
     CHECK(op->argument_count == made->argument_count && op->access_count == made->tensor_count);
     for (uint32_t i = 0; i < op->argument_count; i++) {
         const fd_argument *argument = &op->arguments[i];

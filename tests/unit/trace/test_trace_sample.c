@@ -32,7 +32,8 @@ static void forward_and_backward(void) {
     const fd_site *site = forward->site;
     CHECK(fd_equal(site->name, "sample::scale") && fd_equal(site->module, "blocks.0"));
     CHECK(site->phase == FD_FORWARD && site->autocast == FD_BFLOAT16 && site->stack->line == 2);
-    CHECK(forward->draw->seed == 7 && forward->draw->state_after == 200 && step.ops[2].loader == 1);
+    CHECK(forward->extras->draw->seed == 7 && forward->extras->draw->state_after == 200 &&
+          step.ops[2].extras->loader == 1);
     CHECK(forward->argument_count == 5 && forward->arguments[0].real == 0.5);
     CHECK(forward->arguments[2].integer == -1 && fd_equal(forward->arguments[4].text, "tanh"));
 
@@ -59,9 +60,10 @@ static void collectives_and_marks(void) {
     CHECK(step.op_count == 2 * (FD_BARRIER + 1) + FD_HYPERPARAMETERS);
     const fd_op *op = step.ops;
     for (fd_pattern pattern = FD_EXCHANGE; pattern <= FD_BARRIER; pattern++, op += 2) {
-        CHECK(op->collective->pattern == pattern && op->collective->group_rank == 1);
+        CHECK(op->extras->collective->pattern == pattern &&
+              op->extras->collective->group_rank == 1);
         CHECK(op[1].link == op->serial && op[1].inferred == (pattern == FD_ELEMENTWISE));
-        CHECK(op[1].accesses[0].earlier_step == 0);
+        CHECK(op[1].accesses[0].steps_back == 2);
     }
     for (fd_role role = FD_LOSS; role < FD_HYPERPARAMETERS; role++, op++) {
         CHECK(op->site->role == role && op->accesses[0].layout->global_offset[0] == 2);
