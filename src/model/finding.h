@@ -169,6 +169,8 @@ const char *fd_cause_name(fd_cause cause);
 /* What can be told from its cause and its own size. */
 fd_finding_kind fd_kind_by_size(const fd_finding *finding);
 fd_cause fd_cause_of(fd_finding_type type);
+/* Whether its row is an FD_FINDING_AT_OP. */
+bool fd_names_faulty_op(fd_finding_type type);
 
 static inline fd_remark fd_quoted_remark(const char *text) {
     return (fd_remark){.type = FD_QUOTED_REMARK, .text = text};

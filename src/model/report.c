@@ -22,6 +22,16 @@ fd_cause fd_cause_of(fd_finding_type type) {
     return causes[type];
 }
 
+bool fd_names_faulty_op(fd_finding_type type) {
+    static const bool names_op[FD_FINDING_TYPE_COUNT] = {
+#define FD_FINDING(type, cause, wording)
+#define FD_FINDING_AT_OP(type, cause, wording) [type] = true,
+#define FD_REMARK(type, wording)
+#include "model/finding_types.def"
+    };
+    return names_op[type];
+}
+
 fd_report *fd_new_report(fd_question question) {
     fd_report *report = malloc(sizeof *report);
     if (report) {

@@ -80,12 +80,6 @@ static inline bool fd_follows_settings(const fd_step_judge *step, const fd_bound
            (boundary->role == FD_PARAMETER || boundary->role == FD_OPTIMIZER_STATE);
 }
 
-/* The other types only say between which boundaries the fault lies. */
-static inline bool fd_names_faulty_op(fd_finding_type type) {
-    return type == FD_BOUNDARY_ARGUMENT || type == FD_BOUNDARY_SMALL_CHANGE ||
-           type == FD_BOUNDARY_KERNEL_CHANGE || type == FD_BOUNDARY_MATRIX_ORDER;
-}
-
 /* deviation.c */
 bool fd_is_judged(const fd_step_judge *step, const fd_boundary *boundary);
 double fd_rounding_scale(fd_step_judge *step, const fd_boundary *boundary);

@@ -148,9 +148,7 @@ static bool is_source_of_rounding(const merge *merging, const fd_finding *findin
  * the error says more, and so does any finding by value where the walk has paired two programs. */
 static bool is_less_exact(const merge *merging, const fd_finding *by_ops,
                           const fd_finding *by_values) {
-    const bool names_op = by_values->type == FD_BOUNDARY_SMALL_CHANGE ||
-                          by_values->type == FD_SMALL_ARGUMENT ||
-                          by_values->type == FD_BOUNDARY_ARGUMENT;
+    const bool names_op = fd_names_faulty_op(by_values->type);
     if ((merging->is_auto && by_ops->cause == FD_CAUSE_UPSTREAM) ||
         (names_op && by_ops->step > by_values->step) ||
         (by_values->type == FD_ATTENTION_SCALE && by_ops->cause == FD_CAUSE_CODE_PATH) ||
