@@ -270,8 +270,9 @@ static bool is_training_thread(const fd_process *process, uint32_t thread) {
 /* The first op whose results belong to the next step: in one that ended late, the first after the
  * update. */
 static size_t end_of_results(const fd_step_graph *graph) {
-    return fd_step_entry_of(graph->trace, graph->number + 1) ? fd_end_of_update(graph)
-                                                             : graph->step.op_count;
+    return fd_step_entry_of(graph->trace, graph->number + 1)
+               ? fd_end_of_update(graph->trace->process, graph->entry, &graph->step)
+               : graph->step.op_count;
 }
 
 /* If the other run ends this step late, and with it its trace, then all that this run does after

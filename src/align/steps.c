@@ -42,23 +42,28 @@ bool fd_was_skipped(const fd_step_graph *graph) {
     return happens_in(graph->trace->process, "record.skipped", graph->entry->number);
 }
 
-bool fd_ended_late(const fd_rank_trace *trace, int64_t step) {
-    const fd_step_entry *entry = fd_step_entry_of(trace, step);
-    return entry && happens_in(trace->process, "record.ended_late", entry->number);
+bool fd_entry_ended_late(const fd_process *process, const fd_step_entry *entry) {
+    return entry && happens_in(process, "record.ended_late", entry->number);
 }
 
-size_t fd_end_of_update(const fd_step_graph *graph) {
-    size_t end = fd_ended_late(graph->trace, graph->number) ? graph->step.op_count : 0;
-    while (end && !(graph->step.ops[end - 1].site->phase == FD_OPTIMIZER &&
-                    graph->step.ops[end - 1].site->kind == FD_COMPUTE)) {
+bool fd_ended_late(const fd_rank_trace *trace, int64_t step) {
+    return fd_entry_ended_late(trace->process, fd_step_entry_of(trace, step));
+}
+
+size_t fd_end_of_update(const fd_process *process, const fd_step_entry *entry,
+                        const fd_step *step) {
+    size_t end = fd_entry_ended_late(process, entry) ? step->op_count : 0;
+    while (end && !(step->ops[end - 1].site->phase == FD_OPTIMIZER &&
+                    step->ops[end - 1].site->kind == FD_COMPUTE)) {
         end--;
     }
-    return end ? end : graph->step.op_count;
+    return end ? end : step->op_count;
 }
 
 int64_t fd_updates_before(const fd_node *node) {
-    return node->graph->number + (node->op->site->phase != FD_OPTIMIZER &&
-                                  fd_index_of(node) >= fd_end_of_update(node->graph));
+    const fd_step_graph *graph = node->graph;
+    const size_t end = fd_end_of_update(graph->trace->process, graph->entry, &graph->step);
+    return graph->number + fd_follows_update(&graph->step, fd_index_of(node), end);
 }
 
 bool fd_bounds_differ(const fd_rank_trace *trace, int64_t step) {

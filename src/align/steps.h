@@ -20,11 +20,18 @@ bool fd_count_steps_differently(const fd_process *a, const fd_process *b);
 bool fd_was_skipped(const fd_step_graph *graph);
 
 /* Whether the step went on past its update, waiting for an optimizer that did not come. */
+bool fd_entry_ended_late(const fd_process *process, const fd_step_entry *entry);
 bool fd_ended_late(const fd_rank_trace *trace, int64_t step);
 
 /* The index of the first op after the update in such a step; in any other, the number of its ops.
  */
-size_t fd_end_of_update(const fd_step_graph *graph);
+size_t fd_end_of_update(const fd_process *process, const fd_step_entry *entry, const fd_step *step);
+
+/* Whether an op belongs to the next step. The awaited optimizer's state is marked last. */
+static inline bool fd_follows_update(const fd_step *step, size_t index, size_t end_of_update) {
+    return index >= end_of_update && step->ops[index].site->phase != FD_OPTIMIZER;
+}
+
 /* The number of the op's step, or of the next if it follows the update. */
 int64_t fd_updates_before(const fd_node *node);
 

@@ -2,6 +2,7 @@
 #include <fnmatch.h>
 #include <inttypes.h>
 
+#include "align/steps.h"
 #include "base/text.h"
 #include "cli/cli.h"
 #include "cli/show.h"
@@ -237,13 +238,20 @@ static void add_op(fd_json *json, const row *item) {
     fd_json_close(json);
 }
 
+static bool is_in_range(const fd_step_range *steps, int64_t step) {
+    return step >= steps->first && step < steps->end;
+}
+
 static fd_status list_step(const fd_listing *listing, const fd_process *process,
                            const fd_step_entry *entry, uint64_t *listed, fd_error *error) {
     fd_cli *cli = listing->cli;
     FD_TRY(fd_listing_load(cli, process, entry, error));
+    const size_t end = fd_end_of_update(process, entry, &cli->step);
     for (size_t i = 0; i < cli->step.op_count; i++) {
-        const row item = {&cli->step.arena, process, entry->number, &cli->step.ops[i]};
-        if (!is_wanted(item.arena, listing->request, item.op->site)) {
+        const row item = {&cli->step.arena, process,
+                          entry->number + fd_follows_update(&cli->step, i, end), &cli->step.ops[i]};
+        if (!is_in_range(&listing->request->steps, item.step) ||
+            !is_wanted(item.arena, listing->request, item.op->site)) {
             continue;
         }
         if (listing->json) {
@@ -268,7 +276,8 @@ fd_status fd_list_ops(const fd_listing *listing, fd_error *error) {
         const size_t count = process->steps.count;
         for (size_t i = 0; i < count && !ferror(stdout); i++) {
             const fd_step_entry *entry = &process->steps.items[i];
-            if (entry->number >= steps->first && entry->number < steps->end) {
+            if (is_in_range(steps, entry->number) ||
+                (is_in_range(steps, entry->number + 1) && fd_entry_ended_late(process, entry))) {
                 FD_TRY(list_step(listing, process, entry, &listed, error));
                 lacks_ops |= entry->is_dropped;
             }

@@ -107,6 +107,7 @@ static fd_finding finding_at(fd_walk *walk, const fd_value *first, const fd_valu
     }
     const fd_nan_details details = {.is_nan = fd_not_finite(first->access) & FD_HAS_NAN};
     fd_finding finding = fd_new_finding(report, type, first->node);
+    finding.step = fd_updates_before(first->node);
     finding.locations[0] = fd_location_of(report, first->node);
     finding.details.nan = fd_copy(&report->arena, &details, sizeof details);
     finding.shows_not_finite = true;

@@ -5,6 +5,7 @@ import os
 import re
 
 import pytest
+import torch
 from console import assert_trouble
 
 from support import jobs
@@ -103,3 +104,18 @@ def test_a_closed_pipe_is_no_error(words, status, good, bad):
     done = run_firstdiff(*words, good, *([bad] if "diff" in words else []), stdout=writer)
     os.close(writer)
     assert (done.returncode, done.stderr) == (status, "")
+
+
+def test_ops_after_an_update_are_in_the_next_step_though_an_optimizer_is_idle(recorded):
+    def job():
+        model = torch.nn.Sequential(torch.nn.Linear(2, 2), torch.nn.Linear(2, 2))
+        optimizer, _idle = (torch.optim.SGD(layer.parameters()) for layer in model)
+        for step in range(3):
+            model(torch.full([2], 1.0 - step).sqrt()).sum().backward()
+            optimizer.step()
+
+    run = recorded(job)
+    assert [op["step"] for op in listing(run, "--op", "sqrt")["ops"]] == [0, 1, 2]
+    (op,) = listing(run, "--op", "full", "--step", "1")["ops"]
+    assert op["arguments"]["fill_value"] == "0"
+    assert "NaN or Inf at step 2: aten::sqrt" in run_firstdiff("show", run).stdout
