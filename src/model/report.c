@@ -85,7 +85,9 @@ void fd_sort_findings(fd_report *report) { sort_findings(report, false); }
 void fd_sort_findings_by_op(fd_report *report) { sort_findings(report, true); }
 
 fd_finding_kind fd_difference_of(const fd_report *report) {
-    fd_finding_kind gravest = report->largest_error > 0 ? FD_KIND_ROUNDING : FD_KIND_UNSET;
+    const fd_finding_kind unnamed =
+        report->steps_are_unaligned ? FD_KIND_UNDECIDED : FD_KIND_ROUNDING;
+    fd_finding_kind gravest = report->largest_error > 0 ? unnamed : FD_KIND_UNSET;
     for (size_t i = 0; i < report->findings.count; i++) {
         if (report->findings.items[i].kind > gravest) {
             gravest = report->findings.items[i].kind;

@@ -98,8 +98,9 @@ typedef struct fd_layout_comparison {
     double rounding; /* the relative error that one step of rounding explains */
     fd_map aliases;  /* by rank and module; indices into `alias_names`, from 1 */
     fd_strings alias_names;
-    fd_map arrangements; /* by the common name of a parameter */
-    fd_map map_lines;    /* of --map, from 1, by the name in the run that is not the reference */
+    fd_map arrangements;  /* by the common name of a parameter */
+    bool has_other_forms; /* one is transposed or fused */
+    fd_map map_lines;     /* of --map, from 1, by the name in the run that is not the reference */
     fd_map used_map_lines;
     bool has_names;
     fd_map unused; /* the addresses of this step's nodes that are to be left out */

@@ -216,6 +216,7 @@ static void add_to_map(name_search *search, const char *how, const parameter *re
 static void set_arrangement(name_search *search, const char *common, fd_arrangement arrangement) {
     fd_map_put(&search->comparison->analysis->arena, &search->comparison->arrangements,
                fd_hash_string(common), arrangement);
+    search->comparison->has_other_forms |= arrangement == FD_TRANSPOSED || arrangement == FD_FUSED;
 }
 
 static void pair(name_search *search, parameter *own, parameter *reference,

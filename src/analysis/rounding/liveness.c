@@ -2,7 +2,8 @@
  * not, and must not be compared with whatever the other run computes under the same module's name.
  *
  * One pass goes back through the step with a set of wanted storages. A mark of state wants its
- * storage, and an op that writes a wanted one wants its inputs. */
+ * storage, and an op that writes a wanted one wants its inputs. What a copy overwrites before
+ * anything wants it is not wanted: an average that is swapped in for an evaluation, for one. */
 #include "analysis/rounding/rounding.h"
 #include "base/number_set.h"
 
@@ -21,11 +22,43 @@ static bool is_training_state(const fd_layout_comparison *comparison, fd_role ro
     }
 }
 
-static bool touches_wanted(const fd_op *op, const fd_number_set *wanted) {
+typedef struct wanted_memory {
+    fd_number_set storages;
+    /* For storages that a copy overwrites: that write or an earlier read, as an index from 1. */
+    fd_map next_uses;
+} wanted_memory;
+
+static bool is_overwritten(const fd_step_graph *graph, const wanted_memory *wanted,
+                           const fd_access *access) {
+    const uint64_t number = fd_map_get(&wanted->next_uses, access->storage);
+    const fd_access *next = number ? graph->values[number - 1].access : NULL;
+    return next && next->use == FD_WRITES && fd_covers(next, access);
+}
+
+/* For a live op. */
+static void want_inputs(fd_arena *arena, const fd_node *node, wanted_memory *wanted) {
+    for (uint32_t i = node->op->access_count; i-- > 0;) {
+        const fd_value *value = &node->values[i];
+        const uint64_t storage = value->access->storage;
+        const bool reads = value->access->use == FD_READS;
+        if (reads) {
+            fd_set_add(arena, &wanted->storages, storage);
+        }
+        if (reads ? fd_map_get(&wanted->next_uses, storage) != 0
+                  : value->previous_write && fd_copied_from(value)) {
+            fd_map_put(arena, &wanted->next_uses, storage,
+                       (uint64_t)(value - node->graph->values) + 1);
+        }
+    }
+}
+
+static bool touches_wanted(const fd_node *node, const wanted_memory *wanted) {
+    const fd_op *op = node->op;
     for (uint32_t i = 0; i < op->access_count; i++) {
         const fd_access *access = &op->accesses[i];
         const bool counts = op->site->kind == FD_MARK || access->use == FD_WRITES;
-        if (counts && (!access->storage || fd_set_has(wanted, access->storage))) {
+        if (counts && (!access->storage || (fd_set_has(&wanted->storages, access->storage) &&
+                                            !is_overwritten(node->graph, wanted, access)))) {
             return true;
         }
     }
@@ -46,20 +79,17 @@ static void add_live_ops(fd_rounding_judge *judge, const fd_step_graph *graph, f
     fd_layout_comparison *comparison = judge->comparison;
     const bool keeps_all = has_gaps(comparison->analysis->report, graph);
     bool *is_live = FD_NEW(comparison->scratch, bool, graph->step.op_count);
-    fd_number_set wanted = {0};
+    wanted_memory wanted = {0};
     for (size_t i = graph->step.op_count; i-- > 0;) {
         const fd_op *op = graph->nodes[i].op;
         const bool is_mark = op->site->kind == FD_MARK;
         /* What a collective is given may reach a result on another rank. */
         const bool is_root = is_mark ? is_training_state(comparison, op->site->role)
                                      : op->extras->collective != NULL;
-        is_live[i] = keeps_all || is_root || touches_wanted(op, &wanted);
-        for (uint32_t k = 0; is_live[i] && k < op->access_count; k++) {
-            if (op->accesses[k].use == FD_READS) {
-                fd_set_add(comparison->scratch, &wanted, op->accesses[k].storage);
-            }
-        }
-        if (is_mark && !is_live[i]) {
+        is_live[i] = keeps_all || is_root || touches_wanted(&graph->nodes[i], &wanted);
+        if (is_live[i]) {
+            want_inputs(comparison->scratch, &graph->nodes[i], &wanted);
+        } else if (is_mark) {
             fd_map_put(comparison->scratch, &comparison->unused, (uintptr_t)&graph->nodes[i], 1);
         }
     }

@@ -265,7 +265,7 @@ static bool is_comparable(const result_judge *results, const fd_pair *pair) {
     const fd_layout *a = pair->sides[0]->access->layout;
     const fd_layout *b = pair->sides[1]->access->layout;
     if (node->op->site->role != FD_READ_OUT && node->op->site->role != FD_WATCHED &&
-        results->judge->comparison->arrangements.count) {
+        results->judge->comparison->has_other_forms) {
         return false;
     }
     if (results->is_same_layout) {
@@ -381,14 +381,16 @@ static void judge_watched_pieces(result_judge *results, int64_t step) {
 
 static result_judge begin_results(fd_rounding_judge *judge) {
     fd_analysis *analysis = judge->comparison->analysis;
-    return (result_judge){.judge = judge,
-                          .analysis = analysis,
-                          .flow.arena = judge->comparison->scratch,
-                          .is_same_layout =
-                              !judge->has_split_batches &&
-                              (analysis->by_ops || !judge->comparison->is_distributed),
-                          .level = fmax(fmax(FD_ERROR_FLOOR, judge->floor),
-                                        fmax(judge->forward.error, judge->weight_error))};
+    /* Training that agrees to the bit hands on no rounding, however short its dtype. */
+    const double floor = judge->has_rounding || !analysis->by_ops ? judge->floor : 0;
+    return (result_judge){
+        .judge = judge,
+        .analysis = analysis,
+        .flow.arena = judge->comparison->scratch,
+        .is_same_layout =
+            !judge->has_split_batches && (analysis->by_ops || !judge->comparison->is_distributed),
+        .level =
+            fmax(fmax(FD_ERROR_FLOOR, floor), fmax(judge->forward.error, judge->weight_error))};
 }
 
 /* Across layouts only the first ranks are alike in what they save and log. */

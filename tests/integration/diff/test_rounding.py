@@ -423,6 +423,38 @@ def test_another_decay_of_an_average_is_a_fault_in_bfloat16(compare):
     assert only_fault(compare(job)).cause == "argument"
 
 
+def test_an_average_that_is_swapped_in_for_an_evaluation_is_no_training_state(compare):
+    def job(new):
+        model, readings = decoder(), []
+        weight = model[3].weight.data
+        average = weight.clone()
+
+        def evaluate():
+            for _ in range(1 + new):
+                average.lerp_(weight, 0.25)
+            kept = weight.clone()
+            weight.copy_(average)
+            with torch.no_grad():
+                readings.append(loss_of(model, tokens(9)))
+            weight.copy_(kept)
+            # Only in a step that goes on to train.
+            if len(readings) == 2:
+                readings[-1].item()
+
+        train(model, rate=0.1, after_step=evaluate)
+
+    assert only_fault(compare(job)).cause == "code_path"
+
+
+def test_training_that_agrees_to_the_bit_in_bfloat16_excuses_no_change_in_float32(compare):
+    def job(new):
+        model = train(decoder(dtype=torch.bfloat16)).float()
+        if new:
+            model[3].weight.data.mul_(0.995)
+
+    assert only_fault(compare(job)).step == 3
+
+
 @pytest.mark.parametrize("factor", [1.0, 1.05])
 def test_watched_tensors_are_judged_across_microbatches(compare, factor):
     def job(new):
