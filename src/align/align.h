@@ -141,9 +141,14 @@ fd_final_state fd_pair_final_state(fd_arena *arena, fd_rank_trace *trace, int64_
 /* The step that marks initial parameters first, or NULL. */
 const fd_step_entry *fd_first_optimizer_step(const fd_process *process);
 
+typedef struct fd_offset {
+    int64_t steps;
+    bool is_guess; /* several steps start from those parameters, and no value tells them apart */
+} fd_offset;
+
 /* The step of `whole` that starts from the parameters that `resumed` starts from, less the first
  * step of `resumed`; 0 if there is none. Neither run view may be shifted yet. */
-int64_t fd_find_offset(fd_arena *scratch, fd_rank_trace *whole, fd_rank_trace *resumed);
+fd_offset fd_find_offset(fd_arena *scratch, fd_rank_trace *whole, fd_rank_trace *resumed);
 /* For runs that end no step: whether `resumed` starts by loading what `whole` computes in training.
  */
 bool fd_resumes_within(fd_arena *scratch, const fd_step_graph *resumed, const fd_step_graph *whole);

@@ -6,6 +6,7 @@
 
 #include "align/steps.h"
 #include "base/hash.h"
+#include "graph/relative_error.h"
 #include "graph/step_cache.h"
 #include "trace/extent.h"
 
@@ -70,6 +71,85 @@ static bool overwrites_any(const fd_step_graph *graph, const fd_map *wanted) {
     return false;
 }
 
+/* Several steps may start from the same weights: a scaler may skip an update, and a GAN's generator
+ * leaves the discriminator as it is. The one that is wanted has the most in common with the resumed
+ * run's first. */
+
+/* The steps of the whole run at which the other may resume; none if `last` is 0. */
+typedef struct step_range {
+    int64_t first;
+    int64_t last;
+} step_range;
+
+static void extend_range(step_range *range, int64_t step) {
+    *range = (step_range){range->last ? range->first : step, step};
+}
+
+/* How much of what is wanted a step has. */
+typedef struct likeness {
+    size_t values; /* that its passes read, and that are not equal by chance */
+    size_t hints;  /* other values, and scalars, each at the same op */
+} likeness;
+
+/* What loading or the optimizer reads only shows that a step does those. And any two steps that
+ * overflow have the same infinities. */
+static bool identifies_step(const fd_value *value) {
+    const fd_site *site = value->node->op->site;
+    const fd_access *access = value->access;
+    const fd_value *measured = value->previous_write ? value->previous_write : value;
+    return access->use == FD_READS && site->phase != FD_SETUP && site->phase != FD_OPTIMIZER &&
+           (site->role == FD_LOSS || is_telling(access)) && !fd_not_finite(measured->access);
+}
+
+/* Round 1 fills `wanted`. Each later one counts a key once, as holds_all does. */
+static bool visit_key(fd_arena *arena, fd_map *wanted, uint64_t key, uint64_t round) {
+    return (round == 1 || fd_map_get(wanted, key)) &&
+           fd_map_put(arena, wanted, key, round) != round;
+}
+
+static likeness visit_step(fd_arena *arena, fd_map *wanted, const fd_step_graph *graph,
+                           uint64_t round) {
+    likeness found = {0};
+    for (size_t i = 0; graph && i < graph->step.op_count; i++) {
+        const fd_op *op = &graph->step.ops[i];
+        const uint64_t place = fd_keys_of(&graph->nodes[i])->module;
+        found.hints += visit_key(arena, wanted, fd_mix_arguments(place, op), round);
+        for (uint32_t k = 0; k < op->access_count; k++) {
+            const uint64_t key = fd_content_key(&op->accesses[k]);
+            if (identifies_step(&graph->nodes[i].values[k])) {
+                found.values += visit_key(arena, wanted, key, round);
+            } else if (op->site->kind != FD_MARK) {
+                found.hints += visit_key(arena, wanted, fd_mix(place, key), round);
+            }
+        }
+    }
+    return found;
+}
+
+static fd_offset choose_offset(fd_arena *scratch, fd_rank_trace *whole, fd_rank_trace *resumed,
+                               int64_t first_step, step_range range) {
+    fd_offset offset = {.steps = range.last ? range.first - first_step : 0};
+    if (range.first == range.last) {
+        return offset;
+    }
+    fd_map wanted = {0};
+    uint64_t round = 1;
+    visit_step(scratch, &wanted, fd_load_step(resumed, first_step), round++);
+    likeness best = {0};
+    for (int64_t step = range.first; step <= range.last; step++) {
+        const likeness own = visit_step(scratch, &wanted, fd_load_step(whole, step), round++);
+        if (own.values >= best.values) {
+            offset.is_guess = own.values == best.values;
+            if (own.values > best.values || own.hints > best.hints) {
+                offset.steps = step - first_step;
+                best = own;
+            }
+        }
+        fd_run_view_trim(whole->run_view, NULL, step);
+    }
+    return offset;
+}
+
 /* Runs with no optimizer. They mark no initial parameters, so what they load before their
  * first backward pass stands in for those. */
 
@@ -100,18 +180,18 @@ static fd_map loaded_only_by(fd_arena *arena, const fd_step_graph *resumed,
     return loaded;
 }
 
-/* The first step that ends with the most of the loaded values. A step's marks of an average lag by
- * one update, and a GAN's cover one of its two models. */
-static int64_t find_offset_by_loads(fd_arena *scratch, fd_rank_trace *whole,
-                                    fd_rank_trace *resumed) {
+/* It follows a step that ends with the most of the loaded values. A step's marks of an average lag
+ * by one update, and a GAN's cover one of its two models. */
+static fd_offset find_offset_by_loads(fd_arena *scratch, fd_rank_trace *whole,
+                                      fd_rank_trace *resumed) {
     const fd_step_graph *start = first_graph(resumed);
     const fd_step_graph *other_start = first_graph(whole);
     if (!start || !other_start) {
-        return 0;
+        return (fd_offset){0};
     }
     const int64_t first_step = start->number;
     const fd_map loaded = loaded_only_by(scratch, start, other_start);
-    int64_t offset = 0;
+    step_range range = {0};
     size_t most = 0;
     for (size_t i = 0; loaded.count && i < whole->process->steps.count; i++) {
         const fd_step_entry *entry = &whole->process->steps.items[i];
@@ -122,15 +202,17 @@ static int64_t find_offset_by_loads(fd_arena *scratch, fd_rank_trace *whole,
             count +=
                 fd_map_get(&loaded, fd_content_key(graph->marked[FD_PARAMETER].items[k]->access));
         }
-        if (count > most) {
-            most = count;
-            offset = entry->number + 1 - first_step;
-        } else if (most) {
+        if (count < most) {
             break;
+        }
+        if (count) {
+            range = count > most ? (step_range){0} : range;
+            most = count;
+            extend_range(&range, entry->number + 1);
         }
         fd_run_view_trim(whole->run_view, NULL, entry->number);
     }
-    return offset;
+    return choose_offset(scratch, whole, resumed, first_step, range);
 }
 
 bool fd_resumes_within(fd_arena *scratch, const fd_step_graph *resumed,
@@ -146,7 +228,7 @@ bool fd_resumes_within(fd_arena *scratch, const fd_step_graph *resumed,
     return false;
 }
 
-int64_t fd_find_offset(fd_arena *scratch, fd_rank_trace *whole, fd_rank_trace *resumed) {
+fd_offset fd_find_offset(fd_arena *scratch, fd_rank_trace *whole, fd_rank_trace *resumed) {
     const fd_step_entry *start = fd_first_optimizer_step(resumed->process);
     const fd_step_entry *other_start = fd_first_optimizer_step(whole->process);
     if (!start && !other_start) {
@@ -156,44 +238,38 @@ int64_t fd_find_offset(fd_arena *scratch, fd_rank_trace *whole, fd_rank_trace *r
         (start->number == other_start->number &&
          start->summary.digests[FD_INITIAL_PARAMETER] ==
              other_start->summary.digests[FD_INITIAL_PARAMETER])) {
-        return 0;
+        return (fd_offset){0};
     }
     fd_map wanted =
         contents_of(scratch, fd_load_step(resumed, start->number), FD_INITIAL_PARAMETER);
     uint64_t round = 2;
     if (!wanted.count) {
-        return 0;
+        return (fd_offset){0};
     }
     if (holds_all(fd_load_step(whole, other_start->number), FD_INITIAL_PARAMETER, &wanted, scratch,
                   round++)) {
-        return other_start->number - start->number;
+        return (fd_offset){.steps = other_start->number - start->number};
     }
-    /* Several steps may end with these values: a scaler may skip one, and a GAN's generator leaves
-     * the discriminator as it is. The one that is wanted is followed by the resumed run's first
-     * loss or, failing that, by a change. */
-    int64_t offset = 0;
+    step_range range = {0};
     for (size_t i = 0; i < whole->process->steps.count; i++) {
         const fd_step_entry *entry = &whole->process->steps.items[i];
         if (entry->summary.ending != FD_STEPPED) {
             continue;
         }
-        if (offset && entry->summary.roles & start->summary.roles & 1U << FD_LOSS &&
-            entry->summary.digests[FD_LOSS] == start->summary.digests[FD_LOSS]) {
-            return entry->number - start->number;
-        }
         const fd_step_graph *graph = fd_load_step(whole, entry->number);
         /* A step that ends late may have lost a model by then. */
         const bool holds = holds_all(graph, FD_PARAMETER, &wanted, scratch, round++) ||
-                           (graph && offset && fd_ended_late(whole, entry->number));
-        if (holds && !(offset && overwrites_any(graph, &wanted))) {
-            offset = entry->number + 1 - start->number;
-        } else if (offset) {
-            return offset;
+                           (graph && range.last && fd_ended_late(whole, entry->number));
+        if (holds && !(range.last && overwrites_any(graph, &wanted))) {
+            extend_range(&range, entry->number + 1);
+        } else if (range.last) {
+            break;
         }
         fd_run_view_trim(whole->run_view, NULL, entry->number);
     }
     /* Something may have changed a parameter between the load and the first update. */
-    return offset ? offset : find_offset_by_loads(scratch, whole, resumed);
+    return range.last ? choose_offset(scratch, whole, resumed, start->number, range)
+                      : find_offset_by_loads(scratch, whole, resumed);
 }
 
 /* Set-up may load a value and never use it, so only what training reads counts. */

@@ -220,8 +220,11 @@ void fd_line_up_steps(fd_analysis *analysis, fd_rank_trace *trace_a, bool may_us
     if (finds_offset && trial) {
         offset = trial;
     } else if (finds_offset) {
-        offset = fd_find_offset(&analysis->scratch, trace_a, trace_b);
-        offset = offset ? offset : -fd_find_offset(&analysis->scratch, trace_b, trace_a);
+        const fd_offset of_b = fd_find_offset(&analysis->scratch, trace_a, trace_b);
+        const fd_offset of_a =
+            of_b.steps ? (fd_offset){0} : fd_find_offset(&analysis->scratch, trace_b, trace_a);
+        offset = of_b.steps - of_a.steps;
+        resume->offset_is_guess |= of_a.is_guess || of_b.is_guess;
     }
     /* A graph holds its step number, so those loaded before the shift must be dropped. */
     if (offset != analysis->run_views[1].shift) {
@@ -232,8 +235,6 @@ void fd_line_up_steps(fd_analysis *analysis, fd_rank_trace *trace_a, bool may_us
     analysis->report->offset = offset ? offset : analysis->report->offset;
     if (offset && offset != trial) {
         fd_rank_trace *resumed = offset > 0 ? trace_b : trace_a;
-        resume->is_found = true;
-        resume->side = resumed->run_view->side;
         resume->step = resumed->process->steps.items[0].number + resumed->run_view->shift;
         resume->lost_optimizer_state =
             lost_state(analysis, resumed, resume->step, FD_OPTIMIZER_STATE);
@@ -262,21 +263,12 @@ static void report_lost_state(fd_report *report, int64_t step, fd_remark lost) {
     fd_warn_of_finding(report, lost, &(fd_finding){.step = step});
 }
 
-/* What a checkpoint holds was computed in steps that are not in the trace. */
-static void doubt_loaded_state(fd_report *report, const fd_resume *resume) {
-    for (size_t i = 0; resume->is_found && i < report->findings.count; i++) {
-        fd_finding *finding = &report->findings.items[i];
-        const fd_location *location = finding->locations[resume->side];
-        if (location && location->phase == FD_SETUP && fd_op_is(location->op, FD_OP_FROM_WORKER) &&
-            finding->confidence == FD_HIGH) {
-            finding->confidence = FD_MEDIUM;
-            fd_add_note(report, finding, (fd_remark){.type = FD_NOTE_MAY_PREDATE_CHECKPOINT});
-        }
-    }
-}
-
 void fd_report_resume(fd_report *report, const fd_resume *resume) {
-    doubt_loaded_state(report, resume);
+    for (size_t i = 0; resume->offset_is_guess && i < report->findings.count; i++) {
+        fd_finding *finding = &report->findings.items[i];
+        finding->confidence = finding->confidence == FD_HIGH ? FD_MEDIUM : finding->confidence;
+        fd_add_note(report, finding, (fd_remark){.type = FD_NOTE_OFFSET_IS_GUESS});
+    }
     report_lost_state(report, resume->step, resume->lost_optimizer_state);
     report_lost_state(report, resume->step, resume->lost_buffers);
 }

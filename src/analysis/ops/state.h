@@ -32,8 +32,7 @@ void fd_count_difference(fd_analysis *analysis, const fd_pair *pair, fd_scales *
 
 /* What a resumed run did not restore. */
 typedef struct fd_resume {
-    bool is_found;
-    int side; /* of the resumed run */
+    bool offset_is_guess;
     int64_t step;
     fd_remark lost_optimizer_state; /* FD_NO_REMARK if all was restored */
     fd_remark lost_buffers;
