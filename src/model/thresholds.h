@@ -331,6 +331,12 @@ static inline bool fd_has_few_digits(double number) {
     return strtod(text, NULL) == number;
 }
 
+static inline bool fd_float_has_few_digits(float number) {
+    char text[32];
+    snprintf(text, sizeof text, "%.*g", FD_MOST_DIGITS_OF_A_SETTING, (double)number);
+    return strtof(text, NULL) == number;
+}
+
 /* A whole number may be a count. */
 static inline bool fd_looks_like_settings(double a, double b) {
     return fd_has_few_digits(a) && fd_has_few_digits(b) && a != floor(a);

@@ -30,6 +30,12 @@ typedef struct fd_ancestry {
     fd_node *draw; /* one of them that draws, or NULL */
 } fd_ancestry;
 
+/* The searches behind two reads. */
+typedef struct search {
+    const fd_query *query;
+    fd_values met; /* the writes at which they ended, and which differ from their counterparts */
+} search;
+
 /* Of two ops that could stand for the stretch, keeps the one of better priority, and then the
  * earlier. */
 static void merge_ancestry(fd_ancestry *into, const fd_ancestry *other) {
@@ -64,11 +70,22 @@ static fd_ancestry *attach_ancestry(fd_value *write) {
     return ancestry;
 }
 
-static bool other_side_has(const fd_value *value) {
+/* Zeros, counts and round numbers are equal by chance. A computed float is not. */
+static bool is_rare(const fd_access *access) {
+    const fd_dtype dtype = access->layout->dtype;
+    if (!access->digest || access->layout->elements != 1) {
+        return access->digest && access->layout->elements;
+    }
+    const double number = fd_only_element(access);
+    return isfinite(number) &&
+           (dtype == FD_FLOAT32 ? !fd_float_has_few_digits((float)number)
+                                : dtype == FD_FLOAT64 && !fd_has_few_digits(number));
+}
+
+/* By chance or not. */
+static bool other_side_holds(const fd_value *value) {
     fd_step_graph *partner_graph = fd_partner_graph(value->node->graph);
-    /* Zeros and single numbers are equal by chance. */
-    if (!partner_graph || !value->access->digest || value->access->layout->elements <= 1 ||
-        value->node->op->extras->draw) {
+    if (!partner_graph) {
         return false;
     }
     if (fd_graph_holds(partner_graph, value->access)) {
@@ -81,6 +98,14 @@ static bool other_side_has(const fd_value *value) {
                                  ? fd_load_step(partner_graph->trace, before)
                                  : NULL;
     return earlier && fd_graph_holds(earlier, value->access);
+}
+
+static bool other_side_has(const fd_value *value) {
+    return is_rare(value->access) && !value->node->op->extras->draw && other_side_holds(value);
+}
+
+static bool is_loaded(const fd_value *write) {
+    return fd_node_is(write->node, FD_OP_FROM_WORKER) && write->node->op->site->phase != FD_DATA;
 }
 
 static void add_differing_input(fd_ancestry *ancestry, double error) {
@@ -107,7 +132,7 @@ static fd_value *trusted_counterpart(const fd_value *write) {
 
 /* Gives a write its ancestry without looking at its inputs, and returns whether that could be done.
  * `is_start` says that the search starts at this write. */
-static bool resolve_directly(fd_walk *walk, fd_value *write, bool is_start, const fd_query *query) {
+static bool resolve_directly(fd_walk *walk, fd_value *write, bool is_start, search *state) {
     fd_value *counterpart = trusted_counterpart(write);
     if (counterpart) {
         fd_ancestry *ancestry = attach_ancestry(write);
@@ -117,7 +142,7 @@ static bool resolve_directly(fd_walk *walk, fd_value *write, bool is_start, cons
             const bool is_smooth = fd_dtype_is_float(a->access->layout->dtype);
             add_differing_input(ancestry,
                                 is_smooth ? fd_relative_error(a->access, b->access) : NAN);
-            fd_follow(walk, a, b, query->downstream);
+            FD_PUSH(walk->scratch, state->met, write);
         }
         return true;
     }
@@ -147,8 +172,7 @@ static fd_value *untouched_read(const fd_values *inputs, const fd_value *write) 
     return NULL;
 }
 
-/* For a wait, these include what its launch read. */
-static fd_values feeding_reads(fd_walk *walk, const fd_value *write) {
+fd_values fd_feeding_reads(fd_walk *walk, const fd_value *write) {
     fd_node *launch = fd_kind_of(write->node) == FD_WAIT ? fd_linked(write->node) : NULL;
     fd_values inputs = fd_inputs_of(walk->scratch, write);
     for (uint32_t i = 0; launch && i < launch->op->access_count; i++) {
@@ -175,12 +199,12 @@ static bool is_already_blamed(const fd_value *source, const fd_value *write) {
 
 /* Merges the ancestries of the write's inputs, and its own op, into `sum`. If some are not known
  * yet, puts them on `pending` and returns false. */
-static bool resolve_from_inputs(fd_walk *walk, fd_value *write, const fd_query *query,
-                                fd_values *pending, fd_ancestry *sum) {
+static bool resolve_from_inputs(fd_walk *walk, fd_value *write, search *state, fd_values *pending,
+                                fd_ancestry *sum) {
     const size_t waiting = pending->count;
     bool forks = false;
     *sum = (fd_ancestry){.priority = NO_OP};
-    fd_values inputs = feeding_reads(walk, write);
+    fd_values inputs = fd_feeding_reads(walk, write);
     fd_value *untouched = write == pending->items[0] ? NULL : untouched_read(&inputs, write);
     inputs = untouched ? (fd_values){&untouched, 1, 1} : inputs;
     for (size_t i = 0; i < inputs.count; i++) {
@@ -197,7 +221,7 @@ static bool resolve_from_inputs(fd_walk *walk, fd_value *write, const fd_query *
         sum->is_cut_off |= sources.is_cut_off;
         for (size_t k = 0; k < writes.count; k++) {
             fd_value *source = writes.items[k];
-            if (!known_ancestry(source) && !resolve_directly(walk, source, false, query)) {
+            if (!known_ancestry(source) && !resolve_directly(walk, source, false, state)) {
                 FD_PUSH(walk->scratch, *pending, source);
                 continue;
             }
@@ -214,24 +238,26 @@ static bool resolve_from_inputs(fd_walk *walk, fd_value *write, const fd_query *
         return false;
     }
     fd_ancestry own = {.first = write, .priority = forks ? FORKS : COMPUTES};
-    own.priority = write->node->op->site->traits & FD_COPIES ? ONLY_COPIES : own.priority;
+    /* A load of a count or of zeros probably restores what the other side has. */
+    if ((write->node->op->site->traits & FD_COPIES) ||
+        (is_loaded(write) && other_side_holds(write))) {
+        own.priority = ONLY_COPIES;
+    }
     own.priority = fd_kind_of(write->node) == FD_WAIT ? COMMUNICATES : own.priority;
     own.draw = write->node->op->extras->draw ? write->node : NULL;
     if (!untouched) {
         merge_ancestry(sum, &own);
     }
-    if (fd_blame_race(walk, write->node, query)) {
+    if (fd_blame_race(walk, write->node, state->query)) {
         add_differing_input(sum, NAN);
     }
     return true;
 }
 
-/* Also sends the walk on to the differing values that flow in. With `as_one_sided`, the op that
- * made `write` counts as one-sided even if it has a partner. */
-static fd_ancestry ancestry_of(fd_walk *walk, fd_value *write, bool as_one_sided,
-                               const fd_query *query) {
+/* With `as_one_sided`, the op that made `write` counts as one-sided even if it has a partner. */
+static fd_ancestry ancestry_of(fd_walk *walk, fd_value *write, bool as_one_sided, search *state) {
     if (!as_one_sided && trusted_counterpart(write) &&
-        (known_ancestry(write) || resolve_directly(walk, write, true, query))) {
+        (known_ancestry(write) || resolve_directly(walk, write, true, state))) {
         return *known_ancestry(write);
     }
     if (!as_one_sided && known_ancestry(write) && known_ancestry(write)->first) {
@@ -250,7 +276,7 @@ static fd_ancestry ancestry_of(fd_walk *walk, fd_value *write, bool as_one_sided
         fd_value *top = pending.items[pending.count - 1];
         if (top != write && known_ancestry(top)) {
             pending.count--;
-        } else if (resolve_from_inputs(walk, top, query, &pending, &sum)) {
+        } else if (resolve_from_inputs(walk, top, state, &pending, &sum)) {
             pending.count--;
             if (top != write || !as_one_sided) {
                 *attach_ancestry(top) = sum;
@@ -261,7 +287,29 @@ static fd_ancestry ancestry_of(fd_walk *walk, fd_value *write, bool as_one_sided
     return sum;
 }
 
+/* Sends the walk on to the differing values that flow in. Only the alignment pairs those, and among
+ * calls that all differ it may take an evaluation for a training pass. So a pair is in doubt unless
+ * the counterpart feeds the other side's read too. `reads` is NULL if that side has none. */
+static void follow_met(fd_walk *walk, const search *state, fd_value *const reads[2]) {
+    for (size_t i = 0; i < state->met.count; i++) {
+        const int side = fd_side_of(state->met.items[i]->node);
+        fd_value *counterpart = fd_counterpart(state->met.items[i]);
+        fd_pair pair;
+        pair.sides[side] = state->met.items[i];
+        pair.sides[!side] = counterpart;
+        if (!reads || !walk->defers_doubtful_pairs || known_ancestry(counterpart) ||
+            (fd_was_seen(pair.sides[0]) && fd_was_seen(pair.sides[1])) ||
+            fd_descent_of(walk, reads[!side], counterpart->node) != FD_DOES_NOT_DESCEND) {
+            fd_follow(walk, pair.sides[0], pair.sides[1], state->query->downstream);
+        } else {
+            FD_PUSH(walk->scratch, walk->doubtful_pairs,
+                    (fd_doubtful_pair){pair, state->query->downstream});
+        }
+    }
+}
+
 bool fd_has_differing_source(fd_walk *walk, fd_value *read, const fd_query *query) {
+    search state = {.query = query};
     const fd_values writes =
         other_side_has(read) ? (fd_values){0} : fd_sources_of(&walk->flow, read).writes;
     bool inputs_differ = false;
@@ -271,10 +319,23 @@ bool fd_has_differing_source(fd_walk *walk, fd_value *read, const fd_query *quer
          */
         const bool is_repacked = counterpart && counterpart->access->layout->elements !=
                                                     writes.items[i]->access->layout->elements;
-        const fd_ancestry ancestry = ancestry_of(walk, writes.items[i], is_repacked, query);
+        const fd_ancestry ancestry = ancestry_of(walk, writes.items[i], is_repacked, &state);
         inputs_differ |= ancestry.inputs_differ || ancestry.is_cut_off;
     }
+    follow_met(walk, &state, NULL);
     return inputs_differ;
+}
+
+void fd_follow_doubtful_pairs(fd_walk *walk) {
+    const size_t earlier = walk->candidates.count;
+    for (size_t i = 0; i < walk->doubtful_pairs.count; i++) {
+        const fd_doubtful_pair *pair = &walk->doubtful_pairs.items[i];
+        fd_follow(walk, pair->writes.sides[0], pair->writes.sides[1], pair->downstream);
+    }
+    fd_drain_queue(walk);
+    for (size_t i = earlier; i < walk->candidates.count; i++) {
+        walk->candidates.items[i]->is_behind_doubtful_pair = true;
+    }
 }
 
 /* The rule. */
@@ -415,8 +476,7 @@ static fd_node *first_op(const fd_ancestry *ancestry) {
 
 /* Then the file is right, and the two sides use its value at different points. */
 static bool loads_what_other_side_has(const fd_value *write) {
-    return fd_node_is(write->node, FD_OP_FROM_WORKER) && write->node->op->site->phase != FD_DATA &&
-           other_side_has(write);
+    return is_loaded(write) && other_side_has(write);
 }
 
 /* As when its optimizer has another implementation. */
@@ -457,6 +517,11 @@ static fd_candidate *path_candidate(fd_walk *walk, fd_value *const reads[2],
                                     const fd_values writes[2], const fd_ancestry sides[2],
                                     const fd_query *query) {
     fd_node *nodes[] = {first_op(&sides[0]), first_op(&sides[1])};
+    /* One line that runs in different steps has been moved. The runs part at the earlier call. */
+    if (nodes[0] && nodes[1] && nodes[0]->graph->number != nodes[1]->graph->number &&
+        fd_keys_of(nodes[0])->near == fd_keys_of(nodes[1])->near) {
+        nodes[nodes[0]->graph->number < nodes[1]->graph->number] = NULL;
+    }
     if (!nodes[0] && !nodes[1] && writes[0].count && writes[1].count) {
         /* Both writes have partners. If they are of different steps, blame the later one: among
          * many equal ops, the alignment cannot tell which one the other side left out. */
@@ -598,6 +663,7 @@ static bool is_only_cast(fd_value *const reads[2], const fd_value *entry) {
 void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values writes[2],
                         double error, const fd_query *query) {
     fd_ancestry sides[2] = {{.priority = NO_OP}, {.priority = NO_OP}};
+    search state = {.query = query};
     for (int side = 0; side < 2; side++) {
         for (size_t i = 0; i < writes[side].count; i++) {
             fd_value *write = writes[side].items[i];
@@ -610,10 +676,11 @@ void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values
             }
             const bool are_the_ops =
                 write == reads[side] && fd_partner(write->node) == reads[1 - side]->node;
-            const fd_ancestry ancestry = ancestry_of(walk, write, are_the_ops, query);
+            const fd_ancestry ancestry = ancestry_of(walk, write, are_the_ops, &state);
             merge_ancestry(&sides[side], &ancestry);
         }
     }
+    follow_met(walk, &state, reads);
     fd_ancestry both = sides[0];
     merge_ancestry(&both, &sides[1]);
     if (both.is_cut_off) {

@@ -34,12 +34,46 @@ static bool has_result_like(fd_step_graph *graph, const fd_access *access) {
     return storage && storage != access->storage + 1;
 }
 
+/* How many more equal values the same call loads after this one. */
+static size_t count_later_loads(const fd_value *entry) {
+    const fd_step_graph *graph = entry->node->graph;
+    size_t count = 0;
+    for (const fd_value *next = entry + 1;
+         next < graph->values + graph->value_count &&
+         fd_keys_of(next->node)->line == fd_keys_of(entry->node)->line;
+         next++) {
+        count += fd_is_entry(next->node) && fd_same_value(next->access, entry->access);
+    }
+    return count;
+}
+
+/* Zeros and small integers are equal by chance. So they repeat only what was saved, and equal ones
+ * come back in the order in which they were. */
+static fd_value *saved_copy(const fd_value *entry) {
+    size_t later = count_later_loads(entry);
+    for (int back = 0; back < 2; back++) {
+        const fd_step_graph *graph =
+            fd_load_step(fd_trace_of(entry->node), entry->node->graph->number - back);
+        for (size_t i = graph ? graph->marked[FD_SAVED].count : 0; i-- > 0;) {
+            fd_value *saved = graph->marked[FD_SAVED].items[i];
+            if ((back || saved < entry) && fd_same_value(saved->access, entry->access) &&
+                !later--) {
+                return saved;
+            }
+        }
+    }
+    return NULL;
+}
+
 fd_value *fd_earlier_copy(const fd_value *entry) {
     const fd_access *access = entry->access;
-    /* Zeros and small integers are equal by chance. */
-    if (!fd_has_digest(access) || !access->digest || entry->node->op->site->phase == FD_DATA ||
-        (access->evidence == FD_BYTES && !fd_dtype_is_float(access->layout->dtype))) {
+    if (!fd_has_digest(access) || entry->node->op->site->phase == FD_DATA) {
         return NULL;
+    }
+    if (!access->digest ||
+        (access->evidence == FD_BYTES && !fd_dtype_is_float(access->layout->dtype))) {
+        const bool has_saved = fd_trace_of(entry->node)->process->roles >> FD_SAVED & 1;
+        return has_saved && fd_node_is(entry->node, FD_OP_FROM_WORKER) ? saved_copy(entry) : NULL;
     }
     fd_step_graph *graph = entry->node->graph;
     size_t end = (size_t)(entry->node->values - graph->values);

@@ -52,6 +52,15 @@ static fd_pairs compare_ranks(step_search *search, const fd_rank_traces *traces,
     return differing;
 }
 
+static bool has_independent_candidate(const fd_walk *walk) {
+    for (size_t i = 0; i < walk->candidates.count; i++) {
+        if (walk->candidates.items[i]->status == FD_INDEPENDENT) {
+            return true;
+        }
+    }
+    return false;
+}
+
 /* Every rank's loss goes first, so that a finding's chain leads to a loss where one can. */
 static void walk_back(step_search *search, const fd_pairs *differing) {
     fd_walk *walk = search->analysis->walk;
@@ -63,6 +72,7 @@ static void walk_back(step_search *search, const fd_pairs *differing) {
             !search->origins->all.count && first[0]->node->graph->marked[FD_LOSS].count !=
                                                first[1]->node->graph->marked[FD_LOSS].count;
     }
+    walk->defers_doubtful_pairs = true;
     for (int round = 0; round < 2; round++) {
         for (size_t i = 0; i < differing->count; i++) {
             const fd_role role = differing->items[i].sides[0]->node->op->site->role;
@@ -73,6 +83,10 @@ static void walk_back(step_search *search, const fd_pairs *differing) {
                 walk->stops_at = NULL;
             }
         }
+    }
+    walk->defers_doubtful_pairs = false;
+    if (!search->origins->all.count && !has_independent_candidate(walk)) {
+        fd_follow_doubtful_pairs(walk);
     }
 }
 
@@ -91,15 +105,6 @@ static void conclude(step_search *search) {
         fd_add_dead_end(walk, first, &(fd_query){first[0], fd_link_of(first[0]).error, true});
     }
     fd_group_candidates(search->origins, walk);
-}
-
-static bool has_independent_candidate(const fd_walk *walk) {
-    for (size_t i = 0; i < walk->candidates.count; i++) {
-        if (walk->candidates.items[i]->status == FD_INDEPENDENT) {
-            return true;
-        }
-    }
-    return false;
 }
 
 /* The walk covers the ranks that have ops, and stops at what a light rank has sent. If it finds no

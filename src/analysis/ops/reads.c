@@ -50,32 +50,47 @@ static bool changed_unseen(const read_pair *pair, int side) {
            fd_same_view(read, write->access) && read->digest != write->access->digest;
 }
 
-/* Whether `write` was computed from something that `ancestor` wrote. */
-static bool descends_from(fd_walk *walk, fd_value *write, const fd_node *ancestor) {
-    if (!ancestor || fd_trace_of(ancestor) != fd_trace_of(write->node) ||
-        ancestor->op->serial >= write->node->op->serial) {
-        return false;
+/* A read stands for itself, and a checkpoint for what was saved. */
+static fd_values reads_behind(fd_walk *walk, fd_value *value) {
+    const bool is_write = value->access->use == FD_WRITES;
+    if (is_write && !fd_is_entry(value->node)) {
+        return fd_feeding_reads(walk, value);
+    }
+    fd_value *read = is_write ? fd_earlier_copy(value) : value;
+    fd_values reads = {0};
+    if (read) {
+        FD_PUSH(walk->scratch, reads, read);
+    }
+    return reads;
+}
+
+fd_descent fd_descent_of(fd_walk *walk, fd_value *value, const fd_node *ancestor) {
+    if (!ancestor || fd_trace_of(ancestor) != fd_trace_of(value->node) ||
+        ancestor->op->serial >= value->node->op->serial) {
+        return FD_DOES_NOT_DESCEND;
     }
     const uint32_t stamp = ++walk->stamp;
     fd_values pending = {0};
-    FD_PUSH(walk->scratch, pending, write);
-    for (size_t next = 0; next < pending.count && next < MOST_ANCESTORS; next++) {
-        const fd_values inputs = fd_inputs_of(walk->scratch, pending.items[next]);
+    FD_PUSH(walk->scratch, pending, value);
+    size_t next = 0;
+    for (; next < pending.count && next < MOST_ANCESTORS; next++) {
+        const fd_values inputs = reads_behind(walk, pending.items[next]);
         for (size_t i = 0; i < inputs.count; i++) {
             const fd_values writes = fd_sources_of(&walk->flow, inputs.items[i]).writes;
             for (size_t k = 0; k < writes.count; k++) {
                 fd_node *node = writes.items[k]->node;
                 if (node == ancestor) {
-                    return true;
+                    return FD_DESCENDS;
                 }
                 if (node->stamp != stamp && node->op->serial > ancestor->op->serial) {
-                    node->stamp = stamp;
+                    /* Each result of a list op has inputs of its own. */
+                    node->stamp = fd_is_list_op(node) ? node->stamp : stamp;
                     FD_PUSH(walk->scratch, pending, writes.items[k]);
                 }
             }
         }
     }
-    return false;
+    return next < pending.count ? FD_MAY_DESCEND : FD_DOES_NOT_DESCEND;
 }
 
 /* Whether the write agrees with its aligned counterpart. */
@@ -88,6 +103,12 @@ static bool is_unchanged(const fd_value *write) {
 static bool is_loaded_by_both(const fd_value *entry) {
     return fd_node_is(entry->node, FD_OP_FROM_WORKER) && entry->node->op->site->phase != FD_DATA &&
            is_unchanged(entry);
+}
+
+/* Whether neither of two entries brings in other data: one repeats an earlier value of its run, and
+ * both runs have the other. */
+static bool is_only_reloaded(const fd_value *entry, const fd_value *other) {
+    return is_unchanged(other) && !fd_earlier_copy(other) && fd_earlier_copy(entry);
 }
 
 /* Whether the op lies in a step that ended late, and the other op in the next. */
@@ -124,7 +145,8 @@ static bool correspond(fd_walk *walk, fd_value *a, fd_value *b) {
         return true;
     }
     if (fd_is_entry(a->node) && fd_is_entry(b->node)) {
-        return !is_loaded_by_both(a) || !is_loaded_by_both(b);
+        return (!is_loaded_by_both(a) || !is_loaded_by_both(b)) && !is_only_reloaded(a, b) &&
+               !is_only_reloaded(b, a);
     }
     const fd_site_keys *x = fd_keys_of(a->node);
     const fd_site_keys *y = fd_keys_of(b->node);
@@ -166,7 +188,8 @@ static bool correspond(fd_walk *walk, fd_value *a, fd_value *b) {
     const bool is_plausible = x->near == y->near ||
                               (!fd_sure_partner(a->node) && !fd_sure_partner(b->node)) ||
                               is_same_draw(a->node->op, b->node->op);
-    return is_plausible && !descends_from(walk, b, partner_a) && !descends_from(walk, a, partner_b);
+    return is_plausible && fd_descent_of(walk, b, partner_a) != FD_DESCENDS &&
+           fd_descent_of(walk, a, partner_b) != FD_DESCENDS;
 }
 
 static void find_sources(fd_walk *walk, read_pair *pair, int side, fd_value *read) {
@@ -183,7 +206,9 @@ static fd_value *original_of(fd_walk *walk, const read_pair *pair, int side,
     }
     if (fd_is_entry(write->node)) {
         const fd_value *other = sole_write(&pair->sources[1 - side]);
-        return other && fd_is_entry(other->node) ? NULL : fd_earlier_copy(write);
+        return other && fd_is_entry(other->node) && !is_only_reloaded(write, other)
+                   ? NULL
+                   : fd_earlier_copy(write);
     }
     fd_value *original = fd_copied_from(write);
     return original && !fd_blame_race(walk, write->node, query) ? original : NULL;
@@ -215,7 +240,9 @@ static bool overwrites_value_of(fd_walk *walk, const fd_value *write, const fd_v
     before.access = &access;
     const fd_sources sources = fd_sources_of(&walk->flow, &before);
     const fd_value *earlier = sole_write(&sources);
-    return earlier && earlier->access->digest && fd_same_value(earlier->access, other->access);
+    /* Zeros are equal by chance, unless one op of both sides made them. */
+    return earlier && (earlier->access->digest || fd_counterpart(other) == earlier) &&
+           fd_same_value(earlier->access, other->access);
 }
 
 /* Two ranks can get one value through different ops, as the two ends of a broadcast do. If one rank

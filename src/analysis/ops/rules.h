@@ -57,6 +57,11 @@ typedef struct fd_read_diff {
 /* Finds why two reads differ, and if either has no digest, whether they do. */
 fd_read_diff fd_explain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_query *query);
 
+typedef enum fd_descent { FD_DOES_NOT_DESCEND, FD_MAY_DESCEND, FD_DESCENDS } fd_descent;
+
+/* Whether a value was computed from something that `ancestor` wrote. A long search gives up. */
+fd_descent fd_descent_of(fd_walk *walk, fd_value *value, const fd_node *ancestor);
+
 /* writes.c */
 
 /* Finds why two ops that correspond wrote different values. */
@@ -127,12 +132,17 @@ bool fd_is_lent(fd_walk *walk, fd_value *a, fd_value *b);
 
 /* code_path.c */
 
+/* The reads that a write was computed from. For a wait, these include what its launch read. */
+fd_values fd_feeding_reads(fd_walk *walk, const fd_value *write);
 /* `writes` feed the two reads, and have no counterparts that do. `error` is that of the reads. */
 void fd_blame_code_path(fd_walk *walk, fd_value *const reads[2], const fd_values writes[2],
                         double error, const fd_query *query);
 /* For a read with no counterpart: whether a differing value flows into it. The walk goes on there.
  */
 bool fd_has_differing_source(fd_walk *walk, fd_value *read, const fd_query *query);
+
+/* Walks on from the pairs that were in doubt, for want of a better explanation. */
+void fd_follow_doubtful_pairs(fd_walk *walk);
 
 /* views.c */
 

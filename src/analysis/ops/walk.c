@@ -346,7 +346,7 @@ static bool is_pairing_open(const fd_candidate *candidate) {
         /* The walk has gone through copies, and come to two ops that have nothing in common. */
         return fd_keys_of(nodes[0])->name != fd_keys_of(nodes[1])->name ||
                (writes[0] && writes[1] && fd_count_calls(writes[0]->node, false) > 2 &&
-                fd_keys_of(writes[0]->node)->full == fd_keys_of(writes[1]->node)->full);
+                fd_keys_of(writes[0]->node)->near == fd_keys_of(writes[1]->node)->near);
     }
     return candidate->type == FD_OTHER_ARGUMENT && !fd_inputs_agree(nodes[0]->op, nodes[1]->op) &&
            fd_call_number(nodes[0]) != fd_call_number(nodes[1]);
@@ -360,6 +360,10 @@ static void qualify_confidence(fd_report *report, const fd_candidate *candidate,
         fd_keys_of(candidate->nodes[0])->line != fd_keys_of(candidate->nodes[1])->line) {
         doubt(finding);
         fd_add_note(report, finding, (fd_remark){.type = FD_NOTE_PAIRED_ACROSS_LINES});
+    }
+    if (candidate->is_behind_doubtful_pair) {
+        doubt(finding);
+        fd_add_note(report, finding, (fd_remark){.type = FD_NOTE_BEHIND_DOUBTFUL_PAIR});
     }
     if (is_pairing_open(candidate)) {
         doubt(finding);

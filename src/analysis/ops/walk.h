@@ -61,11 +61,12 @@ struct fd_candidate {
     fd_details_copier *add_details; /* or NULL */
     fd_candidate_status status;
     fd_confidence confidence;
-    bool is_certain;     /* no value that went through Python can explain it away */
-    bool selects_ops;    /* a flag, such as `training`, that also decides which ops a module runs */
-    bool rests_on_size;  /* its inputs differ too, by much less */
-    fd_node *nodes[2];   /* one of them may be NULL */
-    fd_value *values[2]; /* what differs there, if it is a tensor */
+    bool is_certain;    /* no value that went through Python can explain it away */
+    bool selects_ops;   /* a flag, such as `training`, that also decides which ops a module runs */
+    bool rests_on_size; /* its inputs differ too, by much less */
+    bool is_behind_doubtful_pair;
+    fd_node *nodes[2];    /* one of them may be NULL */
+    fd_value *values[2];  /* what differs there, if it is a tensor */
     fd_value *downstream; /* the next value on the way to training state */
     double error;
     int64_t step;
@@ -93,6 +94,12 @@ typedef struct fd_query {
     bool is_sole;         /* no other input of it differs */
 } fd_query;
 
+/* Two writes that only the alignment pairs, and of which only one feeds `downstream`. */
+typedef struct fd_doubtful_pair {
+    fd_pair writes;
+    fd_value *downstream;
+} fd_doubtful_pair;
+
 struct fd_walk {
     /* These last as long as the comparison. */
     fd_arena *arena;
@@ -116,6 +123,8 @@ struct fd_walk {
     fd_flow flow;
     fd_pairs queue; /* of writes that differ, and are yet to be explained */
     fd_candidates candidates;
+    bool defers_doubtful_pairs; /* else they are followed like any other */
+    FD_VECTOR(fd_doubtful_pair) doubtful_pairs;
     fd_map memo;                      /* what has already been worked out, or visited */
     FD_VECTOR(fd_pairs) python_reads; /* see python_values.c; `memo` has each step's index */
     struct fd_feedback *feedback;     /* see feedback.c */

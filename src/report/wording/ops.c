@@ -658,6 +658,8 @@ const char *fd_word_op_remark(const fd_wording *to, const fd_remark *remark) {
             "Its result goes to Python, and what comes back differs. The link is not traced.",
         [FD_NOTE_PAIRED_AMONG_CALLS] =
             "The line runs several times in the step, and the wrong calls may have been paired.",
+        [FD_NOTE_BEHIND_DOUBTFUL_PAIR] =
+            "It reaches this result in only one run, so the wrong ops may have been paired.",
         [FD_NOTE_PAIRED_ACROSS_LINES] =
             "The two ops are on different source lines, and were paired by what they feed.",
         [FD_NOTE_INPUTS_MAY_DIFFER] =

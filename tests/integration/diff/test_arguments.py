@@ -359,3 +359,12 @@ def test_losses_that_overflow_pair_in_order(bad):
         loss = F.cross_entropy(model(x), y) * (1e31 if weight > 1 or not bad else 1e39)  # finds: argument at step 0
         (loss * weight).backward()
     adam(model).step()
+
+
+@scenario("lr 0.01 against 0.02")
+def test_learning_rate_of_a_single_number_under_another_implementation(bad):
+    model, (inputs, labels), temperature = mlp(), batches(), torch.full((), 1.5, requires_grad=True)
+    optimizer = torch.optim.RMSprop([*model.parameters(), temperature], lr=0.01, foreach=bad)
+    for step in range(STEPS):
+        optimizer.param_groups[0]["lr"] = 0.02 if bad and step >= 2 else 0.01
+        learn(optimizer, model(inputs[step]) / temperature, labels[step])  # finds: argument at step 2

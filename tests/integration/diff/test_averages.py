@@ -145,3 +145,60 @@ def test_an_average_that_starts_again_is_placed_at_its_copy(bad):
             average = model[0].weight.detach().clone()  # finds: code_path at step 3
         learn(optimizer, model(x), y)
         average.lerp_(model[0].weight.detach(), 0.1).sum().item()
+
+
+@scenario("aten::lerp_")
+def test_an_update_that_is_moved_across_the_end_of_a_step_is_placed_at_the_earlier_call(bad):
+    model, (inputs, labels), average = mlp(), batches(), torch.zeros(24, 8)
+    for is_late in (False, True):
+        if is_late:
+            learn(adam(model), model(inputs[0]), labels[0])
+        if is_late == bad:
+            average.lerp_(model[0].weight.detach(), 0.25)  # finds: code_path at step 0
+    stored(average)
+
+
+def train_with_statistics(steps, restarts_at, repeats):
+    model, (inputs, labels) = mlp(torch.nn.BatchNorm1d(24)), batches()
+    for step in range(steps):
+        if step == restarts_at:
+            state, model = stored(model.state_dict()), mlp(torch.nn.BatchNorm1d(24))
+            model.load_state_dict(torch.load(io.BytesIO(state)))
+        for _ in range(repeats):
+            logits = model(inputs[step])
+        torch.nn.functional.cross_entropy(logits, labels[step]).backward()
+
+
+def test_a_count_that_is_saved_and_loaded_again_is_no_other_data(recorded):
+    report = firstdiff.diff(recorded(train_with_statistics, 3, None, 2), recorded(train_with_statistics, 3, 1, 1))
+    assert [(finding.cause, finding.kind) for finding in report.findings] == [("code_path", "fault")], str(report)
+
+
+@scenario("takes another tensor")
+def test_turns_of_a_loop_are_told_apart_across_a_checkpoint(bad):
+    model, (inputs, labels), kept = mlp(), batches(), []
+
+    def train(steps):
+        for step in steps:
+            model.zero_grad()
+            torch.nn.functional.cross_entropy(model(inputs[step]), labels[step]).backward()
+            for weight in model.parameters():
+                weight.data.sub_(weight.grad, alpha=0.1)
+            kept.append(model[0].weight.detach().clone())  # finds: code_path at step 0
+
+    if bad:
+        train(range(3))
+    else:
+        train(range(2))
+        model.load_state_dict(torch.load(io.BytesIO(stored(model.state_dict()))))
+        train([2])
+    kept[1 if bad else 2].sum().item()
+
+
+@scenario("aten::copy_")
+def test_a_count_that_is_not_loaded_is_blamed_on_the_load(bad):
+    model, (inputs, labels), state = mlp(), batches(), torch.load(io.BytesIO(stored(torch.tensor(3))))
+    count = torch.tensor(0)
+    if not bad:
+        count.copy_(state)  # finds: code_path at step 0
+    learn(adam(model), model(inputs[0] * (count + 1)), labels[0])

@@ -31,9 +31,3 @@ def test_pairs_that_once_got_a_wrong_cause():
     for folder in {Path(path).parent for path in re.findall(r"runs are in (.+)", done.stdout)}:
         shutil.rmtree(folder)
     assert re.search(r"^right cause first .* 6\nextra findings .* 0$", done.stdout, re.MULTILINE), done.stdout
-
-
-def test_what_a_checkpoint_holds_may_have_differed_before_it():
-    done = jobs.run(sys.executable, ROOT / "bench" / "verdicts.py", "--show", 600029)
-    shutil.rmtree(Path(re.search(r"runs are in (.+)", done.stdout)[1]).parent)
-    assert "may have been born before the checkpoint" in done.stdout and "confidence: medium" in done.stdout

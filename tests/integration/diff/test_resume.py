@@ -165,3 +165,60 @@ def test_a_resumed_loader_with_another_seed_is_blamed_on_its_shuffle(recorded):
 
     report = firstdiff.diff(recorded(job, 0, 1), recorded(job, 2, 2))
     assert [finding.cause for finding in report.findings] == ["random"], str(report)
+
+
+def train_with_a_scaler(checkpoint, start, saved_at, overflows=(1,), seed=None, clamps=False):
+    """An update that overflows is skipped, so two steps start from the same weights."""
+    model, scaler = mlp(), torch.amp.GradScaler("cpu", init_scale=1024.0)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    if start:
+        for part, state in zip((model, scaler), torch.load(io.BytesIO(checkpoint.getvalue())), strict=True):
+            part.load_state_dict(state)
+    if clamps:
+        model[0].weight.data.clamp_(-0.1, 0.1)
+    for step in range(start, 4):
+        if step == saved_at and not start:
+            torch.save([model.state_dict(), scaler.state_dict()], checkpoint)
+        x = torch.randn(12, 8, generator=torch.Generator().manual_seed(step if seed is None else seed + step))
+        optimizer.zero_grad()
+        scaler.scale(model(x).norm() * (1e36 if step in overflows else 1.0)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+
+
+@pytest.mark.parametrize(
+    ("start", "fault", "cause", "confidence"),
+    [
+        (2, {"overflows": (1, 2)}, "argument", "high"),
+        (2, {"clamps": True}, "code_path", "high"),
+        # No tensor is left to tell the two steps apart.
+        (1, {"seed": 10}, "random", "medium"),
+        (2, {"seed": 10}, "random", "medium"),
+    ],
+)
+def test_a_faulty_resume_is_lined_up_beside_a_skipped_update(recorded, start, fault, cause, confidence):
+    checkpoint = io.BytesIO()
+    whole = recorded(train_with_a_scaler, checkpoint, 0, start)
+    report = firstdiff.diff(whole, recorded(train_with_a_scaler, checkpoint, start, start, **fault))
+    found = [(finding.cause, finding.confidence) for finding in report.findings]
+    assert (report.raw["offset"], found) == (start, [(cause, confidence)]), str(report)
+    assert ("pass --offset" in " ".join(str(report).split())) == (confidence == "medium")
+
+
+def test_a_count_that_was_restored_is_not_blamed_for_what_is_added_to_it(recorded):
+    checkpoint = io.BytesIO()
+
+    def job(start):
+        model, (inputs, labels), count = mlp(), batches(), torch.tensor(0)
+        model.register_buffer("count", count)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        if start:
+            model.load_state_dict(torch.load(io.BytesIO(checkpoint.getvalue())))
+            count.add_(1)
+        for step in range(start, 3):
+            learn(optimizer, model(inputs[step]), labels[step])
+            if step == 0:
+                torch.save(model.state_dict(), checkpoint)
+
+    report = firstdiff.diff(recorded(job, 0), recorded(job, 1))
+    assert [(finding.b.op, finding.confidence) for finding in report.findings] == [("aten::add_", "high")], str(report)

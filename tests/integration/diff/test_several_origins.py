@@ -145,3 +145,24 @@ def test_going_back_to_an_old_checkpoint_only_carries_the_rounding(bad):
         if step == 20:
             model.load_state_dict(torch.load(io.BytesIO(file.getvalue())))
         learn(optimizer, model(inputs[step]), labels[step])  # finds: code_path at step 0
+
+
+@scenario("aten::gelu")
+def test_an_evaluation_is_not_taken_for_the_other_runs_training_pass(bad):
+    model, (inputs, labels) = mlp(), batches()
+    optimizer = adam(model)
+
+    def forward(x):
+        hidden = model[0](x)
+        return model[2](hidden + (F.silu(hidden) if bad else F.gelu(hidden)))  # finds: code_path at step 0
+
+    for step in range(STEPS):
+        x = torch.from_numpy(inputs[step].numpy().copy())
+        if bad:
+            logits = forward(x)
+        else:
+            # With other callers, only their order pairs the calls.
+            with torch.no_grad():
+                forward(torch.tensor([[0.5] * 8] * 3))
+            logits = (lambda: forward(x))()
+        learn(optimizer, logits, labels[step])
