@@ -206,6 +206,9 @@ FD_API void fd_recorder_step(fd_recorder *recorder);
 /* Code that is not recorded may have got the address of any tensor that exists, or written it. So
  * they are all read at each use from now on. Any thread may call it, and it takes no lock. */
 FD_API void fd_recorder_expose(fd_recorder *recorder);
+/* An optimizer begins whose code writes by ops alone. A mark of state that is trusted says that
+ * nothing else has run since, and so takes the fingerprint of that optimizer's last write. */
+FD_API void fd_recorder_begin_update(fd_recorder *recorder);
 
 /* A launch is over: fingerprints its results. Only the first wait for it counts. */
 FD_API void fd_recorder_wait(fd_recorder *recorder, uint64_t launch, const fd_place *place);

@@ -8,6 +8,8 @@
 enum { LONGEST_REUSE = 64 };
 /* A CPU reads less than this in about the time that it takes to look a fingerprint up. */
 enum { FEWEST_BYTES_ON_CPU = 16 << 10 };
+/* An update that is left by an exception is never ended. */
+enum { MOST_STATE_WRITES = 1 << 16 };
 
 void fd_reuse_start(fd_reuse *reuse) {
     const char *rereads = getenv("FIRSTDIFF_REREAD");
@@ -21,6 +23,23 @@ void fd_recorder_expose(fd_recorder *recorder) {
 
 static uint64_t epoch_of(const fd_recorder *recorder) {
     return __atomic_load_n(&recorder->reuse.epoch, __ATOMIC_SEQ_CST);
+}
+
+static fd_status begin_update(void *context, fd_error *error) {
+    (void)error;
+    fd_recorder *recorder = context;
+    fd_map_clear(&recorder->reuse.state_places);
+    __atomic_store_n(&recorder->reuse.update_epoch, epoch_of(recorder), __ATOMIC_RELAXED);
+    return FD_OK;
+}
+
+void fd_recorder_begin_update(fd_recorder *recorder) {
+    fd_locked(recorder, begin_update, recorder);
+}
+
+static bool is_in_update(const fd_call *call) {
+    return call->epoch == epoch_of(call->recorder) &&
+           call->epoch == __atomic_load_n(&call->recorder->reuse.update_epoch, __ATOMIC_RELAXED);
 }
 
 void fd_reuse_begin(fd_call *call) {
@@ -90,49 +109,86 @@ static uint64_t hash_elements(const fd_operand *operand) {
     return fd_mix(fd_mix(hash, length), stride);
 }
 
+static bool marks_state(const fd_place *place) {
+    return place->kind == FD_MARK &&
+           (place->role == FD_PARAMETER || place->role == FD_OPTIMIZER_STATE);
+}
+
 bool fd_reuse_may_find(const fd_call *call, const fd_operand *operand, fd_use use) {
     const fd_place *place = &call->op.place;
     const bool may_reuse = place->kind == FD_MARK ? place->role == FD_MODULE_OUTPUT
                                                   : place->kind == FD_COMPUTE && call->epoch;
-    return use == FD_READS && may_reuse && is_private(call->recorder, operand->storage) &&
+    return use == FD_READS &&
+           (marks_state(place) ? is_in_update(call) && operand->storage
+                               : may_reuse && is_private(call->recorder, operand->storage)) &&
            is_worth_keeping(operand);
 }
 
-static void copy_value(const fd_kept_value *values, fd_new_access *access) {
-    const fd_kept_value *value = &values[access->kept % FD_KEPT_FINGERPRINTS];
-    /* On a GPU, another thread's op may have ended first and taken the place. */
-    const fd_evidence kept = value->number == access->kept ? value->evidence : FD_UNREADABLE;
-    access->evidence = kept < access->evidence ? kept : access->evidence;
-    access->fingerprint = value->fingerprint;
-    access->is_reused = access->evidence != FD_UNREADABLE;
+static fd_kept_value *value_of(fd_reuse *reuse, const fd_new_access *access, bool is_on_gpu) {
+    if (access->state_place) {
+        fd_state_write *write = &reuse->state_writes.items[access->state_place - 1];
+        return is_on_gpu ? &write->on_gpu : &write->on_cpu;
+    }
+    return &(is_on_gpu ? reuse->on_gpu : reuse->on_cpu)[access->kept % FD_KEPT_FINGERPRINTS];
 }
 
-static void store_value(fd_kept_value *values, const fd_new_access *access) {
-    values[access->kept % FD_KEPT_FINGERPRINTS] =
-        (fd_kept_value){access->kept, access->evidence, access->fingerprint};
+/* Gives the access the kept fingerprint that it reuses, or keeps its own. */
+static void settle(fd_reuse *reuse, fd_new_access *access, bool is_on_gpu) {
+    fd_kept_value *value = value_of(reuse, access, is_on_gpu);
+    if (access->is_reused) {
+        /* On a GPU, another thread's op may have ended first and taken the place. */
+        const fd_evidence kept = value->number == access->kept ? value->evidence : FD_UNREADABLE;
+        access->evidence = kept < access->evidence ? kept : access->evidence;
+        access->fingerprint = value->fingerprint;
+        access->is_reused = access->evidence != FD_UNREADABLE;
+    } else {
+        *value = (fd_kept_value){access->kept, access->evidence, access->fingerprint};
+    }
+    access->kept = 0;
 }
 
-bool fd_reuse_find(fd_call *call, const fd_operand *operand, fd_detail detail,
-                   fd_new_access *access) {
-    const fd_reuse *reuse = &call->recorder->reuse;
+static uint64_t find_recent(const fd_recorder *recorder, const fd_operand *operand,
+                            fd_detail detail) {
+    const fd_reuse *reuse = &recorder->reuse;
     const uint64_t elements = hash_elements(operand);
     uint64_t number = operand->storage->last_kept;
     while (number && reuse->count - number < FD_KEPT_FINGERPRINTS) {
         const fd_kept *kept = &reuse->kept[number % FD_KEPT_FINGERPRINTS];
         if (kept->elements == elements && (kept->detail == FD_FULL || detail != FD_FULL) &&
-            call->recorder->op_count - kept->op_count <= LONGEST_REUSE) {
-            call->has_read = access->is_reused = true;
-            access->kept = number;
-            access->evidence = detail == FD_FULL ? FD_STATISTICS : FD_DIGEST;
-            if (operand->device == FD_CPU) {
-                copy_value(reuse->on_cpu, access);
-                access->kept = 0;
-            }
-            return true;
+            recorder->op_count - kept->op_count <= LONGEST_REUSE) {
+            return number;
         }
         number = kept->earlier;
     }
-    return false;
+    return 0;
+}
+
+static uint64_t find_state_write(const fd_reuse *reuse, const fd_operand *operand,
+                                 uint32_t *place) {
+    const uint32_t found = (uint32_t)fd_map_get(&reuse->state_places, operand->storage->serial);
+    const fd_state_write *write = found ? &reuse->state_writes.items[found - 1] : NULL;
+    if (!write || !write->number || write->elements != hash_elements(operand)) {
+        return 0;
+    }
+    *place = found;
+    return write->number;
+}
+
+bool fd_reuse_find(fd_call *call, const fd_operand *operand, fd_detail detail,
+                   fd_new_access *access) {
+    fd_reuse *reuse = &call->recorder->reuse;
+    access->kept = marks_state(&call->op.place)
+                       ? find_state_write(reuse, operand, &access->state_place)
+                       : find_recent(call->recorder, operand, detail);
+    if (!access->kept) {
+        return false;
+    }
+    call->has_read = access->is_reused = true;
+    access->evidence = detail == FD_FULL ? FD_STATISTICS : FD_DIGEST;
+    if (operand->device == FD_CPU) {
+        settle(reuse, access, false);
+    }
+    return true;
 }
 
 /* An op that reads no tensor makes a buffer, which PyTorch's own code may fill through a pointer.
@@ -141,6 +197,36 @@ static bool makes_private(const fd_call *call, const fd_operand *operand) {
     return call->epoch && call->has_read && call->op.place.kind == FD_COMPUTE &&
            operand->slot == FD_RESULT_SLOT &&
            (operand->device == FD_CPU || fd_streams_are_quiet(call));
+}
+
+static void keep_recent(fd_recorder *recorder, const fd_operand *operand, fd_detail detail,
+                        fd_new_access *access) {
+    fd_reuse *reuse = &recorder->reuse;
+    access->kept = ++reuse->count;
+    reuse->kept[access->kept % FD_KEPT_FINGERPRINTS] =
+        (fd_kept){hash_elements(operand), recorder->op_count, operand->storage->last_kept, detail};
+    operand->storage->last_kept = access->kept;
+}
+
+/* It takes the place of the storage's earlier write, also if it has no fingerprint itself. */
+static void keep_state_write(fd_recorder *recorder, const fd_operand *operand, bool is_keepable,
+                             fd_new_access *access) {
+    fd_reuse *reuse = &recorder->reuse;
+    fd_arena *arena = &recorder->writer.arena;
+    uint32_t place = (uint32_t)fd_map_get(&reuse->state_places, operand->storage->serial);
+    if (!place && is_keepable && reuse->state_places.count < MOST_STATE_WRITES) {
+        place = (uint32_t)reuse->state_places.count + 1;
+        if (place > reuse->state_writes.count) {
+            FD_PUSH(arena, reuse->state_writes, (fd_state_write){0});
+        }
+        fd_map_put(arena, &reuse->state_places, operand->storage->serial, place);
+    }
+    if (place) {
+        fd_state_write *write = &reuse->state_writes.items[place - 1];
+        write->elements = hash_elements(operand);
+        write->number = access->kept = is_keepable ? ++reuse->state_write_count : 0;
+        access->state_place = place;
+    }
 }
 
 void fd_reuse_keep(fd_call *call, const fd_operand *operand, fd_detail detail, bool is_new,
@@ -161,27 +247,24 @@ void fd_reuse_keep(fd_call *call, const fd_operand *operand, fd_detail detail, b
         }
     }
     const bool is_taken = access->is_pending || access->evidence >= FD_DIGEST;
-    if (!is_taken || !is_private(recorder, storage) || !is_worth_keeping(operand)) {
-        return;
+    if (is_private(recorder, storage)) {
+        if (is_taken && is_worth_keeping(operand)) {
+            keep_recent(recorder, operand, detail, access);
+        }
+    } else if (storage && access->use == FD_WRITES && is_in_update(call)) {
+        keep_state_write(recorder, operand,
+                         is_taken && !storage->is_pinned && is_worth_keeping(operand), access);
     }
-    access->kept = ++reuse->count;
-    reuse->kept[access->kept % FD_KEPT_FINGERPRINTS] =
-        (fd_kept){hash_elements(operand), recorder->op_count, storage->last_kept, detail};
-    storage->last_kept = access->kept;
-    call->has_kept = true;
-    if (operand->device == FD_CPU) {
-        store_value(reuse->on_cpu, access);
-        access->kept = 0;
+    call->has_kept |= access->kept != 0;
+    if (access->kept && operand->device == FD_CPU) {
+        settle(reuse, access, false);
     }
 }
 
 void fd_reuse_settle(fd_reuse *reuse, fd_new_op *op) {
     for (size_t i = 0; i < op->accesses.count; i++) {
-        fd_new_access *access = &op->accesses.items[i];
-        if (access->kept && access->is_reused) {
-            copy_value(reuse->on_gpu, access);
-        } else if (access->kept) {
-            store_value(reuse->on_gpu, access);
+        if (op->accesses.items[i].kept) {
+            settle(reuse, &op->accesses.items[i], true);
         }
     }
 }

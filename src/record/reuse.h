@@ -12,8 +12,12 @@
  * That leaves faulty hardware, and a pointer to memory that was freed and has been allocated again.
  * For those there are three more rules:
  * - A fingerprint is reused for a few ops only, so what is kept for backward is read again.
- * - Results are always read, so no verdict rests on a reused fingerprint.
- * - The trace says which were reused, so a finding does not claim that they were read. */
+ * - Results are read, so a verdict rests on what the memory held.
+ * - The trace says which were reused, so a finding does not claim that they were read.
+ *
+ * State is marked right after an optimizer has written it. If the host knows that optimizer, and
+ * the epoch has lasted, nothing else has run since. The write's fingerprint is then the mark's own
+ * reading, taken a little earlier, and the next step reads the state again. */
 #ifndef FD_RECORD_REUSE_H
 #define FD_RECORD_REUSE_H
 
@@ -35,6 +39,14 @@ typedef struct fd_kept_value {
     fd_fingerprint fingerprint;
 } fd_kept_value;
 
+/* The last write to a storage during an update. */
+typedef struct fd_state_write {
+    uint64_t elements;
+    uint64_t number; /* 0 if it has no fingerprint to keep */
+    fd_kept_value on_cpu;
+    fd_kept_value on_gpu;
+} fd_state_write;
+
 typedef struct fd_reuse {
     bool is_off;
     uint64_t epoch;   /* from 1; these three are changed without the lock */
@@ -45,6 +57,10 @@ typedef struct fd_reuse {
     /* A GPU's come later, as the ops are written, and so must not share places with the CPU's. */
     fd_kept_value on_cpu[FD_KEPT_FINGERPRINTS];
     fd_kept_value on_gpu[FD_KEPT_FINGERPRINTS];
+    uint64_t update_epoch; /* in which the last update began */
+    uint64_t state_write_count;
+    fd_map state_places; /* among the writes, from 1, by the storage's serial number */
+    FD_VECTOR(fd_state_write) state_writes;
 } fd_reuse;
 
 void fd_reuse_start(fd_reuse *reuse);

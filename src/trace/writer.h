@@ -49,7 +49,8 @@ typedef struct fd_new_access {
     };
     fd_memory memory;
     /* The rest is the recorder's. */
-    uint64_t kept; /* the number under which a GPU's fingerprint is kept, or found; or 0 */
+    uint64_t kept;        /* the number under which a GPU's fingerprint is kept, or found; or 0 */
+    uint32_t state_place; /* where, from 1, if that is among the writes of an update */
     struct {
         fd_id name;
         fd_id module_class;

@@ -349,6 +349,43 @@ static void a_fingerprint_is_reused_before_it_has_come(void) {
     end_run(&run, &opened, &step);
 }
 
+static void marks_of_state_need_no_launch_however_far_the_gpu_is_behind(void) {
+    enum { PARAMETERS = 200, STEPS = 3 };
+    static float data[PARAMETERS][WIDTH];
+    static fd_storage storages[PARAMETERS];
+    scratch_run run = start_gpu_run();
+    double_set_pace(DOUBLE_HELD);
+    for (int i = 0; i < PARAMETERS; i++) {
+        fill(&run, 1, whole(data[i], &storages[i], WIDTH), (float)i);
+    }
+    const uint64_t before = double_count().launches;
+    for (int step = 0; step < STEPS; step++) {
+        fd_recorder_step(run.recorder);
+        fd_recorder_begin_update(run.recorder);
+        for (int i = 0; i < PARAMETERS; i++) {
+            const view parameter = whole(data[i], &storages[i], WIDTH);
+            add_trusted(&run, parameter, parameter);
+        }
+        begin_at(&run, (fd_place){.kind = FD_MARK, .role = FD_PARAMETER}, "", 3);
+        fd_call_trust(run.call);
+        for (int i = 0; i < PARAMETERS; i++) {
+            const view parameter = whole(data[i], &storages[i], WIDTH);
+            const fd_operand operand = operand_of(&parameter, 0);
+            fd_call_mark(run.call, 0, 0, 0, &operand);
+        }
+        fd_call_end(run.call, false);
+    }
+    CHECK(double_count().launches == before + (uint64_t)STEPS * PARAMETERS);
+    double_finish_all();
+    fd_run opened = {0};
+    fd_step step = load_step(reopen(&run, &opened), 2);
+    for (int i = 0; i < PARAMETERS; i++) {
+        const fd_access *marked = step.ops[PARAMETERS + i].accesses;
+        CHECK(marked->is_reused && marked->digest == digest_of_fill((float)i + 2, WIDTH));
+    }
+    end_run(&run, &opened, &step);
+}
+
 static void nothing_is_reused_across_streams_or_while_another_is_writing(void) {
     enum { ALONE, READ_ELSEWHERE, OTHER_IS_WRITING, OTHER_WAS_AWAITED, DROPPED, CASES };
     for (int kind = 0; kind < CASES; kind++) {
@@ -460,6 +497,7 @@ int main(void) {
     RUN(a_queued_copy_to_the_host_is_read_when_it_is_there);
     RUN(a_collective_is_read_at_its_wait_and_a_mark_skips_what_is_being_written);
     RUN(a_fingerprint_is_reused_before_it_has_come);
+    RUN(marks_of_state_need_no_launch_however_far_the_gpu_is_behind);
     RUN(nothing_is_reused_across_streams_or_while_another_is_writing);
     RUN(many_marks_take_one_launch);
     RUN(a_crash_of_the_gpu_keeps_the_ops);

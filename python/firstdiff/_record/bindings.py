@@ -66,6 +66,8 @@ class Hook:
         self.environment = bind("environment", None)
         self.source = bind("source", None, c_char_p, c_char_p)
         self.enter = bind("enter", c_size_t, c_int, c_uint64)
+        self.begin_update = bind("begin_update", None)
+        self.end_update = bind("end_update", None)
         self.enter_module = bind("enter_module", c_size_t, c_uint32, c_uint32)
         self.leave = bind("leave", None, c_size_t)
         self.mute = bind("mute", None, c_int)

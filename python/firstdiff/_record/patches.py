@@ -40,6 +40,7 @@ class _Stepping:
     depth: int  # the hook's scope depth before it
     call: steps.Call | None = None
     has_unwatched_closure: bool = False
+    is_pytorchs_own: bool = False
 
 
 class _Progress(threading.local):
@@ -280,6 +281,7 @@ def _watch_closure(closure: Function, stepping: _Stepping) -> Function:
         finally:
             session.hook.enter(Phase.OPTIMIZER, 0)
         session.safely(_mark_owed_gradients, session, stepping.call)
+        session.hook.begin_update()
         return loss
 
     return hide_from_dynamo(evaluating, with_callees=False)
@@ -294,9 +296,21 @@ def _only_calls_closure(optimizer: Any) -> bool:
     )
 
 
+def _is_pytorchs_own(optimizer: Any) -> bool:
+    """Whether its step runs no code of the job's, but for the closure."""
+    function = type(optimizer).step
+    # A decorator's wrapper takes the module's name from what it wraps, but keeps its own globals.
+    while getattr(function, "__globals__", {}).get("__name__", "").startswith("torch."):
+        function = getattr(function, "__wrapped__", None)
+    return function is None and type(optimizer).__module__.startswith("torch.optim.") and _only_calls_closure(optimizer)
+
+
 def _begin_call(session: sessions.Session, stepping: _Stepping, optimizer: Any, closure: Any) -> None:
     stepping.call = session.updates.begin_call(optimizer, callable(closure))
     stepping.has_unwatched_closure = callable(closure) and not _only_calls_closure(optimizer)
+    stepping.is_pytorchs_own = _is_pytorchs_own(optimizer)
+    if stepping.is_pytorchs_own:
+        session.hook.begin_update()
 
 
 def _end_call(session: sessions.Session, call: steps.Call) -> None:
@@ -414,6 +428,8 @@ class _Recorder(_events.Subscriber):
                 if stepping.call is not None:
                     session.hook.leave(stepping.depth)
                     session.hook.enter(Phase.OPTIMIZER, 0)
+                    if stepping.is_pytorchs_own and not _has_function_mode():
+                        session.hook.end_update()
                     session.safely(_end_call, session, stepping.call)
             finally:
                 session.hook.leave(stepping.depth)

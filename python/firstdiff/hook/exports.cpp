@@ -137,6 +137,20 @@ FD_API size_t fd_hook_enter(fd_phase phase, uint64_t loader) {
     return depth;
 }
 
+// One of PyTorch's own optimizers is about to run.
+FD_API void fd_hook_begin_update() {
+    with_thread([](Thread &thread) { fd_recorder_begin_update(thread.recorder()); });
+}
+
+// It has returned, and the scope that has just been entered runs nothing of the job's.
+FD_API void fd_hook_end_update() {
+    with_thread([](Thread &thread) {
+        if (!thread.scopes.empty()) {
+            thread.scopes.back().follows_update = true;
+        }
+    });
+}
+
 // Returns twice that number, plus 1 if this is a model and no part of one or of a loader.
 FD_API size_t fd_hook_enter_module(fd_id name, fd_id module_class) {
     size_t result = 0;

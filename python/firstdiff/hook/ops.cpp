@@ -554,6 +554,10 @@ void mark_each(Thread &thread, fd_place where, c10::ArrayRef<NamedTensor> tensor
         } else if (const auto operand = marked_operand(thread, named.tensor, named.shard)) {
             if (!std::exchange(has_begun, true)) {
                 thread.begin(where);
+                if (!thread.scopes.empty() && thread.scopes.back().follows_update &&
+                    trusts_op(thread)) {
+                    fd_call_trust(thread.call.get());
+                }
             }
             fd_call_mark(thread.call.get(), where.name, where.module_class,
                          where.traits | partial_trait(named.shard), &*operand);

@@ -46,6 +46,7 @@ struct Scope {
     bool accumulates = false; // the node gives a leaf its gradient, and runs the leaf's hooks
     bool is_foreign = false;  // the node is not PyTorch's, and may run C++ of its own between ops
     bool is_compiled = false; // the node is a whole graph, whose ops have their own forward lines
+    bool follows_update = false; // only the ops of one of PyTorch's own optimizers have run since
     Forward forward;
 };
 

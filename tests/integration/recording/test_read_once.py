@@ -20,7 +20,8 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unseen")
     done = jobs.run(*jobs.python(SCRIPT, folder), env={"GLOO_SOCKET_IFNAME": "lo"})
     assert done.returncode == 0, done.stderr
-    return SimpleNamespace(folder=folder, digests=json.loads(done.stdout))
+    digests, updated = json.loads(done.stdout)
+    return SimpleNamespace(folder=folder, digests=digests, updated=updated)
 
 
 def test_each_way_to_write_a_fresh_tensor_shows_at_its_next_read(runs):
@@ -32,6 +33,13 @@ def test_each_way_to_write_a_fresh_tensor_shows_at_its_next_read(runs):
     assert [way for way, read in by_way.items() if read.digest == runs.digests["none"]] == ["none", "none again"]
 
 
+def test_only_pytorchs_own_optimizers_spare_the_reading_of_their_state(runs):
+    steps = [op for op in read_process(runs.folder / "updates").ops if op.role == "parameter"]
+    marks = dict(zip(runs.updated, (op.reads[0] for op in steps[: len(runs.updated)]), strict=True))
+    assert {way: mark.digest for way, mark in marks.items()} == runs.updated
+    assert [way for way, mark in marks.items() if mark.is_reused] == ["none", "closure"]
+
+
 def test_reuse_changes_no_digest(runs):
     once, again = (read_process(runs.folder / name).ops for name in ("healthy", "healthy-reread"))
     assert [each.content for op in once for each in op.accesses] == [
@@ -39,7 +47,7 @@ def test_reuse_changes_no_digest(runs):
     ]
     assert not any(each.is_reused for op in again for each in op.accesses)
     reusing = {op.role for op in once if any(each.is_reused for each in op.accesses)}
-    assert reusing == {None, "module output"}
+    assert reusing == {None, "module output", "parameter", "optimizer state"}
 
 
 @pytest.mark.parametrize("place", ["weight", "saved", "gradient"])

@@ -147,7 +147,42 @@ static void a_view_must_have_the_same_elements_in_the_same_order(void) {
     }
 }
 
-static void results_are_always_read(void) {
+/* The source stands for a parameter: no op has computed it. */
+static void update(job *self, const fd_operand *written) {
+    begin_trusted(self, (fd_place){.phase = FD_OPTIMIZER});
+    fd_call_write(self->run.call, written);
+    fd_call_end(self->run.call, false);
+}
+
+static void a_mark_of_state_takes_the_fingerprint_of_its_update(void) {
+    enum { UPDATED, AS_A_GRADIENT, AS_AN_INPUT, NOT_BEGUN, BEGUN_AGAIN, EXPOSED, IN_PART, CASES };
+    for (int kind = 0; kind < CASES; kind++) {
+        job self;
+        start(&self, true, true);
+        if (kind != NOT_BEGUN) {
+            fd_recorder_begin_update(self.run.recorder);
+        }
+        for (int i = 0; i < 200; i++) {
+            source_data[7] = (float)i;
+            update(&self, i < 100 ? &self.source : &self.tensor);
+        }
+        source_data[7] = kind == UPDATED ? 99 : -1;
+        if (kind == BEGUN_AGAIN) {
+            fd_recorder_begin_update(self.run.recorder);
+        } else if (kind == EXPOSED) {
+            fd_recorder_expose(self.run.recorder);
+        } else if (kind == IN_PART) {
+            const fd_operand part = floats(source_data, &self.storages[0], 7, &(int64_t){1});
+            update(&self, &part);
+        }
+        const fd_place mark = {.kind = FD_MARK,
+                               .role = kind == AS_A_GRADIENT ? FD_GRADIENT : FD_PARAMETER};
+        CHECK(is_reused_at(&self, kind == AS_AN_INPUT ? (fd_place){0} : mark, &self.source) ==
+              (kind == UPDATED));
+    }
+}
+
+static void other_results_are_always_read(void) {
     for (int role = FD_LOSS; role < FD_ROLE_COUNT; role++) {
         job self;
         start(&self, true, true);
@@ -171,7 +206,8 @@ int main(void) {
     RUN(a_write_to_a_part_makes_the_whole_stale);
     RUN(a_fingerprint_lasts_a_few_ops);
     RUN(a_view_must_have_the_same_elements_in_the_same_order);
-    RUN(results_are_always_read);
+    RUN(a_mark_of_state_takes_the_fingerprint_of_its_update);
+    RUN(other_results_are_always_read);
     RUN(the_environment_can_forbid_it);
     return finish();
 }

@@ -1,7 +1,8 @@
 """Writes to tensors that were only just computed, in each way that passes no recorded op.
 
-It records into folders below the one that it is given, and prints the digests that each aten::neg should have read. It
-has a process of its own, since an extension that another test has loaded can forbid all reuse.
+It records into folders below the one that it is given, and prints the digests that each aten::neg, and each mark of an
+updated weight, should have read. It has a process of its own, since an extension that another test has loaded can
+forbid all reuse.
 """
 
 import ctypes
@@ -179,6 +180,40 @@ def train(fault):
         optimizer.step()
 
 
+class Subclass(torch.optim.SGD):
+    def step(self):
+        super().step()
+        self.spoil()
+
+
+def decorated(step):
+    @functools.wraps(step)
+    def stepping(self):
+        step(self)
+        self.spoil()
+
+    return stepping
+
+
+def update_in_each_way():
+    """An array that was made long before writes to the weight, after the optimizer's last op."""
+    torch.optim.Adagrad.step = decorated(torch.optim.Adagrad.step)
+    kinds = {"subclass": Subclass, "decorator": torch.optim.Adagrad}
+    for way in ("none", "closure", "hook", *kinds):
+        layer = nn.Linear(128, 128, bias=False)
+        optimizer = kinds.get(way, torch.optim.SGD)(layer.parameters(), 0.1)
+        optimizer.spoil = functools.partial(layer.weight.detach().numpy().fill, 1)
+        if way == "hook":
+            optimizer.register_step_post_hook(lambda optimizer, *_: optimizer.spoil())
+        backward = functools.partial(lambda layer: layer(SOURCE).sum().backward(), layer)
+        if way == "closure":
+            optimizer.step(backward)
+        else:
+            backward()
+            optimizer.step()
+        updated[way] = firstdiff.fingerprint(layer.weight).digest
+
+
 def record(name, job, *args):
     with firstdiff.record(FOLDER / name):
         job(*args)
@@ -202,9 +237,11 @@ for fault in ("healthy", "activation"):
     record(f"{fault}-reread", train, fault)
 del os.environ["FIRSTDIFF_REREAD"]
 
+updated = {}
+record("updates", update_in_each_way)
 digests = {}
 dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
 GLOO = dist.group.WORLD._get_backend(torch.device("cpu"))
 record("ways", try_each_way)
 dist.destroy_process_group()
-print(json.dumps(digests))
+print(json.dumps([digests, updated]))
