@@ -33,6 +33,8 @@ _RARELY_RUN = (
 )
 # These leave out the declarations of some 3,000 operators.
 _SLIM_HEADERS = ["-DAT_PER_OPERATOR_HEADERS", f"-I{_SOURCES / 'slim'}"]
+# g++ then collects no garbage below 1 GB, which saves a tenth of its time. clang ignores it.
+_NO_COLLECTION = "--param=ggc-min-heapsize=1048576"
 _KNOWN_FRAME_LAYOUTS = ((3, 10), (3, 11), (3, 12), (3, 13))
 _INSTALL_COMPILER = "install one (apt install g++, dnf install gcc-c++ or conda install cxx-compiler)"
 
@@ -186,7 +188,7 @@ def _compile(sources: list[Path], target: Path) -> None:
         objects = [f"{unit}.o" for unit in (often, rarely, stacks)]
         commands = [
             [*compiler, *compile_flags(unit), *level, "-iquote", str(_SOURCES), "-c", str(unit), "-o", f"{unit}.o"]
-            for unit, level in ((often, []), (rarely, ["-O0"]), (stacks, []))
+            for unit, level in ((often, [_NO_COLLECTION]), (rarely, [_NO_COLLECTION, "-O0"]), (stacks, []))
         ]
         try:
             _run([[*command, *_SLIM_HEADERS] for command in commands], log)
