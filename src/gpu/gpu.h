@@ -20,7 +20,7 @@ typedef struct fd_gpu_batch {
     uint32_t count;   /* of its results */
     uint32_t arrived; /* the first so many */
     bool is_over;
-    bool is_released;
+    bool is_released; /* set without the lock */
 } fd_gpu_batch;
 
 /* It lasts as long as the process, and threads may share it. */

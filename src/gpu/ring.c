@@ -47,7 +47,8 @@ static bool has_arrived(fd_gpu_batch *batch) {
 static void reclaim(fd_gpu *gpu) {
     while (gpu->used) {
         fd_gpu_batch *batch = &gpu->batches[gpu->oldest];
-        if (!batch->is_released || !(batch->is_over || has_arrived(batch))) {
+        if (!__atomic_load_n(&batch->is_released, __ATOMIC_ACQUIRE) ||
+            !(batch->is_over || has_arrived(batch))) {
             return;
         }
         gpu->oldest = (gpu->oldest + batch->slots) % FD_GPU_SLOTS;
@@ -178,10 +179,7 @@ void fd_gpu_collect(const fd_gpu_batch *batch, uint32_t index, fd_fingerprint *o
 }
 
 void fd_gpu_release(fd_gpu_batch *batch) {
-    fd_gpu *gpu = batch->gpu;
-    pthread_mutex_lock(&gpu->lock);
-    batch->is_released = true;
-    pthread_mutex_unlock(&gpu->lock);
+    __atomic_store_n(&batch->is_released, true, __ATOMIC_RELEASE);
 }
 
 static fd_status map(void *context, fd_error *error) {

@@ -2,6 +2,7 @@
 
 #include <inttypes.h>
 #include <signal.h>
+#include <stdalign.h>
 #include <stdlib.h>
 #include <time.h>
 
@@ -11,10 +12,24 @@
 /* The thread looks at intervals, since waking it would cost the job a system call for each op. */
 enum { MOST_BYTES = 64 << 20, PAUSES_IN_SECOND = 200 };
 
-/* An op or the end of a step, with its arrays behind it in one allocation. */
+/* Entries are written in the order in which they were made, so they share blocks. An allocation for
+ * each, freed by another thread, would also slow the job's own. */
+enum { BLOCK_BYTES = 64 << 10, MOST_SPARE_BLOCKS = 16 };
+/* They share one turn with the recorder's lock, which is short enough for an op to wait for. */
+enum { ENTRIES_AT_ONCE = 32 };
+
+typedef struct fd_queue_block {
+    struct fd_queue_block *next; /* among the spares */
+    size_t entry_count;
+    size_t used;
+    size_t size;
+    alignas(max_align_t) char room[];
+} fd_queue_block;
+
+/* An op or the end of a step, with its arrays behind it. */
 typedef struct fd_queue_entry {
     struct fd_queue_entry *next;
-    fd_recorder *recorder;
+    fd_queue_block *block;
     size_t bytes;
     bool is_step;
     fd_new_op op;
@@ -53,17 +68,69 @@ static fd_status start_thread(fd_recorder *recorder, fd_error *error) {
                    : FD_OK;
 }
 
+static void release_block(fd_write_queue *queue, fd_queue_block *block) {
+    if (block->size == BLOCK_BYTES && queue->spare_count < MOST_SPARE_BLOCKS) {
+        block->next = queue->spares;
+        queue->spares = block;
+        queue->spare_count++;
+    } else {
+        free(block);
+    }
+}
+
+/* NULL if memory has run out. */
+static fd_queue_block *block_with_room(fd_write_queue *queue, size_t bytes) {
+    if (queue->block && queue->block->used + bytes <= queue->block->size) {
+        return queue->block;
+    }
+    const size_t size = bytes > BLOCK_BYTES ? bytes : BLOCK_BYTES;
+    if (size == BLOCK_BYTES && queue->spares) {
+        queue->block = queue->spares;
+        queue->spares = queue->block->next;
+        queue->spare_count--;
+    } else {
+        queue->block = malloc(sizeof *queue->block + size);
+    }
+    if (queue->block) {
+        *queue->block = (fd_queue_block){.size = size};
+    }
+    return queue->block;
+}
+
 /* NULL if memory has run out. */
 static fd_queue_entry *append(fd_recorder *recorder, size_t array_bytes) {
+    enum { ALIGNMENT = alignof(fd_queue_entry) };
     fd_write_queue *queue = &recorder->write_queue;
-    fd_queue_entry *entry = malloc(sizeof *entry + array_bytes);
-    if (entry) {
-        *entry = (fd_queue_entry){.recorder = recorder, .bytes = sizeof *entry + array_bytes};
-        *(queue->first ? &queue->last->next : &queue->first) = entry;
-        queue->last = entry;
-        __atomic_add_fetch(&queue->bytes, entry->bytes, __ATOMIC_RELAXED);
+    const size_t bytes =
+        (sizeof(fd_queue_entry) + array_bytes + ALIGNMENT - 1) / ALIGNMENT * ALIGNMENT;
+    fd_queue_block *block = block_with_room(queue, bytes);
+    if (!block) {
+        return NULL;
     }
+    fd_queue_entry *entry = (void *)(block->room + block->used);
+    block->used += bytes;
+    block->entry_count++;
+    entry->next = NULL;
+    entry->block = block;
+    entry->bytes = bytes;
+    entry->is_step = false;
+    entry->batches.count = 0;
+    *(queue->first ? &queue->last->next : &queue->first) = entry;
+    queue->last = entry;
+    __atomic_store_n(&queue->bytes, queue->bytes + bytes, __ATOMIC_RELAXED);
     return entry;
+}
+
+static void remove_first(fd_write_queue *queue) {
+    const fd_queue_entry *entry = queue->first;
+    fd_queue_block *block = entry->block;
+    queue->first = entry->next;
+    __atomic_store_n(&queue->written, queue->written + 1, __ATOMIC_RELEASE);
+    __atomic_store_n(&queue->bytes, queue->bytes - entry->bytes, __ATOMIC_RELAXED);
+    if (!--block->entry_count) {
+        queue->block = queue->block == block ? NULL : queue->block;
+        release_block(queue, block);
+    }
 }
 
 static void *move_array(char **room, const void *items, size_t bytes) {
@@ -124,7 +191,7 @@ fd_status fd_queue_op(fd_call *call, fd_error *error) {
     MOVE(&room, entry->op.order.after);
     MOVE(&room, entry->batches);
     MOVE(&room, entry->op.rows);
-    FD_ASSERT(room == (char *)entry + entry->bytes);
+    FD_ASSERT(room <= (char *)entry + entry->bytes);
     entry->next_access = entry->op.accesses.items;
     batches->count = 0;
     return FD_OK;
@@ -192,7 +259,7 @@ static void take_results(fd_queue_entry *entry, const fd_gpu_batch *batch, bool 
 }
 
 /* Returns false if it has more to wait for. With a reason to give up, it waits for nothing. */
-static bool collect(fd_queue_entry *entry, const char *reason_to_give_up) {
+static bool collect(fd_recorder *recorder, fd_queue_entry *entry, const char *reason_to_give_up) {
     for (fd_gpu_batches *batches = &entry->batches; batches->count; batches->count--) {
         fd_gpu_batch *batch = *batches->items;
         fd_error error;
@@ -201,7 +268,7 @@ static bool collect(fd_queue_entry *entry, const char *reason_to_give_up) {
             return false;
         }
         if (has_failed || !batch->is_over) {
-            fd_queue_count_lost(entry->recorder, batch->count,
+            fd_queue_count_lost(recorder, batch->count,
                                 has_failed ? error.message : reason_to_give_up);
         }
         take_results(entry, batch, batch->is_over && !has_failed);
@@ -211,37 +278,51 @@ static bool collect(fd_queue_entry *entry, const char *reason_to_give_up) {
     return true;
 }
 
-static fd_status write_entry(void *context, fd_error *error) {
-    fd_queue_entry *entry = context;
-    return entry->is_step ? write_step(entry->recorder, error)
-                          : write_op(entry->recorder, &entry->op, error);
+typedef struct ready_entries {
+    fd_recorder *recorder;
+    size_t count;
+} ready_entries;
+
+static fd_status write_entries(void *context, fd_error *error) {
+    const ready_entries *ready = context;
+    fd_queue_entry *entry = ready->recorder->write_queue.first;
+    for (size_t i = 0; i < ready->count; i++, entry = entry->next) {
+        FD_TRY(entry->is_step ? write_step(ready->recorder, error)
+                              : write_op(ready->recorder, &entry->op, error));
+    }
+    return FD_OK;
 }
 
-/* The entry stays in the list until it is written, so that no later op is written before it. */
-static bool write_first(fd_recorder *recorder, const char *reason_to_give_up) {
+/* Writes up to `most` entries, and returns whether there was any. They stay in the list until they
+ * are written, so that no later op is written before them. */
+static bool write_first(fd_recorder *recorder, size_t most, const char *reason_to_give_up) {
     fd_write_queue *queue = &recorder->write_queue;
+    /* Only its holder takes entries off, and only the last one's link can change. */
     pthread_mutex_lock(&queue->draining);
     pthread_mutex_lock(&recorder->lock);
     fd_queue_entry *entry = queue->first;
+    const fd_queue_entry *last = queue->last;
     pthread_mutex_unlock(&recorder->lock);
-    const bool is_ready = entry && collect(entry, reason_to_give_up);
-    if (is_ready) {
-        fd_locked(recorder, write_entry, entry);
+    ready_entries ready = {recorder, 0};
+    while (entry && ready.count < most && collect(recorder, entry, reason_to_give_up)) {
+        ready.count++;
+        entry = entry == last ? NULL : entry->next;
+    }
+    if (ready.count) {
+        fd_locked(recorder, write_entries, &ready);
         pthread_mutex_lock(&recorder->lock);
-        FD_ASSERT(queue->first == entry); /* only the holder of `draining` takes entries off */
-        queue->first = entry->next;
-        __atomic_add_fetch(&queue->written, 1, __ATOMIC_RELEASE);
-        __atomic_sub_fetch(&queue->bytes, entry->bytes, __ATOMIC_RELAXED);
+        for (size_t i = 0; i < ready.count; i++) {
+            remove_first(queue);
+        }
         pthread_mutex_unlock(&recorder->lock);
-        free(entry);
     }
     pthread_mutex_unlock(&queue->draining);
-    return is_ready;
+    return ready.count;
 }
 
 bool fd_queue_drain(fd_recorder *recorder) {
     bool has_written = false;
-    while (write_first(recorder, NULL)) {
+    while (write_first(recorder, ENTRIES_AT_ONCE, NULL)) {
         has_written = true;
     }
     return has_written;
@@ -271,7 +352,8 @@ bool fd_queue_await_progress(fd_recorder *recorder, uint64_t since) {
 
 void fd_queue_trim(fd_recorder *recorder) {
     while (bytes_waiting(recorder) > MOST_BYTES) {
-        write_first(recorder, "64 MB of later ops were waiting for a GPU that had not got to them");
+        write_first(recorder, 1,
+                    "64 MB of later ops were waiting for a GPU that had not got to them");
     }
 }
 
@@ -292,6 +374,12 @@ void fd_queue_finish(fd_recorder *recorder, int patience_seconds) {
             idle++;
         }
     }
-    while (write_first(recorder, "the GPU had not got to them when the recording ended")) {
+    while (write_first(recorder, ENTRIES_AT_ONCE,
+                       "the GPU had not got to them when the recording ended")) {
+    }
+    for (; queue->spares; queue->spare_count--) {
+        fd_queue_block *spare = queue->spares;
+        queue->spares = spare->next;
+        free(spare);
     }
 }

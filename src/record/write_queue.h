@@ -12,6 +12,9 @@ typedef struct fd_write_queue {
     pthread_mutex_t draining; /* taken before the recorder's lock, which is over the rest */
     struct fd_queue_entry *first;
     struct fd_queue_entry *last;
+    struct fd_queue_block *block; /* which takes the next entry */
+    struct fd_queue_block *spares;
+    size_t spare_count;
     size_t bytes;
     uint64_t written;    /* entries */
     uint64_t stalled_at; /* `written` plus 1, when a wait for room was last in vain */
