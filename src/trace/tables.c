@@ -18,13 +18,18 @@ static void define_fields(fd_tables *tables, fd_table table, const uint64_t *fie
     define(tables, table, buffer, encoded.count);
 }
 
-static fd_id number_fields(fd_tables *tables, fd_table table, const uint64_t *fields,
-                           size_t count) {
-    /* Every op and tensor comes here, and fd_mix for each field takes three times as long. */
+/* Every op and tensor comes here, and fd_mix for each field takes three times as long. */
+static uint64_t key_of(const uint64_t *fields, size_t count) {
     uint64_t key = count;
     for (size_t i = 0; i < count; i++) {
         key = key * 0x9e3779b97f4a7c15U + (fields[i] ^ fields[i] >> 29);
     }
+    return key;
+}
+
+static fd_id number_fields(fd_tables *tables, fd_table table, const uint64_t *fields,
+                           size_t count) {
+    const uint64_t key = key_of(fields, count);
     fd_id id = fd_map_get(&tables->numbers[table], key);
     if (!id) {
         define_fields(tables, table, fields, count);
@@ -92,7 +97,17 @@ fd_id fd_tables_site(fd_tables *tables, const fd_place *place) {
         place->kind,         place->role,     place->phase,         place->name,   place->overload,
         place->parameters,   place->stack,    place->forward_stack, place->node,   place->module,
         place->module_class, place->autocast, place->traits,        place->thread, place->stream};
-    return number_fields(tables, FD_TABLE_SITE, fields, FD_SITE_FIELDS);
+    /* Sites mostly come in the order in which they first did, and the map is out of the cache. */
+    const uint64_t key = key_of(fields, FD_SITE_FIELDS);
+    if (tables->last_site < tables->site_keys.count &&
+        tables->site_keys.items[tables->last_site] == key) {
+        return ++tables->last_site;
+    }
+    tables->last_site = number_fields(tables, FD_TABLE_SITE, fields, FD_SITE_FIELDS);
+    if (tables->last_site > tables->site_keys.count) {
+        FD_PUSH(tables->arena, tables->site_keys, key);
+    }
+    return tables->last_site;
 }
 
 bool fd_tables_know(const fd_tables *tables, const fd_place *place) {

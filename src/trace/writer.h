@@ -16,6 +16,8 @@ typedef struct fd_tables {
     fd_bytes pending;              /* definitions that are not on disk yet */
     fd_map numbers[FD_TABLE_FACT]; /* apart, so that the few layouts stay in the cache */
     uint32_t counts[FD_TABLE_FACT + 1];
+    FD_VECTOR(uint64_t) site_keys;
+    fd_id last_site;
     FD_VECTOR(uint64_t) string_hashes;
     fd_strings texts; /* of the same strings */
     fd_map fact_values;

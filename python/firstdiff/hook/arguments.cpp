@@ -4,8 +4,6 @@
 #include <algorithm>
 #include <cstring>
 
-#include "firstdiff/replay.h"
-
 namespace firstdiff {
 namespace {
 
@@ -110,11 +108,9 @@ std::string json_value(const c10::IValue &value, Use use) {
 
 } // namespace
 
-void note_arguments(const Thread &thread, const Rule &rule, Values inputs) {
-    if (!fd_call_will_replay(thread.call.get())) {
-        return;
-    }
-    const std::vector<Use> &uses = uses_of(rule, inputs);
+void note_arguments(const Rule &rule, Values inputs) {
+
+    const Uses &uses = uses_of(rule, inputs);
     std::string members;
     for (size_t slot = 0; slot < inputs.size(); slot++) {
         members += (slot ? "," : "") + json_text(rule.names[slot]) + ":" +

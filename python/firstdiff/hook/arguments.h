@@ -5,7 +5,7 @@
 
 namespace firstdiff {
 
-// After the op has begun. It does nothing unless the op is to be replayed.
-void note_arguments(const Thread &thread, const Rule &rule, Values inputs);
+// After an op that is to be replayed has begun.
+void note_arguments(const Rule &rule, Values inputs);
 
 } // namespace firstdiff

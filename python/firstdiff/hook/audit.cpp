@@ -50,7 +50,7 @@ struct ThreadState {
     RuleCache rules;
     std::unordered_map<uint64_t, c10::OperatorHandle> repeatable; // without Python, by `form_of`
     Values values;                                                // what Python may fetch now
-    const std::vector<Use> *uses = nullptr;
+    const Uses *uses = nullptr;
 };
 
 struct Call : at::ObserverContext {
@@ -144,7 +144,7 @@ bool is_jobs_thread() {
     return state.is_autograd_worker || fd_python_frames(&frame, 1) > 0;
 }
 
-std::string letters_of(const std::vector<Use> &uses) {
+std::string letters_of(const Uses &uses) {
     std::string letters;
     for (const Use use : uses) {
         letters += "-rsoud"[static_cast<size_t>(use)];

@@ -205,6 +205,12 @@ void close_call(Thread &thread, const OpenCall &call, const at::RecordFunction &
 }
 
 Context on_op_start(const at::RecordFunction &function) {
+    if (const Thread *thread = thread_in_op()) {
+        const Rule *rule = thread->rules.known_in_aten(function);
+        if (rule && !rule->draws && !function.isAsync()) {
+            return nullptr;
+        }
+    }
     with_thread([&](Thread &thread) {
         if (function.isAsync() || (thread.muted && !thread.in_op)) {
             fd_recorder_expose(thread.recorder());
@@ -230,7 +236,16 @@ Context on_op_start(const at::RecordFunction &function) {
     return nullptr;
 }
 
+bool is_open(const Thread &thread, const at::RecordFunction &function) {
+    return std::any_of(thread.open.begin(), thread.open.end(),
+                       [&](const OpenCall &call) { return call.function == &function; });
+}
+
 void on_op_end(const at::RecordFunction &function, at::ObserverContext * /*context*/) {
+    if (Thread *thread = thread_in_op(); thread && !is_open(*thread, function)) {
+        note_inner_outputs(*thread, function);
+        return;
+    }
     with_thread([&](Thread &thread) {
         // Usually the last, but the named ranges that Python opens need not nest.
         const auto found =
@@ -241,8 +256,6 @@ void on_op_end(const at::RecordFunction &function, at::ObserverContext * /*conte
             thread.open.erase(std::next(found).base());
             close_call(thread, call, function);
             thread.untrusted_calls -= call.is_trusted ? 0 : 1;
-        } else if (thread.in_op) {
-            note_inner_outputs(thread, function);
         }
     });
 }

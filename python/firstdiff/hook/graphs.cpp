@@ -183,7 +183,7 @@ void begin_replay(Thread &thread, CapturedGraph &graph) {
 } // namespace
 
 void capture_inputs(const Rule &rule, const char *name, Values inputs) {
-    const std::vector<Use> &uses = uses_of(rule, inputs);
+    const Uses &uses = uses_of(rule, inputs);
     const bool is_on_gpu = gpu_of(inputs).has_value();
     with_capture([&](CapturedGraph &graph) {
         if (!is_on_gpu || rule.treatment == Treatment::allocate) {

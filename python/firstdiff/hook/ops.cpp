@@ -9,6 +9,7 @@
 #include "arguments.h"
 #include "encodings.h"
 #include "exposure.h"
+#include "firstdiff/replay.h"
 #include "gpu.h"
 #ifdef FIRSTDIFF_DISTRIBUTED
 #include "collectives.h"
@@ -409,11 +410,13 @@ void begin_op(Thread &thread, const Rule &rule, Treatment treatment, Values inpu
     if (thread.place.kind == FD_ENTRY || thread.place.kind == FD_ALLOCATE) {
         return;
     }
-    note_arguments(thread, rule, inputs);
+    if (fd_call_will_replay(thread.call.get())) {
+        note_arguments(rule, inputs);
+    }
     if (thread.session->follows_gpus) {
         report_stream(thread, rule, inputs);
     }
-    const std::vector<Use> &uses = uses_of(rule, inputs);
+    const Uses &uses = uses_of(rule, inputs);
     Use updating = Use::updates;
 #ifdef FIRSTDIFF_DISTRIBUTED
     if (treatment == Treatment::collective) {

@@ -37,6 +37,7 @@ void end_op(Thread &thread, Treatment treatment, const at::RecordFunction &funct
 void note_generator(Thread &thread, Values inputs);
 // Code outside ATen draws from the GPU's default generator without saying so.
 void assume_generator(Thread &thread, c10::DeviceIndex device);
+
 void note_inner_outputs(Thread &thread, const at::RecordFunction &function);
 
 // Whether it was allocated in our sight, and nothing has written it.

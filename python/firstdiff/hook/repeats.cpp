@@ -97,7 +97,7 @@ bool Repeat::takes(Values inputs) {
     return is_plain && bytes > 0 && bytes <= most_copied_bytes;
 }
 
-Repeat::Repeat(const c10::OperatorHandle &op, const std::vector<Use> &uses, Values inputs)
+Repeat::Repeat(const c10::OperatorHandle &op, const Uses &uses, Values inputs)
     : op_(op), uses_(&uses), live_(inputs.begin(), inputs.end()) {
     kept_.reserve(inputs.size());
     std::transform(inputs.begin(), inputs.end(), std::back_inserter(kept_), copy_value);

@@ -17,18 +17,18 @@ public:
     static bool takes(Values inputs);
 
     // Before the job's own call.
-    Repeat(const c10::OperatorHandle &op, const std::vector<Use> &uses, Values inputs);
+    Repeat(const c10::OperatorHandle &op, const Uses &uses, Values inputs);
     // After it. It throws what the op throws.
     bool differs(Values outputs);
 
     // After `differs`: the job's arguments, their copies, and the repeat's arguments; then a list
     // of the repeat's results, and one of the job's.
     std::vector<c10::IValue> evidence(Values outputs) const;
-    const std::vector<Use> &uses() const { return *uses_; }
+    const Uses &uses() const { return *uses_; }
 
 private:
     c10::OperatorHandle op_;
-    const std::vector<Use> *uses_;
+    const Uses *uses_;
     std::vector<c10::IValue> live_, kept_, arguments_, results_;
 };
 

@@ -27,7 +27,10 @@ constexpr int deepest_stack = 256;
 
 std::atomic<Session *> current{nullptr};
 std::atomic<int> visitors{0};
+std::atomic<uint64_t> current_generation{0};
 thread_local bool is_ignored = false;
+// Ops can still run from other destructors when a thread ends, so it is freed by a key's.
+thread_local Thread *mine = nullptr;
 
 // The child's copy of the session may be locked by a thread that the child does not have.
 void forget_session() {
@@ -72,9 +75,9 @@ void ignore_this_thread() {
 
 void publish_session(Session *session) {
     static const int registered = pthread_atfork(nullptr, nullptr, forget_session);
-    static uint64_t generations = 0;
+
     (void)registered;
-    session->generation = ++generations;
+    session->generation = ++current_generation;
     current = session;
 }
 
@@ -86,13 +89,17 @@ std::unique_ptr<Session> end_session() {
     return session;
 }
 
+Thread *thread_in_op() {
+    Thread *thread = mine;
+    return thread && thread->in_op && thread->generation == current_generation ? thread : nullptr;
+}
+
 Visit::Visit() : session_((++visitors, current.load())) {}
 
 Visit::~Visit() { --visitors; }
 
 Thread &Visit::thread() const {
-    // Ops can still run from other destructors when a thread ends, so it is freed by a key's.
-    static thread_local Thread *mine = nullptr;
+
     if (mine && mine->generation == session_->generation) {
         return *mine;
     }

@@ -140,6 +140,10 @@ private:
     Session *session_;
 };
 
+// The calling thread, if it is inside an op that is being recorded. Over half of all callbacks come
+// from there, and most need nothing of the session, so they do without a visit.
+Thread *thread_in_op();
+
 // Whatever goes wrong in `body` stops the recording, and leaves the job running.
 template <typename Body> void with_thread(Body &&body) noexcept {
     const Visit visit;

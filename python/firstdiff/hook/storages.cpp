@@ -12,6 +12,7 @@ void Storages::sweep(std::vector<WeakStorage> &expired) {
     for (size_t at = kept; at < in_use_.size(); at++) {
         TrackedStorage *tracked = in_use_[at];
         if (tracked->weak.expired() && !__atomic_load_n(&tracked->launches, __ATOMIC_ACQUIRE)) {
+            tracked->address.store(nullptr, std::memory_order_release);
             by_address_.erase(key_of(tracked->weak._unsafe_get_target()));
             expired.push_back(std::move(tracked->weak));
             spare_.push_back(tracked);
@@ -24,7 +25,18 @@ void Storages::sweep(std::vector<WeakStorage> &expired) {
     next_full_sweep_ = is_full ? kept + kept / 2 : next_full_sweep_;
 }
 
+// The caller holds the storage, so no sweep can take its entry meanwhile.
 TrackedStorage *Storages::track(c10::StorageImpl *storage) {
+    auto &recent = recent_[(key_of(storage) * 0x9e3779b97f4a7c15U >> 32) % recent_.size()];
+    TrackedStorage *tracked = recent.load(std::memory_order_acquire);
+    if (!tracked || tracked->address.load(std::memory_order_acquire) != storage) {
+        tracked = track_under_lock(storage);
+        recent.store(tracked, std::memory_order_release);
+    }
+    return tracked;
+}
+
+TrackedStorage *Storages::track_under_lock(c10::StorageImpl *storage) {
     // Destroyed after the lock is released: the last weak pointer to a storage may take the GIL.
     std::vector<WeakStorage> expired;
     const std::lock_guard<std::mutex> held(lock_);
@@ -39,7 +51,9 @@ TrackedStorage *Storages::track(c10::StorageImpl *storage) {
     }
     TrackedStorage *fresh = in_use_.emplace_back(spare_.back());
     spare_.pop_back();
-    *fresh = {{}, weaken(storage), {}};
+    static_cast<fd_storage &>(*fresh) = fresh->quantizer = {};
+    fresh->weak = weaken(storage);
+    fresh->address.store(storage, std::memory_order_release);
     by_address_.insert(key_of(storage), fresh);
     return fresh;
 }

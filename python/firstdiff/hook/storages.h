@@ -3,6 +3,8 @@
 
 #include <c10/core/StorageImpl.h>
 
+#include <array>
+#include <atomic>
 #include <deque>
 #include <mutex>
 
@@ -21,6 +23,7 @@ inline WeakStorage weaken(c10::StorageImpl *storage) {
 // The weak pointer frees the data on time, and keeps the address from being reused meanwhile.
 struct TrackedStorage : fd_storage {
     WeakStorage weak{c10::intrusive_ptr<c10::StorageImpl>()};
+    std::atomic<const c10::StorageImpl *> address{nullptr}; // NULL while it is spare
     fd_storage quantizer{}; // stands for the scales and zero points that go with its integers
 };
 
@@ -32,7 +35,10 @@ public:
 
 private:
     void sweep(std::vector<WeakStorage> &expired);
+    TrackedStorage *track_under_lock(c10::StorageImpl *storage);
 
+    // Most lookups are of a storage that was just used, and these spare them the lock.
+    std::array<std::atomic<TrackedStorage *>, 128> recent_{};
     std::mutex lock_;
     FlatMap<TrackedStorage *> by_address_;
     std::deque<TrackedStorage> pool_;
