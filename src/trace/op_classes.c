@@ -15,8 +15,9 @@ static const char *const *const members[FD_OP_CLASS_COUNT] = {
     [FD_OP_GENERATED] = MEMBERS("inductor::*"),
     [FD_OP_GRAPH_REPLAY] = MEMBERS("CUDAGraph::replay"),
 
-    [FD_OP_PER_TENSOR] = MEMBERS("aten::_foreach_*", "aten::_fused_adam_", "aten::_fused_adamw_",
-                                 "aten::_fused_sgd_", "aten::_fused_adagrad_"),
+    [FD_OP_PER_TENSOR] =
+        MEMBERS("aten::_foreach_*", "aten::_fused_adam_", "aten::_fused_adamw_",
+                "aten::_fused_sgd_", "aten::_fused_adagrad_", "aten::_amp_foreach_*"),
     [FD_OP_ADD] = MEMBERS("aten::add", "aten::add_"),
     [FD_OP_ADD_IN_PLACE] = MEMBERS("aten::add_"),
     [FD_OP_SUM] = MEMBERS("aten::add", "aten::add_", "aten::sum", "aten::count_nonzero"),

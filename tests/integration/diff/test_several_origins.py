@@ -166,3 +166,12 @@ def test_an_evaluation_is_not_taken_for_the_other_runs_training_pass(bad):
                 forward(torch.tensor([[0.5] * 8] * 3))
             logits = (lambda: forward(x))()
         learn(optimizer, logits, labels[step])
+
+
+@scenario()
+def test_a_scaler_that_has_the_gradients_in_another_order_is_no_origin(bad):
+    model, (inputs, labels), scaler = mlp(), batches(), torch.amp.GradScaler("cpu")
+    optimizer = torch.optim.SGD(list(model.parameters())[:: -1 if bad else 1])
+    scaler.scale(F.cross_entropy(model(inputs[0]), labels[0])).backward()
+    model[2].bias.grad.mul_(0.5 if bad else 0.25)  # finds: argument at step 0
+    scaler.step(optimizer)
