@@ -343,13 +343,16 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
             first_fault = finding.step;
         }
     }
+    /* Training state that agrees to the bit has no fault: two models were taken for each other. */
+    const bool state_agrees = !is_auto && by_ops->differing_result && report->findings.count;
     for (size_t i = 0; i < by_values.findings.count; i++) {
         const fd_finding *finding = &by_values.findings.items[i];
         const bool stands_alone =
             (finding->type == FD_SMALL_ARGUMENT || finding->type == FD_ATTENTION_SCALE) &&
             merging.is_auto && !merging.is_same_program;
-        const bool adds_nothing =
-            merging.replaced[i] || (merging.is_walk_exact && first_fault != INT64_MAX);
+        const bool adds_nothing = merging.replaced[i] ||
+                                  (merging.is_walk_exact && first_fault != INT64_MAX) ||
+                                  (state_agrees && finding->type != FD_BOUNDARY_RESULT);
         if (!adds_nothing && (stands_alone || finding->step < first_fault) &&
             !pass_to_op_finding(&merging, finding)) {
             FD_PUSH(&report->arena, report->findings, *finding);

@@ -202,3 +202,17 @@ def test_a_count_that_is_not_loaded_is_blamed_on_the_load(bad):
     if not bad:
         count.copy_(state)  # finds: code_path at step 0
     learn(adam(model), model(inputs[0] * (count + 1)), labels[0])
+
+
+@scenario()
+def test_models_that_are_taken_for_each_other_give_no_finding_where_state_agrees(bad):
+    teacher, model, (inputs, labels) = mlp(seed=1), mlp(), batches()
+    model = torch.nn.Sequential(model) if bad else model
+    optimizer, average = adam(model), copy.deepcopy(model)
+    for x, y in zip(inputs, labels, strict=True):
+        with torch.no_grad():
+            average(x)
+            target = teacher(x)
+        learn(optimizer, model(x) + target, y)
+        update(average, model)
+    stored(next(model.parameters()).detach().to(torch.bfloat16 if bad else torch.half))  # finds: argument at step 5
