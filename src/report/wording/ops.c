@@ -664,8 +664,8 @@ const char *fd_word_op_remark(const fd_wording *to, const fd_remark *remark) {
             "The two ops are on different source lines, and were paired by what they feed.",
         [FD_NOTE_INPUTS_MAY_DIFFER] =
             "This is the earliest thing found to differ, but what flows into it may differ too.",
-        [FD_NOTE_OFFSET_IS_GUESS] = "Several steps start from the resumed weights; if the wrong "
-                                    "one was taken, pass --offset.",
+        [FD_NOTE_OFFSET_IS_GUESS] =
+            "Several steps start from the resumed weights. If this one is wrong, pass --offset.",
         [FD_NOTE_RESTS_ON_SIZE] =
             "Its inputs already differed, by far less, so this rests on the size of the error.",
         [FD_ADVICE_SAVE_OPTIMIZER_STATE] =
