@@ -268,7 +268,7 @@ static bool other_data(boundary_diagnosis *diagnosis) {
 static bool not_reduced(boundary_diagnosis *diagnosis) {
     const fd_boundary *boundary = diagnosis->boundary;
     const fd_node *mark = suspect_ops(diagnosis)->mark;
-    if (boundary->role == FD_LOSS ||
+    if (boundary->role == FD_LOSS || !diagnosis->comparison->is_distributed ||
         !fd_copies_differ(boundary, diagnosis->suspect, diagnosis->threshold) ||
         !(fd_error_as_terms(boundary) <= diagnosis->threshold) ||
         fd_is_reduced_later(diagnosis->scratch, mark)) {

@@ -233,6 +233,15 @@ static bool pass_to_op_finding(const merge *merging, const fd_finding *by_values
     return last;
 }
 
+/* Training state that agrees to the bit has no fault, as it does before the walk's first finding.
+ * The comparison by value has then taken two models for each other. */
+static bool is_refuted(const merge *merging, const fd_report *by_ops, const fd_finding *by_values) {
+    return !merging->is_auto && merging->analysis->report->findings.count &&
+           by_ops->findings.count && !by_ops->lacking.count &&
+           by_values->type != FD_BOUNDARY_RESULT &&
+           (by_ops->differing_result || by_values->step < by_ops->findings.items[0].step);
+}
+
 /* Whether the longer name is the shorter with more words, as "module.head.bias" is "head.bias". */
 static bool is_wrapped_name(const char *a, const char *b) {
     const char *shorter = strlen(a) < strlen(b) ? a : b;
@@ -343,8 +352,7 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
             first_fault = finding.step;
         }
     }
-    /* Training state that agrees to the bit has no fault: two models were taken for each other. */
-    const bool state_agrees = !is_auto && by_ops->differing_result && report->findings.count;
+
     for (size_t i = 0; i < by_values.findings.count; i++) {
         const fd_finding *finding = &by_values.findings.items[i];
         const bool stands_alone =
@@ -352,7 +360,7 @@ void fd_merge_op_findings(const fd_rounding_judge *judge, const fd_report *by_op
             merging.is_auto && !merging.is_same_program;
         const bool adds_nothing = merging.replaced[i] ||
                                   (merging.is_walk_exact && first_fault != INT64_MAX) ||
-                                  (state_agrees && finding->type != FD_BOUNDARY_RESULT);
+                                  is_refuted(&merging, by_ops, finding);
         if (!adds_nothing && (stands_alone || finding->step < first_fault) &&
             !pass_to_op_finding(&merging, finding)) {
             FD_PUSH(&report->arena, report->findings, *finding);

@@ -204,15 +204,21 @@ def test_a_count_that_is_not_loaded_is_blamed_on_the_load(bad):
     learn(adam(model), model(inputs[0] * (count + 1)), labels[0])
 
 
-@scenario()
-def test_models_that_are_taken_for_each_other_give_no_finding_where_state_agrees(bad):
-    teacher, model, (inputs, labels) = mlp(seed=1), mlp(), batches()
-    model = torch.nn.Sequential(model) if bad else model
-    optimizer, average = adam(model), copy.deepcopy(model)
-    for x, y in zip(inputs, labels, strict=True):
-        with torch.no_grad():
-            average(x)
-            target = teacher(x)
-        learn(optimizer, model(x) + target, y)
-        update(average, model)
-    stored(next(model.parameters()).detach().to(torch.bfloat16 if bad else torch.half))  # finds: argument at step 5
+def test_models_that_are_taken_for_each_other_give_no_finding_where_state_agrees(recorded):
+    def job(bad, reaches_state):
+        teacher, model, (inputs, labels) = mlp(seed=1), mlp(), batches()
+        model = torch.nn.Sequential(model) if bad else model
+        optimizer, average = adam(model), copy.deepcopy(model)
+        for x, y in zip(inputs, labels, strict=True):
+            with torch.no_grad():
+                average(x)
+                target = teacher(x)
+            learn(optimizer, model(x) + target, y)
+            update(average, model)
+        weight = next(model.parameters()).data
+        stored(weight.to(torch.bfloat16 if bad and not reaches_state else torch.half))
+        learn(optimizer, model(inputs[0]) * (2.0 if bad and reaches_state else 3.0), labels[0])
+
+    for reaches_state in (False, True):
+        report = firstdiff.diff(recorded(job, False, reaches_state), recorded(job, True, reaches_state))
+        assert [(finding.cause, finding.step) for finding in report.findings] == [("argument", 5)], str(report)
