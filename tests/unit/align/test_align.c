@@ -228,7 +228,7 @@ static int64_t offset_of_run_from(int first) {
     add_steps(&both.scratch[0], 0, 5);
     add_steps(&both.scratch[1], first, first + 2);
     open_runs(&both);
-    const int64_t offset = fd_find_offset(&both.arena, both.traces[0], both.traces[1]);
+    const int64_t offset = fd_find_offset(&both.arena, both.traces[0], both.traces[1]).steps;
     close_runs(&both);
     return offset;
 }
