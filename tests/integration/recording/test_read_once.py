@@ -20,7 +20,8 @@ def runs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("unseen")
     done = jobs.run(*jobs.python(SCRIPT, folder), env={"GLOO_SOCKET_IFNAME": "lo"})
     assert done.returncode == 0, done.stderr
-    digests, updated = json.loads(done.stdout)
+    # Some builds of gloo print a greeting first.
+    digests, updated = json.loads(done.stdout.splitlines()[-1])
     return SimpleNamespace(folder=folder, digests=digests, updated=updated)
 
 
