@@ -230,6 +230,8 @@ def try_each_way():
 
 
 torch.set_num_threads(1)
+# The first optimizer imports modules, which in some releases run ops.
+torch.optim.SGD([SOURCE.clone()])
 for fault in ("healthy", "weight", "activation", "saved", "gradient"):
     record(fault, train, fault)
 os.environ["FIRSTDIFF_REREAD"] = "1"
