@@ -13,20 +13,17 @@
 
 enum {
     SHARED_BLOCK = 32 << 10,
+    FIRST_VECTOR_BYTES = 48,
     SIZE_CLASSES = 48,
     MOST_SPARE_BYTES = 128 << 20,
-    HUGE_PAGE = 2 << 20,
-    SMALLEST_FILE = 256 << 10,
-    LARGEST_SHARED_FILE = 64 << 20
+    HUGE_PAGE = 2 << 20
 };
 
-/* In an arena that has spilled, a large request gets a part of a file, after a header that is in
- * no list and has no capacity. */
 typedef struct fd_block {
     _Alignas(FD_ALIGNMENT) struct fd_block *previous;
     struct fd_block *next;
     size_t capacity;
-    void *file; /* if it is not NULL, the block stands for that and holds nothing itself */
+    bool is_in_file;
 } fd_block;
 
 struct fd_spares {
@@ -141,28 +138,97 @@ static fd_block *allocate_block(size_t capacity) {
     return block;
 }
 
-static void add_block(fd_arena *arena, fd_block *block, size_t capacity, void *file) {
-    *block = (fd_block){.next = arena->blocks, .capacity = capacity, .file = file};
-    if (block->next) {
-        block->next->previous = block;
-    }
-    arena->blocks = block;
-    if (arena->spill && !file) {
-        arena->spill->heap_bytes += capacity;
-    }
-}
-
-static void *new_block(fd_arena *arena, size_t size) {
+/* NULL if memory has run out. */
+static fd_block *heap_block(fd_spill *spill, size_t size) {
     const int number = recycled ? class_of(size) : SIZE_CLASSES;
     const size_t capacity = number < SIZE_CLASSES ? class_size(number) : size;
     fd_block *block = number < SIZE_CLASSES ? take_spare(number) : NULL;
     block = block ? block : allocate_block(capacity);
+    if (block) {
+        *block = (fd_block){.capacity = capacity};
+    }
+    if (block && spill) {
+        spill->heap_bytes += capacity;
+    }
+    return block;
+}
+
+static size_t aligned(size_t size) {
+    return (size + FD_ALIGNMENT - 1) & ~(size_t)(FD_ALIGNMENT - 1);
+}
+
+/* NULL if there can be none. */
+static fd_block *file_block(fd_spill *spill, size_t size) {
+    fd_block *block = fd_spill_take(spill, sizeof *block + aligned(size));
+    if (block) {
+        *block = (fd_block){.capacity = aligned(size), .is_in_file = true};
+    }
+    if (block && recycled) {
+        free_spares(recycled);
+    }
+    return block;
+}
+
+void fd_arena_expect(fd_arena *arena, size_t size) {
+    arena->is_in_files |= arena->spill && size > fd_shared_heap_bytes(arena->spill);
+}
+
+static bool needs_file(const fd_arena *arena, size_t size) {
+    return arena->spill && (arena->is_in_files || !fd_fits_in_heap(arena->spill, size));
+}
+
+static void *take_block(fd_arena *arena, size_t size) {
+    fd_block *block = needs_file(arena, size) ? file_block(arena->spill, size) : NULL;
+    arena->is_in_files = block;
+    block = block ? block : heap_block(arena->spill, size);
     if (!block) {
         fd_throw_oom();
     }
-    add_block(arena, block, capacity, NULL);
+    block->next = arena->blocks;
+    if (block->next) {
+        block->next->previous = block;
+    }
+    arena->blocks = block;
     arena->bytes += size;
     return block + 1;
+}
+
+static bool recycle(fd_block *block) {
+    const int number = recycled ? class_of(block->capacity) : SIZE_CLASSES;
+    if (number == SIZE_CLASSES || class_size(number) != block->capacity) {
+        return false;
+    }
+    pthread_mutex_lock(&recycled->lock);
+    const bool has_room = recycled->bytes + block->capacity <= MOST_SPARE_BYTES;
+    if (has_room) {
+        block->next = recycled->by_class[number];
+        recycled->by_class[number] = block;
+        recycled->bytes += block->capacity;
+    }
+    pthread_mutex_unlock(&recycled->lock);
+    return has_room;
+}
+
+static void release_block(fd_spill *spill, fd_block *block) {
+    if (block->is_in_file) {
+        fd_spill_give_back(spill, block, sizeof *block + block->capacity);
+        return;
+    }
+    if (spill) {
+        spill->heap_bytes -= block->capacity;
+    }
+    if (!recycle(block)) {
+        free(block);
+    }
+}
+
+static void remove_block(fd_arena *arena, fd_block *block, size_t size) {
+    *(block->previous ? &block->previous->next : &arena->blocks) = block->next;
+    if (block->next) {
+        block->next->previous = block->previous;
+    }
+    arena->bytes -= size;
+    release_block(arena->spill, block);
 }
 
 static void *resize_block(fd_arena *arena, void *items, size_t old_size, size_t size) {
@@ -182,79 +248,17 @@ static void *resize_block(fd_arena *arena, void *items, size_t old_size, size_t 
     return block + 1;
 }
 
-/* NULL if there can be none. */
-static char *new_file(fd_arena *arena, size_t size) {
-    fd_block *block = malloc(sizeof *block);
-    char *file = block ? fd_spill_map(arena->spill, size) : NULL;
-    if (!file) {
-        free(block);
-        return NULL;
-    }
-    add_block(arena, block, size, file);
-    if (recycled) {
-        free_spares(recycled);
-    }
-    return file;
-}
-
-/* Makes a file the place that requests are served from. Returns whether it could. */
-static bool share_file(fd_arena *arena, size_t wanted) {
-    const size_t size = wanted < LARGEST_SHARED_FILE ? (wanted / SMALLEST_FILE + 1) * SMALLEST_FILE
-                                                     : LARGEST_SHARED_FILE;
-    char *start = new_file(arena, size);
-    if (start) {
-        arena->file_next = start;
-        arena->file_room = size;
-    }
-    return start;
-}
-
-void fd_arena_expect(fd_arena *arena, size_t size) {
-    if (arena->spill && size > fd_shared_heap_bytes(arena->spill)) {
-        share_file(arena, size);
-    }
-}
-
-/* An arena that has gone to files stays there. */
-static bool needs_file(const fd_arena *arena, size_t size) {
-    return arena->spill && (arena->file_next || !fd_fits_in_heap(arena->spill, size));
-}
-
-static size_t aligned(size_t size) {
-    return (size + FD_ALIGNMENT - 1) & ~(size_t)(FD_ALIGNMENT - 1);
-}
-
-static void *take_from_file(fd_arena *arena, size_t size) {
-    const size_t total = sizeof(fd_block) + aligned(size);
-    fd_block *header = NULL;
-    if (total > arena->file_room && total > LARGEST_SHARED_FILE / 4) {
-        header = (fd_block *)new_file(arena, total);
-    } else if (total <= arena->file_room || share_file(arena, arena->bytes / 4 + total)) {
-        header = (fd_block *)arena->file_next;
-        arena->file_next += total;
-        arena->file_room -= total;
-    }
-    if (!header) {
-        return NULL;
-    }
-    *header = (fd_block){0};
-    arena->bytes += size;
-    return header + 1;
-}
-
-static void *take_block(fd_arena *arena, size_t size) {
-    void *start = needs_file(arena, size) ? take_from_file(arena, size) : NULL;
-    return start ? start : new_block(arena, size);
-}
-
 static void *take(fd_arena *arena, size_t size) {
     if (size >= FD_OWN_BLOCK) {
         return take_block(arena, size);
     }
     size = aligned(size);
     if (!arena->next || size > arena->room) {
-        arena->next = take_block(arena, SHARED_BLOCK);
-        arena->room = SHARED_BLOCK;
+        /* The search for a free part of a file takes longer the more blocks there are. */
+        const size_t room =
+            arena->is_in_files ? SHARED_BLOCK + aligned(arena->bytes / 64) : SHARED_BLOCK;
+        arena->next = take_block(arena, room);
+        arena->room = room;
     }
     char *start = arena->next;
     arena->next += size;
@@ -305,38 +309,25 @@ char *fd_format(fd_arena *arena, const char *format, ...) {
 }
 
 void *fd_grow(fd_arena *arena, void *items, size_t *capacity, size_t needed, size_t size) {
-    size_t grown = *capacity < 4 ? 8 : *capacity * 2;
+    size_t grown = *capacity ? *capacity * 2 : (FIRST_VECTOR_BYTES + size - 1) / size;
     grown = grown < needed ? needed : grown;
     const size_t old_size = *capacity * size;
     const size_t new_size = total_size(grown, size);
+    fd_block *own = items && old_size >= FD_OWN_BLOCK ? (fd_block *)items - 1 : NULL;
     void *moved = NULL;
-    if (items && old_size >= FD_OWN_BLOCK && ((fd_block *)items - 1)->capacity &&
-        !needs_file(arena, new_size - old_size)) {
+    if (own && !own->is_in_file && !needs_file(arena, new_size - old_size)) {
         moved = resize_block(arena, items, old_size, new_size);
     } else {
         moved = take(arena, new_size);
         if (items) {
             memcpy(moved, items, old_size);
         }
+        if (own) {
+            remove_block(arena, own, old_size);
+        }
     }
     *capacity = grown;
     return moved;
-}
-
-static bool recycle(fd_block *block) {
-    const int number = recycled ? class_of(block->capacity) : SIZE_CLASSES;
-    if (number == SIZE_CLASSES || class_size(number) != block->capacity) {
-        return false;
-    }
-    pthread_mutex_lock(&recycled->lock);
-    const bool has_room = recycled->bytes + block->capacity <= MOST_SPARE_BYTES;
-    if (has_room) {
-        block->next = recycled->by_class[number];
-        recycled->by_class[number] = block;
-        recycled->bytes += block->capacity;
-    }
-    pthread_mutex_unlock(&recycled->lock);
-    return has_room;
 }
 
 void fd_arena_free(fd_arena *arena) {
@@ -344,14 +335,7 @@ void fd_arena_free(fd_arena *arena) {
     *arena = (fd_arena){.spill = arena->spill};
     while (block) {
         fd_block *next = block->next;
-        if (block->file) {
-            fd_spill_unmap(arena->spill, block->file, block->capacity);
-        } else if (arena->spill) {
-            arena->spill->heap_bytes -= block->capacity;
-        }
-        if (block->file || !recycle(block)) {
-            free(block);
-        }
+        release_block(arena->spill, block);
         block = next;
     }
 }

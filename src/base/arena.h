@@ -7,6 +7,7 @@
 #define FD_BASE_ARENA_H
 
 #include <stdarg.h>
+#include <stdbool.h>
 #include <stddef.h>
 
 #include "base/error.h"
@@ -24,8 +25,7 @@ typedef struct fd_arena {
     /* If this is set before its first use, the arena keeps to that budget, also after it is freed.
      */
     struct fd_spill *spill;
-    char *file_next; /* NULL until it has gone to files */
-    size_t file_room;
+    bool is_in_files; /* once it has gone there, it stays until it is freed */
 } fd_arena;
 
 fd_status fd_catch_oom(fd_status (*body)(void *context, fd_error *error), void *context,

@@ -3,7 +3,7 @@
  * Those still in use open again with their next access.
  *
  * Work that keeps going round more windows than the limit holds would do little but fault. So the
- * limit doubles whenever the files have passed through it MOST_PASSES times. */
+ * limit doubles whenever all that the files have held has passed through it MOST_PASSES times. */
 #include "base/paging.h"
 
 #include <errno.h>
@@ -39,7 +39,7 @@ static struct {
     size_t limit;
     size_t open_bytes;
     /* Since there was last no mapping. */
-    size_t mapped_bytes;
+    size_t filled_bytes;
     size_t closed_bytes;
     unsigned doublings;
 } paging = {.lock = PTHREAD_MUTEX_INITIALIZER};
@@ -70,7 +70,7 @@ static void close_windows(void) {
     }
     paging.closed_bytes += paging.open_bytes;
     paging.open_bytes = 0;
-    if (paging.closed_bytes / MOST_PASSES > paging.mapped_bytes) {
+    if (paging.closed_bytes / MOST_PASSES > paging.filled_bytes) {
         paging.closed_bytes = 0;
         paging.doublings++;
     }
@@ -134,10 +134,16 @@ void fd_start_paging(void *bytes, size_t size, size_t limit) {
         memmove(mappings + place + 1, mappings + place,
                 (paging.count++ - place) * sizeof *mappings);
         mappings[place] = (mapping){bytes, size, false};
-        paging.mapped_bytes += size;
+
         paging.limit = limit > SMALLEST_LIMIT ? limit : SMALLEST_LIMIT;
         mprotect(bytes, size, PROT_NONE);
     }
+    pthread_mutex_unlock(&paging.lock);
+}
+
+void fd_count_paged_bytes(size_t size) {
+    pthread_mutex_lock(&paging.lock);
+    paging.filled_bytes += size;
     pthread_mutex_unlock(&paging.lock);
 }
 
@@ -149,7 +155,7 @@ void fd_stop_paging(void *bytes) {
                 (paging.count-- - end) * sizeof *paging.mappings);
     }
     if (!paging.count) {
-        paging.open_bytes = paging.mapped_bytes = paging.closed_bytes = paging.doublings = 0;
+        paging.open_bytes = paging.filled_bytes = paging.closed_bytes = paging.doublings = 0;
     }
     pthread_mutex_unlock(&paging.lock);
 }

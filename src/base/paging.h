@@ -14,5 +14,7 @@ void fd_allow_paging(void);
  * given to a system call. `limit` is for all mappings together. */
 void fd_start_paging(void *bytes, size_t size, size_t limit);
 void fd_stop_paging(void *bytes);
+/* Says that so many bytes of the mappings get new contents. */
+void fd_count_paged_bytes(size_t size);
 
 #endif

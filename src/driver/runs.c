@@ -158,7 +158,7 @@ static fd_status ask(const char *const folders[2], fd_question question, const f
     request call = {.analysis = {.options = fd_options_or_defaults(options), .report = report},
                     .folders = folders};
     fd_analysis *analysis = &call.analysis;
-    fd_spill spill = {0};
+    fd_spill spill = fd_new_spill(0);
     analysis->arena.spill = analysis->scratch.spill = &spill;
     fd_walk walk = fd_new_walk(&analysis->arena, &analysis->scratch, report);
     analysis->walk = &walk;
@@ -169,6 +169,7 @@ static fd_status ask(const char *const folders[2], fd_question question, const f
     fd_run_close(&analysis->runs[1]);
     fd_arena_free(&analysis->scratch);
     fd_arena_free(&analysis->arena);
+    fd_spill_close(&spill);
 
     if (status == FD_OK) {
         *out = report;

@@ -24,8 +24,10 @@
 /* What one rank holds of a boundary, in one call. */
 typedef struct fd_piece {
     fd_node *mark;           /* or the launch of a collective that a module returns unfinished */
-    const fd_access *access; /* the mark's, or the result of that collective */
+    fd_value *value;         /* the mark's, or the result of that collective */
+    const fd_access *access; /* the value's, or a copy of it */
     uint32_t call;           /* how often its rank had marked this value before, in the step */
+
 } fd_piece;
 
 typedef FD_VECTOR(fd_piece) fd_pieces;

@@ -51,13 +51,14 @@ static fd_map find_nameless_outputs(fd_arena *arena, const fd_step_graph *graph)
 
 static rank_activity activity_of(fd_arena *arena, const fd_step_graph *graph) {
     rank_activity found = {.nameless = find_nameless_outputs(arena, graph)};
-    for (size_t i = 0; i < graph->value_count; i++) {
-        const fd_op *op = graph->values[i].node->op;
-        if (op->extras->collective) {
-            fd_map_put(arena, &found.messages,
-                       fd_mix(graph->values[i].access->storage, op->extras->collective->pattern),
+    for (const fd_op *op = graph->step.ops; op < graph->step.ops + graph->step.op_count; op++) {
+        const fd_collective *collective = op->extras->collective;
+        for (uint32_t i = 0; collective && i < op->access_count; i++) {
+            fd_map_put(arena, &found.messages, fd_mix(op->accesses[i].storage, collective->pattern),
                        1);
-        } else if (op->site->role == FD_MODULE_OUTPUT || op->site->role == FD_MODEL_OUTPUT) {
+        }
+        if (!collective && op->access_count &&
+            (op->site->role == FD_MODULE_OUTPUT || op->site->role == FD_MODEL_OUTPUT)) {
             fd_map_put(arena, &found.returned, op->module_call, 1);
         }
     }
@@ -139,6 +140,26 @@ static bool identify(const boundary_gatherer *gatherer, const fd_node *mark, fd_
     return true;
 }
 
+/* Each boundary is measured across all ranks. With copies, that does not go through the steps of
+ * all ranks again and again, which may lie in files. */
+static const fd_access *copy_access(fd_arena *arena, const fd_access *access) {
+    const size_t size = access->evidence == FD_STATISTICS ? sizeof(fd_statistics)
+                        : access->evidence == FD_BYTES    ? (size_t)access->layout->elements *
+                                                                fd_dtype_size(access->layout->dtype)
+                                                          : 0;
+    fd_access *copy = fd_copy(arena, access, sizeof *access);
+    copy->values = size ? fd_copy(arena, access->values, size) : access->values;
+    return copy;
+}
+
+static fd_piece piece_of(const boundary_gatherer *gatherer, fd_node *mark, fd_value *value) {
+    return (fd_piece){.mark = mark,
+                      .access = gatherer->comparison->is_distributed
+                                    ? copy_access(gatherer->arena, value->access)
+                                    : value->access,
+                      .value = value};
+}
+
 static void add_piece(boundary_gatherer *gatherer, const fd_boundary *named, uint32_t position,
                       uint64_t own_name, fd_piece piece) {
     const uint64_t key = fd_mix(fd_mix(fd_hash_string(named->module), fd_hash_string(named->name)),
@@ -210,24 +231,32 @@ static void read_leaf_gradients(boundary_gatherer *gatherer, const fd_step_graph
         fd_boundary named = {.role = FD_GRADIENT};
         identify_state(gatherer, gradient->node, name ? name : "a tensor outside modules", &named);
         add_piece(gatherer, &named, 0, fd_hash_string(name ? name : ""),
-                  (fd_piece){gradient->node, gradient->access, 0});
+                  piece_of(gatherer, gradient->node, gradient));
+    }
+}
+
+static void read_value(boundary_gatherer *gatherer, const rank_activity *activity,
+                       fd_value *value) {
+    fd_node *mark = fd_kind_of(value->node) == FD_MARK && is_boundary(activity, value)
+                        ? value->node
+                        : returning_launch(activity, value);
+    fd_boundary named;
+    if (mark && !fd_map_get(&gatherer->comparison->unused, (uintptr_t)mark) &&
+        identify(gatherer, mark, &named)) {
+        const fd_site *site = mark->op->site;
+        add_piece(gatherer, &named, value->position,
+                  fd_is_forward(&named) ? fd_hash_string(site->module) : site->name_hash,
+                  piece_of(gatherer, mark, value));
     }
 }
 
 static void read_graph(boundary_gatherer *gatherer, const fd_step_graph *graph) {
     const rank_activity activity = activity_of(gatherer->arena, graph);
-    for (size_t i = 0; i < graph->value_count; i++) {
-        const fd_value *value = &graph->values[i];
-        fd_node *mark = fd_kind_of(value->node) == FD_MARK && is_boundary(&activity, value)
-                            ? value->node
-                            : returning_launch(&activity, value);
-        fd_boundary named;
-        if (mark && !fd_map_get(&gatherer->comparison->unused, (uintptr_t)mark) &&
-            identify(gatherer, mark, &named)) {
-            const fd_site *site = mark->op->site;
-            add_piece(gatherer, &named, value->position,
-                      fd_is_forward(&named) ? fd_hash_string(site->module) : site->name_hash,
-                      (fd_piece){mark, value->access, 0});
+    for (size_t i = 0; i < graph->step.op_count; i++) {
+        const fd_op *op = &graph->step.ops[i];
+        const bool may_be_boundary = op->site->kind == FD_MARK || op->site->kind == FD_WAIT;
+        for (uint32_t k = 0; may_be_boundary && k < op->access_count; k++) {
+            read_value(gatherer, &activity, &graph->nodes[i].values[k]);
         }
     }
     if (!gatherer->comparison->has_gradients) {

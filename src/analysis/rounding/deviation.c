@@ -58,16 +58,12 @@ static fd_value *largest_float_source(fd_step_judge *step, fd_value *value, bool
     return best;
 }
 
-static fd_value *value_of(const fd_piece *piece) {
-    return &piece->mark->values[piece->access - piece->mark->op->accesses];
-}
-
 static bool is_marked(const fd_piece *piece) { return fd_kind_of(piece->mark) == FD_MARK; }
 
 /* A sum that cancels, such as an on-policy loss, has no relative error of its own. This gives the
  * root mean square of the terms that a single number was reduced from, or 0. */
 static double size_of_terms(fd_step_judge *step, const fd_piece *piece) {
-    fd_value *value = is_marked(piece) ? value_of(piece) : NULL;
+    fd_value *value = is_marked(piece) ? piece->value : NULL;
     for (int hop = 0; value && value->access->layout->elements == 1 && hop < MOST_HOPS_TO_TERMS;
          hop++) {
         value = largest_float_source(step, value, false);
@@ -81,8 +77,7 @@ static double error_before_masking(fd_step_judge *step, const fd_boundary *bound
     fd_value *values[2];
     for (int side = 0; side < 2; side++) {
         const fd_piece *piece = boundary->pieces[side].items;
-        values[side] =
-            boundary->pieces[side].count == 1 && is_marked(piece) ? value_of(piece) : NULL;
+        values[side] = boundary->pieces[side].count == 1 && is_marked(piece) ? piece->value : NULL;
         for (int hop = 0;
              values[side] && fd_not_finite(values[side]->access) && hop < MOST_HOPS_TO_TERMS;
              hop++) {
@@ -223,7 +218,7 @@ fd_deviation fd_exact_deviation(const fd_boundary *boundary) {
 /* A buffer that the step has not written. */
 bool fd_is_constant_buffer(fd_step_judge *step, const fd_boundary *buffer) {
     for (int side = 0; side < 2; side++) {
-        fd_value *mark = value_of(buffer->pieces[side].items);
+        fd_value *mark = buffer->pieces[side].items->value;
         const fd_value *write = mark->previous_write;
         const bool is_first =
             mark->node->graph->entry == fd_trace_of(mark->node)->process->steps.items;

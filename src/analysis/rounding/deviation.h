@@ -17,7 +17,7 @@ typedef struct fd_noise {
 typedef struct fd_spread {
     fd_map sources;         /* the ops that may be at fault: by address, by line or by class */
     fd_number_set storages; /* by graph and storage */
-    fd_number_set accesses; /* by address */
+    fd_number_set values;   /* by address */
     int passes;
     bool is_everywhere;
 } fd_spread;

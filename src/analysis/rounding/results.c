@@ -337,7 +337,7 @@ static fd_boundaries gather_watched(const result_judge *results, int64_t step) {
         for (size_t i = 0; i < traces->count; i++) {
             const fd_step_graph *graph = fd_load_step(traces->items[i], step);
             for (size_t k = 0; graph && k < graph->marked[FD_WATCHED].count; k++) {
-                const fd_value *mark = graph->marked[FD_WATCHED].items[k];
+                fd_value *mark = graph->marked[FD_WATCHED].items[k];
                 const uint64_t key = fd_mix(mark->node->op->site->name_hash, mark->position);
                 if (!fd_map_get(&by_name, key)) {
                     FD_PUSH(scratch, all, FD_NEW(scratch, fd_boundary, 1));
@@ -345,7 +345,8 @@ static fd_boundaries gather_watched(const result_judge *results, int64_t step) {
                 }
                 fd_boundary *watched = all.items[fd_map_get(&by_name, key) - 1];
                 watched->role = FD_MODULE_OUTPUT;
-                FD_PUSH(scratch, watched->pieces[side], (fd_piece){mark->node, mark->access, 0});
+                FD_PUSH(scratch, watched->pieces[side],
+                        (fd_piece){mark->node, mark, mark->access, 0});
             }
         }
     }

@@ -26,7 +26,7 @@ static uint64_t storage_key(const fd_node *node, const fd_access *access) {
     return fd_mix((uintptr_t)node->graph, 0) + access->storage;
 }
 
-static uint64_t access_key(const fd_access *access) { return (uintptr_t)access / sizeof *access; }
+static uint64_t value_key(const fd_value *value) { return (uintptr_t)value / sizeof *value; }
 
 static bool is_source(const fd_spread *spread, const fd_node *node) {
     return fd_map_get(&spread->sources, (uintptr_t)node) ||
@@ -64,7 +64,7 @@ static void spread_through(fd_step_judge *step, const fd_step_graph *graph) {
         step->judge->python_has_read |= op->site->kind == FD_ESCAPE;
         for (uint32_t k = 0; k < op->access_count; k++) {
             const fd_access *access = &op->accesses[k];
-            fd_set_add(arena, &spread->accesses, access_key(access));
+            fd_set_add(arena, &spread->values, value_key(&node->values[k]));
             if (access->use == FD_WRITES || access->use == FD_WILL_RECEIVE) {
                 fd_set_add(arena, &spread->storages, storage_key(node, access));
             }
@@ -126,8 +126,8 @@ bool fd_is_behind_fault(const fd_step_judge *step, const fd_boundary *boundary) 
     bool is_behind = step->spread.is_everywhere || fd_follows_settings(step, boundary);
     for (int side = 0; side < 2; side++) {
         for (size_t i = 0; !is_behind && i < boundary->pieces[side].count; i++) {
-            is_behind = fd_set_has(&step->spread.accesses,
-                                   access_key(boundary->pieces[side].items[i].access));
+            is_behind =
+                fd_set_has(&step->spread.values, value_key(boundary->pieces[side].items[i].value));
         }
     }
     return is_behind;

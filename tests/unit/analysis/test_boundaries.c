@@ -72,7 +72,7 @@ static fd_piece piece_of(const matrix *original, const grid *cut, int64_t cell) 
                               .digest = fingerprint.digest,
                               .values = statistics_of(&fingerprint),
                               .evidence = FD_STATISTICS};
-    return (fd_piece){&mark, fd_copy(&arena, &access, sizeof access), 0};
+    return (fd_piece){.mark = &mark, .access = fd_copy(&arena, &access, sizeof access)};
 }
 
 static fd_pieces pieces_of(const matrix *original, grid cut) {

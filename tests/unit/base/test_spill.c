@@ -37,22 +37,42 @@ static size_t fill_and_check(fd_spill *spill) {
 }
 
 static void the_heap_keeps_to_the_budget(void) {
-    fd_spill spill = {.budget = BUDGET};
+    fd_spill spill = fd_new_spill(BUDGET);
     CHECK(fill_and_check(&spill) <= BUDGET && !spill.has_failed);
+    fd_spill_close(&spill);
+}
+
+static void freed_parts_of_the_files_are_joined_and_used_again(void) {
+    fd_spill spill = fd_new_spill(BUDGET);
+    fill_and_check(&spill);
+    const size_t mapped = spill.mapped_bytes;
+    CHECK(mapped && spill.unused.count <= spill.files.count);
+    for (int round = 0; round < 4; round++) {
+        fd_arena arenas[] = {{.spill = &spill}, {.spill = &spill}};
+        for (size_t i = 0; i < mapped / 2 / FD_OWN_BLOCK; i++) {
+            fd_allocate(&arenas[i % 2], FD_OWN_BLOCK, 1);
+        }
+        fd_arena_free(&arenas[round % 2]);
+        fd_arena_free(&arenas[!(round % 2)]);
+    }
+    CHECK(spill.mapped_bytes == mapped && spill.unused.count <= spill.files.count);
+    fd_spill_close(&spill);
 }
 
 static void the_heap_does_where_no_file_can_be_made(void) {
-    fd_spill spill = {.budget = BUDGET};
+    fd_spill spill = fd_new_spill(BUDGET);
     CHECK(setenv("TMPDIR", "missing folder", 1) == 0);
     CHECK(fill_and_check(&spill) > BUDGET && spill.has_failed);
     CHECK(unsetenv("TMPDIR") == 0);
 
-    spill = (fd_spill){.budget = BUDGET};
+    fd_spill_close(&spill);
+    spill = fd_new_spill(BUDGET);
     struct rlimit limit;
     CHECK(getrlimit(RLIMIT_FSIZE, &limit) == 0);
     CHECK(setrlimit(RLIMIT_FSIZE, &(struct rlimit){MEGABYTE, limit.rlim_max}) == 0);
     CHECK(fill_and_check(&spill) > BUDGET && spill.has_failed);
     CHECK(setrlimit(RLIMIT_FSIZE, &limit) == 0);
+    fd_spill_close(&spill);
 }
 
 static size_t resident_file_bytes(void) {
@@ -73,7 +93,7 @@ static void number_pages(void *context, size_t first) {
 }
 
 static void only_some_windows_are_resident(void) {
-    fd_spill spill = {.budget = BUDGET};
+    fd_spill spill = fd_new_spill(BUDGET);
     fd_arena arena = {.spill = &spill};
     const size_t before = resident_file_bytes();
     char *bytes = fd_take_room(&arena, LARGE, 1);
@@ -83,6 +103,7 @@ static void only_some_windows_are_resident(void) {
         CHECK(page % 512 || resident_file_bytes() < before + LARGE / 2);
     }
     fd_arena_free(&arena);
+    fd_spill_close(&spill);
 }
 
 static void another_fault_still_ends_the_process(void) {
@@ -101,13 +122,14 @@ static void another_fault_still_ends_the_process(void) {
 int main(void) {
     CHECK(unsetenv("TMPDIR") == 0);
     RUN(the_heap_does_where_no_file_can_be_made);
-    fd_spill probe = {0};
-    void *bytes = fd_spill_map(&probe, LARGE);
-    if (!bytes) {
+    fd_spill probe = fd_new_spill(0);
+    const bool has_room = fd_spill_take(&probe, LARGE);
+    fd_spill_close(&probe);
+    if (!has_room) {
         puts("skipped the rest: neither /tmp nor /var/tmp is on a disk with room");
         return finish();
     }
-    fd_spill_unmap(&probe, bytes, LARGE);
+    RUN(freed_parts_of_the_files_are_joined_and_used_again);
     RUN(the_heap_keeps_to_the_budget);
     fd_allow_paging();
     RUN(the_heap_keeps_to_the_budget);
