@@ -9,6 +9,9 @@
  * a layer once more, counting could not say which call is the extra one.
  *   - The same again with a looser place, for code that has moved into another function.
  *
+ * An op that is alone at its place on both sides would end up with the same partner whatever its
+ * values are. Most are, so they are paired first, and their values are never hashed.
+ *
  * What is left is paired in order, between the pairs that were found. Every pass is linear.
  *
  * For example, A runs mm, relu, mm and B runs mm, mul, relu, mm. The first mm pairs by its values.
@@ -100,25 +103,29 @@ static uint64_t state_changed_by(const fd_map *state_names, const fd_op *op) {
                : 0;
 }
 
-static contents contents_of(const fd_map *state_names, const fd_node *node) {
-    const fd_op *op = node->op;
-    contents found = {.keys = fd_keys_of(node),
-                      .phase = op->site->phase,
-                      .arguments = fd_mix_arguments(0, op),
-                      .names = state_changed_by(state_names, op)};
+static uint64_t names_of(const fd_map *state_names, const fd_op *op) {
+    uint64_t names = state_changed_by(state_names, op);
+    for (uint32_t i = 0; op->site->phase == FD_OPTIMIZER && i < op->access_count; i++) {
+        const fd_access *access = &op->accesses[i];
+        names =
+            fd_mix(names + access->layout->type_key, fd_map_get(state_names, memory_key(access)));
+    }
+    return names;
+}
+
+static void hash_values(const fd_op *op, contents *found) {
     bool reads = false;
+    uint64_t values[2] = {0, 0};
     for (uint32_t i = 0; i < op->access_count; i++) {
         const fd_access *access = &op->accesses[i];
-        uint64_t *values = access->use == FD_WRITES ? &found.outputs : &found.inputs;
+        uint64_t *own = &values[access->use == FD_WRITES];
         reads |= access->use == FD_READS;
-        *values = fd_mix(*values + access->layout->type_key, access->digest);
-        if (op->site->phase == FD_OPTIMIZER) {
-            found.names = fd_mix(found.names + access->layout->type_key,
-                                 fd_map_get(state_names, memory_key(access)));
-        }
+        *own = fd_mix(*own + access->layout->type_key, access->digest);
     }
-    found.may_agree_by_chance = !reads || op->extras->draw;
-    return found;
+    found->arguments = fd_mix_arguments(0, op);
+    found->inputs = values[0];
+    found->outputs = values[1];
+    found->may_agree_by_chance = !reads || op->extras->draw;
 }
 
 /* 0 if this pass must not pair the op. */
@@ -136,10 +143,18 @@ static uint64_t key_of(const contents *computed, const pass *current_pass) {
     return fd_mix(places[current_pass->place] + computed->phase, sum) | 1;
 }
 
+static void hash_unpaired(alignment *state, const pass *current_pass) {
+    for (int side = 0; side < 2; side++) {
+        for (size_t i = 0; i < state->unpaired[side].count; i++) {
+            state->occurrences.keys[side][i] = key_of(&state->contents[side][i], current_pass);
+        }
+    }
+}
+
 static void drop_paired(node_list *nodes, contents *computed) {
     size_t kept = 0;
     for (size_t i = 0; i < nodes->count; i++) {
-        if (!nodes->items[i]->partner) {
+        if (nodes->items[i]) {
             computed[kept] = computed[i];
             nodes->items[kept++] = nodes->items[i];
         }
@@ -147,22 +162,20 @@ static void drop_paired(node_list *nodes, contents *computed) {
     nodes->count = kept;
 }
 
-static void run_pass(alignment *state, const pass *current_pass) {
-    const node_list *unpaired = state->unpaired;
-    for (int side = 0; side < 2; side++) {
-        for (size_t i = 0; i < unpaired[side].count; i++) {
-            state->occurrences.keys[side][i] = key_of(&state->contents[side][i], current_pass);
-        }
-    }
-    fd_pair_by_occurrence(&state->occurrences, unpaired[0].count, unpaired[1].count,
-                          current_pass->needs_equal_counts);
+static void join_matches(alignment *state) {
+    node_list *unpaired = state->unpaired;
+    bool has_any = false;
     for (size_t i = 0; i < unpaired[0].count; i++) {
-        if (state->occurrences.matches[i] != FD_NO_MATCH) {
-            join_nodes(unpaired[0].items[i], unpaired[1].items[state->occurrences.matches[i]]);
+        const uint32_t match = state->occurrences.matches[i];
+        if (match != FD_NO_MATCH) {
+            join_nodes(unpaired[0].items[i], unpaired[1].items[match]);
+            unpaired[0].items[i] = unpaired[1].items[match] = NULL;
+            has_any = true;
         }
     }
-    drop_paired(&state->unpaired[0], state->contents[0]);
-    drop_paired(&state->unpaired[1], state->contents[1]);
+    for (int side = 0; has_any && side < 2; side++) {
+        drop_paired(&unpaired[side], state->contents[side]);
+    }
 }
 
 static bool has_same_inputs(const fd_op *a, const fd_op *b) {
@@ -232,36 +245,57 @@ static void unpair_mismatches(const alignment *state) {
     }
 }
 
+static void list_ops(alignment *state, int side) {
+    fd_step_graph *graph = state->graphs[side];
+    node_list *unpaired = &state->unpaired[side];
+    fd_map *state_names = &state->state_names[side];
+    fd_map_reserve(&state->scratch, state_names, 8 * graph->marked[FD_PARAMETER].count);
+    FD_RESERVE(&state->scratch, *unpaired, graph->step.op_count);
+    for (size_t i = 0; i < graph->step.op_count; i++) {
+        const fd_kind kind = graph->step.ops[i].site->kind;
+        unpaired->items[unpaired->count] = &graph->nodes[i];
+        unpaired->count += kind != FD_MARK && kind != FD_VIEW && kind != FD_ALLOCATE;
+        if (kind == FD_MARK) {
+            name_state(state, &graph->nodes[i]);
+        }
+    }
+    state->contents[side] = fd_take_room(&state->scratch, unpaired->count, sizeof(contents));
+    for (size_t i = 0; i < unpaired->count; i++) {
+        const fd_node *node = unpaired->items[i];
+        state->contents[side][i] = (contents){.keys = fd_keys_of(node),
+                                              .phase = node->op->site->phase,
+                                              .names = names_of(state_names, node->op)};
+    }
+}
+
 static fd_status align(void *context, fd_error *error) {
     (void)error;
     alignment *state = context;
+    const node_list *unpaired = state->unpaired;
+    list_ops(state, 0);
+    list_ops(state, 1);
+    state->occurrences = fd_occurrences_for(&state->scratch, unpaired[0].count, unpaired[1].count);
+    hash_unpaired(state, &(pass){BY_FULL, NAMES, true});
+    fd_pair_unique_keys(&state->occurrences, unpaired[0].count, unpaired[1].count);
+    join_matches(state);
     for (int side = 0; side < 2; side++) {
-        fd_step_graph *graph = state->graphs[side];
-        FD_RESERVE(&state->scratch, state->unpaired[side], graph->step.op_count);
-        fd_map_reserve(&state->scratch, &state->state_names[side],
-                       8 * graph->marked[FD_PARAMETER].count);
-        for (size_t i = 0; i < graph->step.op_count; i++) {
-            const fd_kind kind = fd_kind_of(&graph->nodes[i]);
-            if (kind == FD_MARK) {
-                name_state(state, &graph->nodes[i]);
-            } else if (kind != FD_VIEW && kind != FD_ALLOCATE) {
-                FD_PUSH(&state->scratch, state->unpaired[side], &graph->nodes[i]);
-            }
-        }
-        const node_list *unpaired = &state->unpaired[side];
-        state->contents[side] = fd_take_room(&state->scratch, unpaired->count, sizeof(contents));
-        for (size_t i = 0; i < unpaired->count; i++) {
-            state->contents[side][i] = contents_of(&state->state_names[side], unpaired->items[i]);
+        for (size_t i = 0; i < unpaired[side].count; i++) {
+            hash_values(unpaired[side].items[i]->op, &state->contents[side][i]);
         }
     }
-    state->occurrences =
-        fd_occurrences_for(&state->scratch, state->unpaired[0].count, state->unpaired[1].count);
-    for (size_t i = 0; i < FD_COUNT(passes) && state->unpaired[0].count && state->unpaired[1].count;
-         i++) {
-        run_pass(state, &passes[i]);
+    /* The passes that go by names make no mismatches. */
+    bool needs_name_check = false;
+    for (size_t i = 0; i < FD_COUNT(passes) && unpaired[0].count && unpaired[1].count; i++) {
+        needs_name_check |= !(passes[i].contents & NAMES);
+        hash_unpaired(state, &passes[i]);
+        fd_pair_by_occurrence(&state->occurrences, unpaired[0].count, unpaired[1].count,
+                              passes[i].needs_equal_counts);
+        join_matches(state);
     }
-    fill_gaps(&state->scratch, state->graphs[0], state->unpaired);
-    unpair_mismatches(state);
+    fill_gaps(&state->scratch, state->graphs[0], unpaired);
+    if (needs_name_check) {
+        unpair_mismatches(state);
+    }
     return FD_OK;
 }
 

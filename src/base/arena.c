@@ -101,11 +101,13 @@ static size_t class_size(int number) {
 
 /* The first class that holds `size`, or SIZE_CLASSES. */
 static int class_of(size_t size) {
-    int number = 0;
-    while (number < SIZE_CLASSES && class_size(number) < size) {
-        number++;
+    if (size <= FD_OWN_BLOCK) {
+        return 0;
     }
-    return number;
+    const size_t quarters = (size - 1) / (FD_OWN_BLOCK / 4);
+    const int doublings = 61 - __builtin_clzll(quarters);
+    const int number = 4 * doublings + (int)(quarters >> doublings) - 3;
+    return number < SIZE_CLASSES ? number : SIZE_CLASSES;
 }
 
 static size_t total_size(size_t count, size_t size) {

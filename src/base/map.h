@@ -30,6 +30,13 @@ static inline fd_map_entry *fd_map_slot(const fd_map *map, uint64_t key) {
     return &map->entries[at];
 }
 
+/* For a key that will soon be used, in a table that is larger than the cache. */
+static inline void fd_map_prefetch(const fd_map *map, uint64_t key) {
+    if (map->capacity) {
+        __builtin_prefetch(&map->entries[fd_mix(0, key) & (map->capacity - 1)]);
+    }
+}
+
 /* 0 if the key is absent. */
 static inline uint64_t fd_map_get(const fd_map *map, uint64_t key) {
     return map->count ? fd_map_slot(map, key)->value : 0;

@@ -24,6 +24,9 @@ fd_occurrences fd_occurrences_for(fd_arena *arena, size_t length_a, size_t lengt
 void fd_pair_by_occurrence(const fd_occurrences *lists, size_t length_a, size_t length_b,
                            bool needs_equal_counts);
 
+/* Only keys that each list has once make pairs. */
+void fd_pair_unique_keys(const fd_occurrences *lists, size_t length_a, size_t length_b);
+
 /* For items that arrive one at a time: how often `key` has come before. It is counted. */
 static inline uint64_t fd_count_occurrence(fd_arena *arena, fd_map *counts, uint64_t key) {
     const uint64_t earlier = fd_map_get(counts, key);

@@ -258,18 +258,6 @@ fd_node *fd_next_node(const fd_node *node) {
                : fd_load_node(fd_trace_of(node), node->op->serial + 1);
 }
 
-void fd_set_seen(const fd_value *value) {
-    const fd_step_graph *graph = value->node->graph;
-    fd_cache_slot *cache_slot = graph->cache_slot;
-    if (!cache_slot->seen) {
-        cache_slot->seen =
-            FD_NEW(graph->trace->run_view->arena, uint8_t, graph->value_count / 8 + 1);
-    }
-    const size_t index = (size_t)(value - graph->values);
-    FD_ASSERT(index < graph->value_count);
-    cache_slot->seen[index / 8] |= 1U << (index % 8);
-}
-
 fd_race_marks *fd_edit_race_marks(const fd_node *node) {
     fd_step_graph *graph = node->graph;
     if (!graph->race_marks) {
@@ -283,14 +271,23 @@ uint64_t fd_content_key(const fd_access *access) {
                   (uint64_t)access->layout->elements);
 }
 
+static void index_contents(fd_step_graph *graph) {
+    enum { AHEAD = 16 };
+    fd_map_reserve(&graph->step.arena, &graph->contents, graph->step.write_count);
+    for (size_t i = 0; i < graph->value_count; i++) {
+        const fd_access *access = graph->values[i].access;
+        if (i + AHEAD < graph->value_count) {
+            fd_map_prefetch(&graph->contents, fd_content_key(graph->values[i + AHEAD].access));
+        }
+        if (fd_has_digest(access)) {
+            fd_map_put(&graph->step.arena, &graph->contents, fd_content_key(access), 1);
+        }
+    }
+}
+
 bool fd_graph_holds(fd_step_graph *graph, const fd_access *access) {
     if (!graph->contents.capacity) {
-        for (size_t i = 0; i < graph->value_count; i++) {
-            if (fd_has_digest(graph->values[i].access)) {
-                fd_map_put(&graph->step.arena, &graph->contents,
-                           fd_content_key(graph->values[i].access), 1);
-            }
-        }
+        index_contents(graph);
     }
     return fd_has_digest(access) && fd_map_get(&graph->contents, fd_content_key(access));
 }

@@ -8,6 +8,7 @@
 
 #include <pthread.h>
 
+#include "base/assert.h"
 #include "base/map.h"
 #include "trace/model.h"
 #include "trace/op_classes.h"
@@ -167,22 +168,40 @@ static inline fd_value *fd_downstream(const fd_value *value) {
     return fd_link_of(value).downstream;
 }
 
-static inline fd_link *fd_edit_link(const fd_value *value) {
-    fd_step_graph *graph = value->node->graph;
+/* All its links. */
+static inline fd_link *fd_edit_links(fd_step_graph *graph) {
     if (!graph->links) {
         graph->links = FD_NEW(&graph->step.arena, fd_link, graph->value_count);
     }
-    return &graph->links[value - graph->values];
+    return graph->links;
 }
 
-static inline bool fd_was_seen(const fd_value *value) {
-    const fd_step_graph *graph = value->node->graph;
+static inline fd_link *fd_edit_link(const fd_value *value) {
+    return &fd_edit_links(value->node->graph)[value - value->node->graph->values];
+}
+
+/* These two do not touch the value, which may not be in the cache. */
+static inline bool fd_was_seen_in(const fd_step_graph *graph, const fd_value *value) {
     const uint8_t *seen = graph->cache_slot->seen;
     const size_t index = (size_t)(value - graph->values);
     return seen && (seen[index / 8] >> (index % 8) & 1);
 }
 
-void fd_set_seen(const fd_value *value);
+static inline void fd_set_seen_in(const fd_step_graph *graph, const fd_value *value) {
+    fd_cache_slot *cache_slot = graph->cache_slot;
+    if (!cache_slot->seen) {
+        cache_slot->seen =
+            FD_NEW(graph->trace->run_view->arena, uint8_t, graph->value_count / 8 + 1);
+    }
+    const size_t index = (size_t)(value - graph->values);
+    FD_ASSERT(index < graph->value_count);
+    cache_slot->seen[index / 8] |= 1U << (index % 8);
+}
+
+static inline bool fd_was_seen(const fd_value *value) {
+    return fd_was_seen_in(value->node->graph, value);
+}
+static inline void fd_set_seen(const fd_value *value) { fd_set_seen_in(value->node->graph, value); }
 
 /* A hash of dtype, size and digest. Equal for equal values, however they are reshaped. */
 uint64_t fd_content_key(const fd_access *access);

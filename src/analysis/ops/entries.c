@@ -97,6 +97,10 @@ static uint64_t pair_key(fd_value *const values[2]) {
     return fd_mix(fd_content_key(values[0]->access), fd_content_key(values[1]->access));
 }
 
+void fd_expect_state(const fd_walk *walk, const fd_pair *state) {
+    fd_map_prefetch(&walk->past_state[0], pair_key(state->sides));
+}
+
 /* Two generations bound the memory: when the newer is full, the older is forgotten. */
 void fd_remember_state(fd_walk *walk, const fd_pair *state) {
     if (walk->past_state[0].count == MOST_STATE_REMEMBERED) {

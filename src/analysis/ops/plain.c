@@ -96,7 +96,8 @@ bool fd_follow_plain_reads(fd_walk *walk, fd_value *a, fd_value *b, const fd_que
     if (are_plain_reads(a, b)) {
         fd_value *write = a->previous_write;
         const double error = fd_error_between(walk, write, b->previous_write);
-        fd_follow_measured(walk, write, b->previous_write, query->downstream, error);
+        fd_follow_measured(walk, (fd_step_graph *const[]){a->node->graph, b->node->graph},
+                           (fd_pair){{write, b->previous_write}}, query->downstream, error);
         *diff = diff_of(a->access, b->access, write->access, error);
         return true;
     }
@@ -279,11 +280,14 @@ static bool measure_inputs(const fd_value *write, const uint8_t *plain, fd_read_
 static void follow_inputs(fd_walk *walk, fd_value *write, const uint8_t *plain) {
     const fd_value *values = write->node->values;
     const fd_value *others = write->node->partner->values;
+    fd_step_graph *const graphs[] = {write->node->graph, write->node->partner->graph};
+    const fd_link *links = graphs[0]->links + (values - graphs[0]->values);
     for (input_range range = {0}; next_inputs(write, &range);) {
         for (uint32_t i = range.start; i < range.end; i++) {
             if (plain[i] == PLAIN_READ) {
-                fd_follow_measured(walk, values[i].previous_write, others[i].previous_write, write,
-                                   fd_link_of(&values[i]).error);
+                fd_follow_measured(walk, graphs,
+                                   (fd_pair){{values[i].previous_write, others[i].previous_write}},
+                                   write, links[i].error);
             }
         }
     }

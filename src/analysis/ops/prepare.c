@@ -88,9 +88,7 @@ static void align_job(void *context, size_t index) {
         fd_partner(graph->nodes);
         graph->plain = FD_NEW(&graph->step.arena, uint8_t, graph->value_count);
         /* The threads that search it must find its links there. */
-        if (graph->value_count) {
-            fd_edit_link(graph->values);
-        }
+        fd_edit_links(graph);
         own->graph = graph;
     }
 }

@@ -17,6 +17,7 @@
 /* A batch takes a quarter of the memory budget, and the members of a collective that is not
  * deferred up to a half. The rest is for pinned ranks. */
 enum { BATCH_DIVISOR = 4, COLLECTIVE_DIVISOR = 2 };
+enum { STATE_AHEAD = 4 };
 
 typedef struct step_search {
     fd_analysis *analysis;
@@ -79,6 +80,7 @@ static void walk_back(step_search *search, const fd_pairs *differing) {
             if ((role == FD_LOSS) == (round == 0)) {
                 walk->stops_at = role == FD_READ_OUT ? fd_stops_at_packed_numbers : NULL;
                 walk->stops_context = walk;
+                fd_expect_state(walk, &differing->items[(i + STATE_AHEAD) % differing->count]);
                 fd_walk_from(walk, &differing->items[i]);
                 walk->stops_at = NULL;
             }

@@ -11,8 +11,26 @@
 
 /* Queues two writes that differ, unless the walk has been at both. */
 void fd_follow(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream);
-void fd_follow_measured(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream,
-                        double error);
+
+/* The same, for a caller that knows their graphs and their error. */
+static inline void fd_follow_measured(fd_walk *walk, fd_step_graph *const graphs[2], fd_pair writes,
+                                      fd_value *downstream, double error) {
+    if (fd_was_seen_in(graphs[0], writes.sides[0]) && fd_was_seen_in(graphs[1], writes.sides[1])) {
+        return;
+    }
+    for (int side = 0; side < 2; side++) {
+        __builtin_prefetch(writes.sides[side]);
+        fd_set_seen_in(graphs[side], writes.sides[side]);
+    }
+    /* Keep the first path to this value: it is the shortest, and a second could close a loop. */
+    fd_link *link = &fd_edit_links(graphs[0])[writes.sides[0] - graphs[0]->values];
+    if (!link->downstream && writes.sides[0] != downstream) {
+        link->downstream = downstream;
+    }
+    link->error = error;
+    FD_PUSH(walk->scratch, walk->queue, writes);
+}
+
 /* Explains the queued writes, and those that they lead to. */
 void fd_drain_queue(fd_walk *walk);
 /* As fd_walk_end_step, but keeps what the step's other batches of ranks need. */
@@ -165,6 +183,8 @@ bool fd_blame_race(fd_walk *walk, fd_node *node, const fd_query *query);
 void fd_blame_entry(fd_walk *walk, fd_value *const values[2], const fd_query *query);
 /* So that a checkpoint of this state, loaded much later, is not taken for another origin. */
 void fd_remember_state(fd_walk *walk, const fd_pair *state);
+/* Says that this state will soon be remembered, so that its place can be fetched meanwhile. */
+void fd_expect_state(const fd_walk *walk, const fd_pair *state);
 /* An earlier value of the same side that an entry repeats, as a checkpoint does; or NULL. */
 fd_value *fd_earlier_copy(const fd_value *entry);
 

@@ -13,24 +13,9 @@ double fd_error_between(fd_walk *walk, fd_value *a, fd_value *b) {
 
 void fd_follow(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream) {
     if (!fd_was_seen(a) || !fd_was_seen(b)) {
-        fd_follow_measured(walk, a, b, downstream, fd_error_between(walk, a, b));
+        fd_follow_measured(walk, (fd_step_graph *const[]){a->node->graph, b->node->graph},
+                           (fd_pair){{a, b}}, downstream, fd_error_between(walk, a, b));
     }
-}
-
-void fd_follow_measured(fd_walk *walk, fd_value *a, fd_value *b, fd_value *downstream,
-                        double error) {
-    if (fd_was_seen(a) && fd_was_seen(b)) {
-        return;
-    }
-    fd_set_seen(a);
-    fd_set_seen(b);
-    /* Keep the first path to this value: it is the shortest, and a second could close a loop. */
-    fd_link *link = fd_edit_link(a);
-    if (!link->downstream && a != downstream) {
-        link->downstream = downstream;
-    }
-    link->error = error;
-    FD_PUSH(walk->scratch, walk->queue, (fd_pair){{a, b}});
 }
 
 void fd_walk_from(fd_walk *walk, const fd_pair *state) {

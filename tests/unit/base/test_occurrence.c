@@ -50,6 +50,12 @@ static void pairs_are_the_nth_with_the_nth(void) {
             CHECK(lists.matches[i] == naive_match(&lists, lengths, i, needs_equal_counts));
             pairs += lists.matches[i] != FD_NO_MATCH;
         }
+        fd_pair_unique_keys(&lists, lengths[0], lengths[1]);
+        for (size_t i = 0; i < lengths[0]; i++) {
+            const bool is_unique = count_of(lists.keys[0], lengths[0], lists.keys[0][i]) == 1;
+            CHECK(lists.matches[i] ==
+                  (is_unique ? naive_match(&lists, lengths, i, true) : FD_NO_MATCH));
+        }
     }
     CHECK(pairs > 1000);
     fd_arena_free(&arena);
