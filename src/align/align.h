@@ -32,21 +32,36 @@ static inline uint64_t fd_module_key(const fd_site *site) {
     return fd_mix(fd_hash_string(site->module), site->class_hash);
 }
 
+/* Ranks with the same sites and source files share one. */
+typedef struct fd_key_table {
+    uint64_t sources_key; /* a hash of those files */
+    bool is_complete;     /* see fd_find_all_keys */
+    const fd_site_keys *by_site[];
+} fd_key_table;
+
 /* The slow path of fd_keys_of. */
-const fd_site_keys *fd_find_keys(const fd_node *node);
+const fd_site_keys *fd_find_keys(fd_rank_trace *trace, const fd_site *site);
+/* Afterwards, any thread may ask for the keys of the trace's ops that can have partners. */
+void fd_find_all_keys(fd_rank_trace *trace);
 
 static inline const fd_site_keys *fd_keys_of(const fd_node *node) {
-    /* Another thread may be at another step of the trace. */
-    const fd_site_keys **known = __atomic_load_n(&fd_trace_of(node)->site_keys, __ATOMIC_ACQUIRE);
+    fd_rank_trace *trace = fd_trace_of(node);
     const fd_site_keys *keys =
-        known ? __atomic_load_n(&known[node->op->site->index], __ATOMIC_ACQUIRE) : NULL;
-    return keys ? keys : fd_find_keys(node);
+        trace->key_table ? trace->key_table->by_site[node->op->site->index] : NULL;
+    return keys ? keys : fd_find_keys(trace, node->op->site);
+}
+
+static inline bool fd_can_have_partner(const fd_site *site) {
+    return site->kind != FD_MARK && site->kind != FD_VIEW && site->kind != FD_ALLOCATE;
 }
 
 /* Mixes an op's scalar arguments into a key. */
 uint64_t fd_mix_arguments(uint64_t key, const fd_op *op);
 
 /* Which op of one run is which op of the other. */
+
+/* Of the same step in run A and run B, unless they are aligned already. */
+void fd_align(fd_step_graph *const graphs[2]);
 
 /* NULL if it ran on one side only. Views, allocations and marks have no partners.
  * It aligns the op's step the first time that it is asked about. */

@@ -3,7 +3,7 @@
 #include "align/align.h"
 
 #include "base/text.h"
-#include "base/workers.h"
+
 #include "trace/describe.h"
 #include "trace/format.h"
 #include "trace/reader.h"
@@ -45,28 +45,39 @@ static fd_site_keys compute_keys(const fd_rank_trace *trace, const fd_site *site
     return keys;
 }
 
-static void index_sources(fd_rank_trace *trace) {
+static fd_key_table *table_of(fd_rank_trace *trace) {
+    if (trace->key_table) {
+        return trace->key_table;
+    }
     const fd_process *process = trace->process;
+    fd_run_view *run_view = trace->run_view;
+    uint64_t sources_key = 0;
     for (size_t i = 0; i < process->facts.count; i++) {
         const fd_fact *fact = &process->facts.items[i];
         if (fd_starts_with(fact->key, FD_SOURCE_KEY)) {
-            trace->sources_key += fd_mix(fd_hash_string(fact->key), fd_hash_string(fact->value));
+            sources_key += fd_mix(fd_hash_string(fact->key), fd_hash_string(fact->value));
         }
     }
-    __atomic_store_n(&trace->site_keys,
-                     FD_NEW(trace->run_view->arena, const fd_site_keys *, process->sites.count),
-                     __ATOMIC_RELEASE);
+    const uint64_t key = fd_mix(sources_key, (uintptr_t)process->sites.items);
+    if (!fd_map_get(&run_view->key_table_numbers, key)) {
+        fd_key_table *table = fd_allocate(
+            run_view->arena, 1, sizeof *table + process->sites.count * sizeof(fd_site_keys *));
+        table->sources_key = sources_key;
+        FD_PUSH(run_view->arena, run_view->key_tables, table);
+        fd_map_put(run_view->arena, &run_view->key_table_numbers, key, run_view->key_tables.count);
+    }
+    trace->key_table =
+        run_view->key_tables.items[fd_map_get(&run_view->key_table_numbers, key) - 1];
+    return trace->key_table;
 }
 
-static void find_keys(void *context) {
-    const fd_node *node = context;
-    fd_rank_trace *trace = fd_trace_of(node);
+const fd_site_keys *fd_find_keys(fd_rank_trace *trace, const fd_site *site) {
     fd_run_view *run_view = trace->run_view;
-    const fd_site *site = node->op->site;
-    if (!trace->site_keys) {
-        index_sources(trace);
+    fd_key_table *table = table_of(trace);
+    if (table->by_site[site->index]) {
+        return table->by_site[site->index];
     }
-    const uint64_t place = fd_mix(trace->sources_key, (uintptr_t)site);
+    const uint64_t place = fd_mix(table->sources_key, (uintptr_t)site);
     uint64_t number = fd_map_get(&run_view->key_numbers, place);
     if (!number) {
         const fd_site_keys keys = compute_keys(trace, site);
@@ -74,13 +85,18 @@ static void find_keys(void *context) {
         number = run_view->keys.count;
         fd_map_put(run_view->arena, &run_view->key_numbers, place, number);
     }
-    __atomic_store_n(&trace->site_keys[site->index], run_view->keys.items[number - 1],
-                     __ATOMIC_RELEASE);
+    table->by_site[site->index] = run_view->keys.items[number - 1];
+    return table->by_site[site->index];
 }
 
-const fd_site_keys *fd_find_keys(const fd_node *node) {
-    fd_with_lock(fd_trace_of(node)->run_view->lock, find_keys, (void *)node);
-    return __atomic_load_n(&fd_trace_of(node)->site_keys[node->op->site->index], __ATOMIC_ACQUIRE);
+void fd_find_all_keys(fd_rank_trace *trace) {
+    fd_key_table *table = table_of(trace);
+    for (size_t i = 1; !table->is_complete && i < trace->process->sites.count; i++) {
+        if (fd_can_have_partner(trace->process->sites.items[i])) {
+            fd_find_keys(trace, trace->process->sites.items[i]);
+        }
+    }
+    table->is_complete = true;
 }
 
 uint64_t fd_mix_arguments(uint64_t key, const fd_op *op) {

@@ -252,10 +252,10 @@ static void list_ops(alignment *state, int side) {
     fd_map_reserve(&state->scratch, state_names, 8 * graph->marked[FD_PARAMETER].count);
     FD_RESERVE(&state->scratch, *unpaired, graph->step.op_count);
     for (size_t i = 0; i < graph->step.op_count; i++) {
-        const fd_kind kind = graph->step.ops[i].site->kind;
+        const fd_site *site = graph->step.ops[i].site;
         unpaired->items[unpaired->count] = &graph->nodes[i];
-        unpaired->count += kind != FD_MARK && kind != FD_VIEW && kind != FD_ALLOCATE;
-        if (kind == FD_MARK) {
+        unpaired->count += fd_can_have_partner(site);
+        if (site->kind == FD_MARK) {
             name_state(state, &graph->nodes[i]);
         }
     }
@@ -303,22 +303,31 @@ fd_step_graph *fd_partner_graph(const fd_step_graph *graph) {
     return fd_load_step(graph->trace->partner, graph->number);
 }
 
+void fd_align(fd_step_graph *const graphs[2]) {
+    if (graphs[0]->is_aligned && graphs[1]->is_aligned) {
+        return;
+    }
+    graphs[0]->is_aligned = graphs[1]->is_aligned = true;
+    alignment state = {.scratch.spill = graphs[0]->step.arena.spill,
+                       .graphs = {graphs[0], graphs[1]}};
+    const fd_status status = fd_catch_oom(align, &state, NULL);
+    fd_arena_free(&state.scratch);
+    if (status != FD_OK) {
+        fd_throw_oom();
+    }
+}
+
 fd_node *fd_partner(fd_node *node) {
     fd_step_graph *graph = node->graph;
     if (!graph->is_aligned) {
-        graph->is_aligned = true;
-        fd_step_graph *other = fd_partner_graph(graph);
-        if (other) {
-            other->is_aligned = true;
-            alignment state = {.scratch.spill = graph->step.arena.spill};
-            state.graphs[fd_side_of(node)] = graph;
-            state.graphs[1 - fd_side_of(node)] = other;
-            const fd_status status = fd_catch_oom(align, &state, NULL);
-            fd_arena_free(&state.scratch);
-            if (status != FD_OK) {
-                fd_throw_oom();
-            }
+        fd_step_graph *graphs[] = {graph, graph};
+        graphs[!fd_side_of(node)] = fd_partner_graph(graph);
+
+        if (graphs[0] && graphs[1]) {
+
+            fd_align(graphs);
         }
+        graph->is_aligned = true;
     }
     return node->partner;
 }

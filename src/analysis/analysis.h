@@ -50,6 +50,10 @@ typedef struct fd_comparer {
     void *(*start)(fd_analysis *analysis);
     /* It may shift run B's steps. Returns false if the attempt's steps cannot be compared. */
     bool (*begin_attempt)(void *state, bool is_last);
+    /* It may run the driver's loop for some steps from `step` on, so as to prepare them meanwhile,
+     * and returns whether it did. `take_step` does the next one, and returns whether there are
+     * more. */
+    bool (*run_ahead)(void *state, int64_t step, bool (*take_step)(void *loop), void *loop);
     fd_step_outcome (*step)(void *state, int64_t step);
     void (*end_steps)(void *state);
     /* After the driver has said what the attempt lacks, so it may reopen the run views. */

@@ -15,6 +15,7 @@ enum {
     SHARED_BLOCK = 32 << 10,
     FIRST_VECTOR_BYTES = 48,
     SIZE_CLASSES = 48,
+    LANES = 4,
     MOST_SPARE_BYTES = 128 << 20,
     HUGE_PAGE = 2 << 20
 };
@@ -24,16 +25,20 @@ typedef struct fd_block {
     struct fd_block *next;
     size_t capacity;
     bool is_in_file;
+    uint8_t lane; /* of the thread that took it */
 } fd_block;
 
+/* A thread gets back the blocks that it had, if it can, since its core's cache may still hold them.
+ */
 struct fd_spares {
     pthread_mutex_t lock;
-    fd_block *by_class[SIZE_CLASSES];
+    fd_block *by_class[SIZE_CLASSES][LANES];
     size_t bytes;
 };
 
 static _Thread_local jmp_buf *innermost_guard;
 static _Thread_local fd_spares *recycled;
+static _Thread_local uint8_t own_lane;
 
 _Noreturn void fd_throw_oom(void) { longjmp(*innermost_guard, 1); }
 
@@ -62,8 +67,10 @@ static void free_blocks(fd_block *block) {
 static void free_spares(fd_spares *spares) {
     pthread_mutex_lock(&spares->lock);
     for (int i = 0; i < SIZE_CLASSES; i++) {
-        free_blocks(spares->by_class[i]);
-        spares->by_class[i] = NULL;
+        for (int lane = 0; lane < LANES; lane++) {
+            free_blocks(spares->by_class[i][lane]);
+            spares->by_class[i][lane] = NULL;
+        }
     }
     spares->bytes = 0;
     pthread_mutex_unlock(&spares->lock);
@@ -85,13 +92,11 @@ fd_status fd_catch_oom_recycling(fd_status (*body)(void *context, fd_error *erro
 
 fd_spares *fd_own_spares(void) { return recycled; }
 
-fd_status fd_catch_oom_sharing(fd_spares *spares, fd_status (*body)(void *context, fd_error *error),
-                               void *context) {
-    fd_spares *outer = recycled;
+fd_status fd_catch_oom_sharing(fd_spares *spares, unsigned helper,
+                               fd_status (*body)(void *context, fd_error *error), void *context) {
     recycled = spares;
-    const fd_status status = fd_catch_oom(body, context, NULL);
-    recycled = outer;
-    return status;
+    own_lane = helper % LANES;
+    return fd_catch_oom(body, context, NULL);
 }
 
 /* Four sizes to each doubling. */
@@ -120,9 +125,12 @@ static size_t total_size(size_t count, size_t size) {
 
 static fd_block *take_spare(int number) {
     pthread_mutex_lock(&recycled->lock);
-    fd_block *block = recycled->by_class[number];
+    fd_block *block = NULL;
+    for (int i = 0; !block && i < LANES; i++) {
+        block = recycled->by_class[number][(own_lane + i) % LANES];
+    }
     if (block) {
-        recycled->by_class[number] = block->next;
+        recycled->by_class[number][block->lane] = block->next;
         recycled->bytes -= block->capacity;
     }
     pthread_mutex_unlock(&recycled->lock);
@@ -147,7 +155,7 @@ static fd_block *heap_block(fd_spill *spill, size_t size) {
     fd_block *block = number < SIZE_CLASSES ? take_spare(number) : NULL;
     block = block ? block : allocate_block(capacity);
     if (block) {
-        *block = (fd_block){.capacity = capacity};
+        *block = (fd_block){.capacity = capacity, .lane = own_lane};
     }
     if (block && spill) {
         spill->heap_bytes += capacity;
@@ -203,8 +211,8 @@ static bool recycle(fd_block *block) {
     pthread_mutex_lock(&recycled->lock);
     const bool has_room = recycled->bytes + block->capacity <= MOST_SPARE_BYTES;
     if (has_room) {
-        block->next = recycled->by_class[number];
-        recycled->by_class[number] = block;
+        block->next = recycled->by_class[number][block->lane];
+        recycled->by_class[number][block->lane] = block;
         recycled->bytes += block->capacity;
     }
     pthread_mutex_unlock(&recycled->lock);

@@ -36,11 +36,12 @@ fd_status fd_catch_oom(fd_status (*body)(void *context, fd_error *error), void *
 fd_status fd_catch_oom_recycling(fd_status (*body)(void *context, fd_error *error), void *context,
                                  fd_error *error);
 
-/* A guard for a helper thread, which recycles with the thread that gave it its spares. */
+/* A guard for a helper thread, which recycles with the thread that gave it its spares. Helpers are
+ * numbered from 1. */
 typedef struct fd_spares fd_spares;
 fd_spares *fd_own_spares(void);
-fd_status fd_catch_oom_sharing(fd_spares *spares, fd_status (*body)(void *context, fd_error *error),
-                               void *context);
+fd_status fd_catch_oom_sharing(fd_spares *spares, unsigned helper,
+                               fd_status (*body)(void *context, fd_error *error), void *context);
 
 /* Leaves as a failed allocation does, for a function that has cleaned up after an inner guard. */
 _Noreturn void fd_throw_oom(void);

@@ -97,6 +97,7 @@ static bool insert_extent(fd_extents *extents, fd_extent added) {
     extents->items = items;
     const size_t place = count_before(extents, added.start);
     memmove(items + place + 1, items + place, (extents->count++ - place) * sizeof *items);
+    // NOLINTNEXTLINE(clang-analyzer-security.ArrayBound): the place is at most the old count
     items[place] = added;
     return true;
 }
@@ -113,7 +114,8 @@ static void add_unused(fd_extents *unused, fd_extent added) {
         added.size += unused->items[place].size;
         remove_extent(unused, place);
     }
-    if (place && unused->items[place - 1].start + unused->items[place - 1].size == added.start) {
+    if (place && (uintptr_t)unused->items[place - 1].start + unused->items[place - 1].size ==
+                     (uintptr_t)added.start) {
         unused->items[place - 1].size += added.size;
     } else {
         insert_extent(unused, added);

@@ -15,7 +15,12 @@ size_t fd_core_count(void);
 void fd_share_work(size_t count, size_t threads, void (*task)(void *context, size_t index),
                    void *context);
 
-/* Runs `body` with the lock held, unless that is NULL, and releases it even if memory runs out. */
+/* The same for tasks in two parts. The second parts run one at a time, in order, each on the thread
+ * that ran its first part. Once one returns false, no more run. */
+void fd_share_in_turns(size_t count, size_t threads, void (*prepare)(void *context, size_t index),
+                       bool (*take)(void *context, size_t index), void *context);
+
+/* Runs `body` with the lock held, and releases it even if memory runs out. */
 void fd_with_lock(pthread_mutex_t *lock, void (*body)(void *context), void *context);
 
 #endif

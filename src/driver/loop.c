@@ -279,6 +279,51 @@ static void withdraw_findings(fd_analysis *analysis) {
     }
 }
 
+typedef struct step_loop {
+    fd_analysis *analysis;
+    const fd_comparer *comparer;
+    void *state;
+    fd_run_view *views[2]; /* one run may stand for both */
+    int64_t first;
+    int64_t end;
+    int64_t step;
+    fd_step_outcome outcome;
+    int64_t last_taken; /* up to `end` */
+    int64_t last_shown;
+    pthread_t caller;
+} step_loop;
+
+static bool has_step(const step_loop *loop) {
+    return loop->step != INT64_MAX && fd_next_step(loop->views[1], loop->step) != INT64_MAX &&
+           loop->outcome != FD_STEP_LAST;
+}
+
+/* The user's callback is called only on the user's thread. */
+static void show_progress(step_loop *loop) {
+    if (loop->last_taken > loop->last_shown && pthread_equal(pthread_self(), loop->caller)) {
+        loop->last_shown = loop->last_taken;
+        fd_show_progress(loop->analysis->options, (uint64_t)(loop->last_shown - loop->first + 1),
+                         (uint64_t)(loop->end - loop->first + 1));
+    }
+}
+
+static bool take_step(void *context) {
+    step_loop *loop = context;
+    fd_analysis *analysis = loop->analysis;
+    const int64_t step = loop->step;
+    loop->outcome = loop->comparer->step(loop->state, step);
+    if (loop->outcome != FD_STEP_SKIPPED) {
+        count_step(analysis, step, loop->comparer->pairing);
+    }
+    fd_walk_end_step(analysis->walk);
+    fd_run_view_trim(loop->views[0], loop->views[1] == loop->views[0] ? NULL : loop->views[1],
+                     step);
+    loop->last_taken = step <= loop->end ? step : loop->last_taken;
+    show_progress(loop);
+    loop->step = fd_next_step(loop->views[0], step + 1);
+    return has_step(loop);
+}
+
 /* Returns false if the comparer wants no more. */
 static bool run_steps(fd_analysis *analysis, const fd_comparer *comparer, void *state,
                       int64_t round, bool is_last) {
@@ -286,20 +331,21 @@ static bool run_steps(fd_analysis *analysis, const fd_comparer *comparer, void *
     fd_run_view *b = comparer->pairing == FD_ONE_RUN ? a : &analysis->run_views[1];
     const int64_t first = fd_next_step(b, fd_next_step(a, 0));
     const int64_t ends[] = {end_of(a), end_of(b)};
-    const int64_t end = ends[ends[1] < ends[0]];
-    fd_step_outcome outcome = FD_STEP_DONE;
-    for (int64_t step = first;
-         step != INT64_MAX && fd_next_step(b, step) != INT64_MAX && outcome != FD_STEP_LAST;
-         step = fd_next_step(a, step + 1)) {
-        outcome = comparer->step(state, step);
-        if (outcome != FD_STEP_SKIPPED) {
-            count_step(analysis, step, comparer->pairing);
-        }
-        fd_walk_end_step(analysis->walk);
-        fd_run_view_trim(a, b == a ? NULL : b, step);
-        if (step <= end) {
-            fd_show_progress(analysis->options, (uint64_t)(step - first + 1),
-                             (uint64_t)(end - first + 1));
+    step_loop loop = {.analysis = analysis,
+                      .comparer = comparer,
+                      .state = state,
+                      .views = {a, b},
+                      .first = first,
+                      .end = ends[ends[1] < ends[0]],
+                      .step = first,
+                      .last_taken = INT64_MIN,
+                      .last_shown = INT64_MIN,
+                      .caller = pthread_self()};
+    while (has_step(&loop)) {
+        if (comparer->run_ahead && comparer->run_ahead(state, loop.step, take_step, &loop)) {
+            show_progress(&loop);
+        } else {
+            take_step(&loop);
         }
     }
     if (comparer->end_steps) {
@@ -308,7 +354,7 @@ static bool run_steps(fd_analysis *analysis, const fd_comparer *comparer, void *
     if (is_last && b != a) {
         note_lengths(analysis, ends, round == 0);
     }
-    return outcome != FD_STEP_LAST;
+    return loop.outcome != FD_STEP_LAST;
 }
 
 /* Returns whether there are ranks to compare. */

@@ -3,7 +3,7 @@
 #include "graph/graph.h"
 
 #include "base/assert.h"
-#include "base/workers.h"
+#include "graph/early_load.h"
 #include "trace/reader.h"
 #include "trace/segments.h"
 
@@ -133,61 +133,78 @@ __attribute__((flatten)) static void index_graph(fd_step_graph *graph) {
 typedef struct load_request {
     fd_rank_trace *trace;
     const fd_step_entry *entry;
+    fd_unpacked_parts *known;
     fd_step_graph *graph;
-    fd_error error;
 } load_request;
 
+/* The graph lives in its own arena. */
+static fd_status read_graph(void *context, fd_error *error) {
+    load_request *request = context;
+    fd_rank_trace *trace = request->trace;
+    fd_arena arena = {.spill = trace->process->run->spill};
+    fd_step_graph *graph = request->graph = FD_NEW(&arena, fd_step_graph, 1);
+    *graph = (fd_step_graph){.step.arena = arena,
+                             .trace = trace,
+                             .entry = request->entry,
+                             .cache_slot = fd_cache_slot_of(trace, request->entry),
+                             .number = request->entry->number + trace->run_view->shift};
+    FD_TRY(
+        fd_step_load_beside(trace->process, request->entry, &graph->step, request->known, error));
+    index_graph(graph);
+    return FD_OK;
+}
+
+void fd_free_graph(fd_step_graph *graph) {
+    fd_arena arena = graph ? graph->step.arena : (fd_arena){0};
+    fd_arena_free(&arena);
+}
+
+fd_status fd_read_graph(fd_rank_trace *trace, const fd_step_entry *entry, fd_unpacked_parts *known,
+                        fd_step_graph **out, fd_error *error) {
+    load_request request = {.trace = trace, .entry = entry, .known = known};
+    const fd_status status = fd_catch_oom(read_graph, &request, error);
+    *out = status == FD_OK ? request.graph : NULL;
+    fd_free_graph(*out ? NULL : request.graph);
+    return status;
+}
+
 /* It is no damage if the flight recorder of a running job has dropped the step meanwhile. */
-static void mark_unreadable(void *context) {
-    const load_request *failed = context;
-    fd_run_view *run_view = failed->trace->run_view;
-    fd_cache_slot_of(failed->trace, failed->entry)->is_unreadable = true;
-    if (!fd_is_dropped_now(failed->trace->process, failed->entry)) {
+static void mark_unreadable(fd_rank_trace *trace, const fd_step_entry *entry,
+                            const fd_error *error) {
+    fd_run_view *run_view = trace->run_view;
+    fd_cache_slot_of(trace, entry)->is_unreadable = true;
+    if (!fd_is_dropped_now(trace->process, entry)) {
         FD_PUSH(run_view->arena, run_view->damage,
-                fd_format(run_view->arena, "%s", failed->error.message));
+                fd_format(run_view->arena, "%s", error->message));
     }
 }
 
-/* The graph lives in its own arena. List it first, so that it is freed if loading fails. */
-static void list_graph(void *context) {
-    load_request *request = context;
-    fd_run_view *run_view = request->trace->run_view;
+static void load_now(fd_rank_trace *trace, const fd_step_entry *entry, fd_cache_slot *cache_slot) {
+    fd_run_view *run_view = trace->run_view;
     FD_RESERVE(run_view->arena, run_view->loaded, run_view->loaded.count + 1);
-    fd_arena arena = {.spill = request->trace->process->run->spill};
-    request->graph = FD_NEW(&arena, fd_step_graph, 1);
-    *request->graph =
-        (fd_step_graph){.step.arena = arena,
-                        .trace = request->trace,
-                        .entry = request->entry,
-                        .cache_slot = fd_cache_slot_of(request->trace, request->entry),
-                        .number = request->entry->number + run_view->shift};
-    run_view->loaded.items[run_view->loaded.count++] = request->graph;
-}
-
-static fd_step_graph *read_graph(fd_rank_trace *trace, const fd_step_entry *entry,
-                                 fd_unpacked_parts *known) {
-    load_request request = {.trace = trace, .entry = entry};
-    fd_with_lock(trace->run_view->lock, list_graph, &request);
-    const fd_status status =
-        fd_step_load_beside(trace->process, entry, &request.graph->step, known, &request.error);
+    fd_error error;
+    const fd_status status = fd_read_graph(trace, entry, NULL, &cache_slot->graph, &error);
     if (status == FD_NO_MEMORY) {
         fd_throw_oom();
     }
-    if (status != FD_OK) {
-        fd_with_lock(trace->run_view->lock, mark_unreadable, &request);
-        return NULL;
+    if (status == FD_OK) {
+        run_view->loaded.items[run_view->loaded.count++] = cache_slot->graph;
+    } else {
+        mark_unreadable(trace, entry, &error);
     }
-    index_graph(request.graph);
-    return request.graph;
 }
 
-static fd_step_graph *load(fd_rank_trace *trace, const fd_step_entry *entry,
-                           fd_unpacked_parts *known) {
+static fd_step_graph *load(fd_rank_trace *trace, const fd_step_entry *entry) {
     fd_cache_slot *cache_slot = entry ? fd_cache_slot_of(trace, entry) : NULL;
     if (!cache_slot || cache_slot->is_unreadable || entry->is_dropped) {
         return NULL;
     }
-    cache_slot->graph = cache_slot->graph ? cache_slot->graph : read_graph(trace, entry, known);
+    if (cache_slot->early_load) {
+        fd_hand_over(cache_slot->early_load);
+    }
+    if (!cache_slot->graph) {
+        load_now(trace, entry, cache_slot);
+    }
     if (cache_slot->graph) {
         cache_slot->graph->was_used = true;
     }
@@ -199,32 +216,7 @@ const fd_step_entry *fd_step_entry_of(const fd_rank_trace *trace, int64_t number
 }
 
 fd_step_graph *fd_load_step(fd_rank_trace *trace, int64_t number) {
-    return trace ? load(trace, fd_step_entry_of(trace, number), NULL) : NULL;
-}
-
-typedef struct pair_request {
-    fd_rank_trace *trace;
-    int64_t number;
-    fd_unpacked_parts known;
-} pair_request;
-
-static fd_status load_pair(void *context, fd_error *error) {
-    (void)error;
-    pair_request *request = context;
-    fd_rank_trace *trace = request->trace;
-    load(trace, fd_step_entry_of(trace, request->number), &request->known);
-    request->known.is_filled = true;
-    load(trace->partner, fd_step_entry_of(trace->partner, request->number), &request->known);
-    return FD_OK;
-}
-
-void fd_load_both_steps(fd_rank_trace *trace, int64_t number) {
-    pair_request request = {.trace = trace, .number = number};
-    const fd_status status = fd_catch_oom(load_pair, &request, NULL);
-    fd_arena_free(&request.known.arena);
-    if (status != FD_OK) {
-        fd_throw_oom();
-    }
+    return trace ? load(trace, fd_step_entry_of(trace, number)) : NULL;
 }
 
 void fd_verify_step(fd_rank_trace *trace, int64_t number) {
@@ -234,14 +226,14 @@ void fd_verify_step(fd_rank_trace *trace, int64_t number) {
         return;
     }
     trace->run_view->verified_bytes += entry->end - entry->start;
-    load_request request = {.trace = trace, .entry = entry};
-    if (fd_step_verify(trace->process, entry, &request.error) != FD_OK) {
-        mark_unreadable(&request);
+    fd_error error;
+    if (fd_step_verify(trace->process, entry, &error) != FD_OK) {
+        mark_unreadable(trace, entry, &error);
     }
 }
 
 fd_node *fd_load_node(fd_rank_trace *trace, uint64_t serial) {
-    const fd_step_graph *graph = load(trace, fd_find_step_of(trace->process, serial), NULL);
+    const fd_step_graph *graph = load(trace, fd_find_step_of(trace->process, serial));
     return graph ? &graph->nodes[serial - graph->entry->first_serial] : NULL;
 }
 

@@ -81,7 +81,8 @@ typedef struct fd_step_graph {
 
 typedef struct fd_cache_slot {
     fd_step_graph *graph;
-    uint8_t *seen; /* a bit for each value; it outlives the graph */
+    struct fd_early_load *early_load; /* if one is planned; see early_load.h */
+    uint8_t *seen;                    /* a bit for each value; it outlives the graph */
     bool is_unreadable;
 } fd_cache_slot;
 
@@ -90,11 +91,11 @@ typedef struct fd_rank_trace {
     const fd_process *process;
     struct fd_rank_trace *partner;
     fd_cache_slot *cache_slots; /* one for each of the process's steps */
-    const struct fd_site_keys **site_keys;
+    struct fd_key_table *key_table;
     fd_map listed_names;               /* see fd_rename_listed_state */
     struct fd_carried_writes *carried; /* see analysis/ops/plain.c */
-    uint64_t sources_key;              /* a hash of its source files */
-    bool is_pinned;                    /* its graphs stay loaded when its batch of ranks is done */
+
+    bool is_pinned; /* its graphs stay loaded when its batch of ranks is done */
 } fd_rank_trace;
 
 typedef FD_VECTOR(fd_rank_trace *) fd_rank_traces;
@@ -103,9 +104,9 @@ typedef FD_VECTOR(fd_rank_trace *) fd_rank_traces;
 typedef struct fd_run_view {
     fd_arena *arena;
     int side;
-    int64_t shift;          /* added to a step's own number */
-    size_t budget;          /* of bytes, for its graphs and their partners */
-    pthread_mutex_t *lock;  /* while threads load its graphs: over the arena and all below */
+    int64_t shift; /* added to a step's own number */
+    size_t budget; /* of bytes, for its graphs and their partners */
+
     fd_rank_traces traces;  /* by rank */
     fd_rank_traces helpers; /* processes that run a model for the ranks; see align/helpers.c */
     FD_VECTOR(fd_step_graph *) loaded;
@@ -113,6 +114,8 @@ typedef struct fd_run_view {
     fd_strings damage;  /* why steps could not be loaded */
     fd_map key_numbers; /* ranks have most sites in common, and so their keys */
     FD_VECTOR(const struct fd_site_keys *) keys;
+    fd_map key_table_numbers; /* often they have all in common */
+    FD_VECTOR(struct fd_key_table *) key_tables;
     fd_map module_names; /* these two: see fd_rename_modules */
     fd_map wrapped_classes;
     fd_map group_numbers;
@@ -143,8 +146,13 @@ const fd_step_entry *fd_step_entry_of(const fd_rank_trace *trace, int64_t number
 fd_step_graph *fd_load_step(fd_rank_trace *trace, int64_t number);
 fd_node *fd_load_node(fd_rank_trace *trace, uint64_t serial);
 
-/* Loads a step of a trace and of its partner, in less time than one after the other. */
-void fd_load_both_steps(fd_rank_trace *trace, int64_t number);
+/* Makes a graph that its run view does not list, and so touches nothing that threads share. `*out`
+ * is NULL after a failure. `known` is as for fd_step_load_beside. */
+struct fd_unpacked_parts;
+fd_status fd_read_graph(fd_rank_trace *trace, const fd_step_entry *entry,
+                        struct fd_unpacked_parts *known, fd_step_graph **out, fd_error *error);
+/* It may be NULL. */
+void fd_free_graph(fd_step_graph *graph);
 
 /* Tests a step's checksums, until the run view has read enough for that to take a while. */
 void fd_verify_step(fd_rank_trace *trace, int64_t number);

@@ -51,8 +51,7 @@ static void free_dropped(fd_run_view *run_view) {
             run_view->loaded.items[kept++] = graph;
         } else {
             graph->cache_slot->graph = NULL;
-            fd_arena arena = graph->step.arena;
-            fd_arena_free(&arena);
+            fd_free_graph(graph);
         }
     }
     run_view->loaded.count = kept;
@@ -120,15 +119,6 @@ static bool is_among(const far_steps *far, int64_t number) {
     return false;
 }
 
-static bool is_prepared_ahead(const fd_step_graph *graph, int64_t current_step) {
-    const fd_rank_trace *trace =
-        graph->trace->run_view->side ? graph->trace->partner : graph->trace;
-    const fd_step_entry *entry =
-        graph->number > current_step ? fd_step_entry_of(trace, graph->number) : NULL;
-    const fd_step_graph *of_run_a = entry ? fd_cache_slot_of(trace, entry)->graph : NULL;
-    return of_run_a && of_run_a->plain;
-}
-
 void fd_run_view_trim(fd_run_view *run_view, fd_run_view *other, int64_t current_step) {
     fd_run_view *const run_views[] = {run_view, other};
     far_steps far = {.count = 0};
@@ -142,7 +132,7 @@ void fd_run_view_trim(fd_run_view *run_view, fd_run_view *other, int64_t current
             far.numbers[far.count++] = graph->number;
         }
         /* A step that is loaded again can add repeats to a finding. So when steps are dropped
-         * depends neither on a small budget, nor on how many the cores have prepared. */
+         * does not depend on a small budget. */
         const size_t own_bytes = graph->number <= current_step ? graph->step.arena.bytes : 0;
         bytes += own_bytes;
         used_bytes += graph->was_used ? own_bytes : 0;
@@ -158,7 +148,7 @@ void fd_run_view_trim(fd_run_view *run_view, fd_run_view *other, int64_t current
         fd_step_graph *graph = graph_at(run_views, i);
 
         graph->stays = graph->number == current_step || graph->number == current_step + 1 ||
-                       is_prepared_ahead(graph, current_step) || is_among(&far, graph->number);
+                       is_among(&far, graph->number);
     }
     drop_graphs(run_views);
 }

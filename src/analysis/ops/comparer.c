@@ -5,6 +5,7 @@
 #include "align/helpers.h"
 #include "align/steps.h"
 #include "analysis/ops/origins.h"
+#include "analysis/ops/prepare.h"
 #include "analysis/ops/rank_batches.h"
 #include "analysis/races/races.h"
 
@@ -104,6 +105,12 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
     }
     fd_search_step(analysis, doubtful, step, &state->state_diff, &state->origins);
     return FD_STEP_DONE;
+}
+
+static bool run_ahead(void *context, int64_t step, bool (*take_step)(void *loop), void *loop) {
+    comparison *state = context;
+    return state->origins.all.count &&
+           fd_take_steps_in_turns(&state->analysis->run_views[0], step, take_step, loop);
 }
 
 static void end_steps(void *context) {
@@ -211,6 +218,7 @@ static void conclude(void *context) {
 const fd_comparer fd_op_comparer = {.pairing = FD_RANK_BY_RANK,
                                     .start = start,
                                     .begin_attempt = begin_attempt,
+                                    .run_ahead = run_ahead,
                                     .step = compare_step,
                                     .end_steps = end_steps,
                                     .conclude = conclude};

@@ -32,11 +32,10 @@ typedef struct step_search {
 /* `needed` has the traces, and those that the walk is known to come to. */
 static fd_pairs compare_ranks(step_search *search, const fd_rank_traces *traces,
                               const fd_rank_traces *needed) {
-    fd_walk *walk = search->analysis->walk;
     if (search->follows_difference) {
-        fd_prepare_walk(walk->scratch, needed, search->step, !walk->deferred);
+        fd_prepare_walk(needed, search->step);
     } else {
-        fd_load_steps(walk->scratch, needed, search->step);
+        fd_load_steps(needed, search->step);
     }
     fd_pairs differing = {0};
     for (size_t i = 0; i < traces->count; i++) {
@@ -48,7 +47,7 @@ static fd_pairs compare_ranks(step_search *search, const fd_rank_traces *traces,
         }
     }
     if (differing.count) {
-        fd_prepare_walk(walk->scratch, needed, search->step, false);
+        fd_prepare_walk(needed, search->step);
     }
     return differing;
 }
@@ -179,25 +178,46 @@ typedef struct batch_plan {
     step_search *search;
     const fd_rank_traces *traces;
     size_t batch_size;
+    size_t rank_bytes; /* of the largest pair of steps */
+    bool *is_pending;
+    size_t *queries_seen;
+    bool is_busy;
 } batch_plan;
+
+static bool take_batch(void *context, size_t index) {
+    batch_plan *plan = context;
+    const size_t count = plan->search->analysis->run_views[0].traces.count;
+    const size_t end = (index + 1) * plan->batch_size;
+    plan->is_busy |= search_batch(plan->search, index * plan->batch_size, end < count ? end : count,
+                                  plan->is_pending, plan->queries_seen);
+    return true;
+}
 
 static fd_status search_batches(void *context, fd_error *error) {
     (void)error;
-    const batch_plan *plan = context;
+    batch_plan *plan = context;
     step_search *search = plan->search;
-    const fd_rank_traces *all = &search->analysis->run_views[0].traces;
-    bool *is_pending = FD_NEW(&search->deferred.arena, bool, all->count);
-    size_t *queries_seen = FD_NEW(&search->deferred.arena, size_t, all->count);
+    fd_arena *arena = &search->deferred.arena;
+    const fd_run_view *run_view = &search->analysis->run_views[0];
+    const fd_rank_traces *all = &run_view->traces;
+    const size_t count = (all->count + plan->batch_size - 1) / plan->batch_size;
+    plan->is_pending = FD_NEW(arena, bool, all->count);
+    plan->queries_seen = FD_NEW(arena, size_t, all->count);
+    fd_turn *turns = FD_NEW(arena, fd_turn, count);
     for (size_t i = 0, k = 0; i < all->count && k < plan->traces->count; i++) {
-        is_pending[i] = all->items[i] == plan->traces->items[k];
-        k += is_pending[i];
+        if (all->items[i] == plan->traces->items[k]) {
+            fd_turn *turn = &turns[i / plan->batch_size];
+            *turn = (fd_turn){turn->traces, search->step, 1};
+            FD_PUSH(arena, turn->traces, all->items[i]);
+            plan->is_pending[i] = true;
+            k++;
+        }
     }
-    for (bool is_busy = true; is_busy;) {
-        is_busy = false;
-        for (size_t start = 0; start < all->count; start += plan->batch_size) {
-            const size_t end = start + plan->batch_size;
-            is_busy |= search_batch(search, start, end < all->count ? end : all->count, is_pending,
-                                    queries_seen);
+    fd_take_turns(run_view, turns, count, plan->batch_size * plan->rank_bytes, take_batch, plan);
+    while (plan->is_busy) {
+        plan->is_busy = false;
+        for (size_t i = 0; i < count; i++) {
+            take_batch(plan, i);
         }
     }
     fd_judge_deferred(search->analysis->walk);
@@ -206,11 +226,12 @@ static fd_status search_batches(void *context, fd_error *error) {
 }
 
 static void search_in_batches(step_search *search, const fd_rank_traces *traces,
-                              size_t ranks_that_fit) {
+                              size_t ranks_that_fit, size_t rank_bytes) {
     fd_walk *walk = search->analysis->walk;
     search->deferred.most_members = ranks_that_fit / COLLECTIVE_DIVISOR;
     /* A power of two keeps together the ranks of a node, which meet in narrow collectives. */
-    batch_plan plan = {search, traces, 1};
+    batch_plan plan = {
+        .search = search, .traces = traces, .batch_size = 1, .rank_bytes = rank_bytes};
     while (2 * plan.batch_size <= ranks_that_fit / BATCH_DIVISOR) {
         plan.batch_size *= 2;
     }
@@ -239,7 +260,7 @@ void fd_search_step(fd_analysis *analysis, const fd_rank_traces *traces, int64_t
     const bool is_light = fd_is_light(analysis->report);
     if (traces->count && run_view->traces.count > 1 && run_view->traces.count > ranks_that_fit &&
         !is_light) {
-        search_in_batches(&search, traces, ranks_that_fit);
+        search_in_batches(&search, traces, ranks_that_fit, largest);
     } else {
 
         const fd_pairs differing = compare_ranks(&search, traces, traces);
