@@ -5,6 +5,7 @@
 
 #include <stdlib.h>
 
+#include "base/text.h"
 #include "trace/reader.h"
 
 typedef struct fd_group {
@@ -38,14 +39,29 @@ static fd_group read_group(fd_run_view *run_view, const char *ranks) {
     return group;
 }
 
+static const char group_prefix[] = "group.";
+
+size_t fd_widest_group(const fd_process *process, size_t most_members) {
+    size_t widest = 0;
+    for (size_t i = 0; i < process->facts.count; i++) {
+        const fd_fact *fact = &process->facts.items[i];
+        size_t members = fd_starts_with(fact->key, group_prefix);
+        for (const char *at = fact->value; members && *at; at++) {
+            members += *at == ',';
+        }
+        widest = members > widest && members <= most_members ? members : widest;
+    }
+    return widest;
+}
+
 /* NULL unless the trace lists the members. A name that was used for several groups lists none. */
 static const char *listed_ranks(const fd_process *process, const char *name) {
-    static const char prefix[] = "group.";
+
     const char *ranks = NULL;
     for (const fd_fact *fact = process->facts.items;
          fact < process->facts.items + process->facts.count; fact++) {
-        if (strncmp(fact->key, prefix, sizeof prefix - 1) == 0 &&
-            strcmp(fact->key + sizeof prefix - 1, name) == 0) {
+        if (fd_starts_with(fact->key, group_prefix) &&
+            strcmp(fact->key + sizeof group_prefix - 1, name) == 0) {
             if (ranks) {
                 return NULL;
             }
@@ -127,16 +143,14 @@ static fd_node *find_launch(const fd_node *launch, fd_rank_trace *trace, size_t 
     }
     if (!graph->launches.capacity) {
         fd_map_reserve(&graph->step.arena, &graph->launches, 1);
-        for (size_t i = 0; i < graph->step.op_count; i++) {
-            const fd_collective *collective = graph->step.ops[i].extras->collective;
-            if (collective) {
-                fd_map_put(&graph->step.arena, &graph->launches, collective_key(collective), i + 1);
-            }
+        for (size_t i = 0; i < graph->launch_nodes.count; i++) {
+            fd_map_put(&graph->step.arena, &graph->launches,
+                       collective_key(graph->launch_nodes.items[i]->op->extras->collective), i + 1);
         }
     }
     const fd_collective *wanted = launch->op->extras->collective;
     const uint64_t index = fd_map_get(&graph->launches, collective_key(wanted));
-    fd_node *member = index ? &graph->nodes[index - 1] : NULL;
+    fd_node *member = index ? graph->launch_nodes.items[index - 1] : NULL;
     const bool is_other_receiver =
         member && has_one_source(wanted) &&
         member->op->extras->collective->group_rank != (uint32_t)wanted->peer;

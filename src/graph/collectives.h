@@ -15,4 +15,7 @@ fd_node *fd_contribution(const fd_node *launch, fd_rank_trace *trace);
 /* All such launches, on this rank and others. */
 fd_launches fd_contributors(fd_arena *arena, const fd_node *launch, bool *is_complete);
 
+/* The size of the process's largest group that has at most so many members; 0 if it has none. */
+size_t fd_widest_group(const fd_process *process, size_t most_members);
+
 #endif

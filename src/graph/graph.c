@@ -127,6 +127,9 @@ __attribute__((flatten)) static void index_graph(fd_step_graph *graph) {
             }
         }
         number_siblings(node->values, op->access_count);
+        if (op->extras->collective) {
+            FD_PUSH(arena, graph->launch_nodes, node);
+        }
     }
 }
 

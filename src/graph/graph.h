@@ -59,6 +59,7 @@ typedef struct fd_step_graph {
     fd_value *values;
     size_t value_count;
     fd_values marked[FD_ROLE_COUNT];
+    FD_VECTOR(fd_node *) launch_nodes;
     /* Indices into `values`, from 1. Storages are numbered as they are made, so an array has the
      * latest, down from the step's highest, and a map the others. */
     uint32_t *last_new_writes;

@@ -17,7 +17,7 @@
 /* A batch takes a quarter of the memory budget, and the members of a collective that is not
  * deferred up to a half. The rest is for pinned ranks. */
 enum { BATCH_DIVISOR = 4, COLLECTIVE_DIVISOR = 2 };
-enum { STATE_AHEAD = 4 };
+enum { CACHED_BYTES = 6 << 20, STATE_AHEAD = 4 };
 
 typedef struct step_search {
     fd_analysis *analysis;
@@ -229,10 +229,13 @@ static void search_in_batches(step_search *search, const fd_rank_traces *traces,
                               size_t ranks_that_fit, size_t rank_bytes) {
     fd_walk *walk = search->analysis->walk;
     search->deferred.most_members = ranks_that_fit / COLLECTIVE_DIVISOR;
-    /* A power of two keeps together the ranks of a node, which meet in narrow collectives. */
+    /* A power of two keeps together the ranks of a node, which meet in narrow collectives. Beyond
+     * those, a larger batch only falls out of the cache. */
+    const size_t widest = fd_widest_group(traces->items[0]->process, search->deferred.most_members);
     batch_plan plan = {
         .search = search, .traces = traces, .batch_size = 1, .rank_bytes = rank_bytes};
-    while (2 * plan.batch_size <= ranks_that_fit / BATCH_DIVISOR) {
+    while (2 * plan.batch_size <= ranks_that_fit / BATCH_DIVISOR &&
+           (plan.batch_size < widest || 2 * plan.batch_size * rank_bytes <= CACHED_BYTES)) {
         plan.batch_size *= 2;
     }
     walk->deferred = &search->deferred;
