@@ -10,7 +10,7 @@ int64_t fd_attempt_count(const fd_run *run) {
 fd_run_view *fd_open_attempt(fd_analysis *analysis, int side, int64_t attempt) {
     fd_run_view *run_view = &analysis->run_views[side];
     fd_run_view_close(run_view);
-    *run_view = (fd_run_view){.arena = &analysis->arena, .side = side, .budget = analysis->budget};
+    *run_view = (fd_run_view){.arena = &analysis->arena, .side = side, .budget = analysis->budget, .spare = &analysis->spares[side]};
     /* For `replicas`, one run stands on both sides. */
     fd_run_view_open(
         run_view, &analysis->runs[analysis->report->question == FD_ASKED_DIFF ? side : 0], attempt);

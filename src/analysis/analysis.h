@@ -17,6 +17,7 @@ typedef struct fd_analysis {
     fd_arena scratch; /* emptied after each step */
     fd_run runs[2];
     fd_run_view run_views[2];
+fd_step_graph *spares[2]; /* of those */
     size_t budget;        /* of bytes, for loaded steps */
     struct fd_walk *walk; /* for the comparers that search for origins */
     fd_map warned;        /* keys of warnings that are given once */

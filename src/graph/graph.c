@@ -9,6 +9,8 @@
 
 /* Equal steps are never loaded. Checking all their checksums would read the whole of a long run. */
 enum { VERIFIED_BYTES = 64 << 20 };
+/* A spare graph that lies in files is not in the way of a step that is so much smaller. */
+enum { SMALL_STEP_DIVISOR = 8, MOST_SPARE_USES = 4 };
 
 fd_rank_trace *fd_new_trace(fd_run_view *run_view, const fd_process *process) {
     fd_rank_trace *trace = FD_NEW(run_view->arena, fd_rank_trace, 1);
@@ -108,8 +110,7 @@ __attribute__((flatten)) static void index_graph(fd_step_graph *graph) {
         fd_throw_oom();
     }
     graph->last_new_writes = FD_NEW(arena, uint32_t, graph->step.write_count);
-    graph->nodes = fd_take_room(arena, graph->step.op_count, sizeof(fd_node));
-    graph->values = fd_take_room(arena, graph->step.access_count, sizeof(fd_value));
+    if (!graph->nodes) { graph->nodes = fd_take_room(arena, graph->step.op_count, sizeof(fd_node)); graph->values = fd_take_room(arena, graph->step.access_count, sizeof(fd_value)); }
     for (size_t i = 0; i < graph->step.op_count; i++) {
         const fd_op *op = &graph->step.ops[i];
         fd_node *node = &graph->nodes[i];
@@ -140,17 +141,17 @@ typedef struct load_request {
     fd_step_graph *graph;
 } load_request;
 
+static fd_step_graph empty_graph(fd_rank_trace *trace, const fd_step_entry *entry, fd_step step) {
+    return (fd_step_graph){.step = step, .trace = trace, .entry = entry, .cache_slot = fd_cache_slot_of(trace, entry), .number = entry->number + trace->run_view->shift};
+}
+
 /* The graph lives in its own arena. */
 static fd_status read_graph(void *context, fd_error *error) {
     load_request *request = context;
     fd_rank_trace *trace = request->trace;
     fd_arena arena = {.spill = trace->process->run->spill};
     fd_step_graph *graph = request->graph = FD_NEW(&arena, fd_step_graph, 1);
-    *graph = (fd_step_graph){.step.arena = arena,
-                             .trace = trace,
-                             .entry = request->entry,
-                             .cache_slot = fd_cache_slot_of(trace, request->entry),
-                             .number = request->entry->number + trace->run_view->shift};
+    *graph = empty_graph(trace, request->entry, (fd_step){.arena = arena});
     FD_TRY(
         fd_step_load_beside(trace->process, request->entry, &graph->step, request->known, error));
     index_graph(graph);
@@ -169,6 +170,33 @@ fd_status fd_read_graph(fd_rank_trace *trace, const fd_step_entry *entry, fd_unp
     *out = status == FD_OK ? request.graph : NULL;
     fd_free_graph(*out ? NULL : request.graph);
     return status;
+}
+
+/* Of what the graph had, only the decoded ops and the memory are kept. */
+static void load_from_spare(fd_rank_trace *trace, fd_step_graph *graph) {
+    fd_run_view *run_view = trace->run_view;
+    const fd_step_graph old = *graph;
+    *graph = empty_graph(trace, old.entry, old.step);
+    graph->nodes = old.nodes;
+    graph->values = old.values;
+    graph->uses = old.uses + 1;
+    index_graph(graph);
+    FD_PUSH(run_view->arena, run_view->loaded, graph);
+    graph->cache_slot->graph = graph;
+}
+
+void fd_use_spare(fd_rank_trace *trace, const fd_step_entry *entry) {
+    fd_step_graph **spare = trace->run_view->spare;
+    if (!spare || !*spare) {
+        return;
+    }
+    if ((*spare)->entry == entry && (*spare)->uses < MOST_SPARE_USES) {
+        load_from_spare(trace, *spare);
+        *spare = NULL;
+    } else if (!(*spare)->step.arena.is_in_files || entry->op_count > (*spare)->step.op_count / SMALL_STEP_DIVISOR) {
+        fd_free_graph(*spare);
+        *spare = NULL;
+    }
 }
 
 /* It is no damage if the flight recorder of a running job has dropped the step meanwhile. */
@@ -205,8 +233,8 @@ static fd_step_graph *load(fd_rank_trace *trace, const fd_step_entry *entry) {
     if (cache_slot->early_load) {
         fd_hand_over(cache_slot->early_load);
     }
-    if (!cache_slot->graph) {
-        load_now(trace, entry, cache_slot);
+    if (!cache_slot->graph) { fd_use_spare(trace, entry); }
+if (!cache_slot->graph) { load_now(trace, entry, cache_slot);
     }
     if (cache_slot->graph) {
         cache_slot->graph->was_used = true;

@@ -42,6 +42,17 @@ static void clear_dangling_links(const fd_step_graph *graph) {
     }
 }
 
+static void drop(const fd_run_view *run_view, fd_step_graph *graph) {
+    graph->cache_slot->graph = NULL;
+    fd_step_graph **spare = run_view->spare;
+    if (spare && (!*spare || graph->step.op_count >= (*spare)->step.op_count)) {
+        fd_free_graph(*spare);
+        *spare = graph;
+    } else {
+        fd_free_graph(graph);
+    }
+}
+
 static void free_dropped(fd_run_view *run_view) {
     size_t kept = 0;
     for (size_t i = 0; i < run_view->loaded.count; i++) {
@@ -49,9 +60,7 @@ static void free_dropped(fd_run_view *run_view) {
         // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): no listed graph is NULL
         if (graph->stays) {
             run_view->loaded.items[kept++] = graph;
-        } else {
-            graph->cache_slot->graph = NULL;
-            fd_free_graph(graph);
+        } else { drop(run_view, graph);
         }
     }
     run_view->loaded.count = kept;
