@@ -10,7 +10,10 @@ int64_t fd_attempt_count(const fd_run *run) {
 fd_run_view *fd_open_attempt(fd_analysis *analysis, int side, int64_t attempt) {
     fd_run_view *run_view = &analysis->run_views[side];
     fd_run_view_close(run_view);
-    *run_view = (fd_run_view){.arena = &analysis->arena, .side = side, .budget = analysis->budget, .spare = &analysis->spares[side]};
+    *run_view = (fd_run_view){.arena = &analysis->arena,
+                              .side = side,
+                              .budget = analysis->budget,
+                              .spare = &analysis->spares[side]};
     /* For `replicas`, one run stands on both sides. */
     fd_run_view_open(
         run_view, &analysis->runs[analysis->report->question == FD_ASKED_DIFF ? side : 0], attempt);
@@ -42,6 +45,14 @@ int64_t fd_next_step(const fd_run_view *run_view, int64_t step) {
         }
     }
     return next;
+}
+
+bool fd_summaries_agree(const fd_summary *a, const fd_summary *b, uint64_t roles) {
+    bool agree = a->ending == b->ending && a->ending != FD_CUT && !((a->roles ^ b->roles) & roles);
+    for (int role = 0; agree && role < FD_ROLE_COUNT; role++) {
+        agree = !(roles >> role & 1) || a->digests[role] == b->digests[role];
+    }
+    return agree;
 }
 
 void fd_verify_all_ranks(const fd_run_view *run_view, int64_t step) {

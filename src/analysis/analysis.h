@@ -17,10 +17,10 @@ typedef struct fd_analysis {
     fd_arena scratch; /* emptied after each step */
     fd_run runs[2];
     fd_run_view run_views[2];
-fd_step_graph *spares[2]; /* of those */
-    size_t budget;        /* of bytes, for loaded steps */
-    struct fd_walk *walk; /* for the comparers that search for origins */
-    fd_map warned;        /* keys of warnings that are given once */
+    fd_step_graph *spares[2]; /* of those */
+    size_t budget;            /* of bytes, for loaded steps */
+    struct fd_walk *walk;     /* for the comparers that search for origins */
+    fd_map warned;            /* keys of warnings that are given once */
     /* Why equal step numbers may not mean the same work, or NULL. Then no cause is named. */
     const char *unaligned;
     bool has_passes_in_one_step; /* the runs end no step, and make several backward passes */
@@ -82,6 +82,8 @@ fd_run_view *fd_open_attempt(fd_analysis *analysis, int side, int64_t attempt);
 fd_rank_trace *fd_first_paired(const fd_run_view *run_view);
 /* The first step that any rank has from `step` on; INT64_MAX if there is none. */
 int64_t fd_next_step(const fd_run_view *run_view, int64_t step);
+/* Whether two steps ended alike, and have equal marks of each role that has a bit in `roles`. */
+bool fd_summaries_agree(const fd_summary *a, const fd_summary *b, uint64_t roles);
 /* Tests the checksums of a step on every rank, for a comparer that may not load it. */
 void fd_verify_all_ranks(const fd_run_view *run_view, int64_t step);
 

@@ -163,9 +163,12 @@ static fd_status ask(const char *const folders[2], fd_question question, const f
     fd_walk walk = fd_new_walk(&analysis->arena, &analysis->scratch, report);
     analysis->walk = &walk;
     const fd_status status = fd_catch_oom_recycling(analyze, &call, error);
-    for (int side = 0; side < 2; side++) { fd_run_view_close(&analysis->run_views[side]); fd_free_graph(analysis->spares[side]); }
-fd_run_close(&analysis->runs[0]);
-fd_run_close(&analysis->runs[1]);
+    for (int side = 0; side < 2; side++) {
+        fd_run_view_close(&analysis->run_views[side]);
+        fd_free_graph(analysis->spares[side]);
+    }
+    fd_run_close(&analysis->runs[0]);
+    fd_run_close(&analysis->runs[1]);
     fd_arena_free(&analysis->scratch);
     fd_arena_free(&analysis->arena);
     fd_spill_close(&spill);

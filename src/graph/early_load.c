@@ -11,8 +11,10 @@ fd_early_load *fd_plan_early_load(fd_arena *arena, fd_rank_trace *trace, int64_t
         if (slot->early_load) {
             fd_hand_over(slot->early_load);
         }
-        if (!slot->graph) { fd_use_spare(planned.traces[side], entry); }
-planned.entries[side] = entry;
+        if (!slot->graph) {
+            fd_use_spare(planned.traces[side], entry);
+        }
+        planned.entries[side] = entry;
         planned.graphs[side] = slot->graph;
         planned.is_planned[side] = !slot->graph;
     }

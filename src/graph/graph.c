@@ -110,7 +110,10 @@ __attribute__((flatten)) static void index_graph(fd_step_graph *graph) {
         fd_throw_oom();
     }
     graph->last_new_writes = FD_NEW(arena, uint32_t, graph->step.write_count);
-    if (!graph->nodes) { graph->nodes = fd_take_room(arena, graph->step.op_count, sizeof(fd_node)); graph->values = fd_take_room(arena, graph->step.access_count, sizeof(fd_value)); }
+    if (!graph->nodes) {
+        graph->nodes = fd_take_room(arena, graph->step.op_count, sizeof(fd_node));
+        graph->values = fd_take_room(arena, graph->step.access_count, sizeof(fd_value));
+    }
     for (size_t i = 0; i < graph->step.op_count; i++) {
         const fd_op *op = &graph->step.ops[i];
         fd_node *node = &graph->nodes[i];
@@ -142,7 +145,11 @@ typedef struct load_request {
 } load_request;
 
 static fd_step_graph empty_graph(fd_rank_trace *trace, const fd_step_entry *entry, fd_step step) {
-    return (fd_step_graph){.step = step, .trace = trace, .entry = entry, .cache_slot = fd_cache_slot_of(trace, entry), .number = entry->number + trace->run_view->shift};
+    return (fd_step_graph){.step = step,
+                           .trace = trace,
+                           .entry = entry,
+                           .cache_slot = fd_cache_slot_of(trace, entry),
+                           .number = entry->number + trace->run_view->shift};
 }
 
 /* The graph lives in its own arena. */
@@ -193,7 +200,8 @@ void fd_use_spare(fd_rank_trace *trace, const fd_step_entry *entry) {
     if ((*spare)->entry == entry && (*spare)->uses < MOST_SPARE_USES) {
         load_from_spare(trace, *spare);
         *spare = NULL;
-    } else if (!(*spare)->step.arena.is_in_files || entry->op_count > (*spare)->step.op_count / SMALL_STEP_DIVISOR) {
+    } else if (!(*spare)->step.arena.is_in_files ||
+               entry->op_count > (*spare)->step.op_count / SMALL_STEP_DIVISOR) {
         fd_free_graph(*spare);
         *spare = NULL;
     }
@@ -233,8 +241,11 @@ static fd_step_graph *load(fd_rank_trace *trace, const fd_step_entry *entry) {
     if (cache_slot->early_load) {
         fd_hand_over(cache_slot->early_load);
     }
-    if (!cache_slot->graph) { fd_use_spare(trace, entry); }
-if (!cache_slot->graph) { load_now(trace, entry, cache_slot);
+    if (!cache_slot->graph) {
+        fd_use_spare(trace, entry);
+    }
+    if (!cache_slot->graph) {
+        load_now(trace, entry, cache_slot);
     }
     if (cache_slot->graph) {
         cache_slot->graph->was_used = true;

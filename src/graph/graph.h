@@ -74,8 +74,8 @@ typedef struct fd_step_graph {
     fd_link *links;                  /* one for each value */
     struct fd_ancestry **ancestries; /* one for each value; see analysis/ops/code_path.c */
     fd_race_marks *race_marks;       /* one for each node */
-    uint8_t uses; /* its arena grows with each */
-bool is_aligned;
+    uint8_t uses;                    /* its arena grows with each */
+    bool is_aligned;
     bool races_are_marked;
     bool was_used; /* since the end of the last step */
     bool stays;    /* while graphs are being dropped */
@@ -112,10 +112,10 @@ typedef struct fd_run_view {
     fd_rank_traces traces;  /* by rank */
     fd_rank_traces helpers; /* processes that run a model for the ranks; see align/helpers.c */
     FD_VECTOR(fd_step_graph *) loaded;
-    /* Or NULL. Its owner keeps there the longest step that was last dropped, since a run that is one long
- * step is asked for again, also after the run view has been opened anew. */
-fd_step_graph **spare;
-uint64_t verified_bytes;
+    /* Or NULL. Its owner keeps there the longest step that was last dropped, since a run that is
+     * one long step is asked for again, also after the run view has been opened anew. */
+    fd_step_graph **spare;
+    uint64_t verified_bytes;
     fd_strings damage;  /* why steps could not be loaded */
     fd_map key_numbers; /* ranks have most sites in common, and so their keys */
     FD_VECTOR(const struct fd_site_keys *) keys;
@@ -158,7 +158,8 @@ fd_status fd_read_graph(fd_rank_trace *trace, const fd_step_entry *entry,
                         struct fd_unpacked_parts *known, fd_step_graph **out, fd_error *error);
 /* It may be NULL. */
 void fd_free_graph(fd_step_graph *graph);
-/* Before a step is read: loads it from the spare graph if that has it, and else frees that if it is in the way. */
+/* Before a step is read: loads it from the spare graph if that has it, and else frees that if it is
+ * in the way. */
 void fd_use_spare(fd_rank_trace *trace, const fd_step_entry *entry);
 
 /* Tests a step's checksums, until the run view has read enough for that to take a while. */

@@ -60,7 +60,8 @@ static void free_dropped(fd_run_view *run_view) {
         // NOLINTNEXTLINE(clang-analyzer-core.NullDereference): no listed graph is NULL
         if (graph->stays) {
             run_view->loaded.items[kept++] = graph;
-        } else { drop(run_view, graph);
+        } else {
+            drop(run_view, graph);
         }
     }
     run_view->loaded.count = kept;

@@ -100,8 +100,11 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
 
     analysis->summaries_differ |= doubtful->count > 0;
     if (doubtful->count && !state->state_diff.differs) {
-fd_load_steps(&(fd_rank_traces){doubtful->items, 1, 1}, step);
-if (report_missed_update(state, doubtful->items[0], step)) { return FD_STEP_LAST; } }
+        fd_load_steps(&(fd_rank_traces){doubtful->items, 1, 1}, step);
+        if (report_missed_update(state, doubtful->items[0], step)) {
+            return FD_STEP_LAST;
+        }
+    }
     fd_search_step(analysis, doubtful, step, &state->state_diff, &state->origins);
     return FD_STEP_DONE;
 }

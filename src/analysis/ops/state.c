@@ -36,14 +36,6 @@ static double state_error(fd_arena *arena, fd_scales *scales, const fd_pair *pai
     return fd_distance(a, pair->sides[1]->access) / fmax(fd_norm(a), floor);
 }
 
-static bool summaries_agree(const fd_summary *a, const fd_summary *b, uint64_t roles) {
-    bool agree = a->ending == b->ending && a->ending != FD_CUT && !((a->roles ^ b->roles) & roles);
-    for (int role = 0; agree && role < FD_ROLE_COUNT; role++) {
-        agree = !(roles >> role & 1) || a->digests[role] == b->digests[role];
-    }
-    return agree;
-}
-
 /* Whether state of these roles says anything about what the runs compute. In a step with no update
  * only results do: its parameters are as they were. */
 static bool is_informative(uint64_t roles, const fd_summary *summary) {
@@ -135,7 +127,7 @@ bool fd_is_known_to_agree(fd_analysis *analysis, fd_rank_trace *trace, int64_t s
     if ((a->unreadable_roles | b->unreadable_roles) & roles) {
         fd_add_message(report, &report->lacking, "Some training state could not be fingerprinted.");
     }
-    if (!summaries_agree(a, b, roles)) {
+    if (!fd_summaries_agree(a, b, roles)) {
         return false;
     }
     if (fd_step_entry_of(trace, step)->is_dropped ||

@@ -112,6 +112,21 @@ static void judge_boundaries(fd_rounding_judge *judge, const fd_boundaries *all)
     fd_note_state_digests(judge, all);
 }
 
+static fd_boundaries measure_step(fd_rounding_judge *judge, int64_t step) {
+    fd_layout_comparison *comparison = judge->comparison;
+    judge->step = step;
+    judge->splits_batch_otherwise = splits_batch_otherwise(comparison->analysis, step);
+    fd_find_live_ops(judge);
+    comparison->rounding = fmax(judge->floor, judge->forward.error);
+    /* A fault's error must not widen it. */
+    if (!judge->has_fault) {
+        comparison->tolerance = FD_JUMP_LIMIT * comparison->rounding;
+    }
+    const fd_boundaries all = fd_gather_boundaries(comparison, step);
+    fd_measure_boundaries(comparison, &all);
+    return all;
+}
+
 /* The boundaries come first here, since they show whether the runs still have the same data. */
 static fd_step_outcome compare_step_after_fault(value_search *search, int64_t step) {
     fd_rounding_judge *judge = &search->judge;
@@ -119,14 +134,9 @@ static fd_step_outcome compare_step_after_fault(value_search *search, int64_t st
     if (!fd_is_comparable_step(comparison, step)) {
         return FD_STEP_SKIPPED;
     }
-    judge->step = step;
     judge->python_has_read |= reads_out(comparison->analysis, step);
-    judge->splits_batch_otherwise = splits_batch_otherwise(comparison->analysis, step);
     judge->other_arguments = (fd_nodes){0};
-    fd_find_live_ops(judge);
-    comparison->rounding = fmax(judge->floor, judge->forward.error);
-    fd_boundaries all = fd_gather_boundaries(comparison, step);
-    fd_measure_boundaries(comparison, &all);
+    fd_boundaries all = measure_step(judge, step);
     fd_count_boundaries(&search->layouts, &all);
     check_settings(judge);
     judge_boundaries(judge, &all);
@@ -137,15 +147,13 @@ static fd_step_outcome compare_step_after_fault(value_search *search, int64_t st
 }
 
 static bool results_agree(const fd_run_view views[2], int64_t step) {
+    const uint64_t roles = ~(uint64_t)(1U << FD_NO_ROLE | 1U << FD_MODULE_OUTPUT);
     bool agree = views[0].traces.count == views[1].traces.count;
     for (size_t i = 0; agree && i < views[0].traces.count; i++) {
         const fd_step_entry *a = fd_step_entry_of(views[0].traces.items[i], step);
         const fd_step_entry *b = fd_step_entry_of(views[1].traces.items[i], step);
-        agree = a && b && a->summary.ending == FD_STEPPED && b->summary.ending == FD_STEPPED;
-        for (int role = FD_LOSS; agree && role < FD_ROLE_COUNT; role++) {
-            agree =
-                role == FD_MODULE_OUTPUT || a->summary.digests[role] == b->summary.digests[role];
-        }
+        agree = a && b && a->summary.ending == FD_STEPPED &&
+                fd_summaries_agree(&a->summary, &b->summary, roles);
     }
     return agree;
 }
@@ -194,16 +202,10 @@ static fd_step_outcome compare_step(void *context, int64_t step) {
         search->is_abandoned = true;
         return FD_STEP_LAST;
     }
-    judge->step = step;
-    judge->splits_batch_otherwise = splits_batch_otherwise(comparison->analysis, step);
-    judge->has_split_batches |= judge->splits_batch_otherwise;
     fd_learn_names(comparison, step);
-    fd_find_live_ops(judge);
+    fd_boundaries all = measure_step(judge, step);
+    judge->has_split_batches |= judge->splits_batch_otherwise;
     report->boundaries->has_short_dtype |= judge->floor > FD_LEAST_ROUNDING_LIMIT;
-    comparison->rounding = fmax(judge->floor, judge->forward.error);
-    comparison->tolerance = FD_JUMP_LIMIT * comparison->rounding;
-    fd_boundaries all = fd_gather_boundaries(comparison, step);
-    fd_measure_boundaries(comparison, &all);
     const fd_token_step tokens = fd_compare_by_token(comparison, step, &all);
     judge->has_split_batches |= tokens.is_rebatched;
     judge->has_compared |= tokens.has_compared;
