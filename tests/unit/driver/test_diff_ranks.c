@@ -1,4 +1,7 @@
 /* Ranks that take turns, on threads, give the findings that they give all at once. */
+#include <pthread.h>
+#include <sched.h>
+
 #include "model/report.h"
 #include "support/trace_support.h"
 
@@ -11,6 +14,8 @@ typedef struct job {
     int step;
     int rank;
     int op;
+    int more_steps;
+    int late_step; /* in which the rate is wrong too, or 0 */
 } job;
 
 typedef struct tensor {
@@ -87,7 +92,8 @@ static void train(worker *workers, const job *asked, int step, fd_arena *arena) 
     all_reduce(workers, RANKS, "all", now == WRONG_SUM ? 0.5F : 0);
     for (int rank = 0; rank < RANKS; rank++) {
         worker *on = &workers[rank];
-        const bool is_wrong = now == WRONG_RATE && rank == asked->rank;
+        const bool is_wrong =
+            (now == WRONG_RATE || (step && step == asked->late_step)) && rank == asked->rank;
         scale(on, FD_OPTIMIZER, 2000, &on->work, &on->weight, is_wrong ? 0.5F : 0.75F, 0);
         begin(on, (fd_place){.kind = FD_MARK, .role = FD_PARAMETER}, "weight", 2001);
         use(on, &on->weight, fd_call_read);
@@ -111,7 +117,7 @@ static scratch_run record(const job *asked) {
         fd_recorder_fact(recorder, fd_format(&arena, "group.pair%d", first),
                          fd_format(&arena, "%d,%d", first, first + 1));
     }
-    for (int step = 0; step < STEPS; step++) {
+    for (int step = 0; step < STEPS + asked->more_steps; step++) {
         train(workers, asked, step, &arena);
     }
     for (int rank = 0; rank < RANKS; rank++) {
@@ -155,6 +161,55 @@ static void any_budget_gives_the_same_finding(void) {
     remove_run(&sound);
 }
 
+typedef struct progress {
+    pthread_t caller;
+    uint64_t done;
+    bool is_wrong;
+} progress;
+
+static void note_progress(void *context, uint64_t done, uint64_t total) {
+    progress *seen = context;
+    seen->is_wrong |= done > total || !pthread_equal(seen->caller, pthread_self());
+    seen->done = done > seen->done ? done : seen->done;
+}
+
+/* The caller frees it. */
+static char *report_on(const cpu_set_t *cores, const scratch_run runs[2], uint64_t steps) {
+    CHECK(sched_setaffinity(0, sizeof *cores, cores) == 0);
+    progress seen = {.caller = pthread_self()};
+    fd_options *options = fd_options_new();
+    fd_options_progress(options, note_progress, &seen);
+    fd_report *report = NULL;
+    CHECK(fd_diff(runs[0].folder, runs[1].folder, options, &report, NULL) == FD_OK);
+    CHECK(report->findings.count == 2 && report->steps == steps && seen.done == steps &&
+          !seen.is_wrong);
+    char *text = NULL;
+    size_t size = 0;
+    FILE *stream = open_memstream(&text, &size);
+    CHECK(fd_report_write_json(report, stream, NULL) == FD_OK && fclose(stream) == 0);
+    fd_report_free(report);
+    fd_options_free(options);
+    return text;
+}
+
+static void steps_that_threads_walk_in_turn_give_the_report_of_one_core(void) {
+    enum { MORE_STEPS = 20 };
+    const scratch_run runs[] = {record(&(job){.more_steps = MORE_STEPS}),
+                                record(&(job){WRONG_RESULT, 1, 5, 7, MORE_STEPS, .late_step = 17})};
+    cpu_set_t all;
+    cpu_set_t one;
+    CPU_ZERO(&one);
+    CPU_SET(sched_getcpu(), &one);
+    CHECK(sched_getaffinity(0, sizeof all, &all) == 0 && setenv("FIRSTDIFF_MEMORY_MB", "", 1) == 0);
+    char *const reports[] = {report_on(&one, runs, STEPS + MORE_STEPS),
+                             report_on(&all, runs, STEPS + MORE_STEPS)};
+    CHECK(strcmp(reports[0], reports[1]) == 0);
+    for (int side = 0; side < 2; side++) {
+        free(reports[side]);
+        remove_run(&runs[side]);
+    }
+}
+
 static void a_budget_that_is_no_number_is_refused(void) {
     CHECK(setenv("FIRSTDIFF_MEMORY_MB", "2 GB", 1) == 0);
     fd_report *report = NULL;
@@ -165,6 +220,7 @@ static void a_budget_that_is_no_number_is_refused(void) {
 
 int main(void) {
     RUN(any_budget_gives_the_same_finding);
+    RUN(steps_that_threads_walk_in_turn_give_the_report_of_one_core);
     RUN(a_budget_that_is_no_number_is_refused);
     return finish();
 }
