@@ -180,7 +180,7 @@ static fd_block *file_block(fd_spill *spill, size_t size) {
 }
 
 void fd_arena_expect(fd_arena *arena, size_t size) {
-    arena->is_in_files |= arena->spill && size > fd_shared_heap_bytes(arena->spill);
+    arena->is_in_files |= arena->spill && fd_belongs_in_files(arena->spill, size);
 }
 
 static bool needs_file(const fd_arena *arena, size_t size) {

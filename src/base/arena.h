@@ -56,8 +56,7 @@ char *fd_copy_string(fd_arena *arena, const char *text, size_t length)
 char *fd_format(fd_arena *arena, const char *format, ...) FD_PRINTF(2);
 char *fd_vformat(fd_arena *arena, const char *format, va_list arguments);
 void fd_arena_free(fd_arena *arena);
-/* Says that an arena will grow by about so much. If that is over half of its budget, it goes to
- * files from the start, and leaves the heap to smaller ones. */
+/* Says that an arena will grow by about so much. It may then go to files from the start. */
 void fd_arena_expect(fd_arena *arena, size_t size);
 
 /* As fd_allocate, but not zeroed. */

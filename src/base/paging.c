@@ -123,7 +123,7 @@ static bool install_handler(void) {
     return paging.is_installed;
 }
 
-void fd_start_paging(void *bytes, size_t size, size_t limit) {
+void fd_start_paging(void *bytes, size_t size) {
     pthread_mutex_lock(&paging.lock);
     mapping *mappings = paging.is_allowed && install_handler()
                             ? realloc(paging.mappings, (paging.count + 1) * sizeof *mappings)
@@ -135,15 +135,15 @@ void fd_start_paging(void *bytes, size_t size, size_t limit) {
                 (paging.count++ - place) * sizeof *mappings);
         mappings[place] = (mapping){bytes, size, false};
 
-        paging.limit = limit > SMALLEST_LIMIT ? limit : SMALLEST_LIMIT;
         mprotect(bytes, size, PROT_NONE);
     }
     pthread_mutex_unlock(&paging.lock);
 }
 
-void fd_count_paged_bytes(size_t size) {
+void fd_note_paged_use(size_t size, size_t limit) {
     pthread_mutex_lock(&paging.lock);
     paging.filled_bytes += size;
+    paging.limit = limit > SMALLEST_LIMIT ? limit : SMALLEST_LIMIT;
     pthread_mutex_unlock(&paging.lock);
 }
 

@@ -11,10 +11,11 @@
 void fd_allow_paging(void);
 
 /* For a shared mapping that may be read and written. Until it is removed, its bytes must not be
- * given to a system call. `limit` is for all mappings together. */
-void fd_start_paging(void *bytes, size_t size, size_t limit);
+ * given to a system call.  */
+void fd_start_paging(void *bytes, size_t size);
 void fd_stop_paging(void *bytes);
-/* Says that so many bytes of the mappings get new contents. */
-void fd_count_paged_bytes(size_t size);
+/* Call it before so many bytes of the mappings get new contents. `limit` is for the windows of all
+ * mappings together. */
+void fd_note_paged_use(size_t size, size_t limit);
 
 #endif

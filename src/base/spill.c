@@ -22,14 +22,28 @@ typedef struct fd_extent {
     size_t size;
 } fd_extent;
 
-size_t fd_shared_heap_bytes(const fd_spill *spill) {
-    return spill->budget / 2 > SMALLEST_HEAP ? spill->budget / 2 : SMALLEST_HEAP;
+static size_t at_least(size_t size, size_t least) { return size > least ? size : least; }
+
+/* What the heap may grow to once there are files. The rest of the budget is for their windows. */
+static size_t heap_share(const fd_spill *spill) {
+    return at_least(spill->budget / 4, SMALLEST_HEAP);
+}
+
+/* The heap may have filled the budget before the first file, and the windows get half all the same.
+ */
+static size_t window_share(const fd_spill *spill) {
+    const size_t heap = at_least(spill->heap_bytes, heap_share(spill));
+    return at_least(heap < spill->budget ? spill->budget - heap : 0, spill->budget / 2);
+}
+
+bool fd_belongs_in_files(const fd_spill *spill, size_t size) {
+    return size > at_least(spill->budget / 2, SMALLEST_HEAP);
 }
 
 bool fd_fits_in_heap(const fd_spill *spill, size_t size) {
     const size_t total = spill->heap_bytes + size;
-    return total <= fd_shared_heap_bytes(spill) ||
-           (!spill->mapped_bytes && total <= spill->budget) || spill->has_failed;
+    return total <= heap_share(spill) || (!spill->mapped_bytes && total <= spill->budget) ||
+           spill->has_failed;
 }
 
 /* A file in a tmpfs would be memory all the same. */
@@ -154,7 +168,7 @@ static bool add_file(fd_spill *spill, size_t needed) {
         return false;
     }
     spill->mapped_bytes += size;
-    fd_start_paging(file.start, size, spill->budget / 2);
+    fd_start_paging(file.start, size);
     add_unused(&spill->unused, file);
     return true;
 }
@@ -169,7 +183,7 @@ void *fd_spill_take(fd_spill *spill, size_t size) {
     pthread_mutex_unlock(&spill->lock);
     if (bytes) {
         spill->file_bytes += size;
-        fd_count_paged_bytes(size);
+        fd_note_paged_use(size, window_share(spill));
     }
     return bytes;
 }

@@ -35,8 +35,9 @@ static inline fd_spill fd_new_spill(size_t budget) {
 /* Removes the files, once the arenas are freed. */
 void fd_spill_close(fd_spill *spill);
 
-/* What the heap may hold once there are files: half of the budget is for their windows. */
-size_t fd_shared_heap_bytes(const fd_spill *spill);
+/* Whether an arena of this size should go to files from the start, and leave the heap to smaller
+ * ones. */
+bool fd_belongs_in_files(const fd_spill *spill, size_t size);
 /* Whether the budget allows for so much more ordinary memory. */
 bool fd_fits_in_heap(const fd_spill *spill, size_t size);
 

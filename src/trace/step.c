@@ -286,7 +286,8 @@ static fd_status visit_step(decoder *state, fd_error *error) {
     return status;
 }
 
-/* A decoded op with its node and values, as measured on transformer steps. */
+/* On transformer steps, a decoded op takes about 400 with its node and values. The rest is for what
+ * aligning and searching it add. */
 enum { BYTES_FOR_A_RECORD = 600 };
 
 size_t fd_graph_bytes(const fd_step_entry *entry) {
