@@ -27,7 +27,7 @@ OPEN_FILES = 256
 MOST_SECONDS, MOST_MEGABYTES, FEWEST_OPS_A_SECOND, MOST_GROWTH = 5, 500, 2e6, 12
 STEPS, RANKS, FAULTY_RANK, STEPS_OF_EACH_RANK = 10_000, 1024, 700, 10
 WIDE = 256
-AMPLE_MEGABYTES = "4000"
+
 
 PATTERN = """
 import sys, torch, firstdiff
@@ -48,7 +48,7 @@ import os, resource, sys, time
 resource.setrlimit(resource.RLIMIT_NOFILE, (int(sys.argv[1]),) * 2)
 start = time.perf_counter()
 usage = os.wait4(os.posix_spawn(sys.argv[2], sys.argv[2:], os.environ), 0)[2]
-print(time.perf_counter() - start, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, file=sys.stderr)
+print(time.perf_counter() - start, usage.ru_utime, usage.ru_stime, usage.ru_maxrss * 1024 / 1e6, file=sys.stderr)
 """
 
 
@@ -57,9 +57,14 @@ class Cost:
     runs: tuple[Path, ...]
     report: dict[str, Any]
     seconds: float
-    cpu_seconds: float
+    user_seconds: float
+    kernel_seconds: float
     megabytes: float
     records: int = 0
+
+    @property
+    def cpu_seconds(self) -> float:
+        return self.user_seconds + self.kernel_seconds
 
     @property
     def ops(self) -> int:
@@ -70,7 +75,7 @@ def _free_all_cores() -> None:
     os.sched_setaffinity(0, range(os.cpu_count() or 1))
 
 
-def _measure(*runs: Path, words: str = "diff", budget: str = "") -> Cost:
+def _measure(*runs: Path, words: str = "diff") -> Cost:
     command = [
         sys.executable,
         "-S",
@@ -82,10 +87,10 @@ def _measure(*runs: Path, words: str = "diff", budget: str = "") -> Cost:
         "--json",
         *map(str, runs),
     ]
-    env = os.environ | {"FIRSTDIFF_MEMORY_MB": budget}
+    env = os.environ | {"FIRSTDIFF_MEMORY_MB": ""}
     done = subprocess.run(command, env=env, capture_output=True, text=True, preexec_fn=_free_all_cores, check=True)
-    seconds, cpu_seconds, megabytes = map(float, done.stderr.splitlines()[-1].split())
-    return Cost(runs, json.loads(done.stdout), seconds, cpu_seconds, megabytes)
+    seconds, user_seconds, kernel_seconds, megabytes = map(float, done.stderr.splitlines()[-1].split())
+    return Cost(runs, json.loads(done.stdout), seconds, user_seconds, kernel_seconds, megabytes)
 
 
 class Bench:
@@ -168,14 +173,18 @@ class Bench:
 
     def check_growth(self, name: str, small: Cost, large: Cost, of: str = "ops") -> None:
         """The two take turns, for as long as that is quick."""
-        ratios = [large.cpu_seconds / small.cpu_seconds]
-        while len(ratios) < self.rounds and len(ratios) * large.seconds < 20:
-            ratios.append(_measure(*large.runs).cpu_seconds / _measure(*small.runs).cpu_seconds)
+        pairs = [(large, small)]
+        while len(pairs) < self.rounds and len(pairs) * large.seconds < 20:
+            pairs.append((_measure(*large.runs), _measure(*small.runs)))
+        ratios = sorted(a.cpu_seconds / b.cpu_seconds for a, b in pairs)
         self.limit(f"{name}, 10 times the {of}", statistics.median(ratios), "times the time", most=MOST_GROWTH)
-        if statistics.median(ratios) > MOST_GROWTH:
-            whole = _measure(*large.runs, budget=AMPLE_MEGABYTES)
-            ratio = whole.cpu_seconds / _measure(*small.runs).cpu_seconds
-            print(f"{name}, with no temporary files: {ratio:.3g} times the time, in {whole.megabytes:.0f} MB")
+        # What the kernel takes to supply fresh pages varies severalfold from run to run in a virtual machine.
+        in_user_mode = statistics.median(a.user_seconds / b.user_seconds for a, b in pairs)
+        kernel = sorted(a.kernel_seconds for a, _ in pairs)
+        print(
+            f"{name}: {ratios[0]:.3g} to {ratios[-1]:.3g} times, and {in_user_mode:.3g} in user mode; "
+            f"the kernel takes {kernel[0]:.2f} to {kernel[-1]:.2f} s of the larger"
+        )
 
 
 def _many_steps(bench: Bench) -> None:
