@@ -146,6 +146,17 @@ static double number_of(const fd_argument *argument) {
     return argument->type == FD_REAL ? argument->real : (double)argument->integer;
 }
 
+bool fd_may_be_share(const fd_node *node, const fd_argument *a, const fd_argument *b) {
+    if (a->type == FD_TEXT || b->type == FD_TEXT) {
+        return false;
+    }
+    const double x = fabs(number_of(a));
+    const double y = fabs(number_of(b));
+    const double ratio = fmax(x, y) / fmin(x, y);
+    return !is_in_forward_call(node) && fabs(ratio - round(ratio)) < FD_WHOLE_RATIO_SLACK &&
+           fd_node_is(node, FD_OP_SCALE);
+}
+
 /* Whether two arguments differ in a way that no layout calls for. Most integers are sizes or
  * dimensions, and most strings are names, so of those only the listed slots count. */
 bool fd_scalars_conflict(fd_arena *arena, const fd_node *node, const fd_argument *a,
@@ -156,14 +167,7 @@ bool fd_scalars_conflict(fd_arena *arena, const fd_node *node, const fd_argument
                !fd_equal(a->text, b->text) &&
                fd_is_one_of(fd_slot_name(arena, node->op->site, a->slot), "approximate mode");
     }
-    const double x = fabs(number_of(a));
-    const double y = fabs(number_of(b));
-    const double ratio = fmax(x, y) / fmin(x, y);
-    /* Outside a module, a factor may be one over the number of ranks or of microbatches. */
-    const bool may_be_share = !is_in_forward_call(node) &&
-                              fabs(ratio - round(ratio)) < FD_WHOLE_RATIO_SLACK &&
-                              fd_node_is(node, FD_OP_SCALE);
-    if (number_of(a) == number_of(b) || isnan(x + y) || may_be_share) {
+    if (number_of(a) == number_of(b) || isnan(number_of(a)) || isnan(number_of(b))) {
         return false;
     }
     const char *slot = fd_slot_name(arena, node->op->site, a->slot);
@@ -230,6 +234,7 @@ static fd_scalar_pair find_other_scalar(fd_arena *arena, const fd_producers side
         const fd_node *b = sides[1].ops.items[ops.matches[i]];
         for (uint32_t k = 0; k < a->op->argument_count && k < b->op->argument_count; k++) {
             if (fd_scalars_conflict(arena, a, &a->op->arguments[k], &b->op->arguments[k]) &&
+                !fd_may_be_share(a, &a->op->arguments[k], &b->op->arguments[k]) &&
                 can_be_partners(a, b)) {
                 return (fd_scalar_pair){{a, b},
                                         {a->op->arguments[k].slot, a->op->arguments[k].slot}};

@@ -41,6 +41,8 @@ typedef struct fd_scalar_pair {
 bool fd_has_comparable_scalars(const fd_node *node);
 bool fd_scalars_conflict(fd_arena *arena, const fd_node *node, const fd_argument *a,
                          const fd_argument *b);
+/* Outside a module, a factor may be one over the number of ranks or of microbatches. */
+bool fd_may_be_share(const fd_node *node, const fd_argument *a, const fd_argument *b);
 /* The earliest. Sizes and counts, which follow from the layout, are left out. */
 fd_scalar_pair fd_find_other_scalar(fd_arena *arena, const fd_producers sides[2]);
 /* Two ops of one module, of any names, with constants that are near and that the other run lacks:

@@ -76,12 +76,33 @@ static const fd_access *sum_with_term(const fd_node *node) {
     return NULL;
 }
 
+/* The write that the op's largest input sees, which has its statistics; NULL if it is not known. */
+static const fd_access *main_input(argument_search *search, const fd_node *node) {
+    fd_value *largest = NULL;
+    for (fd_value *value = node->values; value < node->values + node->op->access_count; value++) {
+        if (value->access->use == FD_READS &&
+            (!largest || value->access->layout->elements > largest->access->layout->elements)) {
+            largest = value;
+        }
+    }
+    const fd_value *write = largest ? fd_only_source(&search->flow, largest) : NULL;
+    return write ? write->access : NULL;
+}
+
+static bool have_matching_inputs(argument_search *search, const fd_node *a, const fd_node *b) {
+    const fd_access *inputs[] = {main_input(search, a), main_input(search, b)};
+    return inputs[0] && inputs[1] &&
+           fd_relative_error(inputs[0], inputs[1]) <= FD_JUMP_LIMIT * search->judge->rounding_error;
+}
+
 /* The weight of a small term, as in `loss + 0.01 * extra`, changes the term greatly and the sum
- * little, and nothing can undo that. So the sums stand for the ops' results. */
-static double distance_of_sums(const fd_node *a, const fd_node *b) {
-    const bool is_same_factor = fd_node_is(a, FD_OP_SCALE) &&
-                                fd_keys_of(a)->near == fd_keys_of(b)->near &&
-                                a->op->site->phase == FD_FORWARD;
+ * little, and nothing can undo that. So the sums stand for the ops' results. A weight that is
+ * written in the source changes its line too, and the term then shows that the ops are partners. */
+static double distance_of_sums(argument_search *search, const fd_node *a, const fd_node *b) {
+    const bool is_same_factor =
+        fd_node_is(a, FD_OP_SCALE) && a->op->site->phase == FD_FORWARD &&
+        (fd_keys_of(a)->near == fd_keys_of(b)->near ||
+         (fd_keys_of(a)->module == fd_keys_of(b)->module && have_matching_inputs(search, a, b)));
     const fd_access *sums[] = {is_same_factor ? sum_with_term(a) : NULL,
                                is_same_factor ? sum_with_term(b) : NULL};
     return sums[0] && sums[1] && !fd_same_value(sums[0], sums[1])
@@ -90,7 +111,7 @@ static double distance_of_sums(const fd_node *a, const fd_node *b) {
 }
 
 /* How far apart the two ops' results are; NaN if they cannot be partners. */
-static double distance_between(const argument_search *search, const fd_node *a, const fd_node *b) {
+static double distance_between(argument_search *search, const fd_node *a, const fd_node *b) {
     const fd_site *sites[] = {a->op->site, b->op->site};
     if (a->op->access_count != b->op->access_count || !fd_equal(sites[0]->node, sites[1]->node) ||
         (sites[0]->phase == FD_OPTIMIZER) != (sites[1]->phase == FD_OPTIMIZER)) {
@@ -99,7 +120,8 @@ static double distance_between(const argument_search *search, const fd_node *a, 
     const fd_access *results[] = {fd_float_result(a), fd_float_result(b)};
     if (!search->judge->splits_batch_otherwise || sites[0]->phase == FD_OPTIMIZER) {
         const double distance = fd_relative_error(results[0], results[1]);
-        return distance >= FD_SMALL_EFFECT ? fmin(distance, distance_of_sums(a, b)) : distance;
+        return distance >= FD_SMALL_EFFECT ? fmin(distance, distance_of_sums(search, a, b))
+                                           : distance;
     }
     const bool is_same_place = sites[0]->phase == FD_FORWARD && a->op->module_call &&
                                results[0]->layout->elements > 1 &&
@@ -125,19 +147,6 @@ static fd_node *find_partner(argument_search *search, const fd_node *suspect) {
         }
     }
     return best;
-}
-
-/* The write that the op's largest input sees, which has its statistics; NULL if it is not known. */
-static const fd_access *main_input(argument_search *search, fd_node *node) {
-    fd_value *largest = NULL;
-    for (fd_value *value = node->values; value < node->values + node->op->access_count; value++) {
-        if (value->access->use == FD_READS &&
-            (!largest || value->access->layout->elements > largest->access->layout->elements)) {
-            largest = value;
-        }
-    }
-    const fd_value *write = largest ? fd_only_source(&search->flow, largest) : NULL;
-    return write ? write->access : NULL;
 }
 
 static double input_size(argument_search *search, fd_node *node) {
@@ -172,6 +181,8 @@ static bool is_conflict(argument_search *search, fd_node *const nodes[2],
     const bool are_reals = scalars[0]->type == FD_REAL && scalars[1]->type == FD_REAL;
     return scalars[0]->type != FD_FLAG &&
            fd_scalars_conflict(search->scratch, nodes[0], scalars[0], scalars[1]) &&
+           (!fd_may_be_share(nodes[0], scalars[0], scalars[1]) ||
+            have_matching_inputs(search, nodes[0], nodes[1])) &&
            !(are_reals && fabs(scalars[0]->real - scalars[1]->real) <=
                               FD_ERROR_FLOOR * fabs(scalars[0]->real)) &&
            !inputs_make_up_for(search, nodes, scalars);

@@ -266,6 +266,22 @@ def test_another_weight_of_a_small_term_is_a_fault(compare):
     assert (fault.cause, fault.module) == ("argument", "4")
 
 
+def test_a_doubled_weight_in_the_loss_is_no_share_of_a_batch(compare):
+    def job(new):
+        model = decoder(new, torch.bfloat16)
+        optimizer = torch.optim.SGD(model.parameters(), 0.01)
+        for step in range(2):
+            loss, penalty = loss_of(model, tokens(step)).float(), model[1].up.weight.float().square().mean()
+            if new:
+                (loss + 0.2 * penalty).backward()
+            else:
+                (loss + 0.1 * penalty).backward()
+            optimizer.step()
+            optimizer.zero_grad()
+
+    assert "0.1 against 0.2" in only_fault(compare(job)).summary
+
+
 def test_clipping_does_not_move_a_fault_in_backward(compare):
     def job(new):
         model = decoder()
