@@ -75,6 +75,7 @@ typedef struct fd_step_graph {
     struct fd_ancestry **ancestries; /* one for each value; see analysis/ops/code_path.c */
     fd_race_marks *race_marks;       /* one for each node */
     uint8_t uses;                    /* its arena grows with each */
+    bool may_link_outside;           /* to a value of another graph */
     bool is_aligned;
     bool races_are_marked;
     bool was_used; /* since the end of the last step */
@@ -186,6 +187,7 @@ static inline fd_value *fd_downstream(const fd_value *value) {
 
 /* All its links. */
 static inline fd_link *fd_edit_links(fd_step_graph *graph) {
+    graph->may_link_outside = true;
     if (!graph->links) {
         graph->links = FD_NEW(&graph->step.arena, fd_link, graph->value_count);
     }

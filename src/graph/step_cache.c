@@ -28,16 +28,19 @@ size_t fd_search_budget(const fd_run_view *run_view) {
     return run_view->budget > least ? run_view->budget : least;
 }
 
-static void clear_dangling_links(const fd_step_graph *graph) {
+static void clear_dangling_links(fd_step_graph *graph) {
     if (graph->ancestries) {
         memset((void *)graph->ancestries, 0, graph->value_count * sizeof(struct fd_ancestry *));
     }
-    for (size_t i = 0; graph->links && i < graph->value_count; i++) {
+    const size_t count = graph->may_link_outside ? graph->value_count : 0;
+    graph->may_link_outside = false;
+    for (size_t i = 0; i < count; i++) {
         fd_value **downstream = &graph->links[i].downstream;
         const bool is_own = (uintptr_t)*downstream - (uintptr_t)graph->values <
                             graph->value_count * sizeof(fd_value);
-        if (*downstream && !is_own && !(*downstream)->node->graph->stays) {
-            *downstream = NULL;
+        if (*downstream && !is_own) {
+            *downstream = (*downstream)->node->graph->stays ? *downstream : NULL;
+            graph->may_link_outside |= *downstream != NULL;
         }
     }
 }

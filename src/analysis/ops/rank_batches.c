@@ -17,7 +17,7 @@
 /* A batch takes a quarter of the memory budget, and the members of a collective that is not
  * deferred up to a half. The rest is for pinned ranks. */
 enum { BATCH_DIVISOR = 4, COLLECTIVE_DIVISOR = 2 };
-enum { CACHED_BYTES = 6 << 20, STATE_AHEAD = 4 };
+enum { CACHED_BYTES = 4 << 20, STATE_AHEAD = 4 };
 
 typedef struct step_search {
     fd_analysis *analysis;
