@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import run_variants
+import torch
 
 import firstdiff
 from support import jobs
@@ -90,7 +91,13 @@ def each(names=LAUNCH_OF):
 def run_launch(launch, folder):
     words = launch.example, folder, *launch.jobs.split()
     if launch.launcher is None:
-        run_variants.run_variants(*words)
+        # As in a launched job, since the number of threads changes the bits.
+        threads = torch.get_num_threads()
+        torch.set_num_threads(1)
+        try:
+            run_variants.run_variants(*words)
+        finally:
+            torch.set_num_threads(threads)
     else:
         done = jobs.run(*launch.launcher(run_variants.__file__), *words, env=ENVIRONMENT)
         assert done.returncode == 0, done.stdout + done.stderr
