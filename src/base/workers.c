@@ -132,7 +132,6 @@ static fd_status run_locked_call(void *context, fd_error *error) {
 }
 
 void fd_with_lock(pthread_mutex_t *lock, void (*body)(void *context), void *context) {
-
     pthread_mutex_lock(lock);
     const fd_status status = fd_catch_oom(run_locked_call, &(locked_call){body, context}, NULL);
     pthread_mutex_unlock(lock);

@@ -2,7 +2,6 @@
  * docs/internals/trace-format.md specifies byte by byte. */
 #include "trace/chunk.h"
 #include "base/files.h"
-#include "trace/inflate.h"
 #include <errno.h>
 #include <fcntl.h>
 #include <sys/stat.h>
@@ -192,7 +191,9 @@ void fd_input_close(fd_input *input) {
     if (input->path && input->descriptor >= 0) {
         close(input->descriptor);
     }
-
+    if (input->inflater) {
+        inflateEnd(input->inflater);
+    }
     fd_arena_free(&input->arena);
     *input = (fd_input){0};
 }
@@ -237,11 +238,26 @@ fd_status fd_input_check(fd_input *input, uint64_t position, const fd_chunk *chu
 }
 
 /* zlib's own header and checksum are passed over, since ours covers them. */
-static bool unpack(fd_input *input, const fd_chunk *chunk, const uint8_t *stored) {
-    fd_bytes_reserve(&input->arena, &input->unpacked,
-                     (size_t)chunk->unpacked_size + FD_INFLATE_SLACK);
-    return fd_inflate(stored + ZLIB_HEADER_BYTES, chunk->packed_size - ZLIB_HEADER_BYTES,
-                      input->unpacked.items, chunk->unpacked_size);
+static bool unpack(fd_input *input, const fd_chunk *chunk, uint8_t *stored) {
+    if (!input->inflater) {
+        z_stream *fresh = FD_NEW(&input->arena, z_stream, 1);
+        if (inflateInit2(fresh, -MAX_WBITS) != Z_OK) {
+            fd_throw_oom();
+        }
+        input->inflater = fresh;
+    }
+    fd_bytes_reserve(&input->arena, &input->unpacked, chunk->unpacked_size);
+    z_stream *stream = input->inflater;
+    inflateReset(stream);
+    stream->next_in = stored + ZLIB_HEADER_BYTES;
+    stream->avail_in = chunk->packed_size - ZLIB_HEADER_BYTES;
+    stream->next_out = input->unpacked.items;
+    stream->avail_out = chunk->unpacked_size;
+    const int outcome = inflate(stream, Z_FINISH);
+    if (outcome == Z_MEM_ERROR) {
+        fd_throw_oom();
+    }
+    return outcome == Z_STREAM_END && !stream->avail_out;
 }
 
 typedef struct fd_unpacked_part {
@@ -252,7 +268,7 @@ typedef struct fd_unpacked_part {
 } fd_unpacked_part;
 
 /* NULL if it is damaged. */
-static const uint8_t *unpack_once(fd_input *input, const fd_chunk *chunk, const uint8_t *stored) {
+static const uint8_t *unpack_once(fd_input *input, const fd_chunk *chunk, uint8_t *stored) {
     fd_unpacked_parts *known = input->known;
     for (size_t i = 0; known && known->is_filled && i < known->parts.count; i++) {
         const fd_unpacked_part *part = &known->parts.items[i];

@@ -73,7 +73,7 @@ typedef struct fd_input {
     fd_arena arena; /* for the rest, which each chunk uses again */
     fd_bytes stored;
     fd_bytes unpacked;
-
+    struct z_stream_s *inflater;
     fd_unpacked_parts *known; /* or NULL; set it after opening */
 } fd_input;
 
