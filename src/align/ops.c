@@ -324,7 +324,6 @@ fd_node *fd_partner(fd_node *node) {
         graphs[!fd_side_of(node)] = fd_partner_graph(graph);
 
         if (graphs[0] && graphs[1]) {
-
             fd_align(graphs);
         }
         graph->is_aligned = true;

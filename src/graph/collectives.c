@@ -56,7 +56,6 @@ size_t fd_widest_group(const fd_process *process, size_t most_members) {
 
 /* NULL unless the trace lists the members. A name that was used for several groups lists none. */
 static const char *listed_ranks(const fd_process *process, const char *name) {
-
     const char *ranks = NULL;
     for (const fd_fact *fact = process->facts.items;
          fact < process->facts.items + process->facts.count; fact++) {

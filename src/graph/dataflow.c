@@ -25,7 +25,6 @@ static fd_value *last_write_before_step(const fd_value *latest, fd_sources *sour
 
 /* Takes the write's bytes from those still wanted. Returns whether it had any of them. */
 static bool take_bytes(fd_flow *flow, const fd_value *read, const fd_value *write, bool *is_exact) {
-
     if (fd_covers(write->access, read->access)) {
         flow->wanted.count = 0;
         return true;

@@ -1,8 +1,8 @@
 /* Runs as the analysis holds them: a run view has a rank trace for each process, which has a step
  * graph for each loaded step, with a node for each op and a value for each access.
  *
- * A step is loaded when something first asks for it, and
- * dropped when memory is wanted, so a long run costs no more than a few of its steps. */
+ * A step is loaded when something first asks for it, and dropped when memory is wanted, so a long
+ * run costs no more than a few of its steps. */
 #ifndef FD_GRAPH_GRAPH_H
 #define FD_GRAPH_GRAPH_H
 

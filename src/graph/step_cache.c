@@ -84,7 +84,6 @@ static fd_step_graph *graph_at(fd_run_view *const run_views[2], size_t index) {
 static void drop_graphs(fd_run_view *const run_views[2]) {
     for (size_t i = 0; graph_at(run_views, i); i++) {
         fd_step_graph *graph = graph_at(run_views, i);
-
         if (graph->stays) {
             clear_dangling_links(graph);
         }
@@ -139,7 +138,6 @@ void fd_run_view_trim(fd_run_view *run_view, fd_run_view *other, int64_t current
     size_t used_bytes = 0;
     for (size_t i = 0; graph_at(run_views, i); i++) {
         fd_step_graph *graph = graph_at(run_views, i);
-
         if (graph->was_used && graph->number < current_step - 1 && far.count < MOST_FAR &&
             !is_among(&far, graph->number)) {
             far.numbers[far.count++] = graph->number;
@@ -159,7 +157,6 @@ void fd_run_view_trim(fd_run_view *run_view, fd_run_view *other, int64_t current
     far.count = used_bytes <= fd_search_budget(run_view) ? far.count : 0;
     for (size_t i = 0; graph_at(run_views, i); i++) {
         fd_step_graph *graph = graph_at(run_views, i);
-
         graph->stays = graph->number == current_step || graph->number == current_step + 1 ||
                        is_among(&far, graph->number);
     }

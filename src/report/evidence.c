@@ -136,7 +136,6 @@ static fd_report shareable_report(fd_arena *arena, const fd_report *report) {
 enum { DEEPEST_INDENT = 4, LONGEST_LINE = 400, MOST_SUMMARIES = 12 };
 
 typedef struct writing {
-
     FILE *out;
     fd_arena arena;
     FILE *buffer;

@@ -209,7 +209,6 @@ void fd_leave_out_other_runs(fd_run *run, fd_run_files *files) {
     grouping state = {run, files, .totals = FD_NEW(&run->arena, group_totals, files->count),
                       .sets = fd_union_find_of(&run->arena, files->count)};
     for (size_t i = 0; i < files->count; i++) {
-
         if (is_member(&files->items[i])) {
             tie_file(&state, i);
         }

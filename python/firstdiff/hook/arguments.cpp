@@ -109,7 +109,6 @@ std::string json_value(const c10::IValue &value, Use use) {
 } // namespace
 
 void note_arguments(const Rule &rule, Values inputs) {
-
     const Uses &uses = uses_of(rule, inputs);
     std::string members;
     for (size_t slot = 0; slot < inputs.size(); slot++) {

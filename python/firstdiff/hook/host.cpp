@@ -40,7 +40,6 @@ const StartTeam start_team = find_start_team();
 // Borrows the team of threads that the job's own ops use. Not during set-up: the job may have
 // started no team yet, and one that we started would hang the ranks that it goes on to fork.
 void run_in_parallel(size_t count, void (*task)(void *, size_t), void *context) {
-
     Tasks tasks{count, task, context};
     const Visit visit;
     const int threads = visit.session() && visit.session()->is_set_up ? at::get_num_threads() : 1;

@@ -99,7 +99,6 @@ Visit::Visit() : session_((++visitors, current.load())) {}
 Visit::~Visit() { --visitors; }
 
 Thread &Visit::thread() const {
-
     if (mine && mine->generation == session_->generation) {
         return *mine;
     }

@@ -265,7 +265,6 @@ void fd_search_step(fd_analysis *analysis, const fd_rank_traces *traces, int64_t
         !is_light) {
         search_in_batches(&search, traces, ranks_that_fit, largest);
     } else {
-
         const fd_pairs differing = compare_ranks(&search, traces, traces);
         search_loaded(&search, &differing);
     }

@@ -173,7 +173,6 @@ static bool classify(const merge *merging, fd_finding *finding, bool is_first) {
     const bool is_too_small = by_values && finding->size == FD_ROUNDING &&
                               by_values->relative_error > FD_JUMP_LIMIT * finding->relative_error;
     if (by_values && !is_too_small) {
-
         if (is_less_exact(merging, finding, by_values) ||
             (merging->is_auto && merging->replaced[number - 1])) {
             return false;
@@ -227,7 +226,6 @@ static bool pass_to_op_finding(const merge *merging, const fd_finding *by_values
             report->findings.items[i].step <= by_values->step ? &report->findings.items[i] : last;
     }
     if (last && last->kind < by_values->kind) {
-
         last->kind = last->size == FD_ROUNDING ? FD_KIND_UNDECIDED : by_values->kind;
     }
     return last;

@@ -269,7 +269,6 @@ static fd_status collect(void *context, fd_error *error) {
 }
 
 void fd_collect_view(fd_analysis *analysis) {
-
     fd_report *report = analysis->report;
     report->view = FD_NEW(&report->arena, fd_view, 1);
     fd_sampler sampler = {.analysis = analysis,
