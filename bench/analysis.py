@@ -75,7 +75,7 @@ def _free_all_cores() -> None:
     os.sched_setaffinity(0, range(os.cpu_count() or 1))
 
 
-def _measure(*runs: Path, words: str = "diff") -> Cost:
+def measure_command(*runs: Path, words: str = "diff") -> Cost:
     command = [
         sys.executable,
         "-S",
@@ -141,9 +141,9 @@ class Bench:
 
     def measure(self, name: str, runs: list[Path], words: str = "diff") -> Cost:
         """It also checks the memory."""
-        costs = [_measure(*runs, words=words)]
+        costs = [measure_command(*runs, words=words)]
         while len(costs) < self.rounds and sum(cost.seconds for cost in costs) < 2:
-            costs.append(_measure(*runs, words=words))
+            costs.append(measure_command(*runs, words=words))
         cost = sorted(costs, key=lambda cost: cost.cpu_seconds)[(len(costs) - 1) // 2]
         cost = replace(cost, records=sum(self.records.get(run, 0) for run in runs))
         self.limit(f"{name}, {cost.ops:,} ops", cost.megabytes, "MB", most=MOST_MEGABYTES)
@@ -175,7 +175,7 @@ class Bench:
         """The two take turns, for as long as that is quick."""
         pairs = [(large, small)]
         while len(pairs) < self.rounds and len(pairs) * large.seconds < 20:
-            pairs.append((_measure(*large.runs), _measure(*small.runs)))
+            pairs.append((measure_command(*large.runs), measure_command(*small.runs)))
         ratios = sorted(a.cpu_seconds / b.cpu_seconds for a, b in pairs)
         self.limit(f"{name}, 10 times the {of}", statistics.median(ratios), "times the time", most=MOST_GROWTH)
         # What the kernel takes to supply fresh pages varies severalfold from run to run in a virtual machine.

@@ -2,14 +2,12 @@
 
 import importlib
 import os
-import subprocess
-import sys
 import tempfile
 from functools import partial
 from pathlib import Path
 
 import torch
-from analysis import COMMAND, METER, OPEN_FILES
+from analysis import measure_command
 from llama import Shape, Training
 from timing import cpu_seconds, median_ratio, print_table, take_turns
 from training import CASES
@@ -42,12 +40,10 @@ def _roll_out(rows: int, new: int, steps: int) -> None:
 
 def _analyze(run: Path) -> tuple[float, float]:
     """CPU seconds and peak megabytes."""
-    command = [sys.executable, "-S", "-c", METER, str(OPEN_FILES), str(COMMAND), "rollouts", str(run)]
-    done = subprocess.run(command, capture_output=True, text=True, check=True)
-    if not done.stdout.startswith("identical"):
-        raise RuntimeError(f"a healthy job did not pass: {done.stdout}")
-    _, seconds, megabytes = map(float, done.stderr.splitlines()[-1].split())
-    return seconds, megabytes
+    cost = measure_command(run, words="rollouts")
+    if cost.report["verdict"] != "identical":
+        raise RuntimeError(f"a healthy job did not pass: {cost.report}")
+    return cost.cpu_seconds, cost.megabytes
 
 
 def _growth(folder: Path, rounds: int, misses: list[str]) -> list[dict[str, str]]:
