@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed as dist
+from groups import leave_group
 
 import firstdiff
 
@@ -89,9 +90,7 @@ def main() -> int:
         is_sound = check_part(options.part, options.seed)
     else:
         record_part(Corpus(options.folder, options.seed, options.healthy, options.faults), options.part, options.side)
-    if dist.is_initialized():
-        dist.barrier()
-        dist.destroy_process_group()
+    leave_group()
     return int(not is_sound)
 
 

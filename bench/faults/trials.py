@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+from groups import leave_group
 from torch.distributed.device_mesh import init_device_mesh
 
 import firstdiff
@@ -100,9 +101,7 @@ def main() -> None:
         trials.try_fault(list(CAUSES)[number % len(CAUSES)], chance)
     for _ in range(options.pairs):
         trials.try_no_fault(chance.randrange(1 << 20))
-    if dist.is_initialized():
-        dist.barrier()
-        dist.destroy_process_group()
+    leave_group()
 
 
 if __name__ == "__main__":
