@@ -15,13 +15,10 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture
 def recorded(tmp_path):
     """Calls a function under `firstdiff.record` in this process, and returns the run's folder."""
-    import torch
-
     import firstdiff
+    from support.threads import one_thread
 
     numbers = itertools.count()
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
 
     def record(job, *args, **kwargs):
         run = tmp_path / f"run-{next(numbers)}"
@@ -29,5 +26,5 @@ def recorded(tmp_path):
             job(*args, **kwargs)
         return run
 
-    yield record
-    torch.set_num_threads(threads)
+    with one_thread():
+        yield record

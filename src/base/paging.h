@@ -11,7 +11,7 @@
 void fd_allow_paging(void);
 
 /* For a shared mapping that may be read and written. Until it is removed, its bytes must not be
- * given to a system call.  */
+ * given to a system call. */
 void fd_start_paging(void *bytes, size_t size);
 void fd_stop_paging(void *bytes);
 /* Call it before so many bytes of the mappings get new contents. `limit` is for the windows of all

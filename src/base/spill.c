@@ -29,8 +29,7 @@ static size_t heap_share(const fd_spill *spill) {
     return at_least(spill->budget / 4, SMALLEST_HEAP);
 }
 
-/* The heap may have filled the budget before the first file, and the windows get half all the same.
- */
+/* The heap may have filled the budget before the first file. The windows still get half. */
 static size_t window_share(const fd_spill *spill) {
     const size_t heap = at_least(spill->heap_bytes, heap_share(spill));
     return at_least(heap < spill->budget ? spill->budget - heap : 0, spill->budget / 2);

@@ -168,6 +168,7 @@ static uint8_t kind_of_read(fd_value *a, const fd_value *b) {
     if (!are_plain_reads(a, b)) {
         return OTHER_READ;
     }
+    /* fd_edit_link would have the graph searched for dangling links, and this sets no link. */
     a->node->graph->links[a - a->node->graph->values].error =
         fd_relative_error(a->previous_write->access, b->previous_write->access);
     return PLAIN_READ;

@@ -89,10 +89,13 @@ static const fd_access *main_input(argument_search *search, const fd_node *node)
     return write ? write->access : NULL;
 }
 
+static bool are_within_rounding(const fd_rounding_judge *judge, const fd_access *a,
+                                const fd_access *b) {
+    return a && b && fd_relative_error(a, b) <= FD_JUMP_LIMIT * judge->rounding_error;
+}
+
 static bool have_matching_inputs(argument_search *search, const fd_node *a, const fd_node *b) {
-    const fd_access *inputs[] = {main_input(search, a), main_input(search, b)};
-    return inputs[0] && inputs[1] &&
-           fd_relative_error(inputs[0], inputs[1]) <= FD_JUMP_LIMIT * search->judge->rounding_error;
+    return are_within_rounding(search->judge, main_input(search, a), main_input(search, b));
 }
 
 /* The weight of a small term, as in `loss + 0.01 * extra`, changes the term greatly and the sum
@@ -158,9 +161,8 @@ static double input_size(argument_search *search, fd_node *node) {
 static void note_rounded_inputs(argument_search *search, fd_node *const nodes[2]) {
     fd_rounding_judge *judge = search->judge;
     const fd_access *inputs[] = {main_input(search, nodes[0]), main_input(search, nodes[1])};
-    judge->has_rounding |=
-        !judge->has_fault && inputs[0] && inputs[1] && !fd_same_value(inputs[0], inputs[1]) &&
-        fd_relative_error(inputs[0], inputs[1]) <= FD_JUMP_LIMIT * judge->rounding_error;
+    judge->has_rounding |= !judge->has_fault && are_within_rounding(judge, inputs[0], inputs[1]) &&
+                           !fd_same_value(inputs[0], inputs[1]);
 }
 
 /* x * 2 against (x * 1.9) * (2 / 1.9) has equal results from other scalars, and the inputs show it.

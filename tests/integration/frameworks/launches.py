@@ -9,10 +9,10 @@ from pathlib import Path
 
 import pytest
 import run_variants
-import torch
 
 import firstdiff
 from support import jobs
+from support.threads import one_thread
 
 TOOLS = Path(sys.executable).parent
 ENVIRONMENT = {"DS_ACCELERATOR": "cpu", "HF_HUB_OFFLINE": "1", "PATH": f"{os.environ['PATH']}{os.pathsep}{TOOLS}"}
@@ -91,13 +91,8 @@ def each(names=LAUNCH_OF):
 def run_launch(launch, folder):
     words = launch.example, folder, *launch.jobs.split()
     if launch.launcher is None:
-        # As in a launched job, since the number of threads changes the bits.
-        threads = torch.get_num_threads()
-        torch.set_num_threads(1)
-        try:
+        with one_thread():
             run_variants.run_variants(*words)
-        finally:
-            torch.set_num_threads(threads)
     else:
         done = jobs.run(*launch.launcher(run_variants.__file__), *words, env=ENVIRONMENT)
         assert done.returncode == 0, done.stdout + done.stderr
